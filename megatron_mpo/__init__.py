@@ -1,0 +1,18 @@
+"""Preference post-training of Qwen3-VL on megatron-core."""
+
+from megatron_mpo.config import Config
+from megatron_mpo.errors import UserError
+
+__version__ = "0.1.0"
+__all__ = ["Config", "UserError", "train"]
+
+
+def train(cfg: Config) -> None:
+    """Run the job that `cfg` describes, on torchrun's ranks or else on this one. `cfg` is left as it was.
+
+    Raises:
+        UserError: an option, a file or the run itself needs the user's attention.
+    """
+    from megatron_mpo.training import launch  # torch takes seconds to import, and a recipe does not need it
+
+    launch(cfg)

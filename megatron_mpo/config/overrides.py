@@ -1,0 +1,69 @@
+"""Lay options from a YAML file or the command line over a config, and write a config back out."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from megatron_mpo.config.schema import SECTION_OF, Config
+from megatron_mpo.config.section import flag
+from megatron_mpo.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def override(cfg: Config, options: Mapping[str, Any]) -> None:
+    """Set each option by its leaf name. What was set before counts as a default next to its alternative."""
+    for name in options:
+        section = cfg.section_of(name)
+        if other := section.displaces.get(name):
+            section.set_default(other, getattr(section, other))
+    for name, value in options.items():
+        try:
+            setattr(cfg.section_of(name), name, value)
+        except ValidationError as error:
+            reason = error.errors()[0]["msg"]
+            raise UserError(f"{flag(name)} ({SECTION_OF[name]}.{name}) cannot be {value!r}. {reason}.") from None
+
+
+def leaf_name(path: str) -> str:
+    """`lr` for `optimizer.lr`."""
+    section, _, leaf = path.replace("-", "_").rpartition(".")
+    if SECTION_OF.get(leaf) == section:
+        return leaf
+    close = [leaf] if leaf in SECTION_OF else difflib.get_close_matches(leaf, SECTION_OF, n=1)
+    hint = f"Did you mean {SECTION_OF[close[0]]}.{close[0]}?" if close else "--help lists the options."
+    raise UserError(f"There is no option {path}. {hint}")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The options in a file of sections, by leaf name."""
+    try:
+        sections = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"--config {path} cannot be read: {error}") from None
+    if not isinstance(sections, dict):
+        raise UserError(f"{path} must map section names to their options.")
+    if (version := sections.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade it.")
+
+    options = {}
+    try:
+        for name, section in sections.items():
+            if section is None and name in Config.model_fields:
+                continue
+            if not isinstance(section, dict) or name not in Config.model_fields:
+                raise UserError(f"{name} is not a section of options. Sections: {', '.join(Config.model_fields)}.")
+            options |= {leaf_name(f"{name}.{option}"): value for option, value in section.items()}
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return options
+
+
+def to_yaml(cfg: Config, *, omit: Collection[str] = ()) -> str:
+    """The text that `read_yaml` reads."""
+    sections = {name: section.model_dump(exclude=set(omit)) for name, section in cfg.sections()}
+    return yaml.safe_dump({"format_version": FORMAT_VERSION, **sections}, sort_keys=False)

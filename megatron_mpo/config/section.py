@@ -1,0 +1,45 @@
+"""What every section of the config has in common."""
+
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Section(BaseModel):
+    """Options that refuse unknown names and wrong values, and remember which of them the user gave.
+
+    A value that came from the schema or from a built-in recipe is a default: it gives way to an alternative,
+    and it is no error if the run has no use for it.
+    """
+
+    model_config = ConfigDict(
+        extra="forbid",
+        validate_assignment=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+    )
+
+    displaces: ClassVar[dict[str, str]] = {}
+    """Changing the option on the left clears a default of the option on the right."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        before = getattr(self, name, None)
+        super().__setattr__(name, value)
+        other = self.displaces.get(name)
+        if other and getattr(self, name) not in (None, before) and not self.given(other):
+            self.set_default(other, None)
+
+    def given(self, name: str) -> bool:
+        """Whether the user set this option to something."""
+        return name in self.model_fields_set and getattr(self, name) is not None
+
+    def set_default(self, name: str, value: Any) -> None:
+        """Set an option without counting it as given."""
+        super().__setattr__(name, value)
+        self.model_fields_set.discard(name)
+
+
+def flag(name: str) -> str:
+    """An option's name as the command line spells it."""
+    return "--" + name.replace("_", "-")

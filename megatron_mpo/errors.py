@@ -1,0 +1,5 @@
+"""The one exception that is shown without a traceback."""
+
+
+class UserError(Exception):
+    """A fault in an option, a file or a run. Its message says where, what, and what to do."""

@@ -1,0 +1,116 @@
+"""One frozen record for each stage that data passes through.
+
+    row -> Sample -> EncodedSample -> PackedBatch -> Scores -> loss terms
+
+An *item* is what a step counts: a pair, or a chat row. It is encoded as one sample with a branch for each
+response, or, where the prompt is not shared, as one single-branch sample for each.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Message = dict[str, Any]
+"""A chat turn whose `content` is a list of {"type": "text", "text": ...}, {"type": "image"} and {"type": "video"}."""
+
+Grid = tuple[int, int, int]
+"""The frames, rows and columns of an image or a video, in patches."""
+
+
+def _moved(record: Any, device: torch.device, *names: str) -> Any:
+    values = {name: value for name in names if (value := getattr(record, name)) is not None}
+    return dataclasses.replace(record, **{name: value.to(device, non_blocking=True) for name, value in values.items()})
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image, a video file, or a video as a list of frames."""
+
+    kind: Literal["image", "video", "frames"]
+    files: tuple[str | bytes, ...]  # paths or contents; more than one only for frames
+    fps: float | None = None  # of frames
+    clip: tuple[float, float] | None = None  # the seconds of a video to use
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A prompt and its responses, chosen first, whatever format they came in. Strings take no chat template."""
+
+    prompt: tuple[Message, ...] | str
+    responses: tuple[tuple[Message, ...] | str, ...]
+    media: tuple[Media, ...]  # one for each image or video part of the prompt, in order
+    template_options: dict[str, Any]  # such as tools
+    learn_history: bool  # whether the prompt's own assistant turns are supervised too
+
+
+@dataclass(frozen=True)
+class EncodedSample:
+    """A sample in tokens, as the cache holds it. In the prompt, one token stands for each frame of the media."""
+
+    prompt: np.ndarray  # [tokens] int32
+    learnt: np.ndarray  # [supervised] the places in the prompt that are supervised
+    frame_places: np.ndarray  # [frames] the places in the prompt that stand for frames
+    responses: tuple[np.ndarray, ...]  # each [tokens] int32
+    media: tuple[Media, ...]
+    grids: tuple[Grid, ...]  # one for each of the media
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Which keys each run of queries attends to. A causal segment's last query lines up with its last key."""
+
+    query_lengths: tuple[int, ...]
+    key_lengths: tuple[int, ...]
+    query_starts: Tensor  # [segments + 1] int32
+    key_starts: Tensor  # [segments + 1] int32
+    key_rows: Tensor | None  # [sum of key_lengths] rows of the pack, where they are not simply all in order
+    causal: bool
+
+    @classmethod
+    def of(cls, queries: Sequence[int], keys: Sequence[int], key_rows: Tensor | None = None, *, causal: bool) -> Self:
+        def starts(lengths: Sequence[int]) -> Tensor:
+            return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+
+        return cls(tuple(queries), tuple(keys), starts(queries), starts(keys), key_rows, causal)
+
+    def to(self, device: torch.device) -> Self:
+        return _moved(self, device, "query_starts", "key_starts", "key_rows")
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    """Whole items end to end: one micro-batch. A pack of no items only keeps its rank in step with the others."""
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [3, rows]
+    segments: Segments
+    used_rows: int  # the rest is padding
+    image_rows: Tensor  # [image tokens] ascending
+    first_image_token: int  # where this context rank's run of the media starts among them
+    grids: tuple[Grid, ...]  # of that run; none on a rank without the tower
+    patches: tuple[Tensor, ...]  # [patches, values] for each grid
+    scored_rows: Tensor  # [supervised] ascending
+    labels: Tensor  # [supervised]
+    lengths: Tensor  # [items, responses] supervised tokens
+    slots: Tensor  # [supervised] where each goes in a flattened [items, responses, longest]
+    longest: int
+
+    def to(self, device: torch.device) -> Self:
+        """Pixels wait on the host for the tower. Row numbers stay there, so that no rank asks a GPU for its share."""
+        moved = _moved(self, device, "tokens", "positions", "labels", "lengths", "slots")
+        return dataclasses.replace(moved, segments=self.segments.to(device))
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What a model makes of a pack's responses, token by token. Entries past a response's length are 0."""
+
+    logprobs: Tensor  # [items, responses, longest] float32
+    log_collision: Tensor  # [items, responses, longest] log of the sum of p^2 over the vocabulary; no gradient
+    lengths: Tensor  # [items, responses]

@@ -1,0 +1,40 @@
+"""Recipes that suit any checkpoint. They set no parallelism and freeze nothing."""
+
+from megatron_mpo.config import Config
+
+# Qwen3-VL spends a token on each 32 x 32 pixels. Its own cap allows 16,384 tokens for one image.
+MAX_PIXELS = 1280 * 32 * 32
+VIDEO_MAX_PIXELS = 4096 * 32 * 32 * 2  # a video's token covers two frames
+
+
+def _one_epoch(*, lr: float, global_batch_size: int) -> Config:
+    cfg = Config()
+    cfg.train.global_batch_size = global_batch_size
+    cfg.optimizer.lr = lr
+    cfg.optimizer.weight_decay = 0.05
+    cfg.scheduler.lr_warmup_fraction = 0.05
+    cfg.dataset.max_pixels = MAX_PIXELS
+    cfg.dataset.video_max_pixels = VIDEO_MAX_PIXELS
+    return cfg
+
+
+def mpo_config() -> Config:
+    """Mixed Preference Optimization, with the settings of arXiv:2411.10442."""
+    cfg = _one_epoch(lr=5e-6, global_batch_size=256)
+    cfg.objective.loss_types = ["sigmoid", "bco_pair", "sft"]
+    cfg.objective.loss_weights = [0.8, 0.2, 1.0]
+    return cfg.as_defaults()
+
+
+def dpo_config() -> Config:
+    """Direct Preference Optimization, arXiv:2305.18290."""
+    cfg = _one_epoch(lr=1e-6, global_batch_size=128)
+    cfg.objective.loss_types = ["sigmoid"]
+    return cfg.as_defaults()
+
+
+def sft_config() -> Config:
+    """Supervised fine-tuning on chat rows, or on the chosen side of pairs."""
+    cfg = _one_epoch(lr=1e-5, global_batch_size=128)
+    cfg.objective.loss_types = ["sft"]
+    return cfg.as_defaults()

@@ -1,0 +1,26 @@
+"""Builds the C++ kernels, and installs recipes/ as megatron_mpo.recipes."""
+
+import sys
+
+from pybind11.setup_helpers import Pybind11Extension
+from setuptools import find_packages, setup
+
+# torch's Linux wheels use GNU OpenMP too, so the kernels share torch's threads. Apple's compiler has no OpenMP.
+OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+
+setup(
+    packages=sorted({*find_packages(include=["megatron_mpo*"]), "megatron_mpo.recipes"}),
+    package_dir={"megatron_mpo.recipes": "recipes"},
+    package_data={"megatron_mpo": ["py.typed"]},
+    ext_modules=[
+        Pybind11Extension(
+            "megatron_mpo.kernels._cpu",
+            ["csrc/module.cpp"],
+            depends=["csrc/head.h", "csrc/simd.h"],
+            cxx_std=17,
+            extra_compile_args=["-O3", "-ffp-contract=fast", "-Wno-psabi", *OPENMP],
+            extra_link_args=OPENMP,
+            optional=True,  # without a compiler the head runs on plain torch, and says so
+        )
+    ],
+)
