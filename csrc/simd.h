@@ -1,0 +1,69 @@
+// Vectors of any width, on the compiler's vector extensions. Everything is force-inlined, so it takes the
+// instruction set of the function that uses it.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#define MPO_INLINE inline __attribute__((always_inline))
+
+namespace mpo {
+
+template <class T, int Lanes>
+struct Vector {
+  typedef T type __attribute__((vector_size(sizeof(T) * Lanes)));
+};
+
+template <int Lanes>
+struct Simd {
+  using Floats = typename Vector<float, Lanes>::type;
+  using Bits = typename Vector<uint32_t, Lanes>::type;
+  static constexpr int lanes = Lanes;
+
+  static MPO_INLINE Floats splat(float x) { return x - Floats{}; }
+
+  // The first `count` lanes come from memory, and the others are `fill`.
+  static MPO_INLINE Floats load(const float* from, int64_t count = Lanes, float fill = 0) {
+    Floats x = splat(fill);
+    std::memcpy(&x, from, count * sizeof(float));
+    return x;
+  }
+
+  static MPO_INLINE void store(float* to, Floats x, int64_t count = Lanes) {
+    std::memcpy(to, &x, count * sizeof(float));
+  }
+
+  // A NaN in `x` is passed over.
+  static MPO_INLINE Floats max(Floats best, Floats x) { return x > best ? x : best; }
+
+  static MPO_INLINE float largest(Floats x) {
+    float best = x[0];
+    for (int lane = 1; lane < Lanes; ++lane) best = x[lane] > best ? x[lane] : best;
+    return best;
+  }
+
+  static MPO_INLINE double sum(Floats x) {
+    double total = 0;
+    for (int lane = 0; lane < Lanes; ++lane) total += x[lane];
+    return total;
+  }
+
+  // e^x for x <= 0, as 2^n e^r with |r| <= ln(2)/2. It is 0 where a float would be subnormal, and keeps NaN.
+  static MPO_INLINE Floats exp(Floats x) {
+    constexpr float round = 12582912.0f;  // adding 1.5 x 2^23 leaves the nearest integer in the low bits
+    const Floats shifted = x * 1.44269504089f + round;
+    const Floats n = shifted - round;
+    const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts; the first product is exact
+    Floats series = r * (1.0f / 5040) + 1.0f / 720;
+    series = series * r + 1.0f / 120;
+    series = series * r + 1.0f / 24;
+    series = series * r + 1.0f / 6;
+    series = series * r + 0.5f;
+    series = series * r + 1.0f;
+    series = series * r + 1.0f;
+    const Floats power = (Floats)(((Bits)shifted + 127) << 23);
+    return x < -87.0f ? Floats{} : series * power;
+  }
+};
+
+}  // namespace mpo

@@ -1,0 +1,78 @@
+"""Attention within the segments of a pack. Its cost follows the segments, never the square of the pack."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from megatron_mpo.errors import UserError
+from megatron_mpo.records import Segments
+
+# Older releases of torch have no such argument, and want as many key heads as query heads.
+_VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+def segment_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, *, scale: float) -> Tensor:
+    """[tokens, heads, size] from queries of that shape, and keys and values whose heads divide theirs."""
+    if segments.key_rows is not None:
+        key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
+    attend = _flash if uses_flash(query.device, query.dtype, query.shape[-1]) else _one_by_one
+    return attend(query, key, value, segments, scale)
+
+
+@functools.cache
+def uses_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether flash attention serves these heads. The first time it does, its mask is checked."""
+    if device.type != "cuda" or dtype == torch.float32 or head_size % 8 or head_size > 256:
+        return False
+    _check_alignment(device, dtype, head_size)
+    return True
+
+
+def _check_alignment(device: torch.device, dtype: torch.dtype, head_size: int) -> None:
+    """Torch does not promise that a causal mask ends at the bottom right, and a shared prompt depends on it."""
+    for queries in (2, 256):  # torch picks its back end by length
+        segments = Segments.of([queries], [2 * queries], causal=True).to(device)
+        zeros = torch.zeros(2 * queries, 1, head_size, device=device, dtype=dtype)
+        is_late = zeros.clone()
+        is_late[1:] = 1
+        # Aligned to the top left, the first query would see the first key alone, whose value is 0.
+        seen = _flash(zeros[:queries], zeros, is_late, segments, 1.0)[0, 0, 0]
+        if abs(float(seen) - queries / (queries + 1)) > 0.01:
+            raise UserError(
+                f"The flash attention in torch {torch.__version__} does not align its causal mask to the "
+                "bottom right, so it would give wrong results. Use another release of torch."
+            )
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0) if segments.causal else (-1, -1)}
+    group = query.shape[1] // key.shape[1]
+    if group > 1 and _VARLEN_GROUPS_HEADS:
+        options["enable_gqa"] = True
+    elif group > 1:
+        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+    longest = max(segments.query_lengths), max(segments.key_lengths)
+    out = varlen_attn(query, key, value, segments.query_starts, segments.key_starts, *longest, **options)
+    assert isinstance(out, Tensor)
+    return out
+
+
+def _one_by_one(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
+    # The gradient of a split is one tensor, where each slice would have its own as long as the pack.
+    pieces = query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
+    outputs = []
+    for q, k, v in zip(*pieces, strict=True):
+        mask = None
+        if segments.causal and len(q) < len(k):  # is_causal would align to the top left
+            mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
+        q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
+        out = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=segments.causal and mask is None, scale=scale, enable_gqa=True
+        )
+        outputs.append(out[0].transpose(0, 1))
+    return torch.cat(outputs)

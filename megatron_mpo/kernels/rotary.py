@@ -1,0 +1,37 @@
+"""Rotary position embedding. Its backward pass is the opposite turn, so it keeps no activations."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn coordinates j and j + size / 2 of [rows, heads, size] by float32 angles of [rows, size / 2]."""
+    return _Rotate.apply(heads, cos, sin)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turn(heads, cos, sin, 1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turn(grad, cos, sin, -1), None, None
+
+
+def _turn(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    if heads.is_cuda:
+        from megatron_mpo.kernels.rotary_triton import turn
+
+        return turn(heads, cos, sin, direction)
+    cos, sin = cos[:, None], sin[:, None]
+    out = heads.new_empty(heads.shape, dtype=torch.float32)
+    (x, y), (new_x, new_y) = heads.chunk(2, dim=2), out.chunk(2, dim=2)
+    torch.mul(x, cos, out=new_x).addcmul_(y, sin, value=-direction)
+    torch.mul(y, cos, out=new_y).addcmul_(x, sin, value=direction)
+    return out.to(heads.dtype)

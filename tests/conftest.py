@@ -1,0 +1,54 @@
+import functools
+import os
+import sys
+
+import pytest
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or looking for a GPU would spoil the process that ranks fork from
+os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests marked `anywhere` and `gpu`, on the GPU")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "anywhere: runs on the CPU, and with --gpu on the GPU")
+    config.addinivalue_line("markers", "gpu: runs only with --gpu")
+    if not config.getoption("--gpu"):
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        if config.getoption("--gpu"):
+            return item.get_closest_marker("gpu") or item.get_closest_marker("anywhere")
+        return not item.get_closest_marker("gpu")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return "cuda" if request.config.getoption("--gpu") else "cpu"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    from huggingface_hub import constants
+
+    os.environ.setdefault("HF_HOME", constants.HF_HOME)  # models stay where they were downloaded
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Makes each tiny checkpoint once. Tests must not change them."""
+    from tests.support import models
+
+    @functools.cache
+    def make(name="qwen3_vl", **options):
+        return models.save(tmp_path_factory.mktemp(name), name, **options)
+
+    return make

@@ -1,0 +1,128 @@
+"""Tiny checkpoints with the quirks of the released ones."""
+
+import copy
+import functools
+import json
+import re
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from examples import random_models
+from tests.support.rows import WORDS
+
+# Heads x head size is not the hidden size, no matrix is square, and no number of ranks divides the vocabulary.
+TEXT = {
+    "vocab_size": 331,
+    "hidden_size": 40,
+    "intermediate_size": 56,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
+VISION = {
+    "depth": 4,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_heads": 4,
+    "num_position_embeddings": 36,
+    "deepstack_visual_indexes": [0, 1, 2],
+}
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+YARN_ROPE = {"factor": 4.0, "original_max_position_embeddings": 32}
+
+
+@functools.cache
+def tokenizer():
+    return random_models.make_tokenizer([" ".join(WORDS)] * 3, 325)
+
+
+def config_of(name):
+    """`name` is a family, then words such as `tied`, or for MoE the form that experts are stored in."""
+    family, *words = name.split("-")
+    tied = "tied" in words
+    if family.startswith("qwen3_vl"):
+        text = TEXT | (MOE if family.endswith("moe") else {})
+        return random_models.qwen3_vl_config(tokenizer(), text=text, vision=VISION, tied=tied)
+    rope = {"rope_type": "default", "rope_theta": 1e4}
+    extras = {
+        # As in SmolLM2, the padding token is the one that ends each turn.
+        "llama": {
+            "rope_parameters": {**rope, "rope_type": "llama3", **LLAMA3_ROPE},
+            "pad_token_id": tokenizer().eos_token_id,
+        },
+        "qwen2": {"rope_parameters": {**rope, "rope_type": "yarn", **YARN_ROPE}, "max_position_embeddings": 128},
+        "qwen3": {},
+        "qwen3_moe": {**MOE, "mlp_only_layers": [1], "norm_topk_prob": False},
+    }
+    return transformers.AutoConfig.for_model(family, **TEXT, **extras[family], tie_word_embeddings=tied)
+
+
+def random_model(name, *, drift=0.0):
+    """With `drift`, a near neighbour: a policy that has moved away from its reference."""
+    model = random_models.make_model(config_of(name))
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            # Fresh norms of 1 and biases of 0 would hide a swapped tensor.
+            fan_in = parameter[0].numel() if "experts" not in key else parameter.shape[-1]
+            parameter.normal_(std=0.2 if parameter.ndim == 1 else fan_in**-0.5)
+            parameter += "norm" in key and key.endswith("weight")
+        for parameter in model.parameters():
+            parameter += drift * parameter.std() * torch.randn_like(parameter)
+    return model
+
+
+def stored_form(name, tensors):
+    """From the names and shapes that transformers' model holds to those in the checkpoint called `name`."""
+    stored = {}
+    for key, tensor in tensors.items():
+        stack = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", key)
+        if stack and "separate" in name:
+            kinds = stack[2].split("_")
+            for expert, matrix in enumerate(tensor):
+                for kind, part in zip(kinds, matrix.chunk(len(kinds)), strict=True):
+                    stored[f"{stack[1]}.{expert}.{kind}_proj.weight"] = part.clone()
+        else:
+            stored[key] = (tensor.transpose(1, 2) if stack and "released" in name else tensor).contiguous()
+    return stored
+
+
+def save(folder, name, *, drift=0.0, dtype=torch.float32, shards=1):
+    model = random_model(name, drift=drift).to(dtype)
+    random_models.save_checkpoint(folder, model, copy.deepcopy(tokenizer()))
+    (folder / "model.safetensors").unlink()
+    write_tensors(folder, stored_form(name, {key: value.data for key, value in model.named_parameters()}), shards)
+    if "old" in name:
+        (folder / "config.json").write_text(json.dumps(_as_in_4_57(json.loads((folder / "config.json").read_text()))))
+    return folder
+
+
+def write_tensors(folder, tensors, shards=1):
+    files = (
+        [f"model-{n + 1:05d}-of-{shards:05d}.safetensors" for n in range(shards)]
+        if shards > 1
+        else ["model.safetensors"]
+    )
+    weight_map = {key: files[number % shards] for number, key in enumerate(tensors)}
+    for file in files:
+        save_file({key: tensors[key] for key in tensors if weight_map[key] == file}, folder / file, {"format": "pt"})
+    if shards > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+
+
+def read_tensors(folder):
+    return {key: tensor for file in sorted(folder.glob("*.safetensors")) for key, tensor in load_file(file).items()}
+
+
+def _as_in_4_57(config):
+    config = {key: _as_in_4_57(value) if key.endswith("_config") else value for key, value in config.items()}
+    rope = config.pop("rope_parameters", None)
+    if rope and rope["rope_type"] != "axial":
+        config["rope_theta"] = rope.pop("rope_theta")
+        config["rope_scaling"] = None if rope == {"rope_type": "default"} else rope
+    if "num_local_experts" in config:
+        config["num_experts"] = config.pop("num_local_experts")
+    return config

@@ -1,0 +1,73 @@
+"""Configs for tiny runs, and what to read from them."""
+
+import torch
+
+from megatron_mpo import recipes
+from megatron_mpo.checkpoint.locate import open_weights
+from megatron_mpo.config.overrides import override
+from tests.support.rows import read_jsonl
+
+SHORT_NAMES = {
+    "tp": "tensor_model_parallel_size",
+    "sp": "sequence_parallel",
+    "pp": "pipeline_model_parallel_size",
+    "vpp": "virtual_pipeline_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "etp": "expert_tensor_parallel_size",
+    "recompute": "recompute_granularity",
+}
+
+
+def config(checkpoint, data, recipe="mpo", **options):
+    cfg = getattr(recipes, f"{recipe}_config")()
+    defaults = {"pretrained_checkpoint": checkpoint, "data_path": data, "precision": "fp32", "num_workers": 1}
+    override(cfg, defaults | {SHORT_NAMES.get(name, name): value for name, value in options.items()})
+    return cfg
+
+
+def steps_of(run):
+    return [line for line in read_jsonl(run / "metrics.jsonl") if "step" in line]
+
+
+def evaluations_of(run):
+    return [line for line in read_jsonl(run / "metrics.jsonl") if "eval/step" in line]
+
+
+def gradient_config(checkpoint, data, rows, **options):
+    """One step on all the rows, after which Adam's first moment is the gradient."""
+    fixed = {"global_batch_size": rows, "train_iters": 1, "shuffle": False, "adam_beta1": 0.0, "clip_grad": 0.0}
+    return config(checkpoint, data, **fixed | options)
+
+
+def one_step(cfg, policy):
+    """On a rank: a step with the weights in `policy`. Returns the metrics, and this rank's part of the gradient."""
+    from megatron_mpo.training import state
+    from megatron_mpo.training.plan import make_plan
+    from megatron_mpo.training.run import open_run
+
+    with open_run(make_plan(cfg)) as run:
+        run.trainer.policy.load(open_weights(str(policy)))
+        (batch,) = run.batches()
+        values = run.trainer.train_step(batch)
+        prefix = "state/exp_avg/"
+        chunks = [c for c in state.optimizer_chunks(run.trainer, copies=True) if c.name.startswith(prefix)]
+        return values, [(c.name.removeprefix(prefix), c.box, c.data.cpu().clone()) for c in chunks]
+
+
+def assemble(results, like):
+    """The whole gradient from every rank's part. Copies held by several ranks must agree, and none may be missing."""
+    whole = {name: torch.full(tensor.shape, torch.nan) for name, tensor in like.items()}
+    for name, box, data in (chunk for _, chunks in results for chunk in chunks):
+        earlier = whole[name][box]
+        torch.testing.assert_close(earlier.where(~earlier.isnan(), data), data, msg=f"the copies of {name} differ")
+        whole[name][box] = data
+    assert not [name for name, tensor in whole.items() if tensor.isnan().any()]
+    return whole
+
+
+def relative_errors(actual, expected):
+    return {
+        name: float((actual[name] - wanted.cpu()).norm() / wanted.norm().clamp(min=1e-12).cpu())
+        for name, wanted in expected.items()
+    }
