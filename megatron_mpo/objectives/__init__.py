@@ -1,0 +1,1 @@
+"""Scores in, loss terms out. Nothing here knows of a model or of other ranks."""
