@@ -1,0 +1,137 @@
+"""A checkpoint: tensors under their Hugging Face names in Megatron's distributed format, and a manifest.
+
+It is built under another name and renamed when whole. The manifest holds each file's size and checksum.
+"""
+
+import json
+import pickle
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_mpo.checkpoint import dcp, folders
+from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
+from megatron_mpo.checkpoint.store import WeightStore, read_json, write_json
+from megatron_mpo.errors import UserError
+from megatron_mpo.parallel.world import World
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+MODEL_FILES = "hf"
+STATE = "state/"  # begins the name of each tensor that is not a weight
+_BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+_COMMON_BACKEND = {"common_backend": "torch", "common_backend_version": 1}
+
+
+class DistributedStore(WeightStore):
+    def __init__(self, path: Path) -> None:
+        self.path, self.model_files = path, path / MODEL_FILES
+        try:
+            self.manifest = read_json(path / MANIFEST)
+        except UserError as error:
+            raise self._damaged(str(error)) from None
+        if (version := self.manifest.pop("format_version", None)) != FORMAT_VERSION:
+            raise UserError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}.")
+        if self.manifest.pop("crc32", None) != _checksum_of(self.manifest):
+            raise self._damaged(f"{MANIFEST} has been changed")
+        for name, entry in self.manifest["files"].items():
+            if not (path / name).is_file() or (path / name).stat().st_size != entry["bytes"]:
+                raise self._damaged(f"{name} is missing, or has the wrong size")
+        self._check_files(name for name in self.manifest["files"] if not name.endswith(".distcp"))
+        try:
+            self._reader = dcp.Reader(path)
+        except (pickle.UnpicklingError, AttributeError, EOFError) as error:
+            raise self._damaged(f".metadata is refused, because {error}") from None
+        self.tensors = {name: info for name, info in self._reader.tensors.items() if not name.startswith(STATE)}
+
+    @property
+    def fingerprint(self) -> str:
+        return self.manifest["fingerprint"]
+
+    def fill(self, chunks: Iterable[Chunk]) -> None:
+        self._reader.fill(chunks)
+
+    def holds(self, name: str) -> TensorInfo | None:
+        return self._reader.tensors.get(name)
+
+    def verify(self, world: World) -> None:
+        with world.together(f"Reading {self.path}"):
+            names = sorted(name for name in self.manifest["files"] if name.endswith(".distcp"))
+            self._check_files(names[world.rank :: world.size])
+
+    def _check_files(self, names: Iterable[str]) -> None:
+        for name in names:
+            if _describe(self.path / name) != self.manifest["files"][name]:
+                raise self._damaged(f"{name} does not match its checksum")
+
+    def _damaged(self, reason: str) -> UserError:
+        return UserError(
+            f"The checkpoint {self.path} is damaged: {reason.rstrip('.')}. "
+            "Restore it, or move it away and name an earlier one."
+        )
+
+
+def write_checkpoint(
+    target: Path,
+    chunks: Iterable[Chunk],
+    world: World,
+    *,
+    tensors: Mapping[str, TensorInfo],
+    source: WeightStore,
+    facts: Mapping[str, Any],
+    texts: Mapping[str, str],
+    fetch: Callable[[str], Tensor] | None = None,
+) -> None:
+    """Every rank calls this. `facts` go in the manifest, and `texts` in files of their own."""
+    target = target.resolve()
+    staging, doing = folders.staging_path(target), f"Writing {target}"
+    try:
+        with world.together(doing):
+            if world.is_main:
+                folders.begin(target)
+        with world.together(doing):
+            if not staging.is_dir():
+                raise OSError(f"rank {world.rank} does not see the folder. All nodes must share it")
+        with world.together(doing):
+            dcp.write_chunks(staging, chunks, tensors, world, fetch=fetch)
+            files = {file.name: _describe(file) for file in staging.glob(f"__{world.rank}_*.distcp")}
+        files = {name: entry for of_rank in world.gather(files) for name, entry in of_rank.items()}
+        with world.together(doing):
+            if world.is_main:
+                weights = {name: info for name, info in tensors.items() if not name.startswith(STATE)}
+                source.copy_model_files(staging / MODEL_FILES, widened=source.is_narrower_than(weights))
+                _write_manifest(staging, files, facts, texts)
+                folders.finish(target)
+    except UserError:
+        if world.is_main:
+            folders.abandon(target)
+        raise
+
+
+def _write_manifest(folder: Path, files: dict[str, Any], facts: Mapping[str, Any], texts: Mapping[str, str]) -> None:
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    # Megatron's loader looks for these two.
+    write_json(folder / "metadata.json", _BACKEND | _COMMON_BACKEND)
+    with (folder / "common.pt").open("wb") as file:
+        torch.save({"iteration": facts.get("step", 0)}, file)
+    for path in sorted(path for path in folder.rglob("*") if path.is_file() and path.suffix != ".distcp"):
+        files[path.relative_to(folder).as_posix()] = _describe(path)
+    manifest = {**facts, "files": files}
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "crc32": _checksum_of(manifest), **manifest})
+
+
+def _checksum_of(manifest: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+
+
+def _describe(path: Path) -> dict[str, int]:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return {"bytes": path.stat().st_size, "crc32": checksum}

@@ -1,0 +1,68 @@
+"""Write a Hugging Face folder, from the ranks of a running job or from stored weights."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_mpo.checkpoint import folders
+from megatron_mpo.checkpoint.huggingface import SHARD_BYTES, write_safetensors
+from megatron_mpo.checkpoint.rules import Chunk, Shape, TensorInfo
+from megatron_mpo.checkpoint.store import EXPORT_NOTE, WeightStore, write_json
+from megatron_mpo.parallel.world import World
+
+FORMAT_VERSION = 1
+
+
+def export(
+    target: Path,
+    *,
+    source: WeightStore,
+    tensors: Mapping[str, TensorInfo],
+    read: Callable[[str], Tensor],
+    note: Mapping[str, Any] | None = None,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Write `tensors` beside `source`'s config, tokenizer and processor, with a note of how they were trained."""
+    with folders.staged(target) as staging:
+        source.copy_model_files(staging, widened=source.is_narrower_than(tensors))
+        write_safetensors(staging, tensors, read, shard_bytes=shard_bytes)
+        if note:
+            write_json(staging / EXPORT_NOTE, {"format_version": FORMAT_VERSION, **note})
+
+
+def export_from_ranks(
+    target: Path,
+    chunks: Iterable[Chunk],
+    world: World,
+    *,
+    source: WeightStore,
+    tensors: Mapping[str, TensorInfo],
+    note: Mapping[str, Any],
+) -> None:
+    """Each rank offers its chunks. Rank 0 receives each from the first rank that has it, a tensor at a time."""
+    mine = {(chunk.name, chunk.offsets): chunk.data for chunk in chunks}
+    senders: dict[str, dict[Shape, tuple[int, Shape]]] = {name: {} for name in tensors}
+    for rank, offered in enumerate(world.gather({place: tuple(data.shape) for place, data in mine.items()})):
+        for (name, offsets), shape in offered.items():
+            senders[name].setdefault(offsets, (rank, shape))
+
+    def receive(name: str) -> Tensor:
+        whole = torch.empty(tensors[name].shape, dtype=tensors[name].dtype)
+        for offsets, (rank, shape) in senders[name].items():
+            data = mine[name, offsets] if rank == 0 else whole.new_empty(shape)
+            if rank != 0:
+                dist.recv(data, rank, group=world.group)
+            whole[Chunk(name, offsets, data).box] = data
+        return whole
+
+    if world.is_main:
+        export(target, source=source, tensors=tensors, read=receive, note=note)
+        return
+    for name, pieces in senders.items():
+        for offsets, (rank, _) in pieces.items():
+            if rank == world.rank:
+                dist.send(mine[name, offsets].to("cpu", tensors[name].dtype).contiguous(), 0, group=world.group)

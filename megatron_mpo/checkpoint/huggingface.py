@@ -1,0 +1,117 @@
+"""Read and write Hugging Face folders of safetensors, a piece at a time."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
+from megatron_mpo.checkpoint.store import MODEL_FILE_PATTERNS, WeightStore, read_json, write_json
+from megatron_mpo.errors import UserError
+
+INDEX = "model.safetensors.index.json"
+SHARD_BYTES = 2 * 10**9
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+class HuggingFaceStore(WeightStore):
+    """Opening it reads only the files' headers."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = self.model_files = path
+        self.tensors = {}
+        self._file_of: dict[str, Path] = {}
+        for file in _weight_files(path):
+            with _open(file) as reader:
+                for name in reader.keys():  # noqa: SIM118
+                    stored = reader.get_slice(name)
+                    if stored.get_dtype() not in _DTYPES:
+                        raise UserError(
+                            f"{file}: {name} is stored as {stored.get_dtype()}. Quantized weights cannot be "
+                            "trained: start from the model's bf16 release."
+                        )
+                    if name in self.tensors:
+                        raise UserError(f"{name} is in both {self._file_of[name]} and {file}.")
+                    self.tensors[name] = TensorInfo(tuple(stored.get_shape()), _DTYPES[stored.get_dtype()])
+                    self._file_of[name] = file
+
+    def fill(self, chunks: Iterable[Chunk]) -> None:
+        # A file is mapped for one tensor at a time, so the pages that were read do not pile up.
+        for name, of_tensor in itertools.groupby(chunks, lambda chunk: chunk.name):
+            with _open(self._file_of[name]) as reader:
+                for chunk in of_tensor:
+                    chunk.data.copy_(reader.get_slice(name)[chunk.box])
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """From the first rows of every tensor, so it takes a moment whatever the model's size."""
+        digest = hashlib.sha256()
+        for name, info in sorted(self.tensors.items()):
+            corner = torch.empty(*[1] * (len(info.shape) - 1), *info.shape[-1:])
+            self.fill([Chunk(name, (0,) * corner.ndim, corner)])
+            digest.update(name.encode() + corner.numpy().tobytes())
+        return digest.hexdigest()
+
+
+def download(name: str, *, weights: bool = True) -> Path:
+    """The local copy of a model on the hub."""
+    patterns = [*MODEL_FILE_PATTERNS, *["model*.safetensors"] * weights]
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="onnx/*"))
+    except Exception as error:  # the hub's errors and those of its HTTP client share no narrower base
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{name} is not a folder here, and the hub did not supply it: {reason}") from error
+
+
+def write_safetensors(
+    folder: Path, tensors: Mapping[str, TensorInfo], read: Callable[[str], Tensor], *, shard_bytes: int = SHARD_BYTES
+) -> None:
+    """Write the shards and their index, holding one shard at a time. `read` is called in the order of `tensors`."""
+    shards: list[list[str]] = [[]]
+    room = shard_bytes
+    for name, info in tensors.items():
+        if shards[-1] and info.nbytes > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(name)
+        room -= info.nbytes
+
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards, start=1):
+        file = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        try:
+            save_file({name: read(name) for name in names}, file, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        file.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
+        weight_map |= dict.fromkeys(names, file.name)
+    total_size = sum(info.nbytes for info in tensors.values())
+    write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").is_file():
+        return [single]
+    if not (folder / INDEX).is_file():
+        raise UserError(
+            f"{folder} has neither model.safetensors nor {INDEX}. Weights in .bin files can run code and are not "
+            "read: load them with transformers and save them again."
+        )
+    if not isinstance(weight_map := read_json(folder / INDEX).get("weight_map"), dict):
+        raise UserError(f"{folder / INDEX} has no weight_map.")
+    return [folder / name for name in sorted(set(weight_map.values()))]
+
+
+def _open(file: Path) -> Any:
+    try:
+        return safe_open(file, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{file} cannot be read ({error}). Download or copy it again.") from None

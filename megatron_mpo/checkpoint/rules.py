@@ -1,0 +1,141 @@
+"""How a Megatron parameter is cut from Hugging Face tensors.
+
+A rule yields `Chunk`s: views of a parameter, each with its place in a stored tensor. Loading fills the views and
+saving reads them, so one table serves both directions, for weights and optimizer state, on any layout.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    shape: Shape
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """`data` is the box of the stored tensor `name` that starts at `offsets`."""
+
+    name: str
+    offsets: Shape
+    data: Tensor
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.data.shape, strict=True))
+
+    def renamed(self, name: str) -> "Chunk":
+        return dataclasses.replace(self, name=name)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A tensor in a Hugging Face checkpoint, or one expert's matrix in a stack of them."""
+
+    name: str
+    shape: Shape  # as the parameter is laid out, of one expert
+    parts: int = 1  # equal runs of rows that it fuses, such as q, k and v
+    expert: tuple[int, int] | None = None  # which of how many in the stack
+    transposed: bool = False
+
+    @property
+    def stored_shape(self) -> Shape:
+        shape = self.shape[::-1] if self.transposed else self.shape
+        return shape if self.expert is None else (self.expert[1], *shape)
+
+    def chunk(self, offsets: Shape, data: Tensor) -> Chunk:
+        if self.transposed:
+            offsets, data = offsets[::-1], data.T
+        if self.expert is not None:
+            offsets, data = (self.expert[0], *offsets), data[None]
+        return Chunk(self.name, offsets, data)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Cut each part of each source into `groups` blocks, interleave the blocks, and give each rank an equal run.
+
+    Where the ranks do not divide the result, as with a vocabulary, the last runs end in padding.
+    """
+
+    sources: tuple[Source, ...]
+    dim: int | None = None  # the dimension that is cut; None if every rank holds the whole
+    groups: int | None = None  # by default one for each rank
+
+    def chunks(self, data: Tensor, *, rank: int, ranks: int, offsets: Shape | None = None) -> Iterator[Chunk]:
+        """Place a rank's parameter, or the box of it that starts at `offsets`."""
+        offsets = offsets or (0,) * data.ndim
+        if self.dim is None:
+            yield self.sources[0].chunk(offsets, data)
+            return
+        dim = self.dim
+        first = rank * self.local_shape(ranks)[dim] + offsets[dim]
+        for source, source_start, start, length in self._blocks(dim, ranks):
+            low, high = max(start, first), min(start + length, first + data.shape[dim])
+            if low < high:
+                place = (*offsets[:dim], source_start + low - start, *offsets[dim + 1 :])
+                yield source.chunk(place, data.narrow(dim, low - first, high - low))
+
+    def local_shape(self, ranks: int) -> Shape:
+        shape = list(self.sources[0].shape)
+        if self.dim is not None:
+            shape[self.dim] = math.ceil(sum(source.shape[self.dim] for source in self.sources) / ranks)
+        return tuple(shape)
+
+    def _blocks(self, dim: int, ranks: int) -> Iterator[tuple[Source, int, int, int]]:
+        """Each block's source, its start there, its start in the interleaved whole, and its length."""
+        parts = [(source, part) for source in self.sources for part in range(source.parts)]
+        groups = 1 if len(parts) == 1 else self.groups or ranks
+        start = 0
+        for group in range(groups):
+            for source, part in parts:
+                length = source.shape[dim] // source.parts // groups
+                yield source, (part * groups + group) * length, start, length
+                start += length
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A parameter on this rank, with its rule."""
+
+    parameter: torch.nn.Parameter
+    rule: Rule
+    rank: int
+    ranks: int
+
+    def chunks(self, data: Tensor | None = None) -> Iterator[Chunk]:
+        """Place the parameter, or another tensor of its shape."""
+        return self.rule.chunks(self.parameter.data if data is None else data, rank=self.rank, ranks=self.ranks)
+
+    def flat_chunks(self, flat: Tensor, start: int) -> Iterator[Chunk]:
+        """Place a run of the flattened parameter, which is how the distributed optimizer holds its state."""
+        for offsets, box in _boxes(flat, start, self.parameter.shape):
+            yield from self.rule.chunks(box, rank=self.rank, ranks=self.ranks, offsets=offsets)
+
+
+def _boxes(flat: Tensor, start: int, shape: Sequence[int]) -> Iterator[tuple[Shape, Tensor]]:
+    """A run of a flattened tensor as boxes: part of a row, whole rows, and part of a row."""
+    stride = math.prod(shape[1:])
+    while len(flat):
+        row, within = divmod(start, stride)
+        if within == 0 and len(flat) >= stride:
+            taken = len(flat) - len(flat) % stride
+            yield (row, *[0] * (len(shape) - 1)), flat[:taken].view(-1, *shape[1:])
+        else:
+            taken = min(len(flat), stride - within)
+            for offsets, box in _boxes(flat[:taken], within, shape[1:]):
+                yield (row, *offsets), box[None]
+        flat, start = flat[taken:], start + taken

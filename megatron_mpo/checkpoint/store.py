@@ -1,0 +1,79 @@
+"""What a Hugging Face folder and a distributed checkpoint have in common."""
+
+import json
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
+from megatron_mpo.errors import UserError
+from megatron_mpo.parallel.world import World
+
+# Everything a tokenizer, a processor or a server may want, and no weights or trainer's state.
+MODEL_FILE_PATTERNS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
+EXPORT_NOTE = "megatron_mpo.json"
+_NOT_MODEL_FILES = ("*.index.json", "trainer_state.json", "*_results.json", EXPORT_NOTE)
+
+
+class WeightStore(ABC):
+    """Tensors under their Hugging Face names, with the model's config, tokenizer and processor beside them."""
+
+    path: Path
+    model_files: Path
+    tensors: dict[str, TensorInfo]
+
+    @abstractmethod
+    def fill(self, chunks: Iterable[Chunk]) -> None:
+        """Copy stored values into each chunk's data."""
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Tells these weights from others, wherever they are kept."""
+
+    def verify(self, world: World) -> None:  # noqa: B027
+        """Read the files against their checksums, if the format has any. Every rank takes a share."""
+
+    def read(self, name: str) -> Tensor:
+        info = self.tensors[name]
+        data = torch.empty(info.shape, dtype=info.dtype)
+        self.fill([Chunk(name, (0,) * data.ndim, data)])
+        return data
+
+    def is_narrower_than(self, tensors: Mapping[str, TensorInfo]) -> bool:
+        return any(info.dtype != self.tensors[name].dtype for name, info in tensors.items())
+
+    def copy_model_files(self, target: Path, *, widened: bool = False) -> None:
+        """Copy them byte for byte, but for the config's dtype where the weights have become float32."""
+        target.mkdir(parents=True, exist_ok=True)
+        for path in self.model_files.iterdir():
+            if path.is_dir() and path.name == "additional_chat_templates":
+                shutil.copytree(path, target / path.name, copy_function=shutil.copyfile)
+            elif any(map(path.match, MODEL_FILE_PATTERNS)) and not any(map(path.match, _NOT_MODEL_FILES)):
+                shutil.copyfile(path, target / path.name)
+        if widened:
+            write_json(target / "config.json", _in_float32(read_json(target / "config.json")))
+
+
+def _in_float32(config: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {key: _in_float32(value) for key, value in config.items() if isinstance(value, dict)}
+    return {**config, **nested, **{key: "float32" for key in ("dtype", "torch_dtype") if key in config}}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return content
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,128 @@
+"""Run megatron-core on a CPU, by answering its requests for CUDA with the CPU.
+
+Each of Megatron's modules gets a view of `torch` in place of its global, so no other code sees a change. A
+`TorchFunctionMode` would not do: it is inactive in the backward pass.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_CPU = torch.device("cpu")
+_FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
+
+
+class _View:
+    """A module with some of its names replaced."""
+
+    def __init__(self, module: object, /, **replaced: object) -> None:
+        vars(self).update(replaced, _viewed=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._viewed, name)
+
+
+class _Finished:
+    """A stream or an event, on a device that has always finished its work."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> type["_Finished"]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _Finished
+
+
+def _host(device: Any) -> Any:
+    return _CPU if str(device).startswith("cuda") else device
+
+
+def _on_host(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def make(*args: Any, device: Any = None, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
+        return factory(*args, device=_host(device), **kwargs)
+
+    return make
+
+
+class _DeviceClass(type):
+    def __call__(cls, kind: Any, *index: int) -> torch.device:
+        return _CPU if _host(kind) is _CPU else torch.device(kind, *index)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.device)
+
+
+def _all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, **kwargs: Any) -> Any:
+    """gloo gathers only equal sizes, and experts split over ranks get unequal numbers of tokens."""
+    if all(output.shape == tensor.shape for output in outputs):
+        return dist.all_gather(outputs, tensor, group=group, **kwargs)
+    outputs[dist.get_rank(group)].copy_(tensor)
+    for source, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=source)
+    return None
+
+
+def _torch_without_cuda() -> _View:
+    def rng_state(*_: object, **__: object) -> torch.Tensor:
+        return torch.get_rng_state()
+
+    cuda = _View(
+        torch.cuda,
+        current_device=lambda: _CPU,
+        stream=lambda _: contextlib.nullcontext(),
+        is_current_stream_capturing=lambda: False,
+        manual_seed=torch.default_generator.manual_seed,
+        get_rng_state=rng_state,
+        random=_View(torch.cuda.random, get_rng_state=rng_state),
+        **dict.fromkeys(("Event", "Stream", "current_stream", "default_stream", "synchronize"), _Finished),
+    )
+    return _View(
+        torch,
+        cuda=cuda,
+        device=_DeviceClass("device", (), {}),
+        distributed=_View(dist, all_gather=_all_gather),
+        **{name: _on_host(getattr(torch, name)) for name in _FACTORIES},
+    )
+
+
+def install() -> None:
+    """Patch the modules of megatron-core that are imported by now."""
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
+
+    view = _torch_without_cuda()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = view
+    _patch_tensor_methods(view)
+
+    def to_host(value: Any, as_numpy: bool = False, **_: object) -> Any:
+        return value.numpy() if as_numpy and torch.is_tensor(value) else value
+
+    # The original converts the all-to-all's split sizes only when they come from a GPU.
+    token_dispatcher.maybe_move_tensor_to_cpu = to_host
+    random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+
+
+def _patch_tensor_methods(view: _View) -> None:
+    """A method cannot be replaced for one module, so these two look at who calls them."""
+    real_type, real_cuda = torch.Tensor.type, torch.Tensor.cuda
+
+    def called_by_megatron() -> bool:
+        return sys._getframe(2).f_globals.get("torch") is view
+
+    def type_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = real_type(tensor, *args, **kwargs)
+        # The optimizers and gradient clipping insist on "torch.cuda.FloatTensor" and the like.
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) and called_by_megatron() else result
+
+    def cuda(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return tensor if called_by_megatron() else real_cuda(tensor, *args, **kwargs)
+
+    torch.Tensor.type = type_  # type: ignore[method-assign, assignment]
+    torch.Tensor.cuda = cuda  # type: ignore[method-assign, assignment]

@@ -1,0 +1,62 @@
+"""Import megatron-core quietly, and mend its known bugs."""
+
+import functools
+import importlib
+import logging
+import os
+import warnings
+from typing import Any
+from unittest import mock
+
+import torch
+
+from megatron_mpo.compat import cpu
+
+# The CPU layer covers only modules that are imported when it is installed.
+_MODULES = (
+    "megatron.core.distributed",
+    "megatron.core.models.gpt.gpt_layer_specs",
+    "megatron.core.optimizer",
+    "megatron.core.optimizer_param_scheduler",
+    "megatron.core.pipeline_parallel",
+    "megatron.core.transformer.moe.moe_layer",
+)
+
+
+@functools.cache
+def prepare_megatron() -> None:
+    """Call this before importing anything that imports Megatron."""
+    on_cpu = not torch.cuda.is_available()
+    # Megatron's advice is for its own launcher's flags. The run's summary says what is in use.
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", message=r".*(Transformer ?Engine|Apex|CUDA_DEVICE_MAX_CONNECTIONS)")
+    warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+` is deprecated")  # Megatron's calls
+    for name in ("megatron", "torch.utils.cpp_extension"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    # Megatron decorates with torch.compile as it is imported. On a CPU that takes far longer than it saves.
+    with mock.patch.dict(os.environ, {"TORCHDYNAMO_DISABLE": "1"} if on_cpu else {}):
+        for name in _MODULES:
+            importlib.import_module(name)
+    _reduce_strided_tensors()
+    _route_without_transformer_engine()
+    if on_cpu:
+        cpu.install()
+
+
+def _reduce_strided_tensors() -> None:
+    """0.16 all-reduces a contiguous copy of a strided tensor, and returns the original."""
+    from megatron.core.tensor_parallel import mappings
+
+    reduce = mappings._reduce
+
+    def reduce_contiguous(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return reduce(tensor.contiguous(), *args, **kwargs)
+
+    mappings._reduce = reduce_contiguous
+
+
+def _route_without_transformer_engine() -> None:
+    """0.16's router reads a name that only Transformer Engine's import defines."""
+    from megatron.core.transformer.moe import moe_utils
+
+    vars(moe_utils).setdefault("te_general_gemm", None)

@@ -1,0 +1,1 @@
+"""The models, on Megatron's layers. Their description (architecture, families, weights) needs no Megatron."""

@@ -1,0 +1,104 @@
+"""A model's shape, in terms that all families share."""
+
+from dataclasses import dataclass
+
+from megatron_mpo.errors import UserError
+from megatron_mpo.parallel.layout import Layout
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]  # one for each pair of coordinates
+    axes: tuple[int, ...]  # which of a token's positions turns each pair
+    gain: float = 1.0  # YaRN scales queries and keys by this
+
+
+@dataclass(frozen=True)
+class Vision:
+    depth: int
+    hidden: int
+    ffn: int
+    heads: int
+    patch: tuple[int, int, int, int]  # channels, frames, height, width
+    merge: int  # side of the square of patches that becomes one token
+    table_side: int  # of the square of learned positions
+    taps: tuple[int, ...]  # blocks whose output DeepStack adds to the decoder's first layers
+    rotary: Rotary
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    top_k: int
+    ffn: int
+    renormalise: bool  # whether the chosen experts' weights are made to sum to 1
+    layers: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab: int
+    norm_epsilon: float
+    tied: bool
+    rotary: Rotary
+    pad_token_id: int | None  # looking it up gives the embedding no gradient
+    prefix: str = "model"  # of the decoder's tensors in a checkpoint
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    vision: Vision | None = None
+    experts: Experts | None = None
+
+    def is_sparse(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
+
+    def check_divides(self, layout: Layout) -> None:
+        """Refuse a layout that cannot share this model."""
+
+        def need(count: int, what: str, ranks: int, flags: str) -> None:
+            if count % ranks:
+                raise UserError(f"{flags} does not divide the model's {count} {what}. Choose a size that does.")
+
+        tensor = f"--tensor-model-parallel-size {layout.tensor}"
+        need(self.heads, "attention heads", layout.tensor, tensor)
+        if layout.tensor % self.kv_heads:  # with fewer key heads than ranks, Megatron repeats them
+            need(self.kv_heads, "key/value heads", layout.tensor, tensor)
+        need((self.heads + 2 * self.kv_heads) * self.head_size, "query, key and value rows", layout.tensor, tensor)
+        context = f"--context-parallel-size {layout.context}" + (f" x {tensor}" if layout.tensor > 1 else "")
+        need(self.heads, "attention heads", layout.tensor * layout.context, context)
+        if not all(map(self.is_sparse, range(self.layers))):
+            need(self.ffn, "feed-forward units", layout.tensor, tensor)
+        if self.vision:
+            need(self.vision.heads, "vision heads", layout.tensor, tensor)
+            need(self.vision.ffn, "vision feed-forward units", layout.tensor, tensor)
+        if self.experts:
+            need(self.experts.count, "experts", layout.expert, f"--expert-model-parallel-size {layout.expert}")
+            flags = f"--expert-tensor-parallel-size {layout.expert_tensor}"
+            need(self.experts.ffn, "units in an expert", layout.expert_tensor, flags)
+
+    def split_layers(self, stages: int, *, first: int | None = None, last: int | None = None) -> list[range]:
+        """The layers of each pipeline stage, as even as they can be. The ends have other work, so they get fewest."""
+        deepstack = len(self.vision.taps) if self.vision else 0
+        sizes: list[int | None] = [first, *[None] * (stages - 2), last][:stages]
+
+        def spread() -> list[int]:
+            free = [stage for stage in (*range(1, stages), 0) if sizes[stage] is None]
+            share, extra = divmod(self.layers - sum(filter(None, sizes)), max(len(free), 1))
+            return [size or share + (stage in free[:extra]) for stage, size in enumerate(sizes)]
+
+        if first is None and spread()[0] < deepstack:
+            sizes[0] = deepstack
+        counts = spread()
+        if sum(counts) != self.layers or min(counts) < 1 or counts[0] < deepstack:
+            needs = f", and the first needs {deepstack} for DeepStack" if deepstack > 1 else ""
+            raise UserError(
+                f"The model's {self.layers} layers cannot be split over {stages} pipeline stages as asked: each needs "
+                f"a layer{needs}. Change --pipeline-model-parallel-size or the options that go with it."
+            )
+        return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]

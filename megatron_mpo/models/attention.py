@@ -1,0 +1,64 @@
+"""The core of attention inside Megatron's `SelfAttention`: rotary turn, context exchange, segments."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from megatron_mpo.kernels.attention import segment_attention
+from megatron_mpo.kernels.rotary import rotate
+from megatron_mpo.models.architecture import Rotary
+from megatron_mpo.parallel import context
+from megatron_mpo.records import Segments
+
+
+@dataclass(kw_only=True)
+class PackIndex(PackedSeqParams):
+    """What every layer needs to know of a pack. With `qkv_format` unset, Megatron passes it on untouched."""
+
+    segments: Segments  # of the whole pack
+    cos: Tensor  # [this context rank's rows, head size / 2] float32
+    sin: Tensor
+
+
+class PackIndexer(nn.Module):
+    """Works out a pack's rotary angles, once for all layers."""
+
+    frequencies: Tensor
+    axes: Tensor
+
+    def __init__(self, rotary: Rotary) -> None:
+        super().__init__()
+        self.register_buffer("frequencies", torch.tensor(rotary.frequencies), persistent=False)
+        self.register_buffer("axes", torch.tensor(rotary.axes), persistent=False)
+        self.gain = rotary.gain
+
+    def forward(self, positions: Tensor, segments: Segments) -> PackIndex:
+        """`positions` is [axes, rows]."""
+        angles = positions.T.index_select(1, self.axes).float().contiguous() * self.frequencies
+        return PackIndex(segments=segments, cos=angles.cos() * self.gain, sin=angles.sin() * self.gain)
+
+
+class PackedAttention(nn.Module):
+    """Takes [rows, 1, heads, size] and gives [rows, 1, heads x size], as Megatron's `core_attention` does."""
+
+    def __init__(self, config: TransformerConfig, **_: Any) -> None:
+        super().__init__()
+        self.scale = config.kv_channels**-0.5
+        self.over_context = config.context_parallel_size > 1
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackIndex, **__: Any
+    ) -> Tensor:
+        index = packed_seq_params
+        query, key = (rotate(heads.squeeze(1), index.cos, index.sin) for heads in (query, key))
+        value = value.squeeze(1)
+        if self.over_context:
+            query, key, value = context.rows_to_heads(query, key, value)
+        out = segment_attention(query, key, value, index.segments, scale=self.scale)
+        if self.over_context:
+            out = context.heads_to_rows(out)
+        return out.reshape(len(out), 1, -1)

@@ -1,0 +1,105 @@
+"""Megatron's `TransformerConfig` for the decoder and for the tower."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
+
+from megatron_mpo.compat import local_device
+from megatron_mpo.models.architecture import Vision
+from megatron_mpo.models.blueprint import Blueprint
+
+VISION_NORM_EPSILON = 1e-6
+
+
+def decoder_config(plan: Blueprint) -> TransformerConfig:
+    arch, layout = plan.arch, plan.layout
+    return TransformerConfig(
+        num_layers=arch.layers,
+        hidden_size=arch.hidden,
+        ffn_hidden_size=arch.ffn,
+        num_attention_heads=arch.heads,
+        num_query_groups=arch.kv_heads,
+        kv_channels=arch.head_size,
+        normalization="RMSNorm",
+        layernorm_epsilon=arch.norm_epsilon,
+        qk_layernorm=arch.qk_norm,
+        add_bias_linear=False,
+        add_qkv_bias=arch.qkv_bias,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        bias_activation_fusion=local_device().type == "cuda",
+        sequence_parallel=layout.sequence_parallel,
+        context_parallel_size=layout.context,
+        **_common(plan),
+        **_pipeline(plan),
+        **_experts(plan),
+        **_fp8(plan),
+    )
+
+
+def tower_config(plan: Blueprint, vision: Vision) -> TransformerConfig:
+    """The tower is split by tensor parallelism alone: its images are whole on a rank."""
+    return TransformerConfig(
+        num_layers=vision.depth,
+        hidden_size=vision.hidden,
+        ffn_hidden_size=vision.ffn,
+        num_attention_heads=vision.heads,
+        normalization="LayerNorm",
+        layernorm_epsilon=VISION_NORM_EPSILON,
+        add_bias_linear=True,
+        activation_func=functools.partial(F.gelu, approximate="tanh"),
+        **_common(plan),
+    )
+
+
+def _common(plan: Blueprint) -> dict[str, Any]:
+    return {
+        "tensor_model_parallel_size": plan.layout.tensor,
+        "params_dtype": plan.dtype,
+        "bf16": plan.dtype == torch.bfloat16,
+        "perform_initialization": False,  # every weight is loaded
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "recompute_granularity": "selective" if plan.recompute == "selective" else None,  # `run_layer` does "full"
+    }
+
+
+def _pipeline(plan: Blueprint) -> dict[str, Any]:
+    if plan.layout.pipeline == 1:
+        return {}
+    stages = [["decoder"] * len(layers) for layers in plan.stages]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    return {
+        "pipeline_model_parallel_size": plan.layout.pipeline,
+        "virtual_pipeline_model_parallel_size": plan.layout.virtual if plan.layout.virtual > 1 else None,
+        "pipeline_model_parallel_layout": stages,
+        "pipeline_dtype": plan.dtype,
+        # With two ranks the next is also the previous, and a batch of sends can swap activations with gradients.
+        "batch_p2p_comm": False,
+    }
+
+
+def _experts(plan: Blueprint) -> dict[str, Any]:
+    if (experts := plan.arch.experts) is None:
+        return {}
+    return {
+        "num_moe_experts": experts.count,
+        "moe_ffn_hidden_size": experts.ffn,
+        "moe_router_topk": experts.top_k,
+        "moe_router_pre_softmax": not experts.renormalise,
+        "moe_token_dispatcher_type": "alltoall",  # the default wants every rank's pack to be of one length
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",  # `BalancedRouter` adds that loss
+        "moe_grouped_gemm": plan.transformer_engine,
+        "expert_model_parallel_size": plan.layout.expert,
+        "expert_tensor_parallel_size": plan.layout.expert_tensor,
+    }
+
+
+def _fp8(plan: Blueprint) -> dict[str, Any]:
+    # Scaling by each tensor's present range keeps no history, so a checkpoint has none to lose.
+    return {"fp8": "hybrid", "fp8_recipe": "tensorwise"} if plan.precision == "fp8" else {}

@@ -1,0 +1,39 @@
+"""A file for each family, which reads transformers' config into an `Architecture`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from megatron_mpo.checkpoint.store import read_json
+from megatron_mpo.errors import UserError
+from megatron_mpo.models.architecture import Architecture
+from megatron_mpo.models.families import llama, qwen2, qwen3, qwen3_vl
+
+FAMILIES: dict[str, Callable[[Any], Architecture]] = {
+    "llama": llama.describe,
+    "qwen2": qwen2.describe,
+    "qwen3": qwen3.describe,
+    "qwen3_moe": qwen3.describe,
+    "qwen3_vl": qwen3_vl.describe,
+    "qwen3_vl_moe": qwen3_vl.describe,
+}
+
+
+def read_architecture(folder: Path) -> Architecture:
+    """From config.json, as transformers 4.57 or 5 writes it."""
+    path = folder / "config.json"
+    raw = read_json(path)
+    if (model_type := raw.get("model_type")) not in list(FAMILIES):
+        raise UserError(f"{path}: the architecture {model_type} is not supported. These are: {', '.join(FAMILIES)}.")
+    if raw.get("quantization_config"):
+        raise UserError(f"{path}: quantized weights cannot be trained. Start from the model's bf16 release.")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers' validators raise classes of several libraries
+        raise UserError(f"{path}: transformers does not accept it: {error}") from error
+    try:
+        return FAMILIES[model_type](config)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None

@@ -1,0 +1,52 @@
+"""Llama, whose decoder the other families build on."""
+
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from megatron_mpo.errors import UserError
+from megatron_mpo.models.architecture import Architecture, Rotary
+
+
+def describe(config: Any) -> Architecture:
+    if config.hidden_act not in ("silu", "swish"):
+        raise UserError(f"hidden_act {config.hidden_act} is not supported, only silu.")
+    for name in ("attention_bias", "mlp_bias"):
+        if getattr(config, name, False):
+            raise UserError(f"{name} is not supported.")
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    if getattr(config, "use_sliding_window", False) and "sliding_attention" in layer_types:
+        raise UserError("sliding-window attention is not supported.")
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return Architecture(
+        name=config.model_type,
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        ffn=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=head_size,
+        vocab=config.vocab_size,
+        norm_epsilon=config.rms_norm_eps,
+        tied=bool(getattr(config, "tie_word_embeddings", False)),
+        rotary=_rotary(config, head_size),
+        pad_token_id=getattr(config, "pad_token_id", None),
+    )
+
+
+def geometric_frequencies(theta: float, size: int) -> tuple[float, ...]:
+    """For `size` coordinates, rounded as transformers rounds them."""
+    return tuple((1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)).tolist())
+
+
+def _rotary(config: Any, head_size: int) -> Rotary:
+    kind, axes = config.rope_parameters.get("rope_type", "default"), (0,) * (head_size // 2)
+    if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
+        raise UserError("partial_rotary_factor is not supported.")
+    if kind == "default":
+        return Rotary(geometric_frequencies(config.rope_parameters["rope_theta"], head_size), axes)
+    if kind not in ("linear", "llama3", "yarn"):  # the others change with a sequence's length, and so with packing
+        raise UserError(f"rope_type {kind} is not supported, only default, linear, llama3 and yarn.")
+    frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
+    return Rotary(tuple(frequencies.tolist()), axes, gain)

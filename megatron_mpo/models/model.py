@@ -1,0 +1,60 @@
+"""This rank's part of a model: its stages, and where each of their parameters comes from."""
+
+from collections.abc import Callable, Iterator
+
+from megatron.core import parallel_state
+from megatron.core.transformer.moe.router import TopKRouter
+
+from megatron_mpo.checkpoint.rules import Shard
+from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.compat import local_device
+from megatron_mpo.models.balance import LoadBalancer
+from megatron_mpo.models.blueprint import Blueprint
+from megatron_mpo.models.configs import decoder_config
+from megatron_mpo.models.layers import table_name
+from megatron_mpo.models.stage import Stage
+from megatron_mpo.models.weights import WeightTable
+
+
+class Model:
+    """Built without weights: `load` brings them. `trains` says by a parameter's name whether it is trained."""
+
+    def __init__(self, plan: Blueprint, table: WeightTable, *, trains: Callable[[str], bool]) -> None:
+        self.plan, self.config = plan, decoder_config(plan)
+        vp_stages = range(plan.layout.virtual) if plan.layout.virtual > 1 else [None]
+        self.stages = [Stage(plan, self.config, vp_stage).to(local_device()) for vp_stage in vp_stages]
+        self.shards = dict(self._shards(table))
+        for name, shard in self.shards.items():
+            shard.parameter.requires_grad_(trains(name))
+        self.balancer = LoadBalancer(plan.balance_coefficient)
+        if plan.balance_coefficient:
+            for router in (m for stage in self.stages for m in stage.modules() if isinstance(m, TopKRouter)):
+                self.balancer.attach(router)
+
+    def load(self, store: WeightStore) -> None:
+        """Read just this rank's pieces of the stored tensors."""
+        for name in self.shards.keys() & {"embedding.weight", "head.weight"}:
+            self.shards[name].parameter.data.zero_()  # rows that pad the vocabulary are stored nowhere
+        store.fill(chunk for shard in self.shards.values() for chunk in shard.chunks())
+
+    def _shards(self, table: WeightTable) -> Iterator[tuple[str, Shard]]:
+        layout, experts = self.plan.layout, self.plan.arch.experts
+        first_expert = (
+            experts.count // layout.expert * parallel_state.get_expert_model_parallel_rank() if experts else 0
+        )
+        for own_name, parameter in (pair for stage in self.stages for pair in stage.named_parameters()):
+            name = table_name(own_name, first_expert=first_expert)
+            rule = table.rules[name]
+            if is_expert := ".experts." in name:
+                shard = Shard(parameter, rule, parallel_state.get_expert_tensor_parallel_rank(), layout.expert_tensor)
+            else:
+                shard = Shard(parameter, rule, parallel_state.get_tensor_model_parallel_rank(), layout.tensor)
+            assert parameter.shape == rule.local_shape(shard.ranks), f"{name} is {list(parameter.shape)}"
+            # Megatron marks a weight as split only while it initialises it. Unmarked, it counts in the gradient
+            # norm by its first rank's shard alone.
+            vars(parameter)["tensor_model_parallel"] = rule.dim is not None
+            if is_expert:
+                # False sends the gradient to the experts' own data-parallel group. Megatron sets it only under
+                # expert parallelism, but the groups also differ when experts are split unlike the other layers.
+                vars(parameter)["allreduce"] = layout.expert == 1 and layout.expert_tensor == layout.tensor
+            yield name, shard

@@ -1,0 +1,142 @@
+"""One pipeline stage of the model: a pack in, and hidden states or, at the last stage, scores out."""
+
+import math
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.enums import ModelType
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.utils import make_viewless_tensor
+from torch import Tensor, nn
+
+from megatron_mpo.kernels.head import score_rows
+from megatron_mpo.models.attention import PackIndexer
+from megatron_mpo.models.blueprint import Blueprint
+from megatron_mpo.models.layers import Norm, build_layer, run_layer
+from megatron_mpo.models.vision import VisionTower
+from megatron_mpo.parallel import context
+from megatron_mpo.records import PackedBatch, Scores
+
+
+class Stage(MegatronModule):
+    """The attributes that this class does not use itself are those that Megatron's schedules look for."""
+
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(self, plan: Blueprint, config: TransformerConfig, vp_stage: int | None) -> None:
+        super().__init__(config)
+        arch, layout = plan.arch, plan.layout
+        number = (vp_stage or 0) * layout.pipeline + parallel_state.get_pipeline_model_parallel_rank()
+        self.plan, self.vp_stage = plan, vp_stage
+        self.pre_process, self.post_process = number == 0, number == len(plan.stages) - 1
+        self.share_embeddings_and_output_weights = arch.tied
+        self.received: Tensor | None = None
+
+        vocab_share = math.ceil(arch.vocab / layout.tensor)
+        self.vision = VisionTower(plan, arch.vision) if arch.vision and self.pre_process else None
+        if self.pre_process:
+            self.embedding = tensor_parallel.VocabParallelEmbedding(
+                vocab_share * layout.tensor, arch.hidden, init_method=config.init_method, config=config
+            )
+        self.indexer = PackIndexer(arch.rotary)
+        self.layers = nn.ModuleDict(
+            (str(layer), build_layer(plan, config, place, sparse=arch.is_sparse(layer), vp_stage=vp_stage))
+            for place, layer in enumerate(plan.stages[number])
+        )
+        if self.post_process:
+            self.final_layernorm = Norm(config, arch.hidden, arch.norm_epsilon)
+            if arch.tied and self.pre_process:
+                self.head = Head(self.embedding.weight, arch.vocab)
+            else:
+                self.head = Head(nn.Parameter(torch.empty(vocab_share, arch.hidden, dtype=plan.dtype)), arch.vocab)
+        if arch.tied and self.pre_process != self.post_process:
+            # The two ends hold a copy each. Megatron sums their gradients, and counts one in the norm.
+            vars(self.shared_embedding_or_output_weight()).update(shared_embedding=True, shared=self.post_process)
+
+    def shared_embedding_or_output_weight(self) -> Tensor:
+        return self.embedding.weight if self.pre_process else self.head.weight
+
+    def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
+        (self.received,) = tensors
+
+    def forward(self, pack: PackedBatch) -> Tensor | Scores:
+        rows = context.local_rows(len(pack.tokens))
+        hidden, deepstack = self._embed(pack, rows) if self.pre_process else (self.received, [])
+        assert hidden is not None
+        index = self.indexer(pack.positions[:, rows], pack.segments)
+        options = {"padding_mask": self._padding_mask(pack, rows)} if self.plan.balance_coefficient else {}
+        for place, layer in enumerate(self.layers.values()):
+            hidden = run_layer(self.plan, layer, hidden, index, **options)
+            if place < len(deepstack):
+                hidden = hidden + deepstack[place]
+        if not self.post_process:
+            return make_viewless_tensor(hidden, requires_grad=True, keep_graph=True)
+        return self._score(self.final_layernorm(hidden), pack, rows)
+
+    def _embed(self, pack: PackedBatch, rows: slice) -> tuple[Tensor, list[Tensor]]:
+        """The first hidden states, and what DeepStack adds after each of the first layers."""
+        tokens = pack.tokens[rows, None]
+        hidden = self.embedding(tokens)
+        if self.plan.arch.pad_token_id is not None:
+            hidden = torch.where(tokens[..., None] == self.plan.arch.pad_token_id, hidden.detach(), hidden)
+        deepstack = []
+        if self.vision and (len(pack.image_rows) or _in_training(self.vision)):
+            mine = _within(pack.image_rows, rows)
+            where = (pack.image_rows[mine] - rows.start).to(hidden.device, non_blocking=True)
+            replacement, *additions = self._see(self.vision, pack)[mine].split(1, dim=1)
+            hidden = hidden.index_copy(0, where, replacement)
+            deepstack = [torch.zeros_like(hidden).index_copy(0, where, addition) for addition in additions]
+        if self.plan.layout.sequence_parallel:
+            # Slicing would give the same values, but the scatter's backward pass gathers: every rank's shard of
+            # the tower needs the gradient of every row.
+            hidden, *deepstack = map(tensor_parallel.scatter_to_sequence_parallel_region, (hidden, *deepstack))
+        return hidden, deepstack
+
+    def _see(self, tower: VisionTower, pack: PackedBatch) -> Tensor:
+        """The features of all the pack's images, of which each context rank computes a run."""
+        features = tower(pack.patches, pack.grids)
+        if self.plan.layout.context == 1:
+            return features
+        after = len(pack.image_rows) - pack.first_image_token - len(features)
+        return context.sum_for_local_use(nn.functional.pad(features, (0, 0, 0, 0, pack.first_image_token, after)))
+
+    def _padding_mask(self, pack: PackedBatch, rows: slice) -> Tensor:
+        """[1, this rank's rows], true at padding."""
+        mask = torch.arange(rows.start, rows.stop, device=pack.tokens.device) >= pack.used_rows
+        if self.plan.layout.sequence_parallel:
+            mask = mask.chunk(self.plan.layout.tensor)[parallel_state.get_tensor_model_parallel_rank()]
+        return mask[None]
+
+    def _score(self, hidden: Tensor, pack: PackedBatch, rows: slice) -> Scores:
+        if self.plan.layout.sequence_parallel:
+            # The head sums its input's gradient over the ranks itself, so the backward pass here only splits it.
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
+        mine = _within(pack.scored_rows, rows)
+        where = (pack.scored_rows[mine] - rows.start).to(hidden.device, non_blocking=True)
+        values = torch.stack(self.head(hidden.squeeze(1).index_select(0, where), pack.labels[mine]))
+        shape = (*pack.lengths.shape, pack.longest)
+        table = values.new_zeros(2, math.prod(shape)).index_copy(1, pack.slots[mine], values)
+        logprobs, log_collision = context.sum_for_one_loss(table).unflatten(1, shape)
+        return Scores(logprobs, log_collision.detach(), pack.lengths)
+
+
+class Head(nn.Module):
+    """A module, because an overlapped gather of the weights finishes when the module that holds them is called."""
+
+    def __init__(self, weight: nn.Parameter, vocab_size: int) -> None:
+        super().__init__()
+        self.weight, self.vocab_size = weight, vocab_size
+
+    def forward(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        group = parallel_state.get_tensor_model_parallel_group()
+        return score_rows(hidden, self.weight, labels, vocab_size=self.vocab_size, group=group)
+
+
+def _in_training(module: nn.Module) -> bool:
+    return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _within(ascending: Tensor, span: slice) -> slice:
+    """The entries whose values lie in `span`."""
+    start, stop = torch.searchsorted(ascending, torch.tensor([span.start, span.stop])).tolist()
+    return slice(start, stop)

@@ -1,0 +1,1 @@
+"""Process groups, and collectives that each state their backward rule."""
