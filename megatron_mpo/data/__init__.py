@@ -1,0 +1,1 @@
+"""Files -> rows -> samples -> tokens -> packs. Nothing here imports Megatron."""

@@ -1,0 +1,208 @@
+"""The rows that a run trains and evaluates on: sampled, blended, split and put in order."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.data.catalog import Catalog, Problem
+from megatron_mpo.data.encoder import Encoder
+from megatron_mpo.data.index import Indexer
+from megatron_mpo.data.limits import BadRow
+from megatron_mpo.data.packing import unshared
+from megatron_mpo.data.parts import Item
+from megatron_mpo.data.sources import Source, find_sources
+from megatron_mpo.errors import UserError
+from megatron_mpo.parallel.world import World
+
+PROBLEMS_SHOWN = 5
+
+
+class Dataset:
+    """Rows of a catalog, each of which fits in a pack. A row may be listed more than once."""
+
+    def __init__(self, catalog: Catalog, rows: np.ndarray, options: DatasetConfig) -> None:
+        self.catalog, self.rows, self._options = catalog, rows, options
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        """The rows of a pack that each takes."""
+        prompts, responses = _sizes(self.catalog, rows, self._options)
+        return prompts + responses.sum(1)
+
+    def item(self, row: int) -> Item:
+        item = self.catalog.item(row)
+        if self._options.truncate_responses:
+            limit = int(_sizes(self.catalog, np.array([row]), self._options)[1].max())
+            item = tuple(dataclasses.replace(s, responses=tuple(r[:limit] for r in s.responses)) for s in item)
+        return item if self._options.share_prompt else unshared(item)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """The same for the same tokens and media in the same order, wherever the files are."""
+        digest = hashlib.sha256(self.catalog.summaries["checksum"][self.rows].tobytes())
+        digest.update(_sizes(self.catalog, self.rows, self._options)[1].tobytes())
+        return digest.hexdigest()
+
+    def batches(self, size: int, *, seed: int | None, skip: int = 0) -> Iterator[np.ndarray]:
+        """The rows of each step after the first `skip`, epoch after epoch. An epoch's last step may be short."""
+        epoch, step = divmod(skip, math.ceil(len(self) / size))
+        while True:
+            rows = self.rows if seed is None else self.rows[_permutation(len(self), seed, "epoch", epoch)]
+            yield from (rows[start : start + size] for start in range(step * size, len(rows), size))
+            epoch, step = epoch + 1, 0
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What was made of the user's files."""
+
+    catalog: Catalog
+    train: Dataset
+    valid: Dataset
+    bad: np.ndarray  # rows that were wanted, and cannot be used
+    too_long: np.ndarray
+    truncated: np.ndarray
+
+    def problems(self, rows: np.ndarray) -> Iterator[Problem]:
+        return (self.catalog.problem(int(row)) for row in rows)
+
+    def left_out(self, options: DatasetConfig) -> Iterator[Problem]:
+        yield from self.problems(self.bad)
+        for row, length in zip(self.too_long.tolist(), self.train.lengths(self.too_long).tolist(), strict=True):
+            detail = f"the row takes {length} tokens, and does not fit in --seq-length {options.seq_length}"
+            yield self.catalog.problem(row, BadRow("too long", detail))
+
+    def check(self, options: DatasetConfig) -> None:
+        """Apply the policy for bad rows, and refuse to go on with nothing."""
+        if len(self.bad) and options.on_bad_row == "error":
+            raise bad_rows_error(list(self.problems(self.bad[:PROBLEMS_SHOWN])), len(self.bad))
+        wanted = {"train": self.train} | ({"evaluate": self.valid} if options.valid_data_path else {})
+        for purpose, dataset in wanted.items():
+            if not len(dataset):
+                first = "".join(f" The first bad one: {problem}." for problem in self.problems(self.bad[:1]))
+                raise UserError(
+                    f"No row is left to {purpose} on: {len(self.bad)} are bad, and {len(self.too_long)} are longer "
+                    f"than --seq-length {options.seq_length}.{first}"
+                )
+
+
+def bad_rows_error(shown: Sequence[Problem], count: int) -> UserError:
+    lines = [f"{problem}." for problem in shown]
+    lines += [f"There are {count - len(shown)} more, which check_data lists."] * (count > len(shown))
+    return UserError("\n".join([*lines, f"Fix the row{'s' * (count > 1)}, or pass --on-bad-row skip."]))
+
+
+@dataclass(frozen=True)
+class Sources:
+    """For each location that the user named, the sources it stands for."""
+
+    train: list[list[Source]]
+    valid: list[list[Source]]
+
+    @classmethod
+    def find(cls, options: DatasetConfig) -> "Sources":
+        find = functools.partial(find_sources, media_root=options.media_root)
+        return cls(
+            [find(location, held_out=False) for location in options.data_path],
+            [find(location, held_out=True) for location in options.valid_data_path],
+        )
+
+
+def select_rows(
+    sources: Sources,
+    encoder: Encoder,
+    options: DatasetConfig,
+    world: World,
+    *,
+    responses: int,
+    seed: int,
+    advance: Callable[[int], None] = lambda _: None,
+) -> Selection:
+    """Every rank calls this, and gets the same answer."""
+    every = [source for location in (*sources.train, *sources.valid) for source in location if source.repeat]
+    catalog = Catalog(every, Indexer(encoder, options, world, responses=responses, advance=advance))
+
+    def sampled(location: list[Source]) -> np.ndarray:
+        rows = [_repeat(catalog.rows_of(each), each.repeat, seed, each.name) for each in location if each.repeat]
+        return np.concatenate([np.zeros(0, np.int64), *rows])
+
+    train, valid = [sampled(location) for location in sources.train], [sampled(location) for location in sources.valid]
+    wanted = np.unique(np.concatenate([*train, *valid]))
+    is_bad = catalog.summaries["bad"]
+    good = wanted[~is_bad[wanted]]
+    prompts, cut = _sizes(catalog, good, options)
+    fits = (prompts + cut.sum(1) <= options.seq_length) & (cut[:, :responses] > 0).all(1)
+    usable = np.zeros(len(is_bad), bool)
+    usable[good[fits]] = True
+    train, valid = [rows[usable[rows]] for rows in train], [rows[usable[rows]] for rows in valid]
+
+    if options.valid_fraction and sum(map(len, train)):
+        held_out = _hold_out(catalog, np.concatenate(train), options.valid_fraction, seed)
+        train, valid = [rows[~np.isin(rows, held_out)] for rows in train], [*valid, held_out]
+    if options.data_weights:
+        train = _blend(train, options, seed)
+    return Selection(
+        catalog,
+        train=Dataset(catalog, np.concatenate(train), options),
+        valid=Dataset(catalog, np.concatenate([np.zeros(0, np.int64), *valid]), options),
+        bad=wanted[is_bad[wanted]],
+        too_long=good[~fits],
+        truncated=good[fits & (cut != catalog.summaries["responses"][good]).any(1)],
+    )
+
+
+def _sizes(catalog: Catalog, rows: np.ndarray, options: DatasetConfig) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of a pack that the prompts take [rows], and that each response takes [rows, 2]."""
+    prompts, responses = catalog.summaries["prompts"][rows], catalog.summaries["responses"][rows]
+    prompts = prompts[:, 0] + np.where(catalog.summaries["shared"][rows] & options.share_prompt, 0, prompts[:, 1])
+    if options.truncate_responses:
+        # Both are cut to one length, the longest that fits.
+        room = options.seq_length - prompts
+        responses = np.minimum(responses, np.maximum(room // 2, room - responses.min(1)).clip(0)[:, None])
+    return prompts, responses
+
+
+def _permutation(count: int, seed: int, *purpose: str | int) -> np.ndarray:
+    # NumPy promises that this generator's stream never changes, and a resumed run depends on that.
+    return np.random.RandomState([seed % 2**32, seed >> 32, zlib.crc32(repr(purpose).encode())]).permutation(count)
+
+
+def _repeat(rows: np.ndarray, times: float, seed: int, name: str) -> np.ndarray:
+    """Every row for each whole time, then a seeded sample for the fraction."""
+    if not len(rows):
+        return rows
+    whole, extra = divmod(round(len(rows) * times), len(rows))
+    sample = np.sort(_permutation(len(rows), seed, "sample", Path(name).name)[:extra]) if extra else np.zeros(0, int)
+    return np.concatenate([np.tile(rows, whole), rows[sample]])
+
+
+def _hold_out(catalog: Catalog, rows: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    rows = np.unique(rows)
+    keys = catalog.summaries["prompt_key"][rows]
+    prompts = np.unique(keys)
+    chosen = prompts[_permutation(len(prompts), seed, "hold out")[: max(1, round(fraction * len(prompts)))]]
+    if len(chosen) == len(prompts):
+        raise UserError(f"--valid-fraction {fraction:g} of {len(prompts)} prompts leaves none to train on.")
+    return rows[np.isin(keys, chosen)]
+
+
+def _blend(locations: list[np.ndarray], options: DatasetConfig, seed: int) -> list[np.ndarray]:
+    """The epoch keeps its length, and each location is sampled or repeated to fill its share."""
+    assert options.data_weights is not None
+    per_weight = sum(map(len, locations)) / sum(options.data_weights)
+    blended = []
+    for number, (name, rows, weight) in enumerate(zip(options.data_path, locations, options.data_weights, strict=True)):
+        if not len(rows):
+            raise UserError(f"--data-weights gives {name} a share, but it has no usable row.")
+        blended.append(_repeat(rows, weight * per_weight / len(rows), seed, f"blend {number}"))
+    return blended

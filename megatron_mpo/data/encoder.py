@@ -1,0 +1,144 @@
+"""From a sample to its tokens: the prompt's as a server would see them, and each response's to its end token."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+import transformers
+
+from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.data import pixels
+from megatron_mpo.data.chat import Chat
+from megatron_mpo.data.limits import BadRow
+from megatron_mpo.data.pixels import Measured, Pixels
+from megatron_mpo.data.turns import turn
+from megatron_mpo.records import EncodedSample, Media, Message, Sample
+
+_MARKERS = ("vision_start_token_id", "image_token_id", "video_token_id", "vision_end_token_id")
+_FILES_THAT_MATTER = ("*token*", "*template*", "*processor*", "vocab.json", "merges.txt")
+
+
+class Encoder:
+    """Needs the checkpoint's config, tokenizer and processor files, and none of its weights."""
+
+    def __init__(self, folder: Path, options: DatasetConfig) -> None:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        vision = getattr(config, "vision_config", None)
+        self.pixels = Pixels(folder, vision, options) if vision else None
+        self.merge = self.pixels.merge if self.pixels else 1
+        self._vocab_size = config.get_text_config().vocab_size
+        self._marker_ids = [getattr(config, name) for name in _MARKERS] if vision else []
+        self.chat = Chat(folder, marker_ids=self._marker_ids)
+        self._measure = functools.lru_cache(maxsize=64)(self._measure_now)  # a prompt's pairs come together
+
+        digest = hashlib.sha256()
+        for path in sorted(
+            path for path in folder.iterdir() if path.is_file() and any(map(path.match, _FILES_THAT_MATTER))
+        ):
+            digest.update(path.name.encode() + path.read_bytes())
+        settings = [(getattr(options, name), options.given(name)) for name in pixels.OPTIONS] if vision else []
+        versions = transformers.__version__, tokenizers.__version__
+        digest.update(repr((config.model_type, self._vocab_size, self._marker_ids, settings, versions)).encode())
+        self.key = digest.hexdigest()
+
+    def forget_media(self) -> None:
+        self._measure.cache_clear()
+
+    def __call__(self, sample: Sample) -> tuple[EncodedSample, int]:
+        """Also a number that is the same for the same prompt and media, wherever the files are."""
+        measured = [self._measure(media) for media in sample.media]
+        if isinstance(sample.prompt, str):
+            prompt, learnt, responses = self._plain(sample)
+        else:
+            prompt, learnt, responses = self._chat(sample, measured)
+        if not prompt or not all(responses):
+            raise BadRow("no tokens", "the prompt or a response comes to no tokens")
+        if (largest := max(map(max, (prompt, *responses)))) >= self._vocab_size:
+            raise BadRow("no tokens", f"token {largest} is outside the model's vocabulary of {self._vocab_size}")
+
+        ids = np.array(prompt, np.int32)
+        places = np.flatnonzero(np.isin(ids, self._marker_ids[1:3])) if measured else np.zeros(0)
+        if len(places) != sum(each.grid[0] for each in measured):
+            raise BadRow("chat template", "the chat template does not write one place for each image and video")
+        encoded = EncodedSample(
+            prompt=ids,
+            learnt=np.array(learnt, np.int32),
+            frame_places=places.astype(np.int32),
+            responses=tuple(np.array(response, np.int32) for response in responses),
+            media=sample.media,
+            grids=tuple(each.grid for each in measured),
+        )
+        identity = ids.tobytes() + repr([each.checksum for each in measured]).encode()
+        return encoded, int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
+
+    def _measure_now(self, media: Media) -> Measured:
+        if self.pixels is None:
+            raise BadRow("unsupported", "the row has images or video, but the model reads text only")
+        return self.pixels.measure(media)
+
+    def _plain(self, sample: Sample) -> tuple[list[int], list[int], list[list[int]]]:
+        end, end_id = self.chat.tokenizer.eos_token, self.chat.tokenizer.eos_token_id
+        if end_id is None:
+            raise BadRow("no tokens", "a plain response ends in the tokenizer's end token, and it has none")
+        texts = [sample.prompt, *(str(response).removesuffix(end) for response in sample.responses)]
+        (prompt, *responses), wedge = self.chat.guard(texts)
+        ids = self.chat.opening_ids() + self.chat.encode(prompt, wedge)
+        return ids, [], [[*self.chat.encode(response, wedge, after=prompt), end_id] for response in responses]
+
+    def _chat(self, sample: Sample, measured: list[Measured]) -> tuple[list[int], list[int], list[list[int]]]:
+        (turns, answers, options), wedge = self.chat.guard((sample.prompt, sample.responses, sample.template_options))
+        prompt = self.chat.render(turns, options, ask=True)
+        responses = []
+        for answer in answers:
+            whole = self.chat.render(turns + answer, options, ask=False)
+            _check_continues(prompt, whole)
+            responses.append(self.chat.encode(whole[len(prompt) :], wedge, after=prompt))
+
+        cuts = self._history_spans(turns, options, prompt) if sample.learn_history else []
+        videos = iter([each for each in measured if each.seconds])
+        ids: list[int] = []
+        learnt: list[int] = []
+        for number, (start, stop) in enumerate(itertools.pairwise([0, *cuts, len(prompt)])):
+            run = self.chat.encode(self._stamp(prompt[start:stop], videos), wedge, after=prompt[:start])
+            learnt += range(len(ids), len(ids) + len(run)) if number % 2 else ()
+            ids += run
+        return ids, learnt, responses
+
+    def _history_spans(self, turns: Sequence[Message], options: dict[str, Any], prompt: str) -> list[int]:
+        """Where each earlier answer starts and stops in the prompt's text."""
+        cuts: list[int] = []
+        for number in (n for n, each in enumerate(turns) if n and each["role"] == "assistant"):
+            before = self.chat.render(turns[:number], options, ask=True)
+            _check_continues(before, prompt)
+            probe = self.chat.render([turn("user", "?"), turn("assistant", "probe")], options, ask=False)
+            ending = probe.rpartition("probe")[2]
+            if not ending.strip() or (end := prompt.find(ending, len(before))) < 0:
+                raise BadRow("chat template", "the chat template does not mark where an earlier answer ends")
+            cuts += [len(before), end + len(ending)]
+        return cuts
+
+    def _stamp(self, text: str, videos: Any) -> str:
+        """Write each video as Qwen3-VL reads it: a time and a frame, again and again."""
+        if not self._marker_ids:
+            return text
+        first, *rest = text.split(self._video_marker)
+        for after in rest:
+            if (video := next(videos, None)) is None:
+                raise BadRow("chat template", "the chat template writes a video that the row does not have")
+            first += "".join(f"<{seconds:.1f} seconds>{self._video_marker}" for seconds in video.seconds) + after
+        return first
+
+    @functools.cached_property
+    def _video_marker(self) -> str:
+        start, _, video, end = self.chat.tokenizer.convert_ids_to_tokens(self._marker_ids)
+        return f"{start}{video}{end}"
+
+
+def _check_continues(prompt: str, whole: str) -> None:
+    if not whole.startswith(prompt):
+        raise BadRow("chat template", "the chat template writes the prompt differently once an answer follows it")

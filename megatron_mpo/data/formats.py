@@ -1,0 +1,176 @@
+"""From a row in any format to samples. The format is told row by row, from its columns."""
+
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_mpo.data import references
+from megatron_mpo.data.limits import BadRow
+from megatron_mpo.data.references import MediaResolver
+from megatron_mpo.data.rows import ANSWERS, QUESTIONS, Row, parse_json
+from megatron_mpo.data.turns import from_transcript, place_media, text_of, to_turns, turn
+from megatron_mpo.records import Message, Sample
+
+Turns = list[Message]
+Side = tuple[Turns, Turns]  # a prompt and its response
+
+# A row with any of these is a chat, even if its prompt and responses are plain strings.
+_CHAT_COLUMNS = {"messages", "images", "videos", "system", "history", "tools", "chat_template_kwargs", *QUESTIONS}
+
+
+@dataclass(frozen=True)
+class RowReader:
+    responses: int  # 2 for pairs; 1 for chat rows, or the chosen side of pairs
+    media: MediaResolver
+    template_plain_rows: bool = False
+
+    def __call__(self, row: Row) -> tuple[Sample, ...]:
+        """One sample, or two where the sides of a pair differ in prompt or media."""
+        if "audios" in row:
+            raise BadRow("unsupported", "the row has audio")
+        answers = _answers(row)
+        if len(answers) < self.responses:
+            raise BadRow("missing field", "the row has no rejected response. Rows without one need --recipe sft")
+        if not self.template_plain_rows and (plain := _plain(row, answers)):
+            return (Sample(plain[0], plain[1][: self.responses], (), {}, learn_history=False),)
+
+        sides = _sides(row, answers)[: self.responses]
+        prompts = [prompt for prompt, _ in sides]
+        if self.responses == 2 and prompts[0] == prompts[1] and not row.keys() & {"rejected_images", "rejected_videos"}:
+            return (self._sample(row, prompts[0], [response for _, response in sides]),)
+        return tuple(
+            self._sample(
+                row, prompt, [response], prefix=prefix, learn_history=len(answers) == 1 and "prompt" not in row
+            )
+            for (prompt, response), prefix in zip(sides, ("", "rejected_"), strict=False)
+        )
+
+    def _sample(
+        self, row: Row, prompt: Turns, responses: list[Turns], *, prefix: str = "", learn_history: bool = False
+    ) -> Sample:
+        if any(part["type"] != "text" for response in responses for each in response for part in each["content"]):
+            raise BadRow("unsupported", "a response holds an image or a video")
+        listed = {
+            kind: self.media.listed(row, kind, row.get(f"{prefix}{kind}s", row.get(f"{kind}s")))
+            for kind in ("image", "video")
+        }
+        inline = sum("source" in part for each in prompt for part in each["content"])
+        references.check_count(inline + sum(map(len, listed.values())))
+        turns, media = place_media(prompt, listed, functools.partial(self.media.one, row))
+        return Sample(turns, tuple(map(tuple, responses)), media, _template_options(row), learn_history)
+
+
+def _answers(row: Row) -> list[Any]:
+    """The chosen answer, then the rejected if there is one. None stands for the last turn of `messages`."""
+    chosen = next((row[name] for name in ANSWERS if name in row), None)
+    if "messages" in row and "chosen" not in row:
+        chosen = None
+    elif chosen is None:
+        raise BadRow("missing field", f"the row has no chosen response. It has {', '.join(row)}")
+    for name in ("rejected_messages", "rejected"):
+        if name in row:
+            return [chosen, row[name]]
+    if row.keys() & {"rejected_images", "rejected_videos"}:
+        return [chosen, chosen]
+    if isinstance(ranked := row.get("output"), list) and len(ranked) == 2 and all(isinstance(x, str) for x in ranked):
+        return ranked  # LLaMA-Factory's older Alpaca rows
+    return [chosen]
+
+
+def _plain(row: Row, answers: list[Any]) -> tuple[str, tuple[str, ...]] | None:
+    """The prompt and responses of a row of plain strings, or None for a chat."""
+    if row.keys() & _CHAT_COLUMNS or any(isinstance(value, list | dict) for value in (row.get("prompt"), *answers)):
+        return None
+    texts = [text_of(answer, "a response") for answer in answers]
+    if "prompt" in row:
+        return text_of(row["prompt"], "prompt"), tuple(texts)
+    if all(map(from_transcript, texts)):
+        return None
+    return _split_common(texts)
+
+
+def _split_common(texts: list[str]) -> tuple[str, tuple[str, ...]]:
+    """As in TRL, the prompt is what both texts begin with, less a space that belongs to the next word."""
+    prompt = os.path.commonprefix(texts).removesuffix(" ") if len(texts) == 2 else ""
+    if not prompt:
+        raise BadRow("missing field", "the row has no prompt, and its responses do not begin with one")
+    return prompt, tuple(text[len(prompt) :] for text in texts)
+
+
+def _sides(row: Row, answers: list[Any]) -> list[Side]:
+    prompt = _prompt(row)
+    if prompt is None and not any(isinstance(answer, list | dict) or from_transcript(answer) for answer in answers):
+        asked, answers = _split_common([text_of(answer, "a response") for answer in answers])  # type: ignore[assignment]
+        prompt = [turn("user", asked)]
+
+    last = None
+    if prompt and answers[0] is None:
+        prompt, last = _split_last(prompt)
+    responses = [last or [] if answer is None else _response(answer, is_whole=prompt is None) for answer in answers]
+    # A response that begins before the assistant speaks is a whole conversation, which repeats any prompt.
+    sides = [
+        (prompt, response) if prompt and response[0]["role"] == "assistant" else _split_last(response)
+        for response in responses
+    ]
+    if len(sides) == 2 and all(response[0]["role"] != "assistant" for response in responses):
+        sides = _split_at_first_difference(*responses) or sides
+    if "system" in row:
+        system = turn("system", text_of(row["system"], "system"))
+        sides = [(_with_system(system, prompt), response) for prompt, response in sides]
+    return sides
+
+
+def _prompt(row: Row) -> Turns | None:
+    if "messages" in row:
+        return to_turns(row["messages"], "messages", role="user")
+    name = next((name for name in (*QUESTIONS, "prompt", "input") if name in row), None)
+    if name is None:
+        return None
+    asked = row[name]
+    if name != "input" and row.get("input", "") != "":
+        asked = "\n".join(filter(None, (text_of(asked, name), text_of(row["input"], "input"))))
+    history = row.get("history", [])
+    if not isinstance(history, list) or not all(isinstance(each, list) and len(each) == 2 for each in history):
+        raise BadRow("wrong type", "history must be a list of [question, answer]")
+    earlier = [turn(role, said) for each in history for role, said in zip(("user", "assistant"), each, strict=True)]
+    return earlier + to_turns(asked, name, role="user")
+
+
+def _response(answer: Any, *, is_whole: bool) -> Turns:
+    return (is_whole and from_transcript(answer)) or to_turns(answer, "a response", role="assistant")
+
+
+def _split_last(turns: Turns) -> Side:
+    if len(turns) < 2 or turns[-1]["role"] != "assistant":
+        raise BadRow("missing field", "a conversation must have a prompt, and end with the assistant's turn")
+    return turns[:-1], turns[-1:]
+
+
+def _split_at_first_difference(chosen: Turns, rejected: Turns) -> list[Side] | None:
+    """None unless the two part where the assistant speaks."""
+    at = next((n for n, (one, other) in enumerate(zip(chosen, rejected, strict=False)) if one != other), None)
+    if not at or not chosen[at]["role"] == rejected[at]["role"] == "assistant":
+        return None
+    return [(chosen[:at], chosen[at:]), (chosen[:at], rejected[at:])]
+
+
+def _with_system(system: Message, prompt: Turns) -> Turns:
+    if prompt[0]["role"] != "system":
+        return [system, *prompt]
+    if prompt[0] != system:
+        raise BadRow("ambiguous", "the row has a system column and a system turn, and they differ")
+    return prompt
+
+
+def _template_options(row: Row) -> dict[str, Any]:
+    tools, options = (
+        parse_json(value, name) if isinstance(value := row.get(name), str) else value
+        for name in ("tools", "chat_template_kwargs")
+    )
+    if not isinstance(tools or [], list) or not isinstance(options or {}, dict):
+        raise BadRow("wrong type", "tools must be a list, and chat_template_kwargs an object")
+    options = {name: value for name, value in (options or {}).items() if value is not None}
+    if reserved := options.keys() & {"chat_template", "tokenize", "add_generation_prompt", "continue_final_message"}:
+        raise BadRow("unsupported", f"chat_template_kwargs may not set {min(reserved)}")
+    return {**options, "tools": tools} if tools else options

@@ -1,0 +1,211 @@
+"""Check and encode every row of a file once, on all ranks and cores, into a cache."""
+
+import collections
+import hashlib
+import multiprocessing
+import os
+import uuid
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.data import parts
+from megatron_mpo.data.containers import RawRow, column_name, read_rows
+from megatron_mpo.data.encoder import Encoder
+from megatron_mpo.data.formats import RowReader
+from megatron_mpo.data.limits import BadRow
+from megatron_mpo.data.packing import prompt_rows
+from megatron_mpo.data.parts import Checked, Part
+from megatron_mpo.data.references import MediaResolver
+from megatron_mpo.data.rows import COLUMNS, to_row
+from megatron_mpo.errors import UserError
+from megatron_mpo.parallel.world import World
+
+# Parts start small, so that even a short file of large images is spread over the cores.
+FIRST_PART_ROWS, PART_ROWS, PART_BYTES = 32, 1024, 16 * 2**20
+_COUNT = "parts.txt"
+
+
+@dataclass(frozen=True)
+class _Job:
+    part: Path
+    rows: list[RawRow]
+    reader: RowReader
+    renames: dict[str, str]
+
+
+class Indexer:
+    """Every rank makes the same calls. `advance` hears how many more rows have been gone through."""
+
+    def __init__(
+        self, encoder: Encoder, options: DatasetConfig, world: World, *, responses: int, advance: Callable[[int], None]
+    ) -> None:
+        self._encoder, self._options, self._responses, self._advance = encoder, options, responses, advance
+        self._renames = _renames(options)
+        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron_mpo"
+        self._root = Path(options.data_cache_path or default).absolute() / f"rows-v{parts.FORMAT_VERSION}"
+        self._world = world
+        self._rank, self._ranks = self._sharers()
+        self.rows_checked = 0  # by this rank, and not found in the cache
+
+    def index(self, files: list[tuple[Path, Path]]) -> list[list[Path]]:
+        """The parts of each file, which comes with the folder that its media paths start from."""
+        with self._world.together("Checking the rows"):
+            readers = [self._reader(media_root) for _, media_root in files]
+            folders = [self._folder(file, reader) for (file, _), reader in zip(files, readers, strict=True)]
+            # Each file starts at another rank, or the first rank would get every short one.
+            self._run(
+                job
+                for turn, ((file, _), reader, folder) in enumerate(zip(files, readers, folders, strict=True))
+                for job in self._jobs(file, reader, folder, first_rank=turn)
+            )
+        return [[_part_path(folder, number) for number in range(_part_count(folder) or 0)] for folder in folders]
+
+    def _sharers(self) -> tuple[int, int]:
+        """This rank's place among those that see the same cache folder, and how many they are."""
+        sign = self._root / f".{self._world.gather(uuid.uuid4().hex)[0]}"
+        with self._world.together("Writing to the data cache (see --data-cache-path)"):
+            sign.mkdir(parents=True, exist_ok=True)
+            (sign / str(self._world.rank)).touch()
+        seen = sorted(int(path.name) for path in sign.iterdir())
+        views = self._world.gather(seen)
+        # A network file system may show a new file to some ranks first. Then only the ranks that agree share.
+        sharers = [rank for rank in seen if views[rank] == seen]
+        (sign / str(self._world.rank)).unlink()
+        self._world.gather(None)
+        if self._world.rank == seen[0] and not any(sign.iterdir()):
+            sign.rmdir()
+        return sharers.index(self._world.rank), len(sharers)
+
+    def _reader(self, media_root: Path) -> RowReader:
+        resolver = MediaResolver(media_root.absolute(), self._options.allow_remote_media)
+        return RowReader(self._responses, resolver, self._options.template_plain_rows)
+
+    def _folder(self, file: Path, reader: RowReader) -> Path:
+        key = str(file.absolute()), parts.stamp(file), reader, self._renames, self._encoder.key
+        return self._root / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+
+    def _jobs(self, file: Path, reader: RowReader, folder: Path, *, first_rank: int) -> Iterator[_Job]:
+        def is_due(number: int) -> bool:
+            mine = (first_rank + number) % self._ranks == self._rank
+            return mine and not Part.is_current(_part_path(folder, number))
+
+        if (count := _part_count(folder)) is not None and not any(map(is_due, range(count))):
+            return
+        folder.mkdir(exist_ok=True)
+        count = 0
+        for rows in _blocks(read_rows(file, COLUMNS | self._renames.keys())):
+            if is_due(count):
+                self.rows_checked += len(rows)
+                yield _Job(_part_path(folder, count), rows, reader, self._renames)
+            self._advance(len(rows))
+            count += 1
+        parts.write_atomically(folder / _COUNT, str(count).encode())
+
+    def _run(self, jobs: Iterator[_Job]) -> None:
+        if (workers := worker_count(self._options)) == 1:
+            for job in jobs:
+                _check_part(job, self._encoder)
+            return
+        # Forked, because a spawned worker would run the user's script again.
+        fork = multiprocessing.get_context("fork")
+        with ProcessPoolExecutor(workers, fork, initializer=_start_worker, initargs=(self._encoder,)) as pool:
+            running: collections.deque[Future[None]] = collections.deque()
+            for job in jobs:
+                running.append(pool.submit(_check_part_in_worker, job))
+                while len(running) > 2 * workers:
+                    running.popleft().result()
+            for future in running:
+                future.result()
+
+
+def worker_count(options: DatasetConfig) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return options.num_workers or max(1, min(16, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+
+
+def _renames(options: DatasetConfig) -> dict[str, str]:
+    renames = dict(tuple(map(column_name, each.split("="))) for each in options.rename_columns)
+    if unknown := set(renames.values()) - COLUMNS:
+        raise UserError(f"--rename-columns: no format has a column {min(unknown)}. Write each as THEIRS=OURS.")
+    return renames
+
+
+def _part_path(folder: Path, number: int) -> Path:
+    return folder / f"{number:06d}.arrow"
+
+
+def _part_count(folder: Path) -> int | None:
+    text = path.read_text() if (path := folder / _COUNT).is_file() else ""
+    return int(text) if text.isdigit() else None
+
+
+def _blocks(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
+    block: list[RawRow] = []
+    size = done = 0
+    for row in rows:
+        block.append(row)
+        size += row.size
+        if size >= PART_BYTES or len(block) >= min(PART_ROWS, max(FIRST_PART_ROWS, done // 16)):
+            yield block
+            block, size, done = [], 0, done + len(block)
+    if block:
+        yield block
+
+
+_worker_encoder: Encoder
+
+
+def _start_worker(encoder: Encoder) -> None:
+    global _worker_encoder
+    _worker_encoder = encoder
+    torch.set_num_threads(1)  # the parent's OpenMP threads do not exist here
+
+
+def _check_part_in_worker(job: _Job) -> None:
+    _check_part(job, _worker_encoder)
+
+
+def _check_part(job: _Job, encoder: Encoder) -> None:
+    stamps: dict[str, str] = {}
+    encoder.forget_media()  # or a stamp could be newer than what was measured
+    checked = []
+    for row in job.rows:
+        try:
+            checked.append(_check_row(row, job, encoder, stamps))
+        except BadRow as problem:
+            checked.append(Checked((row.line, 0, 0, (0, 0), (0, 0), True, False, False, False), problem))
+    parts.write_part(job.part, checked, media_stamps=stamps)
+
+
+def _check_row(row: RawRow, job: _Job, encoder: Encoder, stamps: dict[str, str]) -> Checked:
+    samples = job.reader(to_row(row.content, job.renames))
+    for file in (file for sample in samples for media in sample.media for file in media.files):
+        if isinstance(file, str) and file not in stamps:
+            stamps[file] = parts.stamp(file)
+    item, keys = zip(*map(encoder, samples), strict=True)
+    answers = [response for sample in samples for response in sample.responses]
+    prompts = [prompt_rows(sample, encoder.merge) for sample in item for _ in sample.responses]
+    responses = [len(response) for sample in item for response in sample.responses]
+    shared = len(item[0].responses) == 2
+    summary = (
+        row.line,
+        keys[0],
+        zlib.crc32(repr(keys).encode(), parts.token_checksum(item)),
+        (*prompts, 0)[:2],
+        (*responses, 0)[:2],
+        False,
+        shared,
+        shared and answers[0] == answers[1],
+        any(map(_says_nothing, answers)),
+    )
+    return Checked(summary, item)
+
+
+def _says_nothing(response: tuple[dict, ...] | str) -> bool:
+    return not response if isinstance(response, str) else not any(t["content"] or "tool_calls" in t for t in response)

@@ -1,0 +1,169 @@
+"""Share a step's items among packs, and lay each pack out."""
+
+import dataclasses
+import heapq
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_mpo.records import EncodedSample, Grid, PackedBatch, Segments
+
+_NO_LABEL = -1
+
+
+def plan_packs(
+    lengths: Sequence[int], *, ranks: int, capacity: int, max_items: int | None = None, multiple: int = 1
+) -> list[list[list[int]]]:
+    """For each rank, its packs; for each pack, its items as places in `lengths`. No length may exceed `capacity`.
+
+    Every rank gets the same number of packs, the fewest multiple of `multiple` that was found to do, and about the
+    same number of tokens. Packs may be empty.
+    """
+    max_items = max_items or len(lengths) + 1
+    longest_first = sorted(range(len(lengths)), key=lambda item: -lengths[item])
+    tight = _first_fit(longest_first, lengths, capacity, max_items)
+    each = max(1, math.ceil(len(tight) / (ranks * multiple))) * multiple
+    packs = _level(longest_first, lengths, capacity, max_items, count=each * ranks)
+    packs = packs or tight + [[] for _ in range(each * ranks - len(tight))]
+
+    def load(pack: list[int]) -> int:
+        return sum(lengths[item] for item in pack)
+
+    packs.sort(key=load, reverse=True)
+    shares: list[list[list[int]]] = [[] for _ in range(ranks)]
+    for start in range(0, len(packs), ranks):
+        lightest_first = sorted(shares, key=lambda share: sum(map(load, share)))
+        for share, pack in zip(lightest_first, packs[start : start + ranks], strict=True):
+            share.append(sorted(pack))
+    return shares
+
+
+def _first_fit(items: list[int], lengths: Sequence[int], capacity: int, max_items: int) -> list[list[int]]:
+    """As few packs as it readily can, the last ones nearly empty."""
+    packs: list[list[int]] = [[] for _ in items]
+    room = np.full(len(items), capacity)
+    for item in items:
+        first = int(np.argmax(room >= lengths[item]))
+        packs[first].append(item)
+        room[first] = room[first] - lengths[item] if len(packs[first]) < max_items else -1
+    return [pack for pack in packs if pack]
+
+
+def _level(
+    items: list[int], lengths: Sequence[int], capacity: int, max_items: int, *, count: int
+) -> list[list[int]] | None:
+    """`count` packs of nearly equal length, or None if that leaves an item no room."""
+    packs: list[list[int]] = [[] for _ in range(count)]
+    lightest = [(0, number) for number in range(count)]
+    for item in items:
+        load, number = heapq.heappop(lightest)
+        if load + lengths[item] > capacity:
+            return None
+        packs[number].append(item)
+        if len(packs[number]) < max_items:
+            heapq.heappush(lightest, (load + lengths[item], number))
+    return packs
+
+
+def image_tokens(grid: Grid, merge: int) -> int:
+    return math.prod(grid) // merge**2
+
+
+def prompt_rows(sample: EncodedSample, merge: int) -> int:
+    """The rows of a pack that the prompt takes. Its last token heads each branch, and so counts there."""
+    return len(sample.prompt) - len(sample.frame_places) + sum(image_tokens(grid, merge) for grid in sample.grids) - 1
+
+
+def unshared(item: Sequence[EncodedSample]) -> tuple[EncodedSample, ...]:
+    """The item with a prompt for each response."""
+    return tuple(dataclasses.replace(each, responses=(response,)) for each in item for response in each.responses)
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    """With its frames written out."""
+
+    tokens: np.ndarray  # [rows]
+    positions: np.ndarray  # [3, rows]
+    is_image: np.ndarray  # [rows]
+    is_learnt: np.ndarray  # [rows]
+
+
+def _expand(sample: EncodedSample, merge: int) -> _Prompt:
+    frames = [(rows // merge, columns // merge) for count, rows, columns in sample.grids for _ in range(count)]
+    widths, advances = np.ones((2, len(sample.prompt)), np.int64)
+    widths[sample.frame_places] = [math.prod(frame) for frame in frames]
+    advances[sample.frame_places] = [max(frame) for frame in frames]  # text resumes one past the largest position
+    positions = np.tile(np.repeat(advances.cumsum() - advances, widths), (3, 1))
+    for start, frame in zip((widths.cumsum() - widths)[sample.frame_places], frames, strict=True):
+        positions[1:, start : start + math.prod(frame)] += np.indices(frame).reshape(2, -1)
+    is_image, is_learnt = np.zeros((2, len(sample.prompt)), bool)
+    is_image[sample.frame_places] = is_learnt[sample.learnt] = True
+    return _Prompt(
+        np.repeat(sample.prompt, widths), positions, np.repeat(is_image, widths), np.repeat(is_learnt, widths)
+    )
+
+
+def collate(
+    items: Sequence[Sequence[EncodedSample]], *, responses: int, merge: int, row_multiple: int = 1
+) -> PackedBatch:
+    """The pack without its pixels. Each sample is its prompt, less the last token, then a run for each response.
+
+    The first response attends with the prompt as one segment. Each other is a segment whose keys are the prompt's
+    and its own.
+    """
+    tokens, labels, positions, is_image = [], [], [], []
+    queries: list[int] = []
+    keys: list[np.ndarray] = []
+    counts = []
+    end = 0
+    for sample in itertools.chain.from_iterable(items):
+        prompt = _expand(sample, merge)
+        trunk = np.arange(end, end + len(prompt.tokens) - 1)
+        tokens.append(prompt.tokens[:-1])
+        labels.append(np.where(prompt.is_learnt[1:], prompt.tokens[1:], _NO_LABEL))
+        positions.append(prompt.positions[:, :-1])
+        is_image.append(trunk[prompt.is_image[:-1]])
+        end += len(trunk)
+        for number, response in enumerate(sample.responses):
+            tokens += [prompt.tokens[-1:], response[:-1]]
+            labels.append(response)
+            positions.append(prompt.positions[:, -1:] + np.arange(len(response)))
+            queries.append(len(response) + (0 if number else len(trunk)))
+            keys.append(np.concatenate([trunk, np.arange(end, end + len(response))]))
+            counts.append(len(response) + len(sample.learnt))
+            end += len(response)
+
+    if padding := -end % row_multiple if end else row_multiple:
+        tokens.append(np.zeros(padding, np.int64))
+        positions.append(np.zeros((3, padding), np.int64))
+        queries.append(padding)
+        keys.append(np.arange(end, end + padding))
+    key_lengths = [len(rows) for rows in keys]
+    all_labels = _joined(labels)
+    scored_rows = (all_labels != _NO_LABEL).nonzero()[:, 0]
+    longest = max(counts, default=0)
+    return PackedBatch(
+        tokens=_joined(tokens),
+        positions=torch.from_numpy(np.concatenate(positions, axis=1)),
+        segments=Segments.of(queries, key_lengths, None if queries == key_lengths else _joined(keys), causal=True),
+        used_rows=end,
+        image_rows=_joined(is_image),
+        first_image_token=0,
+        grids=(),
+        patches=(),
+        scored_rows=scored_rows,
+        labels=all_labels[scored_rows],
+        lengths=torch.tensor(counts, dtype=torch.long).view(len(items), responses),
+        slots=_joined([number * longest + np.arange(count) for number, count in enumerate(counts)]),
+        longest=longest,
+    )
+
+
+def _joined(arrays: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *arrays]))
