@@ -1,0 +1,109 @@
+"""Teach a tiny Qwen3-VL to read a shape's colour and size, with MPO on two ranks. Nothing is downloaded.
+
+Run it with `make demo`, or `python -m examples.demo [FOLDER]`.
+"""
+
+import json
+import os
+import random
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from examples import pictures, random_models
+from examples.judge import Judge
+
+ROOT = Path(__file__).parents[1]
+TRAINING_PAIRS, HELD_OUT_PAIRS = 2400, 240
+TEXT = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 3}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+VISION = {"depth": 3, "hidden_size": 48, "intermediate_size": 96, "num_heads": 2, "num_position_embeddings": 36}
+
+
+def make_checkpoint(folder: Path) -> Path:
+    tokenizer = random_models.make_tokenizer(pictures.TEXTS * 4, 384)
+    vision = VISION | {"deepstack_visual_indexes": [0, 1]}
+    config = random_models.qwen3_vl_config(tokenizer, text=TEXT | HEADS, vision=vision, tied=True)
+    return random_models.save_checkpoint(folder, random_models.make_model(config), tokenizer)
+
+
+def train(folder: Path) -> None:
+    options = {
+        "--recipe": "mpo",
+        "--pretrained-checkpoint": folder / "start",
+        "--data-path": folder / "data/train.json",
+        "--valid-data-path": folder / "data/held_out.json",
+        "--global-batch-size": 32,
+        "--train-iters": 300,
+        "--lr": 1e-3,
+        "--eval-interval": 100,
+        "--log-interval": 20,
+        "--data-cache-path": folder / "cache",
+        "--save": folder / "run",
+        "--export-hf": folder / "export",
+    }
+    launcher = [
+        "--nproc-per-node",
+        "2",
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    arguments = [str(ROOT / "tools/pretrain_mpo.py"), *(str(word) for pair in options.items() for word in pair)]
+    print("torchrun --nproc-per-node 2", shlex.join(arguments), end="\n\n", flush=True)
+    # The model is too small to gain from a GPU, and this way one card is no obstacle to two ranks.
+    environment = {"OMP_NUM_THREADS": "1", **os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-m", "torch.distributed.run", *launcher, *arguments], env=environment, check=True)
+
+
+def report(folder: Path) -> dict[str, float]:
+    rows = [json.loads(line) for line in (folder / "data/annotations/held_out.jsonl").read_text().splitlines()]
+    questions = [row["question"].removeprefix("<image>\n") for row in rows]
+    images = [folder / "data/images/held_out" / row["image"] for row in rows]
+    before, after = Judge(folder / "start"), Judge(folder / "export")
+
+    def accuracy(judge: Judge, shown: list[Path]) -> float:
+        cases = zip(questions, rows, shown, strict=True)
+        return sum(judge.prefers(asked, row["chosen"], row["rejected"], image) for asked, row, image in cases) / len(
+            rows
+        )
+
+    results = {
+        "before training": accuracy(before, images),
+        "after training": accuracy(after, images),
+        "after, with the pictures swapped": accuracy(after, random.Random(0).sample(images, len(images))),
+    }
+    print(f"\nHow often transformers finds the right answer likelier, of {len(rows)} held-out pairs:")
+    for name, value in results.items():
+        print(f"  {name:<34}{value:.1%}")
+    print("\nWhat it generates:")
+    for number in (0, 1, 3, 14):
+        said = [judge.answer(questions[number], images[number], tokens=6) for judge in (before, after)]
+        print(f"  {images[number].name}: {questions[number]} ({rows[number]['chosen']})")
+        print(f"    before {said[0]!r}\n    after  {said[1]!r}")
+    return results
+
+
+def main(folder: Path) -> dict[str, float]:
+    make_checkpoint(folder / "start")
+    pictures.write_set(folder / "data", "train", TRAINING_PAIRS, seed=0)
+    pictures.write_set(folder / "data", "held_out", HELD_OUT_PAIRS, seed=1)
+    train(folder)
+    return report(folder)
+
+
+def new_folder(prefix: str) -> Path:
+    """The folder named on the command line, or a new one under runs/."""
+    if len(sys.argv) > 1:
+        return Path(sys.argv[1])
+    Path("runs").mkdir(exist_ok=True)
+    return Path(os.path.relpath(tempfile.mkdtemp(prefix=f"{prefix}-", dir="runs")))
+
+
+if __name__ == "__main__":
+    main(new_folder("demo"))

@@ -1,0 +1,92 @@
+"""Small checkpoints with random weights, made with transformers' own classes. Nothing is downloaded."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+
+MARKERS = [
+    "<|pad|>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|vision_start|>",
+    "<|vision_end|>",
+    "<|image_pad|>",
+    "<|video_pad|>",
+]
+
+# ChatML, with images and videos written as Qwen3-VL reads them.
+CHAT_TEMPLATE = """\
+{%- if tools %}{{ '<|im_start|>system\\n' + (tools | tojson) + '<|im_end|>\\n' }}{% endif %}
+{%- for turn in messages %}
+    {{- '<|im_start|>' + turn.role + '\\n' }}
+    {%- for part in ([{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content) %}
+        {{- part.text if part.type == 'text' else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}
+    {%- endfor %}
+    {{- (turn.tool_calls | tojson if turn.tool_calls else '') + '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
+
+
+def make_tokenizer(texts: Iterable[str], size: int) -> Any:
+    """A byte-level BPE like Qwen's, of at most `size` tokens, with merges learnt from `texts`."""
+    alphabet = {character: number for number, character in enumerate(sorted(ByteLevel.alphabet()))}
+    seed = transformers.Qwen2Tokenizer(vocab=alphabet, merges=[])
+    tokenizer = seed.train_new_from_iterator(
+        [*texts, "system user assistant"], size - len(MARKERS), show_progress=False
+    )
+    tokenizer.add_special_tokens({"additional_special_tokens": MARKERS})
+    tokenizer.eos_token, tokenizer.pad_token, tokenizer.chat_template = "<|im_end|>", "<|pad|>", CHAT_TEMPLATE
+    return tokenizer
+
+
+def qwen3_vl_config(tokenizer: Any, *, text: Mapping[str, Any], vision: Mapping[str, Any], tied: bool) -> Any:
+    """MoE if `text` has `num_experts`."""
+    pairs = text["head_dim"] // 2
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_interleaved": True}
+    rope["mrope_section"] = [pairs - 2 * (5 * pairs // 16), 5 * pairs // 16, 5 * pairs // 16]
+    ids = dict(zip(MARKERS, tokenizer.convert_tokens_to_ids(MARKERS), strict=True))
+    kind = transformers.Qwen3VLMoeConfig if "num_experts" in text else transformers.Qwen3VLConfig
+    return kind(
+        text_config={"vocab_size": len(tokenizer), "rope_parameters": rope, "eos_token_id": ids["<|im_end|>"], **text},
+        vision_config={"out_hidden_size": text["hidden_size"], **vision},
+        image_token_id=ids["<|image_pad|>"],
+        video_token_id=ids["<|video_pad|>"],
+        vision_start_token_id=ids["<|vision_start|>"],
+        vision_end_token_id=ids["<|vision_end|>"],
+        tie_word_embeddings=tied,
+    )
+
+
+def make_model(config: Any, *, seed: int = 0) -> Any:
+    torch.manual_seed(seed)
+    return auto_class(config).from_config(config)
+
+
+def auto_class(config: Any) -> Any:
+    sees = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+def save_checkpoint(folder: Path, model: Any, tokenizer: Any, **options: Any) -> Path:
+    """With the released Qwen3-VL's pixel settings, but for a lower least size."""
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder, **options)
+    if not hasattr(model.config, "vision_config"):
+        tokenizer.save_pretrained(folder)
+        return folder
+    common = {"patch_size": model.config.vision_config.patch_size, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    transformers.Qwen3VLProcessor(
+        image_processor=transformers.Qwen2VLImageProcessor(
+            size={"shortest_edge": 1024, "longest_edge": 2**24}, **common
+        ),
+        video_processor=transformers.Qwen3VLVideoProcessor(
+            size={"shortest_edge": 4096, "longest_edge": 3 * 2**23}, **common
+        ),
+        tokenizer=tokenizer,
+        chat_template=CHAT_TEMPLATE,
+    ).save_pretrained(folder)
+    return folder

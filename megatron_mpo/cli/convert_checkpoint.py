@@ -1,0 +1,43 @@
+"""Convert between Hugging Face folders and Megatron checkpoints, on one CPU, in about a shard of memory."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_mpo.cli.options import Parser
+from megatron_mpo.errors import UserError
+
+
+def run(arguments: Sequence[str]) -> None:
+    parser = Parser("convert-checkpoint", __doc__)
+    parser.add_argument(
+        "action",
+        choices=("import", "export", "verify"),
+        help="import writes --megatron-path, and export writes --hf-path. verify compares their tensors, and our "
+        "model's log-probs with those of transformers.",
+    )
+    parser.add_argument(
+        "--hf-path", required=True, metavar="DIR", help="A Hugging Face folder; to read, or a hub name."
+    )
+    parser.add_argument(
+        "--megatron-path",
+        metavar="DIR",
+        help="A checkpoint, or a run's folder for its latest. Without it, verify loads --hf-path into both models.",
+    )
+    parser.add_argument("--max-shard-gb", type=float, metavar="X", help="Size of an export's files. (default: 2)")
+    parsed = parser.parse(arguments)
+    if parsed.action != "verify" and not parsed.megatron_path:
+        raise UserError(f"{parsed.action} needs --megatron-path.")
+    if parsed.max_shard_gb is not None and not (parsed.action == "export" and 0 < parsed.max_shard_gb < 1e6):
+        raise UserError("--max-shard-gb is for export, and must be above 0.")
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError("convert-checkpoint runs in one process. Start it without torchrun.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from megatron_mpo.training import conversion
+
+    if parsed.action == "import":
+        print(conversion.import_model(parsed.hf_path, Path(parsed.megatron_path)))
+    elif parsed.action == "export":
+        print(conversion.export_model(Path(parsed.megatron_path), Path(parsed.hf_path), shard_gb=parsed.max_shard_gb))
+    else:
+        print(conversion.verify_model(parsed.hf_path, parsed.megatron_path and Path(parsed.megatron_path)))

@@ -1,0 +1,132 @@
+"""Flags generated from the config's schema."""
+
+import argparse
+import difflib
+import re
+import sys
+import typing
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from pydantic.fields import FieldInfo
+
+from megatron_mpo import recipes
+from megatron_mpo.config import Config
+from megatron_mpo.config.overrides import leaf_name, override, read_yaml
+from megatron_mpo.config.schema import SECTION_OF
+from megatron_mpo.config.section import flag
+from megatron_mpo.errors import UserError
+
+_DOTTED = re.compile(r"(?:--)?([A-Za-z_]+\.[\w.-]+)=(.*)", re.DOTALL)
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes underscores for hyphens, never an abbreviation, and reports a mistake in one line."""
+
+    def __init__(self, command: str, description: str | None = None, **options: Any) -> None:
+        super().__init__(f"megatron-mpo {command}", description=description, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}.")
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        parsed, unknown = self.parse_known_args([_hyphenated(argument) for argument in arguments])
+        if unknown:
+            close = difflib.get_close_matches(unknown[0].partition("=")[0], self._option_string_actions, n=1)
+            hint = f"Did you mean {close[0]}?" if close else "--help lists the options."
+            typed = next(argument for argument in arguments if _hyphenated(argument) == unknown[0])
+            raise UserError(f"There is no option {typed}. {hint}")
+        return parsed
+
+
+class ConfigParser(Parser):
+    """A recipe, then a YAML file, then flags and `section.option=value`. `only` limits the options on offer."""
+
+    def __init__(self, command: str, description: str, *, only: Collection[str] = SECTION_OF) -> None:
+        epilog = "Each option can also be written section.option=value. The defaults shown are the mpo recipe's."
+        super().__init__(command, description, usage="%(prog)s [options] [section.option=value ...]", epilog=epilog)
+        self._only = only
+        self.add_argument("--recipe", default="mpo", help=f"One of {', '.join(_recipe_names())}. (default: mpo)")
+        self.add_argument("--config", type=Path, metavar="FILE", help="YAML to lay over the recipe, by section.")
+        self.add_argument("--set", action=_Collect, dest="options", help=argparse.SUPPRESS)
+        for title, section in recipes.mpo_config().sections():
+            group = self.add_argument_group(title, type(section).__doc__)
+            for name, field in type(section).model_fields.items():
+                if name in only:
+                    _add_flag(group, name, field, getattr(section, name))
+
+    def parse_config(self, arguments: Sequence[str]) -> tuple[Config, argparse.Namespace]:
+        dotted = (_DOTTED.fullmatch(argument) for argument in arguments)
+        parsed = self.parse(
+            [f"--set={m[1]}={m[2]}" if m else plain for m, plain in zip(dotted, arguments, strict=True)]
+        )
+        if parsed.recipe not in _recipe_names():
+            raise UserError(f"There is no recipe {parsed.recipe}. The recipes are {', '.join(_recipe_names())}.")
+        options = parsed.options or {}
+        if foreign := [name for name in options if name not in self._only]:
+            raise UserError(f"{self.prog} has no use for {SECTION_OF[foreign[0]]}.{foreign[0]}.")
+        cfg = getattr(recipes, f"{parsed.recipe}_config")()
+        if parsed.config:
+            override(cfg, read_yaml(parsed.config))
+        override(cfg, options)
+        return cfg, parsed
+
+
+class _Collect(argparse.Action):
+    """Gathers options by leaf name. Where one is given twice the later holds, and the user is told."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        assert option_string is not None
+        name = option_string.removeprefix("--").replace("-", "_")
+        if name == "set":
+            path, _, text = values.partition("=")
+            name = leaf_name(path)
+            values = _from_text(name, text)
+        elif self.nargs == 0:
+            name, values = (name, True) if name in SECTION_OF else (name.removeprefix("no_"), False)
+        options = namespace.options = namespace.options or {}
+        if options.setdefault(name, values) != values:
+            print(f"warning: {flag(name)} is given twice. {values} replaces {options[name]}.", file=sys.stderr)
+            options[name] = values
+
+
+def _add_flag(group: Any, name: str, field: FieldInfo, default: Any) -> None:
+    kinds = list(_kinds(field.annotation))
+    shown = " ".join(map(str, default)) if isinstance(default, list) else default
+    text = f"{field.description} (default: {shown})" if shown not in (None, "") else field.description
+    common = {"action": _Collect, "dest": "options", "help": text}
+    if bool in kinds:
+        group.add_argument(flag(name), flag(f"no_{name}"), nargs=0, **common)
+        return
+    choices = [kind for kind in kinds if isinstance(kind, str)]
+    metavar = "|".join(choices) or ("N" if int in kinds else "X" if float in kinds else "TEXT")
+    group.add_argument(flag(name), nargs="+" if list in kinds else None, metavar=metavar, **common)
+
+
+def _kinds(annotation: Any) -> Iterator[Any]:
+    """The types and literal values that an annotation is made of."""
+    yield typing.get_origin(annotation) or annotation
+    for argument in typing.get_args(annotation):
+        yield from _kinds(argument)
+
+
+def _from_text(name: str, text: str) -> Any:
+    if text in ("null", "None"):
+        return None
+    if list not in _kinds(type(Config().section_of(name)).model_fields[name].annotation):
+        return text
+    try:
+        return yaml.load(text, yaml.BaseLoader) if text.startswith("[") else re.split(r"[,\s]+", text.strip())
+    except yaml.YAMLError:
+        raise UserError(f"{SECTION_OF[name]}.{name} cannot be {text!r}. Write a list as [a, b].") from None
+
+
+def _hyphenated(argument: str) -> str:
+    name, equals, value = argument.partition("=")
+    return name.replace("_", "-") + equals + value if name.startswith("--") else argument
+
+
+def _recipe_names() -> list[str]:
+    return [name.removesuffix("_config") for name in recipes.__all__]

@@ -1,0 +1,13 @@
+"""Planning a run, and the one loop that carries it out."""
+
+from megatron_mpo.compat import prepare_megatron
+from megatron_mpo.config import Config
+from megatron_mpo.training.plan import make_plan
+
+
+def launch(cfg: Config) -> None:
+    plan = make_plan(cfg)  # before Megatron's slow import, so that a mistake is reported at once
+    prepare_megatron()
+    from megatron_mpo.training.run import run
+
+    run(plan)

@@ -1,0 +1,90 @@
+"""Import, export and verify stored weights, a tensor or a shard at a time. Each returns a line to print."""
+
+from pathlib import Path
+
+import torch
+
+from megatron_mpo.checkpoint import folders, locate
+from megatron_mpo.checkpoint.distributed import DistributedStore, write_checkpoint
+from megatron_mpo.checkpoint.export import export
+from megatron_mpo.checkpoint.huggingface import SHARD_BYTES
+from megatron_mpo.checkpoint.rules import Chunk
+from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.compat import prepare_megatron
+from megatron_mpo.errors import UserError
+from megatron_mpo.models.families import read_architecture
+from megatron_mpo.models.weights import WeightTable
+from megatron_mpo.parallel.world import World, join_world
+
+TOLERANCE = 1e-3  # nats a token; rounding in float32 stays well below it, and a misplaced tensor far above
+_CPU = torch.device("cpu")
+
+
+def import_model(name: str, target: Path) -> str:
+    """The checkpoint has its source's fingerprint, so a run may resume with either as its starting weights."""
+    folders.check_vacant(target, "--megatron-path")
+    source = _open_huggingface(name)
+    tensors, facts = source.tensors, {"fingerprint": source.fingerprint}
+    shapes = [
+        Chunk(key, (0,) * len(info.shape), torch.empty(info.shape, device="meta")) for key, info in tensors.items()
+    ]
+    with join_world(_CPU) as world:
+        write_checkpoint(
+            target, shapes, world, tensors=tensors, source=source, facts=facts, texts={}, fetch=source.read
+        )
+    return f"Wrote {len(tensors)} tensors to {target}"
+
+
+def export_model(path: Path, target: Path, *, shard_gb: float | None = None) -> str:
+    folders.check_vacant(target, "--hf-path")
+    with join_world(_CPU) as world:
+        source = _open_checkpoint(path, world)
+    note, shard_bytes = source.manifest.get("note"), int(shard_gb * 1e9) if shard_gb else SHARD_BYTES
+    export(target, source=source, tensors=source.tensors, read=source.read, note=note, shard_bytes=shard_bytes)
+    return f"Wrote {len(source.tensors)} tensors from {source.path} to {target}"
+
+
+def verify_model(name: str, path: Path | None) -> str:
+    ours = theirs = _open_huggingface(name)
+    report = ""
+    with join_world(_CPU) as world:
+        if path:
+            ours = _open_checkpoint(path, world)
+            if differing := _differing_tensors(ours, theirs):
+                raise UserError(
+                    f"They are not the same model: {len(differing)} tensors differ, such as {differing[0]}."
+                )
+            report = f"All {len(ours.tensors)} tensors are equal. "
+        prepare_megatron()
+        from megatron_mpo.training import probe
+
+        pack = probe.make_pack(ours.model_files)
+        gap = float((probe.our_logprobs(ours, pack) - probe.their_logprobs(theirs.path, pack)).abs().max())
+    report += f"Over {len(pack.labels)} tokens, log-probs differ from those of transformers by at most {gap:.1e}"
+    if not gap <= TOLERANCE:
+        raise UserError(f"{report}, which is above {TOLERANCE:.0e}.")
+    return f"{report}."
+
+
+def _open_huggingface(name: str) -> WeightStore:
+    arch = read_architecture(locate.model_files(name))
+    store = locate.open_weights(name)
+    if isinstance(store, DistributedStore):
+        raise UserError(f"--hf-path {name} is a Megatron checkpoint.")
+    WeightTable.of(arch, store)  # refuses tensors that do not match the config
+    return store
+
+
+def _open_checkpoint(path: Path, world: World) -> DistributedStore:
+    if not (found := locate.latest_checkpoint(path)):
+        raise UserError(f"--megatron-path {path} holds no checkpoint.")
+    store = DistributedStore(found)
+    store.verify(world)
+    return store
+
+
+def _differing_tensors(one: WeightStore, other: WeightStore) -> list[str]:
+    def is_same(name: str) -> bool:
+        return name in one.tensors and name in other.tensors and torch.equal(one.read(name), other.read(name))
+
+    return [name for name in sorted(one.tensors.keys() | other.tensors.keys()) if not is_same(name)]

@@ -1,0 +1,157 @@
+"""Megatron's DDP, distributed optimizer and learning-rate schedule, as one object."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from torch import Tensor, nn
+
+from megatron_mpo.config import Config
+from megatron_mpo.models.model import Model
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class NonFiniteGradient(ArithmeticError):
+    """Raised on every rank, before any weight or moment has changed."""
+
+
+class Optimizer:
+    """Make it after the model's weights are loaded: it takes its float32 copy of them then."""
+
+    def __init__(self, model: Model, cfg: Config, *, steps: int, warmup_steps: float) -> None:
+        options = cfg.optimizer
+        self.updates = 0
+        self._gather_is_lazy = options.overlap_param_gather
+        self._has_master_copy = model.plan.dtype != torch.float32
+        self.stages = _data_parallel(model, cfg)
+        self._megatron = get_megatron_optimizer(_optimizer_config(model, cfg), self.stages)
+        self._refuse_non_finite_norms()
+        for adam in self._adams():
+            if isinstance(adam, torch.optim.AdamW):  # Megatron's choice without Transformer Engine or apex
+                for group in adam.param_groups:
+                    group["fused"] = True
+        self._schedule = OptimizerParamScheduler(
+            self._megatron,
+            init_lr=0.0,
+            max_lr=options.lr,
+            min_lr=options.min_lr,
+            lr_warmup_steps=warmup_steps,
+            lr_decay_steps=steps,
+            lr_decay_style=cfg.scheduler.lr_decay_style,
+            start_wd=options.weight_decay,
+            end_wd=options.weight_decay,
+            wd_incr_steps=steps,
+            wd_incr_style="constant",
+        )
+
+    def begin_step(self, step: int) -> float:
+        """Clear the gradients, and set and return the learning rate of `step`, which counts from 1."""
+        for stage in self.stages:
+            stage.zero_grad_buffer()
+        self._megatron.zero_grad()
+        self._schedule.step(step - 1 - self._schedule.num_steps)
+        return self._schedule.get_lr({})
+
+    def update(self) -> float:
+        """Clip and step. Returns the gradient's norm before clipping."""
+        done, norm, _ = self._megatron.step()
+        assert done, "Megatron skips a step only under options that we do not set"
+        self.updates += 1
+        return float(norm)
+
+    def gather_weights(self) -> None:
+        """See that every rank has the updated weights, before anything but a training step reads them."""
+        for stage in self.stages if self._gather_is_lazy else ():
+            stage.start_param_sync(force_sync=True)
+
+    def state(self) -> Iterator[tuple[nn.Parameter, int, dict[str, Tensor]]]:
+        """Each parameter that this rank updates part of, where that part starts in it, and the part's live state."""
+        for part in self._parts():
+            owners = {p: adam for adam in _inner(part.optimizer) for g in adam.param_groups for p in g["params"]}
+            on_host = getattr(part.optimizer, "param_to_inner_param", {})
+            buckets = (bucket for buffer in part.gbuf_ranges for of_type in buffer.values() for bucket in of_type)
+            for parameter, ranges in (pair for bucket in buckets for pair in bucket["param_map"].items()):
+                group, place = part.model_param_group_index_map[parameter]
+                master = part.optimizer.param_groups[group]["params"][place]
+                master = on_host.get(master, master)
+                state = owners[master].state[master]
+                if not state:
+                    state.update({name: torch.zeros_like(master) for name in MOMENTS})
+                    if isinstance(owners[master], torch.optim.AdamW):
+                        state["step"] = master.new_zeros(())
+                tensors = {name: state[name] for name in MOMENTS}
+                if self._has_master_copy:
+                    tensors["master"] = master.data
+                yield parameter, ranges["param"].start, tensors
+
+    def set_updates(self, updates: int) -> None:
+        """After `state` has been filled. torch counts in a tensor for each parameter, and fused Adams in each group."""
+        self.updates = updates
+        for adam in self._adams():
+            if isinstance(adam, torch.optim.AdamW):
+                for state in adam.state.values():
+                    state["step"].fill_(updates)
+            else:
+                for group in adam.param_groups:
+                    group["step"] = updates
+
+    def _parts(self) -> list[Any]:
+        """One for the dense parameters and one for the experts, where this rank trains any."""
+        return [part for part in self._megatron.chained_optimizers if not part.is_stub_optimizer]
+
+    def _adams(self) -> list[torch.optim.Optimizer]:
+        return [adam for part in self._parts() for adam in _inner(part.optimizer)]
+
+    def _refuse_non_finite_norms(self) -> None:
+        """Without a loss scaler, Megatron would go on from the norm to the update whatever the norm is."""
+        get_norm = self._megatron.get_grad_norm
+
+        def get_finite_norm() -> Any:
+            if not math.isfinite(norm := get_norm()):
+                raise NonFiniteGradient
+            return norm
+
+        self._megatron.get_grad_norm = get_finite_norm
+
+
+def _inner(optimizer: Any) -> list[torch.optim.Optimizer]:
+    """The offloading optimizer keeps its state in others."""
+    return getattr(optimizer, "sub_optimizers", [optimizer])
+
+
+def _data_parallel(model: Model, cfg: Config) -> list[Any]:
+    options = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=True,
+        overlap_grad_reduce=cfg.optimizer.overlap_grad_reduce,
+        overlap_param_gather=cfg.optimizer.overlap_param_gather,
+    )
+    stages = [
+        DistributedDataParallel(model.config, options, stage, disable_bucketing=number > 0)
+        for number, stage in enumerate(model.stages)
+    ]
+    model.config.finalize_model_grads_func = finalize_model_grads
+    if cfg.optimizer.overlap_grad_reduce:
+        model.config.no_sync_func = [stage.no_sync for stage in stages] if len(stages) > 1 else stages[0].no_sync
+    return stages
+
+
+def _optimizer_config(model: Model, cfg: Config) -> OptimizerConfig:
+    options, bf16 = cfg.optimizer, model.plan.dtype == torch.bfloat16
+    shared = {"lr", "min_lr", "weight_decay", "clip_grad", "adam_beta1", "adam_beta2", "adam_eps"}
+    return OptimizerConfig(
+        **options.model_dump(include=shared),
+        bf16=bf16,
+        params_dtype=model.plan.dtype,
+        use_distributed_optimizer=True,
+        overlap_param_gather=options.overlap_param_gather,
+        optimizer_cpu_offload=options.optimizer_cpu_offload,
+        optimizer_offload_fraction=1.0 if options.optimizer_cpu_offload else 0.0,
+        # Without it, a second float32 copy of the weights would stay on the GPU.
+        use_precision_aware_optimizer=options.optimizer_cpu_offload and bf16,
+    )

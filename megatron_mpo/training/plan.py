@@ -1,0 +1,156 @@
+"""Resolve a config against the model and the machine, and refuse what cannot work, before any weights load."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from megatron_mpo.checkpoint import folders, locate
+from megatron_mpo.checkpoint.distributed import DistributedStore
+from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.compat import has_transformer_engine, local_device
+from megatron_mpo.config import Config
+from megatron_mpo.config.checks import check_config, drop_unused, turn_on, unused_options
+from megatron_mpo.config.overrides import to_yaml
+from megatron_mpo.data import pixels
+from megatron_mpo.data.dataset import Sources
+from megatron_mpo.data.encoder import Encoder
+from megatron_mpo.errors import UserError
+from megatron_mpo.models.architecture import Architecture
+from megatron_mpo.models.blueprint import Blueprint
+from megatron_mpo.models.families import read_architecture
+from megatron_mpo.models.weights import WeightTable
+from megatron_mpo.objectives.preference import PreferenceObjective
+from megatron_mpo.parallel.layout import Layout, world_size
+from megatron_mpo.training import resume
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What follows from the options and the model's config alone."""
+
+    cfg: Config  # resolved: no option is left to a default that depends on something else
+    unused: dict[str, str]
+    device: torch.device
+    blueprint: Blueprint
+    objective: PreferenceObjective
+    encoder: Encoder
+    sources: Sources
+
+    @property
+    def yaml(self) -> str:
+        """The resolved config, as `--config` takes it."""
+        left_to_checkpoint = [name for name in pixels.OPTIONS if not self.cfg.dataset.given(name)]
+        return to_yaml(self.cfg, omit=[*self.unused, *left_to_checkpoint])
+
+    def trains(self, parameter: str) -> bool:
+        """By the parameter's name in the weight table."""
+        if parameter.startswith("vision.mergers."):
+            return not self.cfg.model.freeze_vision_projection
+        if parameter.startswith("vision."):
+            return not self.cfg.model.freeze_vision_model
+        return not self.cfg.model.freeze_language_model
+
+
+@dataclass(frozen=True)
+class Plan(Outline):
+    pretrained: WeightStore
+    table: WeightTable
+    resume_from: DistributedStore | None
+
+
+def make_plan(cfg: Config) -> Plan:
+    outline = make_outline(cfg, world_size())
+    options = outline.cfg.checkpoint
+    assert options.pretrained_checkpoint is not None
+    resume_from = resume.find_checkpoint(options)
+    pretrained = locate.open_weights(options.pretrained_checkpoint)
+    table = WeightTable.of(outline.blueprint.arch, pretrained)
+    if resume_from:
+        resume.check_same_run(resume_from, outline.cfg, pretrained)
+    return Plan(**vars(outline), pretrained=pretrained, table=table, resume_from=resume_from)
+
+
+def make_outline(cfg: Config, world: int) -> Outline:
+    cfg = cfg.revalidated()
+    check_config(cfg)
+    objective = PreferenceObjective(cfg.objective)
+    device = local_device()
+    _resolve_for_machine(cfg, device)
+    _check_outputs(cfg)
+    sources = Sources.find(cfg.dataset)
+
+    assert cfg.checkpoint.pretrained_checkpoint is not None and cfg.model.precision is not None
+    folder = locate.model_files(cfg.checkpoint.pretrained_checkpoint)
+    arch = read_architecture(folder)
+    unused = dict([*unused_options(cfg), *objective.unused_options(), *_unused_by(arch, cfg, device)])
+    drop_unused(cfg, unused)
+    _resolve_for_model(cfg, arch)
+
+    layout = Layout.of(cfg.model, world)
+    arch.check_divides(layout)
+    first, last = cfg.model.num_layers_in_first_pipeline_stage, cfg.model.num_layers_in_last_pipeline_stage
+    blueprint = Blueprint(
+        arch=arch,
+        layout=layout,
+        stages=arch.split_layers(layout.pipeline * layout.virtual, first=first, last=last),
+        precision=cfg.model.precision,
+        transformer_engine=cfg.model.transformer_impl == "transformer_engine",
+        recompute=cfg.model.recompute_granularity,
+        balance_coefficient=cfg.model.moe_aux_loss_coeff,
+    )
+    encoder = Encoder(folder, cfg.dataset)
+    if encoder.pixels:
+        cfg.dataset.min_pixels, cfg.dataset.max_pixels = encoder.pixels.min_pixels, encoder.pixels.max_pixels
+    return Outline(cfg, unused, device, blueprint, objective, encoder, sources)
+
+
+def _resolve_for_machine(cfg: Config, device: torch.device) -> None:
+    model = cfg.model
+    model.precision = model.precision or ("bf16" if device.type == "cuda" else "fp32")
+    model.transformer_impl = model.transformer_impl or ("transformer_engine" if has_transformer_engine() else "local")
+    if model.transformer_impl == "transformer_engine" and not has_transformer_engine():
+        raise UserError("--transformer-impl transformer_engine needs a GPU, and the package's te extra.")
+    if model.precision == "fp8" and model.transformer_impl == "local":
+        raise UserError("--precision fp8 needs a GPU and Transformer Engine's layers, from the package's te extra.")
+    if cfg.optimizer.overlap_param_gather:
+        turn_on(cfg, "overlap_grad_reduce", needed_by="--overlap-param-gather")
+
+
+def _resolve_for_model(cfg: Config, arch: Architecture) -> None:
+    model = cfg.model
+    if arch.experts and model.tensor_model_parallel_size > 1:
+        turn_on(cfg, "sequence_parallel", needed_by="Tensor parallelism in a model with experts")
+    if model.freeze_language_model and (
+        not arch.vision or (model.freeze_vision_model and model.freeze_vision_projection)
+    ):
+        raise UserError("Every part of the model is frozen, so nothing would be learnt. Remove a --freeze option.")
+
+
+def unused_media_options(arch: Architecture) -> Iterator[tuple[str, str]]:
+    if not arch.vision:
+        media = ("media_root", "allow_remote_media", *pixels.OPTIONS)
+        for name in ("freeze_vision_model", "freeze_vision_projection", *media):
+            yield name, f"{arch.name} reads text only"
+
+
+def _unused_by(arch: Architecture, cfg: Config, device: torch.device) -> Iterator[tuple[str, str]]:
+    yield from unused_media_options(arch)
+    if not arch.experts:
+        for name in ("expert_model_parallel_size", "expert_tensor_parallel_size", "moe_aux_loss_coeff"):
+            yield name, f"{arch.name} has no experts"
+    elif cfg.model.freeze_language_model:
+        yield "moe_aux_loss_coeff", "the routers are frozen"
+    if device.type == "cpu":
+        yield "optimizer_cpu_offload", "the run is on the CPU already"
+
+
+def _check_outputs(cfg: Config) -> None:
+    save, export = (path and Path(path) for path in (cfg.checkpoint.save, cfg.checkpoint.export_hf))
+    if save:
+        folders.check_writable(save, "--save")
+    if export:
+        folders.check_vacant(export, "--export-hf")
+    if save and export and save.resolve().is_relative_to(export.resolve()):
+        raise UserError(f"--export-hf {export} would hold the run's folder. Name one beside it or inside it.")

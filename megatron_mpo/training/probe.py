@@ -1,0 +1,86 @@
+"""Score a fixed sample with our model and with transformers', in float32, holding about one layer at a time."""
+
+import dataclasses
+import io
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor, nn
+
+from megatron_mpo.checkpoint.rules import Shard
+from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.data.encoder import Encoder
+from megatron_mpo.data.packing import collate
+from megatron_mpo.data.turns import turn
+from megatron_mpo.models.blueprint import Blueprint
+from megatron_mpo.models.families import read_architecture
+from megatron_mpo.models.model import Model
+from megatron_mpo.models.weights import WeightTable
+from megatron_mpo.parallel.groups import model_parallel
+from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.records import Media, PackedBatch, Sample
+
+_QUESTION = "Describe what you have been given, in two sentences."
+_ANSWER = " It is a small field of coloured noise, wider than it is tall. Nothing in it looks like an object."
+_RESIDENT_BYTES = 10**9  # transformers reads the rest of its weights from disk as it needs them
+
+
+def make_pack(folder: Path) -> PackedBatch:
+    """One sample, with an image if the model can see."""
+    encoder = Encoder(folder, DatasetConfig(max_pixels=256 * 256))
+    sample = Sample(_QUESTION, (_ANSWER,), (), {}, learn_history=False)
+    if encoder.pixels:
+        file = io.BytesIO()
+        Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 160, 3), np.uint8)).save(file, "PNG")
+        prompt = turn("user", _QUESTION)
+        prompt["content"].insert(0, {"type": "image"})
+        sample = Sample((prompt,), ((turn("assistant", _ANSWER),),), (Media("image", (file.getvalue(),)),), {}, False)
+    encoded, _ = encoder(sample)
+    patches = map(encoder.pixels.patches, encoded.media, encoded.grids) if encoder.pixels else ()
+    pack = collate([[encoded]], responses=1, merge=encoder.merge)
+    return dataclasses.replace(pack, grids=encoded.grids, patches=tuple(patches))
+
+
+@torch.no_grad()
+def our_logprobs(store: WeightStore, pack: PackedBatch) -> Tensor:
+    arch = read_architecture(store.model_files)
+    plan = Blueprint(arch, Layout(), [range(arch.layers)], "fp32", False, recompute=None, balance_coefficient=0.0)
+    with model_parallel(plan.layout, seed=0, timeout=timedelta(minutes=30)):
+        model = Model(plan, WeightTable.of(arch, store), trains=lambda _: False)  # its memory is untouched so far
+        (stage,) = model.stages
+        shards = {shard.parameter: shard for shard in model.shards.values()}
+        for module in stage.modules():
+            _load_while_running(module, [shards[parameter] for parameter in module.parameters(recurse=False)], store)
+        return stage.eval()(pack).logprobs.flatten()
+
+
+def _load_while_running(module: nn.Module, shards: list[Shard], store: WeightStore) -> None:
+    def release(*_: object) -> None:
+        for shard in shards:
+            shard.parameter.data = torch.empty_like(shard.parameter)
+
+    module.register_forward_pre_hook(lambda *_: store.fill(chunk for shard in shards for chunk in shard.chunks()))
+    module.register_forward_hook(release)
+
+
+@torch.no_grad()
+def their_logprobs(folder: Path, pack: PackedBatch) -> Tensor:
+    """transformers gets the tokens and the pixels, and works out the positions itself."""
+    inputs = {"input_ids": pack.tokens[None]}
+    if pack.grids:
+        is_image = torch.zeros_like(pack.tokens).index_fill(0, pack.image_rows, 1)
+        inputs |= {"pixel_values": torch.cat(pack.patches), "image_grid_thw": torch.tensor(pack.grids)}
+        inputs["mm_token_type_ids"] = is_image[None]
+    auto_class = transformers.AutoModelForImageTextToText if pack.grids else transformers.AutoModelForCausalLM
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as scratch:
+        placement = {"device_map": "auto", "max_memory": {"cpu": _RESIDENT_BYTES}, "offload_folder": scratch}
+        model = auto_class.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **placement)
+        logits = model(**inputs, use_cache=False).logits[0, pack.scored_rows]
+    return logits.log_softmax(1).gather(1, pack.labels[:, None])[:, 0]

@@ -1,0 +1,92 @@
+"""Decide whether a run goes on from a checkpoint, and that it is the same run."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron_mpo.checkpoint import locate
+from megatron_mpo.checkpoint.distributed import DistributedStore
+from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.config import Config
+from megatron_mpo.config.overrides import read_yaml
+from megatron_mpo.config.schema import SECTION_OF, CheckpointConfig
+from megatron_mpo.config.section import flag
+from megatron_mpo.errors import UserError
+from megatron_mpo.training.metrics import CONFIG, METRICS
+
+# The position in the data, and the optimizer's state, mean something else if any of these changes.
+FIXED = (
+    "global_batch_size",
+    "seed",
+    "shuffle",
+    "precision",
+    "freeze_vision_model",
+    "freeze_vision_projection",
+    "freeze_language_model",
+)
+
+
+def find_checkpoint(options: CheckpointConfig) -> DistributedStore | None:
+    """The checkpoint to resume from, or None to start afresh. Nothing in --save is ever trained over."""
+    save, load = (Path(path) if path else None for path in (options.save, options.load))
+    in_place = bool(save and load and save.resolve() in (load.resolve(), load.resolve().parent))
+    if save and not in_place and _holds_run(save):
+        raise UserError(f"--save {save} already holds a run. Add --load {save} to resume it, or name a new folder.")
+    if load is None:
+        return None
+    if not load.is_dir() and (load.exists() or not save or load.resolve() != save.resolve()):
+        raise UserError(f"--load {load} is not a folder.")
+
+    path = locate.latest_checkpoint(load)
+    if path is None:
+        if strange := [p.name for p in load.glob("[!.]*") if p.suffix in (".safetensors", ".distcp") or p.name == "hf"]:
+            raise UserError(
+                f"--load {load} is not a run's folder or a whole checkpoint, yet it has {strange[0]}. "
+                "To start from a model's weights, use --pretrained-checkpoint."
+            )
+        step, store = 0, None
+    else:
+        store = DistributedStore(path)
+        if "step" not in store.manifest:
+            raise UserError(f"--load {path} holds weights and no training state. Give it as --pretrained-checkpoint.")
+        step = store.manifest["step"]
+    if save and (later := [each for number, each in locate.checkpoints(save).items() if number > step]):
+        raise UserError(
+            f"--save {save} holds later checkpoints, from {later[0].name}. Move them, or name a new folder."
+        )
+    return store
+
+
+def _holds_run(folder: Path) -> bool:
+    metrics = folder / METRICS
+    return (metrics.is_file() and metrics.stat().st_size > 0) or locate.latest_checkpoint(folder) is not None
+
+
+def check_same_run(checkpoint: DistributedStore, cfg: Config, pretrained: WeightStore) -> None:
+    if checkpoint.manifest["pretrained"] != pretrained.fingerprint:
+        raise UserError(
+            f"{checkpoint.path} was trained from other weights than those in {pretrained.path}. "
+            "--pretrained-checkpoint is the reference, so it must stay the run's original weights."
+        )
+    for name, before, now in changed_options(checkpoint, cfg):
+        if name in FIXED:
+            raise UserError(
+                f"{checkpoint.path} was saved with {flag(name)} {before}, and cannot resume with {now}. "
+                "To begin a new run from its weights, give it as --pretrained-checkpoint."
+            )
+
+
+def check_same_data(checkpoint: DistributedStore, fingerprint: str) -> None:
+    if checkpoint.manifest["data"] != fingerprint:
+        raise UserError(
+            f"{checkpoint.path} was trained on other rows, so its place in the data means nothing now. Restore the "
+            "data and its options, or begin a new run by giving the checkpoint as --pretrained-checkpoint."
+        )
+
+
+def changed_options(checkpoint: DistributedStore, cfg: Config) -> Iterator[tuple[str, Any, Any]]:
+    """Each option that shapes training and has another value now."""
+    for name, before in read_yaml(checkpoint.path / CONFIG).items():
+        now = getattr(cfg.section_of(name), name)
+        if now != before and SECTION_OF[name] not in ("checkpoint", "logger") and not name.startswith("exit_"):
+            yield name, before, now

@@ -1,0 +1,179 @@
+"""A run from start to end: join the ranks, check the data, build the trainer, and loop."""
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from megatron.core import parallel_state
+
+from megatron_mpo.config import Config
+from megatron_mpo.data.catalog import Problem
+from megatron_mpo.data.dataset import Selection, select_rows
+from megatron_mpo.data.loader import Batch, Loader, Seat
+from megatron_mpo.errors import UserError
+from megatron_mpo.parallel.groups import model_parallel
+from megatron_mpo.parallel.world import World, join_world
+from megatron_mpo.training import resume, state
+from megatron_mpo.training.console import Terminal, brief
+from megatron_mpo.training.metrics import RunLog
+from megatron_mpo.training.plan import Plan
+from megatron_mpo.training.stopping import stop_requests
+from megatron_mpo.training.summary import run_facts
+from megatron_mpo.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    world: World
+    data: Selection
+    loader: Loader
+    trainer: Trainer
+    log: RunLog
+    terminal: Terminal
+    steps: int
+
+    def batches(self) -> Iterator[Batch]:
+        """Those of the steps that are left."""
+        cfg, done = self.plan.cfg, self.trainer.step
+        seed = cfg.train.seed if cfg.dataset.shuffle else None
+        rows = self.data.train.batches(cfg.train.global_batch_size, seed=seed, skip=done)
+        return self.loader.load(self.data.train, itertools.islice(rows, max(0, self.steps - done)))
+
+    def evaluate(self) -> None:
+        held_out, size = self.data.valid, self.plan.cfg.train.global_batch_size
+        rows = itertools.islice(held_out.batches(size, seed=None), math.ceil(len(held_out) / size))
+        values = self.trainer.evaluate(self.loader.load(held_out, rows))
+        self.log.evaluation(self.trainer.step, values)
+        likelier = f"  chosen likelier {values['logps/accuracies']:.0%}" if "logps/accuracies" in values else ""
+        self.terminal.say(f"held out, after step {self.trainer.step}:  {brief(values)}{likelier}")
+
+    def save(self) -> None:
+        path = state.save(self.trainer, self.plan, self.world, data_fingerprint=self.data.train.fingerprint)
+        self.terminal.say(f"Saved {path}")
+
+
+def run(plan: Plan) -> None:
+    started = time.monotonic()
+    with open_run(plan) as job:
+        stopped_by = _loop(job, started)
+        if stopped_by:
+            later = ", and the export waits for the last step" if plan.cfg.checkpoint.export_hf else ""
+            job.terminal.say(f"Stopped by {stopped_by}. Resume with --load {plan.cfg.checkpoint.save}{later}.")
+        elif target := plan.cfg.checkpoint.export_hf:
+            state.export(job.trainer, plan, job.world, Path(target))
+            job.terminal.say(f"Exported {target}")
+
+
+def _loop(job: Run, started: float) -> str | None:
+    """Returns what stopped it before the last step, if anything did."""
+    cfg, trainer = job.plan.cfg, job.trainer
+    if trainer.step >= job.steps:
+        job.terminal.say(f"The checkpoint is at step {trainer.step}, so there is nothing left to train.")
+    elif trainer.step == 0 and cfg.validation.eval_at_start:
+        job.evaluate()
+    with (
+        stop_requests(cfg, job.world, started=started) as reason_to_stop,
+        job.terminal.training(start=trainer.step, total=job.steps, interval=cfg.logger.log_interval) as show,
+    ):
+        began = time.perf_counter()
+        for batch in job.batches():
+            values = trainer.train_step(batch)
+            if job.world.device.type == "cuda":
+                torch.cuda.synchronize()
+            seconds = time.perf_counter() - began
+            values |= {"step_seconds": seconds, "tokens": batch.tokens, "tokens_per_second": batch.tokens / seconds}
+            job.log.training(trainer.step, values)
+            show(trainer.step, values)
+
+            is_last = trainer.step == job.steps
+            stop = None if is_last else reason_to_stop(trainer.step)
+            # After SIGTERM there may be only seconds left, and they belong to the checkpoint.
+            if (
+                len(job.data.valid)
+                and stop != "SIGTERM"
+                and (is_last or _due(trainer.step, cfg.validation.eval_interval))
+            ):
+                job.evaluate()
+            if cfg.checkpoint.save and (is_last or stop or _due(trainer.step, cfg.checkpoint.save_interval)):
+                job.save()
+            if stop:
+                return stop
+            began = time.perf_counter()
+    return None
+
+
+def _due(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0
+
+
+@contextlib.contextmanager
+def open_run(plan: Plan) -> Iterator[Run]:
+    """Whatever can still be refused is refused before the weights load, and before anything is written."""
+    cfg = plan.cfg
+    timeout = timedelta(minutes=cfg.train.distributed_timeout_minutes)
+    with join_world(plan.device, timeout) as world:
+        terminal = Terminal(shown=world.is_main)
+        data = _check_data(plan, world, terminal)
+        steps, warmup_steps = _length(cfg, len(data.train))
+        terminal.facts(run_facts(plan, data, steps))
+        for store in filter(None, (plan.pretrained, plan.resume_from)):
+            store.verify(world)
+
+        with model_parallel(plan.blueprint.layout, seed=cfg.train.seed, timeout=timeout):
+            trainer = Trainer(plan, world, data.catalog, steps=steps, warmup_steps=warmup_steps)
+            if plan.resume_from:
+                state.restore(trainer, plan.resume_from, world)
+            folder = Path(cfg.checkpoint.save) if cfg.checkpoint.save and world.is_main else None
+            log = RunLog(folder, config=plan.yaml, step=trainer.step, tensorboard=cfg.logger.tensorboard)
+
+            def on_skip(problem: Problem) -> None:
+                log.skipped([problem])
+                terminal.say(f"Skipped {problem}.")
+
+            with contextlib.closing(log):
+                log.skipped(data.left_out(cfg.dataset))
+                loader = Loader(cfg, plan.encoder, _seat(plan), world, on_skip=on_skip)
+                yield Run(plan, world, data, loader, trainer, log, terminal, steps)
+
+
+def _check_data(plan: Plan, world: World, terminal: Terminal) -> Selection:
+    cfg, responses = plan.cfg, plan.objective.responses
+    with terminal.counting("Checking the data") as advance:
+        data = select_rows(
+            plan.sources, plan.encoder, cfg.dataset, world, responses=responses, seed=cfg.train.seed, advance=advance
+        )
+    data.check(cfg.dataset)
+    if len(set(world.gather((data.train.fingerprint, data.valid.fingerprint)))) > 1:
+        raise UserError("The ranks do not all see the same rows. Check that every node has the same data and media.")
+    if plan.resume_from:
+        resume.check_same_data(plan.resume_from, data.train.fingerprint)
+    return data
+
+
+def _length(cfg: Config, rows: int) -> tuple[int, float]:
+    """The run's steps, and how many of them warm up."""
+    per_epoch = math.ceil(rows / cfg.train.global_batch_size)
+    steps = cfg.train.train_iters or max(1, math.ceil(round((cfg.train.epochs or 0) * per_epoch, 9)))
+    warmup = cfg.scheduler.lr_warmup_iters
+    if warmup is not None and warmup >= steps:
+        raise UserError(f"--lr-warmup-iters {warmup} is not below the run's {steps} steps.")
+    return steps, (cfg.scheduler.lr_warmup_fraction or 0) * steps if warmup is None else warmup
+
+
+def _seat(plan: Plan) -> Seat:
+    return Seat(
+        layout=plan.blueprint.layout,
+        data_rank=parallel_state.get_data_parallel_rank(),
+        context_rank=parallel_state.get_context_parallel_rank(),
+        has_tower=parallel_state.get_pipeline_model_parallel_rank() == 0,
+        row_multiple=plan.blueprint.row_multiple,
+        dtype=plan.blueprint.dtype,
+        responses=plan.objective.responses,
+    )

@@ -1,0 +1,34 @@
+"""When to save and stop before the end."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from megatron_mpo.config import Config
+from megatron_mpo.parallel.world import World
+
+
+@contextlib.contextmanager
+def stop_requests(cfg: Config, world: World, *, started: float) -> Iterator[Callable[[int], str | None]]:
+    """Yields a function to call on every rank after each step. It gives all the same reason to stop, or None."""
+    signalled = threading.Event()
+
+    def reason(step: int) -> str | None:
+        minutes, interval = cfg.train.exit_duration_in_mins, cfg.train.exit_interval
+        due = {
+            "SIGTERM": signalled.is_set(),
+            "--exit-duration-in-mins": minutes and time.monotonic() - started >= 60 * minutes,
+            "--exit-interval": interval and step % interval == 0,
+        }
+        return next(filter(None, world.gather(next(filter(due.get, due), None))), None)
+
+    # With nowhere to save, SIGTERM may as well end the process at once. Only the main thread can catch it.
+    catch = cfg.checkpoint.save and threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, lambda *_: signalled.set()) if catch else None
+    try:
+        yield reason
+    finally:
+        if catch:
+            signal.signal(signal.SIGTERM, before or signal.SIG_DFL)

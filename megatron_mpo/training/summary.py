@@ -1,0 +1,59 @@
+"""A run in a dozen lines."""
+
+import torch
+
+from megatron_mpo.data import report
+from megatron_mpo.data.dataset import Selection
+from megatron_mpo.kernels.attention import uses_flash
+from megatron_mpo.kernels.head import tiles_for
+from megatron_mpo.training import resume
+from megatron_mpo.training.metrics import SKIPPED
+from megatron_mpo.training.plan import Outline, Plan
+
+
+def outline_facts(outline: Outline) -> dict[str, str]:
+    cfg, plan, device = outline.cfg, outline.blueprint, outline.device
+    parts = {"tower": "vision.", "mergers": "vision.mergers.", "decoder": "layers."}
+    frozen = [part for part, name in parts.items() if not outline.trains(name)]
+    where = f"{torch.cuda.get_device_name(device)} over NCCL" if device.type == "cuda" else "CPU over gloo"
+    layers = "Transformer Engine's" if plan.transformer_engine else "Megatron's own"
+    attention = "flash" if uses_flash(device, plan.dtype, plan.arch.head_size) else "SDPA by segment"
+    stages = f", layers {'+'.join(str(len(each)) for each in plan.stages)}" if len(plan.stages) > 1 else ""
+    reference = "frozen copy of the starting weights" if outline.objective.needs_reference else "none needed"
+    return {
+        "Model": f"{plan.arch.name} from {cfg.checkpoint.pretrained_checkpoint}"
+        + (f"; frozen: {', '.join(frozen)}" if frozen else ""),
+        "Ranks": f"{plan.layout.world} x {where}, {plan.layout}{stages}, {plan.precision}",
+        "Kernels": f"head: {tiles_for(device.type).name}; attention: {attention}; layers: {layers}",
+        "Loss": f"{outline.objective}; reference: {reference}",
+    }
+
+
+def run_facts(plan: Plan, selection: Selection, steps: int) -> dict[str, str]:
+    cfg = plan.cfg
+    facts = outline_facts(plan)
+    facts["Model"] = f"{_rounded(plan.table.parameter_count)} parameters, {facts['Model']}"
+    facts["Data"] = report.counts(selection)
+    if cfg.checkpoint.save and len(selection.bad) + len(selection.too_long):
+        facts["Data"] += f" (listed in {SKIPPED})"
+    if plan.encoder.pixels:
+        facts["Images"] = f"{cfg.dataset.min_pixels:,} to {cfg.dataset.max_pixels:,} pixels"
+    facts["Steps"] = (
+        f"{steps:,} of {cfg.train.global_batch_size} rows, in packs of up to {cfg.dataset.seq_length:,} tokens; "
+        f"learning rate {cfg.optimizer.lr:g}, {cfg.scheduler.lr_decay_style}"
+    )
+    if plan.resume_from:
+        changes = [f"{name} {before} -> {now}" for name, before, now in resume.changed_options(plan.resume_from, cfg)]
+        facts["Resume"] = f"from {plan.resume_from.path}" + (f"; changed: {', '.join(changes)}" if changes else "")
+    elif cfg.checkpoint.load:
+        facts["Resume"] = f"no checkpoint in {cfg.checkpoint.load}, so starting afresh"
+    outputs = {"run in": cfg.checkpoint.save, "export to": cfg.checkpoint.export_hf}
+    named = ", ".join(f"{what} {path}" for what, path in outputs.items() if path)
+    facts["Output"] = named or "none: without --save or --export-hf the trained weights are not kept"
+    if named and plan.pretrained.is_narrower_than(plan.table.trained_in(plan.blueprint.dtype)):
+        facts["Output"] += "; weights in fp32, because the source's type would round the updates away"
+    return facts
+
+
+def _rounded(count: int) -> str:
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"

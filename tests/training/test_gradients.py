@@ -1,0 +1,109 @@
+"""The layout never changes the result: every gradient is that of transformers' model, one sequence at a time."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.support import models, oracle, rows, runs
+from tests.support.ranks import on_ranks
+
+TOLERANCE = 1e-4
+REWARD_ROUNDING = 1e-6  # a reward is 0.1 x the difference of two float32 sums near 40, and may itself be near 0
+MIXED = (1, 0, 3, 1, 0, 2)  # images in each row
+OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
+MOE = "qwen3_vl_moe-released"
+
+
+def case(model, ranks, *, images=MIXED, **options):
+    words = [f"{name}{'' if value is True else value}" for name, value in options.items()]
+    words += [f"images{''.join(map(str, images))}"] * (images != MIXED)
+    marks = [pytest.mark.anywhere] if ranks <= 2 and "pp" not in options else []  # gloo sends no CUDA tensors
+    return pytest.param(model, ranks, images, options, id="-".join([model, f"{ranks}ranks", *words]), marks=marks)
+
+
+CASES = [
+    *(
+        case(model, ranks, **options)
+        for model in ("qwen3_vl", "qwen3_vl-tied")
+        for ranks, options in [(1, {}), (2, {}), (2, {"tp": 2})]
+    ),
+    # Packing and sharing
+    case("qwen3_vl", 1, micro_batch_size=1),
+    case("qwen3_vl", 1, seq_length=100),
+    case("qwen3_vl", 1, share_prompt=False),
+    case("qwen3_vl", 2, share_prompt=False, micro_batch_size=1),
+    # Families
+    *(case(model, 2, tp=2) for model in ("llama-tied-old", "qwen2-old", "qwen3", "qwen3_vl-old")),
+    *(case(model, 1) for model in ("llama", "qwen3_vl_moe", "qwen3_moe-separate")),
+    # Each parallelism alone
+    case("qwen3_vl", 2, tp=2, sp=True),
+    case("qwen3_vl", 4, tp=4),  # more ranks than key heads
+    case("qwen3_vl", 2, pp=2),
+    case("qwen3_vl-tied", 4, pp=4, micro_batch_size=2),  # 3 + 1 + 1 + 1 layers
+    case("qwen3_vl-tied", 2, pp=2, vpp=2, micro_batch_size=2),
+    case("qwen3", 2, pp=2, num_layers_in_last_pipeline_stage=1),
+    case("qwen3_vl", 2, cp=2),
+    case("qwen3_vl", 4, cp=4),  # more ranks than key heads
+    case("qwen3_vl", 1, recompute="selective"),
+    case("qwen3_vl", 1, recompute="full"),
+    case(MOE, 2, ep=2),
+    case(MOE, 2, tp=2),
+    case(MOE, 2, tp=2, etp=1),
+    case("qwen3_moe-separate-old", 4, ep=2),
+    # Ranks that have little or nothing to do
+    case("qwen3_vl", 2, images=(2, 0), **OVERLAP),  # a data rank with only text
+    case(MOE, 4, images=(1, 0, 0), ep=2, **OVERLAP),  # and one with no rows at all
+    case("qwen3_vl", 4, images=(6,), cp=2, tp=2, sp=True),  # images cut by every shard; a rank with no supervised token
+    case("qwen3_vl", 2, images=(0, 1), cp=2, micro_batch_size=1, **OVERLAP),  # a context rank with no image
+    # Mixes
+    case("qwen3_vl-tied", 8, tp=2, sp=True, pp=2, cp=2, recompute="full", micro_batch_size=2),
+    case("qwen3_vl-tied", 8, tp=2, pp=2, vpp=2, recompute="selective", micro_batch_size=1, **OVERLAP),
+    case(MOE, 8, tp=2, pp=2, vpp=2, cp=2, ep=4, recompute="full", micro_batch_size=3, **OVERLAP),
+    case("qwen3_vl_moe-tied", 8, tp=2, cp=2, ep=2, etp=2, share_prompt=False),
+    # Frozen parts
+    case("qwen3_vl", 2, tp=2, freeze_vision_model=True, recompute="full"),
+    case("qwen3_vl", 2, freeze_vision_model=True, freeze_vision_projection=True, **OVERLAP),
+    case("qwen3_vl", 2, tp=2, sp=True, freeze_vision_projection=True),
+    case("qwen3_vl-tied", 4, pp=2, freeze_language_model=True, recompute="full"),
+]
+
+
+@pytest.fixture(scope="module")
+def expected(checkpoint, tmp_path_factory):
+    @functools.cache
+    def compute(model, images):
+        folder = tmp_path_factory.mktemp("rows")
+        pairs = rows.pairs(folder, images if model.startswith("qwen3_vl") else [0] * len(images))
+        policy, reference = oracle.load_model(checkpoint(model, drift=0.1)), oracle.load_model(checkpoint(model))
+        values = oracle.mpo(policy, reference, oracle.load_processor(checkpoint(model)), pairs)
+        return (
+            rows.write_jsonl(folder / "pairs.jsonl", pairs),
+            values,
+            models.stored_form(model, oracle.gradients(policy)),
+        )
+
+    return compute
+
+
+def is_trained(name, options):
+    part = "vision_projection" if "merger" in name else "vision_model" if "visual" in name else "language_model"
+    return not options.get(f"freeze_{part}")
+
+
+@pytest.mark.parametrize(("model", "ranks", "images", "options"), CASES)
+def test_every_gradient_matches_transformers(model, ranks, images, options, checkpoint, expected):
+    data, values, gradients = expected(model, images)
+    gradients = {name: gradient for name, gradient in gradients.items() if is_trained(name, options)}
+    cfg = runs.gradient_config(checkpoint(model), data, len(images), **options)
+
+    results = on_ranks(ranks, runs.one_step, cfg, checkpoint(model, drift=0.1))
+
+    assert abs(values["rewards/chosen"]) + abs(values["rewards/rejected"]) > 0.01, "the policy must have moved"
+    norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item()
+    for actual, _ in results:
+        assert {name: actual[name] for name in values} == pytest.approx(values, rel=TOLERANCE, abs=REWARD_ROUNDING)
+        assert actual["grad_norm"] == pytest.approx(norm, rel=TOLERANCE)
+    errors = runs.relative_errors(runs.assemble(results, gradients), gradients)
+    print(f"largest relative error {max(errors.values()):.1e}")
+    assert {name: error for name, error in errors.items() if not error < TOLERANCE} == {}
