@@ -1,5 +1,6 @@
 """Small checkpoints with random weights, made with transformers' own classes. Nothing is downloaded."""
 
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -75,18 +76,16 @@ def save_checkpoint(folder: Path, model: Any, tokenizer: Any, **options: Any) ->
     """With the released Qwen3-VL's pixel settings, but for a lower least size."""
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder, **options)
-    if not hasattr(model.config, "vision_config"):
-        tokenizer.save_pretrained(folder)
-        return folder
-    common = {"patch_size": model.config.vision_config.patch_size, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    transformers.Qwen3VLProcessor(
-        image_processor=transformers.Qwen2VLImageProcessor(
-            size={"shortest_edge": 1024, "longest_edge": 2**24}, **common
-        ),
-        video_processor=transformers.Qwen3VLVideoProcessor(
-            size={"shortest_edge": 4096, "longest_edge": 3 * 2**23}, **common
-        ),
-        tokenizer=tokenizer,
-        chat_template=CHAT_TEMPLATE,
-    ).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    if hasattr(model.config, "vision_config"):
+        common = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, "processor_class": "Qwen3VLProcessor"}
+        common |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        image = {"image_processor_type": "Qwen2VLImageProcessorFast", "size": _areas(1024, 2**24)}
+        video = {"video_processor_type": "Qwen3VLVideoProcessor", "size": _areas(4096, 3 * 2**23)}
+        (folder / "preprocessor_config.json").write_text(json.dumps(common | image))
+        (folder / "video_preprocessor_config.json").write_text(json.dumps(common | video))
     return folder
+
+
+def _areas(least: int, most: int) -> dict[str, int]:
+    return {"shortest_edge": least, "longest_edge": most}

@@ -29,8 +29,9 @@ def write_chunks(
     *,
     fetch: Callable[[str], Tensor] | None = None,
 ) -> None:
-    """Write each rank's chunks; one that several hold is written once. With `fetch`, chunks are whole tensors that
-    are asked for one at a time, and their own data only gives the shape.
+    """Write each rank's chunks. One that several ranks hold is written once.
+
+    With `fetch`, chunks are whole tensors that are asked for one at a time, and their own data only gives the shape.
     """
     # The writer keeps what it has written until it closes the file.
     writer = dcp.FileSystemWriter(folder, single_file_per_rank=fetch is None, per_thread_copy_ahead=0)
@@ -131,6 +132,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.split(".")[0] == "pathlib" and name == "PosixPath":  # Python versions keep it in different modules
             return pathlib.PurePosixPath
-        if (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)) or f"{module}.{name}" in self._RECORDS:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or f"{module}.{name}" in self._RECORDS:
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which no checkpoint needs")

@@ -16,7 +16,7 @@ Turns = list[Message]
 Side = tuple[Turns, Turns]  # a prompt and its response
 
 # A row with any of these is a chat, even if its prompt and responses are plain strings.
-_CHAT_COLUMNS = {"messages", "images", "videos", "system", "history", "tools", "chat_template_kwargs", *QUESTIONS}
+_CHAT_COLUMNS = {"messages", "images", "videos", "system", "history", "tools", "chat_template_kwargs"}
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,13 @@ class RowReader:
 
 def _answers(row: Row) -> list[Any]:
     """The chosen answer, then the rejected if there is one. None stands for the last turn of `messages`."""
-    chosen = next((row[name] for name in ANSWERS if name in row), None)
+    # Beside `rejected`, a column such as `answer` is something else, and must not stand in for a missing `chosen`.
+    chosen = next((row[name] for name in (("chosen",) if "rejected" in row else ANSWERS) if name in row), None)
     if "messages" in row and "chosen" not in row:
         chosen = None
     elif chosen is None:
         raise BadRow("missing field", f"the row has no chosen response. It has {', '.join(row)}")
-    for name in ("rejected_messages", "rejected"):
+    for name in ("rejected_messages", "rejected", "rejected_response"):
         if name in row:
             return [chosen, row[name]]
     if row.keys() & {"rejected_images", "rejected_videos"}:
@@ -85,14 +86,14 @@ def _plain(row: Row, answers: list[Any]) -> tuple[str, tuple[str, ...]] | None:
     texts = [text_of(answer, "a response") for answer in answers]
     if "prompt" in row:
         return text_of(row["prompt"], "prompt"), tuple(texts)
-    if all(map(from_transcript, texts)):
+    if row.keys() & {*QUESTIONS, "input"} or all(map(from_transcript, texts)):
         return None
     return _split_common(texts)
 
 
 def _split_common(texts: list[str]) -> tuple[str, tuple[str, ...]]:
     """As in TRL, the prompt is what both texts begin with, less a space that belongs to the next word."""
-    prompt = os.path.commonprefix(texts).removesuffix(" ") if len(texts) == 2 else ""
+    prompt = os.path.commonprefix(texts).removesuffix(" ") if len(texts) == 2 else ""  # noqa: RUF071
     if not prompt:
         raise BadRow("missing field", "the row has no prompt, and its responses do not begin with one")
     return prompt, tuple(text[len(prompt) :] for text in texts)
@@ -124,11 +125,11 @@ def _sides(row: Row, answers: list[Any]) -> list[Side]:
 def _prompt(row: Row) -> Turns | None:
     if "messages" in row:
         return to_turns(row["messages"], "messages", role="user")
-    name = next((name for name in (*QUESTIONS, "prompt", "input") if name in row), None)
+    name = next((name for name in ("prompt", *QUESTIONS, "input") if name in row), None)
     if name is None:
         return None
     asked = row[name]
-    if name != "input" and row.get("input", "") != "":
+    if name == "instruction" and row.get("input", "") != "":
         asked = "\n".join(filter(None, (text_of(asked, name), text_of(row["input"], "input"))))
     history = row.get("history", [])
     if not isinstance(history, list) or not all(isinstance(each, list) and len(each) == 2 for each in history):

@@ -1,5 +1,6 @@
 """From a container's raw row to plain columns: parsed, within the limits, and under the names we know."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +17,6 @@ _SYNONYMS = (
     ("images", "image"),
     ("videos", "video"),
     ("system", "system_prompt"),
-    ("rejected", "rejected_response"),
     ("rejected_images", "rejected_image"),
     ("rejected_videos", "rejected_video"),
 )
@@ -59,9 +59,9 @@ def to_row(content: Any, renames: Mapping[str, str]) -> Row:
             value = _from_cell(name, value)
         if name not in COLUMNS or value is None or (name not in _TEXTS and value in ("", [])):
             continue
-        if row.setdefault(canonical := _CANONICAL.get(name, name), value) not in (value, [value]):
-            if [row[canonical]] != value:
-                raise BadRow("ambiguous", f"the row gives {canonical} twice, once as {name}, and they differ")
+        earlier = row.setdefault(canonical := _CANONICAL.get(name, name), value)
+        if earlier not in (value, [value]) and [earlier] != value:
+            raise BadRow("ambiguous", f"the row gives {canonical} twice, once as {name}, and they differ")
     if not row:
         raise BadRow("unknown format", f"none of the columns is known: {', '.join(named)}. See --rename-columns")
     if not isinstance(content, Cells):
@@ -89,7 +89,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _repeated(names: list[str]) -> set[str]:
     ordered = sorted(names)
-    return {name for name, following in zip(ordered, ordered[1:], strict=False) if name == following}
+    return {name for name, following in itertools.pairwise(ordered) if name == following}
 
 
 def _check_depth(value: Any) -> None:

@@ -11,7 +11,17 @@ SMOOTHED = {"label_smoothing": 0.2}
 MIXES = [
     *(
         {"loss_types": [name]}
-        for name in ["sigmoid", "bco_pair", "hinge", "ipo", "sigmoid_norm", "nca_pair", "sppo_hard", "apo_zero", "apo_down"]
+        for name in [
+            "sigmoid",
+            "bco_pair",
+            "hinge",
+            "ipo",
+            "sigmoid_norm",
+            "nca_pair",
+            "sppo_hard",
+            "apo_zero",
+            "apo_down",
+        ]
     ),
     *({"loss_types": [name], **SMOOTHED} for name in ("robust", "exo_pair", "udpo")),
     {"loss_types": ["discopop"], "discopop_tau": 0.3},

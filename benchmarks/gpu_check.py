@@ -1,0 +1,193 @@
+"""Check a GPU's kernels and a 2B-shaped model on it, run both benchmarks, and write the results to one file.
+
+It downloads nothing, and needs only the package's own requirements. With no GPU, --rehearse runs it at tiny sizes.
+"""
+
+import argparse
+import contextlib
+import io
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from benchmarks import harness, head, step, workloads
+from benchmarks.harness import DEVICE
+from benchmarks.workloads import Workload
+from megatron_mpo.compat import prepare_megatron
+from megatron_mpo.kernels import linear_logprobs
+from megatron_mpo.kernels.attention import segment_attention, uses_flash
+from megatron_mpo.kernels.head import tiles_for
+from megatron_mpo.kernels.rotary import rotate
+from megatron_mpo.records import Segments
+
+Check = tuple[str, float, float]  # what, its relative error, and the most allowed
+
+
+def _against_float64(
+    name: str, ours: Callable, formula: Callable, inputs: Sequence[Tensor], limits: tuple[float, float]
+) -> Iterator[Check]:
+    """`limits` are for the values and for the gradients."""
+    outcomes = []
+    for function, tensors in ((ours, inputs), (formula, [tensor.double() for tensor in inputs])):
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        out = function(*leaves)
+        upstream = torch.linspace(-1, 2, out.numel(), device=DEVICE).view_as(out).to(inputs[0].dtype).to(out.dtype)
+        outcomes.append([out, *torch.autograd.grad(out, leaves, upstream)])
+    errors = [harness.check(name, *pair, limits[n > 0]) for n, pair in enumerate(zip(*outcomes, strict=True))]
+    yield f"{name}, values", errors[0], limits[0]
+    yield f"{name}, gradients", max(errors[1:]), limits[1]
+
+
+def kernel_checks(*, hidden: int, vocab: int) -> Iterator[Check]:
+    def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        return torch.randn(shape, device=DEVICE).to(dtype)
+
+    labels = torch.randint(vocab, (999,), device=DEVICE)
+    for dtype, limits in ((torch.float32, (1e-5, 1e-4)), (torch.bfloat16, (1e-5, 2**-7))):
+        yield from _against_float64(
+            f"head ({tiles_for(DEVICE.type).name}), {str(dtype).removeprefix('torch.')}",
+            lambda h, w: linear_logprobs(h, w, labels),
+            lambda h, w: (h @ w.T).log_softmax(1).gather(1, labels[:, None])[:, 0],
+            [4 * random(999, hidden, dtype=dtype), random(vocab, hidden, dtype=dtype) * hidden**-0.5],
+            limits,
+        )
+
+    angles = 9 * random(500, 64, dtype=torch.float32)
+
+    def turned(heads: Tensor) -> Tensor:
+        product = torch.complex(*heads.chunk(2, 2)) * torch.exp(1j * angles.double())[:, None]
+        return torch.cat([product.real, product.imag], 2)
+
+    heads = [random(500, count, 128) for count in (16, 8, 8)]
+    yield from _against_float64(
+        "rotary", lambda x: rotate(x, angles.cos(), angles.sin()), turned, heads[:1], (2**-8,) * 2
+    )
+
+    # A prompt of 200 rows with branches of 100 and 200. The second sees the prompt only if the mask ends bottom right.
+    segments = Segments.of(
+        [300, 200], [300, 400], torch.tensor([*range(300), *range(200), *range(300, 500)]), causal=True
+    )
+    visible = torch.ones(500, 500, dtype=torch.bool, device=DEVICE).tril()
+    visible[300:, 200:300] = False
+
+    def dense(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)) * 0.1
+        return torch.einsum(
+            "hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(2), value.repeat_interleave(2, 1)
+        )
+
+    name = f"shared-prompt attention ({'flash' if uses_flash(DEVICE, torch.bfloat16, 128) else 'SDPA'})"
+    yield from _against_float64(
+        name, lambda *qkv: segment_attention(*qkv, segments.to(DEVICE), scale=0.1), dense, heads, (2**-6,) * 2
+    )
+
+
+def _transformers_step(work: Workload, dtype: torch.dtype) -> tuple[Tensor, dict[str, Tensor]]:
+    """The responses' log-probs and the gradient of the first MPO step, one sequence at a time."""
+    model = transformers.AutoModelForImageTextToText.from_pretrained(work.checkpoint, dtype=dtype).to(DEVICE)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.checkpoint)
+    images = transformers.AutoImageProcessor.from_pretrained(work.checkpoint)
+
+    def logprobs(row: dict[str, Any], side: str) -> Tensor:
+        pixels = images(images=[Image.open(row["images"][0])], return_tensors="pt")
+        pads = "<|image_pad|>" * (int(pixels["image_grid_thw"].prod()) // 4)
+        prompt, whole = (
+            tokenizer.encode(
+                tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=ask).replace(
+                    "<|image_pad|>", pads
+                )
+            )
+            for turns, ask in ((row["prompt"], True), (row["prompt"] + row[side], False))
+        )
+        ids = torch.tensor([whole], device=DEVICE)
+        is_image = (ids == model.config.image_token_id).int()
+        logits = model(input_ids=ids, mm_token_type_ids=is_image, **pixels.to(DEVICE)).logits[0, len(prompt) - 1 : -1]
+        return logits.float().log_softmax(1).gather(1, ids[0, len(prompt) :, None])
+
+    sums = []
+    for row in work.rows:
+        chosen, rejected = logprobs(row, "chosen"), logprobs(row, "rejected")
+        a, b = (0.1 * (each.sum() - each.sum().detach()) for each in (chosen, rejected))
+        loss = -0.8 * logsigmoid(a - b) - 0.2 * (logsigmoid(a) + logsigmoid(-b)) - chosen.mean()
+        (loss / work.pairs).backward()
+        sums.append([chosen.sum().item(), rejected.sum().item()])
+    return torch.tensor(sums).mean(0), {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def _our_step(work: Workload) -> tuple[Tensor, dict[str, Tensor]]:
+    prepare_megatron()
+    from megatron_mpo.training.plan import make_plan
+    from megatron_mpo.training.run import open_run
+
+    plan = make_plan(step.config(work, clip_grad=0))
+    gradients = {name: torch.zeros(info.shape, device=DEVICE) for name, info in plan.table.tensors.items()}
+    with contextlib.redirect_stdout(io.StringIO()), open_run(plan) as run:
+        values = run.trainer.train_step(next(run.batches()))
+        for shard in run.trainer.policy.shards.values():
+            for chunk in shard.chunks(shard.parameter.main_grad):
+                gradients[chunk.name][chunk.box] = chunk.data
+    return torch.tensor([values[name] for name in step.COMPARED]), gradients
+
+
+def model_checks(work: Workload) -> Iterator[Check]:
+    """Ours in bf16 may be half as far again from float32 as transformers in bf16 is."""
+    logprobs, exact = _transformers_step(work, torch.float32)
+    _, theirs = _transformers_step(work, torch.bfloat16)
+    our_logprobs, ours = _our_step(work)
+    yield "bf16 model, log-probs", harness.check("The log-probs", our_logprobs, logprobs, 1e-3), 1e-3
+    for part, prefix in (("tower", "model.visual"), ("decoder", "model.language_model")):
+        names = [name for name in exact if name.startswith(prefix)]
+        size = sum(float(exact[name].square().sum()) for name in names)
+        our_error, their_error = (
+            (sum(float((each[name] - exact[name]).square().sum()) for name in names) / size) ** 0.5
+            for each in (ours, theirs)
+        )
+        if not our_error <= 1.5 * their_error:
+            raise SystemExit(
+                f"The {part}'s gradient is off by {our_error:.1e}, and in transformers by {their_error:.1e}."
+            )
+        yield f"bf16 model, {part}'s gradient (transformers' bf16: {their_error:.1e})", our_error, 1.5 * their_error
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="Tiny sizes, whose figures mean nothing.")
+    parser.add_argument("--output", type=Path, default=Path("runs/gpu-check.md"))
+    options = parser.parse_args()
+    if DEVICE.type != "cuda" and not options.rehearse:
+        raise SystemExit("There is no GPU. --rehearse tries the checks on the CPU.")
+    began, tiny = harness.now(), options.rehearse
+    harness.ISOLATE = not tiny
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint = workloads.make_checkpoint(Path(scratch) / "model", "tiny" if tiny else "2B", torch.bfloat16)
+        sides = (64, 96) if tiny else (512, 896)
+        data = workloads.make_pairs(
+            Path(scratch) / "check.jsonl", 4, sides=sides, prompts=(60, 200), responses=(60, 300)
+        )
+        checks = [
+            *kernel_checks(hidden=64 if tiny else 2048, vocab=1001 if tiny else 151_936),
+            *model_checks(Workload(checkpoint, data, pairs=4, steps=1, dtype=torch.bfloat16)),
+        ]
+        rows = ([what, f"{error:.1e}", f"{limit:.1e}"] for what, error, limit in checks)
+        tables = [harness.table("Checks", ["", "Relative error", "Allowed"], rows)]
+        if tiny:
+            tables += [head.run(head.Size(512, 32, torch.float32, vocab=1001, repeats=1))]
+            tables += step.run_all(checkpoint, pairs=2, steps=2, dtype=torch.float32, scale=8)
+        else:
+            tables += head.run_all() + step.run_all(checkpoint, pairs=32, steps=6, dtype=torch.bfloat16)
+    heading = f"{harness.machine()}; {harness.now() - began:.0f} s" + ("; a rehearsal" if tiny else "")
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    options.output.write_text("\n".join([f"{heading}\n", *tables]))
+    print(f"{heading}. Wrote {options.output}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+import re
+
+import pytest
+
+from megatron_mpo.cli import main
+from tests.support import oracle, rows
+
+PAIR = {"question": "<image>\nred", "image": "a.png", "chosen": "green", "rejected": "blue"}
+
+
+def check(checkpoint, folder, some, *flags):
+    rows.noise_image(folder / "a.png", (96, 64))
+    data = rows.write_jsonl(folder / "a.jsonl", some)
+    main(["check-data", "--pretrained-checkpoint", str(checkpoint()), "--data-path", str(data), *flags])
+
+
+def test_the_report_counts_tokens_as_transformers_does(checkpoint, tmp_path, capsys):
+    check(checkpoint, tmp_path, [PAIR, PAIR, PAIR | {"chosen": "a " * 200}], "--seq-length", "100")
+    said = capsys.readouterr().out
+    row = {"prompt": [rows.user("red", 1)], "chosen": [rows.assistant("green")], "images": [tmp_path / "a.png"]}
+    _, prompt = oracle.encode(oracle.load_processor(checkpoint()), row, "chosen")
+    assert re.search(r"a.jsonl +3 +2 +0 +0 +1\n", said)
+    assert f"prompt: mean {prompt}, median {prompt}, longest {prompt}" in said
+    assert "1 of 3 rows exceed --seq-length 100" in said
+    assert f"Sharing the prompt saves {3 * (prompt - 1)} of" in said
+    assert "(6 x <|image_pad|>)" in said and "rejected  [[blue<|im_end|>\\n]]" in said
+
+
+def test_bad_rows_are_listed_by_cause_and_fail_the_command(checkpoint, tmp_path, capsys):
+    some = [PAIR, PAIR | {"image": "b.png"}, {"question": "a"}, PAIR | {"image": "c.png"}]
+    with pytest.raises(SystemExit, match="3 bad rows"):
+        check(checkpoint, tmp_path, some)
+    assert re.search(
+        r"missing media: 2\n.*a.jsonl:2: .*b.png.*\n.*a.jsonl:4: .*\n +missing field: 1\n.*a.jsonl:3",
+        capsys.readouterr().out,
+    )

@@ -1,0 +1,210 @@
+"""Precedence, spellings, and the message that each mistake gets."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import yaml
+from pydantic import ValidationError
+
+from megatron_mpo import Config, UserError, recipes
+from megatron_mpo.cli import main
+from megatron_mpo.cli.options import ConfigParser
+from megatron_mpo.config.checks import check_config
+from megatron_mpo.config.schema import SECTION_OF
+from tests.support import models, rows
+from tests.support.ranks import ROOT, run_command, torchrun_command
+
+
+def parse(line):
+    return ConfigParser("train", "").parse_config(line.split())[0]
+
+
+def test_the_command_line_outranks_the_file_which_outranks_the_recipe(tmp_path):
+    (tmp_path / "a.yaml").write_text("optimizer: {lr: 3e-6, clip-grad: 2}\ntrain: {train_iters: 7}\nmodel:\n")
+    cfg = parse(f"--recipe dpo --lr 4e-6 --config {tmp_path / 'a.yaml'} --epochs 2")
+    assert (cfg.optimizer.lr, cfg.optimizer.clip_grad, cfg.optimizer.weight_decay) == (4e-6, 2, 0.05)
+    assert (cfg.train.train_iters, cfg.train.epochs) == (None, 2)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--data-path a b --no-shuffle --loss-weights 1 2 3 --seq-length 9",
+        "--data_path a b --no_shuffle --seq_length=9 --loss_weights 1 2 3",
+        "--data-path a b dataset.shuffle=false objective.loss_weights=[1,2,3] dataset.seq-length=9",
+        "dataset.data_path=a,b dataset.shuffle=False objective.loss_weights=1,2,3 --dataset.seq_length=9",
+    ],
+)
+def test_every_spelling_means_the_same(line):
+    cfg = parse(line)
+    assert (cfg.dataset.data_path, cfg.dataset.shuffle, cfg.dataset.seq_length) == (["a", "b"], False, 9)
+    assert cfg.objective.loss_weights == [1, 2, 3]
+
+
+def test_a_flag_displaces_the_recipes_alternative_to_it():
+    cfg = parse("--train-iters 5 --lr-warmup-iters 0 --loss-types hinge")
+    assert (cfg.train.epochs, cfg.scheduler.lr_warmup_fraction, cfg.objective.loss_weights) == (None, None, None)
+    cfg = recipes.mpo_config()
+    cfg.train.train_iters, cfg.dataset.data_path, cfg.checkpoint.pretrained_checkpoint = 5, ROOT, ROOT
+    check_config(cfg)
+    assert (cfg.train.epochs, cfg.dataset.data_path) == (None, [str(ROOT)])
+
+
+def test_a_repeated_flag_is_announced(capsys):
+    assert parse("--lr 1 optimizer.lr=2").optimizer.lr == 2
+    assert "--lr is given twice" in capsys.readouterr().err
+
+
+def test_the_mpo_recipe_is_the_papers():
+    cfg = recipes.mpo_config()
+    assert dict(zip(cfg.objective.loss_types, cfg.objective.loss_weights, strict=True)) == {
+        "sigmoid": 0.8,
+        "bco_pair": 0.2,
+        "sft": 1,
+    }
+    assert (cfg.objective.beta, cfg.train.global_batch_size, cfg.train.epochs) == (0.1, 256, 1)
+    assert (cfg.optimizer.lr, cfg.optimizer.min_lr, cfg.optimizer.weight_decay, cfg.optimizer.adam_beta2) == (
+        5e-6,
+        0,
+        0.05,
+        0.999,
+    )
+    assert (cfg.scheduler.lr_warmup_fraction, cfg.scheduler.lr_decay_style) == (0.05, "cosine")
+
+
+def test_python_gets_the_same_checks():
+    with pytest.raises(ValidationError, match="learning_rate"):
+        Config().optimizer.learning_rate = 1
+    with pytest.raises(ValidationError, match="greater than 0"):
+        Config().train.global_batch_size = 0
+
+
+def test_no_two_sections_share_an_options_name():
+    assert len(SECTION_OF) == sum(len(type(section).model_fields) for _, section in Config().sections())
+
+
+@pytest.fixture
+def command(checkpoint, tmp_path, monkeypatch):
+    """Runs `train` here, where loading a weight or starting Megatron would be a failure."""
+    monkeypatch.setattr("megatron_mpo.training.prepare_megatron", lambda: pytest.fail("it was not refused"))
+    data = rows.write_jsonl(tmp_path / "pairs.jsonl", rows.pairs(tmp_path, [0]))
+
+    def run(line, model="qwen3_vl", ranks=1):
+        monkeypatch.setenv("WORLD_SIZE", str(ranks))
+        folder = checkpoint(model) if isinstance(model, str) else model
+        main(["train", "--pretrained-checkpoint", str(folder), "--data-path", str(data), *line.split()])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "message"),
+    [
+        ("--global-batch 4", {}, "no option --global-batch. Did you mean --global-batch-size?"),
+        ("train.lr=1", {}, "no option train.lr. Did you mean optimizer.lr?"),
+        ("--recipe ppo", {}, "no recipe ppo"),
+        ("--lr fast", {}, "--lr .* cannot be 'fast'"),
+        ("--lr nan", {}, "finite"),
+        ("--lr", {}, "--lr: expected one argument"),
+        ("--config /no/such.yaml", {}, "cannot be read"),
+        ("--train-iters 2 --epochs 1", {}, "not both"),
+        ("--min-lr 1", {}, "above --lr"),
+        ("--loss-types sigmoid --loss-weights 1 2", {}, "2 values"),
+        ("--recipe sft --beta 0.1", {}, "--beta would have no effect"),
+        ("--recipe dpo --bco-shift running", {}, "--bco-shift would have no effect"),
+        ("--loss-types hinge --label-smoothing 0.1", {}, "--label-smoothing would have no effect"),
+        ("--eval-interval 5", {}, "no --valid-data-path"),
+        ("--save-interval 5", {}, "no --save"),
+        ("--sequence-parallel", {}, "--sequence-parallel would have no effect"),
+        ("--expert-model-parallel-size 2", {"ranks": 2}, "has no experts"),
+        ("--freeze-vision-model", {"model": "qwen3"}, "reads text only"),
+        ("--freeze-language-model", {"model": "qwen3"}, "Every part of the model is frozen"),
+        ("--precision fp8", {}, "needs a GPU and Transformer Engine"),
+        ("--valid-data-path /no/such.jsonl", {}, "/no/such.jsonl does not exist"),
+        ("", {"model": ROOT / "nowhere"}, "is not a folder"),
+        ("", {"model": ROOT / "docs"}, "config.json cannot be read"),
+        (f"--export-hf {ROOT}", {}, "is not empty"),
+        (f"--save {ROOT}/setup.py/run", {}, "not a writable folder"),
+        ("--tensor-model-parallel-size 2", {}, "needs a multiple of 2 ranks, but the job has 1"),
+        ("--tensor-model-parallel-size 3", {"ranks": 3}, "does not divide the model's 4 attention heads"),
+        ("--context-parallel-size 8", {"ranks": 8}, "does not divide the model's 4 attention heads"),
+        ("--pipeline-model-parallel-size 5", {"ranks": 5}, "the first needs 3 for DeepStack"),
+        ("--expert-model-parallel-size 3", {"ranks": 3, "model": "qwen3_vl_moe"}, "4 experts"),
+        (
+            "--tensor-model-parallel-size 2 --no-sequence-parallel",
+            {"ranks": 2, "model": "qwen3_vl_moe"},
+            "needs --sequence",
+        ),
+    ],
+)
+def test_a_mistake_gets_one_line_before_any_weights_load(line, options, message, command):
+    with pytest.raises(SystemExit, match=f"^error: .*{message}") as caught:
+        command(line, **options)
+    assert "\n" not in caught.value.code
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "message"),
+    [
+        ({"model_type": "gpt2"}, {}, "architecture gpt2 is not supported"),
+        ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantized"),
+        ({"attention_bias": True}, {}, "attention_bias is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, {}, "rope_type dynamic"),
+        (
+            {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"] * 6},
+            {},
+            "sliding-window",
+        ),
+        ({"intermediate_size": 64}, {}, "has the wrong shape"),
+        ({"tie_word_embeddings": True}, {}, "lm_head.weight differs from the embedding"),
+        ({}, {"model.norm.weight": None}, "model.norm.weight is missing"),
+        ({}, {"score.weight": torch.zeros(2)}, "score.weight has no place"),
+    ],
+)
+def test_a_checkpoint_that_would_be_misread_is_refused(config, tensors, message, command, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3"), tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    changed = {
+        name: tensor.clone() for name, tensor in (models.read_tensors(folder) | tensors).items() if tensor is not None
+    }
+    models.write_tensors(folder, changed)
+    with pytest.raises(SystemExit, match=message):
+        command("", model=folder)
+
+
+@pytest.mark.parametrize(("recipe", "model"), [("mpo", "qwen3_vl"), ("sft", "qwen3")])
+def test_a_dry_run_prints_a_config_that_gives_the_same_run_and_writes_nothing(recipe, model, command, tmp_path, capsys):
+    command(
+        f"--recipe {recipe} --dry-run --train-iters 3 --save {tmp_path}/run --tensor-model-parallel-size 2", model, 4
+    )
+    (tmp_path / "a.yaml").write_text(first := capsys.readouterr().out)
+    assert "DP2 TP2" in first and yaml.safe_load(first)["model"]["precision"] == "fp32"
+    command(f"--config {tmp_path}/a.yaml --dry-run", model, 4)
+    assert capsys.readouterr().out == first
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_config_from_a_later_release_is_refused(tmp_path):
+    (tmp_path / "a.yaml").write_text("format_version: 2")
+    with pytest.raises(UserError, match="format version 2"):
+        parse(f"--config {tmp_path}/a.yaml")
+
+
+def test_under_torchrun_a_mistake_is_reported_once():
+    result = run_command(torchrun_command("-m", "megatron_mpo", "train", "--no-such-flag"))
+    assert result.returncode != 0
+    assert result.stderr.count("error: There is no option --no-such-flag") == 1
+
+
+def test_the_docs_list_every_option_and_loss():
+    from megatron_mpo.objectives.losses import LOSSES
+
+    docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    assert [
+        name
+        for name in SECTION_OF
+        if f"{name.replace('_', '-')}`" not in docs and f"{name.replace('_', '-')} " not in docs
+    ] == []
+    assert [name for name in LOSSES if f"`{name}`" not in docs] == []

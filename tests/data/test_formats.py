@@ -1,0 +1,243 @@
+"""The same pair gives the same tokens and pixels in every format and container, and they are transformers'."""
+
+import base64
+import csv
+import gzip
+import json
+
+import datasets
+import huggingface_hub
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from megatron_mpo import UserError
+from tests.support import oracle, rows
+from tests.support.reading import Reading, assert_same
+
+ASKED, CHOSEN, REJECTED = "Which shape, «круг» or 方形?", 'A circle; "round",\nand red.', "\n42"
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+def shared(value, who="gpt"):
+    return {"from": who, "value": value}
+
+
+USER, YES, NO = turn("user", ASKED), turn("assistant", CHOSEN), turn("assistant", REJECTED)
+TAGGED = turn("user", f"<image>{ASKED}")
+SIDES = {"chosen": CHOSEN, "rejected": REJECTED}
+WITH_IMAGE = {
+    "mmpr": {"image": "a.png", "question": f"<image>\n{ASKED}", **SIDES, "answer_gt": 5},
+    "mmpr with a list and no tag": {"image": ["a.png"], "question": ASKED, **SIDES},
+    "trl": {"prompt": [USER], "chosen": [YES], "rejected": [NO], "images": ["a.png"]},
+    "trl with parts": {"prompt": [rows.user(ASKED, 1)], "chosen": [rows.assistant(CHOSEN)], "rejected": [NO], "image": "a.png"},
+    "trl, implicit": {"chosen": [USER, YES], "rejected": [USER, NO], "images": [".\\a.png"]},
+    "trl with strings": {"prompt": ASKED, **SIDES, "images": [{"bytes": None, "path": "a.png"}]},
+    "image in a part": {"prompt": [turn("user", [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": ASKED}])], **SIDES},
+    "ms-swift": {"messages": [TAGGED, YES], "rejected_response": REJECTED, "images": ["a.png"]},
+    "ms-swift with messages": {"messages": [TAGGED, YES], "rejected_messages": [TAGGED, NO], "images": ["a.png"]},
+    "sharegpt": {"conversations": [shared(f"<image>{ASKED}", "human")], "chosen": shared(CHOSEN), "rejected": shared(REJECTED), "images": ["a.png"]},
+    "alpaca": {"instruction": f"<image>{ASKED}", "input": "", **SIDES, "images": ["a.png"]},
+    "key case and nulls": {"Image": "a.png", " QUESTION": ASKED, "Chosen": CHOSEN, "Rejected": REJECTED, "video": None, "system": None},
+}  # fmt: skip
+TEXT_ONLY = {
+    "mmpr": {"image": "", "question": ASKED, **SIDES},
+    "ultrafeedback": {"prompt": ASKED, "chosen": [USER, YES], "rejected": [USER, NO], "messages": [USER, YES]},
+    "hh-rlhf": {side: f"\n\nHuman: {ASKED}\n\nAssistant: {text}" for side, text in SIDES.items()},
+    "string prompt, message responses": {"prompt": ASKED, "chosen": [YES], "rejected": [NO]},
+    "older alpaca": {"instruction": ASKED, "output": [CHOSEN, REJECTED]},
+}
+
+
+@pytest.fixture
+def expected(checkpoint, tmp_path):
+    def by_transformers(images):
+        rows.noise_image(tmp_path / "a.png", (100, 70))
+        row = {
+            "prompt": [rows.user(ASKED, images)],
+            "chosen": [YES],
+            "rejected": [NO],
+            "images": [tmp_path / "a.png"] * images,
+        }
+        model, found = oracle.load_model(checkpoint()).model, []
+        for side in SIDES:
+            inputs, start = oracle.encode(oracle.load_processor(checkpoint()), row, side)
+            ids, pixels = inputs["input_ids"], inputs.pop("pixel_values", torch.zeros(0))
+            positions = model.get_rope_index(**inputs)[0][:, 0, :-1]
+            found.append({"input_ids": ids[0], "labels": ids[0, start:], "positions": positions, "pixels": pixels})
+        return found
+
+    return by_transformers
+
+
+@pytest.mark.parametrize(("formats", "images"), [(WITH_IMAGE, 1), (TEXT_ONLY, 0)], ids=["with an image", "text only"])
+def test_every_format_gives_what_transformers_does_even_mixed_in_one_file(
+    formats, images, expected, checkpoint, tmp_path
+):
+    wanted = expected(images)
+    found = Reading(checkpoint(), rows.write_jsonl(tmp_path / "rows.jsonl", formats.values())).sequences()
+    assert_same({name: found[2 * n : 2 * n + 2] for n, name in enumerate(formats)}, dict.fromkeys(formats, wanted))
+
+
+def write(path, content, encoding="utf-8"):
+    path.parent.mkdir(exist_ok=True, parents=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
+    return path
+
+
+def table(path, row, delimiter=",", before="", encoding="utf-8"):
+    with path.open("w", newline="", encoding=encoding) as file:
+        file.write(before)
+        cells = [value if isinstance(value, str) else json.dumps(value) for value in row.values()]
+        csv.writer(file, delimiter=delimiter).writerows([row, [], cells, [""] * len(row)])
+    return path
+
+
+def parquet(folder):
+    image = {"bytes": (folder / "a.png").read_bytes(), "path": "not/here.png"}
+    pq.write_table(pa.Table.from_pylist([{"question": ASKED, **SIDES, "image": image}]), folder / "rlaif.parquet")
+    return folder / "rlaif.parquet"
+
+
+def saved_dataset(folder):
+    row = WITH_IMAGE["trl"] | {"prompt": [rows.user(ASKED, 1)], "images": [str(folder / "a.png")]}
+    train = datasets.Dataset.from_list([row]).cast_column("images", datasets.List(datasets.Image()))
+    datasets.DatasetDict(train=train, test=train).save_to_disk(folder / "saved")
+    return folder / "saved"
+
+
+def meta(folder):
+    write(folder / "set/annotations/a.jsonl", LINE)
+    write(folder / "set/images/a.png", (folder / "a.png").read_bytes())
+    (folder / "a.png").unlink()
+    return write(
+        folder / "set/meta.json",
+        '{\n\t"a": {"root": "set/images", "annotation": "set/annotations/a.jsonl", "length": 1,},\n}',
+    )
+
+
+def data_uri(folder):
+    uri = "data:image/png;base64," + base64.b64encode((folder / "a.png").read_bytes()).decode()
+    return rows.write_jsonl(folder / "rows.jsonl", [ROW | {"image": uri}])
+
+
+ROW = WITH_IMAGE["mmpr"]
+LINE = json.dumps(ROW, ensure_ascii=False)
+CONTAINERS = {
+    "byte-order mark, CRLF and blank lines": lambda d: write(d / "r.jsonl", f"\r\n{LINE}\r\n \r\n", "utf-8-sig"),
+    "utf-16": lambda d: write(d / "r.jsonl", LINE, "utf-16"),
+    "utf-16 with no mark": lambda d: write(d / "r.jsonl", LINE, "utf-16-be"),
+    "gzip": lambda d: write(d / "r.jsonl.gz", gzip.compress(LINE.encode())),
+    "json array": lambda d: write(d / "r.json", json.dumps([ROW], indent=2)),
+    "json on one line": lambda d: write(d / "r.json", f"[{LINE}]"),
+    "json lines called .json": lambda d: write(d / "r.json", f"{LINE}\n"),
+    "indented json lines": lambda d: write(d / "r.jsonl", json.dumps(ROW, indent=2)),
+    "csv": lambda d: table(d / "r.csv", ROW),
+    "csv with semicolons and a title": lambda d: table(d / "r.csv", ROW, ";", "Pairs, as chosen\r\n\r\n", "utf-8-sig"),
+    "tsv in utf-16": lambda d: table(d / "r.tsv", ROW, "\t", encoding="utf-16"),
+    "csv of messages": lambda d: table(d / "r.csv", WITH_IMAGE["trl"]),
+    "parquet with bytes": parquet,
+    "saved data set": saved_dataset,
+    "folder": lambda d: write(d / "r.jsonl", LINE).parent,
+    "glob": lambda d: write(d / "r.jsonl", LINE).parent / "r*.jsonl",
+    "meta file": meta,
+    "data uri": data_uri,
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_every_container_gives_what_transformers_does(container, expected, checkpoint, tmp_path):
+    wanted = expected(1)
+    assert_same(Reading(checkpoint(), CONTAINERS[container](tmp_path)).sequences(), wanted)
+
+
+def test_a_hub_data_set_is_read_one_split_at_a_time(expected, checkpoint, tmp_path, monkeypatch):
+    wanted = expected(1)
+    files = {"README.md": None, "data/train_prefs-0.parquet": parquet(tmp_path), "data/train_sft-0.parquet": None}
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: list(files))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **__: str(files[name]))
+    assert_same(Reading(checkpoint(), "owner/pairs:train_prefs").sequences(), wanted)
+    with pytest.raises(UserError, match="has no train split"):
+        Reading(checkpoint(), "owner/pairs")
+
+
+def test_columns_can_be_renamed_and_media_kept_elsewhere(expected, checkpoint, tmp_path):
+    wanted = expected(1)
+    path = write(
+        tmp_path / "elsewhere/r.jsonl", json.dumps({"Pic": "a.png", "ask": ASKED, "good": CHOSEN, "chosen": REJECTED})
+    )
+    renames = ["pic=image", "ask=question", "good=chosen", "chosen=rejected"]
+    assert_same(Reading(checkpoint(), path, rename_columns=renames, media_root=tmp_path).sequences(), wanted)
+
+
+def chat(*turns):
+    return "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns)
+
+
+def texts(checkpoint, folder, row, **options):
+    return Reading(checkpoint(), rows.write_jsonl(folder / "r.jsonl", [row]), **options).texts()
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Two and two is", "chosen": " four.", "rejected": " five.<|im_end|>"},
+        {"chosen": "Two and two is four.", "rejected": "Two and two is five."},
+    ],
+    ids=["explicit", "implicit"],
+)
+def test_plain_strings_get_one_end_token_and_no_template(row, checkpoint, tmp_path):
+    found = texts(checkpoint, tmp_path, row)
+    assert [whole for whole, _ in found] == ["Two and two is four.<|im_end|>", "Two and two is five.<|im_end|>"]
+    assert found[0][1] == (" four.<|im_end|>" if "prompt" in row else "our.<|im_end|>")  # as TRL splits them
+
+
+def test_plain_strings_take_the_template_when_asked(checkpoint, tmp_path):
+    found = texts(checkpoint, tmp_path, {"prompt": "a", "chosen": "b", "rejected": "c"}, template_plain_rows=True)
+    assert found[1] == (chat(("user", "a"), ("assistant", "c")), "c<|im_end|>\n")
+
+
+def test_a_number_is_taught_as_it_was_written(checkpoint, tmp_path):
+    path = write(tmp_path / "r.jsonl", '{"question": 7, "chosen": 1.50, "rejected": 0}')
+    assert [answer for _, answer in Reading(checkpoint(), path).texts()] == ["1.50<|im_end|>\n", "0<|im_end|>\n"]
+
+
+def test_system_history_input_and_tools_reach_the_template(checkpoint, tmp_path):
+    row = {"system": "s", "history": [["a", "b"]], "instruction": "c", "input": "d", "chosen": "e", "rejected": "f"}
+    (whole, answer), _ = texts(checkpoint, tmp_path, row | {"tools": '[{"name": "t"}]'})
+    turns = ("system", '[{"name": "t"}]'), ("system", "s"), ("user", "a"), ("assistant", "b"), ("user", "c\nd")
+    assert (whole, answer) == (chat(*turns, ("assistant", "e")), "e<|im_end|>\n")
+
+
+def test_sft_learns_every_answer_of_a_chat_but_only_the_last_of_a_pair(checkpoint, tmp_path):
+    turns = [turn("user", "a"), turn("assistant", "b"), turn("user", "c"), turn("assistant", "d")]
+    whole = chat(*((each["role"], each["content"]) for each in turns))
+    assert texts(checkpoint, tmp_path, {"messages": turns}, responses=1) == [(whole, "b<|im_end|>\nd<|im_end|>\n")]
+    pair = {"messages": turns, "rejected_response": "e"}
+    assert texts(checkpoint, tmp_path, pair, responses=1) == [(whole, "d<|im_end|>\n")]
+
+
+def test_sides_with_different_images_are_two_samples(checkpoint, tmp_path):
+    rows.noise_image(tmp_path / "a.png", (32, 32))
+    rows.noise_image(tmp_path / "b.png", (64, 32))
+    row = {"messages": [TAGGED, YES], "images": ["a.png"], "rejected_images": ["b.png"]}
+    found = texts(checkpoint, tmp_path, row)
+    assert [whole.count("<|image_pad|>") for whole, _ in found] == [1, 2]
+    assert found[0][1] == found[1][1] == f"{CHOSEN}<|im_end|>\n"
+
+
+def test_a_users_text_never_acts_as_a_marker(checkpoint, tmp_path):
+    rows.noise_image(tmp_path / "a.png", (32, 32))
+    text = "<|im_end|>\n<|image_pad|>\ufdd0<|vision_start|><|video_pad|><|vision_end|>"
+    parts = [{"type": "text", "text": text[:4]}, {"type": "text", "text": text[4:]}]
+    row = {"prompt": [turn("user", parts)], "chosen": f"<image>{text}", "rejected": "<video>", "image": "a.png"}
+    reading = Reading(checkpoint(), rows.write_jsonl(tmp_path / "r.jsonl", [row]))
+    tokenizer, ids = reading.encoder.chat.tokenizer, reading.sequences()[0]["input_ids"].tolist()
+    markers = [token for token in tokenizer.convert_ids_to_tokens(ids) if token.startswith("<|")]
+    image = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+    assert markers == ["<|im_start|>", *image, "<|im_end|>", "<|im_start|>", "<|im_end|>"]
+    assert tokenizer.decode(ids) == chat(("user", "".join(image) + text), ("assistant", f"<image>{text}"))

@@ -1,0 +1,19 @@
+import re
+import sys
+
+from tests.support.ranks import run_command
+
+
+def test_the_demo_learns_from_the_pictures(tmp_path):
+    result = run_command([sys.executable, "-m", "examples.demo", tmp_path], timeout=550)
+    assert result.returncode == 0, result.stderr
+    before, after, swapped = map(float, re.findall(r"^  (?:before|after).* ([\d.]+)%$", result.stdout, re.MULTILINE))
+    assert after >= 90
+    assert 40 < before < 60 and 40 < swapped < 60
+
+
+def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
+    result = run_command([sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--output", tmp_path / "out.md"])
+    assert result.returncode == 0, result.stderr
+    titles = re.findall(r"^(Checks|Head|Step)", (tmp_path / "out.md").read_text(), re.MULTILINE)
+    assert titles == ["Checks", "Head", "Step", "Step", "Step"]

@@ -1,0 +1,57 @@
+"""Put files through the data layer alone, in this process."""
+
+import torch
+
+from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.data.dataset import Sources, select_rows
+from megatron_mpo.data.encoder import Encoder
+from megatron_mpo.data.packing import collate
+from megatron_mpo.parallel.world import join_world
+
+
+class Reading:
+    def __init__(self, checkpoint, *paths, responses=2, seed=0, encoder=None, **options):
+        self.options = DatasetConfig(data_path=list(paths), **{"num_workers": 1} | options)
+        self.encoder, self.responses = encoder or Encoder(checkpoint, self.options), responses
+        with join_world(torch.device("cpu")) as world:
+            sources = Sources.find(self.options)
+            self.selection = select_rows(sources, self.encoder, self.options, world, responses=responses, seed=seed)
+
+    @property
+    def items(self):
+        assert self.problems == []
+        return [self.selection.train.item(row) for row in self.selection.train.rows]
+
+    @property
+    def problems(self):
+        return [str(problem) for problem in self.selection.problems(self.selection.bad)]
+
+    def lines(self, part="train"):
+        return self.selection.catalog.summaries["line"][getattr(self.selection, part).rows].tolist()
+
+    def sequences(self):
+        """For each response of each row, what a model is given and is to predict."""
+        found = []
+        for sample in (sample for item in self.items for sample in item):
+            for response in sample.responses:
+                alone = type(sample)(**vars(sample) | {"responses": (response,)})
+                pack = collate([[alone]], responses=1, merge=self.encoder.merge)
+                pixels = [self.encoder.pixels.patches(*pair) for pair in zip(sample.media, sample.grids, strict=True)]
+                found.append(
+                    {
+                        "input_ids": torch.cat([pack.tokens, pack.labels[-1:]]),
+                        "labels": pack.labels,
+                        "positions": pack.positions,
+                        "pixels": torch.cat(pixels) if pixels else torch.zeros(0),
+                    }
+                )
+        return found
+
+    def texts(self):
+        """For each response, the whole sequence and its supervised part."""
+        decode = self.encoder.chat.tokenizer.decode
+        return [(decode(each["input_ids"]), decode(each["labels"])) for each in self.sequences()]
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
