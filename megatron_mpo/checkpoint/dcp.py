@@ -27,11 +27,11 @@ def write_chunks(
     tensors: Mapping[str, TensorInfo],
     world: World,
     *,
-    fetch: Callable[[str], Tensor] | None = None,
+    fetch: Callable[[list[Chunk]], None] | None = None,
 ) -> None:
     """Write each rank's chunks. One that several ranks hold is written once.
 
-    With `fetch`, chunks are whole tensors that are asked for one at a time, and their own data only gives the shape.
+    With `fetch`, a chunk's data only gives its shape, and `fetch` fills one chunk at a time.
     """
     # The writer keeps what it has written until it closes the file.
     writer = dcp.FileSystemWriter(folder, single_file_per_rank=fetch is None, per_thread_copy_ahead=0)
@@ -76,7 +76,7 @@ def _box(chunk: Chunk) -> dcp.ChunkStorageMetadata:
 
 class _Saver(dcp.DefaultSavePlanner):
     def __init__(
-        self, chunks: Iterable[Chunk], tensors: Mapping[str, TensorInfo], fetch: Callable[[str], Tensor] | None
+        self, chunks: Iterable[Chunk], tensors: Mapping[str, TensorInfo], fetch: Callable[[list[Chunk]], None] | None
     ) -> None:
         super().__init__(flatten_state_dict=False)
         self._chunks = {MetadataIndex(chunk.name, chunk.offsets): chunk for chunk in chunks}
@@ -93,8 +93,11 @@ class _Saver(dcp.DefaultSavePlanner):
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
         chunk = self._chunks[write_item.index]
-        data = self._fetch(chunk.name) if self._fetch else chunk.data
-        return data.to("cpu", self._tensors[chunk.name].dtype).contiguous()
+        dtype = self._tensors[chunk.name].dtype
+        if self._fetch:
+            chunk = Chunk(chunk.name, chunk.offsets, torch.empty(chunk.data.shape, dtype=dtype))
+            self._fetch([chunk])
+        return chunk.data.to("cpu", dtype).contiguous()
 
 
 class _Filler(dcp.DefaultLoadPlanner):

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from megatron_mpo.checkpoint import dcp, folders
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
@@ -84,7 +83,7 @@ def write_checkpoint(
     source: WeightStore,
     facts: Mapping[str, Any],
     texts: Mapping[str, str],
-    fetch: Callable[[str], Tensor] | None = None,
+    fetch: Callable[[list[Chunk]], None] | None = None,
 ) -> None:
     """Every rank calls this. `facts` go in the manifest, and `texts` in files of their own."""
     target = target.resolve()

@@ -12,6 +12,9 @@ from megatron_mpo.errors import UserError
 def check_vacant(target: Path, flag: str) -> None:
     """Find out at the start, and not after the work, that a result could not be written."""
     check_writable(target, flag)
+    check_writable(target.resolve().parent, flag)  # it is built beside its place, then renamed
+    if target.resolve().is_mount():
+        raise UserError(f"{flag} {target} is a mount point, which cannot be replaced. Name a folder inside it.")
     if target.is_dir() and any(target.iterdir()):
         raise UserError(f"{flag} {target} is not empty. Name a new folder, or remove that one.")
 
@@ -54,11 +57,15 @@ def staged(target: Path) -> Iterator[Path]:
     target = target.resolve()
     try:
         yield begin(target)
+    except BaseException as error:
+        abandon(target)
+        if isinstance(error, OSError):
+            raise UserError(f"Writing {target} failed: {error}") from error
+        raise
+    try:
         finish(target)
     except OSError as error:
-        raise UserError(f"Writing {target} failed: {error}") from error
-    finally:
-        abandon(target)
+        raise UserError(f"The files are in {staging_path(target)}, but cannot become {target}: {error}") from error
 
 
 def _flush(path: Path) -> None:

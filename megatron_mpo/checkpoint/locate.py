@@ -28,10 +28,6 @@ def open_weights(name: str) -> WeightStore:
     return DistributedStore(checkpoint) if checkpoint else HuggingFaceStore(folder)
 
 
-def is_local(name: str) -> bool:
-    return Path(name).expanduser().exists()
-
-
 def _folder(name: str, *, weights: bool) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():

@@ -5,9 +5,11 @@ Each of Megatron's modules gets a view of `torch` in place of its global, so no 
 """
 
 import contextlib
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -90,8 +92,26 @@ def _torch_without_cuda() -> _View:
     )
 
 
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Megatron settles two things as it is imported.
+
+    It takes the optimizers of Transformer Engine or apex if it finds them, and they run only on a GPU. And it decorates
+    with torch.compile, which on a CPU takes far longer than it saves.
+    """
+    hidden = [name for name in ("transformer_engine", "apex", "amp_C") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+            yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
 def install() -> None:
     """Patch the modules of megatron-core that are imported by now."""
+    from megatron.core.fusions import fused_bias_swiglu
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
@@ -106,7 +126,17 @@ def install() -> None:
 
     # The original converts the all-to-all's split sizes only when they come from a GPU.
     token_dispatcher.maybe_move_tensor_to_cpu = to_host
+    fused_bias_swiglu.swiglu_back = _swiglu_backward
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+
+
+def _swiglu_backward(grad: torch.Tensor, both: torch.Tensor) -> torch.Tensor:
+    """The original is written for a compiler to fuse, and without one makes a dozen passes."""
+    out = torch.empty_like(both, dtype=grad.dtype)
+    (gate, up), (grad_gate, grad_up) = both.to(grad.dtype).chunk(2, -1), out.chunk(2, -1)
+    torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=grad_gate)
+    torch.mul(grad, torch.nn.functional.silu(gate), out=grad_up)
+    return out
 
 
 def _patch_tensor_methods(view: _View) -> None:

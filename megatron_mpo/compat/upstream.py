@@ -1,12 +1,11 @@
 """Import megatron-core quietly, and mend its known bugs."""
 
+import contextlib
 import functools
 import importlib
 import logging
-import os
 import warnings
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -33,12 +32,11 @@ def prepare_megatron() -> None:
     warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+` is deprecated")  # Megatron's calls
     for name in ("megatron", "torch.utils.cpp_extension"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    # Megatron decorates with torch.compile as it is imported. On a CPU that takes far longer than it saves.
-    with mock.patch.dict(os.environ, {"TORCHDYNAMO_DISABLE": "1"} if on_cpu else {}):
+    with cpu.importing() if on_cpu else contextlib.nullcontext():
         for name in _MODULES:
             importlib.import_module(name)
     _reduce_strided_tensors()
-    _route_without_transformer_engine()
+    _do_without_transformer_engine()
     if on_cpu:
         cpu.install()
 
@@ -55,8 +53,11 @@ def _reduce_strided_tensors() -> None:
     mappings._reduce = reduce_contiguous
 
 
-def _route_without_transformer_engine() -> None:
-    """0.16's router reads a name that only Transformer Engine's import defines."""
+def _do_without_transformer_engine() -> None:
+    """0.16's router reads a name that only that import defines, and its offloading optimizer compares its version."""
+    from megatron.core import utils
     from megatron.core.transformer.moe import moe_utils
 
     vars(moe_utils).setdefault("te_general_gemm", None)
+    if utils.get_te_version() is None:
+        utils._te_version = utils.PkgVersion("0")

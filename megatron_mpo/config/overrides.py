@@ -50,7 +50,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if (version := sections.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade it.")
 
-    options = {}
+    options: dict[str, Any] = {}
     try:
         for name, section in sections.items():
             if section is None and name in Config.model_fields:

@@ -10,7 +10,7 @@ from megatron_mpo.config.section import Section
 
 
 def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
 
 
 def _as_list(value: Any) -> Any:
@@ -140,10 +140,10 @@ class DatasetConfig(Section):
     """Held-out rows, in the same forms."""
     valid_fraction: Fraction = 0.0
     """Hold out this share of the training prompts, each with all its rows."""
-    rename_columns: Annotated[list[Annotated[str, Field(pattern="^[^=]+=[^=]+$")]], BeforeValidator(_as_list)] = Field(
+    rename_columns: Annotated[list[Annotated[str, Field(pattern="^[^=]+=[^=]*$")]], BeforeValidator(_as_list)] = Field(
         default_factory=list
     )
-    """Columns to read under another name, each as THEIRS=OURS."""
+    """Columns to read under another name, each as THEIRS=OURS. THEIRS= drops the column."""
     template_plain_rows: bool = False
     """Put rows of plain strings through the chat template, as a user's turn and its answers."""
     media_root: Location | None = None

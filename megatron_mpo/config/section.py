@@ -21,13 +21,12 @@ class Section(BaseModel):
     )
 
     displaces: ClassVar[dict[str, str]] = {}
-    """Changing the option on the left clears a default of the option on the right."""
+    """Setting the option on the left clears a default of the option on the right."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        before = getattr(self, name, None)
         super().__setattr__(name, value)
         other = self.displaces.get(name)
-        if other and getattr(self, name) not in (None, before) and not self.given(other):
+        if other and getattr(self, name) is not None and not self.given(other):
             self.set_default(other, None)
 
     def given(self, name: str) -> bool:

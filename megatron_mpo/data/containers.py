@@ -94,8 +94,8 @@ def _encoding(start: bytes) -> str:
         return "utf-32"
     if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         return "utf-16"
-    zeros = tuple(byte == 0 for byte in start)
-    return {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}.get(zeros, "utf-8-sig")
+    zeros = "".join("." if byte else "0" for byte in start)
+    return {".0.0": "utf-16-le", "0.0.": "utf-16-be"}.get(zeros, "utf-8-sig")
 
 
 def _starts_with_whole_line(start: str) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,8 @@ class Encoder:
         self._vocab_size = config.get_text_config().vocab_size
         self._marker_ids = [getattr(config, name) for name in _MARKERS] if vision else []
         self.chat = Chat(folder, marker_ids=self._marker_ids)
-        self._measure = functools.lru_cache(maxsize=64)(self._measure_now)  # a prompt's pairs come together
+        self._measure = functools.lru_cache(maxsize=64)(self._measure_now)
+        self._last_prompt: tuple[Any, Any] = None, None
 
         digest = hashlib.sha256()
         for path in sorted(
@@ -62,13 +63,14 @@ class Encoder:
             raise BadRow("no tokens", f"token {largest} is outside the model's vocabulary of {self._vocab_size}")
 
         ids = np.array(prompt, np.int32)
-        places = np.flatnonzero(np.isin(ids, self._marker_ids[1:3])) if measured else np.zeros(0)
+        frame_ids = self._marker_ids[1:3]
+        places = [place for place, token in enumerate(prompt) if token in frame_ids]
         if len(places) != sum(each.grid[0] for each in measured):
             raise BadRow("chat template", "the chat template does not write one place for each image and video")
         encoded = EncodedSample(
             prompt=ids,
             learnt=np.array(learnt, np.int32),
-            frame_places=places.astype(np.int32),
+            frame_places=np.array(places, np.int32),
             responses=tuple(np.array(response, np.int32) for response in responses),
             media=sample.media,
             grids=tuple(each.grid for each in measured),
@@ -92,14 +94,23 @@ class Encoder:
 
     def _chat(self, sample: Sample, measured: list[Measured]) -> tuple[list[int], list[int], list[list[int]]]:
         (turns, answers, options), wedge = self.chat.guard((sample.prompt, sample.responses, sample.template_options))
-        prompt = self.chat.render(turns, options, ask=True)
+        # A prompt's pairs usually come together, up to 15 of them.
+        if (asked := (turns, options, wedge, measured, sample.learn_history)) != self._last_prompt[0]:
+            self._last_prompt = asked, self._prompt(*asked)
+        prompt, ids, learnt = self._last_prompt[1]
         responses = []
         for answer in answers:
             whole = self.chat.render(turns + answer, options, ask=False)
             _check_continues(prompt, whole)
             responses.append(self.chat.encode(whole[len(prompt) :], wedge, after=prompt))
+        return ids, learnt, responses
 
-        cuts = self._history_spans(turns, options, prompt) if sample.learn_history else []
+    def _prompt(
+        self, turns: list[Message], options: dict[str, Any], wedge: str, measured: list[Measured], learn_history: bool
+    ) -> tuple[str, list[int], list[int]]:
+        """Its text, its tokens, and which of them are supervised."""
+        prompt = self.chat.render(turns, options, ask=True)
+        cuts = self._history_spans(turns, options, prompt) if learn_history else []
         videos = iter([each for each in measured if each.seconds])
         ids: list[int] = []
         learnt: list[int] = []
@@ -107,7 +118,7 @@ class Encoder:
             run = self.chat.encode(self._stamp(prompt[start:stop], videos), wedge, after=prompt[:start])
             learnt += range(len(ids), len(ids) + len(run)) if number % 2 else ()
             ids += run
-        return ids, learnt, responses
+        return prompt, ids, learnt
 
     def _history_spans(self, turns: Sequence[Message], options: dict[str, Any], prompt: str) -> list[int]:
         """Where each earlier answer starts and stops in the prompt's text."""
@@ -122,7 +133,7 @@ class Encoder:
             cuts += [len(before), end + len(ending)]
         return cuts
 
-    def _stamp(self, text: str, videos: Any) -> str:
+    def _stamp(self, text: str, videos: Iterator[Measured]) -> str:
         """Write each video as Qwen3-VL reads it: a time and a frame, again and again."""
         if not self._marker_ids:
             return text

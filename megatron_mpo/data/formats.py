@@ -29,6 +29,7 @@ class RowReader:
         """One sample, or two where the sides of a pair differ in prompt or media."""
         if "audios" in row:
             raise BadRow("unsupported", "the row has audio")
+        _check_input_is_used(row)
         answers = _answers(row)
         if len(answers) < self.responses:
             raise BadRow("missing field", "the row has no rejected response. Rows without one need --recipe sft")
@@ -59,6 +60,15 @@ class RowReader:
         references.check_count(inline + sum(map(len, listed.values())))
         turns, media = place_media(prompt, listed, functools.partial(self.media.one, row))
         return Sample(turns, tuple(map(tuple, responses)), media, _template_options(row), learn_history)
+
+
+def _check_input_is_used(row: Row) -> None:
+    """Alpaca's `input` follows `instruction`. Beside another prompt it may be part of it, or a note on the row."""
+    asked = next((row[name] for name in ("prompt", *QUESTIONS) if name in row), None)
+    extra = row.get("input")
+    if isinstance(asked, str) and isinstance(extra, str) and asked is not row.get("instruction") and extra not in asked:
+        advice = "Rename the prompt to instruction to join them, or drop the input with --rename-columns input="
+        raise BadRow("ambiguous", f"the row has an input that its prompt does not hold. {advice}")
 
 
 def _answers(row: Row) -> list[Any]:
@@ -108,6 +118,10 @@ def _sides(row: Row, answers: list[Any]) -> list[Side]:
     last = None
     if prompt and answers[0] is None:
         prompt, last = _split_last(prompt)
+    elif prompt and "messages" in row and prompt[-1]["role"] == "assistant":
+        prompt, repeated = _split_last(prompt)  # as in UltraFeedback, where `messages` is the chosen conversation
+        if _response(answers[0], is_whole=False)[-1:] != repeated:
+            raise BadRow("ambiguous", "messages ends with an answer, and it is not the chosen one")
     responses = [last or [] if answer is None else _response(answer, is_whole=prompt is None) for answer in answers]
     # A response that begins before the assistant speaks is a whole conversation, which repeats any prompt.
     sides = [

@@ -1,13 +1,14 @@
 """Check and encode every row of a file once, on all ranks and cores, into a cache."""
 
 import collections
+import contextlib
 import hashlib
 import multiprocessing
 import os
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,7 +56,7 @@ class Indexer:
 
     def index(self, files: list[tuple[Path, Path]]) -> list[list[Path]]:
         """The parts of each file, which comes with the folder that its media paths start from."""
-        with self._world.together("Checking the rows"):
+        with self._world.together("Checking the rows"), _workers_may_be_killed():
             readers = [self._reader(media_root) for _, media_root in files]
             folders = [self._folder(file, reader) for (file, _), reader in zip(files, readers, strict=True)]
             # Each file starts at another rank, or the first rank would get every short one.
@@ -124,14 +125,26 @@ class Indexer:
                 future.result()
 
 
+@contextlib.contextmanager
+def _workers_may_be_killed() -> Iterator[None]:
+    try:
+        yield
+    except BrokenExecutor:
+        raise UserError(
+            "A process that checks rows has died, most likely for lack of memory. A video is held at its own "
+            "resolution while it is checked: lower --num-workers or --video-max-frames."
+        ) from None
+
+
 def worker_count(options: DatasetConfig) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return options.num_workers or max(1, min(16, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
 
 
 def _renames(options: DatasetConfig) -> dict[str, str]:
-    renames = dict(tuple(map(column_name, each.split("="))) for each in options.rename_columns)
-    if unknown := set(renames.values()) - COLUMNS:
+    pairs = (each.split("=") for each in options.rename_columns)
+    renames = {column_name(theirs): column_name(ours) for theirs, ours in pairs}
+    if unknown := set(renames.values()) - COLUMNS - {""}:
         raise UserError(f"--rename-columns: no format has a column {min(unknown)}. Write each as THEIRS=OURS.")
     return renames
 

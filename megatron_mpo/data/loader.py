@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -61,7 +61,7 @@ class Loader:
     ) -> None:
         self._cfg, self._encoder, self._seat, self._world, self._on_skip = cfg, encoder, seat, world, on_skip
 
-    def load(self, dataset: Dataset, steps: Iterable[np.ndarray]) -> Iterator[Batch]:
+    def load(self, dataset: Dataset, steps: Iterable[np.ndarray]) -> Generator[Batch, None, None]:
         pool = ThreadPoolExecutor(worker_count(self._cfg.dataset), "decode")
         try:
             started = (self._start(pool, dataset, rows) for rows in steps)

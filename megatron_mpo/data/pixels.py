@@ -43,7 +43,7 @@ class Pixels:
         """Decode the media in full, so that a broken file is found before training."""
         if media.kind != "image":
             patches, grid, seconds = self._video(media)
-            return Measured(grid, seconds, zlib.crc32(patches.numpy()))
+            return Measured(grid, seconds, zlib.crc32(patches.numpy().data))
         content = images.read_file(media.files[0])
         width, height = images.decode_image(media.files[0], content).size
         patch = self._images.patch_size
@@ -66,7 +66,9 @@ class Pixels:
         processor = self._videos
 
         def sample(count: int, fps: float) -> Any:
-            return processor.sample_frames(transformers.video_utils.VideoMetadata(total_num_frames=count, fps=fps))
+            return processor.sample_frames(
+                transformers.video_utils.VideoMetadata(total_num_frames=count, fps=fps), fps=self._options.video_fps
+            )
 
         frames = decode_video(media, sample, default_fps=processor.fps)
         most = self._cap("video_max_pixels", processor.size["longest_edge"])
@@ -88,7 +90,6 @@ class Pixels:
         if not all(map(importlib.util.find_spec, ("av", "torchvision"))):
             raise UserError("The data has video, which needs PyAV and torchvision. Install the package's video extra.")
         processor = self._load(transformers.AutoVideoProcessor, "video")
-        processor.fps = self._options.video_fps or processor.fps
         processor.max_frames = self._options.video_max_frames or processor.max_frames
         return processor
 

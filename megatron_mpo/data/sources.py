@@ -35,7 +35,7 @@ def find_sources(location: str, *, media_root: str | None, held_out: bool) -> li
     root = Path(media_root) if media_root else None
     if root and not root.is_dir():
         raise UserError(f"--media-root {root} is not a folder.")
-    path = Path(location).expanduser()
+    path = Path(location)
     if path.is_file():
         meta = _read_meta(path)
         if meta is None:
@@ -94,6 +94,8 @@ def _of_split(where: str, names: Iterable[str], split: str | None, *, held_out: 
     names = sorted(names)
     for wanted in [split] if split else ["validation", "test"] if held_out else ["train"]:
         if found := [name for name in names if re.search(rf"(^|/){re.escape(wanted)}[/.-]", name)]:
+            if len(subsets := sorted({name.rpartition("/")[0] for name in found})) > 1:
+                raise UserError(f"{where} has several subsets ({', '.join(subsets[:6])}). Download one, and name it.")
             return found
     if names and not (split or held_out or any(_SPLIT_WORD.search(name.lower()) for name in names)):
         return names

@@ -56,6 +56,8 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale:
         options["enable_gqa"] = True
     elif group > 1:
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+    if not segments.causal:  # torch may hand this to cuDNN, which has mishandled strides
+        value = value.contiguous()
     longest = max(segments.query_lengths), max(segments.key_lengths)
     out = varlen_attn(query, key, value, segments.query_starts, segments.key_starts, *longest, **options)
     assert isinstance(out, Tensor)
@@ -75,4 +77,4 @@ def _one_by_one(query: Tensor, key: Tensor, value: Tensor, segments: Segments, s
             q, k, v, mask, is_causal=segments.causal and mask is None, scale=scale, enable_gqa=True
         )
         outputs.append(out[0].transpose(0, 1))
-    return torch.cat(outputs)
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

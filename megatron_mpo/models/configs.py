@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 
-from megatron_mpo.compat import local_device
 from megatron_mpo.models.architecture import Vision
 from megatron_mpo.models.blueprint import Blueprint
 
@@ -30,7 +29,7 @@ def decoder_config(plan: Blueprint) -> TransformerConfig:
         add_qkv_bias=arch.qkv_bias,
         gated_linear_unit=True,
         activation_func=F.silu,
-        bias_activation_fusion=local_device().type == "cuda",
+        bias_activation_fusion=True,  # SwiGLU keeps only its input, and on a GPU is one kernel
         sequence_parallel=layout.sequence_parallel,
         context_parallel_size=layout.context,
         **_common(plan),

@@ -12,6 +12,7 @@ from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer import TransformerConfig, TransformerLayer, build_module
 from torch import Tensor, nn
 
+from megatron_mpo.kernels.norm import rms_norm
 from megatron_mpo.models.attention import PackedAttention, PackIndex
 from megatron_mpo.models.blueprint import Blueprint
 
@@ -38,7 +39,7 @@ class Norm(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.bias is None:
-            return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+            return rms_norm(hidden, self.weight, self.eps)
         return F.layer_norm(hidden, self.weight.shape, self.weight, self.bias, self.eps)
 
 

@@ -39,10 +39,9 @@ class Stage(MegatronModule):
                 vocab_share * layout.tensor, arch.hidden, init_method=config.init_method, config=config
             )
         self.indexer = PackIndexer(arch.rotary)
-        self.layers = nn.ModuleDict(
-            (str(layer), build_layer(plan, config, place, sparse=arch.is_sparse(layer), vp_stage=vp_stage))
-            for place, layer in enumerate(plan.stages[number])
-        )
+        self.layers = nn.ModuleDict()  # by number in the whole model, so that no layout changes a name
+        for place, layer in enumerate(plan.stages[number]):
+            self.layers[str(layer)] = build_layer(plan, config, place, sparse=arch.is_sparse(layer), vp_stage=vp_stage)
         if self.post_process:
             self.final_layernorm = Norm(config, arch.hidden, arch.norm_epsilon)
             if arch.tied and self.pre_process:

@@ -47,7 +47,7 @@ class VisionTower(nn.Module):
 
         pixels = torch.cat([image.to(device, non_blocking=True).to(self.plan.dtype) for image in patches])
         hidden = self.patch_embed(pixels, corners, shares)[:, None]
-        tapped = []
+        tapped: list[Tensor] = []
         for number, layer in enumerate(self.layers):
             hidden = run_layer(self.plan, layer, hidden, index)
             if number in self.shape.taps:

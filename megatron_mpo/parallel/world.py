@@ -71,6 +71,7 @@ def join_world(device: torch.device, timeout: timedelta = timedelta(minutes=30))
     elif ours:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     group = dist.new_group(backend="gloo", timeout=timeout)
+    assert isinstance(group, dist.ProcessGroup)
     try:
         yield World(group, device)
         dist.barrier(group)

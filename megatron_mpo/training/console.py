@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import time
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from rich import progress
 from rich.console import Console
@@ -59,11 +60,11 @@ class Terminal:
 
             yield show
 
-    def _bar(self, *columns: str | progress.ProgressColumn, **options: bool) -> progress.Progress:
+    def _bar(self, *columns: str | progress.ProgressColumn, **options: Any) -> progress.Progress:
         hidden = self._console.quiet or not self._console.is_terminal
         return progress.Progress(
             *columns, console=Console(quiet=True) if hidden else self._console, disable=hidden, **options
-        )  # type: ignore[arg-type]
+        )
 
 
 def brief(values: Mapping[str, float]) -> str:

@@ -8,7 +8,7 @@ from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.distributed import DistributedStore, write_checkpoint
 from megatron_mpo.checkpoint.export import export
 from megatron_mpo.checkpoint.huggingface import SHARD_BYTES
-from megatron_mpo.checkpoint.rules import Chunk
+from megatron_mpo.checkpoint.rules import Chunk, Shape
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import prepare_megatron
 from megatron_mpo.errors import UserError
@@ -25,14 +25,19 @@ def import_model(name: str, target: Path) -> str:
     folders.check_vacant(target, "--megatron-path")
     source = _open_huggingface(name)
     tensors, facts = source.tensors, {"fingerprint": source.fingerprint}
-    shapes = [
-        Chunk(key, (0,) * len(info.shape), torch.empty(info.shape, device="meta")) for key, info in tensors.items()
-    ]
+    shapes = [piece for key, info in tensors.items() for piece in _pieces(key, info.shape)]
     with join_world(_CPU) as world:
         write_checkpoint(
-            target, shapes, world, tensors=tensors, source=source, facts=facts, texts={}, fetch=source.read
+            target, shapes, world, tensors=tensors, source=source, facts=facts, texts={}, fetch=source.fill
         )
     return f"Wrote {len(tensors)} tensors to {target}"
+
+
+def _pieces(name: str, shape: Shape) -> list[Chunk]:
+    """A stored piece is read whole, however little of it is wanted. So a stack is stored an expert at a time."""
+    if len(shape) != 3:
+        return [Chunk(name, (0,) * len(shape), torch.empty(shape, device="meta"))]
+    return [Chunk(name, (expert, 0, 0), torch.empty(1, *shape[1:], device="meta")) for expert in range(shape[0])]
 
 
 def export_model(path: Path, target: Path, *, shard_gb: float | None = None) -> str:

@@ -11,7 +11,7 @@ from typing import IO, Any
 from megatron_mpo.data.catalog import Problem
 from megatron_mpo.errors import UserError
 
-CONFIG = "config.yaml"
+CONFIG = "run_config.yaml"
 METRICS = "metrics.jsonl"
 SUPERSEDED = "metrics.superseded.jsonl"
 SKIPPED = "skipped_rows.jsonl"

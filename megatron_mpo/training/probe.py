@@ -61,11 +61,17 @@ def our_logprobs(store: WeightStore, pack: PackedBatch) -> Tensor:
 
 
 def _load_while_running(module: nn.Module, shards: list[Shard], store: WeightStore) -> None:
+    def load(*_: object) -> None:
+        for shard in shards:
+            shard.parameter.data = torch.empty(shard.parameter.shape)
+            store.fill(shard.chunks())
+
     def release(*_: object) -> None:
         for shard in shards:
-            shard.parameter.data = torch.empty_like(shard.parameter)
+            if shard.parameter.ndim > 1:  # Megatron adds a bias after its module has returned
+                shard.parameter.data = torch.zeros(()).expand(shard.parameter.shape)
 
-    module.register_forward_pre_hook(lambda *_: store.fill(chunk for shard in shards for chunk in shard.chunks()))
+    module.register_forward_pre_hook(load)
     module.register_forward_hook(release)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -39,7 +39,7 @@ class Run:
     terminal: Terminal
     steps: int
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Generator[Batch, None, None]:
         """Those of the steps that are left."""
         cfg, done = self.plan.cfg, self.trainer.step
         seed = cfg.train.seed if cfg.dataset.shuffle else None
@@ -81,9 +81,10 @@ def _loop(job: Run, started: float) -> str | None:
     with (
         stop_requests(cfg, job.world, started=started) as reason_to_stop,
         job.terminal.training(start=trainer.step, total=job.steps, interval=cfg.logger.log_interval) as show,
+        contextlib.closing(job.batches()) as batches,
     ):
         began = time.perf_counter()
-        for batch in job.batches():
+        for batch in batches:
             values = trainer.train_step(batch)
             if job.world.device.type == "cuda":
                 torch.cuda.synchronize()

@@ -100,7 +100,7 @@ def test_verify_notices_another_model(checkpoint, tmp_path):
         on_ranks(1, conversion.verify_model, str(checkpoint("qwen3", drift=0.1)), tmp_path / "megatron")
     other = shutil.copytree(checkpoint("qwen3"), tmp_path / "other")
     (other / "config.json").write_text((other / "config.json").read_text().replace("10000.0", "100.0"))
-    with pytest.raises(UserError, match="log-probs differ .* which is above"):
+    with pytest.raises(UserError, match=r"log-probs differ .* which is above"):
         on_ranks(1, conversion.verify_model, str(other), tmp_path / "megatron")
 
 

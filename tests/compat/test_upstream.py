@@ -26,3 +26,14 @@ def _as_other_code_sees_torch():
 
 def test_the_cpu_layer_is_invisible_outside_megatron():
     assert on_ranks(1, _as_other_code_sees_torch) == [("torch.FloatTensor", "cuda", False)]
+
+
+def _configure_offload():
+    from megatron.core.optimizer import OptimizerConfig
+
+    options = {"use_precision_aware_optimizer": True, "use_distributed_optimizer": True, "optimizer_cpu_offload": True}
+    return OptimizerConfig(bf16=True, **options).optimizer_cpu_offload
+
+
+def test_the_offloading_optimizer_can_be_configured_without_transformer_engine():
+    assert on_ranks(1, _configure_offload) == [True]

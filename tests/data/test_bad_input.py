@@ -44,6 +44,8 @@ def png_header(width, height):
         ({"q": "a"}, "none of the columns is known: q"),
         (GOOD | {"rejected": None}, "no rejected response"),
         (GOOD | {"chosen": None, "answer": "b"}, "no chosen response"),
+        (GOOD | {"input": "a passage"}, "an input that its prompt does not hold"),
+        (GOOD | {"messages": [rows.user("a"), rows.assistant("d")]}, "it is not the chosen one"),
         (GOOD | {"chosen": True}, "must be text"),
         (GOOD | {"chosen": [{"role": "robot", "content": "b"}]}, "role is 'robot'"),
         (GOOD | {"question": "<image><image>", "image": "a.png"}, "has 2 <image> tags but the row lists 1 image"),

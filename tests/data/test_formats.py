@@ -34,19 +34,42 @@ WITH_IMAGE = {
     "mmpr": {"image": "a.png", "question": f"<image>\n{ASKED}", **SIDES, "answer_gt": 5},
     "mmpr with a list and no tag": {"image": ["a.png"], "question": ASKED, **SIDES},
     "trl": {"prompt": [USER], "chosen": [YES], "rejected": [NO], "images": ["a.png"]},
-    "trl with parts": {"prompt": [rows.user(ASKED, 1)], "chosen": [rows.assistant(CHOSEN)], "rejected": [NO], "image": "a.png"},
+    "trl with parts": {
+        "prompt": [rows.user(ASKED, 1)],
+        "chosen": [rows.assistant(CHOSEN)],
+        "rejected": [NO],
+        "image": "a.png",
+    },
     "trl, implicit": {"chosen": [USER, YES], "rejected": [USER, NO], "images": [".\\a.png"]},
     "trl with strings": {"prompt": ASKED, **SIDES, "images": [{"bytes": None, "path": "a.png"}]},
-    "image in a part": {"prompt": [turn("user", [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": ASKED}])], **SIDES},
+    "image in a part": {
+        "prompt": [
+            turn("user", [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": ASKED}])
+        ],
+        **SIDES,
+    },
     "ms-swift": {"messages": [TAGGED, YES], "rejected_response": REJECTED, "images": ["a.png"]},
     "ms-swift with messages": {"messages": [TAGGED, YES], "rejected_messages": [TAGGED, NO], "images": ["a.png"]},
-    "sharegpt": {"conversations": [shared(f"<image>{ASKED}", "human")], "chosen": shared(CHOSEN), "rejected": shared(REJECTED), "images": ["a.png"]},
+    "sharegpt": {
+        "conversations": [shared(f"<image>{ASKED}", "human")],
+        "chosen": shared(CHOSEN),
+        "rejected": shared(REJECTED),
+        "images": ["a.png"],
+    },
     "alpaca": {"instruction": f"<image>{ASKED}", "input": "", **SIDES, "images": ["a.png"]},
-    "key case and nulls": {"Image": "a.png", " QUESTION": ASKED, "Chosen": CHOSEN, "Rejected": REJECTED, "video": None, "system": None},
-}  # fmt: skip
+    "key case and nulls": {
+        "Image": "a.png",
+        " QUESTION": ASKED,
+        "Chosen": CHOSEN,
+        "Rejected": REJECTED,
+        "video": None,
+        "system": None,
+    },
+}
 TEXT_ONLY = {
     "mmpr": {"image": "", "question": ASKED, **SIDES},
     "ultrafeedback": {"prompt": ASKED, "chosen": [USER, YES], "rejected": [USER, NO], "messages": [USER, YES]},
+    "ultrafeedback with strings": {"prompt": ASKED, **SIDES, "messages": [USER, YES]},
     "hh-rlhf": {side: f"\n\nHuman: {ASKED}\n\nAssistant: {text}" for side, text in SIDES.items()},
     "string prompt, message responses": {"prompt": ASKED, "chosen": [YES], "rejected": [NO]},
     "older alpaca": {"instruction": ASKED, "output": [CHOSEN, REJECTED]},
@@ -163,6 +186,9 @@ def test_a_hub_data_set_is_read_one_split_at_a_time(expected, checkpoint, tmp_pa
     assert_same(Reading(checkpoint(), "owner/pairs:train_prefs").sequences(), wanted)
     with pytest.raises(UserError, match="has no train split"):
         Reading(checkpoint(), "owner/pairs")
+    files["filtered/train_prefs-0.parquet"] = None
+    with pytest.raises(UserError, match=r"several subsets \(data, filtered\)"):
+        Reading(checkpoint(), "owner/pairs:train_prefs")
 
 
 def test_columns_can_be_renamed_and_media_kept_elsewhere(expected, checkpoint, tmp_path):

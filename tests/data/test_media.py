@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import re
 import threading
 
 import av
@@ -132,6 +133,13 @@ def test_video_gives_the_tokens_times_positions_and_pixels_of_transformers(form,
     found = Reading(checkpoint(), rows.write_jsonl(tmp_path / "r.jsonl", [as_written(row, **written)])).sequences()
 
     assert_same(found[0], {"input_ids": ids, "labels": ids[start:], "positions": positions, "pixels": pixels})
+
+
+def test_a_lower_sampling_rate_takes_fewer_of_the_listed_frames(checkpoint, tmp_path):
+    frames = [str(rows.noise_image(tmp_path / f"{number}.png", (64, 64))) for number in range(16)]
+    path = rows.write_jsonl(tmp_path / "r.jsonl", [GOOD | {"video": frames}])
+    (whole, _), _ = Reading(checkpoint(), path, video_fps=0.5).texts()
+    assert re.findall(r"<([\d.]+) seconds>", whole) == ["1.2", "6.2"]  # frames 0, 5, 10 and 15, at 2 a second
 
 
 def test_a_video_that_is_cut_short_is_a_bad_row(checkpoint, tmp_path):

@@ -1,11 +1,18 @@
 """Imported once by the process that every rank is forked from, because imports take far longer than a test."""
 
-import torch.distributed.checkpoint
-import torch.utils.tensorboard  # noqa: F401
-from transformers import AutoImageProcessor, AutoTokenizer, Qwen2Tokenizer, Qwen2VLImageProcessor  # noqa: F401
+import importlib
+
+import pyarrow
+import transformers
+from PIL import Image
 
 from megatron_mpo.compat import prepare_megatron
 
 prepare_megatron()
-
-import megatron_mpo.training.run  # noqa: E402, F401
+for module in ("megatron_mpo.training.run", "torch.distributed.fsdp", "torch.utils.tensorboard"):
+    importlib.import_module(module)
+# These three import more as they are first used.
+for name in ("AutoImageProcessor", "AutoTokenizer", "Qwen2Tokenizer", "Qwen2VLImageProcessor", "Qwen3VLConfig"):
+    getattr(transformers, name)
+pyarrow.array([0])
+Image.init()

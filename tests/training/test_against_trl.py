@@ -74,7 +74,8 @@ def test_a_run_from_the_command_line_follows_trl(model, recipe, flags, trl_optio
     data, start = rows.write_jsonl(tmp_path / "pairs.jsonl", pairs), checkpoint(model)
     trainer = trl_runs.trainer(
         start, start, pairs, tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=4, max_steps=6,
-        learning_rate=1e-3, warmup_steps=2, lr_scheduler_type="cosine", weight_decay=0.05, adam_epsilon=1e-6, **trl_options,
+        learning_rate=1e-3, warmup_steps=2, lr_scheduler_type="cosine", weight_decay=0.05, adam_epsilon=1e-6,
+        **trl_options,
     )  # fmt: skip
     trainer.train()
     expected = [line for line in trainer.state.log_history if "loss" in line]

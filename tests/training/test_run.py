@@ -220,7 +220,14 @@ def test_a_dead_rank_ends_every_other_with_an_error(job):
 
 def test_two_launchers_train_one_job_with_a_cache_each(job, checkpoint, tmp_path):
     on_ranks(1, train, job(save=tmp_path / "alone", export_hf=tmp_path / "alone-hf", adam_eps=1e-4))
-    arguments = ["--config", tmp_path / "alone/config.yaml", "--save", tmp_path / "run", "--export-hf", tmp_path / "hf"]
+    arguments = [
+        "--config",
+        tmp_path / "alone/run_config.yaml",
+        "--save",
+        tmp_path / "run",
+        "--export-hf",
+        tmp_path / "hf",
+    ]
     launcher = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port(), "--node-rank"]
     commands = [
         torchrun_command(

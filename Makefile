@@ -1,0 +1,46 @@
+PYTHON ?= python3
+NEWEST_PYTHON ?= PYENV_VERSION=3.12 python3.12
+TORCH := torch==2.14.1 torchvision==0.29.1
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
+
+.PHONY: demo test test-newest lint bench gpu-check gpu-test
+
+demo: .venv/ready
+	.venv/bin/python -m examples.demo
+
+test: .venv/ready
+	.venv/bin/python -m pytest
+
+# Python 3.11 gets megatron-core 0.16, and 3.12 the newest that is supported.
+test-newest: .venv-newest/ready
+	.venv-newest/bin/python -m pytest tests/compat tests/models tests/training/test_gradients.py \
+		tests/training/test_resume.py tests/checkpoint -k "not memory and not command_line and not bit_exact"
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv/ready
+	.venv/bin/pip install --quiet liger-kernel
+	.venv/bin/python -m benchmarks.head
+	.venv/bin/python -m benchmarks.step
+	.venv/bin/python -m benchmarks.data
+
+# These two use the Python that is active and install nothing, because a GPU node's torch is its own.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
+
+gpu-test:
+	$(PYTHON) -m pytest --gpu
+
+.venv/ready: $(BUILD_INPUTS)
+	test -d .venv || $(PYTHON) -m venv .venv
+	.venv/bin/pip install $(TORCH) --editable '.[dev]'
+	touch $@
+
+.venv-newest/ready: $(BUILD_INPUTS)
+	test -d .venv-newest || $(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install $(TORCH) 'megatron-core>=0.21' pytest pytest-timeout --editable .
+	touch $@

@@ -1,0 +1,75 @@
+"""Transformer Engine's side of the layers, as far as it goes without a GPU."""
+
+import dataclasses
+
+import pytest
+
+from megatron_mpo import UserError
+from megatron_mpo.checkpoint.locate import open_weights
+from megatron_mpo.models.families import read_architecture
+from megatron_mpo.models.weights import WeightTable
+from tests.support.ranks import on_ranks
+
+# As its LayerNormLinear and GroupedLinear register them, on a rank whose first expert is 2.
+THEIR_NAMES = {
+    "layers.3.self_attention.linear_qkv.layer_norm_weight": "model.layers.3.input_layernorm.weight",
+    "layers.3.self_attention.linear_qkv.weight": "model.layers.3.self_attn.q_proj.weight",
+    "layers.1.mlp.linear_fc1.layer_norm_weight": "model.layers.1.post_attention_layernorm.weight",
+    "layers.3.pre_mlp_layernorm.weight": "model.layers.3.post_attention_layernorm.weight",
+    "layers.3.mlp.experts.linear_fc1.weight0": "model.layers.3.mlp.experts.2.gate_proj.weight",
+    "layers.3.mlp.experts.linear_fc2.weight1": "model.layers.3.mlp.experts.3.down_proj.weight",
+    "vision.layers.0.self_attention.linear_qkv.layer_norm_bias": "model.visual.blocks.0.norm1.bias",
+    "vision.layers.2.mlp.linear_fc1.layer_norm_bias": "model.visual.blocks.2.norm2.bias",
+}
+
+
+def _sources(folders):
+    from megatron_mpo.models.layers import table_name
+
+    rules = {}
+    for folder in folders:
+        rules |= WeightTable.of(read_architecture(folder), open_weights(str(folder))).rules
+    return {name: rules[table_name(name, first_expert=2)].sources[0].name for name in THEIR_NAMES}
+
+
+def test_its_parameters_find_the_same_stored_tensors(checkpoint):
+    assert on_ranks(1, _sources, [checkpoint(), checkpoint("qwen3_moe-separate")]) == [THEIR_NAMES]
+
+
+def _fp8_configs(folder):
+    from megatron_mpo.models.blueprint import Blueprint
+    from megatron_mpo.models.configs import decoder_config, tower_config
+    from megatron_mpo.parallel.layout import Layout
+
+    arch = read_architecture(folder)
+    plan = Blueprint(arch, Layout(world=2, context=2), [range(6)], "fp8", True, "full", 0.0)
+    decoder = decoder_config(plan)
+    return (
+        decoder.fp8,
+        decoder.fp8_recipe,
+        decoder.moe_grouped_gemm,
+        tower_config(plan, arch.vision).fp8,
+        plan.row_multiple,
+    )
+
+
+def test_megatron_accepts_fp8_for_the_decoder_alone(checkpoint):
+    assert on_ranks(1, _fp8_configs, checkpoint("qwen3_vl_moe")) == [("hybrid", "tensorwise", True, None, 32)]
+
+
+@pytest.mark.parametrize(
+    ("layers", "stages", "options", "expected"),
+    [
+        (94, 8, {}, [11, 12, 12, 12, 12, 12, 12, 11]),
+        (94, 4, {"first": 20, "last": 22}, [20, 26, 26, 22]),
+        (36, 16, {}, [3, 3, 3, 3, *[2] * 12]),
+        (4, 2, {}, [3, 1]),
+    ],
+)
+def test_layers_are_split_evenly_with_three_first_for_deepstack(layers, stages, options, expected, checkpoint):
+    arch = dataclasses.replace(read_architecture(checkpoint()), layers=layers)
+    split = arch.split_layers(stages, **options)
+    assert [len(stage) for stage in split] == expected
+    assert [layer for stage in split for layer in stage] == list(range(layers))
+    with pytest.raises(UserError, match="DeepStack"):
+        arch.split_layers(stages, first=2)
