@@ -170,7 +170,9 @@ def _delimited_rows(path: Path, text: IO[str], known_columns: Collection[str]) -
     lines, line, skipped = whole_lines(), 1, 0
     try:
         skipped, delimiter, header = _find_header(path, lines, lambda cell: column_name(cell) in known_columns)
-        reader = csv.reader(lines, delimiter=delimiter, strict=True)
+        # Only the header can tell whether a space after the delimiter belongs to it or begins a response.
+        spaced = all(name.startswith(" ") for name in header[1:])
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         line = skipped + 1
         for cells in reader:
             if any(cell.strip() for cell in cells) and cells != header:

@@ -59,6 +59,8 @@ class RowReader:
         inline = sum("source" in part for each in prompt for part in each["content"])
         references.check_count(inline + sum(map(len, listed.values())))
         turns, media = place_media(prompt, listed, functools.partial(self.media.one, row))
+        if not any(each["content"] for each in turns):
+            raise BadRow("missing field", "the prompt is empty")
         return Sample(turns, tuple(map(tuple, responses)), media, _template_options(row), learn_history)
 
 
@@ -104,7 +106,7 @@ def _plain(row: Row, answers: list[Any]) -> tuple[str, tuple[str, ...]] | None:
 def _split_common(texts: list[str]) -> tuple[str, tuple[str, ...]]:
     """As in TRL, the prompt is what both texts begin with, less a space that belongs to the next word."""
     prompt = os.path.commonprefix(texts).removesuffix(" ") if len(texts) == 2 else ""  # noqa: RUF071
-    if not prompt:
+    if not prompt or (prompt.isascii() and prompt.isalnum() and not texts[0].startswith(f"{prompt} ")):  # half a word
         raise BadRow("missing field", "the row has no prompt, and its responses do not begin with one")
     return prompt, tuple(text[len(prompt) :] for text in texts)
 
@@ -112,6 +114,8 @@ def _split_common(texts: list[str]) -> tuple[str, tuple[str, ...]]:
 def _sides(row: Row, answers: list[Any]) -> list[Side]:
     prompt = _prompt(row)
     if prompt is None and not any(isinstance(answer, list | dict) or from_transcript(answer) for answer in answers):
+        if row.keys() & {"images", "videos"}:
+            raise BadRow("missing field", "the row has media but no question")
         asked, answers = _split_common([text_of(answer, "a response") for answer in answers])  # type: ignore[assignment]
         prompt = [turn("user", asked)]
 

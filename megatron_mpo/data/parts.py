@@ -17,7 +17,7 @@ from megatron_mpo.data.limits import BadRow
 from megatron_mpo.data.references import FETCH_FAILED
 from megatron_mpo.records import EncodedSample, Media
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # it is part of the cache's key: raise it with any change to how a row is read or encoded
 
 SUMMARY = np.dtype(
     [

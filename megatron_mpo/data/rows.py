@@ -64,9 +64,18 @@ def to_row(content: Any, renames: Mapping[str, str]) -> Row:
             raise BadRow("ambiguous", f"the row gives {canonical} twice, once as {name}, and they differ")
     if not row:
         raise BadRow("unknown format", f"none of the columns is known: {', '.join(named)}. See --rename-columns")
+    _check_question_is_not_null(named, row)
     if not isinstance(content, Cells):
         _check_depth(row)
     return row
+
+
+def _check_question_is_not_null(named: Row, row: Row) -> None:
+    """Dropped like any other null, it would leave what the responses begin with to be taken for the prompt."""
+    nulls = [name for name in QUESTIONS if name in named and name not in row]
+    has_prompt = "prompt" in named or row.keys() & {"messages", *QUESTIONS}
+    if nulls and not has_prompt and isinstance(chosen := row.get("chosen"), str) and "Human:" not in chosen[:8]:
+        raise BadRow("missing field", f"the row's {nulls[0]} is null")
 
 
 def parse_json(text: str, what: str) -> Any:

@@ -227,6 +227,14 @@ def test_plain_strings_take_the_template_when_asked(checkpoint, tmp_path):
     assert found[1] == (chat(("user", "a"), ("assistant", "c")), "c<|im_end|>\n")
 
 
+@pytest.mark.parametrize(
+    ("header", "answer"), [("question, chosen, rejected", "b"), ("question,chosen,rejected", " b")]
+)
+def test_the_header_tells_whether_a_space_belongs_to_the_delimiter(header, answer, checkpoint, tmp_path):
+    (_, chosen), _ = Reading(checkpoint(), write(tmp_path / "r.csv", f"{header}\na, b, c\n")).texts()
+    assert chosen == f"{answer}<|im_end|>\n"
+
+
 def test_a_number_is_taught_as_it_was_written(checkpoint, tmp_path):
     path = write(tmp_path / "r.jsonl", '{"question": 7, "chosen": 1.50, "rejected": 0}')
     assert [answer for _, answer in Reading(checkpoint(), path).texts()] == ["1.50<|im_end|>\n", "0<|im_end|>\n"]
