@@ -16,7 +16,7 @@ setup(
         Pybind11Extension(
             "megatron_mpo.kernels._cpu",
             ["csrc/module.cpp"],
-            depends=["csrc/head.h", "csrc/simd.h"],
+            depends=["csrc/compare.h", "csrc/head.h", "csrc/simd.h"],
             cxx_std=17,
             extra_compile_args=["-O3", "-ffp-contract=fast", "-Wno-psabi", *OPENMP],
             extra_link_args=OPENMP,

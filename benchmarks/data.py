@@ -23,6 +23,7 @@ from megatron_mpo.data.dataset import Sources, select_rows
 from megatron_mpo.data.encoder import Encoder
 from megatron_mpo.data.packing import plan_packs
 from megatron_mpo.parallel.world import join_world
+from megatron_mpo.records import Wanted
 
 PAIRS_A_PICTURE, PICTURES = 15, 2000
 HEADROOM = 2**29  # the memory that a refusal may take
@@ -51,9 +52,9 @@ def index(checkpoint: Path, data: Path, capped: bool = False) -> tuple[float, in
             in_use = int(Path("/proc/self/status").read_text().partition("VmData:")[2].split()[0]) * 1024
             resource.setrlimit(resource.RLIMIT_DATA, (in_use + HEADROOM,) * 2)
         start = time.perf_counter()
-        selection = select_rows(Sources.find(options), encoder, options, world, responses=2, seed=0)
+        selection = select_rows(Sources.find(options), encoder, options, world, wanted=Wanted.PAIRS, seed=0)
         seconds = time.perf_counter() - start
-    peaks = (resource.getrusage(who).ru_maxrss / 1024 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    peaks = harness.peak(), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024  # its own may be its parent's
     return seconds, len(selection.train), [problem.detail for problem in selection.problems(selection.bad)], *peaks
 
 

@@ -23,8 +23,8 @@ from benchmarks.workloads import Workload
 from megatron_mpo.compat import prepare_megatron
 from megatron_mpo.kernels import linear_logprobs
 from megatron_mpo.kernels.attention import segment_attention, uses_flash
-from megatron_mpo.kernels.head import tiles_for
 from megatron_mpo.kernels.rotary import rotate
+from megatron_mpo.kernels.tiling import tiles_for
 from megatron_mpo.records import Segments
 
 Check = tuple[str, float, float]  # what, its relative error, and the most allowed
@@ -127,7 +127,7 @@ def _our_step(work: Workload) -> tuple[Tensor, dict[str, Tensor]]:
     from megatron_mpo.training.run import open_run
 
     plan = make_plan(step.config(work, clip_grad=0))
-    gradients = {name: torch.zeros(info.shape, device=DEVICE) for name, info in plan.table.tensors.items()}
+    gradients = {name: torch.zeros(info.shape, device=DEVICE) for name, info in plan.start.table.tensors.items()}
     with contextlib.redirect_stdout(io.StringIO()), open_run(plan) as run:
         values = run.trainer.train_step(next(run.batches()))
         for shard in run.trainer.policy.shards.values():

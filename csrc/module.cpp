@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "compare.h"
 #include "head.h"
 
 namespace py = pybind11;
@@ -88,6 +89,30 @@ void gradient(Array<float> logits, Array<int64_t> labels, Array<float> stats, Ar
       instruction_set, threads);
 }
 
+void compare(Array<float> student, Array<float> teacher, Array<float> stats, Array<float> sums, int kind, float share,
+             const std::string& instruction_set, int threads) {
+  const int64_t rows = student.shape(0), columns = student.shape(1);
+  expect_shape(student, {rows, columns}, "student");
+  expect_shape(teacher, {rows, columns}, "teacher");
+  expect_shape(stats, {2, 4, rows}, "stats");
+  expect_shape(sums, {2, rows}, "sums");
+  if (kind < 0 || kind > int(Kind::jensen_shannon)) throw py::value_error("there is no such divergence");
+  for_each_row(CompareRow{student.mutable_data(), teacher.mutable_data(), stats.data(), sums.mutable_data(), rows,
+                          columns, Kind(kind), share},
+               instruction_set, threads);
+}
+
+void blend(Array<float> q, Array<float> pull, Array<int64_t> labels, Array<float> scales, int64_t first_column,
+           const std::string& instruction_set, int threads) {
+  const int64_t rows = q.shape(0), columns = q.shape(1);
+  expect_shape(q, {rows, columns}, "q");
+  expect_shape(pull, {rows, columns}, "pull");
+  expect_shape(labels, {rows}, "labels");
+  expect_shape(scales, {3, rows}, "scales");
+  for_each_row(BlendRow{q.mutable_data(), pull.data(), labels.data(), scales.data(), rows, columns, first_column},
+               instruction_set, threads);
+}
+
 }  // namespace
 }  // namespace mpo
 
@@ -99,4 +124,8 @@ PYBIND11_MODULE(_cpu, module) {
              py::arg("instruction_set"), py::arg("threads"));
   module.def("gradient", &mpo::gradient, view("logits"), view("labels"), view("stats"), view("upstream"),
              py::arg("first_column"), py::arg("instruction_set"), py::arg("threads"));
+  module.def("compare", &mpo::compare, view("student"), view("teacher"), view("stats"), view("sums"), py::arg("kind"),
+             py::arg("share"), py::arg("instruction_set"), py::arg("threads"));
+  module.def("blend", &mpo::blend, view("q"), view("pull"), view("labels"), view("scales"), py::arg("first_column"),
+             py::arg("instruction_set"), py::arg("threads"));
 }

@@ -64,6 +64,14 @@ struct Simd {
     const Floats power = (Floats)(((Bits)shifted + 127) << 23);
     return x < -87.0f ? Floats{} : series * power;
   }
+
+  // log(1 + x) for x from 0 to 1, as 2 atanh(s) with s = x / (2 + x) <= 1/3.
+  static MPO_INLINE Floats log1p(Floats x) {
+    const Floats s = x / (x + 2.0f), square = s * s;
+    Floats series = splat(1.0f / 15);
+    for (int odd = 13; odd > 0; odd -= 2) series = series * square + 1.0f / odd;
+    return 2.0f * s * series;
+  }
 };
 
 }  // namespace mpo

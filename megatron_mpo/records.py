@@ -7,6 +7,7 @@ response, or, where the prompt is not shared, as one single-branch sample for ea
 """
 
 import dataclasses
+import enum
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,19 @@ Message = dict[str, Any]
 
 Grid = tuple[int, int, int]
 """The frames, rows and columns of an image or a video, in patches."""
+
+
+class Wanted(enum.Enum):
+    """What a job reads of each row."""
+
+    PROMPTS = "its prompt alone"
+    CHOSEN = "one response: a chat row's, or the chosen side of a pair"
+    PAIRS = "both sides of a pair"
+
+    @property
+    def sides(self) -> int:
+        """How many responses a row must have."""
+        return {Wanted.PROMPTS: 0, Wanted.PAIRS: 2}.get(self, 1)
 
 
 def _moved(record: Any, device: torch.device, *names: str) -> Any:
@@ -114,3 +128,33 @@ class Scores:
     logprobs: Tensor  # [items, responses, longest] float32
     log_collision: Tensor  # [items, responses, longest] log of the sum of p^2 over the vocabulary; no gradient
     lengths: Tensor  # [items, responses]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What a student makes of some rows, beside its teacher."""
+
+    total: Tensor  # [] the weighted sum of the two below, and the only one with a gradient
+    nll: Tensor  # [rows] of the label
+    divergence: Tensor  # [rows]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A pack's draft blocks, in the order of their anchors. They are on the host."""
+
+    starts: Tensor  # [blocks] the first row of the block's sample
+    anchors: Tensor  # [blocks] rows of the pack
+    items: Tensor  # [blocks] which of the pack's items
+    targets: Tensor  # [blocks, slots] which of the pack's supervised rows has the slot's label, and its teacher
+    eval_mask: Tensor  # [blocks, slots] whether the slot, and each before it, has a label
+    keep_mask: Tensor  # [blocks] false for a block that only fills a place
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What an objective makes of a pack. A step logs each of `sums` over its count, both added up over all items."""
+
+    loss: Tensor  # [] the pack's part of the loss, before the step's denominator
+    sums: dict[str, Tensor]  # [items]
+    counts: dict[str, Tensor]  # [items] for those of `sums` that are not means over the items

@@ -38,3 +38,23 @@ def sft_config() -> Config:
     cfg = _one_epoch(lr=1e-5, global_batch_size=128)
     cfg.objective.loss_types = ["sft"]
     return cfg.as_defaults()
+
+
+def dspark_config() -> Config:
+    """A speculative draft for the checkpoint, with the settings of DSpark, arXiv:2607.05147."""
+    cfg = _one_epoch(lr=6e-4, global_batch_size=512)
+    cfg.train.epochs = 10
+    cfg.optimizer.weight_decay = 0.0
+    cfg.scheduler.lr_warmup_fraction = 0.04
+    cfg.dataset.seq_length = 4096
+    cfg.objective.loss_types = ["draft_ce", "draft_l1", "draft_confidence"]
+    cfg.objective.loss_weights = [0.1, 0.9, 1.0]
+    return cfg.as_defaults()
+
+
+def dflash_config() -> Config:
+    """DSpark's baseline: the same draft with neither a Markov nor a confidence head, on cross-entropy alone."""
+    cfg = dspark_config()
+    cfg.objective.loss_types = ["draft_ce"]
+    cfg.draft.markov_rank = 0
+    return cfg.as_defaults()

@@ -116,6 +116,10 @@ class Shard:
     rank: int
     ranks: int
 
+    @property
+    def is_padded(self) -> bool:
+        return sum(chunk.data.numel() for chunk in self.chunks()) < self.parameter.numel()
+
     def chunks(self, data: Tensor | None = None) -> Iterator[Chunk]:
         """Place the parameter, or another tensor of its shape."""
         return self.rule.chunks(self.parameter.data if data is None else data, rank=self.rank, ranks=self.ranks)

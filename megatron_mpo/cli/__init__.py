@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from megatron_mpo.errors import UserError
 
 COMMANDS = {
-    "train": "Train with MPO, DPO, another preference loss, or SFT.",
+    "train": "Train with MPO, DPO, another preference loss or SFT, or train a draft.",
     "check-data": "Check rows and report on them, before a run.",
     "convert-checkpoint": "Convert between Hugging Face folders and Megatron checkpoints, or verify one.",
+    "eval-draft": "Measure a speculative draft against its target.",
 }
 _SECONDS_FOR_FIRST_RANK = 20
 

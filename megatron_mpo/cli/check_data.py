@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from megatron_mpo.cli.options import ConfigParser
-from megatron_mpo.config.checks import check_config, drop_unused
+from megatron_mpo.cli.options import ConfigParser, bounded
+from megatron_mpo.config.checks import check_config
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.errors import UserError
 
@@ -12,35 +12,19 @@ _OPTIONS = {*DatasetConfig.model_fields, "pretrained_checkpoint", "seed", "loss_
 
 def run(arguments: Sequence[str]) -> None:
     parser = ConfigParser("check-data", __doc__, only=_OPTIONS)
-    parser.add_argument("--max-listed", type=int, default=20, metavar="N", help="Bad rows to list for each cause.")
-    parser.add_argument("--examples", type=int, default=3, metavar="N", help="Rows to show decoded.")
+    parser.add_argument(
+        "--max-listed", type=bounded(int, 0), default=20, metavar="N", help="Bad rows to list for each cause."
+    )
+    parser.add_argument("--examples", type=bounded(int, 0), default=3, metavar="N", help="Rows to show decoded.")
     cfg, parsed = parser.parse_config(arguments)
     check_config(cfg)
-    if min(parsed.max_listed, parsed.examples) < 0:
-        raise UserError("--max-listed and --examples cannot be below 0.")
 
-    import torch
-
-    from megatron_mpo.checkpoint.locate import model_files
     from megatron_mpo.data import report
-    from megatron_mpo.data.dataset import Sources, select_rows
-    from megatron_mpo.data.encoder import Encoder
-    from megatron_mpo.models.families import read_architecture
-    from megatron_mpo.objectives.preference import responses_needed
-    from megatron_mpo.parallel.world import join_world
-    from megatron_mpo.training.console import Terminal
-    from megatron_mpo.training.plan import unused_media_options
+    from megatron_mpo.inference.rows import read_rows
+    from megatron_mpo.objectives.choice import choose_objective
 
-    responses, sources = responses_needed(cfg.objective), Sources.find(cfg.dataset)
-    folder = model_files(str(cfg.checkpoint.pretrained_checkpoint))
-    drop_unused(cfg, dict(unused_media_options(read_architecture(folder))))
-    encoder = Encoder(folder, cfg.dataset)
-    with join_world(torch.device("cpu")) as world:
-        terminal = Terminal(shown=world.is_main)
-        with terminal.counting("Checking the data") as advance:
-            selection = select_rows(
-                sources, encoder, cfg.dataset, world, responses=responses, seed=cfg.train.seed, advance=advance
-            )
+    rows = read_rows(cfg, choose_objective(cfg.objective).wanted)
+    selection, encoder, terminal = rows.selection, rows.encoder, rows.terminal
     sections = {
         "Sources": report.sources(selection),
         "Lengths in tokens": report.lengths(selection, cfg.dataset),

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_mpo.cli.options import Parser
+from megatron_mpo.cli.options import Parser, refuse_several_ranks
 from megatron_mpo.errors import UserError
 
 
@@ -30,8 +30,7 @@ def run(arguments: Sequence[str]) -> None:
         raise UserError(f"{parsed.action} needs --megatron-path.")
     if parsed.max_shard_gb is not None and not (parsed.action == "export" and 0 < parsed.max_shard_gb < 1e6):
         raise UserError("--max-shard-gb is for export, and must be above 0.")
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UserError("convert-checkpoint runs in one process. Start it without torchrun.")
+    refuse_several_ranks("convert-checkpoint")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     from megatron_mpo.training import conversion
 

@@ -2,10 +2,12 @@
 
 import argparse
 import difflib
+import math
+import os
 import re
 import sys
 import typing
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,11 +17,33 @@ from pydantic.fields import FieldInfo
 from megatron_mpo import recipes
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import leaf_name, override, read_yaml
-from megatron_mpo.config.schema import SECTION_OF
+from megatron_mpo.config.schema import SECTION_OF, DatasetConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 
 _DOTTED = re.compile(r"(?:--)?([A-Za-z_]+\.[\w.-]+)=(.*)", re.DOTALL)
+READING = frozenset({*DatasetConfig.model_fields, "pretrained_checkpoint", "seed"}) - {
+    *("shuffle", "share_prompt", "truncate_responses", "valid_data_path", "valid_fraction")
+}
+"""The options that every command which reads rows has a use for."""
+
+
+def bounded(kind: type[float], least: float, most: float = math.inf) -> Callable[[str], float]:
+    """An argument's type."""
+
+    def number(text: str) -> float:
+        if not (least <= (value := kind(text)) <= most and math.isfinite(value)):
+            raise argparse.ArgumentTypeError(
+                f"{text} is not from {least:g}" + (f" to {most:g}" if most < math.inf else " up")
+            )
+        return value
+
+    return number
+
+
+def refuse_several_ranks(command: str) -> None:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError(f"{command} runs in one process. Start it without torchrun.")
 
 
 class Parser(argparse.ArgumentParser):

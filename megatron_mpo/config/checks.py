@@ -6,6 +6,8 @@ from megatron_mpo.config.schema import Config
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 
+_OFF_AT_ZERO = ("min_lr", "label_smoothing", "moe_aux_loss_coeff", "simpo_gamma")
+
 
 def check_config(cfg: Config) -> None:
     """Refuse options that are missing or contradict each other."""
@@ -45,6 +47,9 @@ def unused_options(cfg: Config) -> Iterator[tuple[str, str]]:
         for name in ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"):
             yield name, "--pipeline-model-parallel-size is 1"
         yield "virtual_pipeline_model_parallel_size", "--pipeline-model-parallel-size is 1"
+    if not cfg.draft.markov_rank:
+        for name in ("markov_head_type", "confidence_head_with_markov"):
+            yield name, "--markov-rank is 0"
     if not cfg.checkpoint.save:
         for name in ("tensorboard", "save_interval", "most_recent_k", "exit_interval", "exit_duration_in_mins"):
             yield name, "there is no --save"
@@ -61,4 +66,8 @@ def drop_unused(cfg: Config, unused: Mapping[str, str]) -> None:
 
 def _asks_for_nothing(name: str, value: object) -> bool:
     """A switch that is off, say, is honoured even by a run that has no use for it."""
-    return value == 1 if name.endswith("_parallel_size") else value in (False, "none") and name != "ld_alpha"
+    return (
+        value == 1
+        if name.endswith("_parallel_size")
+        else value is False or value == "none" or (value == 0 and name in _OFF_AT_ZERO)
+    )

@@ -199,6 +199,31 @@ class ObjectiveConfig(Section):
     """Weigh each pair by how likely the policy is to produce it (WPO)."""
     ld_alpha: Annotated[float, Field(ge=0, le=1)] | None = None
     """Weight of a response's tokens past the length of the pair's shorter one (LD-DPO)."""
+    loss_decay_gamma: NonNegativeFloat = 4.0
+    """A draft's slot k has the weight exp(-k / gamma). With 0, every slot has 1."""
+
+
+class DraftConfig(Section):
+    """The speculative draft that the draft_ losses train. The starting weights are then its frozen target."""
+
+    draft_num_layers: PositiveInt = 5
+    """Depth of the draft. Its width and heads are the target's."""
+    draft_ffn_hidden_size: PositiveInt | None = None
+    """Feed-forward units. By default the target's or, with experts, as many as one token uses."""
+    block_size: PositiveInt = 7
+    """Tokens guessed at once."""
+    num_anchors: PositiveInt = 512
+    """Most blocks drawn from a row at each visit."""
+    target_layer_ids: Annotated[list[int], Field(min_length=1), BeforeValidator(_as_list)] | None = None
+    """The target's layers whose output the draft reads. By default five, spread over its depth."""
+    mask_token_id: NonNegativeInt | None = None
+    """The input of every slot but the first. By default a token that the tokenizer never gives."""
+    markov_rank: NonNegativeInt = 256
+    """Rank of the bias that depends on the token before. With 0 there is none."""
+    markov_head_type: Literal["vanilla", "gated", "rnn"] = "vanilla"
+    """How that bias is made. vLLM builds only vanilla."""
+    confidence_head_with_markov: bool = True
+    """Give the confidence head the Markov embedding too."""
 
 
 class CheckpointConfig(Section):
@@ -237,6 +262,7 @@ class Config(Section):
     scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
     dataset: DatasetConfig = Field(default_factory=DatasetConfig)
     objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
+    draft: DraftConfig = Field(default_factory=DraftConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     logger: LoggerConfig = Field(default_factory=LoggerConfig)
 

@@ -7,7 +7,7 @@ not contain, and mended only inside runs that are then encoded with special toke
 import itertools
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ _NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 
 class Chat:
     def __init__(self, folder: Path, *, marker_ids: Sequence[int] = ()) -> None:
-        self.tokenizer = _load_tokenizer(folder)
+        self.tokenizer, self._marker_ids = _load_tokenizer(folder), marker_ids
         definition = self.tokenizer.backend_tokenizer.to_str()
         self._with_markers, self._without_markers = (tokenizers.Tokenizer.from_str(definition) for _ in range(2))
         for backend in (self._with_markers, self._without_markers):
@@ -82,6 +82,23 @@ class Chat:
         """What the tokenizer puts before a plain text, such as Llama's first token."""
         ids = self._with_markers.encode("a").ids
         return ids[: ids.index(self._ids("a")[0])]
+
+    def unused_tokens(self, vocab_size: int) -> Iterator[int]:
+        """Rows of the embedding that no prompt or response can come to, the surest first."""
+        yield from range(len(self.tokenizer), vocab_size)
+        in_use = [
+            self.tokenizer.bos_token_id,
+            self.tokenizer.eos_token_id,
+            self.tokenizer.unk_token_id,
+            *self._marker_ids,
+        ]
+        for number, token in sorted(self._with_markers.get_added_tokens_decoder().items(), reverse=True):
+            if token.special and number not in in_use and token.content not in str(self.tokenizer.chat_template):
+                yield number
+        # UTF-8 never has the byte 255. These are its names in the two kinds of vocabulary that have bytes.
+        for name in ("<0xFF>", "\xff"):
+            if (byte := self._with_markers.token_to_id(name)) is not None and byte not in self._ids(f"a{name}"):
+                yield byte
 
     def _ids(self, text: str, backend: tokenizers.Tokenizer | None = None) -> list[int]:
         return (backend or self._with_markers).encode(text, add_special_tokens=False).ids

@@ -21,6 +21,7 @@ from megatron_mpo.data.parts import Item
 from megatron_mpo.data.sources import Source, find_sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
+from megatron_mpo.records import Wanted
 
 PROBLEMS_SHOWN = 5
 
@@ -124,24 +125,24 @@ def select_rows(
     options: DatasetConfig,
     world: World,
     *,
-    responses: int,
+    wanted: Wanted,
     seed: int,
     advance: Callable[[int], None] = lambda _: None,
 ) -> Selection:
     """Every rank calls this, and gets the same answer."""
     every = [source for location in (*sources.train, *sources.valid) for source in location if source.repeat]
-    catalog = Catalog(every, Indexer(encoder, options, world, responses=responses, advance=advance))
+    catalog = Catalog(every, Indexer(encoder, options, world, wanted=wanted, advance=advance))
 
     def sampled(location: list[Source]) -> np.ndarray:
         rows = [_repeat(catalog.rows_of(each), each.repeat, seed, each.name) for each in location if each.repeat]
         return np.concatenate([np.zeros(0, np.int64), *rows])
 
     train, valid = [sampled(location) for location in sources.train], [sampled(location) for location in sources.valid]
-    wanted = np.unique(np.concatenate([*train, *valid]))
+    asked = np.unique(np.concatenate([*train, *valid]))
     is_bad = catalog.summaries["bad"]
-    good = wanted[~is_bad[wanted]]
+    good = asked[~is_bad[asked]]
     prompts, cut = _sizes(catalog, good, options)
-    fits = (prompts + cut.sum(1) <= options.seq_length) & (cut[:, :responses] > 0).all(1)
+    fits = (prompts + cut.sum(1) <= options.seq_length) & (cut[:, : wanted.sides] > 0).all(1)
     usable = np.zeros(len(is_bad), bool)
     usable[good[fits]] = True
     train, valid = [rows[usable[rows]] for rows in train], [rows[usable[rows]] for rows in valid]
@@ -155,7 +156,7 @@ def select_rows(
         catalog,
         train=Dataset(catalog, np.concatenate(train), options),
         valid=Dataset(catalog, np.concatenate([np.zeros(0, np.int64), *valid]), options),
-        bad=wanted[is_bad[wanted]],
+        bad=asked[is_bad[asked]],
         too_long=good[~fits],
         truncated=good[fits & (cut != catalog.summaries["responses"][good]).any(1)],
     )

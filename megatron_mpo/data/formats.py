@@ -1,5 +1,6 @@
 """From a row in any format to samples. The format is told row by row, from its columns."""
 
+import dataclasses
 import functools
 import os
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from megatron_mpo.data.limits import BadRow
 from megatron_mpo.data.references import MediaResolver
 from megatron_mpo.data.rows import ANSWERS, QUESTIONS, Row, parse_json
 from megatron_mpo.data.turns import from_transcript, place_media, text_of, to_turns, turn
-from megatron_mpo.records import Message, Sample
+from megatron_mpo.records import Message, Sample, Wanted
 
 Turns = list[Message]
 Side = tuple[Turns, Turns]  # a prompt and its response
@@ -21,7 +22,7 @@ _CHAT_COLUMNS = {"messages", "images", "videos", "system", "history", "tools", "
 
 @dataclass(frozen=True)
 class RowReader:
-    responses: int  # 2 for pairs; 1 for chat rows, or the chosen side of pairs
+    wanted: Wanted
     media: MediaResolver
     template_plain_rows: bool = False
 
@@ -30,15 +31,17 @@ class RowReader:
         if "audios" in row:
             raise BadRow("unsupported", "the row has audio")
         _check_input_is_used(row)
-        answers = _answers(row)
-        if len(answers) < self.responses:
+        if self.wanted is Wanted.PROMPTS:
+            return (self._prompt_alone(row),)
+        answers, count = _answers(row), self.wanted.sides
+        if len(answers) < count:
             raise BadRow("missing field", "the row has no rejected response. Rows without one need --recipe sft")
         if not self.template_plain_rows and (plain := _plain(row, answers)):
-            return (Sample(plain[0], plain[1][: self.responses], (), {}, learn_history=False),)
+            return (Sample(plain[0], plain[1][:count], (), {}, learn_history=False),)
 
-        sides = _sides(row, answers)[: self.responses]
+        sides = _sides(row, answers)[:count]
         prompts = [prompt for prompt, _ in sides]
-        if self.responses == 2 and prompts[0] == prompts[1] and not row.keys() & {"rejected_images", "rejected_videos"}:
+        if count == 2 and prompts[0] == prompts[1] and not row.keys() & {"rejected_images", "rejected_videos"}:
             return (self._sample(row, prompts[0], [response for _, response in sides]),)
         return tuple(
             self._sample(
@@ -46,6 +49,18 @@ class RowReader:
             )
             for (prompt, response), prefix in zip(sides, ("", "rejected_"), strict=False)
         )
+
+    def _prompt_alone(self, row: Row) -> Sample:
+        """Any answers that the row has are left out."""
+        if (prompt := _prompt(row)) is None:
+            if "rejected" not in row:
+                raise BadRow("missing field", f"the row has no prompt. It has {', '.join(row)}")
+            return dataclasses.replace(dataclasses.replace(self, wanted=Wanted.PAIRS)(row)[0], responses=())
+        is_chat = row.keys() & _CHAT_COLUMNS or any(isinstance(row.get(name), list | dict) for name in ANSWERS)
+        if isinstance(row.get("prompt"), str) and not is_chat and not self.template_plain_rows:
+            return Sample(row["prompt"], (), (), {}, learn_history=False)
+        prompt = _split_last(prompt)[0] if prompt[-1]["role"] == "assistant" else prompt
+        return self._sample(row, _with_system(row, prompt), [])
 
     def _sample(
         self, row: Row, prompt: Turns, responses: list[Turns], *, prefix: str = "", learn_history: bool = False
@@ -134,10 +149,7 @@ def _sides(row: Row, answers: list[Any]) -> list[Side]:
     ]
     if len(sides) == 2 and all(response[0]["role"] != "assistant" for response in responses):
         sides = _split_at_first_difference(*responses) or sides
-    if "system" in row:
-        system = turn("system", text_of(row["system"], "system"))
-        sides = [(_with_system(system, prompt), response) for prompt, response in sides]
-    return sides
+    return [(_with_system(row, prompt), response) for prompt, response in sides]
 
 
 def _prompt(row: Row) -> Turns | None:
@@ -174,7 +186,10 @@ def _split_at_first_difference(chosen: Turns, rejected: Turns) -> list[Side] | N
     return [(chosen[:at], chosen[at:]), (chosen[:at], rejected[at:])]
 
 
-def _with_system(system: Message, prompt: Turns) -> Turns:
+def _with_system(row: Row, prompt: Turns) -> Turns:
+    if "system" not in row:
+        return prompt
+    system = turn("system", text_of(row["system"], "system"))
     if prompt[0]["role"] != "system":
         return [system, *prompt]
     if prompt[0] != system:

@@ -26,6 +26,7 @@ from megatron_mpo.data.references import MediaResolver
 from megatron_mpo.data.rows import COLUMNS, to_row
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
+from megatron_mpo.records import Wanted
 
 # Parts start small, so that even a short file of large images is spread over the cores.
 FIRST_PART_ROWS, PART_ROWS, PART_BYTES = 32, 1024, 16 * 2**20
@@ -44,9 +45,9 @@ class Indexer:
     """Every rank makes the same calls. `advance` hears how many more rows have been gone through."""
 
     def __init__(
-        self, encoder: Encoder, options: DatasetConfig, world: World, *, responses: int, advance: Callable[[int], None]
+        self, encoder: Encoder, options: DatasetConfig, world: World, *, wanted: Wanted, advance: Callable[[int], None]
     ) -> None:
-        self._encoder, self._options, self._responses, self._advance = encoder, options, responses, advance
+        self._encoder, self._options, self._wanted, self._advance = encoder, options, wanted, advance
         self._renames = _renames(options)
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron_mpo"
         self._root = Path(options.data_cache_path or default).absolute() / f"rows-v{parts.FORMAT_VERSION}"
@@ -85,7 +86,7 @@ class Indexer:
 
     def _reader(self, media_root: Path) -> RowReader:
         resolver = MediaResolver(media_root.absolute(), self._options.allow_remote_media)
-        return RowReader(self._responses, resolver, self._options.template_plain_rows)
+        return RowReader(self._wanted, resolver, self._options.template_plain_rows)
 
     def _folder(self, file: Path, reader: RowReader) -> Path:
         key = str(file.absolute()), parts.stamp(file), reader, self._renames, self._encoder.key
@@ -203,7 +204,7 @@ def _check_row(row: RawRow, job: _Job, encoder: Encoder, stamps: dict[str, str])
             stamps[file] = parts.stamp(file)
     item, keys = zip(*map(encoder, samples), strict=True)
     answers = [response for sample in samples for response in sample.responses]
-    prompts = [prompt_rows(sample, encoder.merge) for sample in item for _ in sample.responses]
+    prompts = [prompt_rows(sample, encoder.merge) for sample in item for _ in sample.responses or [None]]
     responses = [len(response) for sample in item for response in sample.responses]
     shared = len(item[0].responses) == 2
     summary = (
@@ -211,7 +212,7 @@ def _check_row(row: RawRow, job: _Job, encoder: Encoder, stamps: dict[str, str])
         keys[0],
         zlib.crc32(repr(keys).encode(), parts.token_checksum(item)),
         (*prompts, 0)[:2],
-        (*responses, 0)[:2],
+        (*responses, 0, 0)[:2],
         False,
         shared,
         shared and answers[0] == answers[1],

@@ -85,7 +85,7 @@ def unshared(item: Sequence[EncodedSample]) -> tuple[EncodedSample, ...]:
 
 
 @dataclass(frozen=True)
-class _Prompt:
+class Prompt:
     """With its frames written out."""
 
     tokens: np.ndarray  # [rows]
@@ -94,7 +94,7 @@ class _Prompt:
     is_learnt: np.ndarray  # [rows]
 
 
-def _expand(sample: EncodedSample, merge: int) -> _Prompt:
+def expand_prompt(sample: EncodedSample, merge: int) -> Prompt:
     frames = [(rows // merge, columns // merge) for count, rows, columns in sample.grids for _ in range(count)]
     widths, advances = np.ones((2, len(sample.prompt)), np.int64)
     widths[sample.frame_places] = [math.prod(frame) for frame in frames]
@@ -104,7 +104,7 @@ def _expand(sample: EncodedSample, merge: int) -> _Prompt:
         positions[1:, start : start + math.prod(frame)] += np.indices(frame).reshape(2, -1)
     is_image, is_learnt = np.zeros((2, len(sample.prompt)), bool)
     is_image[sample.frame_places] = is_learnt[sample.learnt] = True
-    return _Prompt(
+    return Prompt(
         np.repeat(sample.prompt, widths), positions, np.repeat(is_image, widths), np.repeat(is_learnt, widths)
     )
 
@@ -123,7 +123,7 @@ def collate(
     counts = []
     end = 0
     for sample in itertools.chain.from_iterable(items):
-        prompt = _expand(sample, merge)
+        prompt = expand_prompt(sample, merge)
         trunk = np.arange(end, end + len(prompt.tokens) - 1)
         tokens.append(prompt.tokens[:-1])
         labels.append(np.where(prompt.is_learnt[1:], prompt.tokens[1:], _NO_LABEL))

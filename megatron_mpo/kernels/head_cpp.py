@@ -5,7 +5,7 @@ import importlib
 import torch
 from torch import Tensor
 
-from megatron_mpo.kernels.head_torch import TorchTiles
+from megatron_mpo.kernels.head_torch import Divergence, TorchTiles
 
 
 class CppTiles(TorchTiles):
@@ -17,12 +17,23 @@ class CppTiles(TorchTiles):
         self.name = f"C++ ({self._instruction_set})"
 
     def fold(self, logits: Tensor, labels: Tensor, stats: Tensor, first_column: int) -> None:
-        arrays = (tensor.detach().numpy() for tensor in (logits, labels, stats))
-        self._cpu.fold(*arrays, first_column, self._instruction_set, torch.get_num_threads())
+        self._run("fold", logits, labels, stats, first_column)
 
     def gradient(
         self, logits: Tensor, labels: Tensor, stats: Tensor, upstream: Tensor, first_column: int, dtype: torch.dtype
     ) -> Tensor:
-        arrays = (tensor.detach().numpy() for tensor in (logits, labels, stats, upstream))
-        self._cpu.gradient(*arrays, first_column, self._instruction_set, torch.get_num_threads())
+        self._run("gradient", logits, labels, stats, upstream, first_column)
         return logits.to(dtype)
+
+    def compare(self, student: Tensor, teacher: Tensor, stats: Tensor, sums: Tensor, divergence: Divergence) -> None:
+        self._run("compare", student, teacher, stats, sums, int(divergence.kind), divergence.share)
+
+    def blend(
+        self, q: Tensor, pull: Tensor, labels: Tensor, scales: Tensor, first_column: int, dtype: torch.dtype
+    ) -> Tensor:
+        self._run("blend", q, pull, labels, scales, first_column)
+        return q.to(dtype)
+
+    def _run(self, kernel: str, *arguments: Tensor | float) -> None:
+        views = (each.detach().numpy() if isinstance(each, Tensor) else each for each in arguments)
+        getattr(self._cpu, kernel)(*views, self._instruction_set, torch.get_num_threads())

@@ -5,8 +5,48 @@
     peak = max z      mass = sum exp(z - peak)      squares = sum exp(z - peak)^2      the label's logit, or 0
 """
 
+import enum
+import math
+from dataclasses import dataclass
+from typing import Self
+
 import torch
 from torch import Tensor
+
+
+class Kind(enum.IntEnum):
+    """The kernels in C++ and Triton know these by number."""
+
+    L1 = 0
+    FORWARD_KL = 1
+    REVERSE_KL = 2
+    JENSEN_SHANNON = 3
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A sum over the vocabulary of some f(q, p), for a student's q and a teacher's p."""
+
+    kind: Kind
+    share: float = 0.5  # of the teacher in the Jensen-Shannon mixture
+
+    @classmethod
+    def generalised(cls, share: float) -> Self:
+        """As in GKD, arXiv:2306.13649: KL(p || q) at 0, and KL(q || p) at 1."""
+        return cls(Kind.JENSEN_SHANNON, share) if 0 < share < 1 else cls(Kind.REVERSE_KL if share else Kind.FORWARD_KL)
+
+    def terms(self, log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
+        """f, and the pull: q df/dq, less any multiple of q, which a softmax's gradient does not feel."""
+        q, p = log_q.exp(), log_p.exp()
+        if self.kind == Kind.L1:
+            return (q - p).abs(), q * (q - p).sign()
+        if self.kind == Kind.FORWARD_KL:
+            return p * (log_p - log_q), -p
+        if self.kind == Kind.REVERSE_KL:
+            return (pull := q * (log_q - log_p)), pull
+        log_mix = torch.logaddexp(log_p + math.log(self.share), log_q + math.log1p(-self.share))
+        pull = (1 - self.share) * q * (log_q - log_mix)
+        return self.share * p * (log_p - log_mix) + pull, pull
 
 
 class TorchTiles:
@@ -34,6 +74,27 @@ class TorchTiles:
         grad = logits.sub_(peak[:, None]).exp_().mul_((-upstream / mass)[:, None])
         column, inside = _locate(labels - first_column, logits.shape[1])
         return grad.scatter_add_(1, column, upstream.where(inside, 0)[:, None]).to(dtype)
+
+    def compare(self, student: Tensor, teacher: Tensor, stats: Tensor, sums: Tensor, divergence: Divergence) -> None:
+        """Add each row's f and pull to `sums` [2, rows]. `student` becomes q, and `teacher` the pull.
+
+        `stats` is [2, 4, rows]: the student's and the teacher's, over the whole vocabulary.
+        """
+        log_q, log_p = (
+            z - of[0, :, None] - of[1, :, None].log() for z, of in zip((student, teacher), stats, strict=True)
+        )
+        value, pull = divergence.terms(log_q, log_p)
+        sums += torch.stack([value.sum(1), pull.sum(1)])
+        student.copy_(log_q.exp())
+        teacher.copy_(pull)
+
+    def blend(
+        self, q: Tensor, pull: Tensor, labels: Tensor, scales: Tensor, first_column: int, dtype: torch.dtype
+    ) -> Tensor:
+        """q, the pull and the one-hot label, times the three rows of `scales`, summed. It may overwrite `q`."""
+        grad = q.mul_(scales[0, :, None]).addcmul_(pull, scales[1, :, None])
+        column, inside = _locate(labels - first_column, q.shape[1])
+        return grad.scatter_add_(1, column, scales[2].where(inside, 0)[:, None]).to(dtype)
 
 
 def _locate(column: Tensor, width: int) -> tuple[Tensor, Tensor]:

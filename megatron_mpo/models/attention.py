@@ -14,6 +14,9 @@ from megatron_mpo.models.architecture import Rotary
 from megatron_mpo.parallel import context
 from megatron_mpo.records import Segments
 
+Angles = tuple[Tensor, Tensor]
+"""Cosines and sines, each [rows, pairs of coordinates] in float32."""
+
 
 @dataclass(kw_only=True)
 class PackIndex(PackedSeqParams):
@@ -37,9 +40,13 @@ class PackIndexer(nn.Module):
         self.gain = rotary.gain
 
     def forward(self, positions: Tensor, segments: Segments) -> PackIndex:
+        cos, sin = self.angles(positions)
+        return PackIndex(segments=segments, cos=cos, sin=sin)
+
+    def angles(self, positions: Tensor) -> Angles:
         """`positions` is [axes, rows]."""
         angles = positions.T.index_select(1, self.axes).float().contiguous() * self.frequencies
-        return PackIndex(segments=segments, cos=angles.cos() * self.gain, sin=angles.sin() * self.gain)
+        return angles.cos() * self.gain, angles.sin() * self.gain
 
 
 class PackedAttention(nn.Module):

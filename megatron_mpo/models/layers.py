@@ -43,6 +43,11 @@ class Norm(nn.Module):
         return F.layer_norm(hidden, self.weight.shape, self.weight, self.bias, self.eps)
 
 
+def linear_options(config: TransformerConfig, *, bias: bool) -> dict[str, Any]:
+    """What Megatron's parallel linear layers must be told."""
+    return {"config": config, "init_method": config.init_method, "bias": bias, "skip_bias_add": False}
+
+
 def build_layer(
     plan: Blueprint, config: TransformerConfig, number: int, *, sparse: bool = False, vp_stage: int | None = None
 ) -> TransformerLayer:

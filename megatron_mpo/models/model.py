@@ -1,9 +1,11 @@
 """This rank's part of a model: its stages, and where each of their parameters comes from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from megatron.core import parallel_state
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.router import TopKRouter
+from torch import nn
 
 from megatron_mpo.checkpoint.rules import Shard
 from megatron_mpo.checkpoint.store import WeightStore
@@ -16,26 +18,45 @@ from megatron_mpo.models.stage import Stage
 from megatron_mpo.models.weights import WeightTable
 
 
-class Model:
-    """Built without weights: `load` brings them. `trains` says by a parameter's name whether it is trained."""
+class Trainable:
+    """What the optimizer and the checkpoints need of a model. It is built without weights: `load` brings them."""
+
+    plan: Blueprint
+    config: TransformerConfig
+    stages: Sequence[nn.Module]
+    shards: dict[str, Shard]  # by name in the weight table
+    balancer: LoadBalancer | None = None
+
+    def load(self, store: WeightStore) -> None:
+        """Read just this rank's pieces of the stored tensors."""
+        for shard in self.shards.values():
+            if shard.is_padded:  # rows that pad the vocabulary are stored nowhere
+                shard.parameter.data.zero_()
+        store.fill(chunk for shard in self.shards.values() for chunk in shard.chunks())
+
+    def _mark_split_parameters(self) -> None:
+        """Megatron does so only as it initialises them. An unmarked one counts in the norm by its first shard."""
+        for shard in self.shards.values():
+            vars(shard.parameter)["tensor_model_parallel"] = shard.rule.dim is not None
+
+
+class Model(Trainable):
+    """`trains` says by a parameter's name whether it is trained."""
+
+    stages: list[Stage]
 
     def __init__(self, plan: Blueprint, table: WeightTable, *, trains: Callable[[str], bool]) -> None:
         self.plan, self.config = plan, decoder_config(plan)
         vp_stages = range(plan.layout.virtual) if plan.layout.virtual > 1 else [None]
         self.stages = [Stage(plan, self.config, vp_stage).to(local_device()) for vp_stage in vp_stages]
         self.shards = dict(self._shards(table))
+        self._mark_split_parameters()
         for name, shard in self.shards.items():
             shard.parameter.requires_grad_(trains(name))
-        self.balancer = LoadBalancer(plan.balance_coefficient)
         if plan.balance_coefficient:
+            self.balancer = LoadBalancer(plan.balance_coefficient)
             for router in (m for stage in self.stages for m in stage.modules() if isinstance(m, TopKRouter)):
                 self.balancer.attach(router)
-
-    def load(self, store: WeightStore) -> None:
-        """Read just this rank's pieces of the stored tensors."""
-        for name in self.shards.keys() & {"embedding.weight", "head.weight"}:
-            self.shards[name].parameter.data.zero_()  # rows that pad the vocabulary are stored nowhere
-        store.fill(chunk for shard in self.shards.values() for chunk in shard.chunks())
 
     def _shards(self, table: WeightTable) -> Iterator[tuple[str, Shard]]:
         layout, experts = self.plan.layout, self.plan.arch.experts
@@ -50,9 +71,6 @@ class Model:
             else:
                 shard = Shard(parameter, rule, parallel_state.get_tensor_model_parallel_rank(), layout.tensor)
             assert parameter.shape == rule.local_shape(shard.ranks), f"{name} is {list(parameter.shape)}"
-            # Megatron marks a weight as split only while it initialises it. Unmarked, it counts in the gradient
-            # norm by its first rank's shard alone.
-            vars(parameter)["tensor_model_parallel"] = rule.dim is not None
             if is_expert:
                 # False sends the gradient to the experts' own data-parallel group. Megatron sets it only under
                 # expert parallelism, but the groups also differ when experts are split unlike the other layers.

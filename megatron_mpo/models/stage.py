@@ -1,6 +1,7 @@
-"""One pipeline stage of the model: a pack in, and hidden states or, at the last stage, scores out."""
+"""One pipeline stage of the model: a pack in, and hidden states out."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -9,13 +10,13 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.utils import make_viewless_tensor
 from torch import Tensor, nn
 
-from megatron_mpo.kernels.head import score_rows
 from megatron_mpo.models.attention import PackIndexer
 from megatron_mpo.models.blueprint import Blueprint
+from megatron_mpo.models.head import FinalStates, Head
 from megatron_mpo.models.layers import Norm, build_layer, run_layer
 from megatron_mpo.models.vision import VisionTower
 from megatron_mpo.parallel import context
-from megatron_mpo.records import PackedBatch, Scores
+from megatron_mpo.records import PackedBatch
 
 
 class Stage(MegatronModule):
@@ -58,19 +59,26 @@ class Stage(MegatronModule):
     def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
         (self.received,) = tensors
 
-    def forward(self, pack: PackedBatch) -> Tensor | Scores:
+    def forward(self, pack: PackedBatch, *, taps: Sequence[int] = ()) -> Tensor | FinalStates:
+        """`taps` are layers whose output to keep, as the next layer reads it. -1 is the embedding."""
         rows = context.local_rows(len(pack.tokens))
         hidden, deepstack = self._embed(pack, rows) if self.pre_process else (self.received, [])
         assert hidden is not None
         index = self.indexer(pack.positions[:, rows], pack.segments)
         options = {"padding_mask": self._padding_mask(pack, rows)} if self.plan.balance_coefficient else {}
-        for place, layer in enumerate(self.layers.values()):
+        tapped = []
+        for place, (number, layer) in enumerate(self.layers.items()):
+            if int(number) - 1 in taps:
+                tapped.append(self._all_rows(hidden))
             hidden = run_layer(self.plan, layer, hidden, index, **options)
             if place < len(deepstack):
                 hidden = hidden + deepstack[place]
         if not self.post_process:
             return make_viewless_tensor(hidden, requires_grad=True, keep_graph=True)
-        return self._score(self.final_layernorm(hidden), pack, rows)
+        mine = _within(pack.scored_rows, rows)
+        where = (pack.scored_rows[mine] - rows.start).to(hidden.device, non_blocking=True)
+        final = self._all_rows(self.final_layernorm(hidden)).squeeze(1).index_select(0, where)
+        return FinalStates(pack, mine, final, self.head, tapped)
 
     def _embed(self, pack: PackedBatch, rows: slice) -> tuple[Tensor, list[Tensor]]:
         """The first hidden states, and what DeepStack adds after each of the first layers."""
@@ -106,29 +114,11 @@ class Stage(MegatronModule):
             mask = mask.chunk(self.plan.layout.tensor)[parallel_state.get_tensor_model_parallel_rank()]
         return mask[None]
 
-    def _score(self, hidden: Tensor, pack: PackedBatch, rows: slice) -> Scores:
-        if self.plan.layout.sequence_parallel:
-            # The head sums its input's gradient over the ranks itself, so the backward pass here only splits it.
-            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
-        mine = _within(pack.scored_rows, rows)
-        where = (pack.scored_rows[mine] - rows.start).to(hidden.device, non_blocking=True)
-        values = torch.stack(self.head(hidden.squeeze(1).index_select(0, where), pack.labels[mine]))
-        shape = (*pack.lengths.shape, pack.longest)
-        table = values.new_zeros(2, math.prod(shape)).index_copy(1, pack.slots[mine], values)
-        logprobs, log_collision = context.sum_for_one_loss(table).unflatten(1, shape)
-        return Scores(logprobs, log_collision.detach(), pack.lengths)
-
-
-class Head(nn.Module):
-    """A module, because an overlapped gather of the weights finishes when the module that holds them is called."""
-
-    def __init__(self, weight: nn.Parameter, vocab_size: int) -> None:
-        super().__init__()
-        self.weight, self.vocab_size = weight, vocab_size
-
-    def forward(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        group = parallel_state.get_tensor_model_parallel_group()
-        return score_rows(hidden, self.weight, labels, vocab_size=self.vocab_size, group=group)
+    def _all_rows(self, hidden: Tensor) -> Tensor:
+        if not self.plan.layout.sequence_parallel:
+            return hidden
+        # The head sums its input's gradient over the ranks itself, so the backward pass here only splits it.
+        return tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
 
 
 def _in_training(module: nn.Module) -> bool:

@@ -14,7 +14,7 @@ from megatron_mpo.models.architecture import Vision
 from megatron_mpo.models.attention import PackIndexer
 from megatron_mpo.models.blueprint import Blueprint
 from megatron_mpo.models.configs import VISION_NORM_EPSILON, tower_config
-from megatron_mpo.models.layers import Norm, build_layer, run_layer
+from megatron_mpo.models.layers import Norm, build_layer, linear_options, run_layer
 from megatron_mpo.records import Grid, Segments
 
 
@@ -75,7 +75,7 @@ class Merger(nn.Module):
     def __init__(self, config: TransformerConfig, *, normed: int, inputs: int, outputs: int) -> None:
         super().__init__()
         self.normed, self.inputs = normed, inputs
-        common = {"config": config, "init_method": config.init_method, "bias": True, "skip_bias_add": False}
+        common = linear_options(config, bias=True)
         self.norm = Norm(config, normed, VISION_NORM_EPSILON)
         self.linear_fc1 = ColumnParallelLinear(inputs, inputs, **common)
         self.linear_fc2 = RowParallelLinear(inputs, outputs, input_is_parallel=True, **common)

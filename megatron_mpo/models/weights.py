@@ -25,9 +25,12 @@ class WeightTable:
     @classmethod
     def of(cls, arch: Architecture, store: WeightStore) -> Self:
         """The table for `store`, whose tensors must be just those that the config calls for."""
+        return cls.checked(weight_rules(arch, store.tensors), store)
+
+    @classmethod
+    def checked(cls, rules: Rules, store: WeightStore) -> Self:
         # Old Llama files hold the rotary frequencies, which transformers does not read either.
         stored = {name: info for name, info in store.tensors.items() if not name.endswith("rotary_emb.inv_freq")}
-        rules = weight_rules(arch, stored)
         shapes = {source.name: source.stored_shape for rule in rules.values() for source in rule.sources}
         embedding = rules["embedding.weight"].sources[0].name
         twins = {embedding: HEAD} if HEAD in stored and HEAD not in shapes else {}
@@ -42,7 +45,8 @@ class WeightTable:
         refuse(stored.keys() - shapes.keys(), "has no place in the model")
         refuse((name for name in shapes if shapes[name] != stored[name].shape), "has the wrong shape")
         for name, twin in twins.items():
-            corners = [Chunk(each, (0, 0), torch.empty(min(64, arch.vocab), arch.hidden)) for each in (name, twin)]
+            vocab, hidden = shapes[name]
+            corners = [Chunk(each, (0, 0), torch.empty(min(64, vocab), hidden)) for each in (name, twin)]
             store.fill(corners)
             if not torch.equal(corners[0].data, corners[1].data):
                 refuse([twin], "differs from the embedding, though tie_word_embeddings is true")
@@ -67,40 +71,52 @@ class WeightTable:
                 yield chunk.renamed(self.twins[chunk.name])
 
 
+@dataclass(frozen=True)
+class Weights:
+    """Stored tensors, and their places in a model."""
+
+    store: WeightStore
+    table: WeightTable
+
+    @classmethod
+    def of(cls, arch: Architecture, store: WeightStore) -> Self:
+        return cls(store, WeightTable.of(arch, store))
+
+
 def weight_rules(arch: Architecture, stored: Stored) -> Rules:
     """`stored` settles the forms that a config leaves open."""
     embedding = f"{arch.prefix}.embed_tokens.weight"
     if arch.tied and embedding not in stored and HEAD in stored:
         embedding = HEAD
     rules = {
-        "embedding.weight": _split(embedding, arch.vocab, arch.hidden, dim=0),
-        "final_layernorm.weight": _whole(f"{arch.prefix}.norm.weight", arch.hidden),
-        "head.weight": _split(embedding if arch.tied else HEAD, arch.vocab, arch.hidden, dim=0),
+        "embedding.weight": split(embedding, arch.vocab, arch.hidden, dim=0),
+        "final_layernorm.weight": whole(f"{arch.prefix}.norm.weight", arch.hidden),
+        "head.weight": split(embedding if arch.tied else HEAD, arch.vocab, arch.hidden, dim=0),
     }
     for layer in range(arch.layers):
         theirs = f"{arch.prefix}.layers.{layer}"
-        rules |= _under(f"layers.{layer}", _attention(arch, theirs))
-        rules[f"layers.{layer}.pre_mlp_layernorm.weight"] = _whole(
+        rules |= under(f"layers.{layer}", _attention(arch, theirs))
+        rules[f"layers.{layer}.pre_mlp_layernorm.weight"] = whole(
             f"{theirs}.post_attention_layernorm.weight", arch.hidden
         )
         if arch.experts and arch.is_sparse(layer):
-            rules |= _under(f"layers.{layer}.mlp", _experts(arch.experts, arch.hidden, f"{theirs}.mlp", stored))
+            rules |= under(f"layers.{layer}.mlp", _experts(arch.experts, arch.hidden, f"{theirs}.mlp", stored))
         else:
-            rules |= _under(f"layers.{layer}.mlp", _gated_mlp(f"{theirs}.mlp", hidden=arch.hidden, ffn=arch.ffn))
+            rules |= under(f"layers.{layer}.mlp", gated_mlp(f"{theirs}.mlp", hidden=arch.hidden, ffn=arch.ffn))
     if arch.vision:
-        rules |= _under("vision", _tower(arch.vision, arch.hidden, "model.visual"))
+        rules |= under("vision", _tower(arch.vision, arch.hidden, "model.visual"))
     return rules
 
 
-def _whole(name: str, *shape: int) -> Rule:
+def whole(name: str, *shape: int) -> Rule:
     return Rule((Source(name, shape),))
 
 
-def _split(name: str, *shape: int, dim: int) -> Rule:
+def split(name: str, *shape: int, dim: int) -> Rule:
     return Rule((Source(name, shape),), dim)
 
 
-def _under(ours: str, rules: Rules) -> Rules:
+def under(ours: str, rules: Rules) -> Rules:
     return {f"{ours}.{name}": rule for name, rule in rules.items()}
 
 
@@ -112,22 +128,22 @@ def _attention(arch: Architecture, layer: str) -> Rules:
 
     width = arch.heads * arch.head_size
     rules = {
-        "input_layernorm.weight": _whole(f"{layer}.input_layernorm.weight", arch.hidden),
+        "input_layernorm.weight": whole(f"{layer}.input_layernorm.weight", arch.hidden),
         "self_attention.linear_qkv.weight": qkv("weight", arch.hidden),
-        "self_attention.linear_proj.weight": _split(f"{layer}.self_attn.o_proj.weight", arch.hidden, width, dim=1),
+        "self_attention.linear_proj.weight": split(f"{layer}.self_attn.o_proj.weight", arch.hidden, width, dim=1),
     }
     if arch.qkv_bias:
         rules["self_attention.linear_qkv.bias"] = qkv("bias")
     if arch.qk_norm:
         for x in "qk":
-            rules[f"self_attention.{x}_layernorm.weight"] = _whole(f"{layer}.self_attn.{x}_norm.weight", arch.head_size)
+            rules[f"self_attention.{x}_layernorm.weight"] = whole(f"{layer}.self_attn.{x}_norm.weight", arch.head_size)
     return rules
 
 
-def _gated_mlp(mlp: str, *, hidden: int, ffn: int) -> Rules:
+def gated_mlp(mlp: str, *, hidden: int, ffn: int) -> Rules:
     return {
         "linear_fc1.weight": Rule(tuple(Source(f"{mlp}.{x}_proj.weight", (ffn, hidden)) for x in ("gate", "up")), 0),
-        "linear_fc2.weight": _split(f"{mlp}.down_proj.weight", hidden, ffn, dim=1),
+        "linear_fc2.weight": split(f"{mlp}.down_proj.weight", hidden, ffn, dim=1),
     }
 
 
@@ -138,7 +154,7 @@ def _experts(experts: Experts, hidden: int, mlp: str, stored: Stored) -> Rules:
         transposed = name in stored and stored[name].shape[1:] != shape
         return (Source(name, shape, parts, (expert, experts.count), transposed),)
 
-    rules = {"router.weight": _whole(f"{mlp}.gate.weight", experts.count, hidden)}
+    rules = {"router.weight": whole(f"{mlp}.gate.weight", experts.count, hidden)}
     for expert in range(experts.count):
         if f"{mlp}.experts.gate_up_proj" in stored:
             own = {
@@ -146,33 +162,33 @@ def _experts(experts: Experts, hidden: int, mlp: str, stored: Stored) -> Rules:
                 "linear_fc2.weight": Rule(stacked("down_proj", expert, (hidden, experts.ffn), parts=1), dim=1),
             }
         else:
-            own = _gated_mlp(f"{mlp}.experts.{expert}", hidden=hidden, ffn=experts.ffn)
-        rules |= _under(f"experts.{expert}", own)
+            own = gated_mlp(f"{mlp}.experts.{expert}", hidden=hidden, ffn=experts.ffn)
+        rules |= under(f"experts.{expert}", own)
     return rules
 
 
 def _layer_norm(theirs: str, size: int) -> Rules:
-    return {kind: _whole(f"{theirs}.{kind}", size) for kind in ("weight", "bias")}
+    return {kind: whole(f"{theirs}.{kind}", size) for kind in ("weight", "bias")}
 
 
 def _row_parallel(theirs: str, *, outputs: int, inputs: int) -> Rules:
-    return {"weight": _split(f"{theirs}.weight", outputs, inputs, dim=1), "bias": _whole(f"{theirs}.bias", outputs)}
+    return {"weight": split(f"{theirs}.weight", outputs, inputs, dim=1), "bias": whole(f"{theirs}.bias", outputs)}
 
 
 def _plain_mlp(theirs: str, *, inputs: int, ffn: int, outputs: int) -> Rules:
     return {
-        "linear_fc1.weight": _split(f"{theirs}.linear_fc1.weight", ffn, inputs, dim=0),
-        "linear_fc1.bias": _split(f"{theirs}.linear_fc1.bias", ffn, dim=0),
-        **_under("linear_fc2", _row_parallel(f"{theirs}.linear_fc2", outputs=outputs, inputs=ffn)),
+        "linear_fc1.weight": split(f"{theirs}.linear_fc1.weight", ffn, inputs, dim=0),
+        "linear_fc1.bias": split(f"{theirs}.linear_fc1.bias", ffn, dim=0),
+        **under("linear_fc2", _row_parallel(f"{theirs}.linear_fc2", outputs=outputs, inputs=ffn)),
     }
 
 
 def _tower(vision: Vision, decoder_hidden: int, tower: str) -> Rules:
     hidden, merged = vision.hidden, vision.hidden * vision.merge**2
     rules = {
-        "patch_embed.weight": _whole(f"{tower}.patch_embed.proj.weight", hidden, *vision.patch),
-        "patch_embed.bias": _whole(f"{tower}.patch_embed.proj.bias", hidden),
-        "patch_embed.positions": _whole(f"{tower}.pos_embed.weight", vision.table_side**2, hidden),
+        "patch_embed.weight": whole(f"{tower}.patch_embed.proj.weight", hidden, *vision.patch),
+        "patch_embed.bias": whole(f"{tower}.patch_embed.proj.bias", hidden),
+        "patch_embed.positions": whole(f"{tower}.pos_embed.weight", vision.table_side**2, hidden),
     }
     for block in range(vision.depth):
         ours, theirs = f"layers.{block}", f"{tower}.blocks.{block}"
@@ -180,13 +196,13 @@ def _tower(vision: Vision, decoder_hidden: int, tower: str) -> Rules:
             qkv = Source(f"{theirs}.attn.qkv.{kind}", shape, parts=3)
             rules[f"{ours}.self_attention.linear_qkv.{kind}"] = Rule((qkv,), dim=0, groups=vision.heads)
         projection = _row_parallel(f"{theirs}.attn.proj", outputs=hidden, inputs=hidden)
-        rules |= _under(f"{ours}.self_attention.linear_proj", projection)
-        rules |= _under(f"{ours}.input_layernorm", _layer_norm(f"{theirs}.norm1", hidden))
-        rules |= _under(f"{ours}.pre_mlp_layernorm", _layer_norm(f"{theirs}.norm2", hidden))
-        rules |= _under(f"{ours}.mlp", _plain_mlp(f"{theirs}.mlp", inputs=hidden, ffn=vision.ffn, outputs=hidden))
+        rules |= under(f"{ours}.self_attention.linear_proj", projection)
+        rules |= under(f"{ours}.input_layernorm", _layer_norm(f"{theirs}.norm1", hidden))
+        rules |= under(f"{ours}.pre_mlp_layernorm", _layer_norm(f"{theirs}.norm2", hidden))
+        rules |= under(f"{ours}.mlp", _plain_mlp(f"{theirs}.mlp", inputs=hidden, ffn=vision.ffn, outputs=hidden))
     mergers = [(f"deepstack_merger_list.{tap}", merged) for tap in range(len(vision.taps))] + [("merger", hidden)]
     for number, (name, normed) in enumerate(mergers):
-        rules |= _under(f"mergers.{number}.norm", _layer_norm(f"{tower}.{name}.norm", normed))
+        rules |= under(f"mergers.{number}.norm", _layer_norm(f"{tower}.{name}.norm", normed))
         mlp = _plain_mlp(f"{tower}.{name}", inputs=merged, ffn=merged, outputs=decoder_hidden)
-        rules |= _under(f"mergers.{number}", mlp)
+        rules |= under(f"mergers.{number}", mlp)
     return rules

@@ -1,7 +1,7 @@
 """A weighted mix of the preference losses, its metrics, and BCO's running shift."""
 
-import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,31 +9,24 @@ from torch import Tensor
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.errors import UserError
 from megatron_mpo.objectives.losses import LOSSES, Pairs, gap
-from megatron_mpo.records import Scores
+from megatron_mpo.objectives.objective import Objective
+from megatron_mpo.records import Scores, Wanted
 
 
-class PreferenceObjective:
+class PreferenceObjective(Objective):
     """Maps a pack's scores to values for each item. `loss` is the one to train on; all are averaged and logged."""
 
+    terms: ClassVar = {
+        name: loss.uses | ({"use_weighting"} if "rejected" in loss.uses else set()) for name, loss in LOSSES.items()
+    }
+
     def __init__(self, options: ObjectiveConfig) -> None:
-        self.options = options
-        self.weights = _weights(options)
-        self._uses = frozenset().union(*(LOSSES[name].uses for name in self.weights))
-        self.needs_reference = "reference" in self._uses
-        self.responses = responses_needed(options)
+        super().__init__(options)
+        if "exo_pair" in self.weights and not options.label_smoothing:
+            raise UserError("exo_pair needs a --label-smoothing above 0, such as 0.001.")
+        self.wanted = Wanted.PAIRS if "rejected" in self.uses else Wanted.CHOSEN
         self._reward_sum = 0.0
         self._reward_count = 0
-
-    def __str__(self) -> str:
-        return " + ".join(f"{weight:g} {name}" for name, weight in self.weights.items())
-
-    def unused_options(self) -> Iterator[tuple[str, str]]:
-        optional = frozenset().union(*(loss.uses for loss in LOSSES.values())) & ObjectiveConfig.model_fields.keys()
-        for name in sorted(optional - self._uses):
-            yield name, f"the loss ({self}) does not use it"
-        if self.responses == 1:
-            yield "use_weighting", "sft alone trains on no pairs"
-            yield "share_prompt", "sft alone trains on no pairs"
 
     @property
     def shift(self) -> float:
@@ -59,7 +52,7 @@ class PreferenceObjective:
 
     def end_step(self, means: Mapping[str, float], items: int) -> None:
         """Take in a training step's values, averaged over all ranks."""
-        if "bco_shift" in self._uses and self.options.bco_shift == "running":
+        if "bco_shift" in self.uses and self.options.bco_shift == "running":
             self._reward_sum += items * (means["rewards/chosen"] + means["rewards/rejected"])
             self._reward_count += 2 * items
 
@@ -77,12 +70,12 @@ class PreferenceObjective:
         return (scores.logprobs * torch.where(place < shorter, 1.0, self.options.ld_alpha)).sum(2)
 
     def _metrics(self, pairs: Pairs) -> dict[str, Tensor]:
-        if self.responses == 1:
+        if self.wanted is Wanted.CHOSEN:
             return {"logps/chosen": pairs.logps[:, 0]}
         if self.needs_reference:
             rewards = pairs.rewards
         else:
-            rewards = pairs.logps / pairs.lengths * (self.options.beta if "beta" in self._uses else 1)
+            rewards = pairs.logps / pairs.lengths * (self.options.beta if "beta" in self.uses else 1)
         return {
             "logps/chosen": pairs.logps[:, 0],
             "logps/rejected": pairs.logps[:, 1],
@@ -94,35 +87,7 @@ class PreferenceObjective:
         }
 
 
-def responses_needed(options: ObjectiveConfig) -> int:
-    """Of each row: both sides of a pair, or the chosen alone."""
-    _check_names(options.loss_types)
-    return 2 if any("rejected" in LOSSES[name].uses for name in options.loss_types) else 1
-
-
 def _wpo_weights(policy: Scores) -> Tensor:
     """WPO, arXiv:2406.11827."""
     aligned = (policy.logprobs.detach() - policy.log_collision).sum(2) / policy.lengths
     return aligned.sum(1).exp()
-
-
-def _weights(options: ObjectiveConfig) -> dict[str, float]:
-    names = options.loss_types
-    weights = [1.0] * len(names) if options.loss_weights is None else options.loss_weights
-    _check_names(names)
-    if len(weights) != len(names):
-        raise UserError(f"--loss-weights has {len(weights)} values, but --loss-types has {len(names)}.")
-    if not any(weights):
-        raise UserError("--loss-weights are all 0, so nothing would be learnt.")
-    if "exo_pair" in names and not options.label_smoothing:
-        raise UserError("exo_pair needs a --label-smoothing above 0, such as 0.001.")
-    return dict(zip(names, weights, strict=True))
-
-
-def _check_names(names: list[str]) -> None:
-    for name in names:
-        if name not in LOSSES:
-            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, LOSSES, n=1))
-            raise UserError(f"--loss-types has no {name}.{hint} The losses are {', '.join(LOSSES)}.")
-        if names.count(name) > 1:
-            raise UserError(f"--loss-types lists {name} twice.")

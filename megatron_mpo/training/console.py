@@ -75,4 +75,6 @@ def brief(values: Mapping[str, float]) -> str:
         parts.append("(" + ", ".join(f"{name} {value:.3f}" for name, value in terms.items()) + ")")
     if "rewards/accuracies" in values:
         parts.append(f" reward accuracy {values['rewards/accuracies']:.0%}")
+    if "accept_rate" in values:
+        parts.append(f" accept rate {values['accept_rate']:.0%}")
     return " ".join(parts)

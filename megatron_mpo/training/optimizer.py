@@ -11,7 +11,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor, nn
 
 from megatron_mpo.config import Config
-from megatron_mpo.models.model import Model
+from megatron_mpo.models.model import Trainable
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -23,7 +23,7 @@ class NonFiniteGradient(ArithmeticError):
 class Optimizer:
     """Make it after the model's weights are loaded: it takes its float32 copy of them then."""
 
-    def __init__(self, model: Model, cfg: Config, *, steps: int, warmup_steps: float) -> None:
+    def __init__(self, model: Trainable, cfg: Config, *, steps: int, warmup_steps: float) -> None:
         options = cfg.optimizer
         self.updates = 0
         self._gather_is_lazy = options.overlap_param_gather
@@ -124,7 +124,7 @@ def _inner(optimizer: Any) -> list[torch.optim.Optimizer]:
     return getattr(optimizer, "sub_optimizers", [optimizer])
 
 
-def _data_parallel(model: Model, cfg: Config) -> list[Any]:
+def _data_parallel(model: Trainable, cfg: Config) -> list[Any]:
     options = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
         use_distributed_optimizer=True,
@@ -141,7 +141,7 @@ def _data_parallel(model: Model, cfg: Config) -> list[Any]:
     return stages
 
 
-def _optimizer_config(model: Model, cfg: Config) -> OptimizerConfig:
+def _optimizer_config(model: Trainable, cfg: Config) -> OptimizerConfig:
     options, bf16 = cfg.optimizer, model.plan.dtype == torch.bfloat16
     shared = {"lr", "min_lr", "weight_decay", "clip_grad", "adam_beta1", "adam_beta2", "adam_eps"}
     return OptimizerConfig(

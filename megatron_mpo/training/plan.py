@@ -8,7 +8,6 @@ import torch
 
 from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
-from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import has_transformer_engine, local_device
 from megatron_mpo.config import Config
 from megatron_mpo.config.checks import check_config, drop_unused, turn_on, unused_options
@@ -19,11 +18,15 @@ from megatron_mpo.data.encoder import Encoder
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.blueprint import Blueprint
+from megatron_mpo.models.draft.shape import DraftShape
+from megatron_mpo.models.draft.weights import fresh_draft
 from megatron_mpo.models.families import read_architecture
-from megatron_mpo.models.weights import WeightTable
-from megatron_mpo.objectives.preference import PreferenceObjective
+from megatron_mpo.models.weights import Weights
+from megatron_mpo.objectives.choice import choose_objective
+from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.parallel.layout import Layout, world_size
 from megatron_mpo.training import resume
+from megatron_mpo.training.drafts import plan_draft, unused_with_or_without_draft
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,10 @@ class Outline:
     unused: dict[str, str]
     device: torch.device
     blueprint: Blueprint
-    objective: PreferenceObjective
+    objective: Objective
     encoder: Encoder
     sources: Sources
+    draft: DraftShape | None
 
     @property
     def yaml(self) -> str:
@@ -55,8 +59,8 @@ class Outline:
 
 @dataclass(frozen=True)
 class Plan(Outline):
-    pretrained: WeightStore
-    table: WeightTable
+    pretrained: Weights
+    start: Weights  # of what trains and is saved: the same, or a draft's
     resume_from: DistributedStore | None
 
 
@@ -65,17 +69,18 @@ def make_plan(cfg: Config) -> Plan:
     options = outline.cfg.checkpoint
     assert options.pretrained_checkpoint is not None
     resume_from = resume.find_checkpoint(options)
-    pretrained = locate.open_weights(options.pretrained_checkpoint)
-    table = WeightTable.of(outline.blueprint.arch, pretrained)
+    start = pretrained = Weights.of(outline.blueprint.arch, locate.open_weights(options.pretrained_checkpoint))
+    if outline.draft:
+        start = fresh_draft(outline.draft, pretrained, dtype=outline.blueprint.dtype, seed=outline.cfg.train.seed)
     if resume_from:
-        resume.check_same_run(resume_from, outline.cfg, pretrained)
-    return Plan(**vars(outline), pretrained=pretrained, table=table, resume_from=resume_from)
+        resume.check_same_run(resume_from, outline.cfg, pretrained=pretrained.store, start=start.table)
+    return Plan(**vars(outline), pretrained=pretrained, start=start, resume_from=resume_from)
 
 
 def make_outline(cfg: Config, world: int) -> Outline:
     cfg = cfg.revalidated()
     check_config(cfg)
-    objective = PreferenceObjective(cfg.objective)
+    objective = choose_objective(cfg.objective)
     device = local_device()
     _resolve_for_machine(cfg, device)
     _check_outputs(cfg)
@@ -85,6 +90,7 @@ def make_outline(cfg: Config, world: int) -> Outline:
     folder = locate.model_files(cfg.checkpoint.pretrained_checkpoint)
     arch = read_architecture(folder)
     unused = dict([*unused_options(cfg), *objective.unused_options(), *_unused_by(arch, cfg, device)])
+    unused |= unused_with_or_without_draft(objective)
     drop_unused(cfg, unused)
     _resolve_for_model(cfg, arch)
 
@@ -103,7 +109,8 @@ def make_outline(cfg: Config, world: int) -> Outline:
     encoder = Encoder(folder, cfg.dataset)
     if encoder.pixels:
         cfg.dataset.min_pixels, cfg.dataset.max_pixels = encoder.pixels.min_pixels, encoder.pixels.max_pixels
-    return Outline(cfg, unused, device, blueprint, objective, encoder, sources)
+    draft = plan_draft(cfg, objective, blueprint, encoder, folder)
+    return Outline(cfg, unused, device, blueprint, objective, encoder, sources, draft)
 
 
 def _resolve_for_machine(cfg: Config, device: torch.device) -> None:

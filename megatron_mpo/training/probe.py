@@ -57,7 +57,7 @@ def our_logprobs(store: WeightStore, pack: PackedBatch) -> Tensor:
         shards = {shard.parameter: shard for shard in model.shards.values()}
         for module in stage.modules():
             _load_while_running(module, [shards[parameter] for parameter in module.parameters(recurse=False)], store)
-        return stage.eval()(pack).logprobs.flatten()
+        return stage.eval()(pack).scores().logprobs.flatten()
 
 
 def _load_while_running(module: nn.Module, shards: list[Shard], store: WeightStore) -> None:

@@ -9,9 +9,10 @@ from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import read_yaml
-from megatron_mpo.config.schema import SECTION_OF, CheckpointConfig
+from megatron_mpo.config.schema import SECTION_OF, CheckpointConfig, DraftConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
+from megatron_mpo.models.weights import WeightTable
 from megatron_mpo.training.metrics import CONFIG, METRICS
 
 # The position in the data, and the optimizer's state, mean something else if any of these changes.
@@ -23,6 +24,7 @@ FIXED = (
     "freeze_vision_model",
     "freeze_vision_projection",
     "freeze_language_model",
+    *(name for name in DraftConfig.model_fields if name != "num_anchors"),
 )
 
 
@@ -62,7 +64,7 @@ def _holds_run(folder: Path) -> bool:
     return (metrics.is_file() and metrics.stat().st_size > 0) or locate.latest_checkpoint(folder) is not None
 
 
-def check_same_run(checkpoint: DistributedStore, cfg: Config, pretrained: WeightStore) -> None:
+def check_same_run(checkpoint: DistributedStore, cfg: Config, *, pretrained: WeightStore, start: WeightTable) -> None:
     if checkpoint.manifest["pretrained"] != pretrained.fingerprint:
         raise UserError(
             f"{checkpoint.path} was trained from other weights than those in {pretrained.path}. "
@@ -74,6 +76,9 @@ def check_same_run(checkpoint: DistributedStore, cfg: Config, pretrained: Weight
                 f"{checkpoint.path} was saved with {flag(name)} {before}, and cannot resume with {now}. "
                 "To begin a new run from its weights, give it as --pretrained-checkpoint."
             )
+    if checkpoint.tensors.keys() != start.tensors.keys():
+        odd = min(checkpoint.tensors.keys() ^ start.tensors.keys())
+        raise UserError(f"{checkpoint.path} is from another kind of run: only one of the two has the tensor {odd}.")
 
 
 def check_same_data(checkpoint: DistributedStore, fingerprint: str) -> None:

@@ -124,11 +124,11 @@ def open_run(plan: Plan) -> Iterator[Run]:
         data = _check_data(plan, world, terminal)
         steps, warmup_steps = _length(cfg, len(data.train))
         terminal.facts(run_facts(plan, data, steps))
-        for store in filter(None, (plan.pretrained, plan.resume_from)):
+        for store in filter(None, (plan.pretrained.store, plan.resume_from)):
             store.verify(world)
 
         with model_parallel(plan.blueprint.layout, seed=cfg.train.seed, timeout=timeout):
-            trainer = Trainer(plan, world, data.catalog, steps=steps, warmup_steps=warmup_steps)
+            trainer = Trainer(plan, world, data, steps=steps, warmup_steps=warmup_steps)
             if plan.resume_from:
                 state.restore(trainer, plan.resume_from, world)
             folder = Path(cfg.checkpoint.save) if cfg.checkpoint.save and world.is_main else None
@@ -145,10 +145,10 @@ def open_run(plan: Plan) -> Iterator[Run]:
 
 
 def _check_data(plan: Plan, world: World, terminal: Terminal) -> Selection:
-    cfg, responses = plan.cfg, plan.objective.responses
+    cfg, wanted = plan.cfg, plan.objective.wanted
     with terminal.counting("Checking the data") as advance:
         data = select_rows(
-            plan.sources, plan.encoder, cfg.dataset, world, responses=responses, seed=cfg.train.seed, advance=advance
+            plan.sources, plan.encoder, cfg.dataset, world, wanted=wanted, seed=cfg.train.seed, advance=advance
         )
     data.check(cfg.dataset)
     if len(set(world.gather((data.train.fingerprint, data.valid.fingerprint)))) > 1:
@@ -176,5 +176,5 @@ def _seat(plan: Plan) -> Seat:
         has_tower=parallel_state.get_pipeline_model_parallel_rank() == 0,
         row_multiple=plan.blueprint.row_multiple,
         dtype=plan.blueprint.dtype,
-        responses=plan.objective.responses,
+        responses=plan.objective.wanted.sides,
     )

@@ -1,25 +1,30 @@
 """Run a step's packs through a model with Megatron's schedule. The loss is scaled here and nowhere else."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
+from megatron_mpo.models.head import FinalStates
+from megatron_mpo.models.model import Model
 from megatron_mpo.parallel.layout import Layout
-from megatron_mpo.records import PackedBatch, Scores
+from megatron_mpo.records import PackedBatch
+
+T = TypeVar("T")
 
 
 def run_packs(
     stages: Sequence[nn.Module],
     packs: Sequence[PackedBatch],
     layout: Layout,
-    consume: Callable[[int, Scores], Tensor | None],
+    consume: Callable[[int, Any], Tensor | None],
     *,
     train: bool,
+    inputs: Callable[[int], Any] | None = None,
 ) -> None:
-    """At the last stage, `consume` gets each pack's number and scores.
+    """At the last stage, `consume` gets each pack's number and output. `inputs` gives what stands for a pack.
 
     To train, it returns that pack's share of the step's loss: the shares of all packs on all data-parallel ranks
     add up to the loss whose gradient is left in the stages.
@@ -30,10 +35,10 @@ def run_packs(
 
     def forward(numbers: Iterator[int], stage: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
         number = next(numbers)
-        output = stage(packs[number])
-        if isinstance(output, Scores):
+        output = stage(inputs(number) if inputs else packs[number])
+        if not isinstance(output, Tensor):
             share = consume(number, output)
-            output = output.logprobs.new_zeros(()) if share is None else share * undo_averaging
+            output = torch.zeros((), device=one.device) if share is None else share * undo_averaging
         return output, lambda loss: (loss, one, {})  # a count of one: Megatron divides the loss by it
 
     for stage in stages:
@@ -49,3 +54,10 @@ def run_packs(
             micro_batch_size=1,
             forward_only=not train,
         )
+
+
+def run_frozen(model: Model, packs: Sequence[PackedBatch], read: Callable[[FinalStates], T]) -> dict[int, T]:
+    """At the last stage, what `read` makes of each pack, by number. Other stages get nothing."""
+    found: dict[int, T] = {}
+    run_packs(model.stages, packs, model.plan.layout, lambda n, out: found.__setitem__(n, read(out)), train=False)
+    return found

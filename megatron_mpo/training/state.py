@@ -23,24 +23,24 @@ def save(trainer: Trainer, plan: Plan, world: World, *, data_fingerprint: str) -
     assert plan.cfg.checkpoint.save is not None
     run = Path(plan.cfg.checkpoint.save)
     target = locate.checkpoint_path(run, trainer.step)
-    tensors = plan.table.trained_in(plan.blueprint.dtype)
-    for name, info in plan.table.tensors.items():
+    tensors = plan.start.table.trained_in(plan.blueprint.dtype)
+    for name, info in plan.start.table.tensors.items():
         tensors |= {f"{STATE}{kind}/{name}": TensorInfo(info.shape, torch.float32) for kind in (*MOMENTS, "master")}
     random = [Chunk(name, (0,), state) for name, state in _random_state(world).items()]
     tensors |= {chunk.name: TensorInfo(tuple(chunk.data.shape), torch.uint8) for chunk in random}
     facts = {
         "step": trainer.step,  # with the data's fingerprint and the config, it fixes the schedule and the next rows
         "updates": trainer.optimizer.updates,
-        "objective": trainer.task.objective.state_dict(),
+        "objective": plan.objective.state_dict(),
         "data": data_fingerprint,
-        "pretrained": plan.pretrained.fingerprint,
+        "pretrained": plan.pretrained.store.fingerprint,
         "fingerprint": uuid.uuid4().hex,
         "ranks": world.size,
         "note": _note(trainer, plan),
     }
     chunks = [*_weights(trainer, plan), *optimizer_chunks(trainer, copies=False), *random]
     write_checkpoint(
-        target, chunks, world, tensors=tensors, source=plan.pretrained, facts=facts, texts={CONFIG: plan.yaml}
+        target, chunks, world, tensors=tensors, source=plan.start.store, facts=facts, texts={CONFIG: plan.yaml}
     )
     with world.together(f"Tidying {run}"):
         if world.is_main:
@@ -53,7 +53,7 @@ def restore(trainer: Trainer, checkpoint: DistributedStore, world: World) -> Non
     manifest = checkpoint.manifest
     checkpoint.fill(optimizer_chunks(trainer, copies=True))
     trainer.optimizer.set_updates(manifest["updates"])
-    trainer.task.objective.load_state_dict(manifest["objective"])
+    trainer.task.plan.objective.load_state_dict(manifest["objective"])
     trainer.step = manifest["step"]
     # On other ranks the generators stay as seeded. No result depends on them: data has its own, and dropout is 0.
     for name, state in _random_state(world).items() if manifest["ranks"] == world.size else ():
@@ -63,14 +63,14 @@ def restore(trainer: Trainer, checkpoint: DistributedStore, world: World) -> Non
 
 
 def export(trainer: Trainer, plan: Plan, world: World, target: Path) -> None:
-    tensors = plan.table.trained_in(plan.blueprint.dtype)
+    tensors = plan.start.table.trained_in(plan.blueprint.dtype)
     chunks = _weights(trainer, plan)
-    export_from_ranks(target, chunks, world, source=plan.pretrained, tensors=tensors, note=_note(trainer, plan))
+    export_from_ranks(target, chunks, world, source=plan.start.store, tensors=tensors, note=_note(trainer, plan))
 
 
 def _weights(trainer: Trainer, plan: Plan) -> Iterator[Chunk]:
     trainer.optimizer.gather_weights()
-    return plan.table.chunks(trainer.policy.shards.values())
+    return plan.start.table.chunks(trainer.policy.shards.values())
 
 
 def optimizer_chunks(trainer: Trainer, *, copies: bool) -> Iterator[Chunk]:

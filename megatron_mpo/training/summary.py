@@ -5,7 +5,8 @@ import torch
 from megatron_mpo.data import report
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.kernels.attention import uses_flash
-from megatron_mpo.kernels.head import tiles_for
+from megatron_mpo.kernels.block_attention import uses_flex
+from megatron_mpo.kernels.tiling import tiles_for
 from megatron_mpo.training import resume
 from megatron_mpo.training.metrics import SKIPPED
 from megatron_mpo.training.plan import Outline, Plan
@@ -20,19 +21,26 @@ def outline_facts(outline: Outline) -> dict[str, str]:
     attention = "flash" if uses_flash(device, plan.dtype, plan.arch.head_size) else "SDPA by segment"
     stages = f", layers {'+'.join(str(len(each)) for each in plan.stages)}" if len(plan.stages) > 1 else ""
     reference = "frozen copy of the starting weights" if outline.objective.needs_reference else "none needed"
-    return {
+    facts = {
         "Model": f"{plan.arch.name} from {cfg.checkpoint.pretrained_checkpoint}"
         + (f"; frozen: {', '.join(frozen)}" if frozen else ""),
         "Ranks": f"{plan.layout.world} x {where}, {plan.layout}{stages}, {plan.precision}",
         "Kernels": f"head: {tiles_for(device.type).name}; attention: {attention}; layers: {layers}",
         "Loss": f"{outline.objective}; reference: {reference}",
     }
+    if draft := outline.draft:
+        blocks = "FlexAttention" if uses_flex(device, draft.arch.head_size) else "masks"
+        facts["Draft"] = (
+            f"{draft.arch.layers} of Megatron's own layers, reading the frozen model's {list(draft.taps)}; blocks of "
+            f"{draft.slots} by {blocks}; mask token {draft.mask_token}; Markov head: {draft.markov_type or 'none'}"
+        )
+    return facts
 
 
 def run_facts(plan: Plan, selection: Selection, steps: int) -> dict[str, str]:
     cfg = plan.cfg
     facts = outline_facts(plan)
-    facts["Model"] = f"{_rounded(plan.table.parameter_count)} parameters, {facts['Model']}"
+    facts["Model"] = f"{_rounded(plan.pretrained.table.parameter_count)} parameters, {facts['Model']}"
     facts["Data"] = report.counts(selection)
     if cfg.checkpoint.save and len(selection.bad) + len(selection.too_long):
         facts["Data"] += f" (listed in {SKIPPED})"
@@ -50,7 +58,7 @@ def run_facts(plan: Plan, selection: Selection, steps: int) -> dict[str, str]:
     outputs = {"run in": cfg.checkpoint.save, "export to": cfg.checkpoint.export_hf}
     named = ", ".join(f"{what} {path}" for what, path in outputs.items() if path)
     facts["Output"] = named or "none: without --save or --export-hf the trained weights are not kept"
-    if named and plan.pretrained.is_narrower_than(plan.table.trained_in(plan.blueprint.dtype)):
+    if named and plan.start.store.is_narrower_than(plan.start.table.trained_in(plan.blueprint.dtype)):
         facts["Output"] += "; weights in fp32, because the source's type would round the updates away"
     return facts
 

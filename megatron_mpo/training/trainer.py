@@ -1,33 +1,26 @@
 """The models and the optimizer of a run, and what can be done with them: a step, or an evaluation."""
 
 import collections
-import dataclasses
 import math
 from collections.abc import Iterable
 
-from megatron_mpo.data.catalog import Catalog
+from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.errors import UserError
-from megatron_mpo.models.model import Model
 from megatron_mpo.parallel.world import World
 from megatron_mpo.training.optimizer import NonFiniteGradient, Optimizer
 from megatron_mpo.training.plan import Plan
-from megatron_mpo.training.tasks import PreferenceTask, Tally
+from megatron_mpo.training.tasks import TASKS
+from megatron_mpo.training.tasks.task import Tally
 
 
 class Trainer:
-    def __init__(self, plan: Plan, world: World, catalog: Catalog, *, steps: int, warmup_steps: float) -> None:
-        self._world, self._catalog = world, catalog
+    def __init__(self, plan: Plan, world: World, data: Selection, *, steps: int, warmup_steps: float) -> None:
+        self._world, self._catalog, self._objective = world, data.catalog, plan.objective
         self.step = 0
-        self.policy = Model(plan.blueprint, plan.table, trains=plan.trains)
-        self.policy.load(plan.resume_from or plan.pretrained)
+        self.task = TASKS[type(plan.objective)](plan, world, data)
+        self.policy = self.task.policy
         self.optimizer = Optimizer(self.policy, plan.cfg, steps=steps, warmup_steps=warmup_steps)
-        reference = None
-        if plan.objective.needs_reference:
-            blueprint = dataclasses.replace(plan.blueprint, balance_coefficient=0.0)
-            reference = Model(blueprint, plan.table, trains=lambda _: False)
-            reference.load(plan.pretrained)  # never the checkpoint, whose weights are the policy's
-        self.task = PreferenceTask(self.policy, self.optimizer.stages, reference, plan.objective)
 
     def train_step(self, batch: Batch) -> dict[str, float]:
         """Update the weights, unless the loss or the gradient is not finite. Returns the same values on all ranks."""
@@ -35,7 +28,7 @@ class Trainer:
         lr = self.optimizer.begin_step(self.step)
         if not batch.items:  # all its rows have gone bad since they were checked
             return {"lr": lr}
-        tallies = self._world.gather(self.task(batch, train=True))
+        tallies = self._world.gather(self.task(self.optimizer.stages, batch, step=self.step))
         means = _means(tallies, batch.items)
         if not math.isfinite(means["loss"]):
             rows = [self._catalog.where(row) for tally in tallies for row in tally.non_finite_rows]
@@ -44,14 +37,14 @@ class Trainer:
             norm = self.optimizer.update()
         except NonFiniteGradient:
             raise self._diverged("the gradient is not finite") from None
-        self.task.objective.end_step(means, batch.items)
+        self._objective.end_step(means, batch.items)
         return {**means, "grad_norm": norm, "lr": lr}
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         self.optimizer.gather_weights()
         tallies, items = [], 0
         for batch in (batch for batch in batches if batch.items):
-            tallies.append(self.task(batch, train=False))
+            tallies.append(self.task(self.optimizer.stages, batch, step=0))
             items += batch.items
         return _means([tally for of_rank in self._world.gather(tallies) for tally in of_rank], items)
 
@@ -64,7 +57,9 @@ class Trainer:
 
 def _means(tallies: Iterable[Tally], items: int) -> dict[str, float]:
     sums: dict[str, float] = collections.defaultdict(float)
+    counts: dict[str, float] = collections.defaultdict(float)
     for tally in tallies:
-        for name, value in tally.sums.items():
-            sums[name] += value
-    return {name: value / items for name, value in sums.items()}
+        for totals, part in ((sums, tally.sums), (counts, tally.counts)):
+            for name, value in part.items():
+                totals[name] += value
+    return {name: value / (counts.get(name, items) or 1) for name, value in sums.items()}

@@ -14,6 +14,7 @@ from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data import limits
 from megatron_mpo.data.encoder import Encoder
 from megatron_mpo.data.rows import COLUMNS
+from megatron_mpo.records import Wanted
 from tests.data.test_formats import TEXT_ONLY, WITH_IMAGE, write
 from tests.support import rows
 from tests.support.reading import Reading
@@ -158,9 +159,9 @@ ROWS = st.builds(
 
 
 @settings(SEEDED, max_examples=150)
-@given(st.lists(ROWS, min_size=10, max_size=10), st.sampled_from([1, 2]))
-def test_any_row_is_either_used_or_named(read, some, responses):
-    reading = read("r.jsonl", "\n".join(map(json.dumps, [GOOD, *some])), responses=responses)
+@given(st.lists(ROWS, min_size=10, max_size=10), st.sampled_from(list(Wanted)))
+def test_any_row_is_either_used_or_named(read, some, wanted):
+    reading = read("r.jsonl", "\n".join(map(json.dumps, [GOOD, *some])), wanted=wanted)
     assert len(reading.lines()) + len(reading.problems) == 11
 
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from megatron_mpo import UserError
+from megatron_mpo.records import Wanted
 from tests.support import oracle, rows
 from tests.support.reading import Reading, assert_same
 
@@ -250,9 +251,11 @@ def test_system_history_input_and_tools_reach_the_template(checkpoint, tmp_path)
 def test_sft_learns_every_answer_of_a_chat_but_only_the_last_of_a_pair(checkpoint, tmp_path):
     turns = [turn("user", "a"), turn("assistant", "b"), turn("user", "c"), turn("assistant", "d")]
     whole = chat(*((each["role"], each["content"]) for each in turns))
-    assert texts(checkpoint, tmp_path, {"messages": turns}, responses=1) == [(whole, "b<|im_end|>\nd<|im_end|>\n")]
+    assert texts(checkpoint, tmp_path, {"messages": turns}, wanted=Wanted.CHOSEN) == [
+        (whole, "b<|im_end|>\nd<|im_end|>\n")
+    ]
     pair = {"messages": turns, "rejected_response": "e"}
-    assert texts(checkpoint, tmp_path, pair, responses=1) == [(whole, "d<|im_end|>\n")]
+    assert texts(checkpoint, tmp_path, pair, wanted=Wanted.CHOSEN) == [(whole, "d<|im_end|>\n")]
 
 
 def test_sides_with_different_images_are_two_samples(checkpoint, tmp_path):

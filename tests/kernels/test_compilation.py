@@ -22,7 +22,7 @@ def compile_all(capability):
 
     def source(kernel, types, constants):
         signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
-        plain = ("rows", "first_column", *constants)
+        plain = ("rows", "first_column", "share", *constants)
         aligned = {(n,): [["tt.divisibility", 16]] for n, name in enumerate(kernel.arg_names) if name not in plain}
         return ASTSource(kernel, signature, constants, aligned)
 
@@ -33,6 +33,13 @@ def compile_all(capability):
         "fold": source(head_triton.fold_kernel, tile, block),
         "gradient fp32": source(head_triton.gradient_kernel, tile, block),
         "gradient bf16": source(head_triton.gradient_kernel, tile | {"out": "*bf16"}, block),
+        "blend": source(head_triton.blend_kernel, tile | {"out": "*bf16"}, block),
+        **{
+            f"compare {kind}": source(
+                head_triton.compare_kernel, tile | {"share": "fp32"}, {"KIND": kind, "BLOCK": head_triton.COMPARE_BLOCK}
+            )
+            for kind in range(4)
+        },
         "decoder's turn": source(rotary_triton.turn_kernel, turn, shape | {"PAIRS": 64, "PAIR_BLOCK": 64}),
         "tower's turn": source(rotary_triton.turn_kernel, turn, shape | {"PAIRS": 36, "PAIR_BLOCK": 64}),
     }
@@ -65,7 +72,7 @@ def built(tmp_path_factory):
 
 @pytest.mark.parametrize("capability", ["80", "90", "100"])
 def test_every_kernel_compiles_without_spills(built, capability):
-    assert len(built[capability]) == 5
+    assert len(built[capability]) == 10
     for name, usage in built[capability].items():
         assert 0 < usage["REG"] <= 128, name
         assert usage["STACK"] == usage["LOCAL"] == 0, name

@@ -1,6 +1,5 @@
 """The fused head against float64, on every back end."""
 
-import importlib
 import operator
 import sys
 import warnings
@@ -9,24 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_mpo.kernels import head, linear_logprobs
-from megatron_mpo.kernels.head_cpp import CppTiles
-from megatron_mpo.kernels.head_torch import TorchTiles
+from megatron_mpo.kernels import head, linear_logprobs, tiling
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.anywhere
-INSTRUCTION_SETS = importlib.import_module("megatron_mpo.kernels._cpu").instruction_sets()
-
-
-@pytest.fixture(params=["torch", "triton", *INSTRUCTION_SETS])
-def backend(request, device, monkeypatch):
-    """The back end and its device. Tiles are made small, so that there are many."""
-    monkeypatch.setattr(head, "TILE_BYTES", {"cpu": 2**17, "cuda": 2**17})
-    if request.param in INSTRUCTION_SETS:
-        return CppTiles(request.param), "cpu"
-    from megatron_mpo.kernels.head_triton import TritonTiles
-
-    return {"torch": TorchTiles, "triton": TritonTiles}[request.param](), device
 
 
 def problem(rows, vocab, *, width=24, scale=1.0, dtype=torch.float32, device="cpu"):
@@ -72,7 +57,7 @@ def test_values_and_gradients_match_float64(backend, rows, vocab, keep_bytes):
 
 
 def test_a_row_longer_than_a_block_is_summed_accurately(backend, monkeypatch):
-    monkeypatch.setattr(head, "TILE_BYTES", {"cpu": 2**30, "cuda": 2**30})
+    monkeypatch.setattr(tiling, "TILE_BYTES", {"cpu": 2**30, "cuda": 2**30})
     inputs = problem(2, 151_936, width=8, device=backend[1])
     # Not the gradient of the hidden states, whose one long sum is the matrix library's.
     sums = operator.itemgetter(0, 1, 3)
@@ -175,15 +160,15 @@ def test_bad_arguments_are_refused(change, error, message):
 
 def test_without_the_compiled_kernel_the_fallback_is_announced(monkeypatch):
     with warnings.catch_warnings(action="error"):
-        assert head.tiles_for.__wrapped__("cpu").name.startswith("C++")
+        assert tiling.tiles_for.__wrapped__("cpu").name.startswith("C++")
     monkeypatch.setitem(sys.modules, "megatron_mpo.kernels._cpu", None)
     with pytest.warns(UserWarning, match="plain torch.*C\\+\\+ compiler"):
-        assert head.tiles_for.__wrapped__("cpu").name == "plain torch"
+        assert tiling.tiles_for.__wrapped__("cpu").name == "plain torch"
 
 
 @pytest.mark.gpu
 def test_a_tile_of_more_than_two_billion_logits(monkeypatch):
-    monkeypatch.setattr(head, "TILE_BYTES", {"cuda": 2**35})
+    monkeypatch.setattr(tiling, "TILE_BYTES", {"cuda": 2**35})
     hidden, weight, labels, upstream = problem(15_000, 151_936, width=64, dtype=torch.bfloat16, device="cuda")
     logprobs, _, grad_hidden, _ = fused(None, hidden, weight, labels, upstream)
     expected = in_float64(hidden[-99:], weight, labels[-99:], upstream[-99:])

@@ -7,8 +7,8 @@ import torch
 
 from megatron_mpo import UserError
 from megatron_mpo.config.schema import ObjectiveConfig
+from megatron_mpo.objectives.choice import choose_objective
 from megatron_mpo.objectives.losses import LOSSES
-from megatron_mpo.objectives.preference import PreferenceObjective
 from megatron_mpo.records import Scores
 
 # Lc = -3 over 2 tokens and Lr = -8 over 4; Rc = -5 and Rr = -7. So a = 2, b = -1, and at beta 0.5 the margin is 1.5.
@@ -22,7 +22,7 @@ def scores(table):
 
 
 def objective(*names, **options):
-    return PreferenceObjective(ObjectiveConfig(loss_types=list(names), beta=0.5, **options))
+    return choose_objective(ObjectiveConfig(loss_types=list(names), beta=0.5, **options))
 
 
 def softplus(x):
@@ -87,7 +87,8 @@ def test_certain_and_hopeless_responses_keep_every_loss_finite(name, table):
 
 def test_only_what_the_terms_use_is_asked_for():
     needs = {
-        name: (objective(name).needs_reference, objective(name).responses) for name in ("sft", "simpo", "orpo", "ipo")
+        name: (objective(name).needs_reference, objective(name).wanted.sides)
+        for name in ("sft", "simpo", "orpo", "ipo")
     }
     assert needs == {"sft": (False, 1), "simpo": (False, 2), "orpo": (False, 2), "ipo": (True, 2)}
 
@@ -99,6 +100,7 @@ def test_only_what_the_terms_use_is_asked_for():
         (["sft", "sft"], {}, "twice"),
         (["sft", "hinge"], {"loss_weights": [1]}, "1 values, but --loss-types has 2"),
         (["sft"], {"loss_weights": [0]}, "all 0"),
+        (["sft", "draft_ce"], {}, "different kinds of training"),
         (["exo_pair"], {}, "needs a --label-smoothing"),
     ],
 )

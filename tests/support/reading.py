@@ -7,15 +7,16 @@ from megatron_mpo.data.dataset import Sources, select_rows
 from megatron_mpo.data.encoder import Encoder
 from megatron_mpo.data.packing import collate
 from megatron_mpo.parallel.world import join_world
+from megatron_mpo.records import Wanted
 
 
 class Reading:
-    def __init__(self, checkpoint, *paths, responses=2, seed=0, encoder=None, **options):
+    def __init__(self, checkpoint, *paths, wanted=Wanted.PAIRS, seed=0, encoder=None, **options):
         self.options = DatasetConfig(data_path=list(paths), **{"num_workers": 1} | options)
-        self.encoder, self.responses = encoder or Encoder(checkpoint, self.options), responses
+        self.encoder = encoder or Encoder(checkpoint, self.options)
         with join_world(torch.device("cpu")) as world:
             sources = Sources.find(self.options)
-            self.selection = select_rows(sources, self.encoder, self.options, world, responses=responses, seed=seed)
+            self.selection = select_rows(sources, self.encoder, self.options, world, wanted=wanted, seed=seed)
 
     @property
     def items(self):

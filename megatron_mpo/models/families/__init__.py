@@ -27,6 +27,8 @@ def read_architecture(folder: Path) -> Architecture:
     raw = read_json(path)
     if (model_type := raw.get("model_type")) not in list(FAMILIES):
         raise UserError(f"{path}: the architecture {model_type} is not supported. These are: {', '.join(FAMILIES)}.")
+    if "block_size" in raw and "markov_rank" in raw:
+        raise UserError(f"{path} is a draft's. Name its target instead.")
     if raw.get("quantization_config"):
         raise UserError(f"{path}: quantized weights cannot be trained. Start from the model's bf16 release.")
     try:

@@ -1,0 +1,69 @@
+"""Weights that no one has stored yet. They depend on the seed and their names, and so on no layout."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
+from megatron_mpo.checkpoint.store import WeightStore, write_json
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A normal distribution or, with `uniform`, one that reaches `spread` to each side."""
+
+    centre: float = 0.0
+    spread: float = 0.0
+    uniform: bool = False
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    store: WeightStore
+    name: str
+
+
+class FreshStore(WeightStore):
+    """`files` are the JSON files that belong beside the tensors, by name."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, TensorInfo],
+        origins: Mapping[str, Draw | Borrowed],
+        files: Mapping[str, Mapping[str, Any]],
+        *,
+        seed: int,
+    ) -> None:
+        self.path = self.model_files = Path("<fresh weights>")
+        self.tensors, self._origins, self._files, self._seed = dict(tensors), origins, files, seed
+
+    @property
+    def fingerprint(self) -> str:
+        return f"fresh, from seed {self._seed}"
+
+    def fill(self, chunks: Iterable[Chunk]) -> None:
+        name, whole = None, torch.zeros(())
+        for chunk in chunks:
+            if isinstance(origin := self._origins[chunk.name], Borrowed):
+                origin.store.fill([chunk.renamed(origin.name)])
+                continue
+            if chunk.name != name:
+                name, whole = chunk.name, self._draw(chunk.name, origin)
+            chunk.data.copy_(whole[chunk.box])
+
+    def copy_model_files(self, target: Path, *, widened: bool = False) -> None:
+        target.mkdir(parents=True, exist_ok=True)
+        for name, content in self._files.items():
+            write_json(target / name, content)
+
+    def _draw(self, name: str, draw: Draw) -> Tensor:
+        seed = int.from_bytes(hashlib.blake2b(f"{self._seed} {name}".encode(), digest_size=7).digest())
+        values, generator = torch.empty(self.tensors[name].shape), torch.Generator().manual_seed(seed)
+        if draw.uniform:
+            return values.uniform_(draw.centre - draw.spread, draw.centre + draw.spread, generator=generator)
+        return values.normal_(draw.centre, draw.spread, generator=generator)

@@ -1,0 +1,1 @@
+"""Jobs that run in one process on transformers' own model: decoding, sampling and calibration."""

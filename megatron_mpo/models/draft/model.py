@@ -1,0 +1,133 @@
+"""The draft: a target's features and some blocks in, and what each slot's logits are made of out."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.enums import ModelType
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from torch import Tensor, nn
+
+from megatron_mpo.checkpoint.rules import Shard
+from megatron_mpo.compat import local_device
+from megatron_mpo.kernels.block_attention import BlockAttention, uses_flex
+from megatron_mpo.models.attention import Angles, PackIndexer
+from megatron_mpo.models.blueprint import Blueprint
+from megatron_mpo.models.configs import decoder_config
+from megatron_mpo.models.draft.layers import DraftLayer, MarkovHead
+from megatron_mpo.models.draft.shape import DraftShape
+from megatron_mpo.models.draft.weights import BORROWED
+from megatron_mpo.models.layers import Norm, linear_options
+from megatron_mpo.models.model import Model, Trainable
+from megatron_mpo.models.weights import WeightTable
+from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.records import Blocks
+
+
+@dataclass(frozen=True)
+class DraftInputs:
+    taps: Tensor  # [rows, 1, taps x hidden]
+    embedded: Tensor  # [blocks x slots, 1, hidden] of each block's anchor, then of mask tokens
+    previous: Tensor  # [blocks, slots] the token before the one that the slot predicts
+    positions: Tensor  # [rows] within the row's sample
+    blocks: Blocks
+
+
+@dataclass(frozen=True)
+class Guesses:
+    """A slot's logits are `hidden` through the target's head, plus `markov` through the Markov head's weight."""
+
+    hidden: Tensor  # [blocks, slots, hidden]
+    markov: Tensor | None  # [blocks, slots, rank]
+    confidence: Tensor | None  # [blocks, slots] float32, before the sigmoid
+
+
+class Draft(MegatronModule):
+    """The embedding and the head are the target's, so they are not here."""
+
+    model_type = ModelType.encoder_or_decoder
+    pre_process = post_process = True
+    share_embeddings_and_output_weights = False
+
+    def __init__(self, shape: DraftShape, config: TransformerConfig, *, recomputes_layers: bool = False) -> None:
+        super().__init__(config)
+        hidden, eps = shape.arch.hidden, shape.arch.norm_epsilon
+        self.shape, self.recomputes_layers = shape, recomputes_layers
+        self.indexer = PackIndexer(shape.arch.rotary)
+        self.fc = tensor_parallel.ColumnParallelLinear(
+            len(shape.taps) * hidden, hidden, gather_output=True, **linear_options(config, bias=False)
+        )
+        self.hidden_norm, self.norm = Norm(config, hidden, eps), Norm(config, hidden, eps)
+        self.layers = nn.ModuleList(DraftLayer(config) for _ in range(shape.arch.layers))
+        self.markov = MarkovHead(config, shape) if shape.markov_rank else None
+        self.confidence = None
+        if shape.confidence_inputs:
+            self.confidence = nn.Linear(shape.confidence_inputs, 1, dtype=config.params_dtype)
+
+    def set_input_tensor(self, _: object) -> None:
+        """Megatron's schedule calls it, though there is no earlier stage."""
+
+    def forward(self, inputs: DraftInputs) -> Guesses:
+        blocks, device = inputs.blocks, inputs.taps.device
+        offsets = (blocks.anchors - blocks.starts)[:, None] + torch.arange(self.shape.slots)
+        context = self.read(inputs.taps, inputs.positions)
+        attend = self.attention(blocks.starts, blocks.anchors, context=len(inputs.taps), device=device)
+        hidden = self.backbone(inputs.embedded, context, offsets.flatten().to(device, non_blocking=True), attend)
+        return self.heads(hidden, inputs.previous)
+
+    def read(self, taps: Tensor, positions: Tensor) -> list[Tensor]:
+        """Each layer's keys and values for these rows of the context, which is all that decoding caches."""
+        context, angles = self.hidden_norm(self.fc(taps)[0]), self.indexer.angles(positions[None])
+        return [layer.keys_and_values(context, angles) for layer in self._layers()]
+
+    def attention(self, starts: Tensor, anchors: Tensor, *, context: int, device: torch.device) -> BlockAttention:
+        flex = torch.is_grad_enabled() and uses_flex(device, self.shape.arch.head_size)
+        return BlockAttention(starts, anchors, slots=self.shape.slots, context=context, device=device, flex=flex)
+
+    def backbone(self, hidden: Tensor, context: Sequence[Tensor], positions: Tensor, attend: BlockAttention) -> Tensor:
+        """[blocks, slots, hidden] from [blocks x slots, 1, hidden]."""
+        angles = self.indexer.angles(positions[None])
+        for layer, of_layer in zip(self._layers(), context, strict=True):
+            hidden = self._runner(layer, angles, attend)(hidden, of_layer)
+        return self.norm(hidden).view(-1, self.shape.slots, self.shape.arch.hidden)
+
+    def heads(self, hidden: Tensor, previous: Tensor) -> Guesses:
+        embedded, markov = self.markov(hidden, previous) if self.markov else (None, None)
+        if self.confidence is None:
+            return Guesses(hidden, markov, None)
+        inputs = hidden
+        if embedded is not None and self.shape.confidence_inputs > hidden.shape[2]:
+            inputs = torch.cat([hidden, embedded], dim=2)
+        return Guesses(hidden, markov, self.confidence(inputs).squeeze(2).float())
+
+    def _layers(self) -> list[DraftLayer]:
+        return [layer for layer in self.layers if isinstance(layer, DraftLayer)]
+
+    def _runner(self, layer: DraftLayer, angles: Angles, attend: BlockAttention) -> Callable[[Tensor, Tensor], Tensor]:
+        # Megatron's own checkpoint runs a backward pass of its own, and would hand in the gradient of the keys'
+        # weights twice: the context uses them outside it.
+        if self.recomputes_layers:
+            return lambda *inputs: torch.utils.checkpoint.checkpoint(
+                layer, *inputs, angles, attend, use_reentrant=False
+            )
+        return lambda *inputs: layer(*inputs, angles, attend)
+
+
+class DraftModel(Trainable):
+    """This rank's part of a draft. With `target`, its table covers that model's embedding and head too."""
+
+    def __init__(self, plan: Blueprint, shape: DraftShape, table: WeightTable, target: Model | None) -> None:
+        # Its rows are few and unlike the pack's, so it is split by tensor parallelism alone.
+        layout = Layout(world=plan.layout.world, tensor=plan.layout.tensor)
+        self.plan = dataclasses.replace(plan, arch=shape.arch, layout=layout, transformer_engine=False)
+        self.config = decoder_config(self.plan)
+        self.draft = Draft(shape, self.config, recomputes_layers=plan.recompute == "full").to(local_device())
+        self.stages = [self.draft]
+        rank = parallel_state.get_tensor_model_parallel_rank()
+        parameters = dict(self.draft.named_parameters())
+        for stage in target.stages if target else ():
+            parameters |= dict(zip(BORROWED, (stage.embedding.weight, stage.head.weight), strict=True))
+        self.shards = {name: Shard(each, table.rules[name], rank, layout.tensor) for name, each in parameters.items()}
+        self._mark_split_parameters()

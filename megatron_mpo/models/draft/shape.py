@@ -1,0 +1,114 @@
+"""A draft's config.json, in DeepSpec's form: made to fit a target, and read back into a shape."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import transformers
+
+from megatron_mpo.config.schema import DraftConfig
+from megatron_mpo.errors import UserError
+from megatron_mpo.models.architecture import Architecture
+from megatron_mpo.models.families import qwen3
+
+ARCHITECTURE = "Qwen3DSparkModel"
+TAPS = 5
+
+
+@dataclass(frozen=True)
+class DraftShape:
+    config: dict[str, Any]
+    arch: Architecture  # of its layers, which are a dense Qwen3's
+    slots: int
+    most_anchors: int
+    mask_token: int
+    taps: tuple[int, ...]  # the target's layers whose output it reads; -1 is the embedding
+    markov_rank: int
+    markov_type: str | None
+    confidence_inputs: int  # 0 without a confidence head
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any]) -> Self:
+        if config.get("architectures") != [ARCHITECTURE] or not config.get("sample_from_anchor", True):
+            raise UserError(f"it is not a {ARCHITECTURE} whose first slot predicts the token after the anchor.")
+        try:
+            arch = qwen3.describe(transformers.Qwen3Config.from_dict(dict(config)))
+            rank, has_confidence = config["markov_rank"], config["enable_confidence_head"]
+            return cls(
+                config=dict(config),
+                arch=arch,
+                slots=config["block_size"],
+                most_anchors=config["num_anchors"],
+                mask_token=config["mask_token_id"],
+                taps=tuple(config["target_layer_ids"]),
+                markov_rank=rank,
+                markov_type=config["markov_head_type"] if rank else None,
+                confidence_inputs=arch.hidden + rank * config["confidence_head_with_markov"] if has_confidence else 0,
+            )
+        except KeyError as error:
+            raise UserError(f"it lacks {error}.") from None
+
+
+def fit_to_target(
+    options: DraftConfig, target: Architecture, folder: Path, *, has_confidence: bool, dtype: str
+) -> DraftShape:
+    """Fills in the options that were left to the target, whose config is in `folder`. The mask token must be set."""
+    options.target_layer_ids = taps = options.target_layer_ids or default_taps(target)
+    if any(a >= b for a, b in itertools.pairwise(taps)) or taps[0] < -1 or taps[-1] > target.layers - 2:
+        raise UserError(
+            f"--target-layer-ids must rise, from -1 (the embedding) to at most {target.layers - 2}: "
+            "the target's last layer cannot be tapped."
+        )
+    # An expert is far narrower than a token's whole share of them.
+    ffn = target.experts.top_k * target.experts.ffn if target.experts else target.ffn
+    options.draft_ffn_hidden_size = options.draft_ffn_hidden_size or ffn
+    text = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    theta, tapped = (
+        text.rope_parameters["rope_theta"],
+        {"mask_token_id": options.mask_token_id, "target_layer_ids": taps},
+    )
+    config = {
+        "model_type": "qwen3",
+        "architectures": [ARCHITECTURE],
+        "dtype": dtype,
+        "tie_word_embeddings": False,
+        "vocab_size": target.vocab,
+        "hidden_size": target.hidden,
+        "intermediate_size": options.draft_ffn_hidden_size,
+        "num_hidden_layers": options.draft_num_layers,
+        "layer_types": ["full_attention"] * options.draft_num_layers,
+        "num_attention_heads": target.heads,
+        "num_key_value_heads": target.kv_heads,
+        "head_dim": target.head_size,
+        "hidden_act": "silu",
+        "rms_norm_eps": target.norm_epsilon,
+        "attention_bias": False,
+        "max_position_embeddings": text.max_position_embeddings,
+        **{f"{name}_token_id": getattr(text, f"{name}_token_id", None) for name in ("bos", "eos", "pad")},
+        "rope_parameters": {"rope_type": "default", "rope_theta": theta},
+        "rope_theta": theta,  # where transformers 4 looks for it
+        "num_target_layers": target.layers,
+        "block_size": options.block_size,
+        "num_anchors": options.num_anchors,
+        **tapped,
+        "dflash_config": tapped,  # where SpecForge keeps them
+        "sample_from_anchor": True,
+        "markov_rank": options.markov_rank,
+        "enable_confidence_head": has_confidence,
+    }
+    if options.markov_rank:
+        config["markov_head_type"] = options.markov_head_type
+    if has_confidence:
+        config["confidence_head_with_markov"] = options.confidence_head_with_markov and options.markov_rank > 0
+    return DraftShape.read(config)
+
+
+def default_taps(target: Architecture) -> list[int]:
+    """Spread over the depth. Servers differ on whether a tap has DeepStack's addition, so none is on such a layer."""
+    lowest = max(1, len(target.vision.taps) if target.vision else 0)
+    layers = range(lowest, target.layers - 1) or range(-1, target.layers - 1)[-2:]
+    layers = layers[:-1] if len(layers) > TAPS else layers
+    return sorted({int(layer) for layer in np.linspace(layers[0], layers[-1], TAPS)})

@@ -1,0 +1,60 @@
+"""A draft's weight table, under DeepSpec's names, and the weights that it starts from."""
+
+import torch
+
+from megatron_mpo.checkpoint.fresh import Borrowed, Draw, FreshStore
+from megatron_mpo.checkpoint.rules import Rule, Source, TensorInfo
+from megatron_mpo.models.draft.shape import DraftShape
+from megatron_mpo.models.weights import Rules, Weights, WeightTable, gated_mlp, split, under, whole
+
+INITIAL_SPREAD = 0.02
+BORROWED = {"embedding.weight": "embed_tokens.weight", "head.weight": "lm_head.weight"}
+"""Frozen copies of the target's, by the name that both tables have for them."""
+
+
+def draft_rules(shape: DraftShape) -> Rules:
+    arch, hidden, rank = shape.arch, shape.arch.hidden, shape.markov_rank
+    rules = {ours: split(theirs, arch.vocab, hidden, dim=0) for ours, theirs in BORROWED.items()}
+    rules["fc.weight"] = split("fc.weight", hidden, len(shape.taps) * hidden, dim=0)
+    rules |= {f"{name}.weight": whole(f"{name}.weight", hidden) for name in ("hidden_norm", "norm")}
+    for layer in (f"layers.{number}" for number in range(arch.layers)):
+        keys = (Source(f"{layer}.self_attn.{x}_proj.weight", (arch.kv_heads * arch.head_size, hidden)) for x in "kv")
+        width = arch.heads * arch.head_size
+        own = {
+            "input_layernorm.weight": whole(f"{layer}.input_layernorm.weight", hidden),
+            "linear_q.weight": split(f"{layer}.self_attn.q_proj.weight", width, hidden, dim=0),
+            "linear_kv.weight": Rule(tuple(keys), dim=0),
+            **{f"{x}_layernorm.weight": whole(f"{layer}.self_attn.{x}_norm.weight", arch.head_size) for x in "qk"},
+            "linear_proj.weight": split(f"{layer}.self_attn.o_proj.weight", hidden, width, dim=1),
+            "pre_mlp_layernorm.weight": whole(f"{layer}.post_attention_layernorm.weight", hidden),
+        }
+        rules |= under(layer, own | under("mlp", gated_mlp(f"{layer}.mlp", hidden=hidden, ffn=arch.ffn)))
+
+    def linear(name: str, outputs: int, inputs: int) -> Rules:
+        return {"weight": whole(f"{name}.weight", outputs, inputs), "bias": whole(f"{name}.bias", outputs)}
+
+    if rank:
+        rules["markov.embedding.weight"] = split("markov_head.markov_w1.weight", arch.vocab, rank, dim=0)
+        rules["markov.weight"] = split("markov_head.markov_w2.weight", arch.vocab, rank, dim=0)
+    if shape.markov_type == "gated":
+        rules |= under("markov.mixer", linear("markov_head.gate_proj", rank, hidden + rank))
+    if shape.markov_type == "rnn":
+        rules |= under("markov.mixer", linear("markov_head.joint_proj", 3 * rank, 2 * rank + hidden))
+    if shape.confidence_inputs:
+        rules |= under("confidence", linear("confidence_head.proj", 1, shape.confidence_inputs))
+    return rules
+
+
+def fresh_draft(shape: DraftShape, target: Weights, *, dtype: torch.dtype, seed: int) -> Weights:
+    rules = draft_rules(shape)
+    tensors = {each.name: TensorInfo(each.shape, dtype) for rule in rules.values() for each in rule.sources}
+    origins: dict[str, Draw | Borrowed] = {
+        name: Draw(spread=INITIAL_SPREAD) if len(info.shape) == 2 else Draw(centre=float(name.endswith("weight")))
+        for name, info in tensors.items()
+    }
+    origins |= {
+        theirs: Borrowed(target.store, target.table.rules[ours].sources[0].name) for ours, theirs in BORROWED.items()
+    }
+    return Weights(
+        FreshStore(tensors, origins, {"config.json": shape.config}, seed=seed), WeightTable(rules, tensors, {})
+    )

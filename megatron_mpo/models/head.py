@@ -1,0 +1,64 @@
+"""The output layer, and the states that a model hands to it."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from megatron.core import parallel_state
+from torch import Tensor, nn
+
+from megatron_mpo.kernels.comparison import compare_rows
+from megatron_mpo.kernels.head import score_rows
+from megatron_mpo.kernels.head_torch import Divergence
+from megatron_mpo.kernels.tiling import Factors
+from megatron_mpo.parallel import context
+from megatron_mpo.records import Comparison, PackedBatch, Scores
+
+
+class Head(nn.Module):
+    """A module, because an overlapped gather of the weights finishes when the module that holds them is called."""
+
+    def __init__(self, weight: nn.Parameter, vocab_size: int) -> None:
+        super().__init__()
+        self.weight, self.vocab_size = weight, vocab_size
+
+    def forward(self) -> Tensor:
+        return self.weight
+
+    def compare(
+        self, student: Factors, teacher: Factors | None, labels: Tensor, divergence: Divergence, *weights: Tensor
+    ) -> Comparison:
+        """`weights` are each row's, for the negative log-likelihood and for the divergence."""
+        return compare_rows(
+            student,
+            teacher,
+            labels,
+            nll_weights=weights[0],
+            divergence_weights=weights[1],
+            divergence=divergence,
+            vocab_size=self.vocab_size,
+            group=parallel_state.get_tensor_model_parallel_group(),
+        )
+
+
+@dataclass(frozen=True)
+class FinalStates:
+    """What the last stage makes of a pack. No logits have been computed yet."""
+
+    pack: PackedBatch
+    mine: slice  # this context rank's run of the pack's supervised rows
+    hidden: Tensor  # [that run, hidden] after the final norm
+    head: Head
+    taps: list[Tensor]  # each [this context rank's rows, 1, hidden], where the stage was asked for any
+
+    def scores(self) -> Scores:
+        group, labels = parallel_state.get_tensor_model_parallel_group(), self.pack.labels[self.mine]
+        values = score_rows(self.hidden, self.head(), labels, vocab_size=self.head.vocab_size, group=group)
+        logprobs, log_collision = self.by_response(torch.stack(values))
+        return Scores(logprobs, log_collision.detach(), self.pack.lengths)
+
+    def by_response(self, values: Tensor) -> Tensor:
+        """[kinds, items, responses, longest] on every context rank, from each one's [kinds, its supervised rows]."""
+        shape = (*self.pack.lengths.shape, self.pack.longest)
+        table = values.new_zeros(len(values), math.prod(shape)).index_copy(1, self.pack.slots[self.mine], values)
+        return context.sum_for_one_loss(table).unflatten(1, shape)

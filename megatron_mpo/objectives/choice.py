@@ -1,0 +1,25 @@
+"""The terms that a run names decide what kind of training it is."""
+
+import difflib
+
+from megatron_mpo.config.schema import ObjectiveConfig
+from megatron_mpo.errors import UserError
+from megatron_mpo.objectives.draft import DraftObjective
+from megatron_mpo.objectives.objective import Objective
+from megatron_mpo.objectives.preference import PreferenceObjective
+
+KINDS: tuple[type[Objective], ...] = (PreferenceObjective, DraftObjective)
+KIND_OF = {name: kind for kind in KINDS for name in kind.terms}
+
+
+def choose_objective(options: ObjectiveConfig) -> Objective:
+    names = options.loss_types
+    for name in names:
+        if name not in KIND_OF:
+            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, KIND_OF, n=1))
+            raise UserError(f"--loss-types has no {name}.{hint} The losses are {', '.join(KIND_OF)}.")
+        if names.count(name) > 1:
+            raise UserError(f"--loss-types lists {name} twice.")
+        if KIND_OF[name] is not KIND_OF[names[0]]:
+            raise UserError(f"--loss-types cannot mix {names[0]} with {name}: they are different kinds of training.")
+    return KIND_OF[names[0]](options)

@@ -1,0 +1,177 @@
+"""DSpark's loss (arXiv:2607.05147): cross-entropy, L1 distance to the target, and a confidence term."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_mpo.config.schema import ObjectiveConfig
+from megatron_mpo.objectives.objective import Objective
+from megatron_mpo.records import Blocks, Comparison, Terms, Wanted
+
+Head = Callable[[Tensor, Tensor], Comparison]
+"""Compares the supervised slots with the target's, given their weights for cross-entropy and for L1."""
+
+_TERMS = ("draft_ce", "draft_l1", "draft_confidence")
+
+
+def supervised(eval_mask: Tensor, block_keep_mask: Tensor) -> Tensor:
+    """The one mask behind every term, denominator and metric."""
+    return eval_mask.bool() & block_keep_mask.bool()[..., None]
+
+
+def _slot_weights(mask: Tensor, gamma: float | None, dtype: torch.dtype = torch.float32) -> Tensor:
+    slots = torch.arange(mask.shape[-1], dtype=dtype, device=mask.device)
+    return mask * ((-slots / gamma).exp() if gamma and gamma > 0 else torch.ones_like(slots))
+
+
+def _block_terms(
+    weights: Tensor, mask: Tensor, head: Head, confidence: Tensor | None, alphas: dict[str, float], *, taught: bool
+) -> Terms:
+    """Sums for each block. `weights` and `mask` are [blocks, slots], and `confidence` has only the supervised slots."""
+    chosen = weights.masked_select(mask)
+    compared = head(alphas.get("draft_ce", 0) * chosen, alphas.get("draft_l1", 0) * chosen)
+    acceptance = (1 - compared.divergence / 2).clamp(0, 1)
+    loss, values = compared.total, {"draft_ce": compared.nll, "draft_l1": compared.divergence}
+    if confidence is not None:
+        values["draft_confidence"] = F.binary_cross_entropy_with_logits(confidence, acceptance, reduction="none")
+        loss = loss + alphas["draft_confidence"] * (chosen * values["draft_confidence"]).sum()
+
+    def by_slot(value: Tensor) -> Tensor:
+        return weights.new_zeros(mask.shape).masked_scatter(mask, value.detach())
+
+    sums = {f"loss/{name}": (weights * by_slot(values[name])).sum(1) for name in alphas}
+    sums = {"loss": torch.stack([alpha * sums[f"loss/{name}"] for name, alpha in alphas.items()]).sum(0), **sums}
+    counts = dict.fromkeys(sums, weights.sum(1))
+    if taught:
+        accepted, is_counted = by_slot(acceptance), mask.any(1)
+        sums |= {"accept_rate": accepted.sum(1), "tau": is_counted * (1 + accepted.cumprod(1).sum(1))}
+        counts |= {"accept_rate": mask.sum(1), "tau": is_counted}
+        for slot in range(mask.shape[1]):
+            sums[f"accept_rate/{slot}"], counts[f"accept_rate/{slot}"] = accepted[:, slot], mask[:, slot]
+    return Terms(loss, sums, counts)
+
+
+class DraftObjective(Objective):
+    terms: ClassVar = dict.fromkeys(_TERMS, frozenset({"loss_decay_gamma"}))
+    wanted = Wanted.CHOSEN
+
+    def __init__(self, options: ObjectiveConfig) -> None:
+        super().__init__(options)
+        self.has_confidence = "draft_confidence" in self.weights
+        self.needs_teacher = self.has_confidence or "draft_l1" in self.weights
+
+    def unused_options(self) -> Iterator[tuple[str, str]]:
+        yield from super().unused_options()
+        if not self.has_confidence:
+            yield "confidence_head_with_markov", "the loss has no draft_confidence"
+
+    def weight_of(self, blocks: Blocks) -> float:
+        """A pack's part of the step's denominator."""
+        mask = supervised(blocks.eval_mask, blocks.keep_mask)
+        return float(_slot_weights(mask, self.options.loss_decay_gamma, torch.float64).sum())
+
+    def __call__(self, blocks: Blocks, head: Head, confidence: Tensor | None, *, items: int, like: Tensor) -> Terms:
+        """`like` is on the device that `head` works on."""
+        mask = supervised(blocks.eval_mask, blocks.keep_mask).to(like.device, non_blocking=True)
+        weights = _slot_weights(mask, self.options.loss_decay_gamma)
+        terms = _block_terms(weights, mask, head, confidence, self.weights, taught=self.needs_teacher)
+        owners = blocks.items.to(like.device, non_blocking=True)
+
+        def by_item(values: dict[str, Tensor]) -> dict[str, Tensor]:
+            zeros = weights.new_zeros(items + 1)  # the block that fills an empty pack belongs to no item
+            return {name: zeros.index_add(0, owners, value.float())[:items] for name, value in values.items()}
+
+        return Terms(terms.loss, by_item(terms.sums), by_item(terms.counts))
+
+
+@dataclass(frozen=True)
+class DSparkLoss:
+    """Only `loss` has a gradient. A term that is off is None, and so are the metrics where there is no teacher."""
+
+    loss: Tensor
+    ce: Tensor | None
+    l1: Tensor | None
+    confidence: Tensor | None
+    accept_rate: Tensor | None
+    accept_rate_by_slot: Tensor | None  # [slots]
+    tau: Tensor | None
+
+
+def dspark_loss(
+    *,
+    draft_logits: Tensor,
+    labels: Tensor,
+    eval_mask: Tensor,
+    block_keep_mask: Tensor,
+    teacher_logits: Tensor | None = None,
+    confidence_logits: Tensor | None = None,
+    ce_alpha: float = 0.1,
+    l1_alpha: float = 0.9,
+    confidence_alpha: float = 1.0,
+    loss_decay_gamma: float | None = 4.0,
+) -> DSparkLoss:
+    """The plain reference, which holds whole distributions. It works in float32, or in float64 if given that.
+
+    Only slots where both masks are set count. Whatever the others hold is never read, and gets a gradient of 0.
+
+    Args:
+        draft_logits: [..., blocks, slots, vocabulary], with the Markov bias added.
+        labels: [..., blocks, slots].
+        eval_mask: [..., blocks, slots].
+        block_keep_mask: [..., blocks].
+        teacher_logits: Like `draft_logits`. The L1 and confidence terms need them.
+        confidence_logits: [..., blocks, slots], before the sigmoid. Without them there is no confidence term.
+        ce_alpha, l1_alpha, confidence_alpha: The terms' weights.
+        loss_decay_gamma: Slot k has the weight exp(-k / gamma). With None or 0, every slot has 1.
+    """
+    slots = draft_logits.shape[:-1]
+    shapes = {
+        "labels": (labels, slots),
+        "eval_mask": (eval_mask, slots),
+        "block_keep_mask": (block_keep_mask, slots[:-1]),
+    }
+    optional = {"teacher_logits": (teacher_logits, draft_logits.shape), "confidence_logits": (confidence_logits, slots)}
+    for name, (tensor, shape) in (*shapes.items(), *optional.items()):
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(f"{name} must be {list(shape)} to match draft_logits, not {list(tensor.shape)}")
+    alphas = {"draft_ce": ce_alpha} | ({"draft_l1": l1_alpha} if l1_alpha else {})
+    alphas |= {} if confidence_logits is None else {"draft_confidence": confidence_alpha}
+    if teacher_logits is None and len(alphas) > 1:
+        raise ValueError("the L1 and confidence terms need teacher_logits")
+    mask, dtype = supervised(eval_mask, block_keep_mask), torch.promote_types(draft_logits.dtype, torch.float32)
+    wanted = labels[mask].long()
+    if (outside := (wanted < 0) | (wanted >= draft_logits.shape[-1])).any():
+        raise ValueError(f"a supervised label is {int(wanted[outside][0])}, outside the vocabulary")
+
+    def head(ce_weights: Tensor, l1_weights: Tensor) -> Comparison:
+        log_q = draft_logits[mask].to(dtype).log_softmax(1)
+        nll = -log_q.gather(1, wanted[:, None])[:, 0]
+        l1 = torch.zeros_like(nll)
+        if teacher_logits is not None:
+            l1 = (log_q.exp() - teacher_logits.detach()[mask].to(dtype).softmax(1)).abs().sum(1)
+        return Comparison((ce_weights * nll + l1_weights * l1).sum(), nll.detach(), l1.detach())
+
+    flat = mask.reshape(-1, mask.shape[-1])
+    confidence = None if confidence_logits is None else confidence_logits[mask].to(dtype)
+    weights = _slot_weights(flat, loss_decay_gamma, dtype)
+    terms = _block_terms(weights, flat, head, confidence, alphas, taught=teacher_logits is not None)
+
+    def over_count(total: Tensor, name: str) -> Tensor:
+        count = terms.counts[name].sum()
+        return total / count.where(count > 0, 1)
+
+    means = {name: over_count(value.sum(), name) for name, value in terms.sums.items()}
+    rates = [mean for name, mean in means.items() if name.startswith("accept_rate/")]
+    return DSparkLoss(
+        loss=over_count(terms.loss, "loss"),
+        ce=means["loss/draft_ce"],
+        l1=means.get("loss/draft_l1"),
+        confidence=means.get("loss/draft_confidence"),
+        accept_rate=means.get("accept_rate"),
+        accept_rate_by_slot=torch.stack(rates) if rates else None,
+        tau=means.get("tau"),
+    )
