@@ -7,7 +7,7 @@ import torch
 import transformers
 from PIL import Image
 
-from examples.random_models import auto_class
+from megatron_mpo.compat.huggingface import auto_class
 
 
 class Judge:

@@ -9,6 +9,8 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
+from megatron_mpo.compat.huggingface import auto_class
+
 MARKERS = [
     "<|pad|>",
     "<|im_start|>",
@@ -65,11 +67,6 @@ def qwen3_vl_config(tokenizer: Any, *, text: Mapping[str, Any], vision: Mapping[
 def make_model(config: Any, *, seed: int = 0) -> Any:
     torch.manual_seed(seed)
     return auto_class(config).from_config(config)
-
-
-def auto_class(config: Any) -> Any:
-    sees = hasattr(config, "vision_config")
-    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
 def save_checkpoint(folder: Path, model: Any, tokenizer: Any, **options: Any) -> Path:

@@ -4,7 +4,7 @@ from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
 
 __version__ = "0.1.0"
-__all__ = ["Config", "UserError", "train"]
+__all__ = ["Config", "UserError", "register_mla", "train"]
 
 
 def train(cfg: Config) -> None:
@@ -16,3 +16,10 @@ def train(cfg: Config) -> None:
     from megatron_mpo.training import launch  # torch takes seconds to import, and a recipe does not need it
 
     launch(cfg)
+
+
+def register_mla() -> None:
+    """Let transformers' Auto classes load the models that `to-mla` makes, without `trust_remote_code`."""
+    from megatron_mpo.compat import huggingface
+
+    huggingface.register_mla()

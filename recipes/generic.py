@@ -40,6 +40,15 @@ def sft_config() -> Config:
     return cfg.as_defaults()
 
 
+def distill_config() -> Config:
+    """Learn a frozen teacher's distribution, by KL(teacher || student) unless --gkd-lambda says otherwise."""
+    cfg = _one_epoch(lr=1e-5, global_batch_size=64)
+    cfg.optimizer.weight_decay = 0.0
+    cfg.optimizer.adam_beta2 = 0.95
+    cfg.objective.loss_types = ["gkd"]
+    return cfg.as_defaults()
+
+
 def dspark_config() -> Config:
     """A speculative draft for the checkpoint, with the settings of DSpark, arXiv:2607.05147."""
     cfg = _one_epoch(lr=6e-4, global_batch_size=512)

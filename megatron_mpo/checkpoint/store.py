@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
+from megatron_mpo.compat.huggingface import MLA_MODULE
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 
 # Everything a tokenizer, a processor or a server may want, and no weights or trainer's state.
-MODEL_FILE_PATTERNS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
+MODEL_FILE_PATTERNS: tuple[str, ...] = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
+MODEL_FILE_PATTERNS += ("modeling_*.py", "configuration_*.py", "tokenization_*.py")  # copied, and never run
 EXPORT_NOTE = "megatron_mpo.json"
 _NOT_MODEL_FILES = ("*.index.json", "trainer_state.json", "*_results.json", EXPORT_NOTE)
 
@@ -56,6 +58,8 @@ class WeightStore(ABC):
                 shutil.copytree(path, target / path.name, copy_function=shutil.copyfile)
             elif any(map(path.match, MODEL_FILE_PATTERNS)) and not any(map(path.match, _NOT_MODEL_FILES)):
                 shutil.copyfile(path, target / path.name)
+        if (target / f"{MLA_MODULE}.py").exists() and (card := self.model_files / "README.md").is_file():
+            shutil.copyfile(card, target / card.name)  # it says how such a model must be loaded
         if widened:
             write_json(target / "config.json", _in_float32(read_json(target / "config.json")))
 

@@ -4,17 +4,21 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron_mpo.cli import to_mla
 from megatron_mpo.cli.options import Parser, refuse_several_ranks
 from megatron_mpo.errors import UserError
 
 
 def run(arguments: Sequence[str]) -> None:
+    if list(arguments[:1]) in (["to-mla"], ["to_mla"]):
+        to_mla.run(arguments[1:])
+        return
     parser = Parser("convert-checkpoint", __doc__)
     parser.add_argument(
         "action",
-        choices=("import", "export", "verify"),
+        choices=("import", "export", "verify", "to-mla"),
         help="import writes --megatron-path, and export writes --hf-path. verify compares their tensors, and our "
-        "model's log-probs with those of transformers.",
+        "model's log-probs with those of transformers. to-mla comes first, and has a --help of its own.",
     )
     parser.add_argument(
         "--hf-path", required=True, metavar="DIR", help="A Hugging Face folder; to read, or a hub name."
@@ -26,6 +30,8 @@ def run(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--max-shard-gb", type=float, metavar="X", help="Size of an export's files. (default: 2)")
     parsed = parser.parse(arguments)
+    if parsed.action == "to-mla":
+        raise UserError("Put to-mla before its options.")
     if parsed.action != "verify" and not parsed.megatron_path:
         raise UserError(f"{parsed.action} needs --megatron-path.")
     if parsed.max_shard_gb is not None and not (parsed.action == "export" and 0 < parsed.max_shard_gb < 1e6):

@@ -54,10 +54,16 @@ def _reduce_strided_tensors() -> None:
 
 
 def _do_without_transformer_engine() -> None:
-    """0.16's router reads a name that only that import defines, and its offloading optimizer compares its version."""
+    """0.16's router reads a name that only that import defines, and its offloading optimizer compares its version.
+
+    Its latent attention takes the placeholders for real classes.
+    """
     from megatron.core import utils
+    from megatron.core.transformer import multi_latent_attention
     from megatron.core.transformer.moe import moe_utils
 
     vars(moe_utils).setdefault("te_general_gemm", None)
     if utils.get_te_version() is None:
         utils._te_version = utils.PkgVersion("0")
+    if not isinstance(multi_latent_attention.TELinear, type):
+        multi_latent_attention.HAVE_TE = False

@@ -47,6 +47,9 @@ def unused_options(cfg: Config) -> Iterator[tuple[str, str]]:
         for name in ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"):
             yield name, "--pipeline-model-parallel-size is 1"
         yield "virtual_pipeline_model_parallel_size", "--pipeline-model-parallel-size is 1"
+    if cfg.model.train_only_attention:
+        for name in ("freeze_vision_model", "freeze_vision_projection", "freeze_language_model", "moe_aux_loss_coeff"):
+            yield name, "--train-only-attention decides what trains"
     if not cfg.draft.markov_rank:
         for name in ("markov_head_type", "confidence_head_with_markov"):
             yield name, "--markov-rank is 0"

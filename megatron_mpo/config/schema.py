@@ -35,6 +35,8 @@ class ModelConfig(Section):
     """Do not train the mergers between the tower and the decoder."""
     freeze_language_model: bool = False
     """Do not train the decoder, its embedding or its head."""
+    train_only_attention: bool = False
+    """Train only what makes the decoder's queries, keys and values, as recovery after to-mla does."""
     tensor_model_parallel_size: PositiveInt = 1
     """Ranks that share each layer's matrices."""
     sequence_parallel: bool = False
@@ -199,6 +201,8 @@ class ObjectiveConfig(Section):
     """Weigh each pair by how likely the policy is to produce it (WPO)."""
     ld_alpha: Annotated[float, Field(ge=0, le=1)] | None = None
     """Weight of a response's tokens past the length of the pair's shorter one (LD-DPO)."""
+    gkd_lambda: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The teacher's share in gkd's mixture. 0 is KL(teacher || student), and 1 the reverse."""
     loss_decay_gamma: NonNegativeFloat = 4.0
     """A draft's slot k has the weight exp(-k / gamma). With 0, every slot has 1."""
 
@@ -231,6 +235,8 @@ class CheckpointConfig(Section):
 
     pretrained_checkpoint: Location | None = None
     """The starting weights, and the reference: a Hugging Face folder or hub name, or a Megatron checkpoint."""
+    teacher_checkpoint: Location | None = None
+    """The frozen model that gkd learns from. It must have the same tokenizer."""
     save: Location | None = None
     """The run's folder, for checkpoints, metrics and TensorBoard events."""
     save_interval: PositiveInt | None = None

@@ -24,7 +24,7 @@ _NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 
 class Chat:
     def __init__(self, folder: Path, *, marker_ids: Sequence[int] = ()) -> None:
-        self.tokenizer, self._marker_ids = _load_tokenizer(folder), marker_ids
+        self.tokenizer, self._marker_ids = load_tokenizer(folder), marker_ids
         definition = self.tokenizer.backend_tokenizer.to_str()
         self._with_markers, self._without_markers = (tokenizers.Tokenizer.from_str(definition) for _ in range(2))
         for backend in (self._with_markers, self._without_markers):
@@ -114,7 +114,7 @@ class Chat:
             return False
 
 
-def _load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path) -> Any:
     if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
         raise UserError(f"{folder} has no tokenizer. Copy the model's tokenizer files into it.")
     try:

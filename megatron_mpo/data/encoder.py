@@ -11,6 +11,7 @@ import numpy as np
 import tokenizers
 import transformers
 
+from megatron_mpo.compat.huggingface import read_config
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data import pixels
 from megatron_mpo.data.chat import Chat
@@ -27,7 +28,7 @@ class Encoder:
     """Needs the checkpoint's config, tokenizer and processor files, and none of its weights."""
 
     def __init__(self, folder: Path, options: DatasetConfig) -> None:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = read_config(folder)
         vision = getattr(config, "vision_config", None)
         self.pixels = Pixels(folder, vision, options) if vision else None
         self.merge = self.pixels.merge if self.pixels else 1

@@ -14,6 +14,7 @@ from torch import Tensor
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.locate import open_weights
 from megatron_mpo.compat import local_device
+from megatron_mpo.compat.huggingface import auto_class, read_config
 from megatron_mpo.data.encoder import Encoder
 from megatron_mpo.data.packing import expand_prompt
 from megatron_mpo.errors import UserError
@@ -38,11 +39,13 @@ def load_model(folder: Path, precision: str | None = None, *, spread: bool = Fal
     if precision == "fp8":
         raise UserError("--precision fp8 is for training. Choose bf16 or fp32.")
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}[precision or ("bf16" if device.type == "cuda" else "fp32")]
-    sees = hasattr(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False), "vision_config")
-    auto_class = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     transformers.logging.disable_progress_bar()
     placement = "auto" if spread and torch.cuda.device_count() > 1 else device
-    return auto_class.from_pretrained(folder, dtype=dtype, device_map=placement, trust_remote_code=False).eval()
+    return (
+        auto_class(read_config(folder))
+        .from_pretrained(folder, dtype=dtype, device_map=placement, trust_remote_code=False)
+        .eval()
+    )
 
 
 def stop_tokens(model: Any, encoder: Encoder) -> frozenset[int]:

@@ -18,6 +18,11 @@ _VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 def segment_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, *, scale: float) -> Tensor:
     """[tokens, heads, size] from queries of that shape, and keys and values whose heads divide theirs."""
+    if (size := value.shape[2]) != query.shape[2]:
+        # The fast kernels want one size for all three, and zeros change no score.
+        widest = max(size, query.shape[2])
+        query, key, value = (F.pad(heads, (0, widest - heads.shape[2])) for heads in (query, key, value))
+        return segment_attention(query, key, value, segments, scale=scale)[..., :size]
     if segments.key_rows is not None:
         key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
     attend = _flash if uses_flash(query.device, query.dtype, query.shape[-1]) else _one_by_one

@@ -27,12 +27,47 @@ class Vision:
 
 
 @dataclass(frozen=True)
+class SigmoidRouting:
+    """DeepSeek's: a stored bias steers the choice of experts, first among groups, and not their weights."""
+
+    groups: int
+    chosen_groups: int
+    gain: float
+
+
+@dataclass(frozen=True)
 class Experts:
     count: int
     top_k: int
     ffn: int
     renormalise: bool  # whether the chosen experts' weights are made to sum to 1
     layers: frozenset[int]
+    shared_ffn: int = 0  # units that every token passes through as well
+    sigmoid: SigmoidRouting | None = None  # in place of a softmax
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    """Latent attention as `to-mla` makes it: the source's keys and values, compressed after their norms."""
+
+    rank: int
+    pairs: tuple[tuple[tuple[int, ...], ...], ...]  # for each layer and key/value group, the pairs that still turn
+
+    def width(self, groups: int, head_size: int) -> int:
+        """Of what is compressed: the values, and the keys' other coordinates."""
+        return groups * 2 * (head_size - len(self.pairs[0][0]))
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Latent attention as DeepSeek has it. A head is its plain coordinates and then its rotary ones."""
+
+    query_rank: int | None
+    rank: int
+    rotary_size: int
+    value_size: int
+    scale: float
+    pairs_adjacent: bool  # whether a rotary pair is two neighbours, and not one from each half
 
 
 @dataclass(frozen=True)
@@ -54,6 +89,8 @@ class Architecture:
     qkv_bias: bool = False
     vision: Vision | None = None
     experts: Experts | None = None
+    attention: Bottleneck | Latent | None = None  # by default, grouped queries
+    passed_over: tuple[str, ...] = ()  # how the names of stored tensors begin that are no part of the model
 
     def is_sparse(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
@@ -69,6 +106,11 @@ class Architecture:
         need(self.heads, "attention heads", layout.tensor, tensor)
         if layout.tensor % self.kv_heads:  # with fewer key heads than ranks, Megatron repeats them
             need(self.kv_heads, "key/value heads", layout.tensor, tensor)
+        if isinstance(self.attention, Bottleneck):
+            need(self.kv_heads, "key/value groups", layout.tensor, tensor)
+        if isinstance(latent := self.attention, Latent):
+            need(latent.query_rank or 0, "query latents", layout.tensor, tensor)
+            need(latent.rank + latent.rotary_size, "latents and rotary coordinates", layout.tensor, tensor)
         need((self.heads + 2 * self.kv_heads) * self.head_size, "query, key and value rows", layout.tensor, tensor)
         context = f"--context-parallel-size {layout.context}" + (f" x {tensor}" if layout.tensor > 1 else "")
         need(self.heads, "attention heads", layout.tensor * layout.context, context)
@@ -79,6 +121,7 @@ class Architecture:
             need(self.vision.ffn, "vision feed-forward units", layout.tensor, tensor)
         if self.experts:
             need(self.experts.count, "experts", layout.expert, f"--expert-model-parallel-size {layout.expert}")
+            need(self.experts.shared_ffn, "units in the shared experts", layout.tensor, tensor)
             flags = f"--expert-tensor-parallel-size {layout.expert_tensor}"
             need(self.experts.ffn, "units in an expert", layout.expert_tensor, flags)
 

@@ -61,11 +61,14 @@ class PackedAttention(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackIndex, **__: Any
     ) -> Tensor:
         index = packed_seq_params
-        query, key = (rotate(heads.squeeze(1), index.cos, index.sin) for heads in (query, key))
-        value = value.squeeze(1)
+        query, key, value = self.prepare(query.squeeze(1), key.squeeze(1), value.squeeze(1), index)
         if self.over_context:
             query, key, value = context.rows_to_heads(query, key, value)
         out = segment_attention(query, key, value, index.segments, scale=self.scale)
         if self.over_context:
             out = context.heads_to_rows(out)
         return out.reshape(len(out), 1, -1)
+
+    def prepare(self, query: Tensor, key: Tensor, value: Tensor, index: PackIndex) -> tuple[Tensor, Tensor, Tensor]:
+        """What happens to this context rank's rows before they attend. Each is [rows, heads, size]."""
+        return rotate(query, index.cos, index.sin), rotate(key, index.cos, index.sin), value

@@ -19,8 +19,8 @@ class LoadBalancer:
     For a pack and a layer that is experts x sum(share of the choices x mean probability), over all but padding.
     """
 
-    def __init__(self, coefficient: float) -> None:
-        self.coefficient = coefficient
+    def __init__(self, coefficient: float, *, sigmoid: bool) -> None:
+        self.coefficient, self._sigmoid = coefficient, sigmoid
         self.pack_weight = 1.0  # the step sets it, so that the mean over all packs is one over those with items
         self.total: Tensor | float = 0.0  # this rank's part of the sum over layers and packs
 
@@ -37,10 +37,10 @@ class LoadBalancer:
 
         router.routing = route_and_balance
 
-    @staticmethod
-    def _loss(logits: Tensor, chosen: Tensor, used: Tensor, top_k: int) -> Tensor:
+    def _loss(self, logits: Tensor, chosen: Tensor, used: Tensor, top_k: int) -> Tensor:
         choices = (chosen & used[:, None]).sum(0).float()
         dist.all_reduce(choices, group=parallel_state.get_tensor_and_context_parallel_group())
         tokens = (choices.sum() / top_k).clamp(min=1)
+        logits = torch.nn.functional.logsigmoid(logits) if self._sigmoid else logits  # its scores, made to sum to 1
         probability = (logits.softmax(1) * used[:, None]).sum(0) / tokens
         return len(choices) * (choices / (tokens * top_k) * probability).sum()

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
-from megatron_mpo.models.architecture import Vision
+from megatron_mpo.models.architecture import Latent, Vision
 from megatron_mpo.models.blueprint import Blueprint
 
 VISION_NORM_EPSILON = 1e-6
@@ -15,7 +15,7 @@ VISION_NORM_EPSILON = 1e-6
 
 def decoder_config(plan: Blueprint) -> TransformerConfig:
     arch, layout = plan.arch, plan.layout
-    return TransformerConfig(
+    return (MLATransformerConfig if isinstance(arch.attention, Latent) else TransformerConfig)(
         num_layers=arch.layers,
         hidden_size=arch.hidden,
         ffn_hidden_size=arch.ffn,
@@ -35,6 +35,7 @@ def decoder_config(plan: Blueprint) -> TransformerConfig:
         **_common(plan),
         **_pipeline(plan),
         **_experts(plan),
+        **_latent(plan),
         **_fp8(plan),
     )
 
@@ -92,10 +93,25 @@ def _experts(plan: Blueprint) -> dict[str, Any]:
         "moe_router_pre_softmax": not experts.renormalise,
         "moe_token_dispatcher_type": "alltoall",  # the default wants every rank's pack to be of one length
         "moe_router_dtype": "fp32",
-        "moe_router_load_balancing_type": "none",  # `BalancedRouter` adds that loss
+        "moe_router_load_balancing_type": "none",  # `LoadBalancer` adds that loss
+        "moe_shared_expert_intermediate_size": experts.shared_ffn or None,
         "moe_grouped_gemm": plan.transformer_engine,
         "expert_model_parallel_size": plan.layout.expert,
         "expert_tensor_parallel_size": plan.layout.expert_tensor,
+    }
+
+
+def _latent(plan: Blueprint) -> dict[str, Any]:
+    if not isinstance(latent := plan.arch.attention, Latent):
+        return {}
+    return {
+        "q_lora_rank": latent.query_rank,
+        "kv_lora_rank": latent.rank,
+        "qk_head_dim": plan.arch.head_size - latent.rotary_size,
+        "qk_pos_emb_head_dim": latent.rotary_size,
+        "v_head_dim": latent.value_size,
+        "rope_type": "rope",  # the layer builds a table that it then never reads: the angles come with the pack
+        "transformer_impl": "transformer_engine" if plan.transformer_engine else "local",
     }
 
 

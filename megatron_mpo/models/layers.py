@@ -4,17 +4,18 @@ import contextlib
 import re
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.fp8_utils import get_fp8_context
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer import TransformerConfig, TransformerLayer, build_module
-from torch import Tensor, nn
+from torch import Tensor
 
-from megatron_mpo.kernels.norm import rms_norm
+from megatron_mpo.models.architecture import Bottleneck, Latent
 from megatron_mpo.models.attention import PackedAttention, PackIndex
 from megatron_mpo.models.blueprint import Blueprint
+from megatron_mpo.models.latent import BottleneckAttention, DeepSeekAttention
+from megatron_mpo.models.modules import Norm
+from megatron_mpo.models.routing import route_by_sigmoid
 
 # Transformer Engine folds a norm into the linear layer after it, and keeps all experts' matrices in one module.
 _RENAMES = (
@@ -25,44 +26,36 @@ _RENAMES = (
 )
 
 
-class Norm(nn.Module):
-    """RMSNorm or LayerNorm, as the config says. Megatron's own torch norm refuses sequence parallelism."""
-
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__()
-        self.eps = eps
-        self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
-        self.bias = nn.Parameter(torch.empty_like(self.weight)) if config.normalization == "LayerNorm" else None
-        for parameter in self.parameters():
-            # Each rank then sees only some rows, and Megatron sums the gradients of parameters marked so.
-            vars(parameter)["sequence_parallel"] = config.sequence_parallel
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        if self.bias is None:
-            return rms_norm(hidden, self.weight, self.eps)
-        return F.layer_norm(hidden, self.weight.shape, self.weight, self.bias, self.eps)
-
-
-def linear_options(config: TransformerConfig, *, bias: bool) -> dict[str, Any]:
-    """What Megatron's parallel linear layers must be told."""
-    return {"config": config, "init_method": config.init_method, "bias": bias, "skip_bias_add": False}
-
-
 def build_layer(
-    plan: Blueprint, config: TransformerConfig, number: int, *, sparse: bool = False, vp_stage: int | None = None
+    plan: Blueprint, config: TransformerConfig, place: int, *, layer: int | None = None, vp_stage: int | None = None
 ) -> TransformerLayer:
-    """The layer at `number`, from 0, of this pipeline stage."""
-    options = {"num_experts": config.num_moe_experts if sparse else None, "qk_layernorm": config.qk_layernorm}
+    """The layer at `place`, from 0, of this pipeline stage. `layer` is its number in the decoder, if it is there."""
+    arch, sparse = plan.arch, layer is not None and plan.arch.is_sparse(layer)
+    kind = None if layer is None else arch.attention
+    options = {
+        "num_experts": config.num_moe_experts if sparse else None,
+        "qk_layernorm": config.qk_layernorm,
+        "multi_latent_attention": isinstance(kind, Latent),
+    }
     if plan.transformer_engine:
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options, moe_grouped_gemm=sparse)
     else:
         spec = gpt_layer_specs.get_gpt_layer_local_spec(**options)
         spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = Norm
-    attention = spec.submodules.self_attention.submodules
-    attention.core_attention = PackedAttention
+    attention = spec.submodules.self_attention
+    parts = attention.submodules
+    parts.core_attention = PackedAttention
     if config.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = Norm
-    return build_module(spec, config=config, layer_number=number + 1, vp_stage=vp_stage)
+        parts.q_layernorm = parts.k_layernorm = Norm
+    if isinstance(kind, Latent):
+        attention.module, attention.params = DeepSeekAttention, attention.params | {"latent": kind}
+        parts.linear_q_down_proj = parts.linear_kv_down_proj = parts.linear_q_proj  # split by rows, whoever's it is
+    built = build_module(spec, config=config, layer_number=place + 1, vp_stage=vp_stage)
+    if isinstance(kind, Bottleneck) and layer is not None:
+        built.self_attention.core_attention = BottleneckAttention(config, kind.pairs[layer], kind.rank)
+    if sparse and arch.experts and arch.experts.sigmoid:
+        route_by_sigmoid(built.mlp.router, arch.experts, arch.experts.sigmoid)
+    return built
 
 
 def run_layer(plan: Blueprint, layer: TransformerLayer, hidden: Tensor, index: PackIndex, **options: Any) -> Tensor:

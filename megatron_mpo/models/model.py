@@ -52,9 +52,11 @@ class Model(Trainable):
         self.shards = dict(self._shards(table))
         self._mark_split_parameters()
         for name, shard in self.shards.items():
-            shard.parameter.requires_grad_(trains(name))
+            shard.parameter.requires_grad_(shard.parameter.requires_grad and trains(name))
         if plan.balance_coefficient:
-            self.balancer = LoadBalancer(plan.balance_coefficient)
+            self.balancer = LoadBalancer(
+                plan.balance_coefficient, sigmoid=bool(plan.arch.experts and plan.arch.experts.sigmoid)
+            )
             for router in (m for stage in self.stages for m in stage.modules() if isinstance(m, TopKRouter)):
                 self.balancer.attach(router)
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from megatron_mpo.models.attention import PackIndexer
 from megatron_mpo.models.blueprint import Blueprint
 from megatron_mpo.models.head import FinalStates, Head
-from megatron_mpo.models.layers import Norm, build_layer, run_layer
+from megatron_mpo.models.layers import build_layer, run_layer
+from megatron_mpo.models.modules import Norm
 from megatron_mpo.models.vision import VisionTower
 from megatron_mpo.parallel import context
 from megatron_mpo.records import PackedBatch
@@ -42,7 +43,7 @@ class Stage(MegatronModule):
         self.indexer = PackIndexer(arch.rotary)
         self.layers = nn.ModuleDict()  # by number in the whole model, so that no layout changes a name
         for place, layer in enumerate(plan.stages[number]):
-            self.layers[str(layer)] = build_layer(plan, config, place, sparse=arch.is_sparse(layer), vp_stage=vp_stage)
+            self.layers[str(layer)] = build_layer(plan, config, place, layer=layer, vp_stage=vp_stage)
         if self.post_process:
             self.final_layernorm = Norm(config, arch.hidden, arch.norm_epsilon)
             if arch.tied and self.pre_process:

@@ -14,7 +14,8 @@ from megatron_mpo.models.architecture import Vision
 from megatron_mpo.models.attention import PackIndexer
 from megatron_mpo.models.blueprint import Blueprint
 from megatron_mpo.models.configs import VISION_NORM_EPSILON, tower_config
-from megatron_mpo.models.layers import Norm, build_layer, linear_options, run_layer
+from megatron_mpo.models.layers import build_layer, run_layer
+from megatron_mpo.models.modules import Norm, linear_options
 from megatron_mpo.records import Grid, Segments
 
 

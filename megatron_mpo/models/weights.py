@@ -9,7 +9,7 @@ import torch
 from megatron_mpo.checkpoint.rules import Chunk, Rule, Shard, Source, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.errors import UserError
-from megatron_mpo.models.architecture import Architecture, Experts, Vision
+from megatron_mpo.models.architecture import Architecture, Bottleneck, Experts, Latent, Vision
 
 Rules = dict[str, Rule]
 Stored = Mapping[str, TensorInfo]
@@ -25,12 +25,16 @@ class WeightTable:
     @classmethod
     def of(cls, arch: Architecture, store: WeightStore) -> Self:
         """The table for `store`, whose tensors must be just those that the config calls for."""
-        return cls.checked(weight_rules(arch, store.tensors), store)
+        return cls.checked(weight_rules(arch, store.tensors), store, passed_over=arch.passed_over)
 
     @classmethod
-    def checked(cls, rules: Rules, store: WeightStore) -> Self:
+    def checked(cls, rules: Rules, store: WeightStore, *, passed_over: tuple[str, ...] = ()) -> Self:
         # Old Llama files hold the rotary frequencies, which transformers does not read either.
-        stored = {name: info for name, info in store.tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+        stored = {
+            name: info
+            for name, info in store.tensors.items()
+            if not name.endswith("rotary_emb.inv_freq") and not name.startswith(passed_over)
+        }
         shapes = {source.name: source.stored_shape for rule in rules.values() for source in rule.sources}
         embedding = rules["embedding.weight"].sources[0].name
         twins = {embedding: HEAD} if HEAD in stored and HEAD not in shapes else {}
@@ -95,7 +99,8 @@ def weight_rules(arch: Architecture, stored: Stored) -> Rules:
     }
     for layer in range(arch.layers):
         theirs = f"{arch.prefix}.layers.{layer}"
-        rules |= under(f"layers.{layer}", _attention(arch, theirs))
+        rules |= under(f"layers.{layer}.self_attention", _attention(arch, f"{theirs}.self_attn"))
+        rules[f"layers.{layer}.input_layernorm.weight"] = whole(f"{theirs}.input_layernorm.weight", arch.hidden)
         rules[f"layers.{layer}.pre_mlp_layernorm.weight"] = whole(
             f"{theirs}.post_attention_layernorm.weight", arch.hidden
         )
@@ -120,24 +125,48 @@ def under(ours: str, rules: Rules) -> Rules:
     return {f"{ours}.{name}": rule for name, rule in rules.items()}
 
 
-def _attention(arch: Architecture, layer: str) -> Rules:
+def _attention(arch: Architecture, theirs: str) -> Rules:
+    if isinstance(arch.attention, Latent):
+        return _latent_attention(arch, arch.attention, theirs)
+
     def qkv(kind: str, *columns: int) -> Rule:
         heads = {"q": arch.heads, "k": arch.kv_heads, "v": arch.kv_heads}
-        sources = (Source(f"{layer}.self_attn.{x}_proj.{kind}", (heads[x] * arch.head_size, *columns)) for x in heads)
+        sources = (Source(f"{theirs}.{x}_proj.{kind}", (heads[x] * arch.head_size, *columns)) for x in heads)
         return Rule(tuple(sources), dim=0, groups=arch.kv_heads)
 
-    width = arch.heads * arch.head_size
     rules = {
-        "input_layernorm.weight": whole(f"{layer}.input_layernorm.weight", arch.hidden),
-        "self_attention.linear_qkv.weight": qkv("weight", arch.hidden),
-        "self_attention.linear_proj.weight": split(f"{layer}.self_attn.o_proj.weight", arch.hidden, width, dim=1),
+        "linear_qkv.weight": qkv("weight", arch.hidden),
+        "linear_proj.weight": split(f"{theirs}.o_proj.weight", arch.hidden, arch.heads * arch.head_size, dim=1),
     }
     if arch.qkv_bias:
-        rules["self_attention.linear_qkv.bias"] = qkv("bias")
+        rules["linear_qkv.bias"] = qkv("bias")
     if arch.qk_norm:
-        for x in "qk":
-            rules[f"self_attention.{x}_layernorm.weight"] = whole(f"{layer}.self_attn.{x}_norm.weight", arch.head_size)
+        rules |= {f"{x}_layernorm.weight": whole(f"{theirs}.{x}_norm.weight", arch.head_size) for x in "qk"}
+    if isinstance(arch.attention, Bottleneck):
+        rank, width = arch.attention.rank, arch.attention.width(arch.kv_heads, arch.head_size)
+        rules["core_attention.linear_down.weight"] = split(f"{theirs}.kv_down_proj.weight", rank, width, dim=1)
+        rules["core_attention.linear_up.weight"] = split(f"{theirs}.kv_up_proj.weight", width, rank, dim=0)
     return rules
+
+
+def _latent_attention(arch: Architecture, latent: Latent, theirs: str) -> Rules:
+    def by_rows(name: str, *shape: int) -> Rule:
+        return split(f"{theirs}.{name}.weight", *shape, dim=0)
+
+    queries, plain = arch.heads * arch.head_size, arch.head_size - latent.rotary_size
+    rules = {
+        "linear_kv_down_proj.weight": by_rows("kv_a_proj_with_mqa", latent.rank + latent.rotary_size, arch.hidden),
+        "kv_layernorm.weight": whole(f"{theirs}.kv_a_layernorm.weight", latent.rank),
+        "linear_kv_up_proj.weight": by_rows("kv_b_proj", arch.heads * (plain + latent.value_size), latent.rank),
+        "linear_proj.weight": split(f"{theirs}.o_proj.weight", arch.hidden, arch.heads * latent.value_size, dim=1),
+    }
+    if latent.query_rank is None:
+        return rules | {"linear_q_proj.weight": by_rows("q_proj", queries, arch.hidden)}
+    return rules | {
+        "linear_q_down_proj.weight": by_rows("q_a_proj", latent.query_rank, arch.hidden),
+        "q_layernorm.weight": whole(f"{theirs}.q_a_layernorm.weight", latent.query_rank),
+        "linear_q_up_proj.weight": by_rows("q_b_proj", queries, latent.query_rank),
+    }
 
 
 def gated_mlp(mlp: str, *, hidden: int, ffn: int) -> Rules:
@@ -155,6 +184,10 @@ def _experts(experts: Experts, hidden: int, mlp: str, stored: Stored) -> Rules:
         return (Source(name, shape, parts, (expert, experts.count), transposed),)
 
     rules = {"router.weight": whole(f"{mlp}.gate.weight", experts.count, hidden)}
+    if experts.sigmoid:
+        rules["router.choice_bias"] = whole(f"{mlp}.gate.e_score_correction_bias", experts.count)
+    if experts.shared_ffn:
+        rules |= under("shared_experts", gated_mlp(f"{mlp}.shared_experts", hidden=hidden, ffn=experts.shared_ffn))
     for expert in range(experts.count):
         if f"{mlp}.experts.gate_up_proj" in stored:
             own = {

@@ -4,11 +4,12 @@ import difflib
 
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.errors import UserError
+from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.objectives.draft import DraftObjective
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.objectives.preference import PreferenceObjective
 
-KINDS: tuple[type[Objective], ...] = (PreferenceObjective, DraftObjective)
+KINDS: tuple[type[Objective], ...] = (PreferenceObjective, DistillationObjective, DraftObjective)
 KIND_OF = {name: kind for kind in KINDS for name in kind.terms}
 
 

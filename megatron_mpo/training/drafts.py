@@ -11,7 +11,13 @@ from megatron_mpo.models.draft.shape import DraftShape, fit_to_target
 from megatron_mpo.objectives.draft import DraftObjective
 from megatron_mpo.objectives.objective import Objective
 
-_OF_A_TRAINED_MODEL = ("freeze_vision_model", "freeze_vision_projection", "freeze_language_model", "moe_aux_loss_coeff")
+_OF_A_TRAINED_MODEL = (
+    "freeze_vision_model",
+    "freeze_vision_projection",
+    "freeze_language_model",
+    "train_only_attention",
+    "moe_aux_loss_coeff",
+)
 
 
 def unused_with_or_without_draft(objective: Objective) -> dict[str, str]:

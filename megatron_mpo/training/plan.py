@@ -8,6 +8,7 @@ import torch
 
 from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
+from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import has_transformer_engine, local_device
 from megatron_mpo.config import Config
 from megatron_mpo.config.checks import check_config, drop_unused, turn_on, unused_options
@@ -27,6 +28,7 @@ from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.parallel.layout import Layout, world_size
 from megatron_mpo.training import resume
 from megatron_mpo.training.drafts import plan_draft, unused_with_or_without_draft
+from megatron_mpo.training.teachers import find_teacher
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Outline:
     encoder: Encoder
     sources: Sources
     draft: DraftShape | None
+    teacher: Blueprint | None
 
     @property
     def yaml(self) -> str:
@@ -50,6 +53,10 @@ class Outline:
 
     def trains(self, parameter: str) -> bool:
         """By the parameter's name in the weight table."""
+        if self.cfg.model.train_only_attention:
+            return (
+                parameter.startswith("layers.") and ".self_attention." in parameter and ".linear_proj." not in parameter
+            )
         if parameter.startswith("vision.mergers."):
             return not self.cfg.model.freeze_vision_projection
         if parameter.startswith("vision."):
@@ -61,7 +68,14 @@ class Outline:
 class Plan(Outline):
     pretrained: Weights
     start: Weights  # of what trains and is saved: the same, or a draft's
+    teacher_weights: Weights | None
     resume_from: DistributedStore | None
+
+    @property
+    def frozen(self) -> dict[str, WeightStore]:
+        """The weights that the run reads and never saves, by the option that names them."""
+        named = {"pretrained_checkpoint": self.pretrained, "teacher_checkpoint": self.teacher_weights}
+        return {name: weights.store for name, weights in named.items() if weights}
 
 
 def make_plan(cfg: Config) -> Plan:
@@ -72,9 +86,13 @@ def make_plan(cfg: Config) -> Plan:
     start = pretrained = Weights.of(outline.blueprint.arch, locate.open_weights(options.pretrained_checkpoint))
     if outline.draft:
         start = fresh_draft(outline.draft, pretrained, dtype=outline.blueprint.dtype, seed=outline.cfg.train.seed)
+    teacher = None
+    if outline.teacher and options.teacher_checkpoint:
+        teacher = Weights.of(outline.teacher.arch, locate.open_weights(options.teacher_checkpoint))
+    plan = Plan(**vars(outline), pretrained=pretrained, start=start, teacher_weights=teacher, resume_from=resume_from)
     if resume_from:
-        resume.check_same_run(resume_from, outline.cfg, pretrained=pretrained.store, start=start.table)
-    return Plan(**vars(outline), pretrained=pretrained, start=start, resume_from=resume_from)
+        resume.check_same_run(resume_from, outline.cfg, frozen=plan.frozen, start=start.table)
+    return plan
 
 
 def make_outline(cfg: Config, world: int) -> Outline:
@@ -86,18 +104,35 @@ def make_outline(cfg: Config, world: int) -> Outline:
     _check_outputs(cfg)
     sources = Sources.find(cfg.dataset)
 
-    assert cfg.checkpoint.pretrained_checkpoint is not None and cfg.model.precision is not None
+    assert cfg.checkpoint.pretrained_checkpoint is not None
     folder = locate.model_files(cfg.checkpoint.pretrained_checkpoint)
     arch = read_architecture(folder)
-    unused = dict([*unused_options(cfg), *objective.unused_options(), *_unused_by(arch, cfg, device)])
+    teacher = find_teacher(cfg, objective, arch, folder)
+    has_experts = any(each and each.experts for each in (arch, teacher))
+    unused = dict([*unused_options(cfg), *objective.unused_options(), *_unused_by(arch, cfg, device, has_experts)])
     unused |= unused_with_or_without_draft(objective)
+    unused |= {} if teacher else {"teacher_checkpoint": f"the loss ({objective}) has no teacher"}
     drop_unused(cfg, unused)
-    _resolve_for_model(cfg, arch)
+    _resolve_for_model(cfg, arch, has_experts)
 
-    layout = Layout.of(cfg.model, world)
+    model = cfg.model
+    layout = Layout.of(model, world)
+    blueprint = _blueprint(
+        cfg, arch, layout, model.num_layers_in_first_pipeline_stage, model.num_layers_in_last_pipeline_stage
+    )
+    encoder = Encoder(folder, cfg.dataset)
+    if encoder.pixels:
+        cfg.dataset.min_pixels, cfg.dataset.max_pixels = encoder.pixels.min_pixels, encoder.pixels.max_pixels
+    draft = plan_draft(cfg, objective, blueprint, encoder, folder)
+    return Outline(
+        cfg, unused, device, blueprint, objective, encoder, sources, draft, _teacher_blueprint(cfg, teacher, blueprint)
+    )
+
+
+def _blueprint(cfg: Config, arch: Architecture, layout: Layout, first: int | None, last: int | None) -> Blueprint:
+    assert cfg.model.precision is not None
     arch.check_divides(layout)
-    first, last = cfg.model.num_layers_in_first_pipeline_stage, cfg.model.num_layers_in_last_pipeline_stage
-    blueprint = Blueprint(
+    return Blueprint(
         arch=arch,
         layout=layout,
         stages=arch.split_layers(layout.pipeline * layout.virtual, first=first, last=last),
@@ -106,11 +141,17 @@ def make_outline(cfg: Config, world: int) -> Outline:
         recompute=cfg.model.recompute_granularity,
         balance_coefficient=cfg.model.moe_aux_loss_coeff,
     )
-    encoder = Encoder(folder, cfg.dataset)
-    if encoder.pixels:
-        cfg.dataset.min_pixels, cfg.dataset.max_pixels = encoder.pixels.min_pixels, encoder.pixels.max_pixels
-    draft = plan_draft(cfg, objective, blueprint, encoder, folder)
-    return Outline(cfg, unused, device, blueprint, objective, encoder, sources, draft)
+
+
+def _teacher_blueprint(cfg: Config, teacher: Architecture | None, student: Blueprint) -> Blueprint | None:
+    """On the student's layout, and with its stages if it is as deep."""
+    if teacher is None:
+        return None
+    ends = [len(student.stages[end]) if teacher.layers == student.arch.layers else None for end in (0, -1)]
+    try:
+        return _blueprint(cfg, teacher, student.layout, *ends)
+    except UserError as error:
+        raise UserError(f"For --teacher-checkpoint: {error}") from None
 
 
 def _resolve_for_machine(cfg: Config, device: torch.device) -> None:
@@ -125,9 +166,9 @@ def _resolve_for_machine(cfg: Config, device: torch.device) -> None:
         turn_on(cfg, "overlap_grad_reduce", needed_by="--overlap-param-gather")
 
 
-def _resolve_for_model(cfg: Config, arch: Architecture) -> None:
+def _resolve_for_model(cfg: Config, arch: Architecture, has_experts: bool) -> None:
     model = cfg.model
-    if arch.experts and model.tensor_model_parallel_size > 1:
+    if has_experts and model.tensor_model_parallel_size > 1:
         turn_on(cfg, "sequence_parallel", needed_by="Tensor parallelism in a model with experts")
     if model.freeze_language_model and (
         not arch.vision or (model.freeze_vision_model and model.freeze_vision_projection)
@@ -142,11 +183,13 @@ def unused_media_options(arch: Architecture) -> Iterator[tuple[str, str]]:
             yield name, f"{arch.name} reads text only"
 
 
-def _unused_by(arch: Architecture, cfg: Config, device: torch.device) -> Iterator[tuple[str, str]]:
+def _unused_by(arch: Architecture, cfg: Config, device: torch.device, has_experts: bool) -> Iterator[tuple[str, str]]:
     yield from unused_media_options(arch)
-    if not arch.experts:
-        for name in ("expert_model_parallel_size", "expert_tensor_parallel_size", "moe_aux_loss_coeff"):
+    if not has_experts:
+        for name in ("expert_model_parallel_size", "expert_tensor_parallel_size"):
             yield name, f"{arch.name} has no experts"
+    if not arch.experts:
+        yield "moe_aux_loss_coeff", f"{arch.name} has no experts"
     elif cfg.model.freeze_language_model:
         yield "moe_aux_loss_coeff", "the routers are frozen"
     if device.type == "cpu":

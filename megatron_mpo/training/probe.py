@@ -14,12 +14,14 @@ from torch import Tensor, nn
 
 from megatron_mpo.checkpoint.rules import Shard
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.compat.huggingface import auto_class, read_config
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.encoder import Encoder
 from megatron_mpo.data.packing import collate
 from megatron_mpo.data.turns import turn
 from megatron_mpo.models.blueprint import Blueprint
 from megatron_mpo.models.families import read_architecture
+from megatron_mpo.models.head import Head
 from megatron_mpo.models.model import Model
 from megatron_mpo.models.weights import WeightTable
 from megatron_mpo.parallel.groups import model_parallel
@@ -72,7 +74,8 @@ def _load_while_running(module: nn.Module, shards: list[Shard], store: WeightSto
                 shard.parameter.data = torch.zeros(()).expand(shard.parameter.shape)
 
     module.register_forward_pre_hook(load)
-    module.register_forward_hook(release)
+    if not isinstance(module, Head):  # which hands its weight out, and comes last anyway
+        module.register_forward_hook(release)
 
 
 @torch.no_grad()
@@ -83,10 +86,11 @@ def their_logprobs(folder: Path, pack: PackedBatch) -> Tensor:
         is_image = torch.zeros_like(pack.tokens).index_fill(0, pack.image_rows, 1)
         inputs |= {"pixel_values": torch.cat(pack.patches), "image_grid_thw": torch.tensor(pack.grids)}
         inputs["mm_token_type_ids"] = is_image[None]
-    auto_class = transformers.AutoModelForImageTextToText if pack.grids else transformers.AutoModelForCausalLM
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         placement = {"device_map": "auto", "max_memory": {"cpu": _RESIDENT_BYTES}, "offload_folder": scratch}
-        model = auto_class.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **placement)
+        model = auto_class(read_config(folder)).from_pretrained(
+            folder, dtype=torch.float32, trust_remote_code=False, **placement
+        )
         logits = model(**inputs, use_cache=False).logits[0, pack.scored_rows]
     return logits.log_softmax(1).gather(1, pack.labels[:, None])[:, 0]

@@ -1,6 +1,6 @@
 """Decide whether a run goes on from a checkpoint, and that it is the same run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ FIXED = (
     "freeze_vision_model",
     "freeze_vision_projection",
     "freeze_language_model",
+    "train_only_attention",
     *(name for name in DraftConfig.model_fields if name != "num_anchors"),
 )
 
@@ -64,12 +65,18 @@ def _holds_run(folder: Path) -> bool:
     return (metrics.is_file() and metrics.stat().st_size > 0) or locate.latest_checkpoint(folder) is not None
 
 
-def check_same_run(checkpoint: DistributedStore, cfg: Config, *, pretrained: WeightStore, start: WeightTable) -> None:
-    if checkpoint.manifest["pretrained"] != pretrained.fingerprint:
-        raise UserError(
-            f"{checkpoint.path} was trained from other weights than those in {pretrained.path}. "
-            "--pretrained-checkpoint is the reference, so it must stay the run's original weights."
-        )
+def check_same_run(
+    checkpoint: DistributedStore, cfg: Config, *, frozen: Mapping[str, WeightStore], start: WeightTable
+) -> None:
+    """`frozen` has the weights that the run reads and never saves, by the option that names them."""
+    for name, store in frozen.items():
+        if checkpoint.manifest["frozen"].get(name) != store.fingerprint:
+            raise UserError(
+                f"{checkpoint.path} was trained from other weights than those in {store.path}. "
+                f"{flag(name)} is not saved with a run, so it must stay the run's original weights."
+            )
+    if dropped := checkpoint.manifest["frozen"].keys() - frozen.keys():
+        raise UserError(f"{checkpoint.path} was trained with {flag(min(dropped))}, and cannot resume without it.")
     for name, before, now in changed_options(checkpoint, cfg):
         if name in FIXED:
             raise UserError(

@@ -124,7 +124,7 @@ def open_run(plan: Plan) -> Iterator[Run]:
         data = _check_data(plan, world, terminal)
         steps, warmup_steps = _length(cfg, len(data.train))
         terminal.facts(run_facts(plan, data, steps))
-        for store in filter(None, (plan.pretrained.store, plan.resume_from)):
+        for store in filter(None, (*plan.frozen.values(), plan.resume_from)):
             store.verify(world)
 
         with model_parallel(plan.blueprint.layout, seed=cfg.train.seed, timeout=timeout):

@@ -33,7 +33,7 @@ def save(trainer: Trainer, plan: Plan, world: World, *, data_fingerprint: str) -
         "updates": trainer.optimizer.updates,
         "objective": plan.objective.state_dict(),
         "data": data_fingerprint,
-        "pretrained": plan.pretrained.store.fingerprint,
+        "frozen": {name: store.fingerprint for name, store in plan.frozen.items()},
         "fingerprint": uuid.uuid4().hex,
         "ranks": world.size,
         "note": _note(trainer, plan),

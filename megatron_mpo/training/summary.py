@@ -15,7 +15,7 @@ from megatron_mpo.training.plan import Outline, Plan
 def outline_facts(outline: Outline) -> dict[str, str]:
     cfg, plan, device = outline.cfg, outline.blueprint, outline.device
     parts = {"tower": "vision.", "mergers": "vision.mergers.", "decoder": "layers."}
-    frozen = [part for part, name in parts.items() if not outline.trains(name)]
+    frozen = [part for part, name in parts.items() if not outline.trains(name) and not cfg.model.train_only_attention]
     where = f"{torch.cuda.get_device_name(device)} over NCCL" if device.type == "cuda" else "CPU over gloo"
     layers = "Transformer Engine's" if plan.transformer_engine else "Megatron's own"
     attention = "flash" if uses_flash(device, plan.dtype, plan.arch.head_size) else "SDPA by segment"
@@ -28,6 +28,10 @@ def outline_facts(outline: Outline) -> dict[str, str]:
         "Kernels": f"head: {tiles_for(device.type).name}; attention: {attention}; layers: {layers}",
         "Loss": f"{outline.objective}; reference: {reference}",
     }
+    if outline.cfg.model.train_only_attention:
+        facts["Model"] += "; only the queries, keys and values of attention train"
+    if outline.teacher:
+        facts["Teacher"] = f"{outline.teacher.arch.name} from {cfg.checkpoint.teacher_checkpoint}, frozen"
     if draft := outline.draft:
         blocks = "FlexAttention" if uses_flex(device, draft.arch.head_size) else "masks"
         facts["Draft"] = (
@@ -41,6 +45,8 @@ def run_facts(plan: Plan, selection: Selection, steps: int) -> dict[str, str]:
     cfg = plan.cfg
     facts = outline_facts(plan)
     facts["Model"] = f"{_rounded(plan.pretrained.table.parameter_count)} parameters, {facts['Model']}"
+    if any(name.startswith(plan.blueprint.arch.passed_over) for name in plan.pretrained.store.tensors):
+        facts["Model"] += "; its multi-token prediction layers are neither trained nor exported"
     facts["Data"] = report.counts(selection)
     if cfg.checkpoint.save and len(selection.bad) + len(selection.too_long):
         facts["Data"] += f" (listed in {SKIPPED})"

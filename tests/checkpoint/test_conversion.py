@@ -25,6 +25,8 @@ FAMILIES = [
     "qwen3-old",
     "qwen2-tied-old",
     "llama-old",
+    "qwen3_vl_moe-mla-released",
+    "deepseek_v3-separate",
 ]
 
 
@@ -61,6 +63,8 @@ def test_import_then_export_is_bit_exact_and_verifies(model, dtype, checkpoint, 
         ("qwen3_vl-tied-old", 4, {"tp": 4}),
         ("qwen3_vl_moe-released", 4, {"tp": 2, "pp": 2, "ep": 2}),
         ("qwen3_moe-separate", 2, {"tp": 2}),
+        ("qwen3_vl-mla", 2, {"tp": 2}),
+        ("deepseek_v3-separate", 2, {"tp": 2, "ep": 2}),
     ],
 )
 def test_a_run_that_learns_nothing_exports_its_source_from_any_layout(model, ranks, options, checkpoint, tmp_path):
@@ -179,3 +183,13 @@ def test_the_tool_converts_from_the_command_line(checkpoint, tmp_path):
         result = run_command([*tool, action, "--hf-path", hf_path, "--megatron-path", tmp_path / "megatron"])
         assert result.returncode == 0, result.stderr
     assert_same_folder(tmp_path / "hf", checkpoint())
+
+
+def test_deepseeks_prediction_layer_is_passed_over_aloud(checkpoint, tmp_path, capsys):
+    source = shutil.copytree(checkpoint("deepseek_v3-plain"), tmp_path / "source")
+    tensors = {name: tensor.clone() for name, tensor in models.read_tensors(source).items()}
+    models.write_tensors(source, tensors | {"model.layers.6.eh_proj.weight": torch.ones(3)})
+    data = rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, [0]))
+    on_ranks(1, train, runs.config(source, data, export_hf=tmp_path / "hf"))
+    assert "prediction layers are neither trained nor exported" in capsys.readouterr().out
+    assert models.read_tensors(tmp_path / "hf").keys() == tensors.keys()

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import random
 import re
 
 import torch
@@ -10,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from examples import random_models
+from megatron_mpo.compat.huggingface import register_mla
 from tests.support.rows import WORDS
 
 # Heads x head size is not the hidden size, no matrix is square, and no number of ranks divides the vocabulary.
@@ -32,6 +34,20 @@ VISION = {
 }
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 12,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 14,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+    "rms_norm_eps": 1e-2,  # the latents' norms do not follow it
+    "max_position_embeddings": 128,
+}
 YARN_ROPE = {"factor": 4.0, "original_max_position_embeddings": 32}
 
 
@@ -44,10 +60,26 @@ def config_of(name):
     """`name` is a family, then words such as `tied`, or for MoE the form that experts are stored in."""
     family, *words = name.split("-")
     tied = "tied" in words
+    if "mla" in words:
+        return _with_latents(config_of(name.replace("-mla", "")))
     if family.startswith("qwen3_vl"):
         text = TEXT | (MOE if family.endswith("moe") else {})
         return random_models.qwen3_vl_config(tokenizer(), text=text, vision=VISION, tied=tied)
     rope = {"rope_type": "default", "rope_theta": 1e4}
+    if family == "deepseek_v3":
+        yarn = {**rope, "rope_type": "yarn", **YARN_ROPE, "mscale": 1.0, "mscale_all_dim": 0.7}
+        own = {"q_lora_rank": 20, "n_group": 4, "topk_group": 2, "rope_parameters": yarn}
+        if "plain" in words:  # no query rank and no groups, like Moonlight
+            own = {
+                "q_lora_rank": None,
+                "n_group": 1,
+                "topk_group": 1,
+                "rope_interleave": False,
+                "norm_topk_prob": False,
+            }
+        own |= {"first_k_dense_replace": 6} if "dense" in words else {}
+        text = {key: value for key, value in TEXT.items() if key != "head_dim"}
+        return transformers.DeepseekV3Config(**text | DEEPSEEK | own)
     extras = {
         # As in SmolLM2, the padding token is the one that ends each turn.
         "llama": {
@@ -61,18 +93,32 @@ def config_of(name):
     return transformers.AutoConfig.for_model(family, **TEXT, **extras[family], tie_word_embeddings=tied)
 
 
+def _with_latents(source):
+    """Each layer and group keeps other rotary pairs."""
+    settings, rng = source.to_dict(), random.Random(0)
+    pairs = [[sorted(rng.sample(range(8), 3)) for _ in range(2)] for _ in range(TEXT["num_hidden_layers"])]
+    settings.get("text_config", settings).update(kv_lora_rank=22, mla_rope_pairs=pairs)
+    return register_mla()[f"{settings.pop('model_type')}_mla"].config_class(**settings)
+
+
 def random_model(name, *, drift=0.0):
     """With `drift`, a near neighbour: a policy that has moved away from its reference."""
     model = random_models.make_model(config_of(name))
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             # Fresh norms of 1 and biases of 0 would hide a swapped tensor.
-            fan_in = parameter[0].numel() if "experts" not in key else parameter.shape[-1]
+            fan_in = parameter[0].numel() if ".experts" not in key else parameter.shape[-1]
             parameter.normal_(std=0.2 if parameter.ndim == 1 else fan_in**-0.5)
             parameter += "norm" in key and key.endswith("weight")
+        for bias in routing_biases(model).values():
+            bias.normal_(std=0.2)
         for parameter in model.parameters():
             parameter += drift * parameter.std() * torch.randn_like(parameter)
     return model
+
+
+def routing_biases(model):
+    return {key: buffer for key, buffer in model.named_buffers() if key.endswith("e_score_correction_bias")}
 
 
 def stored_form(name, tensors):
@@ -94,7 +140,8 @@ def save(folder, name, *, drift=0.0, dtype=torch.float32, shards=1):
     model = random_model(name, drift=drift).to(dtype)
     random_models.save_checkpoint(folder, model, copy.deepcopy(tokenizer()))
     (folder / "model.safetensors").unlink()
-    write_tensors(folder, stored_form(name, {key: value.data for key, value in model.named_parameters()}), shards)
+    tensors = {key: value.data for key, value in model.named_parameters()} | routing_biases(model)
+    write_tensors(folder, stored_form(name, tensors), shards)
     if "old" in name:
         (folder / "config.json").write_text(json.dumps(_as_in_4_57(json.loads((folder / "config.json").read_text()))))
     return folder

@@ -5,17 +5,17 @@ import transformers
 from PIL import Image
 from torch.nn.functional import logsigmoid
 
-from examples.random_models import auto_class
+from megatron_mpo.compat.huggingface import auto_class, read_config
 
 BETA = 0.1
 
 
 def load_model(folder, dtype=torch.float32):
-    return auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=dtype)
+    return auto_class(read_config(folder)).from_pretrained(folder, dtype=dtype)
 
 
 def load_processor(folder):
-    sees = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    sees = hasattr(read_config(folder), "vision_config")
     return (transformers.AutoProcessor if sees else transformers.AutoTokenizer).from_pretrained(folder)
 
 

@@ -7,8 +7,10 @@ import transformers
 from PIL import Image
 
 from megatron_mpo.compat import prepare_megatron
+from megatron_mpo.compat.huggingface import register_mla
 
 prepare_megatron()
+register_mla()
 for module in ("megatron_mpo.training.run", "torch.distributed.fsdp", "torch.utils.tensorboard"):
     importlib.import_module(module)
 # These three import more as they are first used.

@@ -61,6 +61,17 @@ CASES = [
     case("qwen3_vl-tied", 8, tp=2, pp=2, vpp=2, recompute="selective", micro_batch_size=1, **OVERLAP),
     case(MOE, 8, tp=2, pp=2, vpp=2, cp=2, ep=4, recompute="full", micro_batch_size=3, **OVERLAP),
     case("qwen3_vl_moe-tied", 8, tp=2, cp=2, ep=2, etp=2, share_prompt=False),
+    # Latent attention
+    case("qwen3_vl-mla", 1),
+    case("qwen3_vl-mla", 2, tp=2, share_prompt=False, recompute="selective"),
+    case("qwen3_vl_moe-mla-released", 8, tp=2, pp=2, cp=2, ep=2, recompute="full", micro_batch_size=3),
+    case("llama-mla-tied", 4, cp=4),
+    case("qwen3_moe-mla-separate", 2, ep=2, train_only_attention=True, **OVERLAP),
+    case("deepseek_v3-separate", 1, share_prompt=False),
+    case("deepseek_v3-separate", 2, tp=2, recompute="selective"),
+    case("deepseek_v3-separate", 8, tp=2, pp=2, cp=2, ep=2, recompute="full", micro_batch_size=3),
+    case("deepseek_v3-plain", 4, tp=2, ep=2, **OVERLAP),
+    case("deepseek_v3-dense", 2, tp=2),  # without experts, TP comes without SP
     # Frozen parts
     case("qwen3_vl", 2, tp=2, freeze_vision_model=True, recompute="full"),
     case("qwen3_vl", 2, freeze_vision_model=True, freeze_vision_projection=True, **OVERLAP),
@@ -87,6 +98,8 @@ def expected(checkpoint, tmp_path_factory):
 
 
 def is_trained(name, options):
+    if options.get("train_only_attention"):
+        return "self_attn" in name and "o_proj" not in name
     part = "vision_projection" if "merger" in name else "vision_model" if "visual" in name else "language_model"
     return not options.get(f"freeze_{part}")
 

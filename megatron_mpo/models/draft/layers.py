@@ -12,7 +12,7 @@ from megatron_mpo.kernels.block_attention import BlockAttention
 from megatron_mpo.kernels.rotary import rotate
 from megatron_mpo.models.attention import Angles
 from megatron_mpo.models.draft.shape import DraftShape
-from megatron_mpo.models.layers import Norm, linear_options
+from megatron_mpo.models.modules import Norm, linear_options
 
 
 class DraftLayer(nn.Module):

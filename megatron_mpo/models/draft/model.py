@@ -19,8 +19,8 @@ from megatron_mpo.models.configs import decoder_config
 from megatron_mpo.models.draft.layers import DraftLayer, MarkovHead
 from megatron_mpo.models.draft.shape import DraftShape
 from megatron_mpo.models.draft.weights import BORROWED
-from megatron_mpo.models.layers import Norm, linear_options
 from megatron_mpo.models.model import Model, Trainable
+from megatron_mpo.models.modules import Norm, linear_options
 from megatron_mpo.models.weights import WeightTable
 from megatron_mpo.parallel.layout import Layout
 from megatron_mpo.records import Blocks

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import transformers
 
+from megatron_mpo.compat.huggingface import read_config
 from megatron_mpo.config.schema import DraftConfig
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
@@ -65,7 +66,7 @@ def fit_to_target(
     # An expert is far narrower than a token's whole share of them.
     ffn = target.experts.top_k * target.experts.ffn if target.experts else target.ffn
     options.draft_ffn_hidden_size = options.draft_ffn_hidden_size or ffn
-    text = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    text = read_config(folder).get_text_config()
     theta, tapped = (
         text.rope_parameters["rope_theta"],
         {"mask_token_id": options.mask_token_id, "target_layer_ids": taps},

@@ -1,23 +1,28 @@
 """A file for each family, which reads transformers' config into an `Architecture`."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-
 from megatron_mpo.checkpoint.store import read_json
+from megatron_mpo.compat.huggingface import MLA_SUFFIX, read_config
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
-from megatron_mpo.models.families import llama, qwen2, qwen3, qwen3_vl
+from megatron_mpo.models.families import deepseek_v3, llama, mla, qwen2, qwen3, qwen3_vl
 
-FAMILIES: dict[str, Callable[[Any], Architecture]] = {
+CONVERTIBLE: dict[str, Callable[[Any], Architecture]] = {
     "llama": llama.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
     "qwen3_moe": qwen3.describe,
     "qwen3_vl": qwen3_vl.describe,
     "qwen3_vl_moe": qwen3_vl.describe,
+}
+FAMILIES = {
+    **CONVERTIBLE,
+    **{name + MLA_SUFFIX: functools.partial(mla.describe, describe) for name, describe in CONVERTIBLE.items()},
+    "deepseek_v3": deepseek_v3.describe,
 }
 
 
@@ -29,10 +34,13 @@ def read_architecture(folder: Path) -> Architecture:
         raise UserError(f"{path}: the architecture {model_type} is not supported. These are: {', '.join(FAMILIES)}.")
     if "block_size" in raw and "markov_rank" in raw:
         raise UserError(f"{path} is a draft's. Name its target instead.")
-    if raw.get("quantization_config"):
-        raise UserError(f"{path}: quantized weights cannot be trained. Start from the model's bf16 release.")
+    if quantization := raw.get("quantization_config"):
+        method = quantization.get("quant_method", "?") if isinstance(quantization, dict) else quantization
+        raise UserError(
+            f"{path}: weights quantized to {method} cannot be trained. Start from a bf16 copy of the model."
+        )
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = read_config(folder)
     except Exception as error:  # transformers' validators raise classes of several libraries
         raise UserError(f"{path}: transformers does not accept it: {error}") from error
     try:

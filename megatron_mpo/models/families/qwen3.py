@@ -16,6 +16,8 @@ def _experts(config: Any) -> Experts | None:
         return None
     step = config.decoder_sparse_step
     layers = frozenset(range(step - 1, config.num_hidden_layers, step)) - set(config.mlp_only_layers)
-    renormalise = config.model_type != "qwen3_moe" or config.norm_topk_prob  # Qwen3-VL does, whatever its config says
+    renormalise = (
+        not config.model_type.startswith("qwen3_moe") or config.norm_topk_prob
+    )  # Qwen3-VL does, whatever its config says
     experts = Experts(config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, renormalise, layers)
     return experts if layers else None

@@ -1,10 +1,16 @@
 """A task joins a model, an optional frozen model and an objective, and turns a batch into sums and gradients."""
 
+from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.objectives.draft import DraftObjective
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.objectives.preference import PreferenceObjective
+from megatron_mpo.training.tasks.distillation import DistillationTask
 from megatron_mpo.training.tasks.draft import DraftTask
 from megatron_mpo.training.tasks.scoring import ScoringTask
 from megatron_mpo.training.tasks.task import Task
 
-TASKS: dict[type[Objective], type[Task]] = {PreferenceObjective: ScoringTask, DraftObjective: DraftTask}
+TASKS: dict[type[Objective], type[Task]] = {
+    PreferenceObjective: ScoringTask,
+    DistillationObjective: DistillationTask,
+    DraftObjective: DraftTask,
+}

@@ -1,0 +1,35 @@
+"""Read transformers' configs, with the converted MLA models among those it knows."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+MLA_SUFFIX = "_mla"
+MLA_MODULE = "modeling_mla"
+
+
+def read_config(folder: Path) -> Any:
+    """No code in the folder is run."""
+    if str(transformers.PreTrainedConfig.get_config_dict(folder)[0].get("model_type")).endswith(MLA_SUFFIX):
+        register_mla()
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def auto_class(config: Any) -> Any:
+    sees = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+@functools.cache
+def register_mla() -> dict[str, Any]:
+    """Returns each converted model's class, by its `model_type`."""
+    from megatron_mpo.compat import modeling_mla
+
+    models = [each for name, each in vars(modeling_mla).items() if "MLAFor" in name]
+    for model in models:
+        config = model.config_class
+        transformers.AutoConfig.register(config.model_type, config)
+        auto_class(config()).register(config, model)
+    return {model.config_class.model_type: model for model in models}

@@ -1,0 +1,123 @@
+"""Qwen and Llama models whose attention caches a latent in place of keys and values.
+
+This file is copied into each converted checkpoint, so it imports nothing but torch and transformers. Load such a
+checkpoint through the Auto classes. The source's own class would load it too, with only a warning, and would then
+leave the two matrices of the bottleneck out.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import conversion_mapping
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama.modeling_llama import eager_attention_forward
+
+
+def coordinate_order(pairs: Any, head_size: int) -> Tensor:
+    """[groups, head size]: each group's plain coordinates, then the first of each rotary pair, then the second."""
+    rotary = [[*own, *(pair + head_size // 2 for pair in own)] for own in pairs]
+    return torch.tensor([[*sorted(set(range(head_size)) - set(own)), *own] for own in rotary], device="cpu")
+
+
+def split_heads(heads: Tensor, order: Tensor, cos: Tensor, sin: Tensor, pairs: int) -> tuple[Tensor, Tensor]:
+    """The plain coordinates of [..., groups, heads a group, size], and the rotary ones, turned.
+
+    `cos` and `sin` are the source's, [..., at least size / 2]. Each group picks its own frequencies from them.
+    """
+    plain, x, y = heads.gather(-1, order[:, None].expand_as(heads)).split(
+        [heads.shape[-1] - 2 * pairs, pairs, pairs], -1
+    )
+    cos, sin = (table[..., order[:, None, -2 * pairs : -pairs]] for table in (cos, sin))
+    return plain, torch.cat([x * cos - y * sin, y * cos + x * sin], dim=-1).to(heads.dtype)
+
+
+class LatentAttention(nn.Module):
+    """The source's projections and norms, then a bottleneck on the values and the keys' plain coordinates.
+
+    The cache's "key" is the latent, and its "value" the rotary keys.
+    """
+
+    def __init__(self, source: Any, pairs: list[list[int]], rank: int) -> None:
+        super().__init__()
+        for name in ("config", "layer_idx", "head_dim", "num_key_value_groups", "scaling", "is_causal"):
+            setattr(self, name, getattr(source, name))
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (getattr(source, f"{x}_proj") for x in "qkvo")
+        self.q_norm, self.k_norm = (getattr(source, f"{x}_norm", nn.Identity()) for x in "qk")
+        self.groups, self.pairs, self.order = len(pairs), len(pairs[0]), coordinate_order(pairs, source.head_dim)
+        self.sizes = [source.head_dim - 2 * self.pairs, source.head_dim]  # of a group's plain key, and its value
+        self.kv_down_proj = nn.Linear(self.groups * sum(self.sizes), rank, bias=False)
+        self.kv_up_proj = nn.Linear(rank, self.groups * sum(self.sizes), bias=False)
+
+    def forward(
+        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        cache = kwargs.pop("cache", kwargs.pop("past_key_values", None))  # its name depends on transformers' version
+        self.order = self.order.to(hidden_states.device)
+        split = functools.partial(split_heads, order=self.order, cos=position_embeddings[0], sin=position_embeddings[1])
+        shape = (*hidden_states.shape[:2], self.groups, -1, self.head_dim)
+        q_plain, q_rotary = split(self.q_norm(self.q_proj(hidden_states).view(shape)), pairs=self.pairs)
+        k_plain, k_rotary = split(self.k_norm(self.k_proj(hidden_states).view(shape)), pairs=self.pairs)
+        latent = self.kv_down_proj(torch.cat([k_plain, self.v_proj(hidden_states).view(shape)], dim=-1).flatten(2))
+        if cache is not None:
+            kept = cache.update(latent[:, None], k_rotary.flatten(2)[:, None], self.layer_idx)
+            latent, k_rotary = kept[0][:, 0], kept[1][:, 0].unflatten(2, (self.groups, 1, -1))
+
+        has_plain_mask = attention_mask is None or (isinstance(attention_mask, Tensor) and attention_mask.ndim == 4)
+        if hidden_states.shape[1] == 1 and has_plain_mask:
+            out = self._absorbed(q_plain[:, 0], q_rotary[:, 0], latent, k_rotary[:, :, :, 0], attention_mask)
+            return self.o_proj(out.flatten(1)[:, None]), None
+        k_plain, value = self.kv_up_proj(latent).unflatten(2, (self.groups, 1, -1)).split(self.sizes, dim=-1)
+        heads = torch.cat([q_plain, q_rotary], dim=-1), torch.cat([k_plain, k_rotary], dim=-1), value
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
+        out, weights = attend(
+            self,
+            *(each.flatten(2, 3).transpose(1, 2) for each in heads),
+            attention_mask,
+            scaling=self.scaling,
+            **kwargs,
+        )
+        return self.o_proj(out.flatten(2)), weights
+
+    def _absorbed(self, q_plain: Tensor, q_rotary: Tensor, latent: Tensor, k_rotary: Tensor, mask: Any) -> Tensor:
+        """One token attends to the cache as it is: the up-projection moves to the query and to the output."""
+        to_key, to_value = self.kv_up_proj.weight.unflatten(0, (self.groups, -1)).split(self.sizes, dim=1)
+        scores = torch.einsum("bghr,btr->bght", torch.einsum("bghd,gdr->bghr", q_plain, to_key), latent).float()
+        scores = (scores + torch.einsum("bghp,btgp->bght", q_rotary, k_rotary)) * self.scaling
+        if mask is not None:
+            scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        return torch.einsum(
+            "bghr,gdr->bghd", torch.einsum("bght,btr->bghr", scores.softmax(3).to(latent), latent), to_value
+        )
+
+
+class _WithLatents:
+    def __init__(self: Any, config: Any) -> None:
+        super().__init__(config)  # type: ignore[call-arg]
+        text = config.get_text_config()
+        for layer, pairs in zip(self.get_decoder().layers, text.mla_rope_pairs, strict=True):
+            layer.self_attn = LatentAttention(layer.self_attn, pairs, text.kv_lora_rank)
+        self.post_init()
+
+
+def _derive(family: str, head: str) -> tuple[Any, Any]:
+    """The family's config and model, under a `model_type` of their own."""
+    source, here = getattr(transformers, f"{family}Config"), {"__module__": __name__}
+    config = type(f"{family}MLAConfig", (source,), here | {"model_type": f"{source.model_type}_mla"})
+    # transformers finds how a family's experts are stored by its model_type.
+    if conversions := conversion_mapping.get_checkpoint_conversion_mapping(source.model_type):
+        conversion_mapping.register_checkpoint_conversion_mapping(
+            f"{source.model_type}_mla", conversions, overwrite=True
+        )
+    bases = _WithLatents, getattr(transformers, f"{family}{head}")
+    return config, type(f"{family}MLA{head}", bases, here | {"config_class": config})
+
+
+LlamaMLAConfig, LlamaMLAForCausalLM = _derive("Llama", "ForCausalLM")
+Qwen2MLAConfig, Qwen2MLAForCausalLM = _derive("Qwen2", "ForCausalLM")
+Qwen3MLAConfig, Qwen3MLAForCausalLM = _derive("Qwen3", "ForCausalLM")
+Qwen3MoeMLAConfig, Qwen3MoeMLAForCausalLM = _derive("Qwen3Moe", "ForCausalLM")
+Qwen3VLMLAConfig, Qwen3VLMLAForConditionalGeneration = _derive("Qwen3VL", "ForConditionalGeneration")
+Qwen3VLMoeMLAConfig, Qwen3VLMoeMLAForConditionalGeneration = _derive("Qwen3VLMoe", "ForConditionalGeneration")

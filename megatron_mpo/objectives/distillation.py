@@ -1,0 +1,27 @@
+"""Distillation by the generalised Jensen-Shannon divergence of GKD, arXiv:2306.13649."""
+
+from typing import ClassVar
+
+from torch import Tensor
+
+from megatron_mpo.config.schema import ObjectiveConfig
+from megatron_mpo.kernels.head_torch import Divergence
+from megatron_mpo.objectives.objective import Objective
+from megatron_mpo.records import Terms, Wanted
+
+
+class DistillationObjective(Objective):
+    """A mean over all the supervised tokens of a step."""
+
+    terms: ClassVar = {"gkd": frozenset({"gkd_lambda"})}
+    wanted = Wanted.CHOSEN
+
+    def __init__(self, options: ObjectiveConfig) -> None:
+        super().__init__(options)
+        self.divergence = Divergence.generalised(options.gkd_lambda)
+
+    def __call__(self, total: Tensor, *, divergences: Tensor, nll: Tensor, lengths: Tensor) -> Terms:
+        """`total` is the pack's summed divergence. The tables are [items, responses, longest], and only for the log."""
+        weight, summed = self.weights["gkd"], divergences.sum((1, 2))
+        sums = {"loss": weight * summed, "loss/gkd": summed, "nll": nll.sum((1, 2))}
+        return Terms(weight * total, sums, dict.fromkeys(sums, lengths.sum(1)))

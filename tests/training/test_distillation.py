@@ -1,0 +1,64 @@
+"""Distillation's loss and gradient are the formula's, on transformers' models."""
+
+import pytest
+import torch
+
+from megatron_mpo import UserError, train
+from megatron_mpo.training.plan import make_outline
+from tests.support import models, oracle, rows, runs
+from tests.support.divergences import jensen_shannon
+from tests.support.ranks import on_ranks
+
+
+def distributions(model, processor, row):
+    inputs, start = oracle.encode(processor, row, "chosen")
+    return model(**inputs).logits[0, start - 1 : -1].log_softmax(1)
+
+
+@pytest.mark.parametrize(
+    ("student", "teacher", "share", "ranks", "options"),
+    [
+        pytest.param("qwen3_vl-mla", "qwen3_vl", 0.0, 1, {}, marks=pytest.mark.anywhere),
+        ("qwen3_vl-tied", "qwen3_vl_moe", 0.3, 8, {"tp": 2, "pp": 2, "cp": 2, "ep": 2, "micro_batch_size": 2}),
+        ("llama", "qwen3_vl-tied", 1.0, 2, {"micro_batch_size": 1, "overlap_param_gather": True}),
+    ],
+    ids=str,
+)
+def test_every_gradient_is_the_formulas(student, teacher, share, ranks, options, checkpoint, tmp_path):
+    pairs = rows.pairs(tmp_path, (1, 0, 2) if "vl" in student else (0, 0, 0))
+    learner, processor = oracle.load_model(checkpoint(student)), oracle.load_processor(checkpoint(student))
+    frozen = oracle.load_model(checkpoint(teacher, drift=0.1)).requires_grad_(False)
+    each = [
+        jensen_shannon(*(distributions(model, processor, row) for model in (learner, frozen)), share) for row in pairs
+    ]
+    (loss := torch.cat(each).mean()).backward()
+    options |= {"recipe": "distill", "teacher_checkpoint": checkpoint(teacher, drift=0.1), "gkd_lambda": share}
+    cfg = runs.gradient_config(checkpoint(student), rows.write_jsonl(tmp_path / "a.jsonl", pairs), 3, **options)
+
+    results = on_ranks(ranks, runs.one_step, cfg, checkpoint(student))
+
+    assert results[0][0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    gradients = models.stored_form(student, oracle.gradients(learner))
+    assert max(runs.relative_errors(runs.assemble(results, gradients), gradients).values()) < 1e-4
+
+
+def test_a_run_resumes_only_with_its_own_teacher(checkpoint, tmp_path):
+    data = rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, [0]))
+    run = {"recipe": "distill", "save": tmp_path / "run", "load": tmp_path / "run"}
+    on_ranks(1, train, runs.config(checkpoint("qwen3"), data, **run, teacher_checkpoint=checkpoint("llama")))
+    with pytest.raises(UserError, match="--teacher-checkpoint is not saved with a run"):
+        on_ranks(1, train, runs.config(checkpoint("qwen3"), data, **run, teacher_checkpoint=checkpoint("qwen3")))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "teacher", "message"),
+    [
+        ("distill", None, "--teacher-checkpoint"),
+        ("distill", "qwen3", "does not take images"),
+        ("sft", "qwen3_vl", "has no teacher"),
+    ],
+)
+def test_a_teacher_that_is_missing_or_does_not_fit_is_refused(recipe, teacher, message, checkpoint, tmp_path):
+    data = rows.write_jsonl(tmp_path / "a.jsonl", [{}])
+    with pytest.raises(UserError, match=message):
+        make_outline(runs.config(checkpoint(), data, recipe, teacher_checkpoint=teacher and checkpoint(teacher)), 1)
