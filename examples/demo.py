@@ -9,10 +9,10 @@ import random
 import shlex
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from examples import pictures, random_models
+from examples.commands import new_folder
 from examples.judge import Judge
 
 ROOT = Path(__file__).parents[1]
@@ -95,14 +95,6 @@ def main(folder: Path) -> dict[str, float]:
     pictures.write_set(folder / "data", "held_out", HELD_OUT_PAIRS, seed=1)
     train(folder)
     return report(folder)
-
-
-def new_folder(prefix: str) -> Path:
-    """The folder named on the command line, or a new one under runs/."""
-    if len(sys.argv) > 1:
-        return Path(sys.argv[1])
-    Path("runs").mkdir(exist_ok=True)
-    return Path(os.path.relpath(tempfile.mkdtemp(prefix=f"{prefix}-", dir="runs")))
 
 
 if __name__ == "__main__":

@@ -4,16 +4,14 @@ Run it with `python -m examples.smollm2_mpo [FOLDER]`. It downloads 270 MB, and 
 """
 
 import itertools
-import json
 import random
 from pathlib import Path
 
-from examples.demo import new_folder
+from examples.commands import SMOLLM2, new_folder, write_rows
 from examples.judge import Judge
 from megatron_mpo import train
 from megatron_mpo.recipes import mpo_config
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT_PAIRS = 100
 
 
@@ -30,11 +28,10 @@ def make_rows() -> list[dict[str, str]]:
 def main(folder: Path) -> None:
     rows = make_rows()
     held_out = rows[:HELD_OUT_PAIRS]
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[HELD_OUT_PAIRS:]))
+    write_rows(folder / "pairs.jsonl", rows[HELD_OUT_PAIRS:])
 
     cfg = mpo_config()
-    cfg.checkpoint.pretrained_checkpoint = MODEL
+    cfg.checkpoint.pretrained_checkpoint = SMOLLM2
     cfg.checkpoint.export_hf = str(folder / "export")
     cfg.dataset.data_path = [str(folder / "pairs.jsonl")]
     cfg.train.global_batch_size = 8
@@ -43,7 +40,7 @@ def main(folder: Path) -> None:
     cfg.logger.log_interval = 5
     train(cfg)
 
-    for name, judge in (("Before", Judge(MODEL)), ("After", Judge(folder / "export"))):
+    for name, judge in (("Before", Judge(SMOLLM2)), ("After", Judge(folder / "export"))):
         right = sum(judge.prefers(row["question"], row["chosen"], row["rejected"]) for row in held_out)
         print(f"\n{name}: the right answer is the likelier in {right} of {len(held_out)} held-out pairs.")
         for question in (held_out[0]["question"], "What is the capital of France?", "Why do leaves fall in autumn?"):

@@ -26,7 +26,7 @@ def run(arguments: Sequence[str]) -> None:
     refuse_several_ranks("to-mla")
     if bool(parsed.hf_path) == bool(cfg.checkpoint.pretrained_checkpoint):
         raise UserError("Name the source once, with --hf-path.")
-    source = cfg.checkpoint.pretrained_checkpoint = parsed.hf_path or cfg.checkpoint.pretrained_checkpoint
+    source = cfg.checkpoint.pretrained_checkpoint = str(parsed.hf_path or cfg.checkpoint.pretrained_checkpoint)
 
     from megatron_mpo.checkpoint import folders, locate
     from megatron_mpo.inference.rows import usable_rows

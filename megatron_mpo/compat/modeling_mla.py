@@ -42,8 +42,9 @@ class LatentAttention(nn.Module):
 
     def __init__(self, source: Any, pairs: list[list[int]], rank: int) -> None:
         super().__init__()
-        for name in ("config", "layer_idx", "head_dim", "num_key_value_groups", "scaling", "is_causal"):
-            setattr(self, name, getattr(source, name))
+        self.config, self.layer_idx, self.is_causal = source.config, source.layer_idx, True
+        self.head_dim, self.scaling = source.head_dim, source.scaling
+        self.num_key_value_groups = source.num_key_value_groups
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (getattr(source, f"{x}_proj") for x in "qkvo")
         self.q_norm, self.k_norm = (getattr(source, f"{x}_norm", nn.Identity()) for x in "qk")
         self.groups, self.pairs, self.order = len(pairs), len(pairs[0]), coordinate_order(pairs, source.head_dim)

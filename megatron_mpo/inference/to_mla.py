@@ -67,10 +67,10 @@ def convert_to_mla(rows: Rows, target: Path, sizes: Sizes, *, samples: int) -> d
         statistics = observe(model, rows, calibration, advance)
     pairs = [layer.best_pairs(sizes.pairs) for layer in statistics]
     tensors, converted = {}, []
-    for number, (layer, own, found) in enumerate(zip(model.get_decoder().layers, pairs, statistics, strict=True)):
+    for number, (layer, own, seen) in enumerate(zip(model.get_decoder().layers, pairs, statistics, strict=True)):
         converted.append(modeling_mla.LatentAttention(layer.self_attn, own, sizes.rank))
         dtype = store.tensors[f"{arch.prefix}.layers.{number}.self_attn.o_proj.weight"].dtype
-        for name, matrix in zip(("down", "up"), found.fit(own, sizes.rank, balance=sizes.balance), strict=True):
+        for name, matrix in zip(("down", "up"), seen.fit(own, sizes.rank, balance=sizes.balance), strict=True):
             tensors[f"{arch.prefix}.layers.{number}.self_attn.kv_{name}_proj.weight"] = matrix.to("cpu", dtype)
             getattr(converted[-1], f"kv_{name}_proj").weight.data = matrix.to(dtype).to(model.dtype)
 

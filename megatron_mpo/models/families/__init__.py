@@ -19,7 +19,7 @@ CONVERTIBLE: dict[str, Callable[[Any], Architecture]] = {
     "qwen3_vl": qwen3_vl.describe,
     "qwen3_vl_moe": qwen3_vl.describe,
 }
-FAMILIES = {
+FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     **CONVERTIBLE,
     **{name + MLA_SUFFIX: functools.partial(mla.describe, describe) for name, describe in CONVERTIBLE.items()},
     "deepseek_v3": deepseek_v3.describe,
