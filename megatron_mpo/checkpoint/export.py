@@ -30,20 +30,21 @@ def export(
     with folders.staged(target) as staging:
         source.copy_model_files(staging, widened=source.is_narrower_than(tensors))
         write_safetensors(staging, tensors, read, shard_bytes=shard_bytes)
-        if note:
-            write_json(staging / EXPORT_NOTE, {"format_version": FORMAT_VERSION, **note})
+        write_note(staging, note)
 
 
-def export_from_ranks(
-    target: Path,
-    chunks: Iterable[Chunk],
-    world: World,
-    *,
-    source: WeightStore,
-    tensors: Mapping[str, TensorInfo],
-    note: Mapping[str, Any],
-) -> None:
-    """Each rank offers its chunks. Rank 0 receives each from the first rank that has it, a tensor at a time."""
+def write_note(folder: Path, note: Mapping[str, Any] | None) -> None:
+    if note:
+        write_json(folder / EXPORT_NOTE, {"format_version": FORMAT_VERSION, **note})
+
+
+def collect_from_ranks(
+    chunks: Iterable[Chunk], world: World, tensors: Mapping[str, TensorInfo]
+) -> Callable[[str], Tensor] | None:
+    """Each rank offers its chunks. Rank 0 gets a function to call for each of `tensors` in turn, and the others wait.
+
+    It receives each chunk from the first rank that has it.
+    """
     mine = {(chunk.name, chunk.offsets): chunk.data for chunk in chunks}
     senders: dict[str, dict[Shape, tuple[int, Shape]]] = {name: {} for name in tensors}
     for rank, offered in enumerate(world.gather({place: tuple(data.shape) for place, data in mine.items()})):
@@ -60,9 +61,9 @@ def export_from_ranks(
         return whole
 
     if world.is_main:
-        export(target, source=source, tensors=tensors, read=receive, note=note)
-        return
+        return receive
     for name, pieces in senders.items():
         for offsets, (rank, _) in pieces.items():
             if rank == world.rank:
                 dist.send(mine[name, offsets].to("cpu", tensors[name].dtype).contiguous(), 0, group=world.group)
+    return None

@@ -87,14 +87,18 @@ def write_safetensors(
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, start=1):
         file = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        try:
-            save_file({name: read(name) for name in names}, file, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
-        file.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
+        save_tensors(file, {name: read(name) for name in names})
         weight_map |= dict.fromkeys(names, file.name)
     total_size = sum(info.nbytes for info in tensors.values())
     write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+
+
+def save_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
+    try:
+        save_file(tensors, file, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """What a Hugging Face folder and a distributed checkpoint have in common."""
 
+import hashlib
 import json
 import shutil
 from abc import ABC, abstractmethod
@@ -18,6 +19,7 @@ from megatron_mpo.parallel.world import World
 # Everything a tokenizer, a processor or a server may want, and no weights or trainer's state.
 MODEL_FILE_PATTERNS: tuple[str, ...] = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
 MODEL_FILE_PATTERNS += ("modeling_*.py", "configuration_*.py", "tokenization_*.py")  # copied, and never run
+ADAPTER_CONFIG = "adapter_config.json"
 EXPORT_NOTE = "megatron_mpo.json"
 _NOT_MODEL_FILES = ("*.index.json", "trainer_state.json", "*_results.json", EXPORT_NOTE)
 
@@ -40,6 +42,15 @@ class WeightStore(ABC):
 
     def verify(self, world: World) -> None:  # noqa: B027
         """Read the files against their checksums, if the format has any. Every rank takes a share."""
+
+    def digest(self, world: World) -> str:
+        """Of every value, where `fingerprint` samples them. Every rank reads a share."""
+        names = sorted(self.tensors)[world.rank :: world.size]
+        mine = {
+            name: hashlib.sha256(self.read(name).flatten().view(torch.uint8).numpy().data).hexdigest() for name in names
+        }
+        every = sorted(pair for of_rank in world.gather(mine) for pair in of_rank.items())
+        return hashlib.sha256(repr(every).encode()).hexdigest()
 
     def read(self, name: str) -> Tensor:
         info = self.tensors[name]

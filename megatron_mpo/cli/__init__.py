@@ -13,6 +13,7 @@ COMMANDS = {
     "check-data": "Check rows and report on them, before a run.",
     "convert-checkpoint": "Convert between Hugging Face folders and Megatron checkpoints, or verify one.",
     "eval-draft": "Measure a speculative draft against its target.",
+    "quantize": "Quantize a trained model to FP8 or INT8, for vLLM.",
 }
 _SECONDS_FOR_FIRST_RANK = 20
 

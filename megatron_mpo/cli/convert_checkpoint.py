@@ -29,7 +29,12 @@ def run(arguments: Sequence[str]) -> None:
         help="A checkpoint, or a run's folder for its latest. Without it, verify loads --hf-path into both models.",
     )
     parser.add_argument("--max-shard-gb", type=float, metavar="X", help="Size of an export's files. (default: 2)")
+    parser.add_argument(
+        "--merge-into", metavar="DIR", help="A LoRA run's starting weights. Without it, export writes the adapter."
+    )
     parsed = parser.parse(arguments)
+    if parsed.merge_into and parsed.action != "export":
+        raise UserError("--merge-into is for export.")
     if parsed.action == "to-mla":
         raise UserError("Put to-mla before its options.")
     if parsed.action != "verify" and not parsed.megatron_path:
@@ -43,6 +48,10 @@ def run(arguments: Sequence[str]) -> None:
     if parsed.action == "import":
         print(conversion.import_model(parsed.hf_path, Path(parsed.megatron_path)))
     elif parsed.action == "export":
-        print(conversion.export_model(Path(parsed.megatron_path), Path(parsed.hf_path), shard_gb=parsed.max_shard_gb))
+        print(
+            conversion.export_model(
+                Path(parsed.megatron_path), Path(parsed.hf_path), shard_gb=parsed.max_shard_gb, base=parsed.merge_into
+            )
+        )
     else:
         print(conversion.verify_model(parsed.hf_path, parsed.megatron_path and Path(parsed.megatron_path)))

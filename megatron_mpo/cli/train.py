@@ -26,7 +26,7 @@ def _dry_run(cfg: Config) -> None:
     if not (cfg.checkpoint.pretrained_checkpoint and cfg.dataset.data_path):
         text, facts = to_yaml(cfg), {"Plan": "none yet: a run needs --pretrained-checkpoint and --data-path"}
     else:
-        from megatron_mpo.training.plan import make_outline
+        from megatron_mpo.training.outline import make_outline
         from megatron_mpo.training.summary import outline_facts
 
         outline = make_outline(cfg, int(os.environ.get("WORLD_SIZE", _fewest_ranks(cfg))))

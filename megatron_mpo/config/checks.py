@@ -72,5 +72,5 @@ def _asks_for_nothing(name: str, value: object) -> bool:
     return (
         value == 1
         if name.endswith("_parallel_size")
-        else value is False or value == "none" or (value == 0 and name in _OFF_AT_ZERO)
+        else value is False or value in ("none", "model") or (value == 0 and name in _OFF_AT_ZERO)
     )

@@ -27,6 +27,8 @@ class ModelConfig(Section):
 
     precision: Literal["fp32", "bf16", "fp8"] | None = None
     """By default bf16 on a GPU and fp32 on a CPU. fp8 is bf16 with the decoder's products in FP8."""
+    quantize: Literal["fp8", "int8", "int8-static"] | None = None
+    """Train aware of this quantization: round the decoder's weights and inputs as it will. It needs ModelOpt."""
     transformer_impl: Literal["local", "transformer_engine"] | None = None
     """Whose layers to build. By default Transformer Engine's where it is installed, and else Megatron's own."""
     freeze_vision_model: bool = False
@@ -201,10 +203,25 @@ class ObjectiveConfig(Section):
     """Weigh each pair by how likely the policy is to produce it (WPO)."""
     ld_alpha: Annotated[float, Field(ge=0, le=1)] | None = None
     """Weight of a response's tokens past the length of the pair's shorter one (LD-DPO)."""
+    reference: Literal["model", "cache"] = "model"
+    """Score each step with the starting weights, or score the rows once and keep no reference in memory."""
     gkd_lambda: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The teacher's share in gkd's mixture. 0 is KL(teacher || student), and 1 the reverse."""
     loss_decay_gamma: NonNegativeFloat = 4.0
     """A draft's slot k has the weight exp(-k / gamma). With 0, every slot has 1."""
+
+
+class PeftConfig(Section):
+    """LoRA. Only the adapter trains, and the reference is the same weights without it."""
+
+    lora_rank: PositiveInt | None = None
+    """Train an adapter of this rank."""
+    lora_alpha: PositiveFloat | None = None
+    """The adapter is scaled by alpha / rank. By default alpha is twice the rank."""
+    lora_targets: Annotated[list[str], Field(min_length=1), BeforeValidator(_as_list)] | None = None
+    """decoder, experts, tower, or layers' names as in PEFT. By default every linear layer that is not frozen."""
+    lora_adapter: Location | None = None
+    """Start from this adapter, in PEFT's folder or a run's. It is then part of the reference."""
 
 
 class DraftConfig(Section):
@@ -246,7 +263,9 @@ class CheckpointConfig(Section):
     load: Location | None = None
     """Resume from the latest checkpoint in this run's folder, or from this one checkpoint."""
     export_hf: Location | None = None
-    """Folder to write the trained model to, for transformers. It must be new or empty."""
+    """Folder for the trained model, in transformers' form. It must be new or empty. An adapter is merged in."""
+    export_adapter: Location | None = None
+    """Folder to write the adapter alone to, for PEFT. It must be new or empty."""
 
 
 class LoggerConfig(Section):
@@ -268,6 +287,7 @@ class Config(Section):
     scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
     dataset: DatasetConfig = Field(default_factory=DatasetConfig)
     objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
+    peft: PeftConfig = Field(default_factory=PeftConfig)
     draft: DraftConfig = Field(default_factory=DraftConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     logger: LoggerConfig = Field(default_factory=LoggerConfig)

@@ -49,8 +49,7 @@ class Indexer:
     ) -> None:
         self._encoder, self._options, self._wanted, self._advance = encoder, options, wanted, advance
         self._renames = _renames(options)
-        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron_mpo"
-        self._root = Path(options.data_cache_path or default).absolute() / f"rows-v{parts.FORMAT_VERSION}"
+        self._root = cache_root(options) / f"rows-v{parts.FORMAT_VERSION}"
         self._world = world
         self._rank, self._ranks = self._sharers()
         self.rows_checked = 0  # by this rank, and not found in the cache
@@ -135,6 +134,11 @@ def _workers_may_be_killed() -> Iterator[None]:
             "A process that checks rows has died, most likely for lack of memory. A video is held at its own "
             "resolution while it is checked: lower --num-workers or --video-max-frames."
         ) from None
+
+
+def cache_root(options: DatasetConfig) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron_mpo"
+    return Path(options.data_cache_path or default).absolute()
 
 
 def worker_count(options: DatasetConfig) -> int:

@@ -95,6 +95,8 @@ class Loader:
             # So a rank's packs, which are nearly level anyway, are padded to one length.
             longest = max(sum(lengths[place] for place in places) for places in plan[seat.data_rank])
             multiple *= max(1, math.ceil(longest / multiple))
+        # Padding then computes just what a real row does, and so adds nothing to any range that is calibrated.
+        filler = int(dataset.item(int(rows[0]))[0].prompt[0]) if len(rows) else 0
         packs, decoding = [], []
         for mine in pack_rows:
             items = [dataset.item(row) for row in mine]
@@ -105,7 +107,7 @@ class Loader:
                 for pair in zip(sample.media, sample.grids, strict=True)
             ]
             first_token, run = self._my_run([image_tokens(grid, merge) for _, _, grid in media])
-            pack = collate(items, responses=seat.responses, merge=merge, row_multiple=multiple)
+            pack = collate(items, responses=seat.responses, merge=merge, row_multiple=multiple, filler=filler)
             grids = tuple(grid for _, _, grid in media[run])
             packs.append(dataclasses.replace(pack, first_image_token=first_token, grids=grids))
             decoding.append([(row, pool.submit(self._decode, each, grid)) for row, each, grid in media[run]])

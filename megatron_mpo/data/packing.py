@@ -110,12 +110,12 @@ def expand_prompt(sample: EncodedSample, merge: int) -> Prompt:
 
 
 def collate(
-    items: Sequence[Sequence[EncodedSample]], *, responses: int, merge: int, row_multiple: int = 1
+    items: Sequence[Sequence[EncodedSample]], *, responses: int, merge: int, row_multiple: int = 1, filler: int = 0
 ) -> PackedBatch:
     """The pack without its pixels. Each sample is its prompt, less the last token, then a run for each response.
 
     The first response attends with the prompt as one segment. Each other is a segment whose keys are the prompt's
-    and its own.
+    and its own. Padding is the token `filler`, each at position 0.
     """
     tokens, labels, positions, is_image = [], [], [], []
     queries: list[int] = []
@@ -140,7 +140,7 @@ def collate(
             end += len(response)
 
     if padding := -end % row_multiple if end else row_multiple:
-        tokens.append(np.zeros(padding, np.int64))
+        tokens.append(np.full(padding, filler))
         positions.append(np.zeros((3, padding), np.int64))
         queries.append(padding)
         keys.append(np.arange(end, end + padding))

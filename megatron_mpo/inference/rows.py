@@ -18,7 +18,7 @@ from megatron_mpo.models.families import read_architecture
 from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import Wanted
 from megatron_mpo.training.console import Terminal
-from megatron_mpo.training.plan import unused_media_options
+from megatron_mpo.training.outline import unused_media_options
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,35 @@
 """Build a run's models, and load their weights."""
 
 import dataclasses
+import itertools
 
 from megatron_mpo.models.blueprint import Blueprint
-from megatron_mpo.models.model import Model
+from megatron_mpo.models.fake_quantization import FakeQuantization
+from megatron_mpo.models.lora.layers import AdaptedModel
+from megatron_mpo.models.model import Model, Trainable
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.training.plan import Plan
+from megatron_mpo.training.schedule import run_frozen
+from megatron_mpo.training.setting import Setting
 
 
-def build_policy(plan: Plan) -> Model:
-    policy = Model(plan.blueprint, plan.pretrained.table, trains=plan.trains)
-    policy.load(plan.resume_from or plan.pretrained.store)
+def build_policy(setting: Setting) -> Trainable:
+    plan = setting.plan
+    model = Model(plan.blueprint, plan.pretrained.table, trains=lambda name: plan.trains(name) and not plan.adapter)
+    if plan.adapter or plan.cfg.model.quantize or not plan.resume_from:
+        model.load(plan.pretrained.store)
+    if plan.cfg.model.quantize:
+        _quantize(model, setting, plan.cfg.model.quantize)
+    policy = _adapted(model, plan)
+    if plan.resume_from:
+        policy.load(plan.resume_from)
     return policy
+
+
+def build_starting_model(plan: Plan) -> Trainable:
+    """Frozen, with the adapter that the run began with if there was one."""
+    model = build_frozen(plan.blueprint, plan.pretrained)
+    return _adapted(model, plan) if plan.adapter and plan.adapter.given else model
 
 
 def build_frozen(blueprint: Blueprint, weights: Weights) -> Model:
@@ -19,3 +37,22 @@ def build_frozen(blueprint: Blueprint, weights: Weights) -> Model:
     model = Model(dataclasses.replace(blueprint, balance_coefficient=0.0), weights.table, trains=lambda _: False)
     model.load(weights.store)
     return model
+
+
+def _adapted(model: Model, plan: Plan) -> Trainable:
+    if not plan.adapter:
+        return model
+    adapted = AdaptedModel(model, plan.adapter)
+    adapted.load(plan.start.store)
+    if plan.adapter.given and plan.objective.needs_reference:
+        adapted.keep_as_reference()
+    return adapted
+
+
+def _quantize(model: Model, setting: Setting, scheme: str) -> None:
+    """The starting weights are calibrated on the first step's rows, so a resumed run finds the same ranges."""
+    rounding = FakeQuantization(model, scheme)
+    if not rounding.scheme.by_token:
+        with rounding.calibrating(setting.world):
+            for batch in setting.load(itertools.islice(setting.rows_after(0), 1)):
+                run_frozen(model, batch.packs, lambda _: None)

@@ -9,11 +9,13 @@ from megatron_mpo.checkpoint.distributed import DistributedStore, write_checkpoi
 from megatron_mpo.checkpoint.export import export
 from megatron_mpo.checkpoint.huggingface import SHARD_BYTES
 from megatron_mpo.checkpoint.rules import Chunk, Shape
-from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, WeightStore, read_json
 from megatron_mpo.compat import prepare_megatron
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import read_architecture
-from megatron_mpo.models.weights import WeightTable
+from megatron_mpo.models.lora.adapter import Adapter, export_for_peft
+from megatron_mpo.models.lora.sites import all_sites
+from megatron_mpo.models.weights import Weights, WeightTable
 from megatron_mpo.parallel.world import World, join_world
 
 TOLERANCE = 1e-3  # nats a token; rounding in float32 stays well below it, and a misplaced tensor far above
@@ -40,13 +42,33 @@ def _pieces(name: str, shape: Shape) -> list[Chunk]:
     return [Chunk(name, (expert, 0, 0), torch.empty(1, *shape[1:], device="meta")) for expert in range(shape[0])]
 
 
-def export_model(path: Path, target: Path, *, shard_gb: float | None = None) -> str:
+def export_model(path: Path, target: Path, *, shard_gb: float | None = None, base: str | None = None) -> str:
+    """An adapter is written for PEFT, or merged into `base`."""
     folders.check_vacant(target, "--hf-path")
     with join_world(_CPU) as world:
         source = _open_checkpoint(path, world)
     note, shard_bytes = source.manifest.get("note"), int(shard_gb * 1e9) if shard_gb else SHARD_BYTES
-    export(target, source=source, tensors=source.tensors, read=source.read, note=note, shard_bytes=shard_bytes)
+    is_adapter = (source.model_files / ADAPTER_CONFIG).is_file() and not (source.model_files / "config.json").exists()
+    if base and not is_adapter:
+        raise UserError(f"--merge-into is for a run with LoRA, and {source.path} holds a whole model.")
+    if not is_adapter:
+        export(target, source=source, tensors=source.tensors, read=source.read, note=note, shard_bytes=shard_bytes)
+    elif base:
+        _merge(source, base, target, shard_bytes)
+    else:
+        tensors = {name: source.read(name) for name in source.tensors}
+        export_for_peft(target, read_json(source.model_files / ADAPTER_CONFIG), tensors, note)
     return f"Wrote {len(source.tensors)} tensors from {source.path} to {target}"
+
+
+def _merge(source: DistributedStore, name: str, target: Path, shard_bytes: int) -> None:
+    arch = read_architecture(locate.model_files(name))
+    base = Weights.of(arch, locate.open_weights(name))
+    if base.store.fingerprint != source.manifest["frozen"]["pretrained_checkpoint"]:
+        raise UserError(f"{source.path} was trained on other weights than those in --merge-into {name}.")
+    adapter = Adapter.open(str(source.path), all_sites(arch, base.table.rules))
+    tensors = {each: source.read(each) for each in source.tensors}
+    adapter.export_merged(target, base, tensors, source.manifest["note"], shard_bytes=shard_bytes)
 
 
 def verify_model(name: str, path: Path | None) -> str:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from megatron_mpo.config import Config
-from megatron_mpo.config.schema import DraftConfig
+from megatron_mpo.config.schema import DraftConfig, PeftConfig
 from megatron_mpo.data.encoder import Encoder
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.blueprint import Blueprint
@@ -22,7 +22,9 @@ _OF_A_TRAINED_MODEL = (
 
 def unused_with_or_without_draft(objective: Objective) -> dict[str, str]:
     if isinstance(objective, DraftObjective):
-        return dict.fromkeys(_OF_A_TRAINED_MODEL, "a draft's target is frozen whole")
+        return dict.fromkeys(
+            (*_OF_A_TRAINED_MODEL, *PeftConfig.model_fields, "quantize"), "a draft's target is frozen whole"
+        )
     return dict.fromkeys(DraftConfig.model_fields, f"the loss ({objective}) trains no draft")
 
 

@@ -1,206 +1,59 @@
-"""Resolve a config against the model and the machine, and refuse what cannot work, before any weights load."""
+"""Join a run's outline to the weights on disk, of which only the headers are read."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-import torch
-
-from megatron_mpo.checkpoint import folders, locate
+from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.store import WeightStore
-from megatron_mpo.compat import has_transformer_engine, local_device
 from megatron_mpo.config import Config
-from megatron_mpo.config.checks import check_config, drop_unused, turn_on, unused_options
-from megatron_mpo.config.overrides import to_yaml
-from megatron_mpo.data import pixels
-from megatron_mpo.data.dataset import Sources
-from megatron_mpo.data.encoder import Encoder
-from megatron_mpo.errors import UserError
-from megatron_mpo.models.architecture import Architecture
-from megatron_mpo.models.blueprint import Blueprint
-from megatron_mpo.models.draft.shape import DraftShape
 from megatron_mpo.models.draft.weights import fresh_draft
-from megatron_mpo.models.families import read_architecture
+from megatron_mpo.models.lora.adapter import Adapter
 from megatron_mpo.models.weights import Weights
-from megatron_mpo.objectives.choice import choose_objective
-from megatron_mpo.objectives.objective import Objective
-from megatron_mpo.parallel.layout import Layout, world_size
+from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.training import resume
-from megatron_mpo.training.drafts import plan_draft, unused_with_or_without_draft
-from megatron_mpo.training.teachers import find_teacher
-
-
-@dataclass(frozen=True)
-class Outline:
-    """What follows from the options and the model's config alone."""
-
-    cfg: Config  # resolved: no option is left to a default that depends on something else
-    unused: dict[str, str]
-    device: torch.device
-    blueprint: Blueprint
-    objective: Objective
-    encoder: Encoder
-    sources: Sources
-    draft: DraftShape | None
-    teacher: Blueprint | None
-
-    @property
-    def yaml(self) -> str:
-        """The resolved config, as `--config` takes it."""
-        left_to_checkpoint = [name for name in pixels.OPTIONS if not self.cfg.dataset.given(name)]
-        return to_yaml(self.cfg, omit=[*self.unused, *left_to_checkpoint])
-
-    def trains(self, parameter: str) -> bool:
-        """By the parameter's name in the weight table."""
-        if self.cfg.model.train_only_attention:
-            return (
-                parameter.startswith("layers.") and ".self_attention." in parameter and ".linear_proj." not in parameter
-            )
-        if parameter.startswith("vision.mergers."):
-            return not self.cfg.model.freeze_vision_projection
-        if parameter.startswith("vision."):
-            return not self.cfg.model.freeze_vision_model
-        return not self.cfg.model.freeze_language_model
+from megatron_mpo.training.adapters import plan_adapter
+from megatron_mpo.training.outline import Outline, make_outline
 
 
 @dataclass(frozen=True)
 class Plan(Outline):
     pretrained: Weights
-    start: Weights  # of what trains and is saved: the same, or a draft's
+    start: Weights  # of what trains and is saved: the same, or a draft's, or an adapter's
+    adapter: Adapter | None
     teacher_weights: Weights | None
     resume_from: DistributedStore | None
 
     @property
     def frozen(self) -> dict[str, WeightStore]:
         """The weights that the run reads and never saves, by the option that names them."""
-        named = {"pretrained_checkpoint": self.pretrained, "teacher_checkpoint": self.teacher_weights}
-        return {name: weights.store for name, weights in named.items() if weights}
+        named = {
+            "pretrained_checkpoint": self.pretrained.store,
+            "teacher_checkpoint": self.teacher_weights and self.teacher_weights.store,
+            "lora_adapter": self.adapter and self.adapter.given,
+        }
+        return {name: store for name, store in named.items() if isinstance(store, WeightStore)}
 
 
 def make_plan(cfg: Config) -> Plan:
     outline = make_outline(cfg, world_size())
-    options = outline.cfg.checkpoint
-    assert options.pretrained_checkpoint is not None
-    resume_from = resume.find_checkpoint(options)
-    start = pretrained = Weights.of(outline.blueprint.arch, locate.open_weights(options.pretrained_checkpoint))
+    cfg, arch, dtype = outline.cfg, outline.blueprint.arch, outline.blueprint.dtype
+    resume_from = resume.find_checkpoint(cfg.checkpoint)
+    start = pretrained = Weights.of(arch, locate.open_weights(str(cfg.checkpoint.pretrained_checkpoint)))
     if outline.draft:
-        start = fresh_draft(outline.draft, pretrained, dtype=outline.blueprint.dtype, seed=outline.cfg.train.seed)
+        start = fresh_draft(outline.draft, pretrained, dtype=dtype, seed=cfg.train.seed)
+    if adapter := plan_adapter(cfg, arch, pretrained.table.rules, outline.trains):
+        start = adapter.start(dtype, seed=cfg.train.seed)
     teacher = None
-    if outline.teacher and options.teacher_checkpoint:
-        teacher = Weights.of(outline.teacher.arch, locate.open_weights(options.teacher_checkpoint))
-    plan = Plan(**vars(outline), pretrained=pretrained, start=start, teacher_weights=teacher, resume_from=resume_from)
+    if outline.teacher:
+        teacher = Weights.of(outline.teacher.arch, locate.open_weights(str(cfg.checkpoint.teacher_checkpoint)))
+    plan = Plan(
+        **vars(outline),
+        pretrained=pretrained,
+        start=start,
+        adapter=adapter,
+        teacher_weights=teacher,
+        resume_from=resume_from,
+    )
     if resume_from:
-        resume.check_same_run(resume_from, outline.cfg, frozen=plan.frozen, start=start.table)
+        resume.check_same_run(resume_from, cfg, frozen=plan.frozen, start=start.table)
     return plan
-
-
-def make_outline(cfg: Config, world: int) -> Outline:
-    cfg = cfg.revalidated()
-    check_config(cfg)
-    objective = choose_objective(cfg.objective)
-    device = local_device()
-    _resolve_for_machine(cfg, device)
-    _check_outputs(cfg)
-    sources = Sources.find(cfg.dataset)
-
-    assert cfg.checkpoint.pretrained_checkpoint is not None
-    folder = locate.model_files(cfg.checkpoint.pretrained_checkpoint)
-    arch = read_architecture(folder)
-    teacher = find_teacher(cfg, objective, arch, folder)
-    has_experts = any(each and each.experts for each in (arch, teacher))
-    unused = dict([*unused_options(cfg), *objective.unused_options(), *_unused_by(arch, cfg, device, has_experts)])
-    unused |= unused_with_or_without_draft(objective)
-    unused |= {} if teacher else {"teacher_checkpoint": f"the loss ({objective}) has no teacher"}
-    drop_unused(cfg, unused)
-    _resolve_for_model(cfg, arch, has_experts)
-
-    model = cfg.model
-    layout = Layout.of(model, world)
-    blueprint = _blueprint(
-        cfg, arch, layout, model.num_layers_in_first_pipeline_stage, model.num_layers_in_last_pipeline_stage
-    )
-    encoder = Encoder(folder, cfg.dataset)
-    if encoder.pixels:
-        cfg.dataset.min_pixels, cfg.dataset.max_pixels = encoder.pixels.min_pixels, encoder.pixels.max_pixels
-    draft = plan_draft(cfg, objective, blueprint, encoder, folder)
-    return Outline(
-        cfg, unused, device, blueprint, objective, encoder, sources, draft, _teacher_blueprint(cfg, teacher, blueprint)
-    )
-
-
-def _blueprint(cfg: Config, arch: Architecture, layout: Layout, first: int | None, last: int | None) -> Blueprint:
-    assert cfg.model.precision is not None
-    arch.check_divides(layout)
-    return Blueprint(
-        arch=arch,
-        layout=layout,
-        stages=arch.split_layers(layout.pipeline * layout.virtual, first=first, last=last),
-        precision=cfg.model.precision,
-        transformer_engine=cfg.model.transformer_impl == "transformer_engine",
-        recompute=cfg.model.recompute_granularity,
-        balance_coefficient=cfg.model.moe_aux_loss_coeff,
-    )
-
-
-def _teacher_blueprint(cfg: Config, teacher: Architecture | None, student: Blueprint) -> Blueprint | None:
-    """On the student's layout, and with its stages if it is as deep."""
-    if teacher is None:
-        return None
-    ends = [len(student.stages[end]) if teacher.layers == student.arch.layers else None for end in (0, -1)]
-    try:
-        return _blueprint(cfg, teacher, student.layout, *ends)
-    except UserError as error:
-        raise UserError(f"For --teacher-checkpoint: {error}") from None
-
-
-def _resolve_for_machine(cfg: Config, device: torch.device) -> None:
-    model = cfg.model
-    model.precision = model.precision or ("bf16" if device.type == "cuda" else "fp32")
-    model.transformer_impl = model.transformer_impl or ("transformer_engine" if has_transformer_engine() else "local")
-    if model.transformer_impl == "transformer_engine" and not has_transformer_engine():
-        raise UserError("--transformer-impl transformer_engine needs a GPU, and the package's te extra.")
-    if model.precision == "fp8" and model.transformer_impl == "local":
-        raise UserError("--precision fp8 needs a GPU and Transformer Engine's layers, from the package's te extra.")
-    if cfg.optimizer.overlap_param_gather:
-        turn_on(cfg, "overlap_grad_reduce", needed_by="--overlap-param-gather")
-
-
-def _resolve_for_model(cfg: Config, arch: Architecture, has_experts: bool) -> None:
-    model = cfg.model
-    if has_experts and model.tensor_model_parallel_size > 1:
-        turn_on(cfg, "sequence_parallel", needed_by="Tensor parallelism in a model with experts")
-    if model.freeze_language_model and (
-        not arch.vision or (model.freeze_vision_model and model.freeze_vision_projection)
-    ):
-        raise UserError("Every part of the model is frozen, so nothing would be learnt. Remove a --freeze option.")
-
-
-def unused_media_options(arch: Architecture) -> Iterator[tuple[str, str]]:
-    if not arch.vision:
-        media = ("media_root", "allow_remote_media", *pixels.OPTIONS)
-        for name in ("freeze_vision_model", "freeze_vision_projection", *media):
-            yield name, f"{arch.name} reads text only"
-
-
-def _unused_by(arch: Architecture, cfg: Config, device: torch.device, has_experts: bool) -> Iterator[tuple[str, str]]:
-    yield from unused_media_options(arch)
-    if not has_experts:
-        for name in ("expert_model_parallel_size", "expert_tensor_parallel_size"):
-            yield name, f"{arch.name} has no experts"
-    if not arch.experts:
-        yield "moe_aux_loss_coeff", f"{arch.name} has no experts"
-    elif cfg.model.freeze_language_model:
-        yield "moe_aux_loss_coeff", "the routers are frozen"
-    if device.type == "cpu":
-        yield "optimizer_cpu_offload", "the run is on the CPU already"
-
-
-def _check_outputs(cfg: Config) -> None:
-    save, export = (path and Path(path) for path in (cfg.checkpoint.save, cfg.checkpoint.export_hf))
-    if save:
-        folders.check_writable(save, "--save")
-    if export:
-        folders.check_vacant(export, "--export-hf")
-    if save and export and save.resolve().is_relative_to(export.resolve()):
-        raise UserError(f"--export-hf {export} would hold the run's folder. Name one beside it or inside it.")

@@ -25,6 +25,8 @@ FIXED = (
     "freeze_vision_projection",
     "freeze_language_model",
     "train_only_attention",
+    "lora_rank",
+    "lora_alpha",
     *(name for name in DraftConfig.model_fields if name != "num_anchors"),
 )
 

@@ -10,12 +10,11 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
-from megatron.core import parallel_state
 
 from megatron_mpo.config import Config
 from megatron_mpo.data.catalog import Problem
 from megatron_mpo.data.dataset import Selection, select_rows
-from megatron_mpo.data.loader import Batch, Loader, Seat
+from megatron_mpo.data.loader import Batch, Loader
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.groups import model_parallel
 from megatron_mpo.parallel.world import World, join_world
@@ -23,28 +22,23 @@ from megatron_mpo.training import resume, state
 from megatron_mpo.training.console import Terminal, brief
 from megatron_mpo.training.metrics import RunLog
 from megatron_mpo.training.plan import Plan
+from megatron_mpo.training.setting import Setting
 from megatron_mpo.training.stopping import stop_requests
 from megatron_mpo.training.summary import run_facts
 from megatron_mpo.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
-class Run:
-    plan: Plan
-    world: World
-    data: Selection
+class Run(Setting):
+    """A setting, with what trains in it."""
+
     loader: Loader
     trainer: Trainer
     log: RunLog
-    terminal: Terminal
-    steps: int
 
     def batches(self) -> Generator[Batch, None, None]:
         """Those of the steps that are left."""
-        cfg, done = self.plan.cfg, self.trainer.step
-        seed = cfg.train.seed if cfg.dataset.shuffle else None
-        rows = self.data.train.batches(cfg.train.global_batch_size, seed=seed, skip=done)
-        return self.loader.load(self.data.train, itertools.islice(rows, max(0, self.steps - done)))
+        return self.loader.load(self.data.train, self.rows_after(self.trainer.step))
 
     def evaluate(self) -> None:
         held_out, size = self.data.valid, self.plan.cfg.train.global_batch_size
@@ -64,10 +58,11 @@ def run(plan: Plan) -> None:
     with open_run(plan) as job:
         stopped_by = _loop(job, started)
         if stopped_by:
-            later = ", and the export waits for the last step" if plan.cfg.checkpoint.export_hf else ""
-            job.terminal.say(f"Stopped by {stopped_by}. Resume with --load {plan.cfg.checkpoint.save}{later}.")
-        elif target := plan.cfg.checkpoint.export_hf:
-            state.export(job.trainer, plan, job.world, Path(target))
+            options = plan.cfg.checkpoint
+            later = ", and the export waits for the last step" if options.export_hf or options.export_adapter else ""
+            job.terminal.say(f"Stopped by {stopped_by}. Resume with --load {options.save}{later}.")
+            return
+        for target in state.export_results(job.trainer, plan, job.world):
             job.terminal.say(f"Exported {target}")
 
 
@@ -128,7 +123,8 @@ def open_run(plan: Plan) -> Iterator[Run]:
             store.verify(world)
 
         with model_parallel(plan.blueprint.layout, seed=cfg.train.seed, timeout=timeout):
-            trainer = Trainer(plan, world, data, steps=steps, warmup_steps=warmup_steps)
+            setting = Setting(plan, world, data, terminal, steps)
+            trainer = Trainer(setting, warmup_steps=warmup_steps)
             if plan.resume_from:
                 state.restore(trainer, plan.resume_from, world)
             folder = Path(cfg.checkpoint.save) if cfg.checkpoint.save and world.is_main else None
@@ -140,8 +136,8 @@ def open_run(plan: Plan) -> Iterator[Run]:
 
             with contextlib.closing(log):
                 log.skipped(data.left_out(cfg.dataset))
-                loader = Loader(cfg, plan.encoder, _seat(plan), world, on_skip=on_skip)
-                yield Run(plan, world, data, loader, trainer, log, terminal, steps)
+                loader = Loader(cfg, plan.encoder, setting.seat, world, on_skip=on_skip)
+                yield Run(**vars(setting), loader=loader, trainer=trainer, log=log)
 
 
 def _check_data(plan: Plan, world: World, terminal: Terminal) -> Selection:
@@ -166,15 +162,3 @@ def _length(cfg: Config, rows: int) -> tuple[int, float]:
     if warmup is not None and warmup >= steps:
         raise UserError(f"--lr-warmup-iters {warmup} is not below the run's {steps} steps.")
     return steps, (cfg.scheduler.lr_warmup_fraction or 0) * steps if warmup is None else warmup
-
-
-def _seat(plan: Plan) -> Seat:
-    return Seat(
-        layout=plan.blueprint.layout,
-        data_rank=parallel_state.get_data_parallel_rank(),
-        context_rank=parallel_state.get_context_parallel_rank(),
-        has_tower=parallel_state.get_pipeline_model_parallel_rank() == 0,
-        row_multiple=plan.blueprint.row_multiple,
-        dtype=plan.blueprint.dtype,
-        responses=plan.objective.wanted.sides,
-    )

@@ -8,7 +8,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
 from megatron_mpo.models.head import FinalStates
-from megatron_mpo.models.model import Model
+from megatron_mpo.models.model import Trainable
 from megatron_mpo.parallel.layout import Layout
 from megatron_mpo.records import PackedBatch
 
@@ -56,7 +56,7 @@ def run_packs(
         )
 
 
-def run_frozen(model: Model, packs: Sequence[PackedBatch], read: Callable[[FinalStates], T]) -> dict[int, T]:
+def run_frozen(model: Trainable, packs: Sequence[PackedBatch], read: Callable[[FinalStates], T]) -> dict[int, T]:
     """At the last stage, what `read` makes of each pack, by number. Other stages get nothing."""
     found: dict[int, T] = {}
     run_packs(model.stages, packs, model.plan.layout, lambda n, out: found.__setitem__(n, read(out)), train=False)

@@ -9,9 +9,10 @@ import torch
 
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import STATE, DistributedStore, write_checkpoint
-from megatron_mpo.checkpoint.export import export_from_ranks
+from megatron_mpo.checkpoint.export import collect_from_ranks, export
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.data import pixels
+from megatron_mpo.models.lora.adapter import export_for_peft
 from megatron_mpo.parallel.world import World
 from megatron_mpo.training.metrics import CONFIG
 from megatron_mpo.training.optimizer import MOMENTS
@@ -53,7 +54,7 @@ def restore(trainer: Trainer, checkpoint: DistributedStore, world: World) -> Non
     manifest = checkpoint.manifest
     checkpoint.fill(optimizer_chunks(trainer, copies=True))
     trainer.optimizer.set_updates(manifest["updates"])
-    trainer.task.plan.objective.load_state_dict(manifest["objective"])
+    trainer.objective.load_state_dict(manifest["objective"])
     trainer.step = manifest["step"]
     # On other ranks the generators stay as seeded. No result depends on them: data has its own, and dropout is 0.
     for name, state in _random_state(world).items() if manifest["ranks"] == world.size else ():
@@ -62,10 +63,20 @@ def restore(trainer: Trainer, checkpoint: DistributedStore, world: World) -> Non
             (torch.cuda if name.endswith("cuda") else torch).set_rng_state(state)
 
 
-def export(trainer: Trainer, plan: Plan, world: World, target: Path) -> None:
-    tensors = plan.start.table.trained_in(plan.blueprint.dtype)
-    chunks = _weights(trainer, plan)
-    export_from_ranks(target, chunks, world, source=plan.start.store, tensors=tensors, note=_note(trainer, plan))
+def export_results(trainer: Trainer, plan: Plan, world: World) -> list[str]:
+    """Write the folders that the options ask for, and return them."""
+    model, adapter = plan.cfg.checkpoint.export_hf, plan.cfg.checkpoint.export_adapter
+    tensors, note = plan.start.table.trained_in(plan.blueprint.dtype), _note(trainer, plan)
+    read = collect_from_ranks(_weights(trainer, plan), world, tensors) if model or adapter else None
+    if read and plan.adapter:
+        values = {name: read(name) for name in tensors}
+        if adapter:
+            export_for_peft(Path(adapter), plan.adapter.config, values, note)
+        if model:
+            plan.adapter.export_merged(Path(model), plan.pretrained, values, note)
+    elif read and model:
+        export(Path(model), source=plan.start.store, tensors=tensors, read=read, note=note)
+    return list(filter(None, (model, adapter)))
 
 
 def _weights(trainer: Trainer, plan: Plan) -> Iterator[Chunk]:
@@ -74,7 +85,7 @@ def _weights(trainer: Trainer, plan: Plan) -> Iterator[Chunk]:
 
 
 def optimizer_chunks(trainer: Trainer, *, copies: bool) -> Iterator[Chunk]:
-    """`copies` says whether to include the last pipeline stage's copy of a tied embedding."""
+    """`copies` says whether to include parameters that are marked as another rank's copy."""
     shards = {shard.parameter: shard for shard in trainer.policy.shards.values()}
     for parameter, start, tensors in trainer.optimizer.state():
         if copies or not getattr(parameter, "shared", False):

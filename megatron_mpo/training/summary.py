@@ -9,7 +9,8 @@ from megatron_mpo.kernels.block_attention import uses_flex
 from megatron_mpo.kernels.tiling import tiles_for
 from megatron_mpo.training import resume
 from megatron_mpo.training.metrics import SKIPPED
-from megatron_mpo.training.plan import Outline, Plan
+from megatron_mpo.training.outline import Outline
+from megatron_mpo.training.plan import Plan
 
 
 def outline_facts(outline: Outline) -> dict[str, str]:
@@ -20,7 +21,9 @@ def outline_facts(outline: Outline) -> dict[str, str]:
     layers = "Transformer Engine's" if plan.transformer_engine else "Megatron's own"
     attention = "flash" if uses_flash(device, plan.dtype, plan.arch.head_size) else "SDPA by segment"
     stages = f", layers {'+'.join(str(len(each)) for each in plan.stages)}" if len(plan.stages) > 1 else ""
-    reference = "frozen copy of the starting weights" if outline.objective.needs_reference else "none needed"
+    reference = "the same weights as they started" if cfg.peft.lora_rank else "frozen copy of the starting weights"
+    reference = "cached scores of the starting weights" if cfg.objective.reference == "cache" else reference
+    reference = reference if outline.objective.needs_reference else "none needed"
     facts = {
         "Model": f"{plan.arch.name} from {cfg.checkpoint.pretrained_checkpoint}"
         + (f"; frozen: {', '.join(frozen)}" if frozen else ""),
@@ -30,6 +33,8 @@ def outline_facts(outline: Outline) -> dict[str, str]:
     }
     if outline.cfg.model.train_only_attention:
         facts["Model"] += "; only the queries, keys and values of attention train"
+    if cfg.model.quantize:
+        facts["Quantized"] = f"the policy's decoder is rounded to {cfg.model.quantize}; the weights are saved unrounded"
     if outline.teacher:
         facts["Teacher"] = f"{outline.teacher.arch.name} from {cfg.checkpoint.teacher_checkpoint}, frozen"
     if draft := outline.draft:
@@ -47,6 +52,12 @@ def run_facts(plan: Plan, selection: Selection, steps: int) -> dict[str, str]:
     facts["Model"] = f"{_rounded(plan.pretrained.table.parameter_count)} parameters, {facts['Model']}"
     if any(name.startswith(plan.blueprint.arch.passed_over) for name in plan.pretrained.store.tensors):
         facts["Model"] += "; its multi-token prediction layers are neither trained nor exported"
+    if plan.adapter:
+        parts = ", ".join(dict.fromkeys(site.part for site in plan.adapter.sites))
+        facts["LoRA"] = (
+            f"{_rounded(plan.start.table.parameter_count)} parameters of rank {cfg.peft.lora_rank} and alpha "
+            f"{cfg.peft.lora_alpha:g}, on {parts}; from {cfg.peft.lora_adapter or 'nothing'}"
+        )
     facts["Data"] = report.counts(selection)
     if cfg.checkpoint.save and len(selection.bad) + len(selection.too_long):
         facts["Data"] += f" (listed in {SKIPPED})"
@@ -61,10 +72,15 @@ def run_facts(plan: Plan, selection: Selection, steps: int) -> dict[str, str]:
         facts["Resume"] = f"from {plan.resume_from.path}" + (f"; changed: {', '.join(changes)}" if changes else "")
     elif cfg.checkpoint.load:
         facts["Resume"] = f"no checkpoint in {cfg.checkpoint.load}, so starting afresh"
-    outputs = {"run in": cfg.checkpoint.save, "export to": cfg.checkpoint.export_hf}
+    outputs = {
+        "run in": cfg.checkpoint.save,
+        "export to": cfg.checkpoint.export_hf,
+        "adapter to": cfg.checkpoint.export_adapter,
+    }
     named = ", ".join(f"{what} {path}" for what, path in outputs.items() if path)
     facts["Output"] = named or "none: without --save or --export-hf the trained weights are not kept"
-    if named and plan.start.store.is_narrower_than(plan.start.table.trained_in(plan.blueprint.dtype)):
+    saved = plan.pretrained if plan.adapter and cfg.checkpoint.export_hf else plan.start
+    if named and saved.store.is_narrower_than(saved.table.trained_in(plan.blueprint.dtype)):
         facts["Output"] += "; weights in fp32, because the source's type would round the updates away"
     return facts
 

@@ -4,23 +4,21 @@ import collections
 import math
 from collections.abc import Iterable
 
-from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.errors import UserError
-from megatron_mpo.parallel.world import World
 from megatron_mpo.training.optimizer import NonFiniteGradient, Optimizer
-from megatron_mpo.training.plan import Plan
+from megatron_mpo.training.setting import Setting
 from megatron_mpo.training.tasks import TASKS
 from megatron_mpo.training.tasks.task import Tally
 
 
 class Trainer:
-    def __init__(self, plan: Plan, world: World, data: Selection, *, steps: int, warmup_steps: float) -> None:
-        self._world, self._catalog, self._objective = world, data.catalog, plan.objective
+    def __init__(self, setting: Setting, *, warmup_steps: float) -> None:
+        self._world, self._catalog, self.objective = setting.world, setting.data.catalog, setting.plan.objective
         self.step = 0
-        self.task = TASKS[type(plan.objective)](plan, world, data)
+        self.task = TASKS[type(self.objective)](setting)
         self.policy = self.task.policy
-        self.optimizer = Optimizer(self.policy, plan.cfg, steps=steps, warmup_steps=warmup_steps)
+        self.optimizer = Optimizer(self.policy, setting.plan.cfg, steps=setting.steps, warmup_steps=warmup_steps)
 
     def train_step(self, batch: Batch) -> dict[str, float]:
         """Update the weights, unless the loss or the gradient is not finite. Returns the same values on all ranks."""
@@ -37,7 +35,7 @@ class Trainer:
             norm = self.optimizer.update()
         except NonFiniteGradient:
             raise self._diverged("the gradient is not finite") from None
-        self._objective.end_step(means, batch.items)
+        self.objective.end_step(means, batch.items)
         return {**means, "grad_norm": norm, "lr": lr}
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:

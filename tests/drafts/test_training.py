@@ -15,7 +15,7 @@ from megatron_mpo.data.packing import collate
 from megatron_mpo.models.draft.shape import default_taps
 from megatron_mpo.models.families import read_architecture
 from megatron_mpo.records import EncodedSample
-from megatron_mpo.training.plan import make_outline
+from megatron_mpo.training.outline import make_outline
 from tests.support import drafts, models, oracle, rows, runs
 from tests.support.ranks import on_ranks
 

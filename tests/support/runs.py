@@ -41,13 +41,14 @@ def gradient_config(checkpoint, data, rows, **options):
 
 
 def one_step(cfg, policy):
-    """On a rank: a step with the weights in `policy`. Returns the metrics, and this rank's part of the gradient."""
+    """On a rank: a step, with any weights in `policy`. Returns the metrics, and this rank's part of the gradient."""
     from megatron_mpo.training import state
     from megatron_mpo.training.plan import make_plan
     from megatron_mpo.training.run import open_run
 
     with open_run(make_plan(cfg)) as run:
-        run.trainer.policy.load(open_weights(str(policy)))
+        if policy:
+            run.trainer.policy.load(open_weights(str(policy)))
         (batch,) = run.batches()
         values = run.trainer.train_step(batch)
         prefix = "state/exp_avg/"

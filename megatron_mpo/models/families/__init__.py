@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from megatron_mpo.checkpoint.store import read_json
+from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, read_json
 from megatron_mpo.compat.huggingface import MLA_SUFFIX, read_config
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
@@ -29,6 +29,10 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
 def read_architecture(folder: Path) -> Architecture:
     """From config.json, as transformers 4.57 or 5 writes it."""
     path = folder / "config.json"
+    if (folder / ADAPTER_CONFIG).is_file() and not path.exists():
+        raise UserError(
+            f"{folder} holds an adapter. Give it as --lora-adapter, and its base as --pretrained-checkpoint."
+        )
     raw = read_json(path)
     if (model_type := raw.get("model_type")) not in list(FAMILIES):
         raise UserError(f"{path}: the architecture {model_type} is not supported. These are: {', '.join(FAMILIES)}.")

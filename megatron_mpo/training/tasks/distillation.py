@@ -2,25 +2,24 @@
 
 import torch
 
-from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.models.head import FinalStates
 from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.parallel import context
-from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Terms
 from megatron_mpo.training.building import build_frozen, build_policy
-from megatron_mpo.training.plan import Plan
 from megatron_mpo.training.schedule import run_frozen
+from megatron_mpo.training.setting import Setting
 from megatron_mpo.training.tasks.task import Passes, Task
 
 
 class DistillationTask(Task):
-    def __init__(self, plan: Plan, world: World, data: Selection) -> None:
-        super().__init__(plan, world, data)
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        plan = setting.plan
         assert isinstance(plan.objective, DistillationObjective) and plan.teacher and plan.teacher_weights
         self.objective = plan.objective
-        self.policy = build_policy(plan)
+        self.policy = build_policy(setting)
         self.teacher = build_frozen(plan.teacher, plan.teacher_weights)
 
     def prepare(self, batch: Batch, *, step: int) -> Passes:

@@ -6,24 +6,23 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.data.anchors import draw_blocks
-from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.kernels.head_torch import Divergence, Kind
 from megatron_mpo.models.draft.model import DraftInputs, DraftModel, Guesses
 from megatron_mpo.models.head import FinalStates
 from megatron_mpo.objectives.draft import DraftObjective, supervised
-from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Blocks, PackedBatch, Terms
 from megatron_mpo.training.building import build_frozen
-from megatron_mpo.training.plan import Plan
+from megatron_mpo.training.setting import Setting
 from megatron_mpo.training.tasks.task import Passes, Task
 
 
 class DraftTask(Task):
     policy: DraftModel
 
-    def __init__(self, plan: Plan, world: World, data: Selection) -> None:
-        super().__init__(plan, world, data)
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        plan = setting.plan
         assert plan.draft is not None and isinstance(plan.objective, DraftObjective)
         self.shape, self.objective = plan.draft, plan.objective
         target = build_frozen(plan.blueprint, plan.pretrained)

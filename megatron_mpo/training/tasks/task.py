@@ -9,13 +9,11 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.models.model import Trainable
-from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Terms
-from megatron_mpo.training.plan import Plan
 from megatron_mpo.training.schedule import run_packs
+from megatron_mpo.training.setting import Setting
 
 
 @dataclass(frozen=True)
@@ -41,8 +39,8 @@ class Task(ABC):
 
     policy: Trainable
 
-    def __init__(self, plan: Plan, world: World, data: Selection) -> None:
-        self.plan, self.world, self.data = plan, world, data
+    def __init__(self, setting: Setting) -> None:
+        self.plan, self.world, self.data = setting.plan, setting.world, setting.data
 
     @abstractmethod
     def prepare(self, batch: Batch, *, step: int) -> Passes:

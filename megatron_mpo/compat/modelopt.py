@@ -1,0 +1,57 @@
+"""NVIDIA's ModelOpt, which is an extra, and the ways of quantizing that this package asks of it."""
+
+import contextlib
+import functools
+import importlib.util
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from megatron_mpo.errors import UserError
+
+
+@dataclass(frozen=True)
+class Scheme:
+    is_float: bool
+    by_row: bool  # whether each row of a weight has a range of its own
+    by_token: bool  # whether each token's input has its own, found as it comes, in place of a calibrated one
+
+
+SCHEMES = {
+    "fp8": Scheme(is_float=True, by_row=False, by_token=False),
+    "int8": Scheme(is_float=False, by_row=True, by_token=True),
+    "int8-static": Scheme(is_float=False, by_row=True, by_token=False),
+}
+
+
+def require_modelopt() -> None:
+    if importlib.util.find_spec("modelopt") is None:
+        raise UserError("Quantization needs nvidia-modelopt. Install the package's extra: pip install '.[modelopt]'")
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """ModelOpt prints each step that it takes. Its warnings are let through."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        yield
+
+
+@functools.cache
+def quantization() -> Any:
+    """`modelopt.torch.quantization`. As it is imported, it and Megatron warn of each plug-in that they lack."""
+    require_modelopt()
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), quietly():
+        return importlib.import_module("modelopt.torch.quantization")
+
+
+def fake_quantize(values: Tensor, largest: Tensor, scheme: Scheme) -> Tensor:
+    functions = quantization().tensor_quant
+    if scheme.is_float:
+        return functions.scaled_e4m3(values, largest, None, 4, 3, "High", True)
+    return functions.fake_tensor_quant(values, largest, None, 8, False, False, "High", True)

@@ -1,0 +1,78 @@
+"""Quantization-aware training: the decoder's linear layers round their weights and inputs as a server will.
+
+The rounding and its straight-through gradient are ModelOpt's. The ranges are found here, over the ranks that share
+a matrix, so that they are the same on every layout.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_mpo.compat.modelopt import SCHEMES, fake_quantize
+from megatron_mpo.errors import UserError
+from megatron_mpo.models.model import Model
+from megatron_mpo.parallel.world import World
+
+
+class FakeQuantization:
+    def __init__(self, model: Model, scheme: str) -> None:
+        self.scheme, self._calibrating = SCHEMES[scheme], False
+        self._ranges: dict[str, Tensor] = {}  # of each layer's input; a layer's experts share one, as when served
+        owners = {
+            each: module for stage in model.stages for module in stage.modules() for each in module.parameters(False)
+        }
+        chosen = [name for name in model.shards if re.fullmatch(r"layers\..*\.linear_\w+\.weight", name)]
+        if not chosen:
+            raise UserError("--quantize inserted no quantizer: the model has no linear layer that it knows.")
+        for name in chosen:
+            shard = model.shards[name]
+            self._wrap(
+                owners[shard.parameter], re.sub(r"experts\.\d+", "experts", name), splits_rows=shard.rule.dim == 0
+            )
+
+    @contextlib.contextmanager
+    def calibrating(self, world: World) -> Iterator[None]:
+        """Passes in here are not rounded. The largest input that each layer sees becomes its range."""
+        self._calibrating = True
+        yield
+        self._calibrating = False
+        seen = world.gather({name: float(largest) for name, largest in self._ranges.items()})
+        names = {name for of_rank in seen for name in of_rank}
+        largest = {name: max(of_rank.get(name, 0.0) for of_rank in seen) for name in names}
+        self._ranges = {name: torch.tensor(value, device=world.device) for name, value in largest.items()}
+
+    def _wrap(self, linear: Any, name: str, *, splits_rows: bool) -> None:
+        forward, weight = linear.forward, linear.weight
+
+        def largest(values: Tensor, *, by_row: bool, is_split: bool) -> Tensor:
+            found = values.detach().abs().amax(-1 if by_row else (), keepdim=by_row).float()
+            if is_split and linear.tp_group.size() > 1:
+                dist.all_reduce(found, dist.ReduceOp.MAX, group=linear.tp_group)
+            return found
+
+        def rounded_forward(inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if self._calibrating:
+                if inputs.numel():
+                    found = largest(inputs, by_row=False, is_split=False)
+                    self._ranges[name] = torch.maximum(found, self._ranges.get(name, found))
+                return forward(inputs, *args, **kwargs)
+            if inputs.numel():
+                limit = (
+                    largest(inputs, by_row=True, is_split=not splits_rows)
+                    if self.scheme.by_token
+                    else self._ranges[name]
+                )
+                inputs = fake_quantize(inputs, limit, self.scheme)
+            limit = largest(weight, by_row=self.scheme.by_row, is_split=not (splits_rows and self.scheme.by_row))
+            vars(linear)["weight"] = fake_quantize(weight, limit, self.scheme)  # it hides the parameter for one call
+            try:
+                return forward(inputs, *args, **kwargs)
+            finally:
+                del vars(linear)["weight"]
+
+        linear.forward = rounded_forward

@@ -1,0 +1,199 @@
+"""An adapter as a whole: fresh or from PEFT's files, and written as those or merged into its base."""
+
+import collections
+import functools
+import hashlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from megatron_mpo.checkpoint import folders, locate
+from megatron_mpo.checkpoint.distributed import DistributedStore
+from megatron_mpo.checkpoint.export import export, write_note
+from megatron_mpo.checkpoint.fresh import Borrowed, Draw, FreshStore
+from megatron_mpo.checkpoint.huggingface import SHARD_BYTES, save_tensors
+from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
+from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, WeightStore, read_json, write_json
+from megatron_mpo.errors import UserError
+from megatron_mpo.models.lora.sites import STACKS, Site
+from megatron_mpo.models.weights import Weights, WeightTable
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+# Any other setting that is on changes what the adapter computes.
+_HARMLESS = frozenset(
+    {
+        *("r", "lora_alpha", "use_rslora", "peft_type", "peft_version", "task_type", "revision", "auto_mapping"),
+        *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+        *("base_model_name_or_path", "inference_mode", "lora_dropout", "megatron_core", "qalora_group_size"),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    rank: int
+    alpha: float
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        config = read_json(path := folder / ADAPTER_CONFIG)
+        if config.get("peft_type") != "LORA" or not isinstance(rank := config.get("r"), int) or rank < 1:
+            raise UserError(f"{path} does not describe a LoRA adapter.")
+        for name, value in config.items():
+            keeps_base = name == "init_lora_weights" and value in (True, "gaussian", "eva", "orthogonal")
+            if value not in (None, False, "none", {}, []) and name not in _HARMLESS and not keeps_base:
+                raise UserError(f"{path}: {name} is not supported, only plain LoRA.")
+        return cls(rank, config.get("lora_alpha", 8) * (math.sqrt(rank) if config.get("use_rslora") else 1))
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Its tensors are named after their sites, and those of experts are stacked by expert."""
+
+    settings: Settings
+    sites: list[Site]
+    given: WeightStore | None = None  # where it does not start from nothing
+
+    @classmethod
+    def open(cls, name: str, every: Iterable[Site]) -> Self:
+        """PEFT's folder, or a checkpoint of a run with LoRA. `every` is each site that the base model has."""
+        every, folder = list(every), Path(name)
+        checkpoint = locate.latest_checkpoint(folder)
+        experts = max((site.expert[1] for site in every if site.expert), default=1)
+        store = DistributedStore(checkpoint) if checkpoint else _PeftStore(folder, experts)
+        sites = [site for site in every if f"{site.name}.lora_A.weight" in store.tensors]
+        adapter = cls(Settings.read(store.model_files), sites, store)
+        wanted = {key: info.shape for key, info in adapter.table(torch.float32).tensors.items()}
+        if not wanted or wanted != (found := {key: info.shape for key, info in store.tensors.items()}):
+            odd = min(store.tensors, default="") if not wanted else min(wanted.items() ^ found.items())[0]
+            raise UserError(f"The adapter {name} does not fit the model, at {odd or 'any layer'}.")
+        return adapter
+
+    def table(self, dtype: torch.dtype) -> WeightTable:
+        rules = {
+            f"{site.parameter} {site.name} {x}": rule
+            for site in self.sites
+            for x, rule in zip("AB", site.rules(self.settings.rank), strict=True)
+        }
+        sources = (rule.sources[0] for rule in rules.values())
+        return WeightTable(rules, {each.name: TensorInfo(each.stored_shape, dtype) for each in sources}, {})
+
+    def start(self, dtype: torch.dtype, *, seed: int) -> Weights:
+        """Fresh, B is 0 and A is as PEFT draws it."""
+        table = self.table(dtype)
+        origins = {
+            name: Borrowed(self.given, name)
+            if self.given
+            else Draw(spread=info.shape[-1] ** -0.5 * (".lora_A." in name), uniform=True)
+            for name, info in table.tensors.items()
+        }
+        return Weights(FreshStore(table.tensors, origins, {ADAPTER_CONFIG: self.config}, seed=seed), table)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        modules, stacks = (
+            list(dict.fromkeys(site.name for site in self.sites if bool(site.expert) == stacked))
+            for stacked in (False, True)
+        )
+        alpha = self.settings.alpha
+        return {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "r": self.settings.rank,
+            "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "target_modules": modules,
+            **({"target_parameters": stacks} if stacks else {}),
+        }
+
+    def export_merged(
+        self, target: Path, base: Weights, tensors: Mapping[str, Tensor], note: Any, *, shard_bytes: int = SHARD_BYTES
+    ) -> None:
+        """`tensors` are the adapter's. Their precision decides whether the sum is kept in float32."""
+        sites = collections.defaultdict(list)
+        for site in self.sites:
+            for source in site.sources:
+                sites[source.name].append(site)
+        infos = base.table.trained_in(next(iter(tensors.values())).dtype)
+
+        def read(name: str) -> Tensor:
+            total = base.store.read(name).float()
+            for site in sites[name]:
+                site.add_to(name, total, tensors, self.settings.scale)
+            return total.to(infos[name].dtype)
+
+        export(target, source=base.store, tensors=infos, read=read, note=note, shard_bytes=shard_bytes)
+
+
+def export_for_peft(target: Path, config: Mapping[str, Any], tensors: Mapping[str, Tensor], note: Any) -> None:
+    stacks = config.get("target_parameters") or []
+    converted = {}
+    for name, tensor in tensors.items():
+        site, matrix, _ = name.rsplit(".", 2)
+        if tensor.ndim == 3:  # PEFT runs A through the experts by rows, and B through them within each of its columns
+            tensor = tensor.flatten(0, 1) if matrix == "lora_A" else tensor.permute(1, 2, 0).flatten(1)
+        converted[f"{_PREFIX}{_peft_name(site, stacks)}.{matrix}.weight"] = tensor.contiguous()
+    with folders.staged(target) as staging:
+        write_json(staging / ADAPTER_CONFIG, config)
+        save_tensors(staging / ADAPTER_WEIGHTS, converted)
+        write_note(staging, note)
+
+
+def _peft_name(site: str, stacks: Sequence[str]) -> str:
+    """PEFT wraps the experts' module once for each stack that it adapts, the first innermost."""
+    module, _, stack = site.rpartition(".")
+    if not module.endswith(".experts"):
+        return site
+    first, second = STACKS.values()
+    is_inner = stack == first and _is_targeted(f"{module}.{second}", stacks)
+    return f"{module}.base_layer" if is_inner else module
+
+
+def _is_targeted(name: str, targets: Sequence[str]) -> bool:
+    return f".{name}".endswith(tuple(f".{target}" for target in targets))
+
+
+class _PeftStore(WeightStore):
+    def __init__(self, path: Path, experts: int) -> None:
+        self.path = self.model_files = path
+        stacks = read_json(path / ADAPTER_CONFIG).get("target_parameters") or []
+        try:
+            stored = load_file(path / ADAPTER_WEIGHTS)
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"{path / ADAPTER_WEIGHTS} cannot be read: {error}") from None
+        self._values = {}
+        for key, tensor in stored.items():
+            module, _, matrix = key.removeprefix(_PREFIX).removesuffix(".weight").rpartition(".")
+            options = (f"{module.removesuffix('.base_layer')}.{stack}" for stack in STACKS.values())
+            stack = next(
+                (each for each in options if _is_targeted(each, stacks) and _peft_name(each, stacks) == module), None
+            )
+            if stack and tensor.ndim == 2 and tensor.shape[matrix != "lora_A"] % experts == 0:
+                is_a = matrix == "lora_A"
+                tensor = (
+                    tensor.unflatten(0, (experts, -1)) if is_a else tensor.unflatten(1, (-1, experts)).permute(2, 0, 1)
+                )
+            self._values[f"{stack or module}.{matrix}.weight"] = tensor
+        self.tensors = {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in self._values.items()}
+
+    def fill(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            chunk.data.copy_(self._values[chunk.name][chunk.box])
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        with (self.path / ADAPTER_WEIGHTS).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,75 @@
+"""Where a model can take an adapter, under the names that transformers and PEFT have for those places."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from megatron_mpo.checkpoint.rules import Rule, Source
+from megatron_mpo.errors import UserError
+from megatron_mpo.models.architecture import Architecture
+from megatron_mpo.models.weights import Rules
+
+STACKS = {"linear_fc1": "gate_up_proj", "linear_fc2": "down_proj"}
+"""transformers holds all of a layer's experts in these two parameters, however they are stored."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """One pair of matrices, whose product B A is added to its sources, one above the other."""
+
+    name: str  # of transformers' module, or of its stack of experts
+    parameter: str  # the weight table's name for the weight that holds the sources
+    sources: tuple[Source, ...]
+    expert: tuple[int, int] | None  # which of how many
+
+    @property
+    def part(self) -> str:
+        return "tower" if self.parameter.startswith("vision.") else "experts" if self.expert else "decoder"
+
+    def rules(self, rank: int) -> tuple[Rule, Rule]:
+        """For A and for B, which are small enough for each rank to hold whole."""
+        shapes = {"A": (rank, self.sources[0].shape[1]), "B": (sum(each.shape[0] for each in self.sources), rank)}
+        a, b = (Rule((Source(f"{self.name}.lora_{x}.weight", shapes[x], expert=self.expert),)) for x in shapes)
+        return a, b
+
+    def add_to(self, name: str, stored: Tensor, adapter: Mapping[str, Tensor], scale: float) -> None:
+        """Add this site's part of `adapter` to the float32 copy of the stored tensor `name`."""
+        a, b = (adapter[f"{self.name}.lora_{x}.weight"][self.expert[0] if self.expert else ...].float() for x in "AB")
+        change = scale * b @ a
+        for source, rows in zip(self.sources, change.split([each.shape[0] for each in self.sources]), strict=True):
+            if source.name == name:
+                chunk = source.chunk((0, 0), rows)
+                stored[chunk.box] += chunk.data
+
+
+def all_sites(arch: Architecture, rules: Rules) -> Iterator[Site]:
+    """Every linear layer but the routers, the head and the patch embedding."""
+    experts = arch.experts.count if arch.experts else 0
+    for parameter, rule in rules.items():
+        if found := re.fullmatch(r".*\.experts\.(\d+)\.(linear_fc\d)\.weight", parameter):
+            name = f"{rule.sources[0].name.partition('.experts.')[0]}.experts.{STACKS[found[2]]}"
+            yield Site(name, parameter, rule.sources, (int(found[1]), experts))
+        elif re.search(r"\.linear_\w+\.weight$", parameter):
+            yield from (Site(each.name.removesuffix(".weight"), parameter, (each,), None) for each in rule.sources)
+
+
+def choose_sites(sites: Iterable[Site], targets: Sequence[str] | None) -> list[Site]:
+    """A target is a part of the model or, as in PEFT, the end of a layer's name."""
+    sites = list(sites)
+    if targets is None:
+        return sites
+    # As in PEFT, naming both halves of the experts' first matrix names it.
+    aliases = (
+        {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"} if {"gate_proj", "up_proj"} <= set(targets) else {}
+    )
+
+    def matches(site: Site, target: str) -> bool:
+        return target == site.part or f".{site.name}".endswith((f".{target}", f".{aliases.get(target)}"))
+
+    for target in targets:
+        if not any(matches(site, target) for site in sites):
+            names = sorted({site.name.rpartition(".")[2] for site in sites} | {site.part for site in sites})
+            raise UserError(f"--lora-targets {target} names no layer that trains. These do: {', '.join(names)}.")
+    return [site for site in sites if any(matches(site, target) for target in targets)]
