@@ -2,8 +2,8 @@
 
     row -> Sample -> EncodedSample -> PackedBatch -> Scores -> loss terms
 
-An *item* is what a step counts: a pair, or a chat row. It is encoded as one sample with a branch for each
-response, or, where the prompt is not shared, as one single-branch sample for each.
+An *item* is what a step counts: a pair, a chat row, or a prompt with its rollouts. It is encoded as one sample with
+a branch for each response, or, where the prompt is not shared, as one single-branch sample for each.
 """
 
 import dataclasses
@@ -30,6 +30,9 @@ class Wanted(enum.Enum):
     PROMPTS = "its prompt alone"
     CHOSEN = "one response: a chat row's, or the chosen side of a pair"
     PAIRS = "both sides of a pair"
+    REWARDED = "rollouts, each with its reward"
+    TAUGHT = "rollouts, each with a teacher's likeliest tokens"
+    ANSWERS = "its rollouts if it has any, and else one response; and its teacher's prompt"
 
     @property
     def sides(self) -> int:
@@ -53,6 +56,19 @@ class Media:
 
 
 @dataclass(frozen=True)
+class Rollout:
+    """What is known of a sampled response, beside its text."""
+
+    reward: float | None = None
+    truncated: bool = False
+    temperature: float | None = None
+    token_ids: np.ndarray | None = None  # [tokens] int32; in an encoded sample they have become the response
+    logprobs: np.ndarray | None = None  # [tokens] float32, under the policy that sampled them
+    top_token_ids: np.ndarray | None = None  # [tokens, k] int32
+    top_logprobs: np.ndarray | None = None  # [tokens, k] float32, under a teacher
+
+
+@dataclass(frozen=True)
 class Sample:
     """A prompt and its responses, chosen first, whatever format they came in. Strings take no chat template."""
 
@@ -61,6 +77,8 @@ class Sample:
     media: tuple[Media, ...]  # one for each image or video part of the prompt, in order
     template_options: dict[str, Any]  # such as tools
     learn_history: bool  # whether the prompt's own assistant turns are supervised too
+    rollouts: tuple[Rollout, ...] = ()  # one for each response, where they were sampled
+    teacher: "Sample | None" = None  # the prompt that a teacher sees in place of this one
 
 
 @dataclass(frozen=True)
@@ -73,6 +91,8 @@ class EncodedSample:
     responses: tuple[np.ndarray, ...]  # each [tokens] int32
     media: tuple[Media, ...]
     grids: tuple[Grid, ...]  # one for each of the media
+    rollouts: tuple[Rollout, ...] = ()
+    teacher: "EncodedSample | None" = None  # with no responses of its own
 
 
 @dataclass(frozen=True)
@@ -98,6 +118,21 @@ class Segments:
 
 
 @dataclass(frozen=True)
+class PackedRollouts:
+    """What a pack's rollouts came with. NaN stands for a value that was not given."""
+
+    rewards: Tensor  # [items, responses]
+    truncated: Tensor  # [items, responses] bool
+    temperatures: Tensor  # [supervised]
+    logprobs: Tensor  # [supervised]
+    top_token_ids: Tensor  # [supervised, k]
+    top_logprobs: Tensor  # [supervised, k]
+
+    def to(self, device: torch.device) -> Self:
+        return _moved(self, device, *vars(self))
+
+
+@dataclass(frozen=True)
 class PackedBatch:
     """Whole items end to end: one micro-batch. A pack of no items only keeps its rank in step with the others."""
 
@@ -114,11 +149,19 @@ class PackedBatch:
     lengths: Tensor  # [items, responses] supervised tokens
     slots: Tensor  # [supervised] where each goes in a flattened [items, responses, longest]
     longest: int
+    rollouts: PackedRollouts | None = None  # where the job reads them
 
     def to(self, device: torch.device) -> Self:
         """Pixels wait on the host for the tower. Row numbers stay there, so that no rank asks a GPU for its share."""
         moved = _moved(self, device, "tokens", "positions", "labels", "lengths", "slots")
-        return dataclasses.replace(moved, segments=self.segments.to(device))
+        return dataclasses.replace(
+            moved, segments=self.segments.to(device), rollouts=self.rollouts and self.rollouts.to(device)
+        )
+
+    def by_response(self, values: Tensor, run: slice = slice(None)) -> Tensor:
+        """[..., items, responses, longest] from [..., that run of the supervised rows], with 0 everywhere else."""
+        table = values.new_zeros(*values.shape[:-1], self.lengths.numel() * self.longest)
+        return table.index_copy(-1, self.slots[run], values).unflatten(-1, (*self.lengths.shape, self.longest))
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from megatron_mpo.recipes.generic import (
     distill_config,
     dpo_config,
     dspark_config,
+    grpo_config,
     mpo_config,
     sft_config,
 )
 
-__all__ = ["dflash_config", "distill_config", "dpo_config", "dspark_config", "mpo_config", "sft_config"]
+__all__ = ["dflash_config", "distill_config", "dpo_config", "dspark_config", "grpo_config", "mpo_config", "sft_config"]

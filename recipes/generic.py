@@ -40,6 +40,18 @@ def sft_config() -> Config:
     return cfg.as_defaults()
 
 
+def grpo_config() -> Config:
+    """Group Relative Policy Optimization on sampled rollouts, arXiv:2402.03300."""
+    cfg = _one_epoch(lr=1e-6, global_batch_size=64)
+    cfg.optimizer.weight_decay = 0.0
+    cfg.scheduler.lr_decay_style = "constant"
+    cfg.scheduler.lr_warmup_fraction = None
+    cfg.dataset.seq_length = 16384  # a prompt's whole group goes in one pack
+    cfg.objective.loss_types = ["grpo"]
+    cfg.objective.beta = 0.04
+    return cfg.as_defaults()
+
+
 def distill_config() -> Config:
     """Learn a frozen teacher's distribution, by KL(teacher || student) unless --gkd-lambda says otherwise."""
     cfg = _one_epoch(lr=1e-5, global_batch_size=64)

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from megatron_mpo.errors import UserError
 
 COMMANDS = {
-    "train": "Train with MPO, DPO, another preference loss or SFT, or train a draft.",
+    "train": "Train with MPO, DPO, another preference loss, SFT, GRPO or distillation, or train a draft.",
     "check-data": "Check rows and report on them, before a run.",
     "convert-checkpoint": "Convert between Hugging Face folders and Megatron checkpoints, or verify one.",
     "eval-draft": "Measure a speculative draft against its target.",
     "quantize": "Quantize a trained model to FP8 or INT8, for vLLM.",
+    "sample-rollouts": "Sample and score answers, from transformers or a server.",
+    "build-pairs": "Make preference pairs of rollouts.",
 }
 _SECONDS_FOR_FIRST_RANK = 20
 

@@ -7,7 +7,10 @@ from megatron_mpo.config.checks import check_config
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.errors import UserError
 
-_OPTIONS = {*DatasetConfig.model_fields, "pretrained_checkpoint", "seed", "loss_types"} - {"on_bad_row", "shuffle"}
+_OPTIONS = {*DatasetConfig.model_fields, "pretrained_checkpoint", "teacher_checkpoint", "seed", "loss_types"} - {
+    "on_bad_row",
+    "shuffle",
+}
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -23,7 +26,7 @@ def run(arguments: Sequence[str]) -> None:
     from megatron_mpo.inference.rows import read_rows
     from megatron_mpo.objectives.choice import choose_objective
 
-    rows = read_rows(cfg, choose_objective(cfg.objective).wanted)
+    rows = read_rows(cfg, choose_objective(cfg.objective, has_teacher=bool(cfg.checkpoint.teacher_checkpoint)).wanted)
     selection, encoder, terminal = rows.selection, rows.encoder, rows.terminal
     sections = {
         "Sources": report.sources(selection),

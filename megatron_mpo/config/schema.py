@@ -69,7 +69,7 @@ class TrainConfig(Section):
     displaces: ClassVar = {"train_iters": "epochs", "epochs": "train_iters"}
 
     global_batch_size: PositiveInt = 32
-    """Items (pairs, or chat rows) in a step, over all ranks."""
+    """Items (pairs, chat rows, or prompts with their rollouts) in a step, over all ranks."""
     micro_batch_size: PositiveInt | None = None
     """Most items in one pack. By default only --seq-length bounds a pack."""
     train_iters: PositiveInt | None = None
@@ -189,8 +189,8 @@ class ObjectiveConfig(Section):
     """The terms, such as sigmoid, bco_pair and sft. docs/objectives.md has them all."""
     loss_weights: Annotated[list[NonNegativeFloat], BeforeValidator(_as_list)] | None = None
     """A weight for each term. Terms given without weights get 1 each."""
-    beta: PositiveFloat = 0.1
-    """Scale of the rewards."""
+    beta: NonNegativeFloat = 0.1
+    """Scale of the rewards. In grpo it weighs the KL to the reference, and with 0 no reference is built."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     """Chance that a pair is the wrong way round, for sigmoid, robust, exo_pair and udpo."""
     bco_shift: Literal["running", "none"] = "running"
@@ -205,6 +205,14 @@ class ObjectiveConfig(Section):
     """Weight of a response's tokens past the length of the pair's shorter one (LD-DPO)."""
     reference: Literal["model", "cache"] = "model"
     """Score each step with the starting weights, or score the rows once and keep no reference in memory."""
+    clip_low: Fraction = 0.2
+    """grpo clips a token's probability ratio below at 1 minus this."""
+    clip_high: NonNegativeFloat = 0.2
+    """And above at 1 plus this."""
+    mask_truncated: bool = False
+    """Leave rollouts that were cut off out of grpo's loss. Their rewards still count in their groups."""
+    sampling_temperature: PositiveFloat = 1.0
+    """That of the rollouts which do not give their own."""
     gkd_lambda: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The teacher's share in gkd's mixture. 0 is KL(teacher || student), and 1 the reverse."""
     loss_decay_gamma: NonNegativeFloat = 4.0
@@ -253,7 +261,7 @@ class CheckpointConfig(Section):
     pretrained_checkpoint: Location | None = None
     """The starting weights, and the reference: a Hugging Face folder or hub name, or a Megatron checkpoint."""
     teacher_checkpoint: Location | None = None
-    """The frozen model that gkd learns from. It must have the same tokenizer."""
+    """The frozen model that gkd learns from. Without it, the rollouts must hold a teacher's log-probs."""
     save: Location | None = None
     """The run's folder, for checkpoints, metrics and TensorBoard events."""
     save_interval: PositiveInt | None = None

@@ -1,5 +1,6 @@
 """From a sample to its tokens: the prompt's as a server would see them, and each response's to its end token."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -58,9 +59,15 @@ class Encoder:
             prompt, learnt, responses = self._plain(sample)
         else:
             prompt, learnt, responses = self._chat(sample, measured)
+        for number, rollout in enumerate(sample.rollouts):
+            if rollout.token_ids is not None:
+                responses[number] = rollout.token_ids.tolist()
+            elif rollout.truncated:  # it never came to an end token
+                responses[number] = self._unfinished(sample.responses[number])
         if not prompt or not all(responses):
             raise BadRow("no tokens", "the prompt or a response comes to no tokens")
-        if (largest := max(map(max, (prompt, *responses)))) >= self._vocab_size:
+        taught = [[int(each.top_token_ids.max())] for each in sample.rollouts if each.top_token_ids is not None]
+        if (largest := max(map(max, (prompt, *responses, *taught)))) >= self._vocab_size:
             raise BadRow("no tokens", f"token {largest} is outside the model's vocabulary of {self._vocab_size}")
 
         ids = np.array(prompt, np.int32)
@@ -75,9 +82,15 @@ class Encoder:
             responses=tuple(np.array(response, np.int32) for response in responses),
             media=sample.media,
             grids=tuple(each.grid for each in measured),
+            rollouts=tuple(dataclasses.replace(each, token_ids=None) for each in sample.rollouts),
+            teacher=self(sample.teacher)[0] if sample.teacher else None,
         )
         identity = ids.tobytes() + repr([each.checksum for each in measured]).encode()
         return encoded, int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
+
+    def _unfinished(self, response: tuple[Message, ...] | str) -> list[int]:
+        text = response if isinstance(response, str) else "".join(part["text"] for part in response[0]["content"])
+        return self.chat.encode(*self.chat.guard(text))
 
     def _measure_now(self, media: Media) -> Measured:
         if self.pixels is None:

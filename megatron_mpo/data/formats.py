@@ -9,6 +9,7 @@ from typing import Any
 from megatron_mpo.data import references
 from megatron_mpo.data.limits import BadRow
 from megatron_mpo.data.references import MediaResolver
+from megatron_mpo.data.rollouts import read_rollouts
 from megatron_mpo.data.rows import ANSWERS, QUESTIONS, Row, parse_json
 from megatron_mpo.data.turns import from_transcript, place_media, text_of, to_turns, turn
 from megatron_mpo.records import Message, Sample, Wanted
@@ -32,7 +33,34 @@ class RowReader:
             raise BadRow("unsupported", "the row has audio")
         _check_input_is_used(row)
         if self.wanted is Wanted.PROMPTS:
-            return (self._prompt_alone(row),)
+            return (self.prompt_alone(row),)
+        if self.wanted in (Wanted.REWARDED, Wanted.TAUGHT) or (self.wanted is Wanted.ANSWERS and "rollouts" in row):
+            samples: tuple[Sample, ...] = (self._with_rollouts(row),)
+        else:
+            samples = self._with_answers(row)
+        if self.wanted is Wanted.ANSWERS and (teacher := self.teachers_prompt(row)):
+            return (dataclasses.replace(samples[0], teacher=teacher, learn_history=False),)
+        return samples
+
+    def teachers_prompt(self, row: Row) -> Sample | None:
+        """It has the row's media and settings, unless the row has `teacher_images`."""
+        if "teacher_prompt" not in row and "teacher_images" not in row:
+            return None
+        theirs = dict(row)
+        if "teacher_prompt" in row:
+            theirs = {
+                name: value for name, value in row.items() if name not in ("messages", "input", "history", *QUESTIONS)
+            }
+            is_plain = isinstance(self.prompt_alone(row).prompt, str)
+            theirs |= {"prompt": row["teacher_prompt"]} | ({} if is_plain else {"history": []})
+        return self.prompt_alone(theirs | ({"images": row["teacher_images"]} if "teacher_images" in row else {}))
+
+    def _with_rollouts(self, row: Row) -> Sample:
+        sample, (texts, rollouts) = self.prompt_alone(row), zip(*read_rollouts(row, self.wanted), strict=True)
+        responses = texts if isinstance(sample.prompt, str) else tuple((turn("assistant", text),) for text in texts)
+        return dataclasses.replace(sample, responses=responses, rollouts=rollouts)
+
+    def _with_answers(self, row: Row) -> tuple[Sample, ...]:
         answers, count = _answers(row), self.wanted.sides
         if len(answers) < count:
             raise BadRow("missing field", "the row has no rejected response. Rows without one need --recipe sft")
@@ -50,7 +78,7 @@ class RowReader:
             for (prompt, response), prefix in zip(sides, ("", "rejected_"), strict=False)
         )
 
-    def _prompt_alone(self, row: Row) -> Sample:
+    def prompt_alone(self, row: Row) -> Sample:
         """Any answers that the row has are left out."""
         if (prompt := _prompt(row)) is None:
             if "rejected" not in row:
@@ -67,13 +95,14 @@ class RowReader:
     ) -> Sample:
         if any(part["type"] != "text" for response in responses for each in response for part in each["content"]):
             raise BadRow("unsupported", "a response holds an image or a video")
+        resolver = self.media.of_row(row)
         listed = {
-            kind: self.media.listed(row, kind, row.get(f"{prefix}{kind}s", row.get(f"{kind}s")))
+            kind: resolver.listed(row, kind, row.get(f"{prefix}{kind}s", row.get(f"{kind}s")))
             for kind in ("image", "video")
         }
         inline = sum("source" in part for each in prompt for part in each["content"])
         references.check_count(inline + sum(map(len, listed.values())))
-        turns, media = place_media(prompt, listed, functools.partial(self.media.one, row))
+        turns, media = place_media(prompt, listed, functools.partial(resolver.one, row))
         if not any(each["content"] for each in turns):
             raise BadRow("missing field", "the prompt is empty")
         return Sample(turns, tuple(map(tuple, responses)), media, _template_options(row), learn_history)
@@ -95,6 +124,8 @@ def _answers(row: Row) -> list[Any]:
     if "messages" in row and "chosen" not in row:
         chosen = None
     elif chosen is None:
+        if "rollouts" in row:
+            raise BadRow("missing field", "the row has rollouts. Use --recipe grpo or distill, or build_pairs.py")
         raise BadRow("missing field", f"the row has no chosen response. It has {', '.join(row)}")
     for name in ("rejected_messages", "rejected", "rejected_response"):
         if name in row:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import hashlib
 import multiprocessing
 import os
@@ -48,7 +49,7 @@ class Indexer:
         self, encoder: Encoder, options: DatasetConfig, world: World, *, wanted: Wanted, advance: Callable[[int], None]
     ) -> None:
         self._encoder, self._options, self._wanted, self._advance = encoder, options, wanted, advance
-        self._renames = _renames(options)
+        self._renames = renames_of(options)
         self._root = cache_root(options) / f"rows-v{parts.FORMAT_VERSION}"
         self._world = world
         self._rank, self._ranks = self._sharers()
@@ -115,7 +116,10 @@ class Indexer:
             return
         # Forked, because a spawned worker would run the user's script again.
         fork = multiprocessing.get_context("fork")
-        with ProcessPoolExecutor(workers, fork, initializer=_start_worker, initargs=(self._encoder,)) as pool:
+        with (
+            _garbage_left_alone(),
+            ProcessPoolExecutor(workers, fork, initializer=_start_worker, initargs=(self._encoder,)) as pool,
+        ):
             running: collections.deque[Future[None]] = collections.deque()
             for job in jobs:
                 running.append(pool.submit(_check_part_in_worker, job))
@@ -123,6 +127,16 @@ class Indexer:
                     running.popleft().result()
             for future in running:
                 future.result()
+
+
+@contextlib.contextmanager
+def _garbage_left_alone() -> Iterator[None]:
+    """A forked worker that collected an earlier run's process group would wait for ever for that group's threads."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextlib.contextmanager
@@ -146,7 +160,7 @@ def worker_count(options: DatasetConfig) -> int:
     return options.num_workers or max(1, min(16, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
 
 
-def _renames(options: DatasetConfig) -> dict[str, str]:
+def renames_of(options: DatasetConfig) -> dict[str, str]:
     pairs = (each.split("=") for each in options.rename_columns)
     renames = {column_name(theirs): column_name(ours) for theirs, ours in pairs}
     if unknown := set(renames.values()) - COLUMNS - {""}:
@@ -203,23 +217,25 @@ def _check_part(job: _Job, encoder: Encoder) -> None:
 
 def _check_row(row: RawRow, job: _Job, encoder: Encoder, stamps: dict[str, str]) -> Checked:
     samples = job.reader(to_row(row.content, job.renames))
-    for file in (file for sample in samples for media in sample.media for file in media.files):
+    for file in (
+        file for sample in (*samples, samples[0].teacher) if sample for media in sample.media for file in media.files
+    ):
         if isinstance(file, str) and file not in stamps:
             stamps[file] = parts.stamp(file)
     item, keys = zip(*map(encoder, samples), strict=True)
     answers = [response for sample in samples for response in sample.responses]
     prompts = [prompt_rows(sample, encoder.merge) for sample in item for _ in sample.responses or [None]]
     responses = [len(response) for sample in item for response in sample.responses]
-    shared = len(item[0].responses) == 2
+    shared = len(item[0].responses) > 1
     summary = (
         row.line,
         keys[0],
         zlib.crc32(repr(keys).encode(), parts.token_checksum(item)),
-        (*prompts, 0)[:2],
-        (*responses, 0, 0)[:2],
+        (prompts[0], sum(prompts[1:])),
+        (sum(responses[:1]), sum(responses[1:])),
         False,
         shared,
-        shared and answers[0] == answers[1],
+        shared and all(answer == answers[0] for answer in answers),
         any(map(_says_nothing, answers)),
     )
     return Checked(summary, item)

@@ -17,10 +17,12 @@ from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Dataset, bad_rows_error
 from megatron_mpo.data.encoder import Encoder
 from megatron_mpo.data.index import worker_count
 from megatron_mpo.data.limits import BadRow
-from megatron_mpo.data.packing import collate, image_tokens, plan_packs
+from megatron_mpo.data.packing import collate, image_tokens, item_rows, plan_packs
+from megatron_mpo.data.parts import Item
+from megatron_mpo.data.rollouts import pack_rollouts
 from megatron_mpo.parallel.layout import Layout
 from megatron_mpo.parallel.world import World
-from megatron_mpo.records import Grid, Media, PackedBatch
+from megatron_mpo.records import EncodedSample, Grid, Media, PackedBatch, Wanted
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Seat:
     has_tower: bool
     row_multiple: int
     dtype: torch.dtype
-    responses: int
+    wanted: Wanted
 
 
 @dataclass(frozen=True)
@@ -41,16 +43,21 @@ class Batch:
     """One step. The counts are over all ranks."""
 
     packs: list[PackedBatch]
+    teacher_packs: list[PackedBatch]  # the same items after their teachers' prompts; none where no item has one
     pack_rows: list[list[int]]  # the catalog's rows in each of this rank's packs
     items: int
     tokens: int
     filled_packs: int
 
 
+_Decoding = list[tuple[int, Future[Tensor]]]
+"""A pack's media on their way, each with the catalog's row that it belongs to."""
+
+
 @dataclass(frozen=True)
 class _Started:
     rows: np.ndarray
-    batch: Future[tuple[Batch, list[list[tuple[int, Future[Tensor]]]]]]
+    batch: Future[tuple[Batch, list[_Decoding]]]
 
 
 class Loader:
@@ -76,11 +83,9 @@ class Loader:
     def _start(self, pool: ThreadPoolExecutor, dataset: Dataset, rows: np.ndarray) -> _Started:
         return _Started(rows, pool.submit(self._lay_out, pool, dataset, rows))
 
-    def _lay_out(
-        self, pool: ThreadPoolExecutor, dataset: Dataset, rows: np.ndarray
-    ) -> tuple[Batch, list[list[tuple[int, Future[Tensor]]]]]:
-        """The packs without pixels, and for each the media on their way, with the rows that they belong to."""
-        seat, merge, lengths = self._seat, self._encoder.merge, dataset.lengths(rows).tolist()
+    def _lay_out(self, pool: ThreadPoolExecutor, dataset: Dataset, rows: np.ndarray) -> tuple[Batch, list[_Decoding]]:
+        """The packs without pixels, and the media of each, the teacher's last."""
+        seat, lengths = self._seat, dataset.lengths(rows).tolist()
         plan = plan_packs(
             lengths,
             ranks=seat.layout.data,
@@ -89,30 +94,43 @@ class Loader:
             multiple=seat.layout.pack_multiple,
         )
         pack_rows = [rows[places].tolist() for places in plan[seat.data_rank]]
-        multiple = seat.row_multiple
+        items = [[dataset.item(row) for row in mine] for mine in pack_rows]
+        # Padding then computes just what a real row does, and so adds nothing to any range that is calibrated.
+        filler = int(dataset.item(int(rows[0]))[0].prompt[0]) if len(rows) else 0
+        laid = self._packs(pool, pack_rows, items, filler)
+        if any(item[0].teacher for of_pack in items for item in of_pack):
+            theirs = [[tuple(map(_as_the_teacher_sees, item)) for item in of_pack] for of_pack in items]
+            laid += self._packs(pool, pack_rows, theirs, filler)
+        packs, filled = [pack for pack, _ in laid], sum(map(bool, itertools.chain.from_iterable(plan)))
+        batch = Batch(packs[: len(items)], packs[len(items) :], pack_rows, len(rows), sum(lengths), filled_packs=filled)
+        return batch, [decoding for _, decoding in laid]
+
+    def _packs(
+        self, pool: ThreadPoolExecutor, pack_rows: list[list[int]], items: list[list[Item]], filler: int
+    ) -> list[tuple[PackedBatch, _Decoding]]:
+        seat, merge, multiple = self._seat, self._encoder.merge, self._seat.row_multiple
         if seat.layout.pipeline > 1:
             # Stages that tell each other each pack's shape wait for their GPUs, and can deadlock when interleaved.
             # So a rank's packs, which are nearly level anyway, are padded to one length.
-            longest = max(sum(lengths[place] for place in places) for places in plan[seat.data_rank])
+            longest = max(sum(item_rows(item, merge) for item in of_pack) for of_pack in items)
             multiple *= max(1, math.ceil(longest / multiple))
-        # Padding then computes just what a real row does, and so adds nothing to any range that is calibrated.
-        filler = int(dataset.item(int(rows[0]))[0].prompt[0]) if len(rows) else 0
-        packs, decoding = [], []
-        for mine in pack_rows:
-            items = [dataset.item(row) for row in mine]
+        laid = []
+        for rows, of_pack in zip(pack_rows, items, strict=True):
             media = [
                 (row, *pair)
-                for row, item in zip(mine, items, strict=True)
+                for row, item in zip(rows, of_pack, strict=True)
                 for sample in item
                 for pair in zip(sample.media, sample.grids, strict=True)
             ]
             first_token, run = self._my_run([image_tokens(grid, merge) for _, _, grid in media])
-            pack = collate(items, responses=seat.responses, merge=merge, row_multiple=multiple, filler=filler)
-            grids = tuple(grid for _, _, grid in media[run])
-            packs.append(dataclasses.replace(pack, first_image_token=first_token, grids=grids))
-            decoding.append([(row, pool.submit(self._decode, each, grid)) for row, each, grid in media[run]])
-        filled = sum(map(bool, itertools.chain.from_iterable(plan)))
-        return Batch(packs, pack_rows, items=len(rows), tokens=sum(lengths), filled_packs=filled), decoding
+            pack = collate(of_pack, responses=seat.wanted.sides, merge=merge, row_multiple=multiple, filler=filler)
+            pack = dataclasses.replace(
+                pack, first_image_token=first_token, grids=tuple(grid for *_, grid in media[run])
+            )
+            if seat.wanted in (Wanted.REWARDED, Wanted.TAUGHT):
+                pack = dataclasses.replace(pack, rollouts=pack_rollouts(of_pack, responses=pack.lengths.shape[1]))
+            laid.append((pack, [(row, pool.submit(self._decode, each, grid)) for row, each, grid in media[run]]))
+        return laid
 
     def _my_run(self, sizes: list[int]) -> tuple[int, slice]:
         """Which of a pack's media this rank computes, and the image tokens before them. Each goes by its middle."""
@@ -143,9 +161,9 @@ class Loader:
         if not faults:
             packs = [
                 dataclasses.replace(pack, patches=tuple(future.result() for _, future in media)).to(self._world.device)
-                for pack, media in zip(batch.packs, decoding, strict=True)
+                for pack, media in zip(batch.packs + batch.teacher_packs, decoding, strict=True)
             ]
-            return dataclasses.replace(batch, packs=packs)
+            return dataclasses.replace(batch, packs=packs[: len(batch.packs)], teacher_packs=packs[len(batch.packs) :])
         if self._cfg.dataset.on_bad_row == "error":
             raise bad_rows_error(list(faults.values())[:PROBLEMS_SHOWN], len(faults))
         for problem in faults.values():
@@ -153,3 +171,7 @@ class Loader:
         return self._finish(
             pool, dataset, self._start(pool, dataset, started.rows[~np.isin(started.rows, list(faults))])
         )
+
+
+def _as_the_teacher_sees(sample: EncodedSample) -> EncodedSample:
+    return dataclasses.replace(sample.teacher, responses=sample.responses) if sample.teacher else sample

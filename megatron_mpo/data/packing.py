@@ -2,7 +2,6 @@
 
 import dataclasses
 import heapq
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -81,7 +80,15 @@ def prompt_rows(sample: EncodedSample, merge: int) -> int:
 
 def unshared(item: Sequence[EncodedSample]) -> tuple[EncodedSample, ...]:
     """The item with a prompt for each response."""
-    return tuple(dataclasses.replace(each, responses=(response,)) for each in item for response in each.responses)
+    return tuple(
+        dataclasses.replace(each, responses=(response,), rollouts=each.rollouts[number : number + 1])
+        for each in item
+        for number, response in enumerate(each.responses)
+    )
+
+
+def item_rows(item: Sequence[EncodedSample], merge: int) -> int:
+    return sum(prompt_rows(sample, merge) + sum(map(len, sample.responses)) for sample in item)
 
 
 @dataclass(frozen=True)
@@ -115,14 +122,14 @@ def collate(
     """The pack without its pixels. Each sample is its prompt, less the last token, then a run for each response.
 
     The first response attends with the prompt as one segment. Each other is a segment whose keys are the prompt's
-    and its own. Padding is the token `filler`, each at position 0.
+    and its own. Padding is the token `filler`, each at position 0. Tables have at least `responses` columns.
     """
     tokens, labels, positions, is_image = [], [], [], []
     queries: list[int] = []
     keys: list[np.ndarray] = []
-    counts = []
+    counts: list[list[int]] = [[] for _ in items]
     end = 0
-    for sample in itertools.chain.from_iterable(items):
+    for item, sample in ((number, sample) for number, samples in enumerate(items) for sample in samples):
         prompt = expand_prompt(sample, merge)
         trunk = np.arange(end, end + len(prompt.tokens) - 1)
         tokens.append(prompt.tokens[:-1])
@@ -136,7 +143,7 @@ def collate(
             positions.append(prompt.positions[:, -1:] + np.arange(len(response)))
             queries.append(len(response) + (0 if number else len(trunk)))
             keys.append(np.concatenate([trunk, np.arange(end, end + len(response))]))
-            counts.append(len(response) + len(sample.learnt))
+            counts[item].append(len(response) + len(sample.learnt))
             end += len(response)
 
     if padding := -end % row_multiple if end else row_multiple:
@@ -147,7 +154,10 @@ def collate(
     key_lengths = [len(rows) for rows in keys]
     all_labels = _joined(labels)
     scored_rows = (all_labels != _NO_LABEL).nonzero()[:, 0]
-    longest = max(counts, default=0)
+    lengths = np.zeros((len(items), max(responses, *map(len, counts), 0)), np.int64)
+    for row, own in zip(lengths, counts, strict=True):
+        row[: len(own)] = own
+    longest = int(lengths.max(initial=0))
     return PackedBatch(
         tokens=_joined(tokens),
         positions=torch.from_numpy(np.concatenate(positions, axis=1)),
@@ -159,8 +169,8 @@ def collate(
         patches=(),
         scored_rows=scored_rows,
         labels=all_labels[scored_rows],
-        lengths=torch.tensor(counts, dtype=torch.long).view(len(items), responses),
-        slots=_joined([number * longest + np.arange(count) for number, count in enumerate(counts)]),
+        lengths=torch.from_numpy(lengths),
+        slots=_joined([number * longest + np.arange(count) for number, count in enumerate(lengths.flat)]),
         longest=longest,
     )
 

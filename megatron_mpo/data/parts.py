@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from megatron_mpo.data.limits import BadRow
 from megatron_mpo.data.references import FETCH_FAILED
-from megatron_mpo.records import EncodedSample, Media
+from megatron_mpo.records import EncodedSample, Media, Rollout
 
 FORMAT_VERSION = 1  # it is part of the cache's key: raise it with any change to how a row is read or encoded
 
@@ -24,10 +24,10 @@ SUMMARY = np.dtype(
         ("line", "<i8"),
         ("prompt_key", "<u8"),
         ("checksum", "<u4"),  # of everything that training sees of the row
-        ("prompts", "<i4", 2),  # each side's prompt, in rows of a pack; 0 for a side that is absent
+        ("prompts", "<i4", 2),  # in rows of a pack: the first response's prompt, and those of all the others
         ("responses", "<i4", 2),
         ("bad", "?"),
-        ("shared", "?"),  # whether the two sides have one prompt
+        ("shared", "?"),  # whether the responses have one prompt
         ("identical", "?"),
         ("empty", "?"),
     ]
@@ -43,9 +43,22 @@ _MEDIA = pa.struct(
     ]
 )
 _ARRAYS = ("prompt", "learnt", "frame_places")
-_SAMPLE = pa.struct(
-    [*((name, pa.binary()) for name in _ARRAYS), ("responses", pa.list_(pa.binary())), ("media", pa.list_(_MEDIA))]
+_ROLLOUT_ARRAYS = {"logprobs": np.float32, "top_token_ids": np.int32, "top_logprobs": np.float32}
+_ROLLOUT = pa.struct(
+    [
+        ("reward", pa.float64()),
+        ("truncated", pa.bool_()),
+        ("temperature", pa.float64()),
+        *((name, pa.large_binary()) for name in _ROLLOUT_ARRAYS),
+    ]
 )
+_SAMPLE_FIELDS = [
+    *((name, pa.binary()) for name in _ARRAYS),
+    ("responses", pa.list_(pa.binary())),
+    ("media", pa.list_(_MEDIA)),
+    ("rollouts", pa.list_(_ROLLOUT)),
+]
+_SAMPLE = pa.struct([*_SAMPLE_FIELDS, ("teacher", pa.struct(_SAMPLE_FIELDS))])
 _SCHEMA = pa.schema(
     [
         ("summary", pa.binary(SUMMARY.itemsize)),
@@ -141,8 +154,14 @@ class Part:
 
 
 def token_checksum(item: Item) -> int:
-    arrays = (array for each in item for array in (each.prompt, each.learnt, each.frame_places, *each.responses))
-    return zlib.crc32(b"|".join(array.tobytes() for array in arrays) + repr([each.grids for each in item]).encode())
+    samples = [*item, *(each.teacher for each in item if each.teacher)]
+    arrays = (array for each in samples for array in (each.prompt, each.learnt, each.frame_places, *each.responses))
+    checksum = zlib.crc32(
+        b"|".join(array.tobytes() for array in arrays) + repr([each.grids for each in samples]).encode()
+    )
+    for value in (value for each in item for rollout in each.rollouts for value in _rollout_columns(rollout).values()):
+        checksum = zlib.crc32(value if isinstance(value, bytes) else repr(value).encode(), checksum)
+    return checksum
 
 
 def _digest(stamps: Iterable[str]) -> str:
@@ -165,7 +184,21 @@ def _sample_columns(sample: EncodedSample) -> dict[str, Any]:
         "media": [
             {**media_columns(media), "grid": grid} for media, grid in zip(sample.media, sample.grids, strict=True)
         ],
+        "rollouts": list(map(_rollout_columns, sample.rollouts)),
+        **({"teacher": _sample_columns(sample.teacher)} if sample.teacher else {}),
     }
+
+
+def _rollout_columns(rollout: Rollout) -> dict[str, Any]:
+    values = {field.name: getattr(rollout, field.name) for field in _ROLLOUT}
+    return {name: value.tobytes() if isinstance(value, np.ndarray) else value for name, value in values.items()}
+
+
+def _read_rollout(columns: dict[str, Any], response: bytes) -> Rollout:
+    arrays = {name: np.frombuffer(columns[name], kind) for name, kind in _ROLLOUT_ARRAYS.items() if columns[name]}
+    shaped = {name: each.reshape(len(response) // 4, -1) for name, each in arrays.items() if name.startswith("top_")}
+    fields: dict[str, Any] = columns | arrays | shaped
+    return Rollout(**fields)
 
 
 def _read_sample(columns: dict[str, Any]) -> EncodedSample:
@@ -178,4 +211,6 @@ def _read_sample(columns: dict[str, Any]) -> EncodedSample:
         responses=tuple(np.frombuffer(response, np.int32) for response in columns["responses"]),
         media=tuple(map(media, columns["media"])),
         grids=tuple(tuple(each["grid"]) for each in columns["media"]),
+        rollouts=tuple(map(_read_rollout, columns["rollouts"], columns["responses"])),
+        teacher=_read_sample(columns["teacher"]) if columns.get("teacher") else None,
     )

@@ -31,7 +31,7 @@ class Measured:
 class Pixels:
     def __init__(self, folder: Path, vision_config: Any, options: DatasetConfig) -> None:
         self._folder, self._options, self._vision_config = folder, options, vision_config
-        self.merge = vision_config.spatial_merge_size
+        self.merge, self.patch = vision_config.spatial_merge_size, vision_config.patch_size
         self._images = self._load(transformers.AutoImageProcessor, "image")
         self.max_pixels = self._cap("max_pixels", self._images.size["longest_edge"])
         self.min_pixels = options.min_pixels or min(self._images.size["shortest_edge"], self.max_pixels)
@@ -46,7 +46,7 @@ class Pixels:
             return Measured(grid, seconds, zlib.crc32(patches.numpy().data))
         content = images.read_file(media.files[0])
         width, height = images.decode_image(media.files[0], content).size
-        patch = self._images.patch_size
+        patch = self.patch
         height, width = smart_resize(height, width, patch * self.merge, self.min_pixels, self.max_pixels)
         return Measured((1, height // patch, width // patch), (), zlib.crc32(content))
 

@@ -25,6 +25,14 @@ class MediaResolver:
     root: Path  # absolute
     allow_remote: bool
 
+    def of_row(self, row: Row) -> "MediaResolver":
+        """A row that was copied from another file says where its paths start, from the folder that it is in now."""
+        if "media_root" not in row:
+            return self
+        if not isinstance(root := row["media_root"], str) or not root.isprintable():
+            raise BadRow("wrong type", "media_root must be a folder's path")
+        return MediaResolver(self.root / root, self.allow_remote)
+
     def listed(self, row: Row, kind: str, value: Any) -> list[Media]:
         """The media in a row's column, which holds one or a list."""
         values = [] if value is None else value if isinstance(value, list) else [value]

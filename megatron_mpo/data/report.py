@@ -66,7 +66,9 @@ def lengths(selection: Selection, options: DatasetConfig) -> Iterator[str]:
     saved = prompts[:, 1] * shared
     apart = prompts.sum(1) + responses.sum(1)
     whole = apart - saved * options.share_prompt
-    series = {"prompt": prompts[:, 0] + 1, "chosen": responses[:, 0], "rejected": responses[:, 1], "whole row": whole}
+    has_rollouts = bool(selection.catalog.item(int(rows[0]))[0].rollouts)
+    names = ("first rollout", "other rollouts together") if has_rollouts else ("chosen", "rejected")
+    series = {"prompt": prompts[:, 0] + 1, names[0]: responses[:, 0], names[1]: responses[:, 1], "whole row": whole}
     for title, values in series.items():
         if values.any():
             yield from _histogram(title, values)
@@ -92,7 +94,7 @@ def examples(selection: Selection, encoder: Encoder, *, count: int) -> Iterator[
         for sample in selection.train.item(row):
             yield f"  prompt    {_prompt_text(sample, encoder)}"
             for response in sample.responses:
-                yield f"  {next(sides):<9} [[{_decoded(response.tolist(), encoder)}]]"
+                yield f"  {'rollout' if sample.rollouts else next(sides):<9} [[{_decoded(response.tolist(), encoder)}]]"
 
 
 def _prompt_text(sample: EncodedSample, encoder: Encoder) -> str:

@@ -23,10 +23,9 @@ _SYNONYMS = (
 _CANONICAL = {name: group[0] for group in _SYNONYMS for name in group}
 QUESTIONS = ("question", "instruction", "query")
 ANSWERS = ("chosen", "completion", "response", "output", "answer")
-_TEXTS = frozenset({"prompt", "input", "rejected", "rejected_response", *QUESTIONS, *ANSWERS})
-COLUMNS = frozenset(
-    {*_CANONICAL, *_TEXTS, "rejected_messages", "history", "tools", "chat_template_kwargs", "fps", "clip", "audios"}
-)
+_TEXTS = frozenset({"prompt", "input", "rejected", "rejected_response", "teacher_prompt", *QUESTIONS, *ANSWERS})
+_SETTINGS = ("history", "tools", "chat_template_kwargs", "fps", "clip", "media_root")
+COLUMNS = frozenset({*_CANONICAL, *_TEXTS, *_SETTINGS, "rejected_messages", "audios", "rollouts", "teacher_images"})
 
 
 class Number(float):
@@ -56,7 +55,7 @@ def to_row(content: Any, renames: Mapping[str, str]) -> Row:
     row: Row = {}
     for name, value in (named | renamed).items():
         if isinstance(content, Cells) and name in COLUMNS:
-            value = _from_cell(name, value)
+            value = from_cell(name, value)
         if name not in COLUMNS or value is None or (name not in _TEXTS and value in ("", [])):
             continue
         earlier = row.setdefault(canonical := _CANONICAL.get(name, name), value)
@@ -111,7 +110,7 @@ def _check_depth(value: Any) -> None:
     raise limits.nested_too_deep()
 
 
-def _from_cell(name: str, cell: str) -> Any:
+def from_cell(name: str, cell: str) -> Any:
     """A text cell is JSON only if it is made of chat turns: an answer may be JSON in its own right."""
     if name in ("system", "system_prompt") or not cell.lstrip().startswith(("[", "{")):
         return cell if name in _TEXTS else cell.strip()

@@ -108,7 +108,7 @@ def _export_fp8(model: Any, source: WeightStore, folder: Path, _: Scheme) -> Non
 def _export_int8(model: Any, source: WeightStore, folder: Path, scheme: Scheme) -> None:
     """vLLM does not read ModelOpt's form for INT8, so this is that of compressed-tensors."""
     made: dict[str, Tensor] = {}
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)}
+    layers: dict[str, Any] = {name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)}
     kept = [
         name
         for name, each in layers.items()

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_mpo.kernels.head_torch import TorchTiles
+from megatron_mpo.kernels.head_torch import TorchTiles, locate
 from megatron_mpo.kernels.tiling import Gradients, Logits, Tiling, default_keep_bytes, label_logprobs
 
 
@@ -59,39 +59,62 @@ def score_rows(
     keep_bytes: int | None = None,
     tiles: TorchTiles | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`linear_logprobs`, and each row's log sum p^2 without gradient. It checks nothing, so never waits for a GPU."""
+    """`linear_logprobs`, and each row's log sum p^2 without gradient. It checks nothing, so never waits for a GPU.
+
+    With `labels` of [N, k], the log-probs are [N, k] too.
+    """
     if not (torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)):
         keep_bytes = 0
     elif keep_bytes is None:
         keep_bytes = default_keep_bytes(hidden)
     tiling = Tiling.of(weight, rows=len(hidden), vocab_size=vocab_size, group=group, tiles=tiles)
-    return _Head.apply(hidden, weight, labels.long().contiguous(), tiling, keep_bytes // max(1, 4 * len(hidden)))
+    columns = labels.long() if labels.ndim == 2 else labels.long()[:, None]
+    kept_columns = keep_bytes // max(1, 4 * len(hidden))
+    logprobs, log_collision = _Head.apply(
+        hidden, weight, columns[:, 0].contiguous(), columns[:, 1:], tiling, kept_columns
+    )
+    return logprobs.view(labels.shape), log_collision
 
 
 class _Head(torch.autograd.Function):
+    """The kernels know of one label a row. Any `others` are picked from each tile, and put back, by plain torch."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, tiling: Tiling, kept_columns: int
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, others: Tensor, tiling: Tiling, kept_columns: int
     ) -> tuple[Tensor, Tensor]:
-        logits = Logits([(hidden, weight)], tiling)
-        stats = logits.fold(labels, kept_columns=kept_columns)
-        _, mass, squares, _ = stats
-        log_collision = squares.log() - 2 * mass.log()
+        logits, picked = Logits([(hidden, weight)], tiling), torch.zeros_like(others, dtype=torch.float32)
+
+        def pick(tile: Tensor, first_column: int) -> None:
+            column, inside = locate(others - first_column, tile.shape[1])
+            picked.copy_(tile.gather(1, column).where(inside, picked))
+
+        stats = logits.fold(labels, kept_columns=kept_columns, visit=pick if others.numel() else None)
+        peak, mass, squares, _ = stats
+        logprobs, log_collision = label_logprobs(stats)[:, None], squares.log() - 2 * mass.log()
+        if others.shape[1]:
+            picked = tiling.sum_over_ranks(picked) - peak[:, None] - mass.log()[:, None]
+            logprobs = torch.cat([logprobs, picked], dim=1)
         ctx.tiling, ctx.kept = tiling, logits.kept
-        ctx.save_for_backward(hidden, weight, labels, stats)
+        ctx.save_for_backward(hidden, weight, labels, others, stats)
         ctx.mark_non_differentiable(log_collision)
-        return label_logprobs(stats), log_collision
+        return logprobs.clone(), log_collision
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, labels, stats = ctx.saved_tensors
-        tiling, upstream = ctx.tiling, upstream.contiguous()
+        hidden, weight, labels, others, stats = ctx.saved_tensors
+        tiling, total = ctx.tiling, upstream.sum(1)
         logits = Logits([(hidden, weight)], tiling, ctx.kept)
         gradients = Gradients([(hidden, weight)], ctx.needs_input_grad[:2], tiling)
+        dtype = torch.float32 if others.numel() else logits.dtype
         for span in tiling.spans:
             first_column = tiling.offset + span.start
-            tile = tiling.tiles.gradient(logits.take(span), labels, stats, upstream, first_column, logits.dtype)
+            tile = tiling.tiles.gradient(logits.take(span), labels, stats, total, first_column, dtype)
+            if others.numel():  # the kernel gave the first label what is due to them all
+                column, inside = locate(torch.cat([labels[:, None], others], dim=1) - first_column, tile.shape[1])
+                due = torch.cat([upstream[:, :1] - total[:, None], upstream[:, 1:]], dim=1)
+                tile = tile.scatter_add_(1, column, due.where(inside, 0)).to(logits.dtype)
             gradients.add(logits, tile, span)
             del tile
-        return *gradients.finish(), None, None, None
+        return *gradients.finish(), None, None, None, None

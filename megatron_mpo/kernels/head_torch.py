@@ -63,7 +63,7 @@ class TorchTiles:
         mass.mul_(shrink).add_(terms.sum(1))
         squares.mul_(shrink.square()).add_(terms.square_().sum(1))
         peak.copy_(new_peak)
-        column, inside = _locate(labels - first_column, logits.shape[1])
+        column, inside = locate(labels - first_column, logits.shape[1])
         picked.copy_(logits.gather(1, column)[:, 0].where(inside, picked))
 
     def gradient(
@@ -72,7 +72,7 @@ class TorchTiles:
         """`upstream` x (one-hot label - softmax), given the whole vocabulary's `stats`. It may overwrite `logits`."""
         peak, mass, _, _ = stats
         grad = logits.sub_(peak[:, None]).exp_().mul_((-upstream / mass)[:, None])
-        column, inside = _locate(labels - first_column, logits.shape[1])
+        column, inside = locate(labels - first_column, logits.shape[1])
         return grad.scatter_add_(1, column, upstream.where(inside, 0)[:, None]).to(dtype)
 
     def compare(self, student: Tensor, teacher: Tensor, stats: Tensor, sums: Tensor, divergence: Divergence) -> None:
@@ -93,10 +93,11 @@ class TorchTiles:
     ) -> Tensor:
         """q, the pull and the one-hot label, times the three rows of `scales`, summed. It may overwrite `q`."""
         grad = q.mul_(scales[0, :, None]).addcmul_(pull, scales[1, :, None])
-        column, inside = _locate(labels - first_column, q.shape[1])
+        column, inside = locate(labels - first_column, q.shape[1])
         return grad.scatter_add_(1, column, scales[2].where(inside, 0)[:, None]).to(dtype)
 
 
-def _locate(column: Tensor, width: int) -> tuple[Tensor, Tensor]:
+def locate(column: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """The nearest of a tile's columns, as [rows, any] for a gather, and whether it is the one asked for."""
     clamped = column.clamp(0, width - 1)
-    return clamped[:, None], clamped == column
+    return clamped.view(len(column), -1), clamped == column

@@ -6,7 +6,7 @@ gradient is written once. Logits are float32 whatever the inputs are.
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -88,14 +88,16 @@ class Logits:
         self.tiling, self.kept = tiling, {} if kept is None else kept
         self.dtype = self.factors[0][0].dtype  # in which the products want a tile's gradient
 
-    def fold(self, labels: Tensor, *, kept_columns: int) -> Tensor:
-        """The whole vocabulary's `stats`. Tiles that end by `kept_columns` are kept."""
+    def fold(self, labels: Tensor, *, kept_columns: int, visit: Callable[[Tensor, int], None] | None = None) -> Tensor:
+        """The whole vocabulary's `stats`. Tiles that end by `kept_columns` are kept, and `visit` is shown each."""
         tiling = self.tiling
         stats = labels.new_zeros(4, len(labels), dtype=torch.float32)
         stats[0] = torch.finfo(torch.float32).min
         for span in tiling.spans:
             tile = self.take(span)
             tiling.tiles.fold(tile, labels, stats, tiling.offset + span.start)
+            if visit:
+                visit(tile, tiling.offset + span.start)
             if span.stop <= kept_columns:
                 self.kept[span.start] = tile
             del tile

@@ -1,6 +1,5 @@
 """The output layer, and the states that a model hands to it."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +23,10 @@ class Head(nn.Module):
 
     def forward(self) -> Tensor:
         return self.weight
+
+    def score(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        group = parallel_state.get_tensor_model_parallel_group()
+        return score_rows(hidden, self(), labels, vocab_size=self.vocab_size, group=group)
 
     def compare(
         self, student: Factors, teacher: Factors | None, labels: Tensor, divergence: Divergence, *weights: Tensor
@@ -51,14 +54,19 @@ class FinalStates:
     head: Head
     taps: list[Tensor]  # each [this context rank's rows, 1, hidden], where the stage was asked for any
 
-    def scores(self) -> Scores:
-        group, labels = parallel_state.get_tensor_model_parallel_group(), self.pack.labels[self.mine]
-        values = score_rows(self.hidden, self.head(), labels, vocab_size=self.head.vocab_size, group=group)
-        logprobs, log_collision = self.by_response(torch.stack(values))
+    def scores(self, temperatures: Tensor | None = None) -> Scores:
+        """`temperatures` are for all the pack's supervised rows."""
+        hidden = (
+            self.hidden if temperatures is None else (self.hidden / temperatures[self.mine, None]).to(self.hidden.dtype)
+        )
+        logprobs, log_collision = self.by_response(torch.stack(self.head.score(hidden, self.pack.labels[self.mine])))
         return Scores(logprobs, log_collision.detach(), self.pack.lengths)
 
     def by_response(self, values: Tensor) -> Tensor:
         """[kinds, items, responses, longest] on every context rank, from each one's [kinds, its supervised rows]."""
-        shape = (*self.pack.lengths.shape, self.pack.longest)
-        table = values.new_zeros(len(values), math.prod(shape)).index_copy(1, self.pack.slots[self.mine], values)
-        return context.sum_for_one_loss(table).unflatten(1, shape)
+        return context.sum_for_one_loss(self.pack.by_response(values, self.mine))
+
+    def all_hidden(self) -> Tensor:
+        """[supervised, hidden], from all the context ranks."""
+        after = len(self.pack.labels) - self.mine.stop
+        return context.sum_for_local_use(nn.functional.pad(self.hidden, (0, 0, self.mine.start, after)))

@@ -6,14 +6,16 @@ from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.errors import UserError
 from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.objectives.draft import DraftObjective
+from megatron_mpo.objectives.grpo import GrpoObjective
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.objectives.preference import PreferenceObjective
+from megatron_mpo.records import Wanted
 
-KINDS: tuple[type[Objective], ...] = (PreferenceObjective, DistillationObjective, DraftObjective)
+KINDS: tuple[type[Objective], ...] = (PreferenceObjective, GrpoObjective, DistillationObjective, DraftObjective)
 KIND_OF = {name: kind for kind in KINDS for name in kind.terms}
 
 
-def choose_objective(options: ObjectiveConfig) -> Objective:
+def choose_objective(options: ObjectiveConfig, *, has_teacher: bool = False) -> Objective:
     names = options.loss_types
     for name in names:
         if name not in KIND_OF:
@@ -23,4 +25,7 @@ def choose_objective(options: ObjectiveConfig) -> Objective:
             raise UserError(f"--loss-types lists {name} twice.")
         if KIND_OF[name] is not KIND_OF[names[0]]:
             raise UserError(f"--loss-types cannot mix {names[0]} with {name}: they are different kinds of training.")
-    return KIND_OF[names[0]](options)
+    objective = KIND_OF[names[0]](options)
+    if isinstance(objective, DistillationObjective) and not has_teacher:
+        objective.wanted = Wanted.TAUGHT
+    return objective

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
@@ -14,11 +15,24 @@ class DistillationObjective(Objective):
     """A mean over all the supervised tokens of a step."""
 
     terms: ClassVar = {"gkd": frozenset({"gkd_lambda"})}
-    wanted = Wanted.CHOSEN
+    wanted = Wanted.ANSWERS
 
     def __init__(self, options: ObjectiveConfig) -> None:
         super().__init__(options)
         self.divergence = Divergence.generalised(options.gkd_lambda)
+
+    def on_likeliest(self, student: Tensor, teacher: Tensor) -> Tensor:
+        """[rows] from [rows, k] log-probs of the teacher's likeliest tokens, with NaN where it has fewer.
+
+        All other tokens count as one, so this is a lower bound that reaches the divergence as k grows.
+        """
+
+        def with_rest(logprobs: Tensor) -> Tensor:
+            logprobs = logprobs.where(~teacher.isnan(), -1e30).double()
+            rest = (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=torch.finfo(torch.float32).eps)
+            return torch.cat([logprobs, rest.log()], dim=1)
+
+        return self.divergence.terms(with_rest(student), with_rest(teacher))[0].sum(1).float()
 
     def __call__(self, total: Tensor, *, divergences: Tensor, nll: Tensor, lengths: Tensor) -> Terms:
         """`total` is the pack's summed divergence. The tables are [items, responses, longest], and only for the log."""

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
+from torch import Tensor
+
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.errors import UserError
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import PackedBatch, Wanted
 
 
 class Objective:
@@ -34,8 +36,14 @@ class Objective:
     def unused_options(self) -> Iterator[tuple[str, str]]:
         for name in sorted(ObjectiveConfig.model_fields.keys() - {"loss_types", "loss_weights"} - self.uses):
             yield name, f"the loss ({self}) does not use it"
-        if self.wanted in (Wanted.CHOSEN, Wanted.PROMPTS):
+        if self.wanted not in (Wanted.CHOSEN, Wanted.PAIRS):
+            yield "truncate_responses", f"the loss ({self}) takes responses whole, as they were sampled"
+        if self.wanted is Wanted.CHOSEN:
             yield "share_prompt", f"the loss ({self}) reads one response to a prompt"
+
+    def temperatures(self, pack: PackedBatch) -> Tensor | None:
+        """At which to score each supervised row, where it is not 1."""
+        return None
 
     def end_step(self, means: Mapping[str, float], items: int) -> None:
         """Take in a training step's values, averaged over all ranks."""

@@ -24,6 +24,8 @@ class PreferenceObjective(Objective):
         super().__init__(options)
         if "exo_pair" in self.weights and not options.label_smoothing:
             raise UserError("exo_pair needs a --label-smoothing above 0, such as 0.001.")
+        if "beta" in self.uses and not options.beta:
+            raise UserError(f"--beta must be above 0 for the loss ({self}).")
         self.wanted = Wanted.PAIRS if "rejected" in self.uses else Wanted.CHOSEN
         self._reward_sum = 0.0
         self._reward_count = 0

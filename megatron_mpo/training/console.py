@@ -26,12 +26,13 @@ class Terminal:
             self.say(f"{name:<{width}}  {text}")
 
     @contextlib.contextmanager
-    def counting(self, what: str) -> Iterator[Callable[[int], None]]:
-        """A bar for work of unknown length."""
-        columns = "{task.description}", progress.BarColumn(), "{task.completed:,} rows", progress.TimeElapsedColumn()
+    def counting(self, what: str, *, total: int | None = None) -> Iterator[Callable[[int], None]]:
+        """A bar for work on rows, whose number may be unknown."""
+        clock = progress.TimeElapsedColumn() if total is None else progress.TimeRemainingColumn()
+        columns = "{task.description}", progress.BarColumn(), "{task.completed:,} rows", clock
         # Refreshed from this thread, because worker processes are forked while it shows.
         with self._bar(*columns, transient=True, auto_refresh=False) as bar:
-            task, last_line = bar.add_task(what, total=None), time.monotonic()
+            task, last_line = bar.add_task(what, total=total), time.monotonic()
 
             def advance(rows: int) -> None:
                 nonlocal last_line
@@ -75,6 +76,8 @@ def brief(values: Mapping[str, float]) -> str:
         parts.append("(" + ", ".join(f"{name} {value:.3f}" for name, value in terms.items()) + ")")
     if "rewards/accuracies" in values:
         parts.append(f" reward accuracy {values['rewards/accuracies']:.0%}")
+    if "reward" in values:
+        parts.append(f" reward {values['reward']:.3f}")
     if "accept_rate" in values:
         parts.append(f" accept rate {values['accept_rate']:.0%}")
     return " ".join(parts)

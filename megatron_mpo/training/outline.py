@@ -65,7 +65,7 @@ class Outline:
 def make_outline(cfg: Config, world: int) -> Outline:
     cfg = cfg.revalidated()
     check_config(cfg)
-    objective = choose_objective(cfg.objective)
+    objective = choose_objective(cfg.objective, has_teacher=bool(cfg.checkpoint.teacher_checkpoint))
     device = local_device()
     resolve_lora(cfg)
     _resolve_for_machine(cfg, device)

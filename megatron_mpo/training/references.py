@@ -13,7 +13,6 @@ from megatron_mpo.data import scores
 from megatron_mpo.data.index import cache_root
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.data.scores import ScoreCache
-from megatron_mpo.models.head import FinalStates
 from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.models.model import Trainable
 from megatron_mpo.records import PackedBatch, Scores
@@ -30,10 +29,11 @@ ROWS_A_FILE = 256
 def live_reference(setting: Setting, policy: Trainable | None = None) -> Reference:
     """A policy with adapters is its own reference."""
     model = policy if isinstance(policy, AdaptedModel) else build_starting_model(setting.plan)
+    temperatures = setting.plan.objective.temperatures
 
     def score(batch: Batch) -> dict[int, Scores]:
         with model.as_reference() if isinstance(model, AdaptedModel) else contextlib.nullcontext():
-            return run_frozen(model, batch.packs, FinalStates.scores)
+            return run_frozen(model, batch.packs, lambda states: states.scores(temperatures(states.pack)))
 
     return score
 
@@ -55,8 +55,7 @@ def cached_reference(setting: Setting) -> Reference:
 
     def read(pack: PackedBatch, rows: list[int]) -> Scores:
         values = torch.from_numpy(np.concatenate([np.zeros(0, np.float32), *map(cache.read, rows)]))
-        table = torch.zeros(*pack.lengths.shape, pack.longest, device=world.device)
-        table.view(-1)[pack.slots] = values.to(world.device, non_blocking=True)
+        table = pack.by_response(values.to(world.device, non_blocking=True))
         return Scores(table, torch.zeros_like(table), pack.lengths)
 
     is_last = parallel_state.get_pipeline_model_parallel_rank() == setting.plan.blueprint.layout.pipeline - 1
@@ -68,7 +67,7 @@ def _key(setting: Setting) -> str:
     plan, cfg = setting.plan, setting.plan.cfg
     adapter = plan.adapter and plan.adapter.given and (plan.adapter.given.digest(setting.world), plan.adapter.settings)
     lengths = cfg.dataset.seq_length, cfg.dataset.truncate_responses and ("truncated", cfg.dataset.share_prompt)
-    arithmetic = cfg.model.precision, cfg.model.transformer_impl, plan.device.type
+    arithmetic = cfg.model.precision, cfg.model.transformer_impl, plan.device.type, cfg.objective.sampling_temperature
     weights = plan.pretrained.store.digest(setting.world), plan.blueprint.arch, adapter
     return hashlib.sha256(repr((weights, plan.encoder.key, lengths, arithmetic)).encode()).hexdigest()[:32]
 
@@ -79,7 +78,7 @@ def _fill(setting: Setting, cache: ScoreCache, rows: np.ndarray) -> None:
     is_copy = parallel_state.get_tensor_model_parallel_rank() or parallel_state.get_context_parallel_rank()
     with setting.terminal.counting("Scoring with the reference") as advance:
         for batch in setting.load(rows[start : start + size] for start in range(0, len(rows), size)):
-            mine = {}
+            mine: dict[int, np.ndarray] = {}
             for number, found in reference(batch).items():
                 pack = batch.packs[number]
                 values = found.logprobs.flatten()[pack.slots].cpu().split(pack.lengths.sum(1).tolist())

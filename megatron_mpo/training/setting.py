@@ -34,7 +34,7 @@ class Setting:
             has_tower=parallel_state.get_pipeline_model_parallel_rank() == 0,
             row_multiple=self.plan.blueprint.row_multiple,
             dtype=self.plan.blueprint.dtype,
-            responses=self.plan.objective.wanted.sides,
+            wanted=self.plan.objective.wanted,
         )
 
     def rows_after(self, done: int) -> Iterator[np.ndarray]:

@@ -17,10 +17,12 @@ _NORMALISATION = ("image_mean", "image_std")
 
 def find_teacher(cfg: Config, objective: Objective, student: Architecture, folder: Path) -> Architecture | None:
     """`folder` has the student's config, tokenizer and processor."""
-    if not isinstance(objective, DistillationObjective):
+    if not isinstance(objective, DistillationObjective) or not (name := cfg.checkpoint.teacher_checkpoint):
         return None
-    if not (name := cfg.checkpoint.teacher_checkpoint):
-        raise UserError("gkd learns from a frozen model. Name it with --teacher-checkpoint.")
+    return check_teacher(name, student, folder)
+
+
+def check_teacher(name: str, student: Architecture, folder: Path) -> Architecture:
     theirs = locate.model_files(name)
     teacher = read_architecture(theirs)
     if teacher.vocab != student.vocab or load_tokenizer(theirs).get_vocab() != load_tokenizer(folder).get_vocab():

@@ -1,6 +1,7 @@
 """Which rows a run gets, in what order, and when the cache may answer for them."""
 
 import collections
+import gc
 import itertools
 import json
 import os
@@ -9,6 +10,8 @@ import shutil
 import numpy as np
 import pytest
 
+from megatron_mpo.data import index
+from megatron_mpo.records import Wanted
 from tests.support import rows
 from tests.support.reading import Reading, assert_same
 
@@ -109,10 +112,31 @@ def edit_keeping_size_and_time(path, old, new):
         (lambda d: (d / "0-0-0.png").unlink(), {}, 32),
         (lambda d: os.truncate(next(d.glob("cache/*/*/000001.arrow")), 99), {}, 8),
         (lambda d: None, {"max_pixels": 2048}, 40),
-        (lambda d: None, {"responses": 1}, 40),
+        (lambda d: None, {"wanted": Wanted.CHOSEN}, 40),
     ],
     ids=["rows", "template", "processor", "an image", "a missing image", "a damaged part", "pixel cap", "sft"],
 )
 def test_whatever_affects_a_row_has_it_checked_again(change, options, checked, cached, tmp_path):
     change(tmp_path)
     assert cached(**options).selection.catalog.rows_checked == checked
+
+
+def test_workers_do_not_collect_the_garbage_that_they_inherit(checkpoint, tmp_path, monkeypatch):
+    class Garbage:
+        def __del__(self):
+            (tmp_path / f"collected-by-{os.getpid()}").touch()
+
+    monkeypatch.setattr(
+        index, "_start_worker", lambda encoder, start=index._start_worker: (gc.collect(), start(encoder))
+    )
+    data = rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, [0]))
+    gc.disable()
+    try:
+        cycle = [Garbage()]
+        cycle.append(cycle)
+        del cycle
+        Reading(checkpoint(), data, num_workers=2)
+    finally:
+        gc.enable()
+    gc.collect()
+    assert [path.name for path in tmp_path.glob("collected-by-*")] == [f"collected-by-{os.getpid()}"]

@@ -53,7 +53,6 @@ def test_a_run_resumes_only_with_its_own_teacher(checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "teacher", "message"),
     [
-        ("distill", None, "--teacher-checkpoint"),
         ("distill", "qwen3", "does not take images"),
         ("sft", "qwen3_vl", "has no teacher"),
     ],

@@ -1,12 +1,13 @@
-"""Training towards a frozen teacher's distribution at each supervised token."""
+"""Training towards a teacher's distribution at each supervised token: a frozen model's, or one that was stored."""
 
 import torch
+from torch import Tensor
 
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.models.head import FinalStates
 from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.parallel import context
-from megatron_mpo.records import Terms
+from megatron_mpo.records import Comparison, Terms
 from megatron_mpo.training.building import build_frozen, build_policy
 from megatron_mpo.training.schedule import run_frozen
 from megatron_mpo.training.setting import Setting
@@ -17,24 +18,41 @@ class DistillationTask(Task):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         plan = setting.plan
-        assert isinstance(plan.objective, DistillationObjective) and plan.teacher and plan.teacher_weights
-        self.objective = plan.objective
-        self.policy = build_policy(setting)
-        self.teacher = build_frozen(plan.teacher, plan.teacher_weights)
+        assert isinstance(plan.objective, DistillationObjective)
+        self.objective, self.policy, self.teacher = plan.objective, build_policy(setting), None
+        if plan.teacher and plan.teacher_weights:
+            self.teacher = build_frozen(plan.teacher, plan.teacher_weights)
 
     def prepare(self, batch: Batch, *, step: int) -> Passes:
-        taught = run_frozen(self.teacher, batch.packs, lambda states: (states.hidden, states.head()))
+        def read(states: FinalStates) -> tuple[Tensor, Tensor]:
+            # After another prompt, the same tokens fall to other context ranks.
+            return states.all_hidden() if batch.teacher_packs else states.hidden, states.head()
+
+        taught = run_frozen(self.teacher, batch.teacher_packs or batch.packs, read) if self.teacher else {}
 
         def terms(number: int, states: FinalStates) -> Terms:
-            labels = states.pack.labels[states.mine]
-            zeros, student = torch.zeros_like(labels), [(states.hidden, states.head())]
-            found = states.head.compare(
-                student, [taught.pop(number)], labels, self.objective.divergence, zeros, zeros + 1
-            )
+            if self.teacher:
+                hidden, weight = taught.pop(number)
+                found = self._beside_model(states, hidden[states.mine] if batch.teacher_packs else hidden, weight)
+            else:
+                found = self._beside_stored(states)
             divergences, nll = states.by_response(torch.stack([found.divergence, found.nll]))
             total = context.sum_for_one_loss(found.total[None])[0]
             return self.objective(total, divergences=divergences, nll=nll, lengths=states.pack.lengths)
 
-        return Passes(
-            batch.packs.__getitem__, terms, self.over_data_ranks(sum(len(pack.labels) for pack in batch.packs))
+        tokens = sum(len(pack.labels) for pack in batch.packs)
+        return Passes(batch.packs.__getitem__, terms, self.over_data_ranks(tokens))
+
+    def _beside_model(self, states: FinalStates, hidden: Tensor, weight: Tensor) -> Comparison:
+        labels, student = states.pack.labels[states.mine], [(states.hidden, states.head())]
+        weights = torch.zeros_like(labels), torch.ones_like(labels)
+        return states.head.compare(student, [(hidden, weight)], labels, self.objective.divergence, *weights)
+
+    def _beside_stored(self, states: FinalStates) -> Comparison:
+        assert states.pack.rollouts is not None
+        stored, mine = states.pack.rollouts, states.mine
+        logprobs, _ = states.head.score(
+            states.hidden, torch.cat([states.pack.labels[:, None], stored.top_token_ids], 1)[mine]
         )
+        divergences = self.objective.on_likeliest(logprobs[:, 1:], stored.top_logprobs[mine])
+        return Comparison(divergences.sum(), -logprobs[:, 0].detach(), divergences.detach())

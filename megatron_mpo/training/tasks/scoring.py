@@ -1,32 +1,55 @@
 """Training on the log-probs of responses, beside a reference's."""
 
+from collections.abc import Callable
+
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.models.head import FinalStates
+from megatron_mpo.objectives.grpo import GrpoObjective
 from megatron_mpo.objectives.preference import PreferenceObjective
-from megatron_mpo.records import Terms
+from megatron_mpo.records import PackedBatch, Scores, Terms
 from megatron_mpo.training.building import build_policy
 from megatron_mpo.training.references import cached_reference, live_reference
 from megatron_mpo.training.setting import Setting
 from megatron_mpo.training.tasks.task import Passes, Task
 
 
-class ScoringTask(Task):
+class _ScoringTask(Task):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        plan = setting.plan
-        assert isinstance(plan.objective, PreferenceObjective)
-        self.objective = plan.objective
-        is_cached = plan.objective.needs_reference and plan.cfg.objective.reference == "cache"
+        needs_reference = self.plan.objective.needs_reference
+        is_cached = needs_reference and self.plan.cfg.objective.reference == "cache"
         self.reference = cached_reference(setting) if is_cached else None
         self.policy = build_policy(setting)
-        if plan.objective.needs_reference and not is_cached:
+        if needs_reference and not is_cached:
             self.reference = live_reference(setting, self.policy)
 
-    def prepare(self, batch: Batch, *, step: int) -> Passes:
+    def _passes(
+        self, batch: Batch, loss: Callable[[PackedBatch, Scores, Scores | None], Terms], count: float
+    ) -> Passes:
         frozen = self.reference(batch) if self.reference else {}
 
         def terms(number: int, states: FinalStates) -> Terms:
-            values = self.objective(states.scores(), frozen.pop(number, None))
+            policy = states.scores(self.plan.objective.temperatures(states.pack))
+            return loss(states.pack, policy, frozen.pop(number, None))
+
+        return Passes(batch.packs.__getitem__, terms, count)
+
+
+class PreferenceTask(_ScoringTask):
+    def prepare(self, batch: Batch, *, step: int) -> Passes:
+        objective = self.plan.objective
+        assert isinstance(objective, PreferenceObjective)
+
+        def loss(_: PackedBatch, policy: Scores, reference: Scores | None) -> Terms:
+            values = objective(policy, reference)
             return Terms(values["loss"].sum(), values, {})
 
-        return Passes(batch.packs.__getitem__, terms, batch.items)
+        return self._passes(batch, loss, batch.items)
+
+
+class GrpoTask(_ScoringTask):
+    def prepare(self, batch: Batch, *, step: int) -> Passes:
+        objective = self.plan.objective
+        assert isinstance(objective, GrpoObjective)
+        tokens = int(sum(objective.tokens(pack).sum() for pack in batch.packs))
+        return self._passes(batch, objective, self.over_data_ranks(tokens))

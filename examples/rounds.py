@@ -1,0 +1,76 @@
+"""On-policy training on the demo's pictures: sample, score, train and export, round after round, by MPO and by GRPO.
+
+Run it with `python -m examples.rounds [FOLDER]`. Nothing is downloaded, and it takes about 5 minutes on two cores.
+"""
+
+import statistics
+from pathlib import Path
+
+from examples import demo, pictures
+from examples.commands import new_folder, read_rows, run
+
+ANSWERS = {"rewards": "answer", "answer_column": "chosen", "max_new_tokens": 6}
+QUIET = {"log_interval": 1000}
+
+
+def accuracy(model: Path, held_out: Path) -> float:
+    """Of the answers that the model generates greedily."""
+    output = model.with_name(f"{model.name}-held-out.jsonl")
+    run(
+        "sample-rollouts",
+        pretrained_checkpoint=model,
+        data_path=held_out,
+        output=output,
+        num_rollouts=1,
+        temperature=0,
+        **ANSWERS,
+    )
+    return statistics.mean(row["rollouts"][0]["reward"] for row in read_rows(output))
+
+
+def one_round(recipe: str, model: Path, prompts: Path, export: Path) -> None:
+    data = export.with_name(f"{export.name}-rollouts.jsonl")
+    run("sample-rollouts", pretrained_checkpoint=model, data_path=prompts, output=data, num_rollouts=8, **ANSWERS)
+    if recipe == "mpo":
+        rollouts, data = data, export.with_name(f"{export.name}-pairs.jsonl")
+        run(
+            "build-pairs",
+            pretrained_checkpoint=model,
+            data_path=rollouts,
+            output=data,
+            answer_column="chosen",
+            max_pairs=1,
+        )
+    options = {"global_batch_size": 16, "epochs": 1, "lr": 3e-4, "export_hf": export}
+    run("train", recipe=recipe, pretrained_checkpoint=model, data_path=data, **options, **QUIET)
+
+
+def main(folder: Path, *, rounds: int = 3, prompts: int = 400, first_steps: int = 50) -> dict[str, list[float]]:
+    def new_pictures(name: str, count: int, seed: int) -> Path:
+        return pictures.write_set(folder / "data", name, count, seed=seed)
+
+    held_out, start = new_pictures("held_out", prompts // 2, seed=0), folder / "partly-trained"
+    first = {"global_batch_size": 16, "train_iters": first_steps, "lr": 2e-3, "export_hf": start}
+    run(
+        "train",
+        recipe="sft",
+        pretrained_checkpoint=demo.make_checkpoint(folder / "random"),
+        data_path=new_pictures("first", prompts, 1),
+        **first,
+        **QUIET,
+    )
+    batches, before = [new_pictures(f"round{n}", prompts, 2 + n) for n in range(rounds)], accuracy(start, held_out)
+    results = {}
+    for recipe in ("mpo", "grpo"):
+        models = [start, *(folder / f"{recipe}-{number + 1}" for number in range(rounds))]
+        for number, batch in enumerate(batches):
+            one_round(recipe, models[number], batch, models[number + 1])
+        results[recipe] = [before, *(accuracy(model, held_out) for model in models[1:])]
+    print(f"\nRight answers on {prompts // 2} held-out pictures, at the start and after each round:")
+    for recipe, values in results.items():
+        print(f"  {recipe:<5}", *(f"{value:7.1%}" for value in values))
+    return results
+
+
+if __name__ == "__main__":
+    main(new_folder("rounds"))

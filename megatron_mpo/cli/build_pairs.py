@@ -1,0 +1,53 @@
+"""Make preference pairs of rollouts, as MMPR's rows."""
+
+from collections.abc import Sequence
+
+from megatron_mpo.cli.options import bounded
+from megatron_mpo.cli.sampling import SamplingParser, sampling_of
+from megatron_mpo.errors import UserError
+
+
+def run(arguments: Sequence[str]) -> None:
+    parser = SamplingParser("build-pairs", __doc__)
+    add = parser.add_argument
+    add(
+        "--method",
+        choices=("auto", "correctness", "dropout", "reward"),
+        default="auto",
+        help="correctness sets right answers against wrong ones. dropout cuts an answer and finishes it without the "
+        "image. auto is the first where a row has a ground truth, and else the second. "
+        "reward goes by the stored rewards.",
+    )
+    add("--max-pairs", type=bounded(int, 1), default=15, metavar="N", help="For each prompt. (default: 15)")
+    add(
+        "--kept-share",
+        type=bounded(float, 0, 1),
+        default=0.5,
+        metavar="X",
+        help="Of an answer, in dropout. (default: 0.5)",
+    )
+    cfg, parsed = parser.parse_config(arguments)
+
+    from megatron_mpo.checkpoint.store import write_json
+    from megatron_mpo.inference.rows import usable_rows
+    from megatron_mpo.records import Wanted
+    from megatron_mpo.rollouts.journal import open_journal
+    from megatron_mpo.rollouts.pairs import PairBuilder
+    from megatron_mpo.rollouts.prompts import read_prompts
+    from megatron_mpo.rollouts.sampling import make_sampler
+
+    sampling, server = sampling_of(cfg, parsed)
+    rows, output = usable_rows(cfg, Wanted.PROMPTS), parsed.output
+    choices = {name: getattr(parsed, name) for name in ("method", "answer_column", "max_pairs", "kept_share")}
+    builder = PairBuilder(rows, lambda: make_sampler(rows, sampling, server)[1](), output, **choices)
+    settings = choices | vars(sampling) | {"seed": cfg.train.seed}
+    with open_journal(output, "pairing", settings) as journal, rows.terminal.counting("Pairing") as advance:
+        journal.fill(read_prompts(rows), builder, threads=server.concurrency if server else 1, advance=advance)
+    rows.terminal.say("; ".join(f"{count:,} {what}" for what, count in sorted(builder.counts.items())))
+    if not journal.lines:
+        raise UserError(
+            "No prompt gave a pair. Each needs a right and a wrong answer, or with no ground truth an image."
+        )
+    entry = {"root": ".", "annotation": output.name, "repeat_time": 1, "length": journal.lines}
+    write_json(meta := output.with_suffix(".meta.json"), {output.stem: entry})
+    rows.terminal.say(f"Wrote {journal.lines:,} pairs to {output}, and their meta file {meta}")

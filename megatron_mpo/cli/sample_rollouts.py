@@ -1,0 +1,43 @@
+"""Sample answers to each row's prompt, score them, and write one JSON line for each prompt."""
+
+from collections.abc import Sequence
+
+from megatron_mpo.cli.options import bounded
+from megatron_mpo.cli.sampling import SamplingParser, sampling_of
+from megatron_mpo.errors import UserError
+from megatron_mpo.rollouts.rewards import FORMAT_PATTERN, Rewards
+
+
+def run(arguments: Sequence[str]) -> None:
+    parser = SamplingParser("sample-rollouts", __doc__, "teacher_checkpoint")
+    add, count = parser.add_argument, bounded(int, 1)
+    add("-n", "--num-rollouts", type=count, default=8, metavar="N", help="Answers to each prompt. (default: 8)")
+    add("--rewards", nargs="+", default=[], metavar="NAME[=WEIGHT]", help="answer, format, or MODULE:FUNCTION.")
+    add("--format-pattern", metavar="REGEX", help="What the format reward wants of a whole answer.")
+    add("--top-logprobs", type=count, metavar="K", help="Tokens to keep of --teacher-checkpoint's. (default: 20)")
+    cfg, parsed = parser.parse_config(arguments)
+    pattern, teacher_name = parsed.format_pattern or FORMAT_PATTERN, cfg.checkpoint.teacher_checkpoint
+    rewards = Rewards.parse(parsed.rewards, answer_column=parsed.answer_column, format_pattern=pattern)
+    if parsed.format_pattern and "format" not in rewards.named:
+        raise UserError("--format-pattern would have no effect, because --rewards has no format.")
+    if parsed.top_logprobs and not teacher_name:
+        raise UserError("--top-logprobs would have no effect, because there is no --teacher-checkpoint.")
+
+    from megatron_mpo.inference.rows import usable_rows
+    from megatron_mpo.records import Wanted
+    from megatron_mpo.rollouts.journal import open_journal
+    from megatron_mpo.rollouts.prompts import read_prompts
+    from megatron_mpo.rollouts.sampling import RolloutJob, Teacher, make_sampler
+
+    sampling, server = sampling_of(cfg, parsed)
+    rows = usable_rows(cfg, Wanted.PROMPTS)
+    for prompt in read_prompts(rows) if "answer" in rewards.named else ():
+        rewards.check(prompt.columns, prompt.where)
+    model, start_sampler = make_sampler(rows, sampling, server)
+    teacher = Teacher(rows, teacher_name, parsed.top_logprobs or 20) if teacher_name else None
+    settings = {"model": model, **vars(sampling), "num_rollouts": parsed.num_rollouts, "seed": cfg.train.seed}
+    settings |= {"rewards": parsed.rewards, "teacher": teacher and teacher.description}
+    settings |= {"max_pixels": rows.encoder.pixels and rows.encoder.pixels.max_pixels}
+    with open_journal(parsed.output, "sampling", settings) as journal:
+        job = RolloutJob(rows, start_sampler(), rewards, teacher, parsed.num_rollouts, parsed.output.parent)
+        rows.terminal.facts(job.run(journal) | {"Wrote": str(parsed.output)})

@@ -1,0 +1,62 @@
+"""Group Relative Policy Optimization, arXiv:2402.03300, as a mean over all the supervised tokens of a step."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from megatron_mpo.config.schema import ObjectiveConfig
+from megatron_mpo.objectives.objective import Objective
+from megatron_mpo.records import PackedBatch, Scores, Terms, Wanted
+
+STD_FLOOR = 1e-4
+
+
+class GrpoObjective(Objective):
+    terms: ClassVar = {"grpo": frozenset({"beta", "clip_low", "clip_high", "mask_truncated", "sampling_temperature"})}
+    wanted = Wanted.REWARDED
+
+    def __init__(self, options: ObjectiveConfig) -> None:
+        super().__init__(options)
+        self.needs_reference = options.beta > 0
+        self.uses |= {"reference"} if self.needs_reference else set()
+
+    def temperatures(self, pack: PackedBatch) -> Tensor:
+        assert pack.rollouts is not None
+        return pack.rollouts.temperatures.nan_to_num(self.options.sampling_temperature)
+
+    def tokens(self, pack: PackedBatch) -> Tensor:
+        """[items, responses]: how many of each rollout's count."""
+        assert pack.rollouts is not None
+        return pack.lengths * ~pack.rollouts.truncated if self.options.mask_truncated else pack.lengths
+
+    def __call__(self, pack: PackedBatch, policy: Scores, reference: Scores | None) -> Terms:
+        assert pack.rollouts is not None
+        options, tokens, present = self.options, self.tokens(pack), pack.lengths > 0
+        size, rewards = present.sum(1), pack.rollouts.rewards.where(present, 0).double()
+        centred = (rewards - (rewards.sum(1) / size)[:, None]) * present
+        std = (centred.square().sum(1) / (size - 1).clamp(min=1)).sqrt()
+        advantages = (centred / (std[:, None] + STD_FLOOR)).float()[..., None]
+
+        counted = torch.arange(pack.longest, device=tokens.device) < tokens[..., None]
+        old = pack.by_response(pack.rollouts.logprobs)
+        ratio = (policy.logprobs - policy.logprobs.detach().where(old.isnan(), old)).where(counted, 0).exp()
+        free, clipped = ratio * advantages, ratio.clamp(1 - options.clip_low, 1 + options.clip_high) * advantages
+        per_token = {"loss/grpo": -torch.minimum(free, clipped), "clip_ratio": clipped < free}
+        if reference is not None:
+            gap = (reference.logprobs - policy.logprobs).where(counted, 0)
+            per_token["kl"] = gap.expm1() - gap
+            per_token["loss/grpo"] = per_token["loss/grpo"] + options.beta * per_token["kl"]
+
+        by_token = {name: (value * counted).sum((1, 2)) for name, value in per_token.items()}
+        by_token = {"loss": self.weights["grpo"] * by_token["loss/grpo"], **by_token}
+        by_rollout = {
+            "reward": rewards.sum(1),
+            "completions/mean_length": pack.lengths.sum(1),
+            "completions/clipped_ratio": pack.rollouts.truncated.sum(1),
+        }
+        return Terms(
+            by_token["loss"].sum(),
+            by_token | by_rollout | {"reward_std": std, "frac_reward_zero_std": std == 0},
+            dict.fromkeys(by_token, tokens.sum(1)) | dict.fromkeys(by_rollout, size),
+        )

@@ -1,0 +1,1 @@
+"""On-policy data: sample answers, score them, and make pairs of them."""

@@ -1,0 +1,79 @@
+"""The user's rows, each with its columns as they were given and its prompt as it was checked."""
+
+import base64
+import collections
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_mpo.data.containers import Cells, column_name, read_rows
+from megatron_mpo.data.formats import RowReader
+from megatron_mpo.data.index import renames_of
+from megatron_mpo.data.references import MediaResolver
+from megatron_mpo.data.rows import COLUMNS, Row, from_cell, to_row
+from megatron_mpo.inference.rows import Rows
+from megatron_mpo.records import EncodedSample, Sample, Wanted
+
+
+@dataclass(frozen=True)
+class Prompt:
+    key: str  # the same for the same row wherever its file is, and another for each repeat of it
+    where: str
+    columns: dict[str, Any]  # as JSON holds them
+    row: Row
+    reader: RowReader
+    encoded: EncodedSample
+
+    @property
+    def sample(self) -> Sample:
+        return self.reader.prompt_alone(self.row)
+
+    @property
+    def media_root(self) -> Path:
+        return self.reader.media.of_row(self.row).root
+
+    def seed(self, base: int, *purpose: int) -> int:
+        return int.from_bytes(hashlib.blake2b(repr((base, self.key, purpose)).encode(), digest_size=4).digest()) // 2
+
+
+def read_prompts(rows: Rows) -> Iterator[Prompt]:
+    """Each usable row once, in file order."""
+    options, catalog, usable = rows.cfg.dataset, rows.selection.catalog, set(rows.selection.train.rows.tolist())
+    renames, repeats = renames_of(options), collections.Counter[bytes]()
+    files = ((source, file) for source in catalog.sources for file in source.files)
+    every = ((source, file, raw) for source, file in files for raw in read_rows(file, COLUMNS | renames.keys()))
+    for number, (source, file, raw) in enumerate(every):
+        if number not in usable:
+            continue
+        resolver = MediaResolver((source.media_root or file.parent).absolute(), options.allow_remote_media)
+        columns = _as_json(json.loads(raw.content) if isinstance(raw.content, str) else raw.content)
+        row = to_row(raw.content, renames)
+        if isinstance(raw.content, Cells):  # what the cells hold as JSON text must be JSON now
+            known = {
+                name: ours for name in columns if (ours := renames.get(column_name(name), column_name(name))) in COLUMNS
+            }
+            columns |= {name: from_cell(ours, columns[name]) for name, ours in known.items()}
+        digest = hashlib.blake2b(json.dumps(columns, sort_keys=True).encode(), digest_size=12).digest()
+        repeats[digest] += 1
+        reader = RowReader(Wanted.PROMPTS, resolver, options.template_plain_rows)
+        yield Prompt(
+            f"{digest.hex()}-{repeats[digest]}", catalog.where(number), columns, row, reader, catalog.item(number)[0]
+        )
+
+
+def data_uri(content: bytes, kind: str = "application/octet-stream") -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _as_json(value: Any) -> Any:
+    """A table may hold bytes, dates and the like."""
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, bytes):
+        return data_uri(value)
+    return value if isinstance(value, str | int | float | None) else str(value)

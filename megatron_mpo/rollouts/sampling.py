@@ -1,0 +1,97 @@
+"""Sample answers to each prompt, score them, and write a record for each prompt."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_mpo.data.limits import BadRow
+from megatron_mpo.errors import UserError
+from megatron_mpo.inference.pretrained import load_model, open_huggingface, response_logits
+from megatron_mpo.inference.rows import Rows
+from megatron_mpo.rollouts.journal import Journal
+from megatron_mpo.rollouts.prompts import Prompt, read_prompts
+from megatron_mpo.rollouts.rewards import Rewards
+from megatron_mpo.rollouts.sampler import LocalSampler, Request, Sampler, Sampling
+from megatron_mpo.rollouts.server import Server, ServerSampler
+from megatron_mpo.training.teachers import check_teacher
+
+
+def make_sampler(rows: Rows, sampling: Sampling, server: Server | None) -> tuple[str, Callable[[], Sampler]]:
+    """What tells its model from others, and how to start it."""
+    if server:
+        return server.model, lambda: ServerSampler(server, rows.encoder, sampling, say=rows.terminal.say)
+    store = open_huggingface(str(rows.cfg.checkpoint.pretrained_checkpoint)).store
+    return store.fingerprint[:16], lambda: LocalSampler(
+        load_model(store.path, rows.cfg.model.precision, spread=True), rows.encoder, sampling
+    )
+
+
+class Teacher:
+    """Adds its likeliest tokens to rollouts, so that distillation need not hold it."""
+
+    def __init__(self, rows: Rows, name: str, count: int) -> None:
+        check_teacher(name, rows.arch, rows.folder)
+        self._rows, self._count, self._store = rows, min(count, rows.arch.vocab), open_huggingface(name).store
+        self.description = [self._store.fingerprint[:16], self._count]
+        self._model = load_model(self._store.path, rows.cfg.model.precision, spread=True)
+
+    @torch.no_grad()
+    def __call__(self, prompt: Prompt, rollout: dict[str, Any]) -> dict[str, Any]:
+        if "token_ids" not in rollout:
+            raise UserError("--teacher-checkpoint needs the sampled token ids, and the server gives none.")
+        encoder, own = self._rows.encoder, prompt.reader.teachers_prompt(prompt.row)
+        seen = encoder(own)[0] if own else prompt.encoded
+        top = (
+            response_logits(self._model, seen, encoder, np.array(rollout["token_ids"])).log_softmax(1).topk(self._count)
+        )
+        return {"top_token_ids": top.indices.tolist(), "top_logprobs": top.values.double().round(decimals=6).tolist()}
+
+
+@dataclass(frozen=True)
+class RolloutJob:
+    rows: Rows
+    sampler: Sampler
+    rewards: Rewards
+    teacher: Teacher | None
+    count: int
+    folder: Path  # of the output
+
+    def run(self, journal: Journal) -> dict[str, str]:
+        """Returns the report's lines."""
+        resumed = len(journal.done)
+        seen: list[tuple[float, bool]] = []
+
+        def record(prompt: Prompt) -> list[dict[str, Any]]:
+            rollouts = self._rollouts(prompt)
+            seen.extend((each.get("reward", np.nan), each["finish_reason"] == "length") for each in rollouts)
+            root = os.path.relpath(prompt.media_root.resolve(), self.folder.resolve())
+            moved = {"media_root": root} if prompt.encoded.media and (root != "." or "media_root" in prompt.row) else {}
+            return [prompt.columns | moved | {"rollouts": rollouts}]
+
+        total = len(np.unique(self.rows.selection.train.rows))
+        with self.rows.terminal.counting("Sampling", total=max(0, total - resumed)) as advance:
+            journal.fill(read_prompts(self.rows), record, threads=self.sampler.threads, advance=advance)
+        facts = {"Prompts": f"{journal.lines - resumed:,} sampled, and {resumed:,} found done"}
+        if seen:
+            reward, truncated = np.mean(seen, axis=0)
+            facts["Rollouts"] = f"{len(seen):,}, of which {truncated:.1%} were cut off"
+            facts |= {"Mean reward": f"{reward:.3f}"} if self.rewards.named else {}
+        return facts
+
+    def _rollouts(self, prompt: Prompt) -> list[dict[str, Any]]:
+        temperature = self.sampler.sampling.temperature
+        try:
+            rollouts = self.sampler(
+                Request(prompt.sample, prompt.encoded, self.count, prompt.seed(self.rows.cfg.train.seed))
+            )
+            for rollout in rollouts:
+                rollout |= {"temperature": temperature} | self.rewards(rollout["text"], prompt.columns, prompt.where)
+                rollout |= self.teacher(prompt, rollout) if self.teacher else {}
+        except BadRow as fault:
+            raise UserError(f"{prompt.where}: {fault.detail}.") from None
+        return rollouts

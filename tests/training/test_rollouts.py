@@ -1,0 +1,191 @@
+"""GRPO, and distillation on rollouts, against their formulas on transformers' model."""
+
+import math
+import random
+import statistics
+
+import pytest
+import torch
+
+from megatron_mpo import train
+from megatron_mpo.records import Wanted
+from tests.support import models, oracle, rows, runs
+from tests.support.divergences import jensen_shannon
+from tests.support.ranks import on_ranks
+from tests.support.reading import Reading
+
+EVERY_WAY = {"tp": 2, "sp": True, "pp": 2, "cp": 2, "micro_batch_size": 2}
+REWARDS = [(1, 0, 0.5, 0), (0.7, 0.7, 0.7), (2, -1), (1,)]  # one group is all equal, and one has a single rollout
+
+
+def distributions(model, processor, row, tokens, *, prompt="prompt", temperature=1.0):
+    whole, start = oracle.encode(processor, row | {"prompt": row[prompt], "x": [rows.assistant("a")]}, "x")
+    ids = torch.cat([whole["input_ids"][:, :start], torch.tensor([tokens])], 1)
+    inputs = {
+        **whole,
+        "input_ids": ids,
+        "attention_mask": None,
+        "mm_token_type_ids": (ids == model.config.image_token_id).int(),
+    }
+    return (model(**inputs).logits[0, start - 1 : -1] / temperature).log_softmax(1)
+
+
+def sampled(folder):
+    """The ids are not what the texts would come to."""
+    rng, found = random.Random(0), []
+    for row, rewards in zip(rows.pairs(folder, (1, 0, 2, 1)), REWARDS, strict=True):
+        rollouts = [
+            {
+                "text": "red",
+                "reward": reward,
+                "token_ids": rng.choices(range(300), k=rng.randint(1, 9)),
+                "finish_reason": "length" if n == 1 else "stop",
+            }
+            for n, reward in enumerate(rewards)
+        ]
+        found.append({"prompt": row["prompt"], "images": row["images"], "rollouts": rollouts})
+    return found
+
+
+def assert_same_step(results, model, values):
+    assert {name: results[0][0][name] for name in values} == pytest.approx(values, rel=1e-4, abs=1e-6)
+    gradients = oracle.gradients(model)
+    assert max(runs.relative_errors(runs.assemble(results, gradients), gradients).values()) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        pytest.param(1, {"beta": 0.3}, marks=pytest.mark.anywhere),
+        (8, {"beta": 0.3, "mask_truncated": True, "reference": "cache", **EVERY_WAY}),
+        (3, {"beta": 0.0, "share_prompt": False, "micro_batch_size": 1}),
+    ],
+    ids=str,
+)
+def test_grpo_has_the_formulas_gradient(ranks, options, checkpoint, tmp_path):
+    policy, reference = oracle.load_model(checkpoint(drift=0.1)), oracle.load_model(checkpoint()).requires_grad_(False)
+    processor, some, losses, clipped = oracle.load_processor(checkpoint()), sampled(tmp_path), [], []
+    for number, (row, rewards) in enumerate(zip(some, REWARDS, strict=True)):
+        for rollout in row["rollouts"]:
+            tokens, temperature = rollout["token_ids"], rollout.setdefault("temperature", 0.7) if number == 0 else 1.3
+            now, frozen = (
+                distributions(model, processor, row, tokens, temperature=temperature)[range(len(tokens)), tokens]
+                for model in (policy, reference)
+            )
+            old = now.detach()
+            if number != 2:  # whose old policy is the present one
+                old = old + 0.4 * torch.arange(len(tokens)).cos()
+                rollout["logprobs"] = old.tolist()
+            advantage = (rollout["reward"] - statistics.mean(rewards)) / (
+                (statistics.stdev(rewards) if len(rewards) > 1 else 0) + 1e-4
+            )
+            ratio, gap = (now - old).exp(), frozen - now
+            if rollout["finish_reason"] == "stop" or not options.get("mask_truncated"):
+                losses.append(
+                    -torch.min(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage)
+                    + options["beta"] * (gap.exp() - gap - 1)
+                )
+                clipped.append(ratio > 1.28 if advantage > 0 else (ratio < 0.8) & (advantage < 0))
+    (loss := torch.cat(losses).mean()).backward()
+    values = {
+        "loss": loss.item(),
+        "clip_ratio": torch.cat(clipped).float().mean().item(),
+        "reward": 0.56,
+        "frac_reward_zero_std": 0.5,
+    }
+    assert values["clip_ratio"] > 0.05
+
+    options = options | {"recipe": "grpo", "clip_high": 0.28, "sampling_temperature": 1.3}
+    cfg = runs.gradient_config(checkpoint(), rows.write_jsonl(tmp_path / "a.jsonl", some), 4, **options)
+    assert_same_step(
+        on_ranks(ranks, runs.one_step, cfg, checkpoint(drift=0.1)), policy, values | {"completions/clipped_ratio": 0.3}
+    )
+
+
+@pytest.mark.parametrize(
+    ("stored", "share", "ranks", "options"),
+    [
+        (False, 0.5, 1, {"share_prompt": False}),
+        (False, 1.0, 8, EVERY_WAY),
+        (True, 0.0, 3, {}),
+        (True, 0.5, 8, EVERY_WAY),
+    ],
+    ids=str,
+)
+def test_distillation_on_rollouts_has_the_formulas_gradient(stored, share, ranks, options, checkpoint, tmp_path):
+    student, teacher = (
+        oracle.load_model(checkpoint()),
+        oracle.load_model(checkpoint("qwen3_vl-tied")).requires_grad_(False),
+    )
+    processor, some, each = oracle.load_processor(checkpoint()), sampled(tmp_path), []
+    for number, row in enumerate(some):
+        if number % 2 == 0:
+            row["teacher_prompt"] = [rows.user("the shape is red and round " * 3, len(row["images"]))]
+        for rollout in row["rollouts"]:
+            log_q = distributions(student, processor, row, rollout["token_ids"])
+            log_p = distributions(
+                teacher, processor, row, rollout["token_ids"], prompt="prompt" if number % 2 else "teacher_prompt"
+            )
+            if stored:
+                top = log_p.topk(3 + number)
+                rollout |= {"top_token_ids": top.indices.tolist(), "top_logprobs": top.values.tolist()}
+                log_q, log_p = (
+                    torch.cat(
+                        [
+                            both.gather(1, top.indices),
+                            both.scatter(1, top.indices, -math.inf).logsumexp(1, keepdim=True),
+                        ],
+                        1,
+                    )
+                    for both in (log_q, log_p)
+                )
+            each.append(jensen_shannon(log_q, log_p, share))
+    (loss := torch.cat(each).mean()).backward()
+
+    options = options | {
+        "recipe": "distill",
+        "gkd_lambda": share,
+        "teacher_checkpoint": None if stored else checkpoint("qwen3_vl-tied"),
+    }
+    cfg = runs.gradient_config(checkpoint(), rows.write_jsonl(tmp_path / "a.jsonl", some), 4, **options)
+    assert_same_step(on_ranks(ranks, runs.one_step, cfg, None), student, {"loss": loss.item()})
+
+
+def test_a_step_whose_rollouts_are_all_masked_changes_nothing(checkpoint, tmp_path):
+    cut = [{"text": text, "reward": len(text), "finish_reason": "length"} for text in ("red", "green")]
+    data = rows.write_jsonl(tmp_path / "a.jsonl", [{"question": "what", "rollouts": cut}])
+    on_ranks(1, train, runs.config(checkpoint(), data, "grpo", mask_truncated=True, export_hf=tmp_path / "hf"))
+    torch.testing.assert_close(models.read_tensors(tmp_path / "hf"), models.read_tensors(checkpoint()), rtol=0, atol=0)
+
+
+def test_text_alone_is_tokenized_and_has_no_end_if_it_was_cut_off(checkpoint, tmp_path):
+    rollouts = [{"text": "red"}, {"text": "the blue", "finish_reason": "length"}]
+    reading = Reading(
+        checkpoint(),
+        rows.write_jsonl(tmp_path / "a.jsonl", [{"question": "what", "rollouts": rollouts}]),
+        wanted=Wanted.ANSWERS,
+    )
+    assert [answer for _, answer in reading.texts()] == ["red<|im_end|>\n", "the blue"]
+
+
+@pytest.mark.parametrize(
+    ("rollout", "wanted", "message"),
+    [
+        ({"reward": None}, Wanted.REWARDED, "has no reward"),
+        ({"reward": "good"}, Wanted.REWARDED, "must be a finite number"),
+        ({"text": None}, Wanted.REWARDED, "must be text"),
+        ({"token_ids": [1, 999]}, Wanted.REWARDED, "outside the model's vocabulary"),
+        ({"token_ids": [1, -1]}, Wanted.REWARDED, "must be token ids"),
+        ({"logprobs": [-1.0]}, Wanted.REWARDED, "one for each"),
+        ({"logprobs": [0.5, 0.2]}, Wanted.REWARDED, "must be log-probs"),
+        ({"temperature": 0}, Wanted.REWARDED, "greedy"),
+        ({"finish_reason": "oops"}, Wanted.REWARDED, "finish_reason"),
+        ({}, Wanted.TAUGHT, "no --teacher-checkpoint"),
+        ({"top_token_ids": [[1, 1], [1, 2]], "top_logprobs": [[-1, -2]] * 2}, Wanted.TAUGHT, "distinct"),
+        ({}, Wanted.PAIRS, "build_pairs.py"),
+    ],
+)
+def test_a_rollout_that_would_be_misread_is_a_bad_row(rollout, wanted, message, checkpoint, tmp_path):
+    row = {"question": "what", "rollouts": [{"text": "red", "reward": 1, "token_ids": [1, 2]} | rollout]}
+    (problem,) = Reading(checkpoint(), rows.write_jsonl(tmp_path / "a.jsonl", [row]), wanted=wanted).problems
+    assert message in problem
