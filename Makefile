@@ -25,6 +25,7 @@ lint: .venv/ready
 bench: .venv/ready
 	.venv/bin/pip install --quiet liger-kernel
 	.venv/bin/python -m benchmarks.head
+	.venv/bin/python -m benchmarks.draft_head
 	.venv/bin/python -m benchmarks.step
 	.venv/bin/python -m benchmarks.data
 

@@ -17,7 +17,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from benchmarks import harness, head, step, workloads
+from benchmarks import draft_head, harness, head, step, workloads
 from benchmarks.harness import DEVICE
 from benchmarks.workloads import Workload
 from megatron_mpo.compat import prepare_megatron
@@ -180,9 +180,14 @@ def main() -> None:
         tables = [harness.table("Checks", ["", "Relative error", "Allowed"], rows)]
         if tiny:
             tables += [head.run(head.Size(512, 32, torch.float32, vocab=1001, repeats=1))]
+            tables += [draft_head.run(head.Size(64, 32, torch.float32, vocab=1001, repeats=1))]
             tables += step.run_all(checkpoint, pairs=2, steps=2, dtype=torch.float32, scale=8)
         else:
-            tables += head.run_all() + step.run_all(checkpoint, pairs=32, steps=6, dtype=torch.bfloat16)
+            tables += (
+                head.run_all()
+                + draft_head.run_all()
+                + step.run_all(checkpoint, pairs=32, steps=6, dtype=torch.bfloat16)
+            )
     heading = f"{harness.machine()}; {harness.now() - began:.0f} s" + ("; a rehearsal" if tiny else "")
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text("\n".join([f"{heading}\n", *tables]))

@@ -53,19 +53,20 @@ def ours(work: Workload, options: dict[str, Any]) -> Result:
 
     harness.reset_peak()
     plan, ends, values, tokens, operations = make_plan(config(work, **options)), [], [], 0, 0.0
+    # One forward, and one for the inputs' gradients; one for the weights' unless they are frozen; the reference's.
+    passes = 2 + (plan.adapter is None) + (plan.cfg.objective.reference == "model")
     with contextlib.redirect_stdout(io.StringIO()), open_run(plan) as run:
         for batch in run.batches():
             values.append(run.trainer.train_step(batch))
             ends.append(harness.now())
             if len(ends) > 1:
                 tokens += batch.tokens
-                operations += sum(4 * _forward_operations(plan.blueprint.arch, pack) for pack in batch.packs)
+                operations += sum(passes * _forward_operations(plan.blueprint.arch, pack) for pack in batch.packs)
     timed = work.steps - 1
     return Result((ends[-1] - ends[0]) / timed, harness.peak(), values[0], tokens / timed, operations / timed)
 
 
 def _forward_operations(arch: Any, pack: Any) -> float:
-    """A step makes four times as many: the reference's, the policy's, and two in the backward pass."""
     width, tower = arch.heads * arch.head_size, arch.vision
     layer = arch.hidden * (2 * width + 2 * arch.kv_heads * arch.head_size + 3 * arch.ffn)
     seen = sum(q * (k - q / 2) for q, k in zip(pack.segments.query_lengths, pack.segments.key_lengths, strict=True))
@@ -178,6 +179,10 @@ def run_all(checkpoint: Path, *, pairs: int, steps: int, dtype: torch.dtype, sca
     variants = {"ours": length, "ours, --no-share-prompt": length | {"share_prompt": False}}
     images, text = workload("images", pairs, (512, 896), (60, 200)), workload("text", 10 * pairs, None, (20, 40))
     packs = {"ours": {"seq_length": 2048}, "ours, packs ten times as long": {"seq_length": 20_480}}
+    # The first run with the cache fills it, which is not timed. Its peak would count, so the second is the one shown.
+    harness.apart(ours, images, length | {"reference": "cache"})
+    variants |= {"ours, warm --reference cache": length | {"reference": "cache"}}
+    variants |= {"ours, --lora-rank 16": length | {"lora_rank": 16}}
     return [
         compare("an image in every prompt", images, variants, sizes),
         compare(

@@ -5,9 +5,12 @@ gradient is written once. Logits are float32 whatever the inputs are.
 """
 
 import functools
+import math
+import mmap
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -22,6 +25,7 @@ MIB = 2**20
 TILE_BYTES = {"cpu": 8 * MIB, "cuda": 512 * MIB}
 KEEP_BYTES = {"cpu": 640 * MIB, "cuda": 4096 * MIB}
 COLUMN_MULTIPLE = 256
+HUGE_PAGE = 2 * MIB
 
 Factors = Sequence[tuple[Tensor, Tensor]]
 """Logits as a sum of products, each of hidden states [rows, width] and this rank's weight [columns, width]."""
@@ -94,7 +98,7 @@ class Logits:
         stats = labels.new_zeros(4, len(labels), dtype=torch.float32)
         stats[0] = torch.finfo(torch.float32).min
         for span in tiling.spans:
-            tile = self.take(span)
+            tile = self._make(span, lasting=span.stop <= kept_columns)
             tiling.tiles.fold(tile, labels, stats, tiling.offset + span.start)
             if visit:
                 visit(tile, tiling.offset + span.start)
@@ -112,9 +116,12 @@ class Logits:
 
     def take(self, span: slice) -> Tensor:
         """A tile to overwrite, so a kept one is not found a second time."""
-        if span.start in self.kept:
-            return self.kept.pop(span.start)
-        tile = self.factors[0][0].new_empty(len(self.factors[0][0]), span.stop - span.start, dtype=torch.float32)
+        return self.kept.pop(span.start) if span.start in self.kept else self._make(span, lasting=False)
+
+    def _make(self, span: slice, *, lasting: bool) -> Tensor:
+        like = self.factors[0][0]
+        shape = (len(like), span.stop - span.start)
+        tile = _large(shape, torch.float32, like.device) if lasting else like.new_empty(shape, dtype=torch.float32)
         for number, (rows, weight) in enumerate(self.factors):
             _product(rows, _operand(weight[span]).T, out=tile, add=number > 0)
         return tile
@@ -135,7 +142,7 @@ class Gradients:
             for (hidden, _), is_wanted in zip(factors, wanted[::2], strict=True)
         ]
         self._of_weight = [
-            weight.new_empty(weight.shape, dtype=torch.float32 if in_blocks else None) if is_wanted else None
+            _large(weight.shape, torch.float32 if in_blocks else weight.dtype, weight.device) if is_wanted else None
             for (_, weight), is_wanted in zip(factors, wanted[1::2], strict=True)
         ]
 
@@ -160,6 +167,21 @@ class Gradients:
             None if each is None else (each if scale is None else each.mul_(scale)).to(dtype)
             for each, dtype in zip(found, self._dtypes, strict=True)
         ]
+
+
+def _large(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory that is not reused. On a CPU, faulting it in by small pages takes a fifth as long as all the products."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < 2 * HUGE_PAGE or not _has_huge_pages():
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, math.ceil(size / HUGE_PAGE) * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape)).view(shape).detach()
+
+
+@functools.cache
+def _has_huge_pages() -> bool:
+    return Path("/sys/kernel/mm/transparent_hugepage").is_dir()
 
 
 def _operand(tensor: Tensor) -> Tensor:

@@ -11,9 +11,14 @@ def test_the_demo_learns_from_the_pictures(tmp_path):
     assert after >= 90
     assert 40 < before < 60 and 40 < swapped < 60
 
+    result = run_command([sys.executable, "-m", "examples.draft", tmp_path])
+    assert result.returncode == 0, result.stderr
+    before, after = map(float, re.findall(r"(\d\.\d\d) (?:before|after)", result.stdout))
+    assert before < 1.5 and after >= 2
+
 
 def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
     result = run_command([sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--output", tmp_path / "out.md"])
     assert result.returncode == 0, result.stderr
-    titles = re.findall(r"^(Checks|Head|Step)", (tmp_path / "out.md").read_text(), re.MULTILINE)
-    assert titles == ["Checks", "Head", "Step", "Step", "Step"]
+    titles = re.findall(r"^(Checks|Head|Draft|Step)", (tmp_path / "out.md").read_text(), re.MULTILINE)
+    assert titles == ["Checks", "Head", "Draft", "Step", "Step", "Step"]
