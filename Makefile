@@ -3,24 +3,29 @@ NEWEST_PYTHON ?= PYENV_VERSION=3.12 python3.12
 TORCH := torch==2.14.1 torchvision==0.29.1
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test test-newest lint bench gpu-check gpu-test
+.PHONY: docs demo test test-newest lint bench gpu-check gpu-test
 
 demo: .venv/ready
 	.venv/bin/python -m examples.demo
 
 test: .venv/ready
-	.venv/bin/python -m pytest
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 
 # Python 3.11 gets megatron-core 0.16, and 3.12 the newest that is supported.
 test-newest: .venv-newest/ready
-	.venv-newest/bin/python -m pytest tests/compat tests/models tests/training/test_gradients.py \
-		tests/training/test_resume.py tests/checkpoint -k "not memory and not command_line and not bit_exact"
+	OMP_NUM_THREADS=1 .venv-newest/bin/python -m pytest --numprocesses 2 --dist worksteal \
+		tests/compat tests/models tests/checkpoint tests/drafts/test_training.py \
+		$(addprefix tests/training/test_,gradients.py resume.py lora.py rollouts.py) \
+		-k "not memory and not command_line and not bit_exact"
 
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+docs: .venv/ready
+	.venv/bin/python -m megatron_mpo.cli.reference > docs/options.md
 
 bench: .venv/ready
 	.venv/bin/pip install --quiet liger-kernel
@@ -43,5 +48,5 @@ gpu-test:
 
 .venv-newest/ready: $(BUILD_INPUTS)
 	test -d .venv-newest || $(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/pip install $(TORCH) 'megatron-core>=0.21' pytest pytest-timeout --editable .
+	.venv-newest/bin/pip install $(TORCH) 'megatron-core>=0.21' peft pytest pytest-timeout pytest-xdist --editable .
 	touch $@

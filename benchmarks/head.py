@@ -5,6 +5,7 @@ Run it with `python -m benchmarks.head`.
 
 import argparse
 import functools
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -79,15 +80,16 @@ def _inputs(size: Size) -> tuple[Tensor, Tensor, Tensor]:
     return hidden, weight, torch.randint(size.vocab, (size.rows,), device=DEVICE)
 
 
-def _floor(size: Size) -> list[float]:
-    """Seconds for each product, into memory that is ready. A CPU multiplies in float32 whatever it is given."""
+def _products(size: Size, count: int) -> Callable[[], object]:
+    """The first `count`, into memory that is ready. A CPU multiplies in float32 whatever it is given."""
     hidden, weight, _ = (tensor if DEVICE.type == "cuda" else tensor.float() for tensor in _inputs(size))
     logits, grad_hidden, grad_weight = hidden @ weight.T, hidden.clone(), weight.clone()
     products = (hidden, weight.T, logits), (logits, weight, grad_hidden), (logits.T, hidden, grad_weight)
-    return [harness.median_seconds(functools.partial(torch.mm, a, b, out=c), size.repeats) for a, b, c in products]
+    return lambda: [torch.mm(left, right, out=out) for left, right, out in products[:count]]
 
 
-def _measure(name: str, size: Size) -> tuple[float, float, list[Tensor]]:
+def _measure(name: str, size: Size) -> tuple[float, float, float, list[Tensor]]:
+    """Seconds, the floor's seconds, megabytes and results. The two take turns, because a machine's speed drifts."""
     loss = CONTENDERS[name][1]()
     hidden, weight, labels = _inputs(size)
     wanted = [tensor.requires_grad_() for tensor in ((hidden,) if name == FROZEN else (hidden, weight))]
@@ -107,23 +109,24 @@ def _measure(name: str, size: Size) -> tuple[float, float, list[Tensor]]:
         timed()
     before = harness.reset_peak()
     results = once()
-    return harness.median_seconds(timed, size.repeats), harness.peak() - before, results
+    memory, floor = harness.peak() - before, _products(size, len(wanted) + 1)
+    turns = [[harness.median_seconds(work, 1) for work in (timed, floor)] for _ in range(size.repeats)]
+    seconds, least = map(statistics.median, zip(*turns, strict=True))
+    return seconds, least, memory, results
 
 
 def run(size: Size, names: tuple[str, ...] = tuple(CONTENDERS)) -> str:
-    floor = harness.apart(_floor, size)
-    rows, expected = [["the three products", f"{sum(floor) * 1e3:,.1f}", "1.00", ""]], None
+    rows, expected = [], None
     for name in names:
         if not harness.installed(package := CONTENDERS[name][0]):
-            rows.append([name, f"not run: {package} is not installed", "", ""])
+            rows.append([name, f"not run: {package} is not installed", "", "", ""])
             continue
-        seconds, memory, results = harness.apart(_measure, name, size)
+        seconds, floor, memory, results = harness.apart(_measure, name, size)
         expected = expected or results
         for actual, wanted in zip(results, expected, strict=False):
             harness.check(name, actual, wanted, 1e-3 if size.dtype == torch.float32 else 5e-2)
-        ratio = seconds / sum(floor[:2] if name == FROZEN else floor)
-        rows.append([name, f"{seconds * 1e3:,.1f}", f"{ratio:.2f}", f"{memory:,.0f}"])
-    return harness.table(f"Head: {size}", ["", "ms", "Over the floor", "Extra MB"], rows)
+        rows.append([name, f"{seconds * 1e3:,.1f}", f"{floor * 1e3:,.1f}", f"{seconds / floor:.2f}", f"{memory:,.0f}"])
+    return harness.table(f"Head: {size}", ["", "ms", "Floor, ms", "Over the floor", "Extra MB"], rows)
 
 
 def run_all() -> list[str]:
@@ -131,7 +134,7 @@ def run_all() -> list[str]:
         return [run(Size(8192, hidden, torch.bfloat16, repeats=10)) for hidden in (2048, 4096)]
     fewer = ("eager torch", "TRL's chunked head", "ours", "ours, nothing kept")
     return [
-        run(Size(1024, 512, torch.float32, repeats=5)),
+        run(Size(1024, 512, torch.float32, repeats=7)),
         run(Size(4096, 512, torch.float32, repeats=1), fewer[2:]),
         run(Size(1024, 2048, torch.float32, repeats=1), fewer),
         run(Size(512, 512, torch.bfloat16, repeats=1), fewer[2:]),

@@ -16,6 +16,9 @@ COMMANDS = {
     "quantize": "Quantize a trained model to FP8 or INT8, for vLLM.",
     "sample-rollouts": "Sample and score answers, from transformers or a server.",
     "build-pairs": "Make preference pairs of rollouts.",
+    "recipes": "List the recipes.",
+    "plan": "Suggest layouts for a model and a number of cards.",
+    "report": "Draw the curves of one or several runs.",
 }
 _SECONDS_FOR_FIRST_RANK = 20
 

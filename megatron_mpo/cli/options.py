@@ -15,6 +15,7 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from megatron_mpo import recipes
+from megatron_mpo.cli.recipes import load_recipe
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import leaf_name, override, read_yaml
 from megatron_mpo.config.schema import SECTION_OF, DatasetConfig
@@ -72,7 +73,11 @@ class ConfigParser(Parser):
         epilog = "Each option can also be written section.option=value. The defaults shown are the mpo recipe's."
         super().__init__(command, description, usage="%(prog)s [options] [section.option=value ...]", epilog=epilog)
         self._only = only
-        self.add_argument("--recipe", default="mpo", help=f"One of {', '.join(_recipe_names())}. (default: mpo)")
+        self.add_argument(
+            "--recipe",
+            default="mpo",
+            help="A name that `megatron-mpo recipes` lists, or FILE.py[:NAME]. (default: mpo)",
+        )
         self.add_argument("--config", type=Path, metavar="FILE", help="YAML to lay over the recipe, by section.")
         self.add_argument("--set", action=_Collect, dest="options", help=argparse.SUPPRESS)
         for title, section in recipes.mpo_config().sections():
@@ -86,12 +91,10 @@ class ConfigParser(Parser):
         parsed = self.parse(
             [f"--set={m[1]}={m[2]}" if m else plain for m, plain in zip(dotted, arguments, strict=True)]
         )
-        if parsed.recipe not in _recipe_names():
-            raise UserError(f"There is no recipe {parsed.recipe}. The recipes are {', '.join(_recipe_names())}.")
         options = parsed.options or {}
         if foreign := [name for name in options if name not in self._only]:
             raise UserError(f"{self.prog} has no use for {SECTION_OF[foreign[0]]}.{foreign[0]}.")
-        cfg = getattr(recipes, f"{parsed.recipe}_config")()
+        cfg = load_recipe(parsed.recipe)
         if parsed.config:
             override(cfg, read_yaml(parsed.config))
         override(cfg, options)
@@ -124,9 +127,14 @@ def _add_flag(group: Any, name: str, field: FieldInfo, default: Any) -> None:
     if bool in kinds:
         group.add_argument(flag(name), flag(f"no_{name}"), nargs=0, **common)
         return
-    choices = [kind for kind in kinds if isinstance(kind, str)]
-    metavar = "|".join(choices) or ("N" if int in kinds else "X" if float in kinds else "TEXT")
-    group.add_argument(flag(name), nargs="+" if list in kinds else None, metavar=metavar, **common)
+    group.add_argument(flag(name), nargs="+" if list in kinds else None, metavar=metavar(field), **common)
+
+
+def metavar(field: FieldInfo) -> str:
+    """What stands for an option's value. A switch has none."""
+    kinds = list(_kinds(field.annotation))
+    choices = "|".join(kind for kind in kinds if isinstance(kind, str))
+    return "" if bool in kinds else choices or ("N" if int in kinds else "X" if float in kinds else "TEXT")
 
 
 def _kinds(annotation: Any) -> Iterator[Any]:
@@ -150,7 +158,3 @@ def _from_text(name: str, text: str) -> Any:
 def _hyphenated(argument: str) -> str:
     name, equals, value = argument.partition("=")
     return name.replace("_", "-") + equals + value if name.startswith("--") else argument
-
-
-def _recipe_names() -> list[str]:
-    return [name.removesuffix("_config") for name in recipes.__all__]

@@ -1,38 +1,57 @@
-"""Train with MPO, DPO, another preference loss, or SFT. Launch it with torchrun to use several ranks."""
+"""Train with MPO, DPO, another preference loss, SFT, GRPO or distillation, or train a draft.
 
+Launch it with torchrun to use several ranks.
+"""
+
+import argparse
 import math
 import os
 from collections.abc import Sequence
 
 from megatron_mpo.cli.options import ConfigParser
+from megatron_mpo.cli.plan import add_card_options, card_options
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import to_yaml
+from megatron_mpo.errors import UserError
+from megatron_mpo.recipes.qwen3_vl import CARDS
 
 
 def run(arguments: Sequence[str]) -> None:
     parser = ConfigParser("train", __doc__)
     parser.add_argument("--dry-run", action="store_true", help="Print the resolved config and the plan; train nothing.")
+    add_card_options(parser)
     cfg, parsed = parser.parse_config(arguments)
     if parsed.dry_run:
-        _dry_run(cfg)
+        text, plan = _dry_run(cfg, parsed)
+        if os.environ.get("RANK", "0") == "0":
+            print(text + "".join(f"\n# {line}" for line in plan))
         return
+    if parsed.world_size or parsed.card_gb or parsed.row_tokens:
+        raise UserError("--world-size, --card-gb and --row-tokens are for --dry-run. torchrun sets the ranks of a run.")
     from megatron_mpo.training import launch
 
     launch(cfg)
 
 
-def _dry_run(cfg: Config) -> None:
-    """The output is YAML that --config takes, with the plan in comments."""
-    if not (cfg.checkpoint.pretrained_checkpoint and cfg.dataset.data_path):
-        text, facts = to_yaml(cfg), {"Plan": "none yet: a run needs --pretrained-checkpoint and --data-path"}
-    else:
-        from megatron_mpo.training.outline import make_outline
-        from megatron_mpo.training.summary import outline_facts
+def _dry_run(cfg: Config, parsed: argparse.Namespace) -> tuple[str, list[str]]:
+    """YAML that --config takes, resolved for this machine; and the plan, whose estimates are for GPUs."""
+    if not cfg.checkpoint.pretrained_checkpoint:
+        return to_yaml(cfg), ["Plan: none yet, without --pretrained-checkpoint"]
+    from megatron_mpo.data.dataset import Sources
+    from megatron_mpo.planning.estimate import estimate
+    from megatron_mpo.planning.released import configs_by_name
+    from megatron_mpo.planning.search import CARD
+    from megatron_mpo.training.outline import make_outline
+    from megatron_mpo.training.summary import outline_facts
 
-        outline = make_outline(cfg, int(os.environ.get("WORLD_SIZE", _fewest_ranks(cfg))))
-        text, facts = outline.yaml, outline_facts(outline)
-    if os.environ.get("RANK", "0") == "0":
-        print(text + "".join(f"\n# {name}: {fact}" for name, fact in facts.items()))
+    Sources.find(cfg.dataset)
+    world = parsed.world_size or int(
+        os.environ.get("WORLD_SIZE", math.lcm(CARDS.get(parsed.recipe, 1), _fewest_ranks(cfg)))
+    )
+    with configs_by_name() as files:
+        here, on_cards = (make_outline(cfg, world, device=device, files=files) for device in (None, CARD))
+    facts = [f"{name}: {fact}" for name, fact in outline_facts(here).items()]
+    return here.yaml, [*facts, *estimate(on_cards, **card_options(parsed)).lines()]
 
 
 def _fewest_ranks(cfg: Config) -> int:

@@ -9,13 +9,13 @@ from megatron_mpo.errors import UserError
 _OFF_AT_ZERO = ("min_lr", "label_smoothing", "moe_aux_loss_coeff", "simpo_gamma")
 
 
-def check_config(cfg: Config) -> None:
+def check_config(cfg: Config, *, needs_data: bool = True) -> None:
     """Refuse options that are missing or contradict each other."""
     if not cfg.checkpoint.pretrained_checkpoint:
         raise UserError("Give the starting weights with --pretrained-checkpoint.")
-    if not cfg.dataset.data_path:
+    if needs_data and not cfg.dataset.data_path:
         raise UserError("Give the training rows with --data-path.")
-    if (weights := cfg.dataset.data_weights) and len(weights) != len(cfg.dataset.data_path):
+    if (weights := cfg.dataset.data_weights) and needs_data and len(weights) != len(cfg.dataset.data_path):
         raise UserError(f"--data-weights has {len(weights)} values, but --data-path has {len(cfg.dataset.data_path)}.")
     for one, other in (("train_iters", "epochs"), ("lr_warmup_iters", "lr_warmup_fraction")):
         if cfg.section_of(one).given(one) and cfg.section_of(other).given(other):
@@ -53,6 +53,8 @@ def unused_options(cfg: Config) -> Iterator[tuple[str, str]]:
     if not cfg.draft.markov_rank:
         for name in ("markov_head_type", "confidence_head_with_markov"):
             yield name, "--markov-rank is 0"
+    if not cfg.logger.wandb_project:
+        yield "wandb_exp_name", "there is no --wandb-project"
     if not cfg.checkpoint.save:
         for name in ("tensorboard", "save_interval", "most_recent_k", "exit_interval", "exit_duration_in_mins"):
             yield name, "there is no --save"

@@ -283,6 +283,10 @@ class LoggerConfig(Section):
     """Steps between progress lines, where the output is not a terminal."""
     tensorboard: bool = True
     """Write TensorBoard events under --save."""
+    wandb_project: Annotated[str, Field(min_length=1)] | None = None
+    """Also log to this Weights & Biases project. It needs the wandb extra."""
+    wandb_exp_name: Annotated[str, Field(min_length=1)] | None = None
+    """The run's name there."""
 
 
 class Config(Section):

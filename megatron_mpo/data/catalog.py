@@ -32,19 +32,17 @@ class Catalog:
 
         self._parts: list[tuple[Path, Path]] = []  # each with its data file
         self._spans: dict[Source, tuple[int, int]] = {}
-        starts, summaries = [0], [np.zeros(0, SUMMARY)]
+        starts = [0]
         for (source, file), paths in zip(files, indexed, strict=True):
             first, _ = self._spans.get(source, (starts[-1], 0))
             for path in paths:
                 self._parts.append((path, file))
-                summaries.append(Part(path).summaries())
-                starts.append(starts[-1] + len(summaries[-1]))
+                starts.append(starts[-1] + len(Part(path)))
             self._spans[source] = first, starts[-1]
         self._starts = np.array(starts)
         self.summaries = np.empty(starts[-1], SUMMARY)
-        for start in reversed(starts[:-1]):  # one at a time, so that there are never two of everything
-            piece = summaries.pop()
-            self.summaries[start : start + len(piece)] = piece
+        for (path, _), start, stop in zip(self._parts, starts, starts[1:], strict=False):
+            self.summaries[start:stop] = Part(path).summaries()
         self._open = functools.lru_cache(maxsize=32)(Part)
 
     def span_of(self, source: Source) -> range:

@@ -138,13 +138,11 @@ def select_rows(
         return np.concatenate([np.zeros(0, np.int64), *rows])
 
     train, valid = [sampled(location) for location in sources.train], [sampled(location) for location in sources.valid]
-    asked = np.unique(np.concatenate([*train, *valid]))
-    is_bad = catalog.summaries["bad"]
-    good = asked[~is_bad[asked]]
-    prompts, cut = _sizes(catalog, good, options)
-    fits = (prompts + cut.sum(1) <= options.seq_length) & (cut[:, : wanted.sides] > 0).all(1)
-    usable = np.zeros(len(is_bad), bool)
-    usable[good[fits]] = True
+    asked, is_bad = np.zeros(len(catalog.summaries), bool), catalog.summaries["bad"]
+    for rows in (*train, *valid):
+        asked[rows] = True
+    fits, is_cut = _fits(catalog, options, wanted)
+    usable = asked & ~is_bad & fits
     train, valid = [rows[usable[rows]] for rows in train], [rows[usable[rows]] for rows in valid]
 
     if options.valid_fraction and sum(map(len, train)):
@@ -156,13 +154,23 @@ def select_rows(
         catalog,
         train=Dataset(catalog, np.concatenate(train), options),
         valid=Dataset(catalog, np.concatenate([np.zeros(0, np.int64), *valid]), options),
-        bad=asked[is_bad[asked]],
-        too_long=good[~fits],
-        truncated=good[fits & (cut != catalog.summaries["responses"][good]).any(1)],
+        bad=np.flatnonzero(asked & is_bad),
+        too_long=np.flatnonzero(asked & ~is_bad & ~fits),
+        truncated=np.flatnonzero(usable & is_cut),
     )
 
 
-def _sizes(catalog: Catalog, rows: np.ndarray, options: DatasetConfig) -> tuple[np.ndarray, np.ndarray]:
+def _fits(catalog: Catalog, options: DatasetConfig, wanted: Wanted) -> np.ndarray:
+    """[2, rows]: whether each fits in a pack, and whether it is cut to. It goes by blocks, to hold little."""
+    found = np.zeros((2, len(catalog.summaries)), bool)
+    for block in (slice(start, start + 2**16) for start in range(0, found.shape[1], 2**16)):
+        prompts, cut = _sizes(catalog, block, options)
+        found[0, block] = (prompts + cut.sum(1) <= options.seq_length) & (cut[:, : wanted.sides] > 0).all(1)
+        found[1, block] = (cut != catalog.summaries["responses"][block]).any(1)
+    return found
+
+
+def _sizes(catalog: Catalog, rows: np.ndarray | slice, options: DatasetConfig) -> tuple[np.ndarray, np.ndarray]:
     """The rows of a pack that the prompts take [rows], and that each response takes [rows, 2]."""
     prompts, responses = catalog.summaries["prompts"][rows], catalog.summaries["responses"][rows]
     prompts = prompts[:, 0] + np.where(catalog.summaries["shared"][rows] & options.share_prompt, 0, prompts[:, 1])
@@ -180,7 +188,7 @@ def _permutation(count: int, seed: int, *purpose: str | int) -> np.ndarray:
 
 def _repeat(rows: np.ndarray, times: float, seed: int, name: str) -> np.ndarray:
     """Every row for each whole time, then a seeded sample for the fraction."""
-    if not len(rows):
+    if not len(rows) or times == 1:
         return rows
     whole, extra = divmod(round(len(rows) * times), len(rows))
     sample = np.sort(_permutation(len(rows), seed, "sample", Path(name).name)[:extra]) if extra else np.zeros(0, int)

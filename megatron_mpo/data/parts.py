@@ -127,6 +127,9 @@ class Part:
         with pa.memory_map(str(path)) as file:
             self._table = pa.ipc.open_file(file).get_batch(0)
 
+    def __len__(self) -> int:
+        return len(self._table)
+
     @classmethod
     def is_current(cls, path: Path) -> bool:
         """Whether the file is whole, and no media that its rows name has changed since."""

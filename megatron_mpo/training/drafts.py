@@ -28,26 +28,27 @@ def unused_with_or_without_draft(objective: Objective) -> dict[str, str]:
     return dict.fromkeys(DraftConfig.model_fields, f"the loss ({objective}) trains no draft")
 
 
-def plan_draft(
-    cfg: Config, objective: Objective, target: Blueprint, encoder: Encoder, folder: Path
-) -> DraftShape | None:
+def plan_draft(cfg: Config, objective: Objective, target: Blueprint, folder: Path) -> DraftShape | None:
     if not isinstance(objective, DraftObjective):
         return None
     _check_layout(target)
-    unused = list(encoder.chat.unused_tokens(target.arch.vocab))
-    if not unused:
-        raise UserError("A draft needs a mask token that the tokenizer never gives, and this vocabulary has none.")
-    if cfg.draft.mask_token_id is None:
-        cfg.draft.mask_token_id = unused[0]
-    if cfg.draft.mask_token_id not in unused:
-        raise UserError(
-            f"--mask-token-id {cfg.draft.mask_token_id} is outside the vocabulary, or a token that rows can hold. "
-            f"{unused[0]} is free."
-        )
     dtype = str(target.dtype).removeprefix("torch.")
     shape = fit_to_target(cfg.draft, target.arch, folder, has_confidence=objective.has_confidence, dtype=dtype)
     shape.arch.check_divides(target.layout)
     return shape
+
+
+def choose_mask_token(options: DraftConfig, encoder: Encoder, vocab: int) -> None:
+    unused = list(encoder.chat.unused_tokens(vocab))
+    if not unused:
+        raise UserError("A draft needs a mask token that the tokenizer never gives, and this vocabulary has none.")
+    if options.mask_token_id is None:
+        options.mask_token_id = unused[0]
+    if options.mask_token_id not in unused:
+        raise UserError(
+            f"--mask-token-id {options.mask_token_id} is outside the vocabulary, or a token that rows can hold. "
+            f"{unused[0]} is free."
+        )
 
 
 def _check_layout(target: Blueprint) -> None:

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from megatron_mpo.data.catalog import Problem
 from megatron_mpo.errors import UserError
+from megatron_mpo.training.wandb_log import WandbLog
 
 CONFIG = "run_config.yaml"
 METRICS = "metrics.jsonl"
@@ -23,6 +24,7 @@ class RunLog:
     def __init__(self, folder: Path | None, *, config: str, step: int, tensorboard: bool) -> None:
         self._folder = folder
         self._events: Any = None
+        self.copy: WandbLog | None = None
         self._skipped: set[str] = set()
         if folder is None:
             return
@@ -52,8 +54,12 @@ class RunLog:
     def close(self) -> None:
         if self._events:
             self._events.close()
+        if self.copy:
+            self.copy.close()
 
     def _write(self, step: int, step_key: str, values: Mapping[str, float]) -> None:
+        if self.copy:
+            self.copy.write(step, values)
         if self._folder is None:
             return
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN

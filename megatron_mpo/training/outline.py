@@ -1,6 +1,7 @@
 """Resolve a config against the model and the machine, and refuse what cannot work, before any weights load."""
 
-from collections.abc import Iterator
+import importlib.util
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +15,6 @@ from megatron_mpo.config.checks import check_config, drop_unused, turn_on, unuse
 from megatron_mpo.config.overrides import to_yaml
 from megatron_mpo.config.section import flag
 from megatron_mpo.data import pixels
-from megatron_mpo.data.dataset import Sources
-from megatron_mpo.data.encoder import Encoder
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.blueprint import Blueprint
@@ -38,8 +37,7 @@ class Outline:
     device: torch.device
     blueprint: Blueprint
     objective: Objective
-    encoder: Encoder
-    sources: Sources
+    folder: Path  # with the model's config
     draft: DraftShape | None
     teacher: Blueprint | None
 
@@ -62,20 +60,20 @@ class Outline:
         return not self.cfg.model.freeze_language_model
 
 
-def make_outline(cfg: Config, world: int) -> Outline:
-    cfg = cfg.revalidated()
-    check_config(cfg)
+def make_outline(
+    cfg: Config, world: int, *, device: torch.device | None = None, files: Callable[[str], Path] = locate.model_files
+) -> Outline:
+    """`device` stands in for this machine's. `files` finds a model's config by the model's name."""
+    cfg, device = cfg.revalidated(), device or local_device()
+    check_config(cfg, needs_data=False)
     objective = choose_objective(cfg.objective, has_teacher=bool(cfg.checkpoint.teacher_checkpoint))
-    device = local_device()
     resolve_lora(cfg)
     _resolve_for_machine(cfg, device)
     _check_outputs(cfg)
-    sources = Sources.find(cfg.dataset)
 
-    assert cfg.checkpoint.pretrained_checkpoint is not None
-    folder = locate.model_files(cfg.checkpoint.pretrained_checkpoint)
+    folder = files(str(cfg.checkpoint.pretrained_checkpoint))
     arch = read_architecture(folder)
-    teacher = find_teacher(cfg, objective, arch, folder)
+    teacher = find_teacher(cfg, objective, files)
     has_experts = any(each and each.experts for each in (arch, teacher))
     unused = dict([*unused_options(cfg), *objective.unused_options(), *_unused_by(arch, cfg, device, has_experts)])
     unused |= dict(unused_lora_options(cfg)) | unused_with_or_without_draft(objective)
@@ -88,12 +86,9 @@ def make_outline(cfg: Config, world: int) -> Outline:
     blueprint = _blueprint(
         cfg, arch, layout, model.num_layers_in_first_pipeline_stage, model.num_layers_in_last_pipeline_stage
     )
-    encoder = Encoder(folder, cfg.dataset)
-    if encoder.pixels:
-        cfg.dataset.min_pixels, cfg.dataset.max_pixels = encoder.pixels.min_pixels, encoder.pixels.max_pixels
-    draft = plan_draft(cfg, objective, blueprint, encoder, folder)
+    draft = plan_draft(cfg, objective, blueprint, folder)
     return Outline(
-        cfg, unused, device, blueprint, objective, encoder, sources, draft, _teacher_blueprint(cfg, teacher, blueprint)
+        cfg, unused, device, blueprint, objective, folder, draft, _teacher_blueprint(cfg, teacher, blueprint)
     )
 
 
@@ -125,6 +120,8 @@ def _teacher_blueprint(cfg: Config, teacher: Architecture | None, student: Bluep
 def _resolve_for_machine(cfg: Config, device: torch.device) -> None:
     model = cfg.model
     model.precision = model.precision or ("bf16" if device.type == "cuda" else "fp32")
+    if cfg.logger.wandb_project and importlib.util.find_spec("wandb") is None:
+        raise UserError("--wandb-project needs wandb. Install the package's extra: pip install '.[wandb]'")
     if model.quantize:
         require_modelopt()
     if model.quantize and cfg.peft.lora_rank:

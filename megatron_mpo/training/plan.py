@@ -1,22 +1,30 @@
-"""Join a run's outline to the weights on disk, of which only the headers are read."""
+"""Join a run's outline to its files: the rows' sources, the tokenizer, and the headers of the weights."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.config import Config
+from megatron_mpo.config.checks import check_config
+from megatron_mpo.data.dataset import Sources
+from megatron_mpo.data.encoder import Encoder
 from megatron_mpo.models.draft.weights import fresh_draft
 from megatron_mpo.models.lora.adapter import Adapter
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.training import resume
 from megatron_mpo.training.adapters import plan_adapter
+from megatron_mpo.training.drafts import choose_mask_token, plan_draft
 from megatron_mpo.training.outline import Outline, make_outline
+from megatron_mpo.training.teachers import check_teacher
 
 
 @dataclass(frozen=True)
 class Plan(Outline):
+    sources: Sources
+    encoder: Encoder
     pretrained: Weights
     start: Weights  # of what trains and is saved: the same, or a draft's, or an adapter's
     adapter: Adapter | None
@@ -35,8 +43,20 @@ class Plan(Outline):
 
 
 def make_plan(cfg: Config) -> Plan:
+    check_config(cfg)
+    sources = Sources.find(cfg.revalidated().dataset)
     outline = make_outline(cfg, world_size())
     cfg, arch, dtype = outline.cfg, outline.blueprint.arch, outline.blueprint.dtype
+    encoder = Encoder(outline.folder, cfg.dataset)
+    if encoder.pixels:
+        cfg.dataset.min_pixels, cfg.dataset.max_pixels = encoder.pixels.min_pixels, encoder.pixels.max_pixels
+    if outline.draft:
+        choose_mask_token(cfg.draft, encoder, arch.vocab)
+        outline = dataclasses.replace(
+            outline, draft=plan_draft(cfg, outline.objective, outline.blueprint, outline.folder)
+        )
+    if outline.teacher:
+        check_teacher(str(cfg.checkpoint.teacher_checkpoint), arch, outline.folder)
     resume_from = resume.find_checkpoint(cfg.checkpoint)
     start = pretrained = Weights.of(arch, locate.open_weights(str(cfg.checkpoint.pretrained_checkpoint)))
     if outline.draft:
@@ -48,6 +68,8 @@ def make_plan(cfg: Config) -> Plan:
         teacher = Weights.of(outline.teacher.arch, locate.open_weights(str(cfg.checkpoint.teacher_checkpoint)))
     plan = Plan(
         **vars(outline),
+        sources=sources,
+        encoder=encoder,
         pretrained=pretrained,
         start=start,
         adapter=adapter,

@@ -26,6 +26,7 @@ from megatron_mpo.training.setting import Setting
 from megatron_mpo.training.stopping import stop_requests
 from megatron_mpo.training.summary import run_facts
 from megatron_mpo.training.trainer import Trainer
+from megatron_mpo.training.wandb_log import WandbLog
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,8 @@ def open_run(plan: Plan) -> Iterator[Run]:
                 terminal.say(f"Skipped {problem}.")
 
             with contextlib.closing(log):
+                with world.together("Starting Weights & Biases"):
+                    log.copy = WandbLog(cfg, folder) if cfg.logger.wandb_project and world.is_main else None
                 log.skipped(data.left_out(cfg.dataset))
                 loader = Loader(cfg, plan.encoder, setting.seat, world, on_skip=on_skip)
                 yield Run(**vars(setting), loader=loader, trainer=trainer, log=log)

@@ -38,10 +38,11 @@ def outline_facts(outline: Outline) -> dict[str, str]:
     if outline.teacher:
         facts["Teacher"] = f"{outline.teacher.arch.name} from {cfg.checkpoint.teacher_checkpoint}, frozen"
     if draft := outline.draft:
+        mask = "to be chosen" if draft.mask_token is None else draft.mask_token
         blocks = "FlexAttention" if uses_flex(device, draft.arch.head_size) else "masks"
         facts["Draft"] = (
             f"{draft.arch.layers} of Megatron's own layers, reading the frozen model's {list(draft.taps)}; blocks of "
-            f"{draft.slots} by {blocks}; mask token {draft.mask_token}; Markov head: {draft.markov_type or 'none'}"
+            f"{draft.slots} by {blocks}; mask token {mask}; Markov head: {draft.markov_type or 'none'}"
         )
     return facts
 

@@ -1,5 +1,6 @@
 """Find the teacher that a run names, and see that it reads what its student does."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from megatron_mpo.checkpoint import locate
@@ -15,14 +16,13 @@ from megatron_mpo.objectives.objective import Objective
 _NORMALISATION = ("image_mean", "image_std")
 
 
-def find_teacher(cfg: Config, objective: Objective, student: Architecture, folder: Path) -> Architecture | None:
+def find_teacher(cfg: Config, objective: Objective, files: Callable[[str], Path]) -> Architecture | None:
+    name = cfg.checkpoint.teacher_checkpoint
+    return read_architecture(files(name)) if name and isinstance(objective, DistillationObjective) else None
+
+
+def check_teacher(name: str, student: Architecture, folder: Path) -> None:
     """`folder` has the student's config, tokenizer and processor."""
-    if not isinstance(objective, DistillationObjective) or not (name := cfg.checkpoint.teacher_checkpoint):
-        return None
-    return check_teacher(name, student, folder)
-
-
-def check_teacher(name: str, student: Architecture, folder: Path) -> Architecture:
     theirs = locate.model_files(name)
     teacher = read_architecture(theirs)
     if teacher.vocab != student.vocab or load_tokenizer(theirs).get_vocab() != load_tokenizer(folder).get_vocab():
@@ -31,7 +31,6 @@ def check_teacher(name: str, student: Architecture, folder: Path) -> Architectur
         raise UserError(
             f"--teacher-checkpoint {name} does not take images in the same form as the model that it is to teach."
         )
-    return teacher
 
 
 def _sight(arch: Architecture, folder: Path) -> object:

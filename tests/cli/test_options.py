@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -9,10 +10,11 @@ import yaml
 from pydantic import ValidationError
 
 from megatron_mpo import Config, UserError, recipes
-from megatron_mpo.cli import main
+from megatron_mpo.cli import COMMANDS, main, reference
 from megatron_mpo.cli.options import ConfigParser
 from megatron_mpo.config.checks import check_config
 from megatron_mpo.config.schema import SECTION_OF
+from megatron_mpo.objectives.choice import KIND_OF
 from tests.support import models, rows
 from tests.support.ranks import ROOT, run_command, torchrun_command
 
@@ -182,7 +184,7 @@ def test_a_dry_run_prints_a_config_that_gives_the_same_run_and_writes_nothing(re
     (tmp_path / "a.yaml").write_text(first := capsys.readouterr().out)
     assert "DP2 TP2" in first and yaml.safe_load(first)["model"]["precision"] == "fp32"
     command(f"--config {tmp_path}/a.yaml --dry-run", model, 4)
-    assert capsys.readouterr().out == first
+    assert capsys.readouterr().out.partition("# Estimates")[0] == first.partition("# Estimates")[0]
     assert not (tmp_path / "run").exists()
 
 
@@ -199,12 +201,24 @@ def test_under_torchrun_a_mistake_is_reported_once():
 
 
 def test_the_docs_list_every_option_and_loss():
-    from megatron_mpo.objectives.losses import LOSSES
-
+    assert (ROOT / "docs/options.md").read_text() == reference.page(), "run `make docs`"
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    assert [
-        name
-        for name in SECTION_OF
-        if f"{name.replace('_', '-')}`" not in docs and f"{name.replace('_', '-')} " not in docs
-    ] == []
-    assert [name for name in LOSSES if f"`{name}`" not in docs] == []
+    assert [name for name in KIND_OF if f"`{name}`" not in docs] == []
+
+
+def test_a_recipe_can_be_the_users_own_file(tmp_path):
+    source = "from megatron_mpo.recipes import dpo_config\n"
+    for name, rate in (("mine", 3), ("other", 4)):
+        source += f"def {name}_config():\n    cfg = dpo_config()\n    cfg.optimizer.lr = {rate}\n    return cfg\n"
+        (tmp_path / f"{name}.py").write_text(source)
+    assert [parse(f"--recipe {tmp_path}/{name}").optimizer.lr for name in ("mine.py", "other.py:other")] == [3, 4]
+    with pytest.raises(UserError, match="mine, other"):
+        parse(f"--recipe {tmp_path}/other.py")
+
+
+@pytest.mark.parametrize("line", ["recipes", "--help", *(f"{name} --help" for name in COMMANDS)])
+def test_help_and_the_list_of_recipes_import_nothing_slow(line):
+    block = "import sys; sys.modules.update(torch=None, transformers=None, numpy=None, huggingface_hub=None)"
+    result = run_command([sys.executable, "-c", f"{block}; from megatron_mpo.cli import main; main()", *line.split()])
+    assert result.returncode == 0, result.stderr
+    assert ("qwen3_vl_235b_a22b_dspark" if line == "recipes" else "usage: megatron-mpo") in result.stdout

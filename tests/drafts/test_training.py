@@ -15,7 +15,7 @@ from megatron_mpo.data.packing import collate
 from megatron_mpo.models.draft.shape import default_taps
 from megatron_mpo.models.families import read_architecture
 from megatron_mpo.records import EncodedSample
-from megatron_mpo.training.outline import make_outline
+from megatron_mpo.training.plan import make_plan
 from tests.support import drafts, models, oracle, rows, runs
 from tests.support.ranks import on_ranks
 
@@ -214,7 +214,8 @@ def test_default_taps_fit_the_target(model, layers, taps, checkpoint):
         ({"recipe": "sft", "markov_rank": 0}, "trains no draft"),
     ],
 )
-def test_what_cannot_work_is_refused_with_the_reason(options, message, checkpoint, tmp_path):
+def test_what_cannot_work_is_refused_with_the_reason(options, message, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
     data = rows.write_jsonl(tmp_path / "a.jsonl", [{}])
     with pytest.raises(UserError, match=message):
-        make_outline(runs.config(checkpoint(), data, **{"recipe": "dspark"} | options), 4)
+        make_plan(runs.config(checkpoint(), data, **{"recipe": "dspark"} | options))

@@ -1,7 +1,9 @@
+import functools
 import re
 import sys
 
-from tests.support.ranks import run_command
+from examples import rounds
+from tests.support.ranks import on_ranks, run_command
 
 
 def test_the_demo_learns_from_the_pictures(tmp_path):
@@ -22,3 +24,9 @@ def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
     assert result.returncode == 0, result.stderr
     titles = re.findall(r"^(Checks|Head|Draft|Step)", (tmp_path / "out.md").read_text(), re.MULTILINE)
     assert titles == ["Checks", "Head", "Draft", "Step", "Step", "Step"]
+
+
+def test_rounds_of_mpo_and_of_grpo_raise_the_accuracy_of_generated_answers(tmp_path):
+    (results,) = on_ranks(1, functools.partial(rounds.main, rounds=1, prompts=200), tmp_path)
+    for before, after in results.values():
+        assert before + 0.05 < after

@@ -56,7 +56,7 @@ class DraftShape:
 def fit_to_target(
     options: DraftConfig, target: Architecture, folder: Path, *, has_confidence: bool, dtype: str
 ) -> DraftShape:
-    """Fills in the options that were left to the target, whose config is in `folder`. The mask token must be set."""
+    """Fills in the options that were left to the target, whose config is in `folder`."""
     options.target_layer_ids = taps = options.target_layer_ids or default_taps(target)
     if any(a >= b for a, b in itertools.pairwise(taps)) or taps[0] < -1 or taps[-1] > target.layers - 2:
         raise UserError(

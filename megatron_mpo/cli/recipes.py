@@ -1,0 +1,57 @@
+"""List the recipes."""
+
+import difflib
+import runpy
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from megatron_mpo import recipes
+from megatron_mpo.config import Config
+from megatron_mpo.errors import UserError
+
+BUILT_IN: dict[str, Callable[[], Config]] = {
+    name.removesuffix("_config"): each for name, each in vars(recipes).items() if name.endswith("_config")
+}
+
+
+def run(arguments: Sequence[str]) -> None:
+    if arguments:
+        print(f"usage: megatron-mpo recipes\n\n{__doc__}")
+        if list(arguments) not in (["-h"], ["--help"]):
+            raise UserError(f"There is no option {arguments[0]}.")
+        return
+    width = max(map(len, BUILT_IN))
+    for name, recipe in BUILT_IN.items():
+        print(f"{name:<{width}}  {recipe.__doc__}")
+
+
+def load_recipe(name: str) -> Config:
+    """A built-in one, or from FILE.py the function NAME_config, which needs no naming if it is the only one."""
+    path, _, chosen = name.rpartition(":") if ".py:" in name else (name, "", "")
+    if not path.endswith(".py"):
+        if name not in BUILT_IN:
+            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, BUILT_IN, n=1))
+            raise UserError(f"There is no recipe {name}.{hint} `megatron-mpo recipes` lists them.")
+        return BUILT_IN[name]()
+    if not Path(path).is_file():
+        raise UserError(f"--recipe {path} does not exist.")
+    defined = {
+        key.removesuffix("_config"): each
+        for key, each in runpy.run_path(path, run_name="recipe").items()
+        if key.endswith("_config") and getattr(each, "__module__", None) == "recipe"
+    }
+    chosen = chosen.removesuffix("_config") or (next(iter(defined)) if len(defined) == 1 else "")
+    if chosen not in defined:
+        raise UserError(
+            f"Name one of the functions NAME_config as {path}:NAME. It has: {', '.join(defined) or 'none'}."
+        )
+    try:
+        cfg = defined[chosen]()
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"{path} sets {first['loc'][0]} to {first['input']!r}. {first['msg']}.") from None
+    if not isinstance(cfg, Config):
+        raise UserError(f"{chosen}_config in {path} must return a Config.")
+    return cfg

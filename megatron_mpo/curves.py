@@ -1,0 +1,82 @@
+"""A figure of the values in some runs' metrics.jsonl."""
+
+import collections
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from megatron_mpo.errors import UserError
+
+Curves = dict[str, list[tuple[int, float]]]
+
+PANELS = {  # each with the keys that it shows
+    "Loss": r"loss",
+    "Loss terms": r"loss/.*|kl",
+    "Rewards": r"rewards/(chosen|rejected|margins)|reward",
+    "Accuracy": r"(rewards|logps)/accuracies|accept_rate",
+    "Gradient norm": r"grad_norm",
+    "Tokens a second": r"tokens_per_second",
+}
+_DASHES = ("-", "--", ":", "-.")
+
+
+def read_curves(run: Path) -> Curves:
+    """A last line that is still being written is left for next time."""
+    path, curves = run / "metrics.jsonl" if run.is_dir() else run, collections.defaultdict(list)
+    try:
+        lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+    for number, line in enumerate(lines, start=1):
+        try:
+            values = json.loads(line)
+            step = values["eval/step" if "eval/step" in values else "step"]
+            for name, value in values.items():
+                curves[name].append((step, math.nan if value is None else float(value)))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            if line.endswith("\n"):
+                raise UserError(f"{path}:{number} is not a line of metrics.") from None
+    if not curves:
+        raise UserError(f"{path} has no steps yet.")
+    return dict(curves)
+
+
+def draw(runs: Mapping[str, Curves]) -> Figure:
+    """Lines are training, with a running mean over a faint original, and dots are held-out rows."""
+    every = dict.fromkeys(name for curves in runs.values() for name in curves)
+    panels = {title: [name for name in every if re.fullmatch(pattern, name)] for title, pattern in PANELS.items()}
+    panels = {title: names for title, names in panels.items() if names}
+    columns = min(3, max(1, len(panels)))
+    rows = max(1, math.ceil(len(panels) / columns))
+    figure = Figure(figsize=(4 * columns, 2.9 * rows), layout="constrained")
+    for place, (title, names) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(rows, columns, place, title=title, xlabel="step")
+        axes.grid(alpha=0.25)
+        # With one run, colour tells the values apart. With several it tells the runs apart, and dashes the values.
+        styles = [{"color": f"C{n}"} if len(runs) == 1 else {"linestyle": _DASHES[n % 4]} for n in range(len(names))]
+        for number, curves in enumerate(runs.values()):
+            for name, style in ((name, {"color": f"C{number}"} | own) for name, own in zip(names, styles, strict=True)):
+                if name in curves:
+                    steps, values = np.array(curves[name]).T
+                    axes.plot(steps, values, alpha=0.2, linewidth=0.7, **style)
+                    axes.plot(steps, _running_mean(values), marker="." if len(steps) == 1 else "", **style)
+                if f"eval/{name}" in curves:
+                    axes.plot(*np.array(curves[f"eval/{name}"]).T, "o", color=style["color"], markeredgecolor="black")
+        if len(names) > 1:
+            axes.legend([Line2D([], [], **{"color": "grey"} | style) for style in styles], names, fontsize="small")
+    if len(runs) > 1:
+        keys = [Line2D([], [], color=f"C{number}") for number in range(len(runs))]
+        figure.legend(keys, list(runs), loc="outside lower center", ncols=2)
+    return figure
+
+
+def _running_mean(values: np.ndarray) -> np.ndarray:
+    """Centred, over a fiftieth of the run."""
+    window = np.ones(len(values) // 100 * 2 + 1)
+    return np.convolve(values, window, "same") / np.convolve(np.ones_like(values), window, "same")

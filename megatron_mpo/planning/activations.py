@@ -1,0 +1,89 @@
+"""Estimates of what a rank keeps of a pack for the backward pass, in bytes."""
+
+from dataclasses import dataclass
+
+from megatron_mpo.kernels.tiling import KEEP_BYTES, TILE_BYTES
+from megatron_mpo.models.architecture import Bottleneck, Latent
+from megatron_mpo.models.blueprint import Blueprint
+from megatron_mpo.models.draft.shape import DraftShape
+
+
+@dataclass(frozen=True)
+class PackShape:
+    tokens: float
+    image_tokens: float
+    supervised: float
+    keys: float  # more than the tokens, because each branch after the first has its prompt's again
+    items: float
+
+
+def stage_bytes(plan: Blueprint, stage: int, pack: PackShape, *, tower_trains: bool) -> float:
+    """Without the head's logits."""
+    arch, size, layout = plan.arch, plan.dtype.itemsize, plan.layout
+    residual = size * arch.hidden * pack.tokens / layout.row_multiple
+    kept = [residual if plan.recompute == "full" else layer_bytes(plan, layer, pack) for layer in plan.stages[stage]]
+    total = sum(kept) + 4 * arch.head_size * pack.tokens / layout.context  # and the rotary angles
+    if stage == 0 and arch.vision:
+        total += _tower_bytes(plan, pack.image_tokens / layout.context, trains=tower_trains)
+    if stage == len(plan.stages) - 1:
+        total += residual + size * arch.hidden * pack.supervised / layout.context
+    return total
+
+
+def layer_bytes(plan: Blueprint, layer: int, pack: PackShape) -> float:
+    arch, layout, size = plan.arch, plan.layout, plan.dtype.itemsize
+    rows, my_rows = pack.tokens / layout.context, pack.tokens / layout.row_multiple  # without and with SP
+    queries, keys = arch.heads * arch.head_size / layout.tensor, max(arch.kv_heads / layout.tensor, 1) * arch.head_size
+    values = 4 * arch.hidden * my_rows  # each norm's input and output
+    if plan.recompute == "selective":
+        values += rows * (2 * queries + 2 * keys)
+    else:  # the turned queries, the output, and the keys and values of each segment
+        values += rows * 2 * queries + 2 * keys * pack.keys / layout.context
+    if arch.qk_norm:  # their inputs, one of which keeps the whole projection alive
+        values += rows * (2 * queries + 2 * keys)
+    if isinstance(arch.attention, Bottleneck):
+        values += rows * (2 * queries + 4 * keys) + my_rows * arch.attention.rank
+    if isinstance(arch.attention, Latent):
+        values += 2 * my_rows * (arch.attention.rank + (arch.attention.query_rank or 0))
+    if not (experts := arch.experts) or not arch.is_sparse(layer):
+        return size * (values + rows * 3 * arch.ffn / layout.tensor)
+    routed = my_rows * experts.top_k  # if the experts are chosen evenly
+    values += (
+        routed * (2 * arch.hidden * layout.expert_tensor + 3 * experts.ffn)
+        + rows * 3 * experts.shared_ffn / layout.tensor
+    )
+    return size * values + 4 * my_rows * experts.count
+
+
+def _tower_bytes(plan: Blueprint, image_tokens: float, *, trains: bool) -> float:
+    vision, ranks = plan.arch.vision, plan.layout.tensor
+    assert vision is not None
+    patches = image_tokens * vision.merge**2
+    values = (1 + len(vision.taps)) * vision.hidden * (2 + 2 / ranks)  # the mergers
+    if trains:
+        attention = (4 if plan.recompute == "selective" else 6) * vision.hidden
+        block = vision.hidden if plan.recompute == "full" else 4 * vision.hidden + (attention + 2 * vision.ffn) / ranks
+        values += vision.depth * block + vision.patch[0] * vision.patch[1] * vision.patch[2] * vision.patch[3]
+    return plan.dtype.itemsize * patches * values
+
+
+def draft_bytes(plan: Blueprint, draft: DraftShape, pack: PackShape) -> tuple[float, float]:
+    """And how many slots the pack has."""
+    arch, ranks = draft.arch, plan.layout.tensor
+    slots = min(pack.supervised, pack.items * draft.most_anchors) * draft.slots
+    queries, keys = (heads * arch.head_size / ranks for heads in (arch.heads, arch.kv_heads))
+    layer = slots * (4 * arch.hidden + 3 * queries + 4 * keys + 3 * arch.ffn / ranks)
+    kept = arch.layers * slots * arch.hidden + layer if plan.recompute == "full" else arch.layers * layer
+    context = pack.tokens * ((2 * len(draft.taps) + 2) * arch.hidden + arch.layers * 4 * keys)
+    return plan.dtype.itemsize * (kept + context), slots
+
+
+def head_bytes(plan: Blueprint, rows: float, *, models: int, weight_trains: bool) -> float:
+    """On a GPU: the logits of that many `models` that are kept, a tile at work, and the weight's gradient."""
+    columns = plan.arch.vocab / plan.layout.tensor
+    gradient = columns * plan.arch.hidden * (4 if models > 1 else plan.dtype.itemsize) * weight_trains
+    return (
+        min(KEEP_BYTES["cuda"], 4 * models * rows * columns)
+        + min(2 * TILE_BYTES["cuda"], 4 * rows * columns)
+        + gradient
+    )

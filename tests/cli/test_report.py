@@ -1,0 +1,57 @@
+import sys
+import types
+from unittest import mock
+
+import pytest
+
+from megatron_mpo import train
+from megatron_mpo.cli import main
+from megatron_mpo.curves import draw, read_curves
+from tests.support import rows, runs
+from tests.support.ranks import on_ranks
+
+
+def write_run(folder, scale):
+    folder.mkdir()
+    lines = [{"step": n, "loss": scale / n, "loss/sft": 1.0, "loss/sigmoid": None, "grad_norm": n} for n in (1, 2, 4)]
+    path = rows.write_jsonl(folder / "metrics.jsonl", [*lines, {"eval/step": 4, "eval/loss": 0.3}])
+    path.write_text(path.read_text() + '{"step": 5, "lo')
+    return folder
+
+
+def test_each_run_has_its_values_in_each_panel(tmp_path):
+    folders = [write_run(tmp_path / name, scale) for name, scale in (("one", 1), ("two", 2))]
+    figure = draw({folder.name: read_curves(folder) for folder in folders})
+    assert [axes.get_title() for axes in figure.axes] == ["Loss", "Loss terms", "Gradient norm"]
+    drawn = {tuple(map(tuple, line.get_xydata().tolist())) for line in figure.axes[0].lines}
+    assert drawn == {((1, 1), (2, 0.5), (4, 0.25)), ((1, 2), (2, 1), (4, 0.5)), ((4, 0.3),)}
+    main(["report", *map(str, folders)])
+    assert (tmp_path / "one/report.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "cannot be read"), ("", "no steps yet"), ("[]\n", ":1 is not")]
+)
+def test_a_folder_that_is_no_run_is_refused(content, message, tmp_path):
+    if content is not None:
+        (tmp_path / "metrics.jsonl").write_text(content)
+    with pytest.raises(SystemExit, match=message):
+        main(["report", str(tmp_path)])
+
+
+def _with_wandb(cfg):
+    """Twice, with a stand-in: the second resumes the first."""
+    wandb = sys.modules["wandb"] = types.ModuleType("wandb")
+    wandb.__spec__, wandb.init = mock.Mock(), mock.Mock()
+    train(cfg)
+    train(cfg)
+    return [call.kwargs["id"] for call in wandb.init.call_args_list], [
+        call.args[0] for call in wandb.init.return_value.log.call_args_list
+    ]
+
+
+def test_wandb_gets_every_step_as_one_run(checkpoint, tmp_path):
+    data, run = rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, [0])), tmp_path / "run"
+    cfg = runs.config(checkpoint("qwen3"), data, train_iters=2, exit_interval=1, save=run, load=run, wandb_project="p")
+    ids, logged = on_ranks(1, _with_wandb, cfg)[0]
+    assert ids == [ids[0]] * 2 and logged == runs.steps_of(run)

@@ -1,0 +1,75 @@
+"""Each script in examples/launch, on a tiny model. Slurm's commands and vLLM are stand-ins."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from examples import pictures
+from tests.support import rows
+from tests.support.ranks import ROOT, free_port
+
+TINY = ["--train-iters", "1", "--global-batch-size", "2", "--tensor-model-parallel-size", "1", "--num-workers", "1"]
+STAND_INS = {"srun": 'exec "$@"', "scontrol": "echo 127.0.0.1", "vllm": 'printf "%s\\n" "$@"'}
+
+
+@pytest.fixture
+def launch(checkpoint, tmp_path):
+    (tmp_path / "bin").mkdir()
+    for name, line in STAND_INS.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{line}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    port, data = free_port(), pictures.write_set(tmp_path, "set", 4, seed=0)
+    path = os.pathsep.join([str(tmp_path / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+    settings = {
+        "PATH": path,
+        "MODEL": checkpoint(),
+        "DATA": data,
+        "PROMPTS": data,
+        "OUT": tmp_path / "out",
+        "CARDS": 1,
+        "TOKENS": 3,
+    }
+    settings |= {"PORT": port, "PET_MASTER_PORT": port, "PET_LOCAL_ADDR": "127.0.0.1"}
+    settings |= {"SLURM_JOB_NODELIST": "x", "SLURM_NNODES": 1, "SLURM_JOB_ID": 1}
+
+    def run(script, *arguments, **more):
+        environment = os.environ | {name: str(value) for name, value in (settings | more).items()}
+        command = [ROOT / "examples/launch" / script, *arguments]
+        result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run
+
+
+def test_mpo_on_mmpr_and_serving_its_export(launch, tmp_path):
+    launch("mpo_mmpr.sh", *TINY)
+    assert (tmp_path / "out/report.png").is_file()
+    served = launch("serve_vllm.sh", MODEL=tmp_path / "out/export").splitlines()
+    assert json.loads(served[-1]) == {"max_pixels": 1280 * 32 * 32}
+
+
+@pytest.mark.parametrize(
+    ("script", "written", "said"),
+    [
+        ("dpo_lora.sh", "adapter/adapter_config.json", "rank 16"),
+        ("draft.sh", "export/config.json", "Accepted length"),
+        ("mla.sh", "export/modeling_mla.py", "50.0% saved"),
+        ("slurm.sbatch", "export/config.json", "starting afresh"),
+    ],
+)
+def test_a_script_runs(script, written, said, launch, tmp_path):
+    assert said in launch(script, *TINY)
+    assert (tmp_path / "out" / written).is_file()
+
+
+def test_video(launch, tmp_path):
+    frames = [rows.noise_image(tmp_path / f"{n}.png", (64, 64), n).name for n in range(4)]
+    data = rows.write_jsonl(
+        tmp_path / "a.jsonl", [{"video": frames, "question": "what", "chosen": "red", "rejected": "a"}]
+    )
+    assert "1 to score" in launch("video.sh", *TINY, DATA=data)

@@ -1,0 +1,37 @@
+"""A wheel that was built from the sdist, used away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from tests.support import rows
+from tests.support.ranks import ROOT, run_command
+
+EXTRAS = ("av", "torchvision", "modelopt", "matplotlib", "peft", "trl", "datasets")
+
+
+def test_the_wheel_trains_with_the_cpp_kernel_and_no_extras(checkpoint, tmp_path):
+    left_out = shutil.ignore_patterns(".*", "runs", "*.so", "*.egg-info", "build", "dist")
+    source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=left_out)
+    built = run_command([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source])
+    assert built.returncode == 0, built.stdout + built.stderr
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+        names = wheel.namelist()
+    assert {name.partition("/")[0].partition("-")[0] for name in names} == {"megatron_mpo"}
+    assert "megatron_mpo/py.typed" in names and any(name.endswith("licenses/LICENSE") for name in names)
+
+    data = rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, [1]))
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({EXTRAS}))
+from megatron_mpo.cli import main
+main()
+print(*(sys.modules["megatron_mpo." + name].__file__ for name in ("kernels._cpu", "recipes.generic")))"""
+    command = [sys.executable, "-c", script, "train", "--pretrained-checkpoint", checkpoint(), "--data-path", data]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stderr
+    assert "head: C++" in result.stdout and result.stdout.count(str(tmp_path / "site")) == 2
