@@ -175,8 +175,11 @@ def run_all(checkpoint: Path, *, pairs: int, steps: int, dtype: torch.dtype, sca
 
     on_gpu = DEVICE.type == "cuda"
     # A GPU wants long packs to keep it busy. A CPU is as fast on short ones, which take less memory.
-    length, sizes = ({}, (4, 8)) if on_gpu else ({"seq_length": 2560}, (1, pairs))
-    variants = {"ours": length, "ours, --no-share-prompt": length | {"share_prompt": False}}
+    length, sizes = ({}, (4, 8)) if on_gpu else ({"seq_length": 1664}, (1, pairs))
+    variants = {
+        "ours": length,
+        "ours, --no-share-prompt": {name: 2 * each for name, each in length.items()} | {"share_prompt": False},
+    }
     images, text = workload("images", pairs, (512, 896), (60, 200)), workload("text", 10 * pairs, None, (20, 40))
     packs = {"ours": {"seq_length": 2048}, "ours, packs ten times as long": {"seq_length": 20_480}}
     # The first run with the cache fills it, which is not timed. Its peak would count, so the second is the one shown.

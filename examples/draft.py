@@ -32,7 +32,7 @@ def main(folder: Path) -> None:
         target=folder / "export",
         data=folder / "data/train.json",
         held_out=folder / "data/held_out.json",
-        training=size | {"global_batch_size": 16, "train_iters": 80, "lr": 3e-3, "log_interval": 20},
+        training=size | {"global_batch_size": 16, "train_iters": 200, "lr": 3e-3, "log_interval": 50},
         decoding={"prompts": 60, "max_new_tokens": 8},
     )
 

@@ -45,12 +45,12 @@ def one_round(recipe: str, model: Path, prompts: Path, export: Path) -> None:
     run("train", recipe=recipe, pretrained_checkpoint=model, data_path=data, **options, **QUIET)
 
 
-def main(folder: Path, *, rounds: int = 3, prompts: int = 400, first_steps: int = 60) -> dict[str, list[float]]:
+def main(folder: Path, *, rounds: int = 3, prompts: int = 400, first_steps: int = 140) -> dict[str, list[float]]:
     def new_pictures(name: str, count: int, seed: int) -> Path:
         return pictures.write_set(folder / "data", name, count, seed=seed)
 
     held_out, start = new_pictures("held_out", prompts // 2, seed=0), folder / "partly-trained"
-    first = {"global_batch_size": 16, "train_iters": first_steps, "lr": 1e-3, "export_hf": start}
+    first = {"global_batch_size": 32, "train_iters": first_steps, "lr": 1e-3, "export_hf": start}
     run(
         "train",
         recipe="mpo",

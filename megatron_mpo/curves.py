@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -59,9 +60,12 @@ def draw(runs: Mapping[str, Curves]) -> Figure:
         axes = figure.add_subplot(rows, columns, place, title=title, xlabel="step")
         axes.grid(alpha=0.25)
         # With one run, colour tells the values apart. With several it tells the runs apart, and dashes the values.
-        styles = [{"color": f"C{n}"} if len(runs) == 1 else {"linestyle": _DASHES[n % 4]} for n in range(len(names))]
+        styles: list[dict[str, Any]] = [
+            {"color": f"C{n}"} if len(runs) == 1 else {"linestyle": _DASHES[n % 4]} for n in range(len(names))
+        ]
         for number, curves in enumerate(runs.values()):
-            for name, style in ((name, {"color": f"C{number}"} | own) for name, own in zip(names, styles, strict=True)):
+            for name, style in zip(names, styles, strict=True):
+                style = {"color": f"C{number}", **style}
                 if name in curves:
                     steps, values = np.array(curves[name]).T
                     axes.plot(steps, values, alpha=0.2, linewidth=0.7, **style)
@@ -69,7 +73,14 @@ def draw(runs: Mapping[str, Curves]) -> Figure:
                 if f"eval/{name}" in curves:
                     axes.plot(*np.array(curves[f"eval/{name}"]).T, "o", color=style["color"], markeredgecolor="black")
         if len(names) > 1:
-            axes.legend([Line2D([], [], **{"color": "grey"} | style) for style in styles], names, fontsize="small")
+            axes.legend(
+                [
+                    Line2D([], [], color=style.get("color", "grey"), linestyle=style.get("linestyle"))
+                    for style in styles
+                ],
+                names,
+                fontsize="small",
+            )
     if len(runs) > 1:
         keys = [Line2D([], [], color=f"C{number}") for number in range(len(runs))]
         figure.legend(keys, list(runs), loc="outside lower center", ncols=2)

@@ -62,6 +62,7 @@ class Rollout:
     reward: float | None = None
     truncated: bool = False
     temperature: float | None = None
+    prompt_checksum: int | None = None  # of the prompt that its log-probs follow; it is checked, and then dropped
     token_ids: np.ndarray | None = None  # [tokens] int32; in an encoded sample they have become the response
     logprobs: np.ndarray | None = None  # [tokens] float32, under the policy that sampled them
     top_token_ids: np.ndarray | None = None  # [tokens, k] int32

@@ -1,9 +1,11 @@
 """Make preference pairs of rollouts, as MMPR's rows."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from megatron_mpo.cli.options import bounded
 from megatron_mpo.cli.sampling import SamplingParser, sampling_of
+from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 
 
@@ -27,22 +29,39 @@ def run(arguments: Sequence[str]) -> None:
         help="Of an answer, in dropout. (default: 0.5)",
     )
     cfg, parsed = parser.parse_config(arguments)
+    unused = ["answer_column"] if parsed.method in ("dropout", "reward") else []
+    if parsed.method in ("correctness", "reward"):
+        unused += ["kept_share", "server", "max_new_tokens", "temperature", "top_p"]
+    if given := [name for name in unused if getattr(parsed, name) != parser.get_default(name)]:
+        raise UserError(f"{flag(given[0])} would have no effect with --method {parsed.method}. Remove it.")
 
     from megatron_mpo.checkpoint.store import write_json
     from megatron_mpo.inference.rows import usable_rows
     from megatron_mpo.records import Wanted
     from megatron_mpo.rollouts.journal import open_journal
     from megatron_mpo.rollouts.pairs import PairBuilder
-    from megatron_mpo.rollouts.prompts import read_prompts
+    from megatron_mpo.rollouts.prompts import minding_bad_rows, read_prompts
     from megatron_mpo.rollouts.sampling import make_sampler
 
     sampling, server = sampling_of(cfg, parsed)
     rows, output = usable_rows(cfg, Wanted.PROMPTS), parsed.output
+    if (column := parsed.answer_column) and not any(column in prompt.named for prompt in read_prompts(rows)):
+        raise UserError(f"No row has the --answer-column {column}.")
+    parsed.answer_column = column or "answer"
     choices = {name: getattr(parsed, name) for name in ("method", "answer_column", "max_pairs", "kept_share")}
     builder = PairBuilder(rows, lambda: make_sampler(rows, sampling, server)[1](), output, **choices)
-    settings = choices | vars(sampling) | {"seed": cfg.train.seed}
+    settings = (
+        choices
+        | vars(sampling)
+        | {"seed": cfg.train.seed, "model": Path(str(cfg.checkpoint.pretrained_checkpoint)).name}
+    )
     with open_journal(output, "pairing", settings) as journal, rows.terminal.counting("Pairing") as advance:
-        journal.fill(read_prompts(rows), builder, threads=server.concurrency if server else 1, advance=advance)
+        journal.fill(
+            read_prompts(rows),
+            minding_bad_rows(rows, builder),
+            threads=server.concurrency if server else 1,
+            advance=advance,
+        )
     rows.terminal.say("; ".join(f"{count:,} {what}" for what, count in sorted(builder.counts.items())))
     if not journal.lines:
         raise UserError(

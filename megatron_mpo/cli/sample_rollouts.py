@@ -17,12 +17,15 @@ def run(arguments: Sequence[str]) -> None:
     add("--top-logprobs", type=count, metavar="K", help="Tokens to keep of --teacher-checkpoint's. (default: 20)")
     cfg, parsed = parser.parse_config(arguments)
     pattern, teacher_name = parsed.format_pattern or FORMAT_PATTERN, cfg.checkpoint.teacher_checkpoint
-    rewards = Rewards.parse(parsed.rewards, answer_column=parsed.answer_column, format_pattern=pattern)
+    rewards = Rewards.parse(parsed.rewards, answer_column=parsed.answer_column or "answer", format_pattern=pattern)
     if parsed.format_pattern and "format" not in rewards.named:
         raise UserError("--format-pattern would have no effect, because --rewards has no format.")
+    if parsed.answer_column and "answer" not in rewards.named:
+        raise UserError("--answer-column would have no effect, because --rewards has no answer.")
     if parsed.top_logprobs and not teacher_name:
         raise UserError("--top-logprobs would have no effect, because there is no --teacher-checkpoint.")
 
+    from megatron_mpo.data import pixels
     from megatron_mpo.inference.rows import usable_rows
     from megatron_mpo.records import Wanted
     from megatron_mpo.rollouts.journal import open_journal
@@ -32,12 +35,13 @@ def run(arguments: Sequence[str]) -> None:
     sampling, server = sampling_of(cfg, parsed)
     rows = usable_rows(cfg, Wanted.PROMPTS)
     for prompt in read_prompts(rows) if "answer" in rewards.named else ():
-        rewards.check(prompt.columns, prompt.where)
+        rewards.check(prompt.named, prompt.where)
     model, start_sampler = make_sampler(rows, sampling, server)
     teacher = Teacher(rows, teacher_name, parsed.top_logprobs or 20) if teacher_name else None
     settings = {"model": model, **vars(sampling), "num_rollouts": parsed.num_rollouts, "seed": cfg.train.seed}
     settings |= {"rewards": parsed.rewards, "teacher": teacher and teacher.description}
-    settings |= {"max_pixels": rows.encoder.pixels and rows.encoder.pixels.max_pixels}
+    settings |= {"answer_column": parsed.answer_column, "format_pattern": parsed.format_pattern}
+    settings |= cfg.dataset.model_dump(include={*pixels.OPTIONS, "template_plain_rows", "rename_columns"})
     with open_journal(parsed.output, "sampling", settings) as journal:
         job = RolloutJob(rows, start_sampler(), rewards, teacher, parsed.num_rollouts, parsed.output.parent)
         rows.terminal.facts(job.run(journal) | {"Wrote": str(parsed.output)})

@@ -17,7 +17,7 @@ class SamplingParser(ConfigParser):
         super().__init__(command, description, only={*READING, "precision", *more} - {"data_weights"})
         add, count = self.add_argument, bounded(int, 1)
         add("--output", required=True, type=Path, metavar="FILE", help="JSON lines. If it exists, the job goes on.")
-        add("--answer-column", default="answer", metavar="NAME", help="Holds the ground truth. (default: answer)")
+        add("--answer-column", metavar="NAME", help="Holds the ground truth. (default: answer)")
         add("--max-new-tokens", type=count, default=1024, metavar="N", help="(default: 1024)")
         add("--temperature", type=bounded(float, 0), default=1.0, metavar="X", help="0 is greedy. (default: 1)")
         add("--top-p", type=bounded(float, 1e-6, 1), default=1.0, metavar="X", help="(default: 1)")
@@ -36,6 +36,8 @@ class SamplingParser(ConfigParser):
                 setattr(parsed, name, default)
             elif not parsed.server:
                 raise UserError(f"--{name} would have no effect, because there is no --server. Remove it.")
+        if parsed.server and cfg.model.precision and not cfg.checkpoint.teacher_checkpoint:
+            raise UserError("--precision would have no effect, because the model is the server's. Remove it.")
         if any(Path(path).resolve() == parsed.output.resolve() for path in cfg.dataset.data_path):
             raise UserError("--output must not be one of --data-path.")
         return cfg, parsed

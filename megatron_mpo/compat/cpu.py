@@ -5,7 +5,9 @@ Each of Megatron's modules gets a view of `torch` in place of its global, so no 
 """
 
 import contextlib
+import ctypes
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 _CPU = torch.device("cpu")
+_M_MMAP_THRESHOLD = -3
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
 
 
@@ -120,6 +123,7 @@ def install() -> None:
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = view
     _patch_tensor_methods(view)
+    _give_large_blocks_back()
 
     def to_host(value: Any, as_numpy: bool = False, **_: object) -> Any:
         return value.numpy() if as_numpy and torch.is_tensor(value) else value
@@ -128,6 +132,12 @@ def install() -> None:
     token_dispatcher.maybe_move_tensor_to_cpu = to_host
     fused_bias_swiglu.swiglu_back = _swiglu_backward
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+
+
+def _give_large_blocks_back() -> None:
+    """glibc comes to keep blocks of up to 32 MiB on its heap, and packs of changing lengths leave holes in it."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2 * 2**20)
 
 
 def _swiglu_backward(grad: torch.Tensor, both: torch.Tensor) -> torch.Tensor:

@@ -67,7 +67,9 @@ class LatentAttention(nn.Module):
             latent, k_rotary = kept[0][:, 0], kept[1][:, 0].unflatten(2, (self.groups, 1, -1))
 
         has_plain_mask = attention_mask is None or (isinstance(attention_mask, Tensor) and attention_mask.ndim == 4)
-        if hidden_states.shape[1] == 1 and has_plain_mask:
+        # An adapter or a quantizer makes the layer more than its weight.
+        is_bare = type(self.kv_up_proj) is nn.Linear and not hasattr(self.kv_up_proj, "quantization_scheme")
+        if hidden_states.shape[1] == 1 and has_plain_mask and is_bare:
             out = self._absorbed(q_plain[:, 0], q_rotary[:, 0], latent, k_rotary[:, :, :, 0], attention_mask)
             return self.o_proj(out.flatten(1)[:, None]), None
         k_plain, value = self.kv_up_proj(latent).unflatten(2, (self.groups, 1, -1)).split(self.sizes, dim=-1)

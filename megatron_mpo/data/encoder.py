@@ -18,6 +18,7 @@ from megatron_mpo.data import pixels
 from megatron_mpo.data.chat import Chat
 from megatron_mpo.data.limits import BadRow
 from megatron_mpo.data.pixels import Measured, Pixels
+from megatron_mpo.data.rollouts import prompt_checksum
 from megatron_mpo.data.turns import turn
 from megatron_mpo.records import EncodedSample, Media, Message, Sample
 
@@ -82,9 +83,14 @@ class Encoder:
             responses=tuple(np.array(response, np.int32) for response in responses),
             media=sample.media,
             grids=tuple(each.grid for each in measured),
-            rollouts=tuple(dataclasses.replace(each, token_ids=None) for each in sample.rollouts),
+            rollouts=tuple(dataclasses.replace(each, token_ids=None, prompt_checksum=None) for each in sample.rollouts),
             teacher=self(sample.teacher)[0] if sample.teacher else None,
         )
+        if any(each.prompt_checksum not in (None, prompt_checksum(encoded)) for each in sample.rollouts):
+            advice = "Give the chat template and the pixel and video options that they were sampled with"
+            raise BadRow(
+                "another prompt", f"the rollouts' log-probs follow another prompt than this run makes. {advice}"
+            )
         identity = ids.tobytes() + repr([each.checksum for each in measured]).encode()
         return encoded, int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
 

@@ -84,7 +84,7 @@ class RowReader:
             if "rejected" not in row:
                 raise BadRow("missing field", f"the row has no prompt. It has {', '.join(row)}")
             return dataclasses.replace(dataclasses.replace(self, wanted=Wanted.PAIRS)(row)[0], responses=())
-        is_chat = row.keys() & _CHAT_COLUMNS or any(isinstance(row.get(name), list | dict) for name in ANSWERS)
+        is_chat = row.keys() & _CHAT_COLUMNS or any(_has_turns(row.get(name)) for name in ANSWERS)
         if isinstance(row.get("prompt"), str) and not is_chat and not self.template_plain_rows:
             return Sample(row["prompt"], (), (), {}, learn_history=False)
         prompt = _split_last(prompt)[0] if prompt[-1]["role"] == "assistant" else prompt
@@ -106,6 +106,11 @@ class RowReader:
         if not any(each["content"] for each in turns):
             raise BadRow("missing field", "the prompt is empty")
         return Sample(turns, tuple(map(tuple, responses)), media, _template_options(row), learn_history)
+
+
+def _has_turns(answer: Any) -> bool:
+    """A list of strings is several right answers."""
+    return isinstance(answer, dict) or (isinstance(answer, list) and any(isinstance(each, dict) for each in answer))
 
 
 def _check_input_is_used(row: Row) -> None:

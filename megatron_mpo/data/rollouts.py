@@ -1,6 +1,7 @@
 """From a row's `rollouts` column to records, and from those to a pack's tensors."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,6 +58,8 @@ def _rollout(given: dict[str, Any], wanted: Wanted) -> Rollout:
     if wanted is Wanted.TAUGHT:
         found = {name: by_token(name, 2) for name in ("top_token_ids", "top_logprobs")}
         _check_teachers(*found.values())
+    if any(found.get(name) is not None for name in ("logprobs", "top_logprobs")):
+        found["prompt_checksum"] = given.get("prompt_checksum")
     return Rollout(truncated=FINISH_REASONS[reason], token_ids=token_ids, **found)
 
 
@@ -89,6 +92,11 @@ def _numbers(given: dict[str, Any], name: str, axes: int) -> np.ndarray | None:
     raise BadRow(
         "wrong type", f"a rollout's {name} must be {'equally long lists of ' * (axes == 2)}{kind}, not {value!r:.40}"
     )
+
+
+def prompt_checksum(sample: EncodedSample) -> int:
+    """Of the prompt's tokens, and the sizes of its media."""
+    return zlib.crc32(sample.prompt.tobytes() + repr(sample.grids).encode())
 
 
 def pack_rollouts(items: Sequence[Sequence[EncodedSample]], *, responses: int) -> PackedRollouts:

@@ -25,6 +25,7 @@ def segment_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segme
         return segment_attention(query, key, value, segments, scale=scale)[..., :size]
     if segments.key_rows is not None:
         key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
+    value = value.contiguous()  # a view would keep queries and keys alive, and cuDNN has mishandled strides
     attend = _flash if uses_flash(query.device, query.dtype, query.shape[-1]) else _one_by_one
     return attend(query, key, value, segments, scale)
 
@@ -61,8 +62,6 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale:
         options["enable_gqa"] = True
     elif group > 1:
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
-    if not segments.causal:  # torch may hand this to cuDNN, which has mishandled strides
-        value = value.contiguous()
     longest = max(segments.query_lengths), max(segments.key_lengths)
     out = varlen_attn(query, key, value, segments.query_starts, segments.key_starts, *longest, **options)
     assert isinstance(out, Tensor)

@@ -35,7 +35,8 @@ class BlockAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Each is [rows, heads, size]."""
         if self._flex:
-            return _flex_for(self._device.type)(*_batched(query, key, value), **self._flex_options)[0].transpose(0, 1)
+            attend = _compiled_for(flex_attention.flex_attention, self._device.type)
+            return attend(*_batched(query, key, value), **self._flex_options)[0].transpose(0, 1)
         key_rows, masks = self._masks
         queries, keys = zip(*(mask.shape for mask in masks), strict=True)
         pieces = query.split(queries), key[key_rows].split(keys), value[key_rows].split(keys)
@@ -48,7 +49,8 @@ class BlockAttention:
     @functools.cached_property
     def _flex_options(self) -> dict[str, Any]:
         queries = len(self._spans[0]) * self._slots
-        mask = flex_attention.create_block_mask(self._sees, None, None, queries, self._context + queries, self._device)
+        create = _compiled_for(flex_attention.create_block_mask, self._device.type)  # or it holds the whole mask
+        mask = create(self._sees, None, None, queries, self._context + queries, self._device)
         return {"block_mask": mask, "enable_gqa": True}
 
     @functools.cached_property
@@ -71,8 +73,7 @@ def uses_flex(device: torch.device, head_size: int) -> bool:
 
 
 @functools.cache
-def _flex_for(device_type: str) -> Callable[..., Any]:
-    function = flex_attention.flex_attention
+def _compiled_for(function: Callable[..., Any], device_type: str) -> Callable[..., Any]:
     return torch.compile(function, dynamic=True) if device_type == "cuda" else function
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     """On a GPU torch has a fused kernel. On a CPU it has a chain of operations, each keeping its own input."""
+    hidden = hidden.contiguous()  # a head's view would keep the whole projection alive
     return F.rms_norm(hidden, weight.shape, weight, eps) if hidden.is_cuda else _RMSNorm.apply(hidden, weight, eps)
 
 

@@ -46,7 +46,8 @@ class VisionTower(nn.Module):
         frames = [rows * columns for count, rows, columns in grids for _ in range(count)]
         index = self.indexer(places.T, Segments.of(frames, frames, causal=False).to(device))
 
-        pixels = torch.cat([image.to(device, non_blocking=True).to(self.plan.dtype) for image in patches])
+        images = [image.to(device, non_blocking=True).to(self.plan.dtype) for image in patches]
+        pixels = torch.cat(images) if len(images) > 1 else images[0]
         hidden = self.patch_embed(pixels, corners, shares)[:, None]
         tapped: list[Tensor] = []
         for number, layer in enumerate(self.layers):

@@ -39,8 +39,8 @@ def layer_bytes(plan: Blueprint, layer: int, pack: PackShape) -> float:
         values += rows * (2 * queries + 2 * keys)
     else:  # the turned queries, the output, and the keys and values of each segment
         values += rows * 2 * queries + 2 * keys * pack.keys / layout.context
-    if arch.qk_norm:  # their inputs, one of which keeps the whole projection alive
-        values += rows * (2 * queries + 2 * keys)
+    if arch.qk_norm:
+        values += rows * (queries + keys)
     if isinstance(arch.attention, Bottleneck):
         values += rows * (2 * queries + 4 * keys) + my_rows * arch.attention.rank
     if isinstance(arch.attention, Latent):
@@ -61,7 +61,7 @@ def _tower_bytes(plan: Blueprint, image_tokens: float, *, trains: bool) -> float
     patches = image_tokens * vision.merge**2
     values = (1 + len(vision.taps)) * vision.hidden * (2 + 2 / ranks)  # the mergers
     if trains:
-        attention = (4 if plan.recompute == "selective" else 6) * vision.hidden
+        attention = (4 if plan.recompute == "selective" else 5) * vision.hidden
         block = vision.hidden if plan.recompute == "full" else 4 * vision.hidden + (attention + 2 * vision.ffn) / ranks
         values += vision.depth * block + vision.patch[0] * vision.patch[1] * vision.patch[2] * vision.patch[3]
     return plan.dtype.itemsize * patches * values

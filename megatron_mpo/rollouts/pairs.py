@@ -18,7 +18,6 @@ from PIL import Image
 from megatron_mpo.data.limits import BadRow
 from megatron_mpo.data.parts import write_atomically
 from megatron_mpo.data.rollouts import read_rollouts
-from megatron_mpo.errors import UserError
 from megatron_mpo.inference.rows import Rows
 from megatron_mpo.records import Media, Message, Sample, Wanted
 from megatron_mpo.rollouts.prompts import Prompt
@@ -44,12 +43,9 @@ class PairBuilder:
         return self.start_sampler()
 
     def __call__(self, prompt: Prompt) -> list[dict[str, Any]]:
-        try:
-            rollouts = read_rollouts(prompt.row, Wanted.REWARDED if self.method == "reward" else Wanted.ANSWERS)
-            rewards = {text: each.reward or 0.0 for text, each in rollouts if text.strip() and not each.truncated}
-            method, pairs = self._pairs(prompt, rewards, random.Random(prompt.seed(self.rows.cfg.train.seed)))
-        except BadRow as fault:
-            raise UserError(f"{prompt.where}: {fault.detail}.") from None
+        rollouts = read_rollouts(prompt.row, Wanted.REWARDED if self.method == "reward" else Wanted.ANSWERS)
+        rewards = {text: each.reward or 0.0 for text, each in rollouts if text.strip() and not each.truncated}
+        method, pairs = self._pairs(prompt, rewards, random.Random(prompt.seed(self.rows.cfg.train.seed)))
         self.counts.update([f"pairs by {method}"] * len(pairs) or ["prompts that gave no pair"])
         asked = self._asked(prompt.sample) if pairs else {}
         return [asked | {"chosen": chosen, "rejected": rejected} for chosen, rejected in pairs]
@@ -57,7 +53,7 @@ class PairBuilder:
     def _pairs(
         self, prompt: Prompt, rewards: dict[str, float], rng: random.Random
     ) -> tuple[str, list[tuple[str, str]]]:
-        truth = prompt.columns.get(self.answer_column)
+        truth = prompt.named.get(self.answer_column)
         has_truth = truth not in (None, "", [])
         method = self.method if self.method != "auto" else "correctness" if has_truth else "dropout"
         if method == "dropout":

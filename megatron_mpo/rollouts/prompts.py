@@ -4,7 +4,7 @@ import base64
 import collections
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ from typing import Any
 from megatron_mpo.data.containers import Cells, column_name, read_rows
 from megatron_mpo.data.formats import RowReader
 from megatron_mpo.data.index import renames_of
+from megatron_mpo.data.limits import BadRow
 from megatron_mpo.data.references import MediaResolver
 from megatron_mpo.data.rows import COLUMNS, Row, from_cell, to_row
+from megatron_mpo.errors import UserError
 from megatron_mpo.inference.rows import Rows
 from megatron_mpo.records import EncodedSample, Sample, Wanted
 
@@ -23,6 +25,7 @@ class Prompt:
     key: str  # the same for the same row wherever its file is, and another for each repeat of it
     where: str
     columns: dict[str, Any]  # as JSON holds them
+    named: dict[str, Any]  # those, and each renamed one under its new name too
     row: Row
     reader: RowReader
     encoded: EncodedSample
@@ -56,12 +59,35 @@ def read_prompts(rows: Rows) -> Iterator[Prompt]:
                 name: ours for name in columns if (ours := renames.get(column_name(name), column_name(name))) in COLUMNS
             }
             columns |= {name: from_cell(ours, columns[name]) for name, ours in known.items()}
+        renamed = {renames.get(column_name(name), column_name(name)): value for name, value in columns.items()}
+        named = renamed | columns | {ours: renamed[ours] for ours in renames.values() if ours in renamed}
         digest = hashlib.blake2b(json.dumps(columns, sort_keys=True).encode(), digest_size=12).digest()
         repeats[digest] += 1
         reader = RowReader(Wanted.PROMPTS, resolver, options.template_plain_rows)
         yield Prompt(
-            f"{digest.hex()}-{repeats[digest]}", catalog.where(number), columns, row, reader, catalog.item(number)[0]
+            f"{digest.hex()}-{repeats[digest]}",
+            catalog.where(number),
+            columns,
+            named,
+            row,
+            reader,
+            catalog.item(number)[0],
         )
+
+
+def minding_bad_rows(rows: Rows, work: Callable[[Prompt], list[Any]]) -> Callable[[Prompt], list[Any]]:
+    """`work`, with --on-bad-row applied to what only shows as it is done."""
+
+    def minded(prompt: Prompt) -> list[Any]:
+        try:
+            return work(prompt)
+        except BadRow as fault:
+            if rows.cfg.dataset.on_bad_row == "error":
+                raise UserError(f"{prompt.where}: {fault.detail}. Fix the row, or pass --on-bad-row skip.") from None
+            rows.terminal.say(f"Skipped {prompt.where}: {fault.detail}.")
+            return []
+
+    return minded
 
 
 def data_uri(content: bytes, kind: str = "application/octet-stream") -> str:

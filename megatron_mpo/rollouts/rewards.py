@@ -17,10 +17,12 @@ Reward = Callable[[str, Mapping[str, Any]], float]
 """From an answer's text, and the columns of its row."""
 
 FORMAT_PATTERN = r"(?is).*(final answer\W*\w|\\boxed\{.+\}|<answer>.+</answer>).*"
-_MARKED = re.compile(
-    r"(?is)<answer>(.*?)</answer>"
-    r"|(?:final answer|the answer)(?: is\b)?[\s*:\uff1a]*([^\n]+)|answer[*\s]*:[*\s]*([^\n]+)"
+_MARKS = (
+    re.compile(r"(?is).*<answer>(.*?)</answer>"),
+    re.compile(r"(?is).*final answer(?: is\b)?[\s*:\uff1a]*([^\n]+)"),
+    re.compile(r"(?is).*\banswer(?: is\b|[*\s]*[:\uff1a])[\s*:]*([^\n]+)"),
 )
+_UNIT_POWER = re.compile(r"(?<=[a-zA-Z]{2})\^?\{?[23]\}?$|(?<= m)\^?\{?[23]\}?$")
 _NUMBER = re.compile(
     r"(?<![\w.])[-+]?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,3})?(?:\s*/\s*\d+)?"
 )
@@ -28,16 +30,14 @@ _CHOICE = re.compile(r"(?:(?i:option|choice)\s+)?\(?([A-Za-z])\)?(?:[.:)].*|(?<=
 
 
 def final_answer(text: str) -> str:
-    """What the last \\boxed{}, <answer> or "Final answer:" holds, in that order of trust; or else the whole text."""
+    """What the last \\boxed{}, <answer>, "Final answer:" or "Answer:" holds, in that order; or else the whole text."""
     text = text.rpartition("</think>")[2]
     if "\\boxed{" in text:
         depth, inside = 1, text.rpartition("\\boxed{")[2]
         for place, character in enumerate(inside):
             if not (depth := depth + (character == "{") - (character == "}")):
                 return inside[:place]
-    found = list(_MARKED.finditer(text))
-    found = [each for each in found if each[1] is not None] or found
-    return next(group for group in found[-1].groups() if group is not None) if found else text
+    return next((found[1] for mark in _MARKS if (found := mark.match(text))), text)
 
 
 def matches(text: str, truth: Any) -> bool:
@@ -52,8 +52,11 @@ def matches(text: str, truth: Any) -> bool:
         choice = _CHOICE.fullmatch(said)
         return choice is not None and choice[1].upper() == wanted.strip("()")
     if _NUMBER.fullmatch(wanted.removesuffix("%")):
-        # An answer that offers several numbers has not given one.
-        numbers = {_value(each) for each in _NUMBER.findall(said.rpartition("=")[2])}
+        said = _UNIT_POWER.sub("", said.rpartition("=")[2]).replace("\\circ", "")
+        # Several numbers are no answer, and neither is a number in a formula or in a denial.
+        numbers = {_value(each) for each in _NUMBER.findall(said)}
+        if re.search(r"\\[a-zA-Z]|[\u221a\u03c0<>]|(?i:\bnot\b|\bsqrt|\bpi\b)", said):
+            return False
         return len(numbers) == 1 and math.isclose(numbers.pop(), _value(wanted.removesuffix("%")), rel_tol=1e-6)
     return _words(said) == _words(wanted)
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from megatron_mpo.data.limits import BadRow
+from megatron_mpo.data.rollouts import prompt_checksum
 from megatron_mpo.errors import UserError
 from megatron_mpo.inference.pretrained import load_model, open_huggingface, response_logits
 from megatron_mpo.inference.rows import Rows
 from megatron_mpo.rollouts.journal import Journal
-from megatron_mpo.rollouts.prompts import Prompt, read_prompts
+from megatron_mpo.rollouts.prompts import Prompt, minding_bad_rows, read_prompts
 from megatron_mpo.rollouts.rewards import Rewards
 from megatron_mpo.rollouts.sampler import LocalSampler, Request, Sampler, Sampling
 from megatron_mpo.rollouts.server import Server, ServerSampler
@@ -69,13 +69,21 @@ class RolloutJob:
         def record(prompt: Prompt) -> list[dict[str, Any]]:
             rollouts = self._rollouts(prompt)
             seen.extend((each.get("reward", np.nan), each["finish_reason"] == "length") for each in rollouts)
-            root = os.path.relpath(prompt.media_root.resolve(), self.folder.resolve())
-            moved = {"media_root": root} if prompt.encoded.media and (root != "." or "media_root" in prompt.row) else {}
+            root = prompt.media_root.resolve()
+            # Where --media-root is given, it may be given again for this file, and must then change nothing.
+            place = str(root) if self.rows.cfg.dataset.media_root else os.path.relpath(root, self.folder.resolve())
+            has_media = prompt.encoded.media or prompt.row.keys() & {"teacher_prompt", "teacher_images"}
+            moved = {"media_root": place} if has_media and (place != "." or "media_root" in prompt.row) else {}
             return [prompt.columns | moved | {"rollouts": rollouts}]
 
         total = len(np.unique(self.rows.selection.train.rows))
         with self.rows.terminal.counting("Sampling", total=max(0, total - resumed)) as advance:
-            journal.fill(read_prompts(self.rows), record, threads=self.sampler.threads, advance=advance)
+            journal.fill(
+                read_prompts(self.rows),
+                minding_bad_rows(self.rows, record),
+                threads=self.sampler.threads,
+                advance=advance,
+            )
         facts = {"Prompts": f"{journal.lines - resumed:,} sampled, and {resumed:,} found done"}
         if seen:
             reward, truncated = np.mean(seen, axis=0)
@@ -84,14 +92,10 @@ class RolloutJob:
         return facts
 
     def _rollouts(self, prompt: Prompt) -> list[dict[str, Any]]:
-        temperature = self.sampler.sampling.temperature
-        try:
-            rollouts = self.sampler(
-                Request(prompt.sample, prompt.encoded, self.count, prompt.seed(self.rows.cfg.train.seed))
-            )
-            for rollout in rollouts:
-                rollout |= {"temperature": temperature} | self.rewards(rollout["text"], prompt.columns, prompt.where)
-                rollout |= self.teacher(prompt, rollout) if self.teacher else {}
-        except BadRow as fault:
-            raise UserError(f"{prompt.where}: {fault.detail}.") from None
+        request = Request(prompt.sample, prompt.encoded, self.count, prompt.seed(self.rows.cfg.train.seed))
+        common = {"temperature": self.sampler.sampling.temperature, "prompt_checksum": prompt_checksum(prompt.encoded)}
+        rollouts = self.sampler(request)
+        for rollout in rollouts:
+            rollout |= common | self.rewards(rollout["text"], prompt.named, prompt.where)
+            rollout |= self.teacher(prompt, rollout) if self.teacher else {}
         return rollouts

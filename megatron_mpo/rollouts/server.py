@@ -18,6 +18,7 @@ from PIL import Image
 
 from megatron_mpo.data import images
 from megatron_mpo.data.encoder import Encoder
+from megatron_mpo.data.limits import BadRow
 from megatron_mpo.data.rollouts import FINISH_REASONS
 from megatron_mpo.errors import UserError
 from megatron_mpo.records import Grid, Media
@@ -126,6 +127,8 @@ class ServerSampler(Sampler):
                 reason = self._described(error)
                 if error.code in (400, 422) and "return_token_ids" in body:
                     raise _Refused from None
+                if error.code in (400, 413, 422):  # such as a prompt that is too long
+                    raise BadRow("refused", f"{url} answered {reason}") from None
                 if error.code < 500 and error.code not in _PASSING:
                     self._fault = f"{url} answered {reason}."
                     break

@@ -148,6 +148,8 @@ def _resolve_for_model(cfg: Config, arch: Architecture, has_experts: bool) -> No
     model = cfg.model
     if has_experts and model.tensor_model_parallel_size > 1:
         turn_on(cfg, "sequence_parallel", needed_by="Tensor parallelism in a model with experts")
+    if arch.experts and model.quantize not in (None, "fp8"):
+        raise UserError(f"--quantize {model.quantize} has no export for a model with experts. Use fp8.")
     if model.freeze_language_model and (
         not arch.vision or (model.freeze_vision_model and model.freeze_vision_projection)
     ):

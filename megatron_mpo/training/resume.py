@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
-from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, WeightStore
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import read_yaml
 from megatron_mpo.config.schema import SECTION_OF, CheckpointConfig, DraftConfig
@@ -83,7 +83,7 @@ def check_same_run(
         if name in FIXED:
             raise UserError(
                 f"{checkpoint.path} was saved with {flag(name)} {before}, and cannot resume with {now}. "
-                "To begin a new run from its weights, give it as --pretrained-checkpoint."
+                f"To begin a new run from its weights, give it as {_as_a_start(checkpoint)}."
             )
     if checkpoint.tensors.keys() != start.tensors.keys():
         odd = min(checkpoint.tensors.keys() ^ start.tensors.keys())
@@ -94,8 +94,12 @@ def check_same_data(checkpoint: DistributedStore, fingerprint: str) -> None:
     if checkpoint.manifest["data"] != fingerprint:
         raise UserError(
             f"{checkpoint.path} was trained on other rows, so its place in the data means nothing now. Restore the "
-            "data and its options, or begin a new run by giving the checkpoint as --pretrained-checkpoint."
+            f"data and its options, or begin a new run by giving the checkpoint as {_as_a_start(checkpoint)}."
         )
+
+
+def _as_a_start(checkpoint: DistributedStore) -> str:
+    return "--lora-adapter" if (checkpoint.model_files / ADAPTER_CONFIG).is_file() else "--pretrained-checkpoint"
 
 
 def changed_options(checkpoint: DistributedStore, cfg: Config) -> Iterator[tuple[str, Any, Any]]:

@@ -4,6 +4,7 @@ import copy
 import json
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
@@ -139,12 +140,14 @@ def test_a_layer_is_deepseeks_with_one_wide_rotary_key(checkpoint):
     torch.testing.assert_close(ours(hidden, tables(angles.repeat(1, 1, 2)), None)[0], expected, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize(("attention", "adapted"), [("sdpa", False), ("eager", False), ("sdpa", True)])
 @torch.no_grad()
-def test_cached_generation_equals_an_uncached_pass_and_its_cache_is_smaller(attention, checkpoint, pairs):
+def test_cached_generation_equals_an_uncached_pass_and_its_cache_is_smaller(attention, adapted, checkpoint, pairs):
     folder = checkpoint("qwen3_vl-mla")
     model, processor = oracle.load_model(folder), oracle.load_processor(folder)
     model.set_attn_implementation(attention)
+    if adapted:
+        peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["kv_up_proj"], init_lora_weights=False), model)
     texts = [
         processor.apply_chat_template(row["prompt"], tokenize=False, add_generation_prompt=True) for row in pairs[:2]
     ]

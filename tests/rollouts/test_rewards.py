@@ -30,6 +30,14 @@ from megatron_mpo.rollouts.rewards import FORMAT_PATTERN, Rewards, matches
         ("It is red.", "It is red.", True),
         ("Answer: 猫", ["dog", "猫"], True),
         ("", "0", False),
+        ("To find the answer, count the cubes. Final answer: B", "B", True),
+        ("Final answer: B\nI hope the answer helps.", "B", True),
+        (r"\boxed{12 \text{ cm}^2}", "12", True),
+        (r"\boxed{30^\circ}", "30", True),
+        (r"\boxed{\sqrt{2}}", "2", False),
+        (r"\boxed{2\pi}", "2", False),
+        (r"\boxed{\frac{x}{2}}", "2", False),
+        ("The answer is not 5", "5", False),
     ],
 )
 def test_a_final_answer_is_matched_as_a_choice_a_number_or_words(text, truth, is_right):

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from megatron_mpo import train
+from megatron_mpo import UserError, train
 from megatron_mpo.records import Wanted
 from tests.support import oracle, rows, runs
 from tests.support.ranks import on_ranks
@@ -69,6 +69,8 @@ def test_records_keep_their_columns_and_training_finds_the_log_probs_they_hold(
     graded = rows.write_jsonl(output.with_name("graded.jsonl"), records)
     on_ranks(1, train, runs.config(talkative, graded, "grpo", clip_low=1e-4, clip_high=1e-4, save=tmp_path / "grpo"))
     assert runs.steps_of(tmp_path / "grpo")[0]["clip_ratio"] == 0
+    with pytest.raises(UserError, match="follow another prompt"):
+        on_ranks(1, train, runs.config(talkative, graded, "grpo", max_pixels=1024))
     for name, live in (("live", teacher), ("stored", None)):
         on_ranks(1, train, runs.config(talkative, output, "distill", teacher_checkpoint=live, save=tmp_path / name))
     live, stored = (runs.steps_of(tmp_path / name)[0] for name in ("live", "stored"))
@@ -138,6 +140,14 @@ def test_right_answers_are_set_against_wrong_ones_under_the_same_prompt(command,
     )
     before = prompts_of(checkpoint(), data)
     assert_same(prompts_of(checkpoint(), output.with_suffix(".meta.json")), [before[n] for n in (0, 0, 0, 2, 3)])
+
+    with pytest.raises(SystemExit, match="No row has the --answer-column solution"):
+        command("build-pairs", data, "--answer-column", "solution")
+    theirs = [{{"answer": "solution"}.get(name, name): value for name, value in each.items()} for each in records]
+    renamed = command(
+        "build-pairs", rows.write_jsonl(tmp_path / "b.jsonl", theirs), "--rename-columns", "solution=answer"
+    )
+    assert len(rows.read_jsonl(renamed)) == 4 + 2
 
     whole = output.read_bytes()
     output.write_bytes(b"".join(whole.splitlines(keepends=True)[:2]))  # two of the first prompt's three pairs

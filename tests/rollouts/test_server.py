@@ -131,3 +131,13 @@ def test_a_real_server_gives_the_answers_that_sampling_here_does(
     local = rows.read_jsonl(command("sample-rollouts", data, *greedy))
     texts = [[record["rollouts"][0]["text"].strip() for record in records] for records in (served, local)]
     assert texts[0] == texts[1] and all(texts[0])
+
+
+def test_a_prompt_that_the_server_refuses_is_a_bad_row(double, command, data, capsys):
+    options = *double.options, "--concurrency", 1, "-n", 1
+    double.faults = [None, 400, 400]
+    with pytest.raises(SystemExit, match=r"a\.jsonl:2: .* answered 400"):
+        command("sample-rollouts", data, *options)
+    double.faults = [400, 400]
+    assert len(rows.read_jsonl(command("sample-rollouts", data, *options, "--on-bad-row", "skip"))) == 3
+    assert "Skipped" in capsys.readouterr().out

@@ -188,3 +188,12 @@ def test_an_adapter_that_would_be_misread_is_refused(settings, options, message,
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
     with pytest.raises(UserError, match=message):
         make_plan(runs.config(checkpoint(), data, **{"lora_adapter": path.parent} | options))
+
+
+def test_an_overlapped_gather_leaves_no_rank_a_stale_adapter(checkpoint, tmp_path):
+    data = rows.write_jsonl(tmp_path / "pairs.jsonl", rows.pairs(tmp_path, [1, 0]))
+    for name, ranks, options in (("plain", 1, {}), ("overlapped", 2, OVERLAP)):
+        options = options | {"lora_rank": 2, "lr": 3e-3, "adam_eps": 1e-4, "train_iters": 4, "save": tmp_path / name}
+        on_ranks(ranks, train, runs.config(checkpoint(), data, **options))
+    plain, overlapped = ([line["loss"] for line in runs.steps_of(tmp_path / name)] for name in ("plain", "overlapped"))
+    assert overlapped == pytest.approx(plain, rel=1e-5) and plain[-1] < plain[0] - 0.1

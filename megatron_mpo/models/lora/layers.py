@@ -32,13 +32,20 @@ class LowRank(nn.Module):
         self.splits_rows, self.sequence_parallel = base.rule.dim == 0, linear.sequence_parallel
         self.columns = slice(base.rank * base.parameter.shape[1], (base.rank + 1) * base.parameter.shape[1])
         shapes = (rule.local_shape(1) for site in sites for rule in site.rules(settings.rank))
-        self.matrices = nn.ParameterList(base.parameter.new_empty(shape) for shape in shapes)  # A, B, A, B, ...
+        # They are this module's own: an overlapped gather finishes only when the module that holds them is called.
+        for number, shape in enumerate(shapes):
+            self.register_parameter(f"{'ab'[number % 2]}{number // 2}", nn.Parameter(base.parameter.new_empty(shape)))
         self.register_buffer("rows", _rows_of_b(base, sites) if self.splits_rows else None, persistent=False)
         self.starting: list[Tensor] | None = None  # the matrices of an adapter that the run began with
         self.is_reference = False
 
+    @property
+    def matrices(self) -> list[Any]:
+        """A, B, A, B and so on."""
+        return list(self.parameters())
+
     def forward(self, inputs: Tensor, output: Tensor) -> Tensor:
-        if not (matrices := self.starting if self.is_reference else list(self.matrices)):
+        if not (matrices := self.starting if self.is_reference else self.matrices):
             return output
         a, b = torch.cat(matrices[::2]), torch.block_diag(*matrices[1::2])
         # The dispatcher makes all of an expert's exchanges, so what is computed here stays a part on each rank.
