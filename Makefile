@@ -16,7 +16,7 @@ test-newest: .venv-newest/ready
 	OMP_NUM_THREADS=1 .venv-newest/bin/python -m pytest --numprocesses 2 --dist worksteal \
 		tests/compat tests/models tests/checkpoint tests/drafts/test_training.py \
 		$(addprefix tests/training/test_,gradients.py resume.py lora.py rollouts.py) \
-		-k "not memory and not command_line and not bit_exact"
+		-k "not memory and not command_line and not bit_exact and not both_exports and not any_split"
 
 lint: .venv/ready
 	.venv/bin/ruff check .

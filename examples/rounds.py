@@ -1,6 +1,6 @@
 """On-policy training on the demo's pictures: sample, score, train and export, round after round, by MPO and by GRPO.
 
-Run it with `python -m examples.rounds [FOLDER]`. Nothing is downloaded, and it takes about 5 minutes on two cores.
+Run it with `python -m examples.rounds [FOLDER]`. Nothing is downloaded, and it takes about 3 minutes on two cores.
 """
 
 import statistics
@@ -10,6 +10,7 @@ from examples import demo, pictures
 from examples.commands import new_folder, read_rows, run
 
 ANSWERS = {"rewards": "answer", "answer_column": "chosen", "max_new_tokens": 6}
+RATES = {"mpo": 3e-4, "grpo": 1e-4}
 QUIET = {"log_interval": 1000}
 
 
@@ -41,15 +42,15 @@ def one_round(recipe: str, model: Path, prompts: Path, export: Path) -> None:
             answer_column="chosen",
             max_pairs=1,
         )
-    options = {"global_batch_size": 16, "epochs": 1, "lr": 3e-4, "export_hf": export}
+    options = {"global_batch_size": 16, "epochs": 4, "lr": RATES[recipe], "export_hf": export}
     run("train", recipe=recipe, pretrained_checkpoint=model, data_path=data, **options, **QUIET)
 
 
-def main(folder: Path, *, rounds: int = 3, prompts: int = 400, first_steps: int = 140) -> dict[str, list[float]]:
+def main(folder: Path, *, rounds: int = 2, prompts: int = 200, first_steps: int = 140) -> dict[str, list[float]]:
     def new_pictures(name: str, count: int, seed: int) -> Path:
         return pictures.write_set(folder / "data", name, count, seed=seed)
 
-    held_out, start = new_pictures("held_out", prompts // 2, seed=0), folder / "partly-trained"
+    held_out, start = new_pictures("held_out", prompts, seed=0), folder / "partly-trained"
     first = {"global_batch_size": 32, "train_iters": first_steps, "lr": 1e-3, "export_hf": start}
     run(
         "train",
@@ -66,7 +67,7 @@ def main(folder: Path, *, rounds: int = 3, prompts: int = 400, first_steps: int 
         for number, batch in enumerate(batches):
             one_round(recipe, models[number], batch, models[number + 1])
         results[recipe] = [before, *(accuracy(model, held_out) for model in models[1:])]
-    print(f"\nRight answers on {prompts // 2} held-out pictures, at the start and after each round:")
+    print(f"\nRight answers on {prompts} held-out pictures, at the start and after each round:")
     for recipe, values in results.items():
         print(f"  {recipe:<5}", *(f"{value:7.1%}" for value in values))
     return results

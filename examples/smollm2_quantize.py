@@ -14,7 +14,7 @@ def main(folder: Path) -> None:
     if not (folder / "export").is_dir():
         smollm2_mpo.main(folder)
     held_out = write_rows(folder / "held_out.jsonl", smollm2_mpo.make_rows()[: smollm2_mpo.HELD_OUT_PAIRS])
-    data = {"data_path": folder / "pairs.jsonl", "valid_data_path": held_out, "samples": 32}
+    data = {"data_path": folder / "pairs.jsonl", "valid_data_path": held_out, "samples": 16, "measured": 32}
     for name in SCHEMES:
         run("quantize", pretrained_checkpoint=folder / "export", format=name, output=folder / name, **data)
 

@@ -56,7 +56,7 @@ def _reduce_strided_tensors() -> None:
 def _do_without_transformer_engine() -> None:
     """0.16's router reads a name that only that import defines, and its offloading optimizer compares its version.
 
-    Its latent attention takes the placeholders for real classes.
+    Latent attention, in 0.21 too, takes the placeholders for real classes.
     """
     from megatron.core import utils
     from megatron.core.transformer import multi_latent_attention
@@ -67,3 +67,5 @@ def _do_without_transformer_engine() -> None:
         utils._te_version = utils.PkgVersion("0")
     if not isinstance(multi_latent_attention.TELinear, type):
         multi_latent_attention.HAVE_TE = False
+    if not isinstance(getattr(multi_latent_attention, "QuantizedTensor", type), type):
+        multi_latent_attention.QuantizedTensor = type("QuantizedTensor", (), {})

@@ -1,5 +1,6 @@
 """Estimates of what a rank keeps of a pack for the backward pass, in bytes."""
 
+import math
 from dataclasses import dataclass
 
 from megatron_mpo.kernels.tiling import KEEP_BYTES, TILE_BYTES
@@ -38,7 +39,10 @@ def layer_bytes(plan: Blueprint, layer: int, pack: PackShape) -> float:
     if plan.recompute == "selective":
         values += rows * (2 * queries + 2 * keys)
     else:  # the turned queries, the output, and the keys and values of each segment
-        values += rows * 2 * queries + 2 * keys * pack.keys / layout.context
+        copies = layout.context / math.gcd(max(arch.kv_heads // layout.tensor, 1), layout.context)
+        values += rows * 2 * queries + 2 * keys * copies * pack.keys / layout.context
+        if layout.context > 1:  # the exchange's buffer, which the queries keep alive, and the output as it comes back
+            values += rows * (queries + 2 * keys * copies)
     if arch.qk_norm:
         values += rows * (queries + keys)
     if isinstance(arch.attention, Bottleneck):

@@ -122,12 +122,12 @@ def _resolve_for_machine(cfg: Config, device: torch.device) -> None:
     model.precision = model.precision or ("bf16" if device.type == "cuda" else "fp32")
     if cfg.logger.wandb_project and importlib.util.find_spec("wandb") is None:
         raise UserError("--wandb-project needs wandb. Install the package's extra: pip install '.[wandb]'")
-    if model.quantize:
-        require_modelopt()
     if model.quantize and cfg.peft.lora_rank:
         raise UserError(
             "--quantize cannot train with LoRA: a server rounds the merged weights, which the run never has."
         )
+    if model.quantize:
+        require_modelopt()
     if wraps := "--quantize" if model.quantize else "LoRA" if cfg.peft.lora_rank else None:
         # Transformer Engine folds each norm into the next linear layer, so that layer's input is never seen.
         if model.transformer_impl == "transformer_engine" or model.precision == "fp8":

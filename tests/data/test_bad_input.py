@@ -90,7 +90,7 @@ def test_a_bad_row_is_named_and_its_neighbours_are_kept(row, message, checkpoint
     [
         ("r.json", f"[\n{LINE},\n{LINE[:-9]}}},\n{LINE}]", r"r.json:3: the JSON is broken"),
         ("r.json", f"[{LINE},\n{LINE}", "cut short"),
-        ("r.jsonl.gz", gzip.compress(f"{LINE}\n".encode() * 99)[:-20], "cannot be read"),
+        ("r.jsonl.gz", gzip.compress(f"{LINE}\n".encode() * 99, mtime=0)[:-20], "cannot be read"),
         ("r.parquet", b"PAR1 and no more", "cannot be read"),
         ("r.csv", "a,b\n1,2\n", "no header"),
         ("r.csv", 'question,chosen,rejected\na,"b,c\nd,e,f\n', "r.csv:2: the quoting is broken"),

@@ -126,4 +126,4 @@ def test_without_the_extra_the_message_says_how_to_get_it(checkpoint, tmp_path, 
     monkeypatch.setitem(sys.modules, "modelopt", None)
     for command in (["quantize", "--output", "x"], ["train", "--quantize", "fp8"]):
         with pytest.raises(SystemExit, match=r"pip install '\.\[modelopt\]'"):
-            main([*command, "--pretrained-checkpoint", str(checkpoint()), "--data-path", "x"])
+            main([*command, "--pretrained-checkpoint", str(checkpoint()), "--data-path", __file__])
