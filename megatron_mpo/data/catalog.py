@@ -49,7 +49,7 @@ class Catalog:
         return range(*self._spans[source])
 
     def rows_of(self, source: Source) -> np.ndarray:
-        return np.arange(*self._spans[source])
+        return np.arange(*self._spans[source], dtype=np.int32)
 
     def item(self, row: int) -> Item:
         part, place, _ = self._locate(row)

@@ -135,7 +135,7 @@ def select_rows(
 
     def sampled(location: list[Source]) -> np.ndarray:
         rows = [_repeat(catalog.rows_of(each), each.repeat, seed, each.name) for each in location if each.repeat]
-        return np.concatenate([np.zeros(0, np.int64), *rows])
+        return np.concatenate([np.zeros(0, np.int32), *rows])
 
     train, valid = [sampled(location) for location in sources.train], [sampled(location) for location in sources.valid]
     asked, is_bad = np.zeros(len(catalog.summaries), bool), catalog.summaries["bad"]
@@ -153,7 +153,7 @@ def select_rows(
     return Selection(
         catalog,
         train=Dataset(catalog, np.concatenate(train), options),
-        valid=Dataset(catalog, np.concatenate([np.zeros(0, np.int64), *valid]), options),
+        valid=Dataset(catalog, np.concatenate([np.zeros(0, np.int32), *valid]), options),
         bad=np.flatnonzero(asked & is_bad),
         too_long=np.flatnonzero(asked & ~is_bad & ~fits),
         truncated=np.flatnonzero(usable & is_cut),

@@ -1,9 +1,9 @@
-import functools
 import re
+import statistics
 import sys
 
-from examples import rounds
-from tests.support.ranks import on_ranks, run_command
+from tests.support.ranks import run_command
+from tests.support.rows import read_jsonl
 
 
 def test_the_demo_learns_from_the_pictures(tmp_path):
@@ -27,6 +27,14 @@ def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
 
 
 def test_rounds_of_mpo_and_of_grpo_raise_the_accuracy_of_generated_answers(tmp_path):
-    (results,) = on_ranks(1, functools.partial(rounds.main, rounds=1, prompts=200), tmp_path)
-    for before, after in results.values():
+    result = run_command([sys.executable, "-m", "examples.rounds", tmp_path], timeout=550)
+    assert result.returncode == 0, result.stderr
+    # Each round's pictures are new, and its 1,600 sampled answers vary far less by chance than 200 greedy ones.
+    for recipe in ("mpo", "grpo"):
+        before, after = (
+            statistics.mean(each["reward"] for row in read_jsonl(path) for each in row["rollouts"])
+            for path in sorted(tmp_path.glob(f"{recipe}-*-rollouts.jsonl"))
+        )
         assert before + 0.05 < after
+    greedy = [list(map(float, re.findall(r"[\d.]+", line))) for line in result.stdout.splitlines()[-2:]]
+    assert statistics.mean(each[-1] for each in greedy) > greedy[0][0]
