@@ -53,8 +53,10 @@ def draw(runs: Mapping[str, Curves]) -> Figure:
     every = dict.fromkeys(name for curves in runs.values() for name in curves)
     panels = {title: [name for name in every if re.fullmatch(pattern, name)] for title, pattern in PANELS.items()}
     panels = {title: names for title, names in panels.items() if names}
-    columns = min(3, max(1, len(panels)))
-    rows = max(1, math.ceil(len(panels) / columns))
+    if not panels:
+        raise UserError(f"{', '.join(runs)}: no line has a loss, or anything else to draw.")
+    columns = min(3, len(panels))
+    rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(4 * columns, 2.9 * rows), layout="constrained")
     for place, (title, names) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, columns, place, title=title, xlabel="step")

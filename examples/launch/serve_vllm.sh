@@ -4,5 +4,9 @@
 set -euo pipefail
 : "${MODEL:?must name the folder of an export}"
 
-pixels=$(python3 -c 'import json, sys; print(json.load(sys.stdin)["max_pixels"])' < "$MODEL/megatron_mpo.json")
-vllm serve "$MODEL" --host 127.0.0.1 --mm-processor-kwargs "{\"max_pixels\": $pixels}" "$@"
+pixels=$(python3 -c '
+import json, sys
+note = json.load(sys.stdin)
+print(json.dumps({name: note[name] for name in ("min_pixels", "max_pixels") if name in note}))' < "$MODEL/megatron_mpo.json")
+[ "$pixels" = "{}" ] || set -- --mm-processor-kwargs "$pixels" "$@"  # a text model has none
+vllm serve "$MODEL" --host 127.0.0.1 "$@"

@@ -16,7 +16,7 @@ def check_vacant(target: Path, flag: str) -> None:
     if target.resolve().is_mount():
         raise UserError(f"{flag} {target} is a mount point, which cannot be replaced. Name a folder inside it.")
     if target.is_dir() and any(target.iterdir()):
-        raise UserError(f"{flag} {target} is not empty. Name a new folder, or remove that one.")
+        raise UserError(f"{flag} {target} is not empty. Name a new folder.")
 
 
 def check_writable(target: Path, flag: str) -> None:

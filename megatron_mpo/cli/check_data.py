@@ -8,8 +8,7 @@ from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.errors import UserError
 
 _OPTIONS = {*DatasetConfig.model_fields, "pretrained_checkpoint", "teacher_checkpoint", "seed", "loss_types"} - {
-    "on_bad_row",
-    "shuffle",
+    "shuffle"
 }
 
 
@@ -29,7 +28,7 @@ def run(arguments: Sequence[str]) -> None:
     rows = read_rows(cfg, choose_objective(cfg.objective, has_teacher=bool(cfg.checkpoint.teacher_checkpoint)).wanted)
     selection, encoder, terminal = rows.selection, rows.encoder, rows.terminal
     sections = {
-        "Sources": report.sources(selection),
+        "Sources": report.sources(selection, cfg.dataset),
         "Lengths in tokens": report.lengths(selection, cfg.dataset),
         "Examples, with supervised tokens in [[ ]]": report.examples(selection, encoder, count=parsed.examples),
         "Bad rows": report.bad_rows(selection, each=parsed.max_listed),
@@ -37,6 +36,6 @@ def run(arguments: Sequence[str]) -> None:
     for title, lines in sections.items():
         if text := "".join(f"  {line}\n" for line in lines):
             terminal.say(f"{title}\n{text}")
-    if count := len(selection.bad):
+    if (count := len(selection.bad)) and cfg.dataset.on_bad_row == "error":
         raise UserError(f"{count:,} bad row{'s' * (count > 1)}. Fix the data, or train with --on-bad-row skip.")
     selection.check(cfg.dataset)

@@ -15,7 +15,12 @@ def add_card_options(parser: argparse.ArgumentParser) -> None:
         "--world-size", "--cards", type=bounded(int, 1), metavar="N", help="Cards to plan for. By default the recipe's."
     )
     add("--card-gb", type=bounded(float, 1), metavar="X", help="A card's memory, in GiB. (default: 80)")
-    add("--row-tokens", type=bounded(int, 1), metavar="N", help="A typical row's length. (default: 1500)")
+    add(
+        "--row-tokens",
+        type=bounded(int, 1),
+        metavar="N",
+        help="A typical row's length, for the bubble. (default: 1500)",
+    )
 
 
 def card_options(parsed: argparse.Namespace) -> dict[str, int]:
@@ -38,9 +43,17 @@ def run(arguments: Sequence[str]) -> None:
         every = layouts(cfg, cards, files, **card_options(parsed))
     if not (fitting := [each for each in every if each.fits]):
         least = min(every, key=lambda each: each.needed)
+        outline = least.outline
+        is_whole = not (outline.cfg.peft.lora_rank or outline.draft)
+        applies = {
+            "--reference cache": is_whole and outline.objective.needs_reference and cfg.objective.reference == "model",
+            "--lora-rank": is_whole,
+            "--optimizer-cpu-offload": not (cfg.optimizer.optimizer_cpu_offload or cfg.peft.lora_rank),
+            "a lower --seq-length": True,
+        }
         raise UserError(
-            f"No layout fits: {least.outline.blueprint.layout} needs the least, {least.needed / GIB:.0f} GiB a card. "
-            "Add cards, or try --reference cache, --lora-rank, --optimizer-cpu-offload or a lower --seq-length."
+            f"No layout fits: {outline.blueprint.layout} needs the least, {least.needed / GIB:.0f} GiB a card. "
+            f"Add cards, or try {' or '.join(way for way, helps in applies.items() if helps)}."
         )
     for each in fitting[: parsed.top]:
         model, layout = each.outline.cfg.model, each.outline.blueprint.layout
@@ -53,4 +66,4 @@ def run(arguments: Sequence[str]) -> None:
 def _spelled(name: str, value: object) -> str:
     if isinstance(value, bool):
         return flag(name if value else f"no_{name}")
-    return f"model.{name}=null" if value is None else f"{flag(name)} {value}"
+    return f"{flag(name)} {'none' if value is None else value}"

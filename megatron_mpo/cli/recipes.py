@@ -1,8 +1,11 @@
 """List the recipes."""
 
+import contextlib
 import difflib
 import runpy
-from collections.abc import Callable, Sequence
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -37,9 +40,11 @@ def load_recipe(name: str) -> Config:
         return BUILT_IN[name]()
     if not Path(path).is_file():
         raise UserError(f"--recipe {path} does not exist.")
+    with _running(path):
+        names = runpy.run_path(path, run_name="recipe")
     defined = {
         key.removesuffix("_config"): each
-        for key, each in runpy.run_path(path, run_name="recipe").items()
+        for key, each in names.items()
         if key.endswith("_config") and getattr(each, "__module__", None) == "recipe"
     }
     chosen = chosen.removesuffix("_config") or (next(iter(defined)) if len(defined) == 1 else "")
@@ -47,11 +52,25 @@ def load_recipe(name: str) -> Config:
         raise UserError(
             f"Name one of the functions NAME_config as {path}:NAME. It has: {', '.join(defined) or 'none'}."
         )
-    try:
+    with _running(path):
         cfg = defined[chosen]()
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise UserError(f"{path} sets {first['loc'][0]} to {first['input']!r}. {first['msg']}.") from None
     if not isinstance(cfg, Config):
         raise UserError(f"{chosen}_config in {path} must return a Config.")
     return cfg
+
+
+@contextlib.contextmanager
+def _running(path: str) -> Iterator[None]:
+    """The user's file may import its neighbours, as a script would. What goes wrong in it is told by its line."""
+    sys.path.append(folder := str(Path(path).resolve().parent))
+    try:
+        yield
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
+        where = f"{path}:{lines[-1]}" if lines else path
+        if isinstance(error, ValidationError):
+            first = error.errors()[0]
+            raise UserError(f"{where} sets {first['loc'][0]} to {first['input']!r}. {first['msg']}.") from None
+        raise UserError(f"{where} raised {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from megatron_mpo.cli.options import ConfigParser
 from megatron_mpo.cli.plan import add_card_options, card_options
 from megatron_mpo.config import Config
-from megatron_mpo.config.overrides import to_yaml
+from megatron_mpo.config.overrides import override, to_yaml
 from megatron_mpo.errors import UserError
 from megatron_mpo.recipes.qwen3_vl import CARDS
 
@@ -34,24 +34,32 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _dry_run(cfg: Config, parsed: argparse.Namespace) -> tuple[str, list[str]]:
-    """YAML that --config takes, resolved for this machine; and the plan, whose estimates are for GPUs."""
+    """YAML that --config takes on any machine; and the plan, which is for GPUs whatever this machine has."""
     if not cfg.checkpoint.pretrained_checkpoint:
         return to_yaml(cfg), ["Plan: none yet, without --pretrained-checkpoint"]
     from megatron_mpo.data.dataset import Sources
+    from megatron_mpo.data.encoder import Encoder
     from megatron_mpo.planning.estimate import estimate
     from megatron_mpo.planning.released import configs_by_name
     from megatron_mpo.planning.search import CARD
     from megatron_mpo.training.outline import make_outline
+    from megatron_mpo.training.resume import find_checkpoint
     from megatron_mpo.training.summary import outline_facts
 
-    Sources.find(cfg.dataset)
+    Sources.find(cfg.dataset, download=False)
     world = parsed.world_size or int(
         os.environ.get("WORLD_SIZE", math.lcm(CARDS.get(parsed.recipe, 1), _fewest_ranks(cfg)))
     )
     with configs_by_name() as files:
-        here, on_cards = (make_outline(cfg, world, device=device, files=files) for device in (None, CARD))
-    facts = [f"{name}: {fact}" for name, fact in outline_facts(here).items()]
-    return here.yaml, [*facts, *estimate(on_cards, **card_options(parsed)).lines()]
+        outline = make_outline(cfg, world, device=CARD, files=files)
+        has_processor = any(outline.folder.glob("*processor_config.json"))  # a released model's sizes come without
+        pixels = Encoder(outline.folder, outline.cfg.dataset).pixels if has_processor else None
+    find_checkpoint(cfg.checkpoint)
+    facts = [f"{name}: {fact}" for name, fact in outline_facts(outline).items()]
+    plan = [*facts, *estimate(outline, **card_options(parsed)).lines()]
+    left_to_machine = {name: getattr(cfg.model, name) for name in ("precision", "transformer_impl")}
+    override(outline.cfg, left_to_machine | (pixels.settings if pixels else {}))
+    return outline.yaml, plan
 
 
 def _fewest_ranks(cfg: Config) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from megatron_mpo.config.schema import Config
+from megatron_mpo.config.schema import SECTION_OF, Config
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 
@@ -15,7 +15,7 @@ def check_config(cfg: Config, *, needs_data: bool = True) -> None:
         raise UserError("Give the starting weights with --pretrained-checkpoint.")
     if needs_data and not cfg.dataset.data_path:
         raise UserError("Give the training rows with --data-path.")
-    if (weights := cfg.dataset.data_weights) and needs_data and len(weights) != len(cfg.dataset.data_path):
+    if (weights := cfg.dataset.data_weights) and len(cfg.dataset.data_path) not in (0, len(weights)):
         raise UserError(f"--data-weights has {len(weights)} values, but --data-path has {len(cfg.dataset.data_path)}.")
     for one, other in (("train_iters", "epochs"), ("lr_warmup_iters", "lr_warmup_fraction")):
         if cfg.section_of(one).given(one) and cfg.section_of(other).given(other):
@@ -24,6 +24,12 @@ def check_config(cfg: Config, *, needs_data: bool = True) -> None:
         raise UserError("Give the length of the run with --train-iters or --epochs.")
     if cfg.optimizer.min_lr > cfg.optimizer.lr:
         raise UserError(f"--min-lr {cfg.optimizer.min_lr:g} is above --lr {cfg.optimizer.lr:g}.")
+    check_warmup(cfg, cfg.train.train_iters)
+
+
+def check_warmup(cfg: Config, steps: int | None) -> None:
+    if steps and (warmup := cfg.scheduler.lr_warmup_iters or 0) >= steps:
+        raise UserError(f"--lr-warmup-iters {warmup} is not below the run's {steps} steps.")
 
 
 def turn_on(cfg: Config, name: str, *, needed_by: str) -> None:
@@ -65,7 +71,8 @@ def drop_unused(cfg: Config, unused: Mapping[str, str]) -> None:
     for name, reason in unused.items():
         section = cfg.section_of(name)
         if section.given(name) and not _asks_for_nothing(name, getattr(section, name)):
-            raise UserError(f"{flag(name)} would have no effect, because {reason}. Remove it.")
+            advice = f"Remove it ({SECTION_OF[name]}.{name} in a config)"
+            raise UserError(f"{flag(name)} would have no effect, because {reason}. {advice}.")
         section.set_default(name, type(section).model_fields[name].default)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from megatron_mpo.config.repeats import repeated_key
 from megatron_mpo.config.schema import SECTION_OF, Config
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
@@ -42,9 +43,11 @@ def leaf_name(path: str) -> str:
 def read_yaml(path: Path) -> dict[str, Any]:
     """The options in a file of sections, by leaf name."""
     try:
-        sections = yaml.safe_load(path.read_bytes()) or {}
+        sections = yaml.safe_load(text := path.read_bytes()) or {}
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"--config {path} cannot be read: {error}") from None
+    if name := repeated_key(text):
+        raise UserError(f"{path} has {name} twice. Merge the two.")
     if not isinstance(sections, dict):
         raise UserError(f"{path} must map section names to their options.")
     if (version := sections.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:

@@ -17,6 +17,10 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float | os.PathLike) else value
 
 
+def _as_none(value: Any) -> Any:
+    return None if value == "none" else value
+
+
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 Locations = Annotated[list[Location], BeforeValidator(_as_list)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -59,8 +63,8 @@ class ModelConfig(Section):
     """Ranks that share each expert's matrices. By default 1 with expert parallelism, and else the TP size."""
     moe_aux_loss_coeff: NonNegativeFloat = 0.0
     """Weight of each router's load-balancing loss."""
-    recompute_granularity: Literal["selective", "full"] | None = None
-    """Recompute attention, or whole layers, in the backward pass. It applies to the tower too."""
+    recompute_granularity: Annotated[Literal["selective", "full"] | None, BeforeValidator(_as_none)] = None
+    """Recompute attention, or whole layers, in the backward pass. It applies to the tower too. none turns it off."""
 
 
 class TrainConfig(Section):

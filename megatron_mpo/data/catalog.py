@@ -41,8 +41,11 @@ class Catalog:
             self._spans[source] = first, starts[-1]
         self._starts = np.array(starts)
         self.summaries = np.empty(starts[-1], SUMMARY)
+        self.other_columns: set[str] = set()  # those that were renamed, or not read
         for (path, _), start, stop in zip(self._parts, starts, starts[1:], strict=False):
-            self.summaries[start:stop] = Part(path).summaries()
+            part = Part(path)
+            self.summaries[start:stop] = part.summaries()
+            self.other_columns.update(part.columns())
         self._open = functools.lru_cache(maxsize=32)(Part)
 
     def span_of(self, source: Source) -> range:

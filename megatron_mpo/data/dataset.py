@@ -14,7 +14,7 @@ import numpy as np
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.catalog import Catalog, Problem
 from megatron_mpo.data.encoder import Encoder
-from megatron_mpo.data.index import Indexer
+from megatron_mpo.data.index import Indexer, renames_of
 from megatron_mpo.data.limits import BadRow
 from megatron_mpo.data.packing import unshared
 from megatron_mpo.data.parts import Item
@@ -111,8 +111,10 @@ class Sources:
     valid: list[list[Source]]
 
     @classmethod
-    def find(cls, options: DatasetConfig) -> "Sources":
-        find = functools.partial(find_sources, media_root=options.media_root)
+    def find(cls, options: DatasetConfig, *, download: bool = True) -> "Sources":
+        """Without `download`, a hub data set's files are only named."""
+        renames_of(options)  # so that a mistake in them shows as early
+        find = functools.partial(find_sources, media_root=options.media_root, download=download)
         return cls(
             [find(location, held_out=False) for location in options.data_path],
             [find(location, held_out=True) for location in options.valid_data_path],
@@ -132,6 +134,8 @@ def select_rows(
     """Every rank calls this, and gets the same answer."""
     every = [source for location in (*sources.train, *sources.valid) for source in location if source.repeat]
     catalog = Catalog(every, Indexer(encoder, options, world, wanted=wanted, advance=advance))
+    if len(catalog.summaries) and (absent := renames_of(options).keys() - catalog.other_columns):
+        raise UserError(f"--rename-columns would have no effect, because no row has a column {min(absent)}.")
 
     def sampled(location: list[Source]) -> np.ndarray:
         rows = [_repeat(catalog.rows_of(each), each.repeat, seed, each.name) for each in location if each.repeat]

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ import transformers
 
 from megatron_mpo.compat.huggingface import read_config
 from megatron_mpo.config.schema import DatasetConfig
-from megatron_mpo.data import pixels
 from megatron_mpo.data.chat import Chat
 from megatron_mpo.data.limits import BadRow
 from megatron_mpo.data.pixels import Measured, Pixels
@@ -45,7 +45,7 @@ class Encoder:
             path for path in folder.iterdir() if path.is_file() and any(map(path.match, _FILES_THAT_MATTER))
         ):
             digest.update(path.name.encode() + path.read_bytes())
-        settings = [(getattr(options, name), options.given(name)) for name in pixels.OPTIONS] if vision else []
+        settings = self.pixels and self.pixels.settings
         versions = transformers.__version__, tokenizers.__version__
         digest.update(repr((config.model_type, self._vocab_size, self._marker_ids, settings, versions)).encode())
         self.key = digest.hexdigest()
@@ -94,6 +94,15 @@ class Encoder:
         identity = ids.tobytes() + repr([each.checksum for each in measured]).encode()
         return encoded, int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
 
+    def spells_a_marker(self, sample: Sample) -> bool:
+        """Whether its text has one such as `<|im_end|>`, which is encoded as plain characters."""
+        responses = self._without_end(sample) if isinstance(sample.prompt, str) else sample.responses
+        return bool(self.chat.guard((sample.prompt, responses))[1])
+
+    def _without_end(self, sample: Sample) -> list[str]:
+        end = re.escape(self.chat.tokenizer.eos_token)
+        return [re.sub(rf"{end}\s*\Z", "", str(response)) for response in sample.responses]
+
     def _unfinished(self, response: tuple[Message, ...] | str) -> list[int]:
         text = response if isinstance(response, str) else "".join(part["text"] for part in response[0]["content"])
         return self.chat.encode(*self.chat.guard(text))
@@ -104,11 +113,9 @@ class Encoder:
         return self.pixels.measure(media)
 
     def _plain(self, sample: Sample) -> tuple[list[int], list[int], list[list[int]]]:
-        end, end_id = self.chat.tokenizer.eos_token, self.chat.tokenizer.eos_token_id
-        if end_id is None:
+        if (end_id := self.chat.tokenizer.eos_token_id) is None:
             raise BadRow("no tokens", "a plain response ends in the tokenizer's end token, and it has none")
-        texts = [sample.prompt, *(str(response).removesuffix(end) for response in sample.responses)]
-        (prompt, *responses), wedge = self.chat.guard(texts)
+        (prompt, *responses), wedge = self.chat.guard([sample.prompt, *self._without_end(sample)])
         ids = self.chat.opening_ids() + self.chat.encode(prompt, wedge)
         return ids, [], [[*self.chat.encode(response, wedge, after=prompt), end_id] for response in responses]
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_mpo.data import references
+from megatron_mpo.data import conflicts, references
 from megatron_mpo.data.limits import BadRow
 from megatron_mpo.data.references import MediaResolver
 from megatron_mpo.data.rollouts import read_rollouts
@@ -31,7 +31,7 @@ class RowReader:
         """One sample, or two where the sides of a pair differ in prompt or media."""
         if "audios" in row:
             raise BadRow("unsupported", "the row has audio")
-        _check_input_is_used(row)
+        conflicts.check_one_prompt(row)
         if self.wanted is Wanted.PROMPTS:
             return (self.prompt_alone(row),)
         if self.wanted in (Wanted.REWARDED, Wanted.TAUGHT) or (self.wanted is Wanted.ANSWERS and "rollouts" in row):
@@ -102,7 +102,7 @@ class RowReader:
         }
         inline = sum("source" in part for each in prompt for part in each["content"])
         references.check_count(inline + sum(map(len, listed.values())))
-        turns, media = place_media(prompt, listed, functools.partial(resolver.one, row))
+        turns, media = place_media(prompt, listed, functools.partial(resolver.inline, row))
         if not any(each["content"] for each in turns):
             raise BadRow("missing field", "the prompt is empty")
         return Sample(turns, tuple(map(tuple, responses)), media, _template_options(row), learn_history)
@@ -111,15 +111,6 @@ class RowReader:
 def _has_turns(answer: Any) -> bool:
     """A list of strings is several right answers."""
     return isinstance(answer, dict) or (isinstance(answer, list) and any(isinstance(each, dict) for each in answer))
-
-
-def _check_input_is_used(row: Row) -> None:
-    """Alpaca's `input` follows `instruction`. Beside another prompt it may be part of it, or a note on the row."""
-    asked = next((row[name] for name in ("prompt", *QUESTIONS) if name in row), None)
-    extra = row.get("input")
-    if isinstance(asked, str) and isinstance(extra, str) and asked is not row.get("instruction") and extra not in asked:
-        advice = "Rename the prompt to instruction to join them, or drop the input with --rename-columns input="
-        raise BadRow("ambiguous", f"the row has an input that its prompt does not hold. {advice}")
 
 
 def _answers(row: Row) -> list[Any]:
@@ -183,6 +174,9 @@ def _sides(row: Row, answers: list[Any]) -> list[Side]:
         (prompt, response) if prompt and response[0]["role"] == "assistant" else _split_last(response)
         for response in responses
     ]
+    for response in responses:
+        if prompt and "messages" not in row and response[0]["role"] != "assistant":
+            conflicts.check_prompt_is_repeated(prompt, response)
     if len(sides) == 2 and all(response[0]["role"] != "assistant" for response in responses):
         sides = _split_at_first_difference(*responses) or sides
     return [(_with_system(row, prompt), response) for prompt, response in sides]

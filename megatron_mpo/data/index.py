@@ -22,15 +22,16 @@ from megatron_mpo.data.encoder import Encoder
 from megatron_mpo.data.formats import RowReader
 from megatron_mpo.data.limits import BadRow
 from megatron_mpo.data.packing import prompt_rows
-from megatron_mpo.data.parts import Checked, Part
+from megatron_mpo.data.parts import Checked, Part, Trait
 from megatron_mpo.data.references import MediaResolver
 from megatron_mpo.data.rows import COLUMNS, to_row
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import Sample, Wanted
 
 # Parts start small, so that even a short file of large images is spread over the cores.
 FIRST_PART_ROWS, PART_ROWS, PART_BYTES = 32, 1024, 16 * 2**20
+UNREAD_COLUMNS_KEPT = 32
 _COUNT = "parts.txt"
 
 
@@ -205,28 +206,28 @@ def _check_part_in_worker(job: _Job) -> None:
 
 def _check_part(job: _Job, encoder: Encoder) -> None:
     stamps: dict[str, str] = {}
+    seen: set[str] = set()
     encoder.forget_media()  # or a stamp could be newer than what was measured
     checked = []
     for row in job.rows:
         try:
-            checked.append(_check_row(row, job, encoder, stamps))
+            checked.append(_check_row(row, job, encoder, stamps, seen))
         except BadRow as problem:
-            checked.append(Checked((row.line, 0, 0, (0, 0), (0, 0), True, False, False, False), problem))
-    parts.write_part(job.part, checked, media_stamps=stamps)
+            checked.append(Checked((row.line, 0, 0, (0, 0), (0, 0), True, False, 0), problem))
+    columns = [*sorted(seen & job.renames.keys()), *sorted(seen - COLUMNS - job.renames.keys())[:UNREAD_COLUMNS_KEPT]]
+    parts.write_part(job.part, checked, media_stamps=stamps, columns=columns)
 
 
-def _check_row(row: RawRow, job: _Job, encoder: Encoder, stamps: dict[str, str]) -> Checked:
-    samples = job.reader(to_row(row.content, job.renames))
+def _check_row(row: RawRow, job: _Job, encoder: Encoder, stamps: dict[str, str], seen: set[str]) -> Checked:
+    samples = job.reader(to_row(row.content, job.renames, seen=seen))
     for file in (
         file for sample in (*samples, samples[0].teacher) if sample for media in sample.media for file in media.files
     ):
         if isinstance(file, str) and file not in stamps:
             stamps[file] = parts.stamp(file)
     item, keys = zip(*map(encoder, samples), strict=True)
-    answers = [response for sample in samples for response in sample.responses]
     prompts = [prompt_rows(sample, encoder.merge) for sample in item for _ in sample.responses or [None]]
     responses = [len(response) for sample in item for response in sample.responses]
-    shared = len(item[0].responses) > 1
     summary = (
         row.line,
         keys[0],
@@ -234,11 +235,24 @@ def _check_row(row: RawRow, job: _Job, encoder: Encoder, stamps: dict[str, str])
         (prompts[0], sum(prompts[1:])),
         (sum(responses[:1]), sum(responses[1:])),
         False,
-        shared,
-        shared and all(answer == answers[0] for answer in answers),
-        any(map(_says_nothing, answers)),
+        len(item[0].responses) > 1,
+        _traits(samples, encoder),
     )
     return Checked(summary, item)
+
+
+def _traits(samples: tuple[Sample, ...], encoder: Encoder) -> int:
+    first, answers = samples[0], [response for sample in samples for response in sample.responses]
+    kinds = {media.kind == "image" for sample in samples for media in sample.media}
+    holds = {
+        Trait.IMAGES: True in kinds,
+        Trait.VIDEO: False in kinds,
+        Trait.IDENTICAL: len(first.responses) > 1 and all(answer == answers[0] for answer in answers),
+        Trait.EMPTY: any(map(_says_nothing, answers)),
+        Trait.STRAY_TAG: not kinds and any(tag in repr(first.prompt) for tag in ("<image>", "<video>")),
+        Trait.SPELT_MARKER: any(map(encoder.spells_a_marker, samples)),
+    }
+    return sum(trait for trait, is_so in holds.items() if is_so)
 
 
 def _says_nothing(response: tuple[dict, ...] | str) -> bool:

@@ -1,5 +1,6 @@
 """The cache's files: each an Arrow table of consecutive rows, checked and encoded. Reading one runs no code."""
 
+import enum
 import hashlib
 import json
 import os
@@ -19,6 +20,18 @@ from megatron_mpo.records import EncodedSample, Media, Rollout
 
 FORMAT_VERSION = 1  # it is part of the cache's key: raise it with any change to how a row is read or encoded
 
+
+class Trait(enum.IntFlag):
+    """What is worth counting about a usable row."""
+
+    IMAGES = enum.auto()
+    VIDEO = enum.auto()
+    IDENTICAL = enum.auto()
+    EMPTY = enum.auto()
+    STRAY_TAG = enum.auto()
+    SPELT_MARKER = enum.auto()
+
+
 SUMMARY = np.dtype(
     [
         ("line", "<i8"),
@@ -28,8 +41,7 @@ SUMMARY = np.dtype(
         ("responses", "<i4", 2),
         ("bad", "?"),
         ("shared", "?"),  # whether the responses have one prompt
-        ("identical", "?"),
-        ("empty", "?"),
+        ("traits", "u1"),
     ]
 )
 _FILE = pa.struct([("path", pa.string()), ("content", pa.large_binary())])
@@ -80,8 +92,11 @@ class Checked:
     outcome: Item | BadRow
 
 
-def write_part(path: Path, rows: Sequence[Checked], *, media_stamps: dict[str, str]) -> None:
-    """`media_stamps` has the `stamp` of each file that a row named, from before it was read."""
+def write_part(path: Path, rows: Sequence[Checked], *, media_stamps: dict[str, str], columns: Sequence[str]) -> None:
+    """`media_stamps` has the `stamp` of each file that a row named, from before it was read.
+
+    `columns` are those of the rows that no format reads under their own names.
+    """
     summaries = np.array([row.summary for row in rows], SUMMARY)
     records = [
         {"summary": summary.tobytes(), **_outcome_columns(row.outcome)}
@@ -89,6 +104,7 @@ def write_part(path: Path, rows: Sequence[Checked], *, media_stamps: dict[str, s
     ]
     metadata = {
         "format_version": str(FORMAT_VERSION),
+        "columns": json.dumps(columns),
         "media": json.dumps(list(media_stamps)),
         "media_stamp": _digest(media_stamps.values()),
         "summary_crc": str(zlib.crc32(summaries.tobytes())),
@@ -140,6 +156,9 @@ class Part:
             return whole and _digest(map(stamp, json.loads(metadata[b"media"]))) == metadata[b"media_stamp"].decode()
         except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
             return False  # it is made again
+
+    def columns(self) -> list[str]:
+        return json.loads(self._table.schema.metadata[b"columns"])
 
     def summaries(self) -> np.ndarray:
         return np.frombuffer(self._table["summary"].buffers()[1], SUMMARY, len(self._table)).copy()

@@ -1,5 +1,6 @@
 """From media to the patches that the tower reads, by the checkpoint's own processors."""
 
+import contextlib
 import functools
 import importlib.util
 import zlib
@@ -38,6 +39,14 @@ class Pixels:
         if self.min_pixels > self.max_pixels:
             raise UserError(f"--min-pixels {self.min_pixels} is above the largest area allowed, {self.max_pixels}.")
         images.defer_to_our_limit()
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """The `OPTIONS` as they take effect, so that they mean the same when a user gives them back."""
+        found = self._options.model_dump(include=set(OPTIONS))
+        with contextlib.suppress(UserError):  # it is raised again if a row has a video
+            found["video_max_pixels"] = self._cap("video_max_pixels", self._videos.size["longest_edge"])
+        return found | {"min_pixels": self.min_pixels, "max_pixels": self.max_pixels}
 
     def measure(self, media: Media) -> Measured:
         """Decode the media in full, so that a broken file is found before training."""
@@ -91,6 +100,8 @@ class Pixels:
             raise UserError("The data has video, which needs PyAV and torchvision. Install the package's video extra.")
         processor = self._load(transformers.AutoVideoProcessor, "video")
         processor.max_frames = self._options.video_max_frames or processor.max_frames
+        if getattr(processor, "cap_pixels_per_frame", False) is None:  # which means False, with a warning
+            processor.cap_pixels_per_frame = False
         return processor
 
     def _cap(self, name: str, of_checkpoint: int) -> int:

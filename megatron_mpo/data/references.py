@@ -17,6 +17,7 @@ from megatron_mpo.data.sources import portable
 from megatron_mpo.records import Media
 
 FETCH_SECONDS = 60
+_LAST_SECOND = 1e9
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 
 
@@ -41,6 +42,20 @@ class MediaResolver:
             values = [values]
         check_count(len(values))
         return [self.one(row, kind, each) for each in values]
+
+    def inline(self, row: Row, part: dict[str, Any]) -> Media:
+        """The media in a turn's typed part. What the part says of a video outranks the row's columns."""
+        options, own = part["options"], {}
+        if part["type"] == "video":
+            options = dict(options)
+            if "fps" in options and isinstance(part["source"], list):
+                own["fps"] = options.pop("fps")
+            if options.keys() & {"video_start", "video_end"}:
+                own["clip"] = [options.pop("video_start", 0), options.pop("video_end", _LAST_SECOND)]
+        if options:
+            advice = "The run's pixel and video options apply to every row"
+            raise BadRow("unsupported", f"a turn's {part['type']} has its own {min(options)}. {advice}")
+        return self.one(row | own, part["type"], part["source"])
 
     def one(self, row: Row, kind: str, value: Any) -> Media:
         if kind == "image":

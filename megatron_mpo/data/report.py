@@ -9,26 +9,39 @@ import numpy as np
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.encoder import Encoder
+from megatron_mpo.data.index import UNREAD_COLUMNS_KEPT, renames_of
 from megatron_mpo.data.packing import image_tokens
+from megatron_mpo.data.parts import Trait
 from megatron_mpo.records import EncodedSample
 
 _BAR = 40
+_TRAITS = {
+    Trait.IMAGES: "with images",
+    Trait.VIDEO: "with video",
+    Trait.IDENTICAL: "with identical responses",
+    Trait.EMPTY: "with an empty response",
+    Trait.STRAY_TAG: "with an <image> or <video> tag but NO media",
+    Trait.SPELT_MARKER: "that spell a special token, which is read as plain text",
+}
 
 
 def counts(selection: Selection) -> str:
-    summaries, rows = selection.catalog.summaries, selection.train.rows
-    others = {
+    traits = selection.catalog.summaries["traits"][selection.train.rows]
+    others = {what: np.count_nonzero(traits & int(trait)) for trait, what in _TRAITS.items()} | {
         "held out": len(selection.valid),
-        "with identical responses": summaries["identical"][rows].sum(),
-        "with an empty response": summaries["empty"][rows].sum(),
         "truncated": len(selection.truncated),
         "skipped as bad": len(selection.bad),
         "skipped as longer than --seq-length": len(selection.too_long),
     }
-    return "; ".join([f"{len(rows):,} rows to train on", *(f"{n:,} {what}" for what, n in others.items() if n)])
+    return "; ".join([f"{len(traits):,} rows to train on", *(f"{n:,} {what}" for what, n in others.items() if n)])
 
 
-def sources(selection: Selection) -> Iterator[str]:
+def unread_columns(selection: Selection, options: DatasetConfig) -> str:
+    names = sorted(selection.catalog.other_columns - renames_of(options).keys())
+    return _printable(", ".join(name[:40] for name in names[:UNREAD_COLUMNS_KEPT]))
+
+
+def sources(selection: Selection, options: DatasetConfig) -> Iterator[str]:
     columns = {"training": selection.train.rows, "held out": selection.valid.rows, "bad": selection.bad}
     columns["too long"] = selection.too_long
     catalog = selection.catalog
@@ -39,6 +52,8 @@ def sources(selection: Selection) -> Iterator[str]:
         numbers = [len(span), *(int(((span.start <= rows) & (rows < span.stop)).sum()) for rows in columns.values())]
         yield f"{source.name:<{width}}" + "".join(f"{number:>12,}" for number in numbers)
     yield counts(selection)
+    if unread := unread_columns(selection, options):
+        yield f"Columns that are not read: {unread}. See --rename-columns."
 
 
 def bad_rows(selection: Selection, *, each: int) -> Iterator[str]:
@@ -110,6 +125,9 @@ def _prompt_text(sample: EncodedSample, encoder: Encoder) -> str:
 
 
 def _decoded(ids: list[int], encoder: Encoder) -> str:
+    return _printable(encoder.chat.tokenizer.decode(ids))
+
+
+def _printable(text: str) -> str:
     """With line breaks and control characters written out, so that a row cannot act on the terminal."""
-    text = encoder.chat.tokenizer.decode(ids)
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

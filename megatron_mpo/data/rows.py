@@ -16,6 +16,7 @@ _SYNONYMS = (
     ("messages", "conversations"),
     ("images", "image"),
     ("videos", "video"),
+    ("audios", "audio"),
     ("system", "system_prompt"),
     ("rejected_images", "rejected_image"),
     ("rejected_videos", "rejected_video"),
@@ -25,7 +26,7 @@ QUESTIONS = ("question", "instruction", "query")
 ANSWERS = ("chosen", "completion", "response", "output", "answer")
 _TEXTS = frozenset({"prompt", "input", "rejected", "rejected_response", "teacher_prompt", *QUESTIONS, *ANSWERS})
 _SETTINGS = ("history", "tools", "chat_template_kwargs", "fps", "clip", "media_root")
-COLUMNS = frozenset({*_CANONICAL, *_TEXTS, *_SETTINGS, "rejected_messages", "audios", "rollouts", "teacher_images"})
+COLUMNS = frozenset({*_CANONICAL, *_TEXTS, *_SETTINGS, "rejected_messages", "rollouts", "teacher_images"})
 
 
 class Number(float):
@@ -39,8 +40,8 @@ class Number(float):
         return number
 
 
-def to_row(content: Any, renames: Mapping[str, str]) -> Row:
-    """Nulls and columns that no format uses are dropped."""
+def to_row(content: Any, renames: Mapping[str, str], *, seen: set[str] | None = None) -> Row:
+    """Nulls and columns that no format uses are dropped. `seen` gains the names of all the columns."""
     if isinstance(content, BadRow):
         raise content
     if isinstance(content, str):
@@ -51,6 +52,8 @@ def to_row(content: Any, renames: Mapping[str, str]) -> Row:
     named = {column_name(key): value for key, value in content.items()}
     if len(named) < len(content) and (twice := _repeated([column_name(key) for key in content]) & COLUMNS):
         raise BadRow("ambiguous", f"the row has {min(twice)} twice, in different spellings")
+    if seen is not None:
+        seen.update(named)
     renamed = {ours: named.pop(theirs) for theirs, ours in renames.items() if theirs in named}
     row: Row = {}
     for name, value in (named | renamed).items():
@@ -64,6 +67,9 @@ def to_row(content: Any, renames: Mapping[str, str]) -> Row:
     if not row:
         raise BadRow("unknown format", f"none of the columns is known: {', '.join(named)}. See --rename-columns")
     _check_question_is_not_null(named, row)
+    _check_other_columns_change_nothing(named, row)
+    if any(row.get(name, "") != "" for name in ("prompt", *QUESTIONS)):  # in a table, the other rows' prompt column
+        row = {name: value for name, value in row.items() if name not in ("prompt", *QUESTIONS) or value != ""}
     if not isinstance(content, Cells):
         _check_depth(row)
     return row
@@ -75,6 +81,14 @@ def _check_question_is_not_null(named: Row, row: Row) -> None:
     has_prompt = "prompt" in named or row.keys() & {"messages", *QUESTIONS}
     if nulls and not has_prompt and isinstance(chosen := row.get("chosen"), str) and "Human:" not in chosen[:8]:
         raise BadRow("missing field", f"the row's {nulls[0]} is null")
+
+
+def _check_other_columns_change_nothing(named: Row, row: Row) -> None:
+    if "completion" in row and "rejected" not in row and str(named.get("label")).lower() == "false":
+        advice = "Leave such rows out, or read them anyway with --rename-columns label="
+        raise BadRow("unsupported", f"the row's label is false, as for KTO, so its completion is a bad one. {advice}")
+    if named.get("objects") and any(tag in repr(row) for tag in ("<bbox>", "<ref-object>")):
+        raise BadRow("unsupported", "the row has ms-swift's objects. Write the boxes and their names into the text")
 
 
 def parse_json(text: str, what: str) -> Any:

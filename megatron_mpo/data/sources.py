@@ -3,6 +3,7 @@
 import glob
 import math
 import re
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -11,6 +12,7 @@ from typing import Any
 import huggingface_hub
 import yaml
 
+from megatron_mpo.config.repeats import repeated_key
 from megatron_mpo.errors import UserError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
@@ -30,7 +32,7 @@ class Source:
     repeat: float = 1.0
 
 
-def find_sources(location: str, *, media_root: str | None, held_out: bool) -> list[Source]:
+def find_sources(location: str, *, media_root: str | None, held_out: bool, download: bool) -> list[Source]:
     """One source, or those that a meta file lists."""
     root = Path(media_root) if media_root else None
     if root and not root.is_dir():
@@ -42,12 +44,13 @@ def find_sources(location: str, *, media_root: str | None, held_out: bool) -> li
             return [Source(location, (path,), root)]
         return [_meta_source(path, name, entry, root) for name, entry in meta.items()]
     if path.is_dir():
-        return [Source(location, _folder_files(path, held_out=held_out), root)]
+        return [Source(location, _without_meta(location, _folder_files(path, held_out=held_out)), root)]
     if matches := sorted(match for match in map(Path, glob.glob(str(path), recursive=True)) if match.is_file()):  # noqa: PTH207
-        return [Source(location, tuple(matches), root)]
+        return [Source(location, _without_meta(location, tuple(matches)), root)]
     hub = _HUB_NAME.fullmatch(location)
     if hub and not is_data_file(path) and not path.parent.exists():
-        return [Source(location, _hub_files(hub["repository"], hub["split"], held_out=held_out), root)]
+        files = _hub_files(hub["repository"], hub["split"], held_out=held_out, download=download)
+        return [Source(location, files, root)]
     raise UserError(f"The data {location} does not exist.")
 
 
@@ -63,6 +66,12 @@ def portable(path: str) -> Path:
     return Path(PureWindowsPath(path).as_posix() if "\\" in path else path)
 
 
+def _without_meta(location: str, files: tuple[Path, ...]) -> tuple[Path, ...]:
+    if meta := next((file for file in files if _read_meta(file) is not None), None):
+        raise UserError(f"{location} takes in the meta file {meta}. Name that file itself, or only files of rows.")
+    return files
+
+
 def _folder_files(folder: Path, *, held_out: bool) -> tuple[Path, ...]:
     if (folder / "dataset_dict.json").is_file():  # saved by `datasets`, with a folder for each split
         names = [path.relative_to(folder).as_posix() for path in folder.glob("*/*.arrow") if is_data_file(path)]
@@ -75,10 +84,12 @@ def _folder_files(folder: Path, *, held_out: bool) -> tuple[Path, ...]:
     return tuple(files)
 
 
-def _hub_files(repository: str, split: str | None, *, held_out: bool) -> tuple[Path, ...]:
+def _hub_files(repository: str, split: str | None, *, held_out: bool, download: bool) -> tuple[Path, ...]:
     try:
         names = huggingface_hub.list_repo_files(repository, repo_type="dataset")
         chosen = _of_split(repository, [name for name in names if is_data_file(Path(name))], split, held_out=held_out)
+        if not download:
+            return tuple(map(Path, chosen))
         return tuple(Path(huggingface_hub.hf_hub_download(repository, name, repo_type="dataset")) for name in chosen)
     except UserError:
         raise
@@ -114,9 +125,13 @@ def _read_meta(path: Path) -> dict[str, dict[str, Any]] | None:
     if not re.match(r'\s*\{\s*"[^"]*"\s*:\s*\{[^{}]*"annotation"\s*:', text):
         return None
     try:
-        meta = yaml.safe_load(text.replace("\t", " "))  # unlike json, it takes the trailing commas that some have
+        meta = yaml.safe_load(
+            text := text.replace("\t", " ")
+        )  # unlike json, it takes the trailing commas that some have
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"The meta file {path} cannot be read: {error}") from None
+    if name := repeated_key(text):
+        warnings.warn(f"The meta file {path} has {name} twice. As in InternVL, the later one holds.", stacklevel=2)
     return meta
 
 

@@ -16,6 +16,11 @@ _ROLES = {
     "tool_response": "tool",
 }
 _TOOL_CALL_ROLES = ("function_call", "tool_call")
+# Those that qwen-vl-utils reads from a part.
+_MEDIA_OPTIONS = (
+    *("fps", "video_start", "video_end", "nframes", "min_frames", "max_frames"),
+    *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
+)
 _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
@@ -55,7 +60,7 @@ def from_transcript(text: Any) -> list[Message] | None:
 
 
 def place_media(
-    prompt: Sequence[Message], listed: dict[str, list[Media]], load: Callable[[str, Any], Media]
+    prompt: Sequence[Message], listed: dict[str, list[Media]], load: Callable[[dict[str, Any]], Media]
 ) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
     """The prompt with a bare part wherever an image or a video goes, and those media in order."""
     turns = [{**each, "content": list(each["content"])} for each in prompt]
@@ -66,7 +71,7 @@ def place_media(
     for part_list in (each["content"] for each in turns):
         for place, part in enumerate(part_list):
             if (kind := part["type"]) != "text":
-                media.append(load(kind, part["source"]) if "source" in part else next(waiting[kind]))
+                media.append(load(part) if "source" in part else next(waiting[kind]))
                 part_list[place] = {"type": kind}
     return tuple(turns), tuple(media)
 
@@ -82,7 +87,9 @@ def _mark(turns: list[Message], kind: str, count: int) -> None:
             each["content"] = [piece for part in each["content"] for piece in _split_at_tags(part, kind)]
     if count and not places():
         first = next((each for each in turns if each["role"] == "user"), None)
-        if first is None or any(part["type"] == kind for each in turns for part in each["content"]):
+        if any(part["type"] == kind for each in turns for part in each["content"]):
+            raise BadRow("media do not match the prompt", f"the row gives {kind}s both in its turns and in a column")
+        if first is None:
             raise BadRow("media do not match the prompt", f"the prompt has no place for the row's {kind}s")
         first["content"][:0] = [{"type": kind}] * count
     if (found := places()) != count:
@@ -122,7 +129,8 @@ def _part(part: Any) -> dict[str, Any]:
     if kind not in ("image", "video"):
         raise BadRow("unsupported", f"a turn has a part of type {kind!r}, and only text, image and video are read")
     source = next((part[key] for key in (kind, f"{kind}_url", "url", "path") if part.get(key)), None)
-    return {"type": kind} if source is None else {"type": kind, "source": source}
+    options = {name: part[name] for name in _MEDIA_OPTIONS if part.get(name) is not None}
+    return {"type": kind} if source is None else {"type": kind, "source": source, "options": options}
 
 
 def _join_text(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -48,15 +48,15 @@ class Estimate:
         return self.needed <= self.card_bytes
 
     def lines(self) -> Iterator[str]:
-        plan = self.outline.blueprint
-        yield f"Estimates in GiB for each rank, in {plan.precision}, with rows of {self.row_tokens:,} tokens:"
+        plan, tokens = self.outline.blueprint, self.outline.cfg.dataset.seq_length
+        yield f"Estimates in GiB for each rank, in {plan.precision}, with a full pack of {tokens:,} tokens:"
         names = ("weights", "gradients", "optimizer", "reference", "activations", "total")
         yield f"{'ranks':>9}{'parameters':>16}" + "".join(f"{name:>13}" for name in names)
         each = plan.layout.world // plan.layout.pipeline
         for number, rank in enumerate(self.ranks):
             which = f"{number * each}-{(number + 1) * each - 1}" if each > 1 else str(number)
             yield f"{which:>9}{rank.parameters:>16,}" + "".join(f"{getattr(rank, name) / GIB:>13.1f}" for name in names)
-        yield f"Pipeline bubble: {self.bubble:.0%} of a step"
+        yield f"Pipeline bubble: {self.bubble:.0%} of a step, with rows of {self.row_tokens:,} tokens"
         verdict = "fits" if self.fits else "does not fit"
         yield f"It {verdict}: {self.needed / GIB:.1f} GiB with reserves, on cards of {self.card_bytes / GIB:g}"
 
@@ -67,7 +67,8 @@ def estimate(outline: Outline, *, card_gib: float, row_tokens: int) -> Estimate:
     rows = math.ceil(cfg.train.global_batch_size / layout.data)
     in_a_pack = min(rows, cfg.dataset.seq_length / row_tokens, cfg.train.micro_batch_size or math.inf)
     packs = math.ceil(rows / in_a_pack / layout.pack_multiple) * layout.pack_multiple
-    tokens, shares = in_a_pack * row_tokens, outline.objective.wanted is not Wanted.CHOSEN and cfg.dataset.share_prompt
+    # Memory must hold the fullest pack, which may be one long row. Typical rows say only how many packs there are.
+    tokens, shares = cfg.dataset.seq_length, outline.objective.wanted is not Wanted.CHOSEN and cfg.dataset.share_prompt
     images = IMAGE_SHARE * tokens * bool(outline.blueprint.arch.vision)
     pack = PackShape(tokens, images, (1 - PROMPT_SHARE) * tokens, (1 + PROMPT_SHARE * shares) * tokens, in_a_pack)
     ranks = [_rank_memory(outline, rank, pack, packs) for rank in range(layout.pipeline)]

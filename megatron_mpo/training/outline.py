@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from megatron_mpo.checkpoint import folders, locate
+from megatron_mpo.checkpoint.store import EXPORT_NOTE
 from megatron_mpo.compat import has_transformer_engine, local_device
 from megatron_mpo.compat.modelopt import require_modelopt
 from megatron_mpo.config import Config
@@ -44,8 +45,7 @@ class Outline:
     @property
     def yaml(self) -> str:
         """The resolved config, as `--config` takes it."""
-        left_to_checkpoint = [name for name in pixels.OPTIONS if not self.cfg.dataset.given(name)]
-        return to_yaml(self.cfg, omit=[*self.unused, *left_to_checkpoint])
+        return to_yaml(self.cfg, omit=self.unused)
 
     def trains(self, parameter: str) -> bool:
         """By the parameter's name in the weight table."""
@@ -63,12 +63,17 @@ class Outline:
 def make_outline(
     cfg: Config, world: int, *, device: torch.device | None = None, files: Callable[[str], Path] = locate.model_files
 ) -> Outline:
-    """`device` stands in for this machine's. `files` finds a model's config by the model's name."""
+    """`files` finds a model's config by the model's name.
+
+    With `device` the outline is for another machine, which is taken to have whatever the options ask for.
+    """
+    wants_engine = cfg.model.transformer_impl == "transformer_engine" or cfg.model.precision == "fp8"
+    has_engine = has_transformer_engine() or (device is not None and wants_engine)
     cfg, device = cfg.revalidated(), device or local_device()
     check_config(cfg, needs_data=False)
     objective = choose_objective(cfg.objective, has_teacher=bool(cfg.checkpoint.teacher_checkpoint))
     resolve_lora(cfg)
-    _resolve_for_machine(cfg, device)
+    _resolve_for_machine(cfg, device, has_engine)
     _check_outputs(cfg)
 
     folder = files(str(cfg.checkpoint.pretrained_checkpoint))
@@ -117,7 +122,7 @@ def _teacher_blueprint(cfg: Config, teacher: Architecture | None, student: Bluep
         raise UserError(f"For --teacher-checkpoint: {error}") from None
 
 
-def _resolve_for_machine(cfg: Config, device: torch.device) -> None:
+def _resolve_for_machine(cfg: Config, device: torch.device, has_engine: bool) -> None:
     model = cfg.model
     model.precision = model.precision or ("bf16" if device.type == "cuda" else "fp32")
     if cfg.logger.wandb_project and importlib.util.find_spec("wandb") is None:
@@ -135,8 +140,8 @@ def _resolve_for_machine(cfg: Config, device: torch.device) -> None:
                 f"{wraps} needs Megatron's own layers, and so neither Transformer Engine nor --precision fp8."
             )
         model.transformer_impl = "local"
-    model.transformer_impl = model.transformer_impl or ("transformer_engine" if has_transformer_engine() else "local")
-    if model.transformer_impl == "transformer_engine" and not has_transformer_engine():
+    model.transformer_impl = model.transformer_impl or ("transformer_engine" if has_engine else "local")
+    if model.transformer_impl == "transformer_engine" and not has_engine:
         raise UserError("--transformer-impl transformer_engine needs a GPU, and the package's te extra.")
     if model.precision == "fp8" and model.transformer_impl == "local":
         raise UserError("--precision fp8 needs a GPU and Transformer Engine's layers, from the package's te extra.")
@@ -186,6 +191,8 @@ def _check_outputs(cfg: Config) -> None:
         if name == "--save":
             folders.check_writable(path, name)
             continue
+        if cfg.checkpoint.load and (path / EXPORT_NOTE).is_file():
+            raise UserError(f"{name} {path} already holds an export. If it is this run's, the run is complete.")
         folders.check_vacant(path, name)
         if held := [
             other for other in paths if other != name and paths[other].resolve().is_relative_to(path.resolve())

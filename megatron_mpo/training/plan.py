@@ -8,6 +8,7 @@ from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.config import Config
 from megatron_mpo.config.checks import check_config
+from megatron_mpo.config.overrides import override
 from megatron_mpo.data.dataset import Sources
 from megatron_mpo.data.encoder import Encoder
 from megatron_mpo.models.draft.weights import fresh_draft
@@ -49,7 +50,7 @@ def make_plan(cfg: Config) -> Plan:
     cfg, arch, dtype = outline.cfg, outline.blueprint.arch, outline.blueprint.dtype
     encoder = Encoder(outline.folder, cfg.dataset)
     if encoder.pixels:
-        cfg.dataset.min_pixels, cfg.dataset.max_pixels = encoder.pixels.min_pixels, encoder.pixels.max_pixels
+        override(cfg, encoder.pixels.settings)
     if outline.draft:
         choose_mask_token(cfg.draft, encoder, arch.vocab)
         outline = dataclasses.replace(

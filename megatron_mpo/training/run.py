@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from megatron_mpo.config import Config
+from megatron_mpo.config.checks import check_warmup
 from megatron_mpo.data.catalog import Problem
 from megatron_mpo.data.dataset import Selection, select_rows
 from megatron_mpo.data.loader import Batch, Loader
@@ -162,6 +163,5 @@ def _length(cfg: Config, rows: int) -> tuple[int, float]:
     per_epoch = math.ceil(rows / cfg.train.global_batch_size)
     steps = cfg.train.train_iters or max(1, math.ceil(round((cfg.train.epochs or 0) * per_epoch, 9)))
     warmup = cfg.scheduler.lr_warmup_iters
-    if warmup is not None and warmup >= steps:
-        raise UserError(f"--lr-warmup-iters {warmup} is not below the run's {steps} steps.")
+    check_warmup(cfg, steps)
     return steps, (cfg.scheduler.lr_warmup_fraction or 0) * steps if warmup is None else warmup

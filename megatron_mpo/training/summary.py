@@ -14,12 +14,10 @@ from megatron_mpo.training.plan import Plan
 
 
 def outline_facts(outline: Outline) -> dict[str, str]:
-    cfg, plan, device = outline.cfg, outline.blueprint, outline.device
+    """What is the same on any machine."""
+    cfg, plan = outline.cfg, outline.blueprint
     parts = {"tower": "vision.", "mergers": "vision.mergers.", "decoder": "layers."}
     frozen = [part for part, name in parts.items() if not outline.trains(name) and not cfg.model.train_only_attention]
-    where = f"{torch.cuda.get_device_name(device)} over NCCL" if device.type == "cuda" else "CPU over gloo"
-    layers = "Transformer Engine's" if plan.transformer_engine else "Megatron's own"
-    attention = "flash" if uses_flash(device, plan.dtype, plan.arch.head_size) else "SDPA by segment"
     stages = f", layers {'+'.join(str(len(each)) for each in plan.stages)}" if len(plan.stages) > 1 else ""
     reference = "the same weights as they started" if cfg.peft.lora_rank else "frozen copy of the starting weights"
     reference = "cached scores of the starting weights" if cfg.objective.reference == "cache" else reference
@@ -27,8 +25,7 @@ def outline_facts(outline: Outline) -> dict[str, str]:
     facts = {
         "Model": f"{plan.arch.name} from {cfg.checkpoint.pretrained_checkpoint}"
         + (f"; frozen: {', '.join(frozen)}" if frozen else ""),
-        "Ranks": f"{plan.layout.world} x {where}, {plan.layout}{stages}, {plan.precision}",
-        "Kernels": f"head: {tiles_for(device.type).name}; attention: {attention}; layers: {layers}",
+        "Ranks": f"{plan.layout}{stages}, {plan.precision}",
         "Loss": f"{outline.objective}; reference: {reference}",
     }
     if outline.cfg.model.train_only_attention:
@@ -39,17 +36,29 @@ def outline_facts(outline: Outline) -> dict[str, str]:
         facts["Teacher"] = f"{outline.teacher.arch.name} from {cfg.checkpoint.teacher_checkpoint}, frozen"
     if draft := outline.draft:
         mask = "to be chosen" if draft.mask_token is None else draft.mask_token
-        blocks = "FlexAttention" if uses_flex(device, draft.arch.head_size) else "masks"
         facts["Draft"] = (
             f"{draft.arch.layers} of Megatron's own layers, reading the frozen model's {list(draft.taps)}; blocks of "
-            f"{draft.slots} by {blocks}; mask token {mask}; Markov head: {draft.markov_type or 'none'}"
+            f"{draft.slots}; mask token {mask}; Markov head: {draft.markov_type or 'none'}"
         )
     return facts
 
 
+def _kernels(outline: Outline) -> str:
+    plan, device = outline.blueprint, outline.device
+    attention = "flash" if uses_flash(device, plan.dtype, plan.arch.head_size) else "SDPA by segment"
+    if outline.draft:
+        attention += (
+            f", the draft's by {'FlexAttention' if uses_flex(device, outline.draft.arch.head_size) else 'masks'}"
+        )
+    layers = "Transformer Engine's" if plan.transformer_engine else "Megatron's own"
+    return f"head: {tiles_for(device.type).name}; attention: {attention}; layers: {layers}"
+
+
 def run_facts(plan: Plan, selection: Selection, steps: int) -> dict[str, str]:
     cfg = plan.cfg
-    facts = outline_facts(plan)
+    facts, device = outline_facts(plan), plan.device
+    where = f"{torch.cuda.get_device_name(device)} over NCCL" if device.type == "cuda" else "CPU over gloo"
+    facts |= {"Ranks": f"{plan.blueprint.layout.world} x {where}, {facts['Ranks']}", "Kernels": _kernels(plan)}
     facts["Model"] = f"{_rounded(plan.pretrained.table.parameter_count)} parameters, {facts['Model']}"
     if any(name.startswith(plan.blueprint.arch.passed_over) for name in plan.pretrained.store.tensors):
         facts["Model"] += "; its multi-token prediction layers are neither trained nor exported"
@@ -62,6 +71,8 @@ def run_facts(plan: Plan, selection: Selection, steps: int) -> dict[str, str]:
     facts["Data"] = report.counts(selection)
     if cfg.checkpoint.save and len(selection.bad) + len(selection.too_long):
         facts["Data"] += f" (listed in {SKIPPED})"
+    if unread := report.unread_columns(selection, cfg.dataset):
+        facts["Data"] += f"; columns not read: {unread}"
     if plan.encoder.pixels:
         facts["Images"] = f"{cfg.dataset.min_pixels:,} to {cfg.dataset.max_pixels:,} pixels"
     facts["Steps"] = (

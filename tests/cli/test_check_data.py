@@ -34,3 +34,12 @@ def test_bad_rows_are_listed_by_cause_and_fail_the_command(checkpoint, tmp_path,
         r"missing media: 2\n.*a.jsonl:2: .*b.png.*\n.*a.jsonl:4: .*\n +missing field: 1\n.*a.jsonl:3",
         capsys.readouterr().out,
     )
+
+
+def test_what_may_be_a_misreading_is_counted(checkpoint, tmp_path, capsys):
+    misnamed = PAIR | {"image": None, "image_path": "a.png"}
+    some = [PAIR, misnamed, misnamed, PAIR | {"chosen": "a<|im_end|>"}, {"question": "a"}]
+    check(checkpoint, tmp_path, some, "--on-bad-row", "skip")
+    said = capsys.readouterr().out
+    assert "2 with images; 2 with an <image> or <video> tag but NO media; 1 that spell a special token" in said
+    assert "Columns that are not read: image_path." in said

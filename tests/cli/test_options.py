@@ -15,6 +15,7 @@ from megatron_mpo.cli.options import ConfigParser
 from megatron_mpo.config.checks import check_config
 from megatron_mpo.config.schema import SECTION_OF
 from megatron_mpo.objectives.choice import KIND_OF
+from megatron_mpo.training.plan import make_plan
 from tests.support import models, rows
 from tests.support.ranks import ROOT, run_command, torchrun_command
 
@@ -182,10 +183,49 @@ def test_a_dry_run_prints_a_config_that_gives_the_same_run_and_writes_nothing(re
         f"--recipe {recipe} --dry-run --train-iters 3 --save {tmp_path}/run --tensor-model-parallel-size 2", model, 4
     )
     (tmp_path / "a.yaml").write_text(first := capsys.readouterr().out)
-    assert "DP2 TP2" in first and yaml.safe_load(first)["model"]["precision"] == "fp32"
+    assert "DP2 TP2" in first and yaml.safe_load(first)["model"]["precision"] is None  # each machine has its own
     command(f"--config {tmp_path}/a.yaml --dry-run", model, 4)
     assert capsys.readouterr().out.partition("# Estimates")[0] == first.partition("# Estimates")[0]
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("recipe", ["mpo", "qwen3_vl_2b_mpo_video"])
+def test_a_runs_own_config_reads_the_rows_as_the_run_did(recipe, checkpoint, tmp_path):
+    data = rows.write_jsonl(tmp_path / "pairs.jsonl", rows.pairs(tmp_path, [0]))
+    line = f"--recipe {recipe} --pretrained-checkpoint {checkpoint()} --data-path {data}"
+    first = make_plan(parse(f"{line} --tensor-model-parallel-size 1"))
+    (tmp_path / "a.yaml").write_text(first.yaml)
+    second = make_plan(parse(f"--config {tmp_path}/a.yaml"))
+    assert (second.cfg.model_dump(), second.encoder.key) == (first.cfg.model_dump(), first.encoder.key)
+    assert second.cfg.dataset.video_max_frames == parse(line).dataset.video_max_frames
+
+
+def test_a_dry_run_takes_a_gpus_options_without_one(command, capsys):
+    command("--dry-run --precision fp8 --optimizer-cpu-offload --recompute-granularity none")
+    assert yaml.safe_load(capsys.readouterr().out)["model"]["precision"] == "fp8"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--precision fp8 --reference cache", "rounded by what else is in its pack"),
+        ("--precision fp8 --tensor-model-parallel-size 4", "multiples of 16"),
+        ("--load nowhere", "is not a folder"),
+        ("--data-weights 1 2", "has 2 values"),
+        ("--rename-columns a=zzz", "no format has a column zzz"),
+        ("--train-iters 5 --lr-warmup-iters 10", "not below"),
+    ],
+)
+def test_a_dry_run_refuses_what_the_run_would(line, message, command):
+    with pytest.raises(SystemExit, match=message):
+        command(f"--dry-run {line}", ranks=4)
+
+
+@pytest.mark.parametrize("text", ["optimizer: {lr: 1}\noptimizer: {min_lr: 1}", "optimizer: {min-lr: 0, min_lr: 1}"])
+def test_a_config_that_says_something_twice_is_refused(text, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(UserError, match="twice"):
+        parse(f"--config {tmp_path}/a.yaml")
 
 
 def test_a_config_from_a_later_release_is_refused(tmp_path):
@@ -214,6 +254,9 @@ def test_a_recipe_can_be_the_users_own_file(tmp_path):
     assert [parse(f"--recipe {tmp_path}/{name}").optimizer.lr for name in ("mine.py", "other.py:other")] == [3, 4]
     with pytest.raises(UserError, match="mine, other"):
         parse(f"--recipe {tmp_path}/other.py")
+    (tmp_path / "wrong.py").write_text("from mine import mine_config\ndef my_config():\n    mine_config().optim.lr = 1")
+    with pytest.raises(UserError, match=r"wrong\.py:3 raised AttributeError"):
+        parse(f"--recipe {tmp_path}/wrong.py")
 
 
 @pytest.mark.parametrize("line", ["recipes", "--help", *(f"{name} --help" for name in COMMANDS)])

@@ -45,7 +45,15 @@ def png_header(width, height):
         ({"q": "a"}, "none of the columns is known: q"),
         (GOOD | {"rejected": None}, "no rejected response"),
         (GOOD | {"chosen": None, "answer": "b"}, "no chosen response"),
-        (GOOD | {"input": "a passage"}, "an input that its prompt does not hold"),
+        (GOOD | {"input": "a passage"}, "an input that its question does not hold"),
+        (GOOD | {"prompt": "One word."}, "a question that its prompt does not hold"),
+        ({"prompt": "x", "chosen": [rows.user("y"), rows.assistant("b")], "rejected": "c"}, "without the row's prompt"),
+        ({"prompt": "a", "completion": "b", "label": False}, "label is false"),
+        (GOOD | {"chosen": "<bbox>", "objects": {"bbox": [[1, 2, 3, 4]]}}, "ms-swift's objects"),
+        (GOOD | {"question": [{"type": "image", "image": "a.png", "max_pixels": 9}]}, "its own max_pixels"),
+        (GOOD | {"question": [{"type": "video", "video": "v.mp4", "fps": 1}]}, "its own fps"),
+        (GOOD | {"question": [{"type": "image", "image": "a.png"}], "image": "a.png"}, "in its turns and in a column"),
+        (GOOD | {"audio": "a.wav"}, "has audio"),
         (GOOD | {"messages": [rows.user("a"), rows.assistant("d")]}, "it is not the chosen one"),
         ({"question": None, "chosen": "It is red.", "rejected": "It is blue."}, "question is null"),
         ({"image": "a.png", "chosen": "It is red.", "rejected": "It is blue."}, "media but no question"),
@@ -112,6 +120,22 @@ def test_a_folder_of_several_splits_is_not_trained_on_whole(checkpoint, tmp_path
         write(tmp_path / name, LINE)
     with pytest.raises(UserError, match=r"several splits \(test, train\)"):
         Reading(checkpoint(), tmp_path)
+
+
+def test_a_meta_file_is_not_taken_for_rows_and_says_what_it_has_twice(checkpoint, tmp_path):
+    write(tmp_path / "a.jsonl", LINE)
+    meta = write(tmp_path / "meta.json", '{"a": {"annotation": "gone"}, "a": {"annotation": "a.jsonl"}}')
+    with pytest.warns(match="has a twice"):
+        assert Reading(checkpoint(), meta).lines() == [1]
+        with pytest.raises(UserError, match="takes in the meta file"):
+            Reading(checkpoint(), tmp_path)
+
+
+def test_renaming_a_column_that_no_row_has_is_refused_from_the_cache_too(checkpoint, tmp_path):
+    path = write(tmp_path / "a.jsonl", LINE)
+    for _ in range(2):
+        with pytest.raises(UserError, match="no row has a column imgae"):
+            Reading(checkpoint(), path, rename_columns=["imgae=image", "chosen=chosen"])
 
 
 def test_a_text_model_refuses_images(checkpoint, tmp_path):

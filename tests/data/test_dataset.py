@@ -10,7 +10,7 @@ import shutil
 import numpy as np
 import pytest
 
-from megatron_mpo.data import index
+from megatron_mpo.data import index, report
 from megatron_mpo.records import Wanted
 from tests.support import rows
 from tests.support.reading import Reading, assert_same
@@ -46,7 +46,7 @@ def test_a_split_keeps_a_prompts_pairs_together(checkpoint, tmp_path):
     train, valid = ({(line - 1) // 5 for line in reading.lines(part)} for part in ("train", "valid"))
     assert (len(train), len(valid), train & valid) == (16, 4, set())
     assert sorted(reading.lines() + reading.lines("valid")) == list(range(1, 101))
-    assert reading.selection.catalog.summaries["empty"].all()
+    assert "80 with an empty response" in report.counts(reading.selection)
 
 
 def test_each_epoch_has_every_row_once_and_skipping_replays_nothing(checkpoint, tmp_path):

@@ -73,6 +73,7 @@ TEXT_ONLY = {
     "ultrafeedback with strings": {"prompt": ASKED, **SIDES, "messages": [USER, YES]},
     "hh-rlhf": {side: f"\n\nHuman: {ASKED}\n\nAssistant: {text}" for side, text in SIDES.items()},
     "string prompt, message responses": {"prompt": ASKED, "chosen": [YES], "rejected": [NO]},
+    "another format's empty prompt": {"prompt": "", "question": ASKED, **SIDES},
     "older alpaca": {"instruction": ASKED, "output": [CHOSEN, REJECTED]},
 }
 
@@ -278,3 +279,9 @@ def test_a_users_text_never_acts_as_a_marker(checkpoint, tmp_path):
     image = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
     assert markers == ["<|im_start|>", *image, "<|im_end|>", "<|im_start|>", "<|im_end|>"]
     assert tokenizer.decode(ids) == chat(("user", "".join(image) + text), ("assistant", f"<image>{text}"))
+
+
+def test_a_plain_response_that_brings_its_end_token_gets_no_second(checkpoint, tmp_path):
+    some = [{"prompt": "a", "chosen": f"b{end}", "rejected": "c"} for end in ("", "<|im_end|>", "<|im_end|>\n")]
+    found = Reading(checkpoint(), rows.write_jsonl(tmp_path / "a.jsonl", some)).sequences()
+    assert_same(found, found[:2] * 3)

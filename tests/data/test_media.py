@@ -169,3 +169,11 @@ def test_video_image_and_text_rows_train_together_with_the_gradients_of_transfor
     with torch.no_grad():
         gradients = oracle.gradients(policy)
         assert max(runs.relative_errors(runs.assemble(results, gradients), gradients).values()) < 1e-4
+
+
+def test_a_part_may_give_its_own_rate_and_clip(checkpoint, tmp_path):
+    frames = [str(rows.noise_image(tmp_path / f"{number}.png", (64, 64), number)) for number in range(16)]
+    parts = [{"type": "video", "video": frames, "fps": 0.5, "video_start": 4}, {"type": "text", "text": "a"}]
+    some = [GOOD | {"question": "a", "video": frames, "fps": 0.5, "clip": [4, 99]}, GOOD | {"question": parts}]
+    found = Reading(checkpoint(), rows.write_jsonl(tmp_path / "r.jsonl", some)).sequences()
+    assert_same(found[2:], found[:2])

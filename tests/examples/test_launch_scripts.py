@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from examples import pictures
-from tests.support import rows
+from tests.support import oracle, rows
 from tests.support.ranks import ROOT, free_port
 
 TINY = ["--train-iters", "1", "--global-batch-size", "2", "--tensor-model-parallel-size", "1", "--num-workers", "1"]
-STAND_INS = {"srun": 'exec "$@"', "scontrol": "echo 127.0.0.1", "vllm": 'printf "%s\\n" "$@"'}
+STAND_INS = {"srun": 'shift 2; exec "$@"', "scontrol": "echo 127.0.0.1", "vllm": 'printf "%s\\n" "$@"'}
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def launch(checkpoint, tmp_path):
         "TOKENS": 3,
     }
     settings |= {"PORT": port, "PET_MASTER_PORT": port, "PET_LOCAL_ADDR": "127.0.0.1"}
-    settings |= {"SLURM_JOB_NODELIST": "x", "SLURM_NNODES": 1, "SLURM_JOB_ID": 1}
+    settings |= {"SLURM_JOB_NODELIST": "x", "SLURM_NNODES": 1, "SLURM_JOB_ID": 1, "SLURM_CPUS_ON_NODE": 2}
 
     def run(script, *arguments, **more):
         environment = os.environ | {name: str(value) for name, value in (settings | more).items()}
@@ -46,11 +46,14 @@ def launch(checkpoint, tmp_path):
     return run
 
 
-def test_mpo_on_mmpr_and_serving_its_export(launch, tmp_path):
+def test_mpo_on_mmpr_and_serving_its_export(launch, checkpoint, tmp_path):
     launch("mpo_mmpr.sh", *TINY)
     assert (tmp_path / "out/report.png").is_file()
     served = launch("serve_vllm.sh", MODEL=tmp_path / "out/export").splitlines()
-    assert json.loads(served[-1]) == {"max_pixels": 1280 * 32 * 32}
+    size = oracle.load_processor(checkpoint()).image_processor.size
+    assert json.loads(served[-1]) == {"min_pixels": size["shortest_edge"], "max_pixels": 1280 * 32 * 32}
+    (tmp_path / "megatron_mpo.json").write_text("{}")  # as a text model's has no sizes
+    assert launch("serve_vllm.sh", MODEL=tmp_path).split() == ["serve", str(tmp_path), "--host", "127.0.0.1"]
 
 
 @pytest.mark.parametrize(

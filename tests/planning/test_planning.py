@@ -1,11 +1,15 @@
 """The planner's counts against models that are really built, and its activations against tensors really saved."""
 
+import json
+
 import pytest
 import torch
 
 from megatron_mpo import recipes
 from megatron_mpo.cli import main
 from megatron_mpo.compat.huggingface import auto_class, read_config
+from megatron_mpo.inference.to_mla import Sizes
+from megatron_mpo.models.families import read_architecture
 from megatron_mpo.planning import activations
 from megatron_mpo.planning.estimate import GIB, estimate
 from megatron_mpo.planning.parameters import count_parameters
@@ -21,15 +25,34 @@ SIZES = sorted({name.removesuffix("_mpo") for name in CARDS if name.endswith("_m
 
 def outline_of(name, cards=None, **options):
     cfg = getattr(recipes, f"{name}_config")()
-    cfg.checkpoint.pretrained_checkpoint = cfg.checkpoint.pretrained_checkpoint or cfg.checkpoint.teacher_checkpoint
     runs.override(cfg, {runs.SHORT_NAMES.get(key, key): value for key, value in options.items()})
     with configs_by_name() as files:
+        if teacher := cfg.checkpoint.teacher_checkpoint:
+            cfg.checkpoint.pretrained_checkpoint = as_converted(files(teacher))
         return make_outline(cfg, cards or CARDS[name], device=CARD, files=files)
+
+
+def as_converted(source):
+    """The config that to-mla would write by default, but for which pairs it keeps."""
+    arch, config = read_architecture(source), json.loads((source / "config.json").read_text())
+    sizes = Sizes.of(arch, pairs=None, rank=None, balance=None)
+    config["model_type"] += "_mla"
+    pairs = [[list(range(sizes.pairs))] * arch.kv_heads] * arch.layers
+    config["text_config"] |= {"kv_lora_rank": sizes.rank, "mla_rope_pairs": pairs}
+    (folder := source / "converted").mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def test_every_recipe_fits_its_cards():
     needed = {name: estimate(outline_of(name), card_gib=80, row_tokens=1500).needed / GIB for name in CARDS}
     assert {name: each for name, each in needed.items() if each > 80} == {}
+
+
+def test_memory_is_for_the_longest_row_that_a_pack_allows():
+    outline = outline_of("qwen3_vl_8b_mpo", micro_batch_size=1)
+    typical, longest = (estimate(outline, card_gib=80, row_tokens=tokens).needed for tokens in (1500, 8192))
+    assert typical == longest
 
 
 def _built(name, rank):
