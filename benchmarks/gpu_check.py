@@ -156,6 +156,27 @@ def model_checks(work: Workload) -> Iterator[Check]:
         yield f"bf16 model, {part}'s gradient (transformers' bf16: {their_error:.1e})", our_error, 1.5 * their_error
 
 
+def _tables(scratch: Path, *, tiny: bool) -> Iterator[str]:
+    torch.manual_seed(0)
+    checkpoint = workloads.make_checkpoint(scratch / "model", "tiny" if tiny else "2B", torch.bfloat16)
+    sides = (64, 96) if tiny else (512, 896)
+    data = workloads.make_pairs(scratch / "check.jsonl", 4, sides=sides, prompts=(60, 200), responses=(60, 300))
+    checks = [
+        *kernel_checks(hidden=64 if tiny else 2048, vocab=1001 if tiny else 151_936),
+        *model_checks(Workload(checkpoint, data, pairs=4, steps=1, dtype=torch.bfloat16)),
+    ]
+    rows = ([what, f"{error:.1e}", f"{limit:.1e}"] for what, error, limit in checks)
+    yield harness.table("Checks", ["", "Relative error", "Allowed"], rows)
+    if tiny:
+        yield head.run(head.Size(512, 32, torch.float32, vocab=1001, repeats=1))
+        yield draft_head.run(head.Size(64, 32, torch.float32, vocab=1001, repeats=1))
+        yield from step.run_all(checkpoint, pairs=2, steps=2, dtype=torch.float32, scale=8)
+    else:
+        yield from head.run_all()
+        yield from draft_head.run_all()
+        yield from step.run_all(checkpoint, pairs=32, steps=6, dtype=torch.bfloat16)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="Tiny sizes, whose figures mean nothing.")
@@ -163,34 +184,14 @@ def main() -> None:
     options = parser.parse_args()
     if DEVICE.type != "cuda" and not options.rehearse:
         raise SystemExit("There is no GPU. --rehearse tries the checks on the CPU.")
-    began, tiny = harness.now(), options.rehearse
-    harness.ISOLATE = not tiny
-    torch.manual_seed(0)
-    with tempfile.TemporaryDirectory() as scratch:
-        checkpoint = workloads.make_checkpoint(Path(scratch) / "model", "tiny" if tiny else "2B", torch.bfloat16)
-        sides = (64, 96) if tiny else (512, 896)
-        data = workloads.make_pairs(
-            Path(scratch) / "check.jsonl", 4, sides=sides, prompts=(60, 200), responses=(60, 300)
-        )
-        checks = [
-            *kernel_checks(hidden=64 if tiny else 2048, vocab=1001 if tiny else 151_936),
-            *model_checks(Workload(checkpoint, data, pairs=4, steps=1, dtype=torch.bfloat16)),
-        ]
-        rows = ([what, f"{error:.1e}", f"{limit:.1e}"] for what, error, limit in checks)
-        tables = [harness.table("Checks", ["", "Relative error", "Allowed"], rows)]
-        if tiny:
-            tables += [head.run(head.Size(512, 32, torch.float32, vocab=1001, repeats=1))]
-            tables += [draft_head.run(head.Size(64, 32, torch.float32, vocab=1001, repeats=1))]
-            tables += step.run_all(checkpoint, pairs=2, steps=2, dtype=torch.float32, scale=8)
-        else:
-            tables += (
-                head.run_all()
-                + draft_head.run_all()
-                + step.run_all(checkpoint, pairs=32, steps=6, dtype=torch.bfloat16)
-            )
-    heading = f"{harness.machine()}; {harness.now() - began:.0f} s" + ("; a rehearsal" if tiny else "")
+    harness.ISOLATE = not options.rehearse
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    options.output.write_text("\n".join([f"{heading}\n", *tables]))
+    began, tables = harness.now(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        for table in _tables(Path(scratch), tiny=options.rehearse):
+            tables.append(table)  # each is written as it comes, so that a later failure loses none
+            heading = f"{harness.machine()}; {harness.now() - began:.0f} s" + "; a rehearsal" * options.rehearse
+            options.output.write_text("\n".join([f"{heading}\n", *tables]))
     print(f"{heading}. Wrote {options.output}")
 
 

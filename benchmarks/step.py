@@ -9,6 +9,7 @@ import io
 import math
 import tempfile
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -164,7 +165,7 @@ def _tolerance(work: Workload) -> float:
     return 1e-4 if work.dtype == torch.float32 else 2e-2
 
 
-def run_all(checkpoint: Path, *, pairs: int, steps: int, dtype: torch.dtype, scale: int = 1) -> list[str]:
+def run_all(checkpoint: Path, *, pairs: int, steps: int, dtype: torch.dtype, scale: int = 1) -> Iterator[str]:
     """`scale` divides every length, for a rehearsal."""
 
     def workload(name: str, count: int, sides: tuple[int, int] | None, prompts: tuple[int, int]) -> Workload:
@@ -181,21 +182,16 @@ def run_all(checkpoint: Path, *, pairs: int, steps: int, dtype: torch.dtype, sca
         "ours, --no-share-prompt": {name: 2 * each for name, each in length.items()} | {"share_prompt": False},
     }
     images, text = workload("images", pairs, (512, 896), (60, 200)), workload("text", 10 * pairs, None, (20, 40))
-    packs = {"ours": {"seq_length": 2048}, "ours, packs ten times as long": {"seq_length": 20_480}}
+    short = 1024 if on_gpu else 2048  # the 2B model's packs of 20,480 would not fit in 80 GB
+    packs = {"ours": {"seq_length": short}, "ours, packs ten times as long": {"seq_length": 10 * short}}
     # The first run with the cache fills it, which is not timed. Its peak would count, so the second is the one shown.
     harness.apart(ours, images, length | {"reference": "cache"})
     variants |= {"ours, warm --reference cache": length | {"reference": "cache"}}
     variants |= {"ours, --lora-rank 16": length | {"lora_rank": 16}}
-    return [
-        compare("an image in every prompt", images, variants, sizes),
-        compare(
-            "text, with short prompts",
-            dataclasses.replace(text, pairs=pairs),
-            {"ours": length},
-            (8, 16) if on_gpu else sizes,
-        ),
-        compare("text, by length of pack", dataclasses.replace(text, steps=2), packs, ()),
-    ]
+    yield compare("an image in every prompt", images, variants, sizes)
+    few = dataclasses.replace(text, pairs=pairs)
+    yield compare("text, with short prompts", few, {"ours": length}, (8, 16) if on_gpu else sizes)
+    yield compare("text, by length of pack", dataclasses.replace(text, steps=2), packs, ())
 
 
 if __name__ == "__main__":
@@ -204,4 +200,4 @@ if __name__ == "__main__":
         shape, size = ("2B", {"pairs": 32, "steps": 6, "dtype": torch.bfloat16})
         if DEVICE.type == "cpu":
             shape, size = ("small", {"pairs": 4, "steps": 3, "dtype": torch.float32})
-        run_all(workloads.make_checkpoint(Path(scratch) / "model", shape, size["dtype"]), **size)
+        list(run_all(workloads.make_checkpoint(Path(scratch) / "model", shape, size["dtype"]), **size))

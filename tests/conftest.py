@@ -17,6 +17,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs only with --gpu")
     if not config.getoption("--gpu"):
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Megatron's router uses Transformer Engine's product if it is installed
 
 
 def pytest_collection_modifyitems(config, items):

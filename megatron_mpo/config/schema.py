@@ -34,7 +34,7 @@ class ModelConfig(Section):
     quantize: Literal["fp8", "int8", "int8-static"] | None = None
     """Train aware of this quantization: round the decoder's weights and inputs as it will. It needs ModelOpt."""
     transformer_impl: Literal["local", "transformer_engine"] | None = None
-    """Whose layers to build. By default Transformer Engine's where it is installed, and else Megatron's own."""
+    """Whose layers to build. By default Transformer Engine's where it is installed, except in fp32."""
     freeze_vision_model: bool = False
     """Do not train the vision tower."""
     freeze_vision_projection: bool = False

@@ -41,7 +41,7 @@ def uses_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool
 
 def _check_alignment(device: torch.device, dtype: torch.dtype, head_size: int) -> None:
     """Torch does not promise that a causal mask ends at the bottom right, and a shared prompt depends on it."""
-    for queries in (2, 256):  # torch picks its back end by length
+    for queries in (2, 256):  # torch may pick its back end by length
         segments = Segments.of([queries], [2 * queries], causal=True).to(device)
         zeros = torch.zeros(2 * queries, 1, head_size, device=device, dtype=dtype)
         is_late = zeros.clone()
@@ -56,13 +56,14 @@ def _check_alignment(device: torch.device, dtype: torch.dtype, head_size: int) -
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
-    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0) if segments.causal else (-1, -1)}
+    longest = max(segments.query_lengths), max(segments.key_lengths)
+    # With no window at all torch may choose cuDNN, which builds and keeps a plan for each new shape of a pack.
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0) if segments.causal else (longest[1], longest[1])}
     group = query.shape[1] // key.shape[1]
     if group > 1 and _VARLEN_GROUPS_HEADS:
         options["enable_gqa"] = True
     elif group > 1:
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
-    longest = max(segments.query_lengths), max(segments.key_lengths)
     out = varlen_attn(query, key, value, segments.query_starts, segments.key_starts, *longest, **options)
     assert isinstance(out, Tensor)
     return out

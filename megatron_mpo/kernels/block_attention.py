@@ -51,7 +51,8 @@ class BlockAttention:
         queries = len(self._spans[0]) * self._slots
         create = _compiled_for(flex_attention.create_block_mask, self._device.type)  # or it holds the whole mask
         mask = create(self._sees, None, None, queries, self._context + queries, self._device)
-        return {"block_mask": mask, "enable_gqa": True}
+        # For few queries Inductor would choose its decoding kernel, which refuses some of these shapes.
+        return {"block_mask": mask, "enable_gqa": True, "kernel_options": {"FORCE_USE_FLEX_ATTENTION": True}}
 
     @functools.cached_property
     def _masks(self) -> tuple[Tensor, list[Tensor]]:
@@ -74,7 +75,10 @@ def uses_flex(device: torch.device, head_size: int) -> bool:
 
 @functools.cache
 def _compiled_for(function: Callable[..., Any], device_type: str) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True) if device_type == "cuda" else function
+    if device_type != "cuda":
+        return function
+    # Packs' sizes, with and without gradients, need more graphs than the default limit, past which masks are dense.
+    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(function, dynamic=True))
 
 
 def _batched(*heads: Tensor) -> tuple[Tensor, Tensor, Tensor]:

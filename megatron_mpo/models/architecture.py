@@ -125,6 +125,26 @@ class Architecture:
             flags = f"--expert-tensor-parallel-size {layout.expert_tensor}"
             need(self.experts.ffn, "units in an expert", layout.expert_tensor, flags)
 
+    def check_suits_fp8(self, layout: Layout) -> None:
+        """Refuse a layout that leaves a rank a matrix which FP8's products cannot take."""
+        widths = {"hidden units": self.hidden}
+        if isinstance(latent := self.attention, Latent):
+            widths["query latents"] = (latent.query_rank or 0) // layout.tensor
+            widths["latents and rotary coordinates"] = (latent.rank + latent.rotary_size) // layout.tensor
+        else:
+            widths["query, key and value rows"] = (self.heads + 2 * self.kv_heads) * self.head_size // layout.tensor
+        if not all(map(self.is_sparse, range(self.layers))):
+            widths["feed-forward units"] = self.ffn // layout.tensor
+        if self.experts:
+            widths["units in an expert"] = self.experts.ffn // layout.expert_tensor
+            widths["units in the shared experts"] = self.experts.shared_ffn // layout.tensor
+        for what, width in widths.items():
+            if width % 16:
+                raise UserError(
+                    f"--precision fp8 needs widths in multiples of 16, but a rank would have {width} {what}. "
+                    "Lower --tensor-model-parallel-size, or use bf16."
+                )
+
     def split_layers(self, stages: int, *, first: int | None = None, last: int | None = None) -> list[range]:
         """The layers of each pipeline stage, as even as they can be. The ends have other work, so they get fewest."""
         deepstack = len(self.vision.taps) if self.vision else 0

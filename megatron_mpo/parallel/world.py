@@ -62,8 +62,6 @@ def join_world(device: torch.device, timeout: timedelta = timedelta(minutes=30))
     """Join torchrun's ranks, or be the only one. A process group that the caller made is used and left open."""
     backend = "nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
-        # Megatron overlaps tensor-parallel traffic with products only if kernels start in the order given.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         torch.cuda.set_device(device)
     ours = not dist.is_initialized()
     if ours and "RANK" in os.environ:

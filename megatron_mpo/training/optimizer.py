@@ -29,7 +29,8 @@ class Optimizer:
         self._gather_is_lazy = options.overlap_param_gather
         self._has_master_copy = model.plan.dtype != torch.float32
         self.stages = _data_parallel(model, cfg)
-        self._megatron = get_megatron_optimizer(_optimizer_config(model, cfg), self.stages)
+        with torch.no_grad():  # or the slices of fp32 weights that it offloads would not be leaves
+            self._megatron = get_megatron_optimizer(_optimizer_config(model, cfg), self.stages)
         self._refuse_non_finite_norms()
         for adam in self._adams():
             if isinstance(adam, torch.optim.AdamW):  # Megatron's choice without Transformer Engine or apex
@@ -153,5 +154,5 @@ def _optimizer_config(model: Trainable, cfg: Config) -> OptimizerConfig:
         optimizer_cpu_offload=options.optimizer_cpu_offload,
         optimizer_offload_fraction=1.0 if options.optimizer_cpu_offload else 0.0,
         # Without it, a second float32 copy of the weights would stay on the GPU.
-        use_precision_aware_optimizer=options.optimizer_cpu_offload and bf16,
+        use_precision_aware_optimizer=options.optimizer_cpu_offload,
     )

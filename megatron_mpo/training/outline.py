@@ -100,6 +100,8 @@ def make_outline(
 def _blueprint(cfg: Config, arch: Architecture, layout: Layout, first: int | None, last: int | None) -> Blueprint:
     assert cfg.model.precision is not None
     arch.check_divides(layout)
+    if cfg.model.precision == "fp8":
+        arch.check_suits_fp8(layout)
     return Blueprint(
         arch=arch,
         layout=layout,
@@ -140,11 +142,16 @@ def _resolve_for_machine(cfg: Config, device: torch.device, has_engine: bool) ->
                 f"{wraps} needs Megatron's own layers, and so neither Transformer Engine nor --precision fp8."
             )
         model.transformer_impl = "local"
-    model.transformer_impl = model.transformer_impl or ("transformer_engine" if has_engine else "local")
+    suits_engine = has_engine and model.precision != "fp32"  # it multiplies fp32 matrices in TF32
+    model.transformer_impl = model.transformer_impl or ("transformer_engine" if suits_engine else "local")
     if model.transformer_impl == "transformer_engine" and not has_engine:
         raise UserError("--transformer-impl transformer_engine needs a GPU, and the package's te extra.")
     if model.precision == "fp8" and model.transformer_impl == "local":
         raise UserError("--precision fp8 needs a GPU and Transformer Engine's layers, from the package's te extra.")
+    if model.precision == "fp8" and cfg.objective.reference == "cache":
+        raise UserError(
+            "--reference cache cannot serve --precision fp8, in which a row is rounded by what else is in its pack."
+        )
     if cfg.optimizer.overlap_param_gather:
         turn_on(cfg, "overlap_grad_reduce", needed_by="--overlap-param-gather")
 

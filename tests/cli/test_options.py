@@ -200,8 +200,9 @@ def test_a_runs_own_config_reads_the_rows_as_the_run_did(recipe, checkpoint, tmp
     assert second.cfg.dataset.video_max_frames == parse(line).dataset.video_max_frames
 
 
-def test_a_dry_run_takes_a_gpus_options_without_one(command, capsys):
-    command("--dry-run --precision fp8 --optimizer-cpu-offload --recompute-granularity none")
+def test_a_dry_run_takes_a_gpus_options_without_one(capsys):
+    line = "--recipe qwen3_vl_32b_mpo --precision fp8 --optimizer-cpu-offload --recompute-granularity none"
+    main(["train", "--dry-run", *line.split()])
     assert yaml.safe_load(capsys.readouterr().out)["model"]["precision"] == "fp8"
 
 

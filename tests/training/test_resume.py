@@ -11,6 +11,7 @@ import torch
 
 from megatron_mpo import UserError, train
 from tests.support import models, rows, runs
+from tests.support.offload import train_anywhere
 from tests.support.ranks import on_ranks, outcomes
 
 TIMINGS = ("step_seconds", "tokens_per_second")
@@ -71,26 +72,26 @@ def test_a_resumed_run_equals_the_unbroken_one_bit_for_bit(model, ranks, options
         ("qwen3_vl", (2, {"pp": 2}), (4, {"tp": 4, "sp": True})),
         pytest.param(MOE, (2, {"ep": 2}), (1, {}), marks=pytest.mark.anywhere),
         ("qwen3_vl_moe", (2, {"tp": 2}), (4, {"ep": 4, "cp": 2})),
-        pytest.param("qwen3_vl", (1, {"optimizer_cpu_offload": True}), (1, {}), marks=pytest.mark.gpu),
-        pytest.param("qwen3_vl", (1, {}), (1, {"optimizer_cpu_offload": True}), marks=pytest.mark.gpu),
+        pytest.param("qwen3_vl", (1, {"optimizer_cpu_offload": True}), (1, {}), marks=pytest.mark.anywhere),
+        pytest.param("qwen3_vl", (1, {}), (2, {"optimizer_cpu_offload": True}), marks=pytest.mark.anywhere),
     ],
     ids=["tp2 to dp2", "dp3 to pp2 vpp2", "pp2 to tp4", "ep2 to ep1", "tp2 to ep4 cp2", "from offload", "to offload"],
 )
 def test_a_run_resumed_on_another_layout_agrees_within_rounding(model, first, second, job, tmp_path):
     on_ranks(1, train, job("whole", model))
-    on_ranks(first[0], train, job("moved", model, exit_interval=2, **first[1]))
-    on_ranks(second[0], train, job("moved", model, **second[1]))
+    on_ranks(first[0], train_anywhere, job("moved", model, exit_interval=2, **first[1]))
+    on_ranks(second[0], train_anywhere, job("moved", model, **second[1]))
     for moved, whole in zip(curve(tmp_path / "moved"), curve(tmp_path / "whole"), strict=True):
         if whole["step"] <= 2:  # until the weights move, it compares rounding errors
             del moved["rewards/accuracies"], whole["rewards/accuracies"]
         assert moved == pytest.approx(whole, rel=1e-4, abs=2e-5)
 
 
-@pytest.mark.gpu
+@pytest.mark.anywhere
 def test_an_offloaded_bf16_run_resumes_and_follows_the_plain_one(job, tmp_path):
     on_ranks(1, train, job("plain", precision="bf16"))
     for _ in range(2):
-        on_ranks(1, train, job("offloaded", precision="bf16", optimizer_cpu_offload=True, exit_interval=3))
+        on_ranks(1, train_anywhere, job("offloaded", precision="bf16", optimizer_cpu_offload=True, exit_interval=3))
     for ours, plain in zip(curve(tmp_path / "offloaded"), curve(tmp_path / "plain"), strict=True):
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx((plain["loss"], plain["grad_norm"]), rel=2e-2)
 
