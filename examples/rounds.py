@@ -5,12 +5,18 @@ Run it with `python -m examples.rounds [FOLDER]`. Nothing is downloaded, and it 
 
 import statistics
 from pathlib import Path
+from typing import Any
 
 from examples import demo, pictures
 from examples.commands import new_folder, read_rows, run
 
 ANSWERS = {"rewards": "answer", "answer_column": "chosen", "max_new_tokens": 6}
-RATES = {"mpo": 3e-4, "grpo": 1e-4}
+SETTINGS: dict[str, dict[str, Any]] = {
+    "mpo": {"epochs": 4},
+    # A round must move this small model further than the usual clipping and KL allow.
+    "grpo": {"epochs": 8, "beta": 0, "clip_low": 0.6, "clip_high": 1},
+}
+SCHEDULE = {"global_batch_size": 16, "lr": 3e-4, "lr_decay_style": "cosine", "lr_warmup_fraction": 0.05}
 QUIET = {"log_interval": 1000}
 
 
@@ -42,15 +48,17 @@ def one_round(recipe: str, model: Path, prompts: Path, export: Path) -> None:
             answer_column="chosen",
             max_pairs=1,
         )
-    options = {"global_batch_size": 16, "epochs": 4, "lr": RATES[recipe], "export_hf": export}
+    options = SCHEDULE | SETTINGS[recipe] | {"export_hf": export}
     run("train", recipe=recipe, pretrained_checkpoint=model, data_path=data, **options, **QUIET)
 
 
-def main(folder: Path, *, rounds: int = 2, prompts: int = 200, first_steps: int = 140) -> dict[str, list[float]]:
+def main(
+    folder: Path, *, rounds: int = 2, prompts: int = 200, first_steps: int = 140, tests: int = 600
+) -> dict[str, list[float]]:
     def new_pictures(name: str, count: int, seed: int) -> Path:
         return pictures.write_set(folder / "data", name, count, seed=seed)
 
-    held_out, start = new_pictures("held_out", prompts, seed=0), folder / "partly-trained"
+    held_out, start = new_pictures("held_out", tests, seed=100), folder / "partly-trained"
     first = {"global_batch_size": 32, "train_iters": first_steps, "lr": 1e-3, "export_hf": start}
     run(
         "train",
@@ -66,8 +74,8 @@ def main(folder: Path, *, rounds: int = 2, prompts: int = 200, first_steps: int 
         models = [start, *(folder / f"{recipe}-{number + 1}" for number in range(rounds))]
         for number, batch in enumerate(batches):
             one_round(recipe, models[number], batch, models[number + 1])
-        results[recipe] = [before, *(accuracy(model, held_out) for model in models[1:])]
-    print(f"\nRight answers on {prompts} held-out pictures, at the start and after each round:")
+        results[recipe] = [before, accuracy(models[-1], held_out)]
+    print(f"\nRight answers on {tests} held-out pictures, at the start and after {rounds} rounds:")
     for recipe, values in results.items():
         print(f"  {recipe:<5}", *(f"{value:7.1%}" for value in values))
     return results

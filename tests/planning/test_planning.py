@@ -81,7 +81,9 @@ def _built(name, rank):
     )
     rules, is_frozen = weight_rules(plan.arch, {}), outline.draft or outline.cfg.peft.lora_rank
     model = policy = Model(plan, WeightTable(rules, {}, {}), trains=lambda key: outline.trains(key) and not is_frozen)
-    base = sum(each.numel() for each in model.stages[0].parameters())
+    beside = model
+    if teacher := outline.teacher:
+        beside = Model(teacher, WeightTable(weight_rules(teacher.arch, {}), {}, {}), trains=lambda key: False)
     if outline.draft:
         policy = DraftModel(plan, outline.draft, WeightTable(draft_rules(outline.draft), {}, {}), None)
     elif is_frozen:
@@ -92,7 +94,7 @@ def _built(name, rank):
     return (
         sum(each.numel() for each in held),
         sum(each.numel() for each in held if each.requires_grad),
-        0 if "lora" in name else base,
+        0 if "lora" in name else sum(each.numel() for each in beside.stages[0].parameters()),
     )
 
 
