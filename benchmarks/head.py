@@ -135,9 +135,9 @@ def run_all() -> list[str]:
     fewer = ("eager torch", "TRL's chunked head", "ours", "ours, nothing kept")
     return [
         run(Size(1024, 512, torch.float32, repeats=7)),
-        run(Size(4096, 512, torch.float32, repeats=1), fewer[2:]),
-        run(Size(1024, 2048, torch.float32, repeats=1), fewer),
-        run(Size(512, 512, torch.bfloat16, repeats=1), fewer[2:]),
+        run(Size(4096, 512, torch.float32, repeats=3), fewer[2:]),
+        run(Size(1024, 2048, torch.float32, repeats=3), fewer),
+        run(Size(512, 512, torch.bfloat16, repeats=3), fewer[2:]),
     ]
 
 

@@ -42,7 +42,7 @@ def compare_rows(
         weights=torch.stack([nll_weights, divergence_weights]).float(),
         divergence=divergence,
         blocks=[slice(start, start + rows) for start in range(0, len(labels), max(1, rows))],
-        tiling=Tiling.of(weight, rows=rows, vocab_size=vocab_size, group=group, tiles=tiles),
+        tiling=Tiling.of(weight, rows=rows, kept_columns=len(weight), vocab_size=vocab_size, group=group, tiles=tiles),
         trains=torch.is_grad_enabled(),
     )
     return Comparison(*_Compare.apply(job, *(tensor for factor in student for tensor in factor)))
@@ -86,11 +86,11 @@ def _compare_block(job: _Job, factors: Factors, block: slice, gradients: Gradien
     """[2, rows]: each row's negative log-likelihood and divergence."""
     tiling, labels, (nll_weights, weights) = job.tiling, job.labels[block], job.weights[:, block]
     student = Logits([(hidden[block], weight) for hidden, weight in factors], tiling)
-    stats = student.fold(labels, kept_columns=tiling.end)
+    stats = student.fold(labels)
     sums, pulls = stats.new_zeros(2, len(labels)), {}
     if job.teacher:
         teacher = Logits([(hidden[block], weight) for hidden, weight in job.teacher], tiling)
-        both = torch.stack([stats, teacher.fold(labels, kept_columns=tiling.end)])
+        both = torch.stack([stats, teacher.fold(labels)])
         pulls = teacher.kept
         for start, tile in student.kept.items():
             tiling.tiles.compare(tile, pulls[start], both, sums, job.divergence)

@@ -67,12 +67,10 @@ def score_rows(
         keep_bytes = 0
     elif keep_bytes is None:
         keep_bytes = default_keep_bytes(hidden)
-    tiling = Tiling.of(weight, rows=len(hidden), vocab_size=vocab_size, group=group, tiles=tiles)
+    kept = keep_bytes // max(1, 4 * len(hidden))
+    tiling = Tiling.of(weight, rows=len(hidden), kept_columns=kept, vocab_size=vocab_size, group=group, tiles=tiles)
     columns = labels.long() if labels.ndim == 2 else labels.long()[:, None]
-    kept_columns = keep_bytes // max(1, 4 * len(hidden))
-    logprobs, log_collision = _Head.apply(
-        hidden, weight, columns[:, 0].contiguous(), columns[:, 1:], tiling, kept_columns
-    )
+    logprobs, log_collision = _Head.apply(hidden, weight, columns[:, 0].contiguous(), columns[:, 1:], tiling)
     return logprobs.view(labels.shape), log_collision
 
 
@@ -81,7 +79,7 @@ class _Head(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, others: Tensor, tiling: Tiling, kept_columns: int
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, others: Tensor, tiling: Tiling
     ) -> tuple[Tensor, Tensor]:
         logits, picked = Logits([(hidden, weight)], tiling), torch.zeros_like(others, dtype=torch.float32)
 
@@ -89,7 +87,7 @@ class _Head(torch.autograd.Function):
             column, inside = locate(others - first_column, tile.shape[1])
             picked.copy_(tile.gather(1, column).where(inside, picked))
 
-        stats = logits.fold(labels, kept_columns=kept_columns, visit=pick if others.numel() else None)
+        stats = logits.fold(labels, visit=pick if others.numel() else None)
         peak, mass, squares, _ = stats
         logprobs, log_collision = label_logprobs(stats)[:, None], squares.log() - 2 * mass.log()
         if others.shape[1]:
@@ -117,4 +115,4 @@ class _Head(torch.autograd.Function):
                 tile = tile.scatter_add_(1, column, due.where(inside, 0)).to(logits.dtype)
             gradients.add(logits, tile, span)
             del tile
-        return *gradients.finish(), None, None, None, None
+        return *gradients.finish(), None, None, None

@@ -5,27 +5,26 @@ gradient is written once. Logits are float32 whatever the inputs are.
 """
 
 import functools
-import math
-import mmap
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_mpo.kernels import memory
 from megatron_mpo.kernels.head_cpp import CppTiles
 from megatron_mpo.kernels.head_torch import TorchTiles
 
 MIB = 2**20
 # A CPU's tile stays in its cache between the product and the pass over it. A GPU's keeps the products large.
 TILE_BYTES = {"cpu": 8 * MIB, "cuda": 512 * MIB}
+# A tile that is kept leaves the cache anyway, and a wider one wastes less in each product.
+KEPT_TILE_BYTES = {"cpu": memory.SLAB_BYTES, "cuda": 512 * MIB}
 KEEP_BYTES = {"cpu": 640 * MIB, "cuda": 4096 * MIB}
 COLUMN_MULTIPLE = 256
-HUGE_PAGE = 2 * MIB
 
 Factors = Sequence[tuple[Tensor, Tensor]]
 """Logits as a sum of products, each of hidden states [rows, width] and this rank's weight [columns, width]."""
@@ -56,6 +55,7 @@ def default_keep_bytes(like: Tensor) -> int:
 @dataclass(frozen=True)
 class Tiling:
     spans: list[slice]  # each tile's rows of this rank's weight
+    kept_end: int  # the tiles up to here are kept once they are made
     end: int  # rows of the weight from here on are not used
     offset: int  # where this rank's weight starts in the vocabulary
     group: dist.ProcessGroup | None
@@ -63,15 +63,27 @@ class Tiling:
 
     @classmethod
     def of(
-        cls, weight: Tensor, *, rows: int, vocab_size: int, group: dist.ProcessGroup | None, tiles: TorchTiles | None
+        cls,
+        weight: Tensor,
+        *,
+        rows: int,
+        kept_columns: int,
+        vocab_size: int,
+        group: dist.ProcessGroup | None,
+        tiles: TorchTiles | None,
     ) -> Self:
-        column_bytes = 4 * max(rows, weight.shape[1])  # a slice of the weight may be copied to float32 too
-        tile_bytes = TILE_BYTES["cuda" if weight.is_cuda else "cpu"]
-        width = max(1, tile_bytes // column_bytes // COLUMN_MULTIPLE) * COLUMN_MULTIPLE
+        def cut(start: int, stop: int, tile_bytes: dict[str, int]) -> list[slice]:
+            column_bytes = 4 * max(rows, weight.shape[1])  # a slice of the weight may be copied to float32 too
+            columns = tile_bytes["cuda" if weight.is_cuda else "cpu"] // column_bytes
+            width = max(1, columns // COLUMN_MULTIPLE) * COLUMN_MULTIPLE
+            return [slice(first, min(first + width, stop)) for first in range(start, stop, width)]
+
         offset = 0 if group is None else group.rank() * len(weight)
         end = max(0, min(len(weight), vocab_size - offset)) if rows else 0
+        kept_end = end if kept_columns >= end else kept_columns - kept_columns % COLUMN_MULTIPLE
         return cls(
-            spans=[slice(start, min(start + width, end)) for start in range(0, end, width)],
+            spans=cut(0, kept_end, KEPT_TILE_BYTES) + cut(kept_end, end, TILE_BYTES),
+            kept_end=kept_end,
             end=end,
             offset=offset,
             group=group if group is not None and group.size() > 1 else None,
@@ -92,17 +104,17 @@ class Logits:
         self.tiling, self.kept = tiling, {} if kept is None else kept
         self.dtype = self.factors[0][0].dtype  # in which the products want a tile's gradient
 
-    def fold(self, labels: Tensor, *, kept_columns: int, visit: Callable[[Tensor, int], None] | None = None) -> Tensor:
-        """The whole vocabulary's `stats`. Tiles that end by `kept_columns` are kept, and `visit` is shown each."""
+    def fold(self, labels: Tensor, *, visit: Callable[[Tensor, int], None] | None = None) -> Tensor:
+        """The whole vocabulary's `stats`. `visit` is shown each tile."""
         tiling = self.tiling
         stats = labels.new_zeros(4, len(labels), dtype=torch.float32)
         stats[0] = torch.finfo(torch.float32).min
         for span in tiling.spans:
-            tile = self._make(span, lasting=span.stop <= kept_columns)
+            tile = self._make(span, lasting=span.stop <= tiling.kept_end)
             tiling.tiles.fold(tile, labels, stats, tiling.offset + span.start)
             if visit:
                 visit(tile, tiling.offset + span.start)
-            if span.stop <= kept_columns:
+            if span.stop <= tiling.kept_end:
                 self.kept[span.start] = tile
             del tile
         if tiling.group is not None:
@@ -119,9 +131,8 @@ class Logits:
         return self.kept.pop(span.start) if span.start in self.kept else self._make(span, lasting=False)
 
     def _make(self, span: slice, *, lasting: bool) -> Tensor:
-        like = self.factors[0][0]
-        shape = (len(like), span.stop - span.start)
-        tile = _large(shape, torch.float32, like.device) if lasting else like.new_empty(shape, dtype=torch.float32)
+        like, allocate = self.factors[0][0], memory.recycled if lasting else torch.empty
+        tile = allocate((len(like), span.stop - span.start), dtype=torch.float32, device=like.device)
         for number, (rows, weight) in enumerate(self.factors):
             _product(rows, _operand(weight[span]).T, out=tile, add=number > 0)
         return tile
@@ -142,7 +153,9 @@ class Gradients:
             for (hidden, _), is_wanted in zip(factors, wanted[::2], strict=True)
         ]
         self._of_weight = [
-            _large(weight.shape, torch.float32 if in_blocks else weight.dtype, weight.device) if is_wanted else None
+            memory.fresh(weight.shape, torch.float32 if in_blocks else weight.dtype, weight.device)
+            if is_wanted
+            else None
             for (_, weight), is_wanted in zip(factors, wanted[1::2], strict=True)
         ]
 
@@ -167,21 +180,6 @@ class Gradients:
             None if each is None else (each if scale is None else each.mul_(scale)).to(dtype)
             for each, dtype in zip(found, self._dtypes, strict=True)
         ]
-
-
-def _large(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Memory that is not reused. On a CPU, faulting it in by small pages takes a fifth as long as all the products."""
-    size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < 2 * HUGE_PAGE or not _has_huge_pages():
-        return torch.empty(shape, dtype=dtype, device=device)
-    memory = mmap.mmap(-1, math.ceil(size / HUGE_PAGE) * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape)).view(shape).detach()
-
-
-@functools.cache
-def _has_huge_pages() -> bool:
-    return Path("/sys/kernel/mm/transparent_hugepage").is_dir()
 
 
 def _operand(tensor: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ def test_values_and_gradients_match_float64(backend, rows, vocab, keep_bytes):
 
 
 def test_a_row_longer_than_a_block_is_summed_accurately(backend, monkeypatch):
-    monkeypatch.setattr(tiling, "TILE_BYTES", {"cpu": 2**30, "cuda": 2**30})
+    monkeypatch.setattr(tiling, "KEPT_TILE_BYTES", {"cpu": 2**30, "cuda": 2**30})
     inputs = problem(2, 151_936, width=8, device=backend[1])
     # Not the gradient of the hidden states, whose one long sum is the matrix library's.
     sums = operator.itemgetter(0, 1, 3)
@@ -170,7 +170,7 @@ def test_without_the_compiled_kernel_the_fallback_is_announced(monkeypatch):
 def test_a_tile_of_more_than_two_billion_logits(monkeypatch):
     monkeypatch.setattr(tiling, "TILE_BYTES", {"cuda": 2**35})
     hidden, weight, labels, upstream = problem(15_000, 151_936, width=64, dtype=torch.bfloat16, device="cuda")
-    logprobs, _, grad_hidden, _ = fused(None, hidden, weight, labels, upstream)
+    logprobs, _, grad_hidden, _ = fused(None, hidden, weight, labels, upstream, keep_bytes=0)
     expected = in_float64(hidden[-99:], weight, labels[-99:], upstream[-99:])
     assert_near([logprobs[-99:]], expected[:1], 2e-6)
     assert_near([grad_hidden[-99:]], expected[2:3], torch.finfo(torch.bfloat16).eps)
