@@ -110,7 +110,7 @@ class Logits:
         stats = labels.new_zeros(4, len(labels), dtype=torch.float32)
         stats[0] = torch.finfo(torch.float32).min
         for span in tiling.spans:
-            tile = self._make(span, lasting=span.stop <= tiling.kept_end)
+            tile = self._make(span)
             tiling.tiles.fold(tile, labels, stats, tiling.offset + span.start)
             if visit:
                 visit(tile, tiling.offset + span.start)
@@ -128,11 +128,11 @@ class Logits:
 
     def take(self, span: slice) -> Tensor:
         """A tile to overwrite, so a kept one is not found a second time."""
-        return self.kept.pop(span.start) if span.start in self.kept else self._make(span, lasting=False)
+        return self.kept.pop(span.start) if span.start in self.kept else self._make(span)
 
-    def _make(self, span: slice, *, lasting: bool) -> Tensor:
-        like, allocate = self.factors[0][0], memory.recycled if lasting else torch.empty
-        tile = allocate((len(like), span.stop - span.start), dtype=torch.float32, device=like.device)
+    def _make(self, span: slice) -> Tensor:
+        like = self.factors[0][0]
+        tile = memory.recycled((len(like), span.stop - span.start), torch.float32, like.device)
         for number, (rows, weight) in enumerate(self.factors):
             _product(rows, _operand(weight[span]).T, out=tile, add=number > 0)
         return tile
