@@ -12,11 +12,12 @@ from examples.commands import new_folder, read_rows, run
 
 ANSWERS = {"rewards": "answer", "answer_column": "chosen", "max_new_tokens": 6}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "mpo": {"epochs": 4},
+    "mpo": {},
     # A round must move this small model further than the usual clipping and KL allow.
-    "grpo": {"epochs": 8, "beta": 0, "clip_low": 0.6, "clip_high": 1},
+    "grpo": {"beta": 0, "clip_low": 0.6, "clip_high": 1},
 }
-SCHEDULE = {"global_batch_size": 16, "lr": 3e-4, "lr_decay_style": "cosine", "lr_warmup_fraction": 0.05}
+# With half the epochs, MPO's result swings by ten points with the pairs that happen to be drawn.
+SCHEDULE = {"epochs": 8, "global_batch_size": 16, "lr": 3e-4, "lr_decay_style": "cosine", "lr_warmup_fraction": 0.05}
 QUIET = {"log_interval": 1000}
 
 
