@@ -34,7 +34,7 @@ def page() -> str:
 
 def _format_default(default: object) -> str:
     if isinstance(default, list):
-        return " ".join(default)
+        return " ".join(map(str, default))
     if isinstance(default, bool):
         return "on" if default else "off"
     return "" if default is None else str(default)

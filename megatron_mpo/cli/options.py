@@ -27,7 +27,7 @@ _METAVARS = {int: "N", float: "X", dict: "JSON"}
 TRAINING_OPTIONS = frozenset(name for name, section in SECTION_OF.items() if section not in ("generation", "pairs"))
 DATA_OPTIONS = frozenset({*DatasetConfig.model_fields, "pretrained_checkpoint", "seed"}) - {
     *("shuffle", "pairs_per_prompt", "share_prompt", "truncate_responses", "valid_data_path", "valid_fraction"),
-    "loss_turns",
+    *("loss_turns", "mock_data"),
 }
 """The options of every command that reads examples."""
 CALIBRATION_OPTIONS = DATA_OPTIONS | {"shuffle", "precision", "truncate_responses", "valid_data_path", "valid_fraction"}

@@ -9,7 +9,7 @@ def check_config(cfg: Config, *, needs_data: bool = True) -> None:
     """Refuse options that are missing or contradict each other."""
     if not cfg.checkpoint.pretrained_checkpoint:
         raise UserError("Give the starting weights with --pretrained-checkpoint.")
-    if needs_data and not cfg.dataset.data_path:
+    if needs_data and not (cfg.dataset.data_path or cfg.dataset.mock_data):
         raise UserError("Give the training examples with --data-path.")
     if (weights := cfg.dataset.data_weights) and len(cfg.dataset.data_path) not in (0, len(weights)):
         raise UserError(f"--data-weights has {len(weights)} values, but --data-path has {len(cfg.dataset.data_path)}.")

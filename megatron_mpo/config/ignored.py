@@ -39,6 +39,7 @@ class Job:
     loss_uses: Collection[str] = ()  # see `Objective.uses`
     reads_rollouts: bool = False
     on_gpu: bool = True
+    has_native_checkpoint: bool = False  # whether any of its checkpoints is under Megatron's own keys
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self.cfg.section_of(name), name) if name in SECTION_OF else self.arguments.get(name)
@@ -96,6 +97,18 @@ _TRAINING = (
         "any bad example stops the run without --on-bad-row skip",
         default_passes=True,
     ),
+    Rule(["save_optim", "save_safetensors"], lambda job: not job["save"], "there is no --save", default_passes=True),
+    Rule(["hf_model"], lambda job: not job.has_native_checkpoint, "no checkpoint is a native Megatron one"),
+    Rule(
+        ["profile_step_start", "profile_step_end", "profile_ranks"],
+        lambda job: not job["profile"],
+        "there is no --profile",
+    ),
+    Rule(
+        ["data_path", "data_weights", "media_root", "allow_remote_media", "rename_columns"],
+        lambda job: job["mock_data"],
+        "--mock-data makes its own examples",
+    ),
     Rule(["wandb_exp_name"], lambda job: not job["wandb_project"], "there is no --wandb-project"),
     Rule(
         ["tensorboard", "save_interval", "most_recent_k", "async_save", "exit_interval", "exit_duration_in_mins"],
@@ -126,6 +139,26 @@ _TRAINING = (
         "{0.model} has no experts",
     ),
     Rule(["optimizer_cpu_offload"], lambda job: not job.on_gpu, "the run is on the CPU already"),
+    Rule(
+        ["recompute_method", "recompute_num_layers"],
+        lambda job: job["recompute_granularity"] != "full",
+        "--recompute-granularity is not full",
+        default_passes=True,
+    ),
+    # Performance
+    Rule(["flash_attention_impl"], lambda job: not job.on_gpu, "flash attention runs only on a GPU"),
+    Rule(["flash_attention_impl"], lambda job: job["precision"] == "fp32", "flash attention has no fp32"),
+    Rule(
+        ["gradient_accumulation_fusion"],
+        lambda job: job["quantize"],
+        "--quantize takes each weight's gradient through its fake quantization",
+    ),
+    Rule(
+        ["overlap_p2p_comm"],
+        lambda job: job["pipeline_model_parallel_size"] == 1 or (job["virtual_pipeline_model_parallel_size"] or 1) == 1,
+        "there are no virtual pipeline stages",
+    ),
+    Rule(["moe_router_fusion", "moe_enable_deepep"], lambda job: not job.has_experts, "{0.model} has no experts"),
     # What trains
     Rule(
         [*_FREEZE, "moe_aux_loss_coeff"],
@@ -158,6 +191,7 @@ _TRAINING = (
         default_passes=True,
     ),
     _unless_the_loss_uses("teacher_checkpoint", "the loss ({0.loss}) has no teacher"),
+    _unless_the_loss_uses("reference", "the loss ({0.loss}) has no reference", ["reference_checkpoint"]),
     # Drafts
     Rule(["markov_head_type", "confidence_head_with_markov"], lambda job: not job["markov_rank"], "--markov-rank is 0"),
     _unless_the_loss_uses("confidence_head_with_markov", "the loss has no draft_confidence"),
@@ -207,7 +241,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     ),
     "launch": (
         Rule(
-            ["world_size", "gpu_memory_gb", "example_tokens"],
+            ["world_size", "gpu_memory_gb", "example_tokens", "gpu_type"],
             lambda job: not job["dry_run"],
             "it is for --dry-run, and torchrun sets the ranks of a real run",
         ),

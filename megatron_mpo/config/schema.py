@@ -91,6 +91,32 @@ class ModelConfig(Section):
     """Weight of each MoE router's load-balancing loss. It counts a shared prompt or response once in a micro-batch."""
     recompute_granularity: Annotated[Literal["selective", "full"] | None, BeforeValidator(_as_none)] = None
     """Activation recomputation: of attention only (selective) or of whole layers (full). none turns it off."""
+    recompute_method: Literal["uniform", "block"] = "uniform"
+    """Which decoder layers full recomputation covers: all (uniform), or the first --recompute-num-layers of each
+    pipeline stage (block)."""
+    recompute_num_layers: PositiveInt | None = None
+    """Decoder layers to recompute in each pipeline stage, under --recompute-method block."""
+
+
+class PerformanceConfig(Section):
+    """Kernels, and the overlap of communication with computation. They change a result only by rounding."""
+
+    gradient_accumulation_fusion: bool = True
+    """Have the decoder's GEMMs add each weight's gradient straight to its float32 buffer. It is tested at start-up."""
+    flash_attention_impl: Literal["FA2", "FA3", "FA4"] | None = None
+    """The flash attention that torch runs on a GPU. By default FA3 on a Hopper GPU that has it installed, and otherwise
+    torch's own FA2. It is tested at start-up."""
+    overlap_p2p_comm: bool = False
+    """Overlap the transfers between pipeline stages with computation. It needs virtual pipeline stages."""
+    tp_comm_overlap: bool = False
+    """Overlap tensor-parallel collectives with GEMMs. It needs Transformer Engine and --sequence-parallel, and pads
+    every micro-batch to --seq-length."""
+    moe_router_fusion: bool = False
+    """Choose each token's experts with Transformer Engine's fused kernel."""
+    moe_enable_deepep: bool = False
+    """Send tokens to their experts with DeepEP. It needs that package, Transformer Engine and expert parallelism."""
+    prefetch_gb: PositiveFloat = 4
+    """Most GiB of decoded images and videos that a rank holds for the next step while this one runs."""
 
 
 class TrainConfig(Section):
@@ -175,6 +201,8 @@ class DatasetConfig(Section):
     data_path: Locations = Field(default_factory=list)
     """The examples: files, folders, globs, data sets on the Hugging Face Hub, or meta files like MMPR's, which list
     data sets in InternVL's JSON format."""
+    mock_data: bool = False
+    """Train on random examples in place of --data-path, to time a layout. They are about as long as MMPR's."""
     data_weights: Annotated[list[PositiveFloat], BeforeValidator(_as_list)] | None = None
     """Relative weight of each --data-path in an epoch. By default every example is taken once."""
     valid_data_path: Locations = Field(default_factory=list)
@@ -369,7 +397,12 @@ class CheckpointConfig(Section):
     """Where weights come from and go to."""
 
     pretrained_checkpoint: Location | None = None
-    """The starting model, which is also the reference: a Hugging Face folder or Hub name, or a run's checkpoint."""
+    """The starting model: a Hugging Face folder or Hub name, a run's checkpoint, or a native Megatron checkpoint."""
+    hf_model: Location | None = None
+    """The config, tokenizer and processor for a native Megatron checkpoint: a Hugging Face folder or Hub name. By
+    default it is the model that the checkpoint names."""
+    reference_checkpoint: Location | None = None
+    """The reference model, if it is not the starting model. It must have the same architecture and tokenizer."""
     teacher_checkpoint: Location | None = None
     """The frozen teacher model for distillation. Without it, the gkd loss needs rollouts with a teacher's log-probs."""
     save: Location | None = None
@@ -380,12 +413,18 @@ class CheckpointConfig(Section):
     """Keep only this many of the latest checkpoints. By default all are kept."""
     async_save: bool = False
     """Write checkpoints in the background. Training waits only for a copy of each rank's state to CPU memory."""
+    save_optim: bool = True
+    """Save the optimizer's state. A checkpoint without it holds only weights, and cannot resume the run."""
+    save_safetensors: bool = False
+    """With each checkpoint, also write the model in Hugging Face format, or the adapter of a LoRA run."""
     load: Location | None = None
     """Resume from the latest checkpoint in this run folder, or from this one checkpoint."""
     export_hf: Location | None = None
     """New or empty folder for the trained model in Hugging Face format. A LoRA adapter is merged in."""
     export_shard_gb: PositiveFloat = 2
     """Largest size of a safetensors file of --export-hf. A rank holds one at a time in CPU memory."""
+    export_megatron: Location | None = None
+    """New or empty folder for the trained model as a native Megatron checkpoint. A LoRA adapter is merged in."""
     export_adapter: Location | None = None
     """New or empty folder for the LoRA adapter alone, in PEFT's format."""
 
@@ -403,10 +442,24 @@ class LoggerConfig(Section):
     """The run's name in Weights & Biases."""
 
 
+class ProfilingConfig(Section):
+    """torch's profiler. It writes a Chrome trace for each profiled rank under --save."""
+
+    profile: bool = False
+    """Profile the steps after --profile-step-start, up to and including --profile-step-end."""
+    profile_step_start: NonNegativeInt = 10
+    """Steps to take before profiling starts."""
+    profile_step_end: PositiveInt = 12
+    """The last step to profile."""
+    profile_ranks: Annotated[list[NonNegativeInt], Field(min_length=1), BeforeValidator(_as_list)] = [0]  # noqa: RUF012
+    """The global ranks to profile."""
+
+
 class Config(Section):
     """A whole run."""
 
     model: ModelConfig = Field(default_factory=ModelConfig)
+    performance: PerformanceConfig = Field(default_factory=PerformanceConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     validation: ValidationConfig = Field(default_factory=ValidationConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
@@ -419,6 +472,7 @@ class Config(Section):
     pairs: PairsConfig = Field(default_factory=PairsConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     logger: LoggerConfig = Field(default_factory=LoggerConfig)
+    profiling: ProfilingConfig = Field(default_factory=ProfilingConfig)
 
     def sections(self) -> Iterator[tuple[str, Section]]:
         return ((name, getattr(self, name)) for name in type(self).model_fields)

@@ -146,5 +146,6 @@ def changed_options(checkpoint: DistributedStore, cfg: Config) -> Iterator[tuple
     """Yield (name, saved value, new value) for each option that affects training and has changed."""
     for name, before in saved_options(checkpoint).items():
         now = getattr(cfg.section_of(name), name)
-        if now != before and SECTION_OF[name] not in ("checkpoint", "logger") and not name.startswith("exit_"):
+        is_output = SECTION_OF[name] in ("checkpoint", "logger", "profiling")
+        if now != before and not is_output and not name.startswith("exit_"):
             yield name, before, now
