@@ -1,9 +1,10 @@
-"""The one table of options that a job would ignore. Giving such an option is an error."""
+"""The one table of options that a job would ignore. Giving such an option is an error, unless it is harmless."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_mpo.config.complaints import Complaints
 from megatron_mpo.config.schema import (
     SECTION_OF,
     Config,
@@ -14,14 +15,15 @@ from megatron_mpo.config.schema import (
     PeftConfig,
 )
 from megatron_mpo.config.section import flag
-from megatron_mpo.errors import UserError
 
 IMAGE_OPTIONS = ("min_pixels", "max_pixels")
 VIDEO_OPTIONS = ("video_max_pixels", "video_fps", "video_max_frames")
 MEDIA_OPTIONS = (*IMAGE_OPTIONS, *VIDEO_OPTIONS)
 _FREEZE_VISION = ("freeze_vision_model", "freeze_vision_projection")
 _FREEZE = (*_FREEZE_VISION, "freeze_language_model")
-_OFF_AT_ZERO = ("min_lr", "label_smoothing", "moe_aux_loss_coeff", "simpo_gamma")
+_PART_RATES = ("vision_lr", "projector_lr")
+_MOMENT_TYPES = ("exp_avg_dtype", "exp_avg_sq_dtype")
+_OFF_AT_ZERO = ("min_lr", "label_smoothing", "moe_aux_loss_coeff", "simpo_gamma", *_PART_RATES)
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Rule:
     when: Callable[[Job], object]
     because: str  # a format string, with the job as {0}
     default_passes: bool = False  # whether the user may still give the option its default value
+    harmless: bool = False  # whether the run is what the user asked for all the same, so that it only says so
 
 
 def _unless_the_loss_uses(name: str, because: str, options: Collection[str] = ()) -> Rule:
@@ -75,7 +78,7 @@ _MEDIA = (
 )
 _TRAINING = (
     Rule(
-        ["eval_interval", "eval_at_start"],
+        ["eval_interval", "eval_at_start", "eval_iters"],
         lambda job: not (job["valid_data_path"] or job["valid_fraction"]),
         "there is no --valid-data-path or --valid-fraction",
     ),
@@ -83,6 +86,38 @@ _TRAINING = (
         ["min_lr"],
         lambda job: job["lr_decay_style"] == "constant" and job["min_lr"] != job["lr"],
         "--lr-decay-style is constant",
+    ),
+    Rule(
+        ["lr_decay_iters"],
+        lambda job: job["lr_decay_style"] == "constant" and not job["lr_warmup_fraction"],
+        "--lr-decay-style is constant",
+    ),
+    Rule(
+        ["lr_wsd_decay_iters", "lr_wsd_decay_style"],
+        lambda job: job["lr_decay_style"] != "WSD",
+        "--lr-decay-style is not WSD",
+        default_passes=True,
+    ),
+    Rule(
+        ["optimizer_offload_fraction"],
+        lambda job: not job["optimizer_cpu_offload"],
+        "there is no --optimizer-cpu-offload",
+        default_passes=True,
+    ),
+    Rule(
+        _MOMENT_TYPES,
+        lambda job: not job["use_precision_aware_optimizer"],
+        "there is no --use-precision-aware-optimizer",
+        default_passes=True,
+    ),
+    Rule(
+        _MOMENT_TYPES, lambda job: job["optimizer_cpu_offload"], "an offloaded optimizer is fp32", default_passes=True
+    ),
+    Rule(
+        ["use_precision_aware_optimizer"],
+        lambda job: all(job[name] == "fp32" for name in _MOMENT_TYPES),
+        "both moments are fp32",
+        harmless=True,
     ),
     Rule(
         ["pairs_per_prompt"],
@@ -122,7 +157,10 @@ _TRAINING = (
     ),
     # The layout
     Rule(
-        ["sequence_parallel"], lambda job: job["tensor_model_parallel_size"] == 1, "--tensor-model-parallel-size is 1"
+        ["sequence_parallel"],
+        lambda job: job["tensor_model_parallel_size"] == 1,
+        "--tensor-model-parallel-size is 1",
+        harmless=True,
     ),
     Rule(
         [
@@ -138,7 +176,12 @@ _TRAINING = (
         lambda job: not (job.has_experts or job.teacher_has_experts),
         "{0.model} has no experts",
     ),
-    Rule(["optimizer_cpu_offload"], lambda job: not job.on_gpu, "the run is on the CPU already"),
+    Rule(
+        ["optimizer_cpu_offload", "optimizer_offload_fraction"],
+        lambda job: not job.on_gpu,
+        "the run is on the CPU already",
+        default_passes=True,
+    ),
     Rule(
         ["recompute_method", "recompute_num_layers"],
         lambda job: job["recompute_granularity"] != "full",
@@ -161,13 +204,15 @@ _TRAINING = (
     Rule(["moe_router_fusion", "moe_enable_deepep"], lambda job: not job.has_experts, "{0.model} has no experts"),
     # What trains
     Rule(
-        [*_FREEZE, "moe_aux_loss_coeff"],
+        [*_FREEZE, *_PART_RATES, "moe_aux_loss_coeff"],
         lambda job: job["train_only_attention"],
         "--train-only-attention decides what trains",
     ),
-    Rule(
-        ["moe_aux_loss_coeff"], lambda job: job["freeze_language_model"] or job["lora_rank"], "the routers are frozen"
-    ),
+    Rule(["vision_lr"], lambda job: job["freeze_vision_model"], "the vision encoder is frozen"),
+    Rule(["projector_lr"], lambda job: job["freeze_vision_projection"], "the projector is frozen"),
+    Rule(_PART_RATES, lambda job: not job.media_options, "{0.model} reads text only"),
+    Rule(["moe_aux_loss_coeff"], lambda job: job["freeze_language_model"], "the routers are frozen"),
+    Rule(["moe_aux_loss_coeff"], lambda job: job["lora_rank"], "LoRA leaves the routers frozen", harmless=True),
     Rule(["moe_aux_loss_coeff"], lambda job: not job.has_experts, "{0.model} has no experts"),
     Rule(["lora_alpha", "lora_targets", "export_adapter"], lambda job: not job["lora_rank"], "there is no --lora-rank"),
     Rule(
@@ -182,6 +227,13 @@ _TRAINING = (
         if name not in ("loss_types", "loss_weights")
     ),
     _unless_the_loss_uses("truncate_responses", "the loss ({0.loss}) takes responses whole, as they were sampled"),
+    Rule(
+        ["calculate_per_token_loss"],
+        lambda job: {"grpo", "gkd"}.intersection(job["loss_types"]),
+        "grpo and gkd are means over tokens already",
+        harmless=True,
+    ),
+    Rule(["loss_scale"], lambda job: job.reads_rollouts, "a rollout is trained as sampled", default_passes=True),
     Rule(["loss_turns"], lambda job: job.reads_rollouts, "a rollout is one turn", default_passes=True),
     _unless_the_loss_uses("share_prompt", "a draft computes each example on its own"),
     Rule(
@@ -197,7 +249,7 @@ _TRAINING = (
     _unless_the_loss_uses("confidence_head_with_markov", "the loss has no draft_confidence"),
     _unless_the_loss_uses("draft", "the loss ({0.loss}) trains no draft", DraftConfig.model_fields),
     Rule(
-        [*_FREEZE, "train_only_attention", "moe_aux_loss_coeff", *PeftConfig.model_fields, "quantize"],
+        [*_FREEZE, *_PART_RATES, "train_only_attention", "moe_aux_loss_coeff", *PeftConfig.model_fields, "quantize"],
         lambda job: "draft" in job.loss_uses,
         "a draft's target model is wholly frozen",
     ),
@@ -256,23 +308,26 @@ RULES: dict[str, tuple[Rule, ...]] = {
 
 
 def reject_or_reset_ignored(job: Job) -> frozenset[str]:
-    """Refuse each ignored option that the user gave, and reset in `job.cfg` each that a recipe set.
+    """Refuse, in one message, the ignored options that the user gave. Reset the other ignored ones in `job.cfg`.
 
     Returns the names of all the options that the job ignores.
     """
+    cfg, complaints = job.cfg, Complaints()
     ignored = [(name, rule) for rule in RULES[job.command] if rule.when(job) for name in rule.options]
-    for name, rule in reversed(ignored):  # if several rules apply, the later one is the more basic reason
-        if _asks_for_something(job, name, rule):
-            where = f" ({SECTION_OF[name]}.{name} in a config)" if name in SECTION_OF else ""
-            raise UserError(f"{flag(name)} would have no effect, because {rule.because.format(job)}. Remove it{where}.")
+    # If several rules apply to an option, the later one is the more basic reason.
+    for name, rule in {name: rule for name, rule in ignored if _asks_for_something(job, name, rule)}.items():
+        if rule.harmless:
+            cfg.command_line.harmless.append(f"{flag(name)} ({rule.because})")
+            continue
+        where = f" ({SECTION_OF[name]}.{name} in a config)" if name in SECTION_OF else ""
+        complaints.add(
+            f"{cfg.flag_of(name)} would have no effect, because {rule.because.format(job)}. Remove it{where}."
+        )
+    complaints.raise_if_any()
     names = frozenset(name for name, _ in ignored)
     for name in names & SECTION_OF.keys():
-        job.cfg.section_of(name).set_default(name, _default(job.cfg, name))
+        cfg.reset(name)
     return names
-
-
-def _default(cfg: Config, name: str) -> Any:
-    return type(cfg.section_of(name)).model_fields[name].get_default(call_default_factory=True)
 
 
 def _asks_for_something(job: Job, name: str, rule: Rule) -> bool:
@@ -280,7 +335,8 @@ def _asks_for_something(job: Job, name: str, rule: Rule) -> bool:
     value = job[name]
     if name not in SECTION_OF:
         return value is not None
-    if not job.cfg.section_of(name).given(name) or (rule.default_passes and value == _default(job.cfg, name)):
+    section = job.cfg.section_of(name)
+    if not section.given(name) or (rule.default_passes and value == section.default(name)):
         return False
     if name.endswith("_parallel_size"):
         return value != 1

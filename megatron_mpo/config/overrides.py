@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from megatron_mpo.config.complaints import Complaints
 from megatron_mpo.config.repeats import repeated_key
 from megatron_mpo.config.schema import SECTION_OF, Config
 from megatron_mpo.config.section import flag
@@ -25,12 +26,15 @@ def override(cfg: Config, options: Mapping[str, Any]) -> None:
         section = cfg.section_of(name)
         if other := section.displaces.get(name):
             section.set_default(other, getattr(section, other))
+    complaints = Complaints()
     for name, value in options.items():
         try:
             setattr(cfg.section_of(name), name, value)
         except ValidationError as error:
             reason = error.errors()[0]["msg"]
-            raise UserError(f"{flag(name)} ({SECTION_OF[name]}.{name}) cannot be {value!r}. {reason}.") from None
+            typed = cfg.command_line.spellings.get(name, flag(name))
+            complaints.add(f"{typed} ({SECTION_OF[name]}.{name}) cannot be {value!r}. {reason}.")
+    complaints.raise_if_any()
 
 
 def leaf_name(path: str) -> str:
@@ -59,15 +63,15 @@ def read_yaml(path: Path) -> dict[str, Any]:
         )
 
     options: dict[str, Any] = {}
-    try:
-        for name, section in sections.items():
-            if section is None and name in Config.model_fields:
-                continue
-            if not isinstance(section, dict) or name not in Config.model_fields:
-                raise UserError(f"{name} is not a section of options. Sections: {', '.join(Config.model_fields)}.")
-            options |= {leaf_name(f"{name}.{option}"): value for option, value in section.items()}
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+    complaints = Complaints()
+    for name, section in sections.items():
+        if not isinstance(section, dict | None) or name not in Config.model_fields:
+            complaints.add(f"{name} is not a section of options. Sections: {', '.join(Config.model_fields)}.")
+            continue
+        for option, value in (section or {}).items():
+            with complaints.collecting():
+                options[leaf_name(f"{name}.{option}")] = value
+    Complaints(f"{path}: {message}" for message in complaints.messages).raise_if_any()
     return options
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -13,9 +14,10 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
 )
 
-from megatron_mpo.config.section import Section
+from megatron_mpo.config.section import Section, flag
 
 RESERVED_TEMPLATE_ARGUMENTS = frozenset(
     {"messages", "conversation", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize"}
@@ -155,6 +157,8 @@ class ValidationConfig(Section):
     """Evaluate on the held-out examples every this many steps."""
     eval_at_start: bool = False
     """Evaluate on the held-out examples before the first step."""
+    eval_iters: PositiveInt | None = None
+    """Evaluate on only the first this many global batches of the held-out examples. By default on all of them."""
 
 
 class OptimizerConfig(Section):
@@ -164,6 +168,10 @@ class OptimizerConfig(Section):
     """Peak learning rate."""
     min_lr: NonNegativeFloat = 0.0
     """Learning rate at the end of the decay."""
+    vision_lr: NonNegativeFloat | None = None
+    """Peak learning rate of the vision encoder, whose schedule is that of --lr, scaled. 0 holds the encoder still."""
+    projector_lr: NonNegativeFloat | None = None
+    """Peak learning rate of the projector, whose schedule is that of --lr, scaled. 0 holds the projector still."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled weight decay. Norms and biases have none."""
     clip_grad: NonNegativeFloat = 1.0
@@ -180,6 +188,15 @@ class OptimizerConfig(Section):
     """Overlap the all-gather of updated weights with the next forward pass. It turns on --overlap-grad-reduce."""
     optimizer_cpu_offload: bool = False
     """Keep the optimizer's state in CPU memory, and run its update there."""
+    optimizer_offload_fraction: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """Fraction of the optimizer's state that --optimizer-cpu-offload keeps in CPU memory. The rest stays on the GPU."""
+    use_precision_aware_optimizer: bool = False
+    """Store Adam's moments as --exp-avg-dtype and --exp-avg-sq-dtype. Each update is still computed in fp32."""
+    exp_avg_dtype: Literal["fp32", "bf16"] = "fp32"
+    """Type of Adam's stored first moment, under --use-precision-aware-optimizer."""
+    exp_avg_sq_dtype: Literal["fp32", "bf16"] = "fp32"
+    """Type of Adam's stored second moment, under --use-precision-aware-optimizer. bf16 rounds away a slow decay, so
+    use it with an --adam-beta2 of at most 0.99."""
 
 
 class SchedulerConfig(Section):
@@ -187,12 +204,18 @@ class SchedulerConfig(Section):
 
     displaces: ClassVar = {"lr_warmup_iters": "lr_warmup_fraction", "lr_warmup_fraction": "lr_warmup_iters"}
 
-    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = "cosine"
-    """Shape of the learning rate's decay."""
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "cosine"
+    """Shape of the learning rate's decay. WSD (warm-up, stable, decay) holds the peak until --lr-wsd-decay-iters."""
+    lr_decay_iters: PositiveInt | None = None
+    """Length of the schedule in steps, warm-up included. Later steps have --min-lr. By default the run's length."""
+    lr_wsd_decay_iters: PositiveInt | None = None
+    """Steps at the end of a WSD schedule over which the learning rate decays."""
+    lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "exponential"
+    """Shape of the decay at the end of a WSD schedule."""
     lr_warmup_iters: NonNegativeInt | None = None
     """Steps of learning-rate warm-up, in place of --lr-warmup-fraction."""
     lr_warmup_fraction: Fraction | None = None
-    """Fraction of the steps spent on learning-rate warm-up, in place of --lr-warmup-iters."""
+    """Fraction of the schedule spent on learning-rate warm-up, in place of --lr-warmup-iters."""
 
 
 class DatasetConfig(Section):
@@ -200,7 +223,7 @@ class DatasetConfig(Section):
 
     data_path: Locations = Field(default_factory=list)
     """The examples: files, folders, globs, data sets on the Hugging Face Hub, or meta files like MMPR's, which list
-    data sets in InternVL's JSON format."""
+    data sets in InternVL's JSON format. PATH#N takes a random N of its examples."""
     mock_data: bool = False
     """Train on random examples in place of --data-path, to time a layout. They are about as long as MMPR's."""
     data_weights: Annotated[list[PositiveFloat], BeforeValidator(_as_list)] | None = None
@@ -224,6 +247,8 @@ class DatasetConfig(Section):
     """System message for each example that has none of its own. It implies --template-plain-rows."""
     loss_turns: Literal["all", "last"] = "all"
     """Which assistant turns are supervised, in a chat and in a response of several turns."""
+    loss_scale: Literal["default", "ignore_empty_think"] = "default"
+    """Which of a supervised turn's tokens have a loss: all, or all but an empty <think></think> at its start."""
     media_root: Location | None = None
     """Folder that relative image and video paths start from. By default it is the data file's folder."""
     allow_remote_media: bool = False
@@ -269,6 +294,8 @@ class ObjectiveConfig(Section):
     """The loss terms to sum, such as sigmoid (DPO), bco_pair and sft. docs/objectives.md lists them all."""
     loss_weights: Annotated[list[NonNegativeFloat], BeforeValidator(_as_list)] | None = None
     """A weight for each of --loss-types. Terms given without weights get 1 each."""
+    calculate_per_token_loss: bool = False
+    """Average the sft loss over all the tokens of the global batch. By default each example counts equally."""
     beta: NonNegativeFloat = 0.1
     """DPO's beta, which scales the log-ratios. In grpo it is the KL coefficient, and 0 builds no reference model."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
@@ -455,6 +482,14 @@ class ProfilingConfig(Section):
     """The global ranks to profile."""
 
 
+@dataclass
+class CommandLine:
+    """What messages need to know of how the options were typed."""
+
+    spellings: dict[str, str] = field(default_factory=dict)  # by option, where another trainer's flag has set it
+    harmless: list[str] = field(default_factory=list)  # the flags that were accepted, and have no effect
+
+
 class Config(Section):
     """A whole run."""
 
@@ -474,11 +509,27 @@ class Config(Section):
     logger: LoggerConfig = Field(default_factory=LoggerConfig)
     profiling: ProfilingConfig = Field(default_factory=ProfilingConfig)
 
+    _command_line: CommandLine = PrivateAttr(default_factory=CommandLine)
+
+    @property
+    def command_line(self) -> CommandLine:
+        return self._command_line
+
     def sections(self) -> Iterator[tuple[str, Section]]:
         return ((name, getattr(self, name)) for name in type(self).model_fields)
 
     def section_of(self, option: str) -> Section:
         return getattr(self, SECTION_OF[option])
+
+    def flag_of(self, option: str) -> str:
+        """An option's flag for a message, with the user's own spelling if that is another."""
+        typed = self.command_line.spellings.get(option)
+        return f"{typed} (here {flag(option)})" if typed else flag(option)
+
+    def reset(self, option: str) -> None:
+        """Give an option the schema's default."""
+        section = self.section_of(option)
+        section.set_default(option, section.default(option))
 
     def editable_copy(self) -> Self:
         """A deep copy that is not frozen. It is validated again, because a list can be changed in place unchecked."""
@@ -507,3 +558,4 @@ class Config(Section):
 
 
 SECTION_OF = {option: name for name, section in Config().sections() for option in type(section).model_fields}
+FIELDS = {option: each for _, section in Config().sections() for option, each in type(section).model_fields.items()}

@@ -35,6 +35,10 @@ class Section(BaseModel):
         """Whether the user set this option to something."""
         return name in self.model_fields_set and getattr(self, name) is not None
 
+    @classmethod
+    def default(cls, name: str) -> Any:
+        return cls.model_fields[name].get_default(call_default_factory=True)
+
     def set_default(self, name: str, value: Any) -> None:
         """Set an option without counting it as given."""
         self._assign(name, value)

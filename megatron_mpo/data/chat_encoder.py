@@ -26,15 +26,15 @@ class TokenSequence:
 
 
 class ChatEncoder:
-    def __init__(self, chat: Chat) -> None:
-        self._chat = chat
+    def __init__(self, chat: Chat, *, ignores_empty_think: bool = False) -> None:
+        self._chat, self._ignores_empty_think = chat, ignores_empty_think
         self._last_prompt: tuple[Any, Any] = None, None
 
     def __call__(self, sample: Sample, layouts: list[MediaLayout]) -> list[list[TokenSequence]]:
         """The sequences of each response, or of the prompt if there is no response."""
         chat = self._chat
         (prompt, responses, options), separator = chat.guard((sample.prompt, sample.responses, sample.template_options))
-        job = _Encoding(chat, options, separator, layouts)
+        job = _Encoding(chat, options, separator, layouts, self._ignores_empty_think)
         # Pairs with the same prompt are usually adjacent, up to 15 of them, so the last prompt's tokens are kept.
         if (job, prompt) != self._last_prompt[0]:
             self._last_prompt = (job, prompt), job.prompt(prompt)
@@ -68,6 +68,7 @@ class _Encoding:
     options: dict[str, Any]
     separator: str
     layouts: list[MediaLayout]
+    ignores_empty_think: bool
 
     def prompt(self, turns: Sequence[Message]) -> tuple[str, TokenSequence]:
         text = self._history(turns)
@@ -86,7 +87,9 @@ class _Encoding:
             )
             for n in indices
         ]
-        if indices == [known]:
+        if self.ignores_empty_think:
+            trained = list(map(supervision.without_empty_thought, trained))
+        if indices == [known] and trained[0].before == before:
             ids = self.chat.encode(trained[0].text, self.separator, after=before)
             return [TokenSequence([*alone.spans, ids], alone.media, supervision.skips_reasoning(trained[0]))]
         sequences = []

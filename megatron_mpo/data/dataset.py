@@ -187,7 +187,10 @@ def _select(
 ) -> Selection:
     def sampled(location: list[DataSource]) -> np.ndarray:
         repeated = [_repeat(catalog.indices_of(each), each.repeat, seed, each.name) for each in location if each.repeat]
-        return np.concatenate([np.zeros(0, np.int32), *repeated])
+        indices = np.concatenate([np.zeros(0, np.int32), *repeated])
+        if len(indices) and (size := location[0].location_size):
+            return _repeat(indices, size / len(indices), seed, f"{location[0].name}#")
+        return indices
 
     train, valid = [sampled(location) for location in sources.train], [sampled(location) for location in sources.valid]
     selected, is_bad = np.zeros(len(catalog.summaries), bool), catalog.summaries["bad"]

@@ -19,6 +19,7 @@ from megatron_mpo.data.formats.rollouts import prompt_checksum
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.processor import MediaLayout, MediaProcessor
 from megatron_mpo.data.media.resolver import PIXEL_LIMITS
+from megatron_mpo.data.supervision import split_empty_thought
 from megatron_mpo.errors import UserError
 from megatron_mpo.records import EncodedSample, Grid, Media, Sample
 
@@ -53,7 +54,9 @@ class Preprocessor:
         self.media, self.chat = media, Chat(media.tokenizer, marker_ids=media.marker_ids)
         self._vocab_size = config.get_text_config().vocab_size
         self._layout = functools.lru_cache(maxsize=64)(media.layout)
-        self._encode_chat, template = ChatEncoder(self.chat), str(media.tokenizer.chat_template)
+        self._ignores_empty_think = media.dataset.loss_scale == "ignore_empty_think"
+        self._encode_chat = ChatEncoder(self.chat, ignores_empty_think=self._ignores_empty_think)
+        template = str(media.tokenizer.chat_template)
         for name in (media.dataset.chat_template_kwargs or {}).keys() - {*PIXEL_LIMITS}:
             if not re.search(rf"\b{re.escape(name)}\b", template):
                 raise UserError(f"--chat-template-kwargs has {name}, which the chat template never reads. Remove it.")
@@ -67,6 +70,8 @@ class Preprocessor:
         )
         if media.dataset.chat_template:
             digest.update(template.encode())
+        if self._ignores_empty_think:
+            digest.update(b"ignore_empty_think")
         self.key = digest.hexdigest()
 
     def forget_media(self) -> None:
@@ -167,6 +172,13 @@ class Preprocessor:
             raise BadExample("no tokens", "a plain-text response needs an EOS token, and the tokenizer has none")
         (prompt, *texts), separator = self.chat.guard([sample.prompt, *self._responses_without_eos(sample)])
         ids = self.chat.opening_ids() + self.chat.encode(prompt, separator)
+        if self._ignores_empty_think and texts and not sample.rollouts:
+            sides = []
+            for thought, text in map(split_empty_thought, texts):
+                context = ids + self.chat.encode(thought, separator, after=prompt)
+                response = [*self.chat.encode(text, separator, after=prompt + thought), end_id]
+                sides.append([TokenSequence([context, response], 0)])
+            return sides
         responses = [[*self.chat.encode(text, separator, after=prompt), end_id] for text in texts]
         for number, rollout in enumerate(sample.rollouts):
             if rollout.token_ids is not None:

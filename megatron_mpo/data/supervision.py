@@ -64,6 +64,18 @@ def skips_reasoning(trained: TrainedTurn) -> bool:
     return bool(_EMPTY_THOUGHT.match(trained.text))
 
 
+def split_empty_thought(text: str) -> tuple[str, str]:
+    """The empty reasoning that a response begins with, if any, and the rest of it."""
+    rest = _EMPTY_THOUGHT.sub("", text)
+    return text[: len(text) - len(rest)], rest
+
+
+def without_empty_thought(trained: TrainedTurn) -> TrainedTurn:
+    """The turn with any empty reasoning as context, as a server shows it when thinking is turned off."""
+    thought, rest = split_empty_thought(trained.text)
+    return TrainedTurn(trained.index, trained.before + thought, rest)
+
+
 def in_sequences(trained: Sequence[TrainedTurn]) -> list[list[TrainedTurn]]:
     """Join each turn to the next if that one's history has it just as it is trained."""
     sequences: list[list[TrainedTurn]] = []

@@ -22,6 +22,7 @@ class Pairs:
     plain_logps: Tensor  # the same without ld_alpha
     reference_logps: Tensor | None
     lengths: Tensor
+    mean_length: float | None  # of the global batch's chosen responses, under --calculate-per-token-loss
     shift: float  # BCO's delta
     options: ObjectiveConfig
 
@@ -84,10 +85,10 @@ def bco_pair(pairs: Pairs) -> Tensor:
     return -logsigmoid(chosen) - logsigmoid(-rejected)
 
 
-@loss()
+@loss("calculate_per_token_loss")
 def sft(pairs: Pairs) -> Tensor:
     """The chosen response's mean negative log-likelihood: MPO's generation term."""
-    return -pairs.plain_logps[:, 0] / pairs.lengths[:, 0]
+    return -pairs.plain_logps[:, 0] / (pairs.mean_length or pairs.lengths[:, 0])
 
 
 @loss(*LIKE_DPO)

@@ -52,6 +52,10 @@ class Objective(ABC):
     def end_step(self, means: Mapping[str, float], examples: int) -> None:  # noqa: B027
         """Update any running state from a training step's metrics, which are averaged over all ranks."""
 
+    def end_evaluation(self, means: dict[str, float]) -> dict[str, float]:
+        """An evaluation's metrics, given their means over all its batches."""
+        return means
+
     def state_dict(self) -> dict[str, float]:
         return {}
 

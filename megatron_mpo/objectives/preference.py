@@ -32,13 +32,19 @@ class PreferenceObjective(ShiftedObjective):
     def wanted(self) -> Wanted:
         return Wanted.PAIRS if "rejected" in self.uses else Wanted.CHOSEN
 
-    def __call__(self, policy: Scores, reference: Scores | None, ties: Tensor | None = None) -> dict[str, Tensor]:
-        """`ties` marks the pairs with identical sides, which rounding must not count as ranked correctly."""
+    def __call__(
+        self, policy: Scores, reference: Scores | None, ties: Tensor | None = None, *, mean_length: float | None = None
+    ) -> dict[str, Tensor]:
+        """`ties` marks the pairs with identical sides, which rounding must not count as ranked correctly.
+
+        With `mean_length`, that of the global batch's chosen responses, `sft` averages to a mean over their tokens.
+        """
         pairs = Pairs(
             logps=self._summed_logprobs(policy),
             plain_logps=policy.logprobs.sum(2),
             reference_logps=None if reference is None else self._summed_logprobs(reference),
             lengths=policy.lengths,
+            mean_length=mean_length,
             shift=self.shift,
             options=self.options,
         )
@@ -52,6 +58,12 @@ class PreferenceObjective(ShiftedObjective):
 
     def mean_reward(self, means: Mapping[str, float]) -> float:
         return (means["rewards/chosen"] + means["rewards/rejected"]) / 2
+
+    def end_evaluation(self, means: dict[str, float]) -> dict[str, float]:
+        if not (means and self.options.calculate_per_token_loss):
+            return means
+        # Each batch's loss has its own count of tokens, and loss/sft has that of them all.
+        return means | {"loss": sum(weight * means[f"loss/{name}"] for name, weight in self.weights.items())}
 
     def _summed_logprobs(self, scores: Scores) -> Tensor:
         if self.options.ld_alpha is None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.rules import Rules
-from megatron_mpo.config.schema import PeftConfig
+from megatron_mpo.config.schema import OptimizerConfig, PeftConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
@@ -27,6 +27,13 @@ def resolve_lora(peft: PeftConfig) -> None:
             peft.set_default(name, value)
     if peft.lora_rank and not peft.lora_alpha:
         peft.set_default("lora_alpha", 2 * peft.lora_rank)
+
+
+def check_part_rates(options: OptimizerConfig, adapter: Adapter) -> None:
+    """Refuse a learning rate for a part of the model that the adapter leaves alone."""
+    for name, part in (("vision_lr", "vision.backbone."), ("projector_lr", "vision.projector.")):
+        if getattr(options, name) and not any(site.parameter.startswith(part) for site in adapter.sites):
+            raise UserError(f"{flag(name)} would have no effect, because the adapter has no layer there. Remove it.")
 
 
 def choose_adapter(peft: PeftConfig, arch: Architecture, rules: Rules, trains: Callable[[str], bool]) -> Adapter | None:

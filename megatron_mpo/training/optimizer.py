@@ -1,21 +1,31 @@
 """Megatron's DDP, distributed optimizer and learning-rate schedule, as one object."""
 
+import contextlib
 import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import (
+    OptimizerConfig,
+    ParamKey,
+    ParamPredicate,
+    get_megatron_optimizer,
+    get_standard_config_overrides,
+)
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor, nn
 
 from megatron_mpo.compat.hooks import refuse_non_finite_grad_norm
 from megatron_mpo.config import schema
+from megatron_mpo.data.cache.indexer import share_of_cores
 from megatron_mpo.models.model import ShardedModel
 from megatron_mpo.models.vision.replication import sum_encoder_gradients
+from megatron_mpo.training.compact_adam import CompactAdamW
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 class Optimizer:
@@ -29,10 +39,19 @@ class Optimizer:
     ) -> None:
         self.updates = 0
         self._overlaps_param_gather = options.overlap_param_gather
+        self._is_offloaded = options.optimizer_cpu_offload
         self._has_master_copy = model.spec.dtype != torch.float32
         self.stages = _data_parallel(model, options)
+        self._moment_dtypes = {name: _DTYPES[getattr(options, f"{name}_dtype")] for name in MOMENTS}
+        self._own_rates = _own_rates(options)
+        config = _optimizer_config(model, options)
+        overrides = get_standard_config_overrides(config)
+        overrides |= {_parameters_of(model, part): rates for part, rates in self._own_rates.items()}
         with torch.no_grad():  # otherwise the offloaded slices of fp32 weights would not be leaf tensors
-            self._megatron = get_megatron_optimizer(_optimizer_config(model, options), self.stages)
+            self._megatron = get_megatron_optimizer(config, self.stages, overrides)
+        if options.use_precision_aware_optimizer:
+            for each in self._distributed_optimizers():
+                each.optimizer = CompactAdamW(each.optimizer.param_groups, self._moment_dtypes)
         refuse_non_finite_grad_norm(self._megatron)
         for adam in self._adams():
             if isinstance(adam, torch.optim.AdamW):  # Megatron's choice without Transformer Engine or apex
@@ -40,17 +59,19 @@ class Optimizer:
                     group["fused"] = True
         self._schedule = _schedule(self._megatron, options, schedule, steps)
 
-    def begin_step(self, step: int) -> float:
-        """Clear the gradients, and set and return the learning rate of `step`, which counts from 1."""
+    def begin_step(self, step: int) -> dict[str, float]:
+        """Clear the gradients, and set the learning rates of `step`, which counts from 1. Returns them as metrics."""
         for stage in self.stages:
             stage.zero_grad_buffer()
         self._megatron.zero_grad()
         self._schedule.step(step - 1 - self._schedule.num_steps)
-        return self._schedule.get_lr({})
+        own = {f"lr/{part}": self._schedule.get_lr(rates) for part, rates in self._own_rates.items()}
+        return {"lr": self._schedule.get_lr({}), **own}
 
     def update(self) -> float:
         """Clip and step. Returns the gradient's norm before clipping."""
-        done, norm, _ = self._megatron.step()
+        with _on_own_cores() if self._is_offloaded else contextlib.nullcontext():
+            done, norm, _ = self._megatron.step()
         assert done, "Megatron skips a step only under options that we do not set"
         self.updates += 1
         return float(norm)
@@ -78,7 +99,7 @@ class Optimizer:
                 master = on_host.get(master, master)
                 state = owners[master].state[master]
                 if not state:
-                    state.update({name: torch.zeros_like(master) for name in MOMENTS})
+                    state.update({name: torch.zeros_like(master, dtype=self._moment_dtypes[name]) for name in MOMENTS})
                     if isinstance(owners[master], torch.optim.AdamW):
                         state["step"] = master.new_zeros(())
                 tensors = {name: state[name] for name in MOMENTS}
@@ -116,19 +137,47 @@ def learning_rate(cfg: schema.Config, *, steps: int, step: int) -> float:
 
 
 def _schedule(optimizer: Any, options: schema.OptimizerConfig, schedule: schema.SchedulerConfig, steps: int) -> Any:
+    length = schedule.lr_decay_iters or steps
     return OptimizerParamScheduler(
         optimizer,
         init_lr=0.0,
         max_lr=options.lr,
         min_lr=options.min_lr,
-        lr_warmup_steps=schedule.lr_warmup_iters or (schedule.lr_warmup_fraction or 0) * steps,
-        lr_decay_steps=steps,
+        lr_warmup_steps=schedule.lr_warmup_iters or (schedule.lr_warmup_fraction or 0) * length,
+        lr_decay_steps=length,
         lr_decay_style=schedule.lr_decay_style,
+        wsd_decay_steps=schedule.lr_wsd_decay_iters,
+        lr_wsd_decay_style=schedule.lr_wsd_decay_style,
         start_wd=options.weight_decay,
         end_wd=options.weight_decay,
         wd_incr_steps=steps,
         wd_incr_style="constant",
     )
+
+
+@contextlib.contextmanager
+def _on_own_cores() -> Iterator[None]:
+    """Let torch use this rank's share of the cores. torchrun gives it one thread."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(before, share_of_cores()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _own_rates(options: schema.OptimizerConfig) -> dict[str, dict[str, float]]:
+    """The ends of the schedule for each part that has a rate of its own. They are in the ratio of --lr and --min-lr."""
+    peaks = {"vision": options.vision_lr, "projector": options.projector_lr}
+    floor = options.min_lr / options.lr if options.lr else 0.0
+    return {part: {"max_lr": peak, "min_lr": floor * peak} for part, peak in peaks.items() if peak is not None}
+
+
+def _parameters_of(model: ShardedModel, part: str) -> ParamKey:
+    """Selects this rank's parameters of the vision encoder or the projector, with the LoRA matrices inside it."""
+    encoder = model.vision
+    held = set((encoder.projector if part == "projector" else encoder.backbone).parameters()) if encoder else set()
+    return ParamKey(predicate=ParamPredicate(name=part, fn=held.__contains__))
 
 
 def _inner(optimizer: Any) -> list[torch.optim.Optimizer]:
@@ -169,7 +218,8 @@ def _optimizer_config(model: ShardedModel, options: schema.OptimizerConfig) -> O
         use_distributed_optimizer=True,
         overlap_param_gather=options.overlap_param_gather,
         optimizer_cpu_offload=options.optimizer_cpu_offload,
-        optimizer_offload_fraction=1.0 if options.optimizer_cpu_offload else 0.0,
-        # Without it, a second float32 copy of the weights would stay on the GPU.
-        use_precision_aware_optimizer=options.optimizer_cpu_offload,
+        optimizer_offload_fraction=options.optimizer_offload_fraction if options.optimizer_cpu_offload else 0.0,
+        # Without it, a second float32 copy of bf16 weights would stay on the GPU. With it, the fp32 weights that are
+        # not offloaded would get no gradient.
+        use_precision_aware_optimizer=options.optimizer_cpu_offload and bf16,
     )

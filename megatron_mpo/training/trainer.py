@@ -38,9 +38,9 @@ class Trainer:
     def train_step(self, batch: Batch) -> dict[str, float]:
         """Update the weights, unless the guard stops or skips the step. Returns the same metrics on all ranks."""
         self.step += 1
-        lr = self.optimizer.begin_step(self.step)
+        rates = self.optimizer.begin_step(self.step)
         if not batch.num_examples:  # the media of all of them have become unreadable since they were checked
-            return {"lr": lr}
+            return rates
         by_rank = self.context.world.all_gather(
             self.task.forward_backward(self.optimizer.stages, batch, step=self.step)
         )
@@ -52,10 +52,10 @@ class Trainer:
             fault = "the gradient is not finite"
         if fault:
             self.guard.skip(self.step, fault)
-            return {**means, SKIPPED_STEP: 1, "lr": lr}
+            return {**means, SKIPPED_STEP: 1, **rates}
         self.guard.accept(means["loss"])
         self.objective.end_step(means, batch.num_examples)
-        return {**means, "grad_norm": norm, "lr": lr}
+        return {**means, "grad_norm": norm, **rates}
 
     def weight_checksums(self) -> list[int]:
         """A sum of the bits of each of this rank's trained parameters, to tell whether they change."""
@@ -77,11 +77,11 @@ class Trainer:
     def evaluate(
         self, on_skip: OnSkip = refuse_to_skip, *, should_stop: Callable[[], object] = lambda: False
     ) -> dict[str, float] | None:
-        """The metrics of all the held-out examples, or None if `should_stop`, which all ranks must answer alike."""
-        size = self.context.config.cfg.train.global_batch_size
-        source = FileBatchSource(self.context.data.valid, batch_size=size, seed=None)
+        """The metrics of the held-out examples, or None if `should_stop`, which all ranks must answer alike."""
+        cfg = self.context.config.cfg
+        source = FileBatchSource(self.context.data.valid, batch_size=cfg.train.global_batch_size, seed=None)
         self.optimizer.gather_weights()
-        found, examples, steps = [], 0, range(1, source.steps_per_epoch + 1)
+        found, examples, steps = [], 0, range(1, source.steps_per_epoch + 1)[: cfg.validation.eval_iters]
         with contextlib.closing(load_batches(self.context, map(source.next, steps), on_skip)) as batches:
             for _ in steps:
                 if should_stop():
@@ -89,7 +89,8 @@ class Trainer:
                 if (batch := next(batches)).num_examples:
                     found.append(self.task.forward_backward(self.optimizer.stages, batch, step=0))
                     examples += batch.num_examples
-        return _means([metrics for of_rank in self.context.world.all_gather(found) for metrics in of_rank], examples)
+        parts = [metrics for of_rank in self.context.world.all_gather(found) for metrics in of_rank]
+        return self.objective.end_evaluation(_means(parts, examples))
 
 
 def _non_finite_loss(means: dict[str, float], by_rank: list[RankMetrics]) -> str | None:

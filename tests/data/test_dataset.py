@@ -10,6 +10,7 @@ import shutil
 import numpy as np
 import pytest
 
+from megatron_mpo import UserError
 from megatron_mpo.data import statistics
 from megatron_mpo.data.batch_source import FileBatchSource
 from megatron_mpo.data.cache import indexer
@@ -144,3 +145,24 @@ def test_workers_do_not_collect_the_garbage_that_they_inherit(checkpoint, tmp_pa
         gc.enable()
     gc.collect()
     assert [path.name for path in tmp_path.glob("collected-by-*")] == [f"collected-by-{os.getpid()}"]
+
+
+def test_a_number_after_a_path_takes_a_seeded_sample_of_that_size(checkpoint, tmp_path):
+    path = numbered(tmp_path / "a.jsonl", 40)
+    ten, again, other = (Reading(checkpoint(), f"{path}#10", seed=seed).lines() for seed in (0, 0, 1))
+    assert len(set(ten)) == len(ten) == 10 and ten == again != other and ten != list(range(1, 11))
+    assert sorted(collections.Counter(Reading(checkpoint(), f"{path}#90").lines()).values()) == [2] * 30 + [3] * 10
+
+    reading = Reading(checkpoint(), f"{path}#10", valid_fraction=0.2)
+    assert sorted(reading.lines() + reading.lines("valid")) == ten and len(reading.lines("valid")) == 2
+    assert len(Reading(checkpoint(), path, valid_data_path=f"{path}#3").lines("valid")) == 3
+    (folder := tmp_path / "shard#2").mkdir()  # its own name
+    assert len(Reading(checkpoint(), numbered(folder / "b.jsonl", 5).parent).lines()) == 5
+
+
+def test_a_number_after_a_meta_file_counts_over_all_its_entries(checkpoint, tmp_path):
+    entries = {name: {"annotation": numbered(tmp_path / f"{name}.jsonl", 10).name} for name in "ab"}
+    (meta := tmp_path / "meta.json").write_text(json.dumps(entries))
+    assert len(Reading(checkpoint(), f"{meta}#15").lines()) == 15
+    with pytest.raises(UserError, match="asks for no example"):
+        Reading(checkpoint(), f"{meta}#0")

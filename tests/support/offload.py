@@ -20,9 +20,14 @@ def train_anywhere(cfg):
     split, copies = HybridDeviceOptimizer._get_sub_optimizer_param_groups, []
 
     def split_as_on_a_gpu(self, *arguments):
-        weights = {id(each) for group in self.param_groups for each in group["params"]}
-        is_cuda = property(lambda tensor: id(tensor) in weights)
-        with mock.patch.multiple(torch.Tensor, create=True, is_cuda=is_cuda, pin_memory=lambda tensor: tensor):
+        pinned = []  # Megatron asks once where the copy is that it has just pinned. All else passes for a GPU's
+
+        def pin_memory(tensor):
+            pinned.append(True)
+            return tensor
+
+        is_cuda = property(lambda _: not (pinned and pinned.pop()))
+        with mock.patch.multiple(torch.Tensor, create=True, is_cuda=is_cuda, pin_memory=pin_memory):
             groups = split(self, *arguments)
         copies.extend(groups[2])
         return groups

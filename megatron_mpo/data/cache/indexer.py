@@ -165,8 +165,13 @@ def _explain_dead_workers() -> Iterator[None]:
 
 
 def worker_count(options: DatasetConfig) -> int:
+    return options.num_workers or share_of_cores()
+
+
+def share_of_cores() -> int:
+    """How many of its node's cores a rank may keep busy, up to 16."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return options.num_workers or max(1, min(16, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+    return max(1, min(16, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
 
 
 def renames_of(options: DatasetConfig) -> dict[str, str]:

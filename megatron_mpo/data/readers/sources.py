@@ -1,5 +1,6 @@
 """Find the data files behind a --data-path: a file, a folder, a glob, an MMPR meta file or a Hub dataset."""
 
+import dataclasses
 import glob
 import json
 import math
@@ -11,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from megatron_mpo.config.complaints import Complaints
 from megatron_mpo.config.repeats import repeated_key
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.readers.file_names import SUFFIXES, default_splits, is_data_file, named_after, split_words
@@ -28,6 +30,8 @@ class DataSource:
     files: tuple[Path, ...]
     media_root: Path | None = None  # by default each file's own folder
     repeat: float = 1.0
+    # N, if it was found by PATH#N: the examples to take from all of PATH's sources together
+    location_size: int | None = dataclasses.field(default=None, compare=False)
 
 
 def find_sources(location: str, *, media_root: str | None, held_out: bool, download: bool) -> list[DataSource]:
@@ -35,6 +39,21 @@ def find_sources(location: str, *, media_root: str | None, held_out: bool, downl
 
     `held_out` makes the default split validation or test. Without `download`, a Hub dataset's files are only named.
     """
+    location, size = _without_size(location)
+    found = _sources(location, media_root=media_root, held_out=held_out, download=download)
+    return [dataclasses.replace(source, location_size=size) for source in found]
+
+
+def _without_size(location: str) -> tuple[str, int | None]:
+    """Split PATH#N, unless that is a file's own name."""
+    if not (sized := re.fullmatch(r"(.+)#([0-9]+)", location)) or Path(location).exists():
+        return location, None
+    if not int(sized[2]):
+        raise UserError(f"The data {location} asks for no example. Give a number above 0, or remove it.")
+    return sized[1], int(sized[2])
+
+
+def _sources(location: str, *, media_root: str | None, held_out: bool, download: bool) -> list[DataSource]:
     root = Path(media_root) if media_root else None
     if root and not root.is_dir():
         raise UserError(f"--media-root {root} is not a folder. Name the folder that media paths start from.")
@@ -53,9 +72,23 @@ def find_sources(location: str, *, media_root: str | None, held_out: bool, downl
 
 def check_locations(options: DatasetConfig) -> None:
     """Refuse a mistyped path at once. This needs neither torch nor the network."""
-    for location in map(str, (*options.data_path, *options.valid_data_path)):
-        if not Path(location).exists() and not any(glob.iglob(location, recursive=True)):  # noqa: PTH207
-            _hub_dataset(location)
+    _refuse_inline_weights(list(map(str, options.data_path)))
+    complaints = Complaints()
+    for given in map(str, (*options.data_path, *options.valid_data_path)):
+        with complaints.collecting():
+            location, _ = _without_size(given)
+            if not Path(location).exists() and not any(glob.iglob(location, recursive=True)):  # noqa: PTH207
+                _hub_dataset(location)
+    complaints.raise_if_any()
+
+
+def _refuse_inline_weights(words: list[str]) -> None:
+    """Megatron-LM's --data-path has a weight before each path."""
+    weights, paths = words[::2], words[1::2]
+    if paths and all(re.fullmatch(r"[\d.]+(e-?\d+)?", each) and not Path(each).exists() for each in weights):
+        raise UserError(
+            f"--data-path takes only paths. Write --data-path {' '.join(paths)} --data-weights {' '.join(weights)}."
+        )
 
 
 def _hub_dataset(location: str) -> HubDataset:

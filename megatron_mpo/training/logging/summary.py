@@ -2,6 +2,7 @@
 
 import torch
 
+from megatron_mpo.config import Config
 from megatron_mpo.data import statistics
 from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.data.dataset import Selection
@@ -24,6 +25,8 @@ def config_summary(config: ResolvedConfig) -> dict[str, str]:
         "Ranks": f"{spec.layout}{stages}, {spec.precision}",
         "Loss": f"{config.objective}; reference: {_reference(config)}",
     }
+    if cfg.objective.calculate_per_token_loss:
+        lines["Loss"] += "; sft is a mean over tokens"
     if cfg.model.moe_aux_loss_coeff:
         counted = (
             "a shared prompt or response once in a micro-batch"
@@ -41,6 +44,8 @@ def config_summary(config: ResolvedConfig) -> dict[str, str]:
             f"{draft.arch.layers} layers, reading the target's layers {list(draft.target_layer_ids)}; blocks of "
             f"{draft.slots} tokens; mask token {mask}; Markov head: {draft.markov_type or 'none'}"
         )
+    if harmless := cfg.command_line.harmless:
+        lines["No effect"] = ", ".join(harmless)
     return lines
 
 
@@ -73,7 +78,7 @@ def run_summary(
         lines["Images"] = preprocessor.media.describe()
     lines["Steps"] = (
         f"{steps:,} of {cfg.train.global_batch_size} examples, in micro-batches of up to {cfg.dataset.seq_length:,} "
-        f"tokens; learning rate {cfg.optimizer.lr:g}, {cfg.scheduler.lr_decay_style}"
+        f"tokens; learning rate {_schedule(cfg)}"
     )
     if (together := cfg.dataset.pairs_per_prompt) > 1:
         lines["Steps"] += f"; up to {together} examples of a prompt together"
@@ -100,6 +105,13 @@ def _frozen_parts(config: ResolvedConfig) -> str:
     parts = {"vision encoder": "vision.backbone.", "projector": "vision.projector.", "decoder": "layers."}
     frozen = [part for part, prefix in parts.items() if not config.trains(prefix)]
     return f"; frozen: {', '.join(frozen)}" if frozen else ""
+
+
+def _schedule(cfg: Config) -> str:
+    peaks = {"vision encoder": cfg.optimizer.vision_lr, "projector": cfg.optimizer.projector_lr}
+    own = ", ".join(f"{part} {peak:g}" for part, peak in peaks.items() if peak is not None)
+    length = f" over {cfg.scheduler.lr_decay_iters:,} steps" if cfg.scheduler.lr_decay_iters else ""
+    return f"{cfg.optimizer.lr:g}{own and f' ({own})'}, {cfg.scheduler.lr_decay_style}{length}"
 
 
 def _reference(config: ResolvedConfig) -> str:

@@ -39,9 +39,16 @@ class _ScoringTask(Task[AnObjective]):
 
 class PreferenceTask(_ScoringTask[PreferenceObjective]):
     def prepare(self, batch: Batch, *, step: int) -> StepFunctions:
+        mean_length = None
+        if self.objective.options.calculate_per_token_loss:
+            tokens = sum(branch.labels for units in batch.units for unit in units for branch in unit.sides[0])
+            mean_length = self.sum_over_data_ranks(tokens) / batch.num_examples
+
         def loss(micro_batch: PackedBatch, policy: Scores, reference: Scores | None) -> LossOutput:
-            values = self.objective(policy, reference, micro_batch.ties)
-            return LossOutput(values["loss"].sum(), values, {})
+            values, counts = self.objective(policy, reference, micro_batch.ties, mean_length=mean_length), {}
+            if mean_length:
+                values["loss/sft"], counts["loss/sft"] = values["loss/sft"] * mean_length, policy.lengths[:, 0]
+            return LossOutput(values["loss"].sum(), values, counts)
 
         return self._against_reference(batch, loss, batch.num_examples)
 
