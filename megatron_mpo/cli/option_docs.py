@@ -11,6 +11,7 @@ def page() -> str:
         "",
         "`make docs` writes this page from the schema. A [recipe](training.md#recipes) changes some of the defaults.",
         "Each option can also be written `section.option_name=value`, and each switch has a `--no-` form.",
+        "[Porting](porting.md) lists the flags of other trainers that are accepted too.",
     ]
     for title, section in Config().sections():
         lines += [

@@ -1,33 +1,31 @@
 """Flags generated from the config's schema."""
 
 import argparse
-import difflib
 import math
 import os
-import re
-import sys
-import typing
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import yaml
 from pydantic.fields import FieldInfo
 
 from megatron_mpo import recipes
-from megatron_mpo.cli.recipes import load_recipe
+from megatron_mpo.cli.arguments import split_arguments, truth
+from megatron_mpo.cli.reading import OptionReader, kinds_of, no_such_option
+from megatron_mpo.cli.recipes import load_recipe, recipe_name
 from megatron_mpo.config import Config
-from megatron_mpo.config.overrides import leaf_name, override, read_yaml
+from megatron_mpo.config.complaints import Complaints
+from megatron_mpo.config.overrides import override, read_yaml
 from megatron_mpo.config.schema import SECTION_OF, DatasetConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 
-_DOTTED = re.compile(r"(?:--)?([A-Za-z_]+\.[\w.-]+)=(.*)", re.DOTALL)
+_OPTION = "option"
 _METAVARS = {int: "N", float: "X", dict: "JSON"}
 TRAINING_OPTIONS = frozenset(name for name, section in SECTION_OF.items() if section not in ("generation", "pairs"))
 DATA_OPTIONS = frozenset({*DatasetConfig.model_fields, "pretrained_checkpoint", "seed"}) - {
     *("shuffle", "pairs_per_prompt", "share_prompt", "truncate_responses", "valid_data_path", "valid_fraction"),
-    *("loss_turns", "mock_data"),
+    *("loss_turns", "loss_scale", "mock_data"),
 }
 """The options of every command that reads examples."""
 CALIBRATION_OPTIONS = DATA_OPTIONS | {"shuffle", "precision", "truncate_responses", "valid_data_path", "valid_fraction"}
@@ -66,7 +64,7 @@ def refuse_several_ranks(command: str) -> None:
 
 
 class Parser(argparse.ArgumentParser):
-    """An argument parser that accepts underscores for hyphens, refuses abbreviations, and has one-line errors."""
+    """An argument parser that accepts underscores for hyphens and `--switch true`, and refuses abbreviations."""
 
     def __init__(self, command: str, description: str | None = None, **options: Any) -> None:
         super().__init__(f"megatron-mpo {command}", description=description, allow_abbrev=False, **options)
@@ -75,13 +73,29 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message[0].upper()}{message[1:]}.")
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        parsed, unknown = self.parse_known_args([_hyphenated(argument) for argument in arguments])
-        if unknown:
-            close = difflib.get_close_matches(unknown[0].partition("=")[0], self._option_string_actions, n=1)
-            hint = f"Did you mean {close[0]}?" if close else "--help lists the options."
-            typed = next(argument for argument in arguments if _hyphenated(argument) == unknown[0])
-            raise UserError(f"There is no option {typed}. {hint}")
+        parsed, unknown = self.parse_known_args(self._plain(arguments))
+        typed = {_hyphenated(argument): argument for argument in arguments}
+        strays = (each.typed for each in split_arguments([typed.get(word, word) for word in unknown]))
+        Complaints(no_such_option(stray, self._option_string_actions) for stray in strays).raise_if_any()
         return parsed
+
+    def _plain(self, arguments: Sequence[str]) -> list[str]:
+        """The arguments as argparse takes them: with hyphens, and with no value after a switch."""
+        words: list[str] = []
+        for word in map(_hyphenated, arguments):
+            name, equals, value = word.partition("=")
+            for part in (name, value) if equals and self._is_switch(name) else (word,):
+                if not (words and self._is_switch(words[-1]) and part.lower() in ("true", "false")):
+                    words.append(part)
+                elif not truth(part):
+                    switch = words.pop()
+                    words += [each for each in self._option_string_actions[switch].option_strings if each != switch][
+                        -1:
+                    ]
+        return words
+
+    def _is_switch(self, word: str) -> bool:
+        return word.startswith("--") and getattr(self._option_string_actions.get(word), "nargs", None) == 0
 
 
 class ConfigParser(Parser):
@@ -100,12 +114,16 @@ class ConfigParser(Parser):
         defaults: Mapping[str, Any] | None = None,
         helps: Mapping[str, str] | None = None,
     ) -> None:
-        epilog = "Each option can also be written section.option=value. The defaults shown are the mpo recipe's."
+        epilog = (
+            "Each option can also be written section.option=value, and a switch can be followed by true or false. The "
+            "defaults shown are the mpo recipe's. docs/porting.md lists the flags of other trainers that are accepted."
+        )
         super().__init__(command, description, usage="%(prog)s [options] [section.option=value ...]", epilog=epilog)
         self._only, self._own_defaults = only, defaults or {}
         self.add_argument(
             "--recipe",
             default="mpo",
+            type=recipe_name,
             help="Defaults to start from: a name that `megatron-mpo recipes` lists, or FILE.py[:NAME]. (default: mpo)",
         )
         self.add_argument(
@@ -114,7 +132,6 @@ class ConfigParser(Parser):
             metavar="FILE",
             help="YAML file of options by section. It overrides the recipe, and flags override it.",
         )
-        self.add_argument("--set", action=_Collect, dest="options", help=argparse.SUPPRESS)
         for title, section in recipes.mpo_config().sections():
             if fields := {name: field for name, field in type(section).model_fields.items() if name in only}:
                 is_whole = len(fields) == len(type(section).model_fields)
@@ -124,52 +141,55 @@ class ConfigParser(Parser):
                     _add_flag(group, name, field, default, (helps or {}).get(name, field.description))
 
     def parse_config(self, arguments: Sequence[str]) -> tuple[Config, argparse.Namespace]:
-        dotted = (_DOTTED.fullmatch(argument) for argument in arguments)
-        if "--rewards" in arguments:  # my.module.function=0.5 is then a reward, unless it begins with a section
-            dotted = (m if m and m[1].partition(".")[0] in Config.model_fields else None for m in dotted)
-        parsed = self.parse(
-            [f"--set={m[1]}={m[2]}" if m else plain for m, plain in zip(dotted, arguments, strict=True)]
-        )
-        options = parsed.options or {}
-        if unsupported := [name for name in options if name not in self._only]:
-            raise UserError(f"{self.prog} has no use for {SECTION_OF[unsupported[0]]}.{unsupported[0]}.")
+        cfg, parsed, complaints = self.read_config(arguments)
+        if self._only is not TRAINING_OPTIONS:  # a plan needs no data
+            from megatron_mpo.data.readers.sources import check_locations  # too slow for --help
+
+            with complaints.collecting():
+                check_locations(cfg.dataset)
+        complaints.raise_if_any()
+        return cfg, parsed
+
+    def read_config(self, arguments: Sequence[str]) -> tuple[Config, argparse.Namespace, Complaints]:
+        """The config without the arguments that are wrong, and the complaints about those.
+
+        It raises them itself only if it cannot tell what the other arguments would change.
+        """
+        flags = {
+            name: action.const if action.dest == _OPTION else None
+            for name, action in self._option_string_actions.items()
+        }
+        reader = OptionReader(self.prog, flags, trains=self._only is TRAINING_OPTIONS)
+        reader.read(split_arguments(arguments))
+        cfg = None
+        with reader.complaints.collecting():
+            parsed = self.parse(reader.own_words)
+            cfg = self._before_flags(parsed)
+        reader.apply(cfg or Config())
+        if cfg is None:
+            raise reader.complaints.error()
+        return cfg, parsed, reader.complaints
+
+    def _before_flags(self, parsed: argparse.Namespace) -> Config:
         cfg = load_recipe(parsed.recipe)
         for name, value in self._own_defaults.items():
             if not cfg.section_of(name).given(name):
                 cfg.section_of(name).set_default(name, value)
         if parsed.config:
             override(cfg, read_yaml(parsed.config))
-        override(cfg, options)
-        if self._only is not TRAINING_OPTIONS:  # a plan needs no data, and `train` checks for itself
-            from megatron_mpo.data.readers.sources import check_locations  # too slow for --help
-
-            check_locations(cfg.dataset)
-        return cfg, parsed
+        return cfg
 
 
-class _Collect(argparse.Action):
-    """Collects options by leaf name. If one is given twice, the later value wins and a warning is printed."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        assert option_string is not None
-        name = self.const
-        if name is None:  # section.option=value
-            path, _, text = values.partition("=")
-            name = leaf_name(path)
-            values = _from_text(name, text)
-        elif self.nargs == 0:
-            values = option_string == flag(name)
-        options = namespace.options = namespace.options or {}
-        if options.setdefault(name, values) != values:
-            print(f"warning: {flag(name)} is given twice. {values} replaces {options[name]}.", file=sys.stderr)
-            options[name] = values
+class _Listed(argparse.Action):
+    """A flag that is only listed."""
 
 
 def _add_flag(group: Any, name: str, field: FieldInfo, default: Any, text: str | None) -> None:
-    kinds = list(_kinds(field.annotation))
+    """Add an option's flags for the help to list. `OptionReader` reads them, and not argparse."""
+    kinds = kinds_of(field)
     shown = " ".join(map(str, default)) if isinstance(default, list) else default
     text = f"{text} (default: {shown})" if shown not in (None, "") else text
-    common = {"action": _Collect, "dest": "options", "const": name, "help": text}
+    common = {"action": _Listed, "dest": _OPTION, "const": name, "help": text}
     if bool in kinds:
         group.add_argument(flag(name), flag(f"no_{name}"), nargs=0, **common)
         return
@@ -180,27 +200,9 @@ def _add_flag(group: Any, name: str, field: FieldInfo, default: Any, text: str |
 
 def metavar(field: FieldInfo) -> str:
     """The placeholder for an option's value in the help. It is empty for a switch."""
-    kinds = list(_kinds(field.annotation))
+    kinds = kinds_of(field)
     choices = "|".join(kind for kind in kinds if isinstance(kind, str))
     return "" if bool in kinds else choices or (next((_METAVARS[kind] for kind in _METAVARS if kind in kinds), "TEXT"))
-
-
-def _kinds(annotation: Any) -> Iterator[Any]:
-    """The types and literal values that an annotation is made of."""
-    yield typing.get_origin(annotation) or annotation
-    for argument in typing.get_args(annotation):
-        yield from _kinds(argument)
-
-
-def _from_text(name: str, text: str) -> Any:
-    if text in ("null", "None"):
-        return None
-    if list not in _kinds(type(Config().section_of(name)).model_fields[name].annotation):
-        return text
-    try:
-        return yaml.load(text, yaml.BaseLoader) if text.startswith("[") else re.split(r"[,\s]+", text.strip())
-    except yaml.YAMLError:
-        raise UserError(f"{SECTION_OF[name]}.{name} cannot be {text!r}. Write a list as [a, b].") from None
 
 
 def _hyphenated(argument: str) -> str:

@@ -30,6 +30,11 @@ def run(arguments: Sequence[str]) -> None:
         print(f"{name:<{width}}  {recipe.__doc__}")
 
 
+def recipe_name(text: str) -> str:
+    """A built-in recipe may also go by its function's name, as in Megatron-Bridge."""
+    return name if (name := text.removesuffix("_config")) in BUILT_IN else text
+
+
 def load_recipe(name: str) -> Config:
     """Load a built-in recipe by name, or the function NAME_config given as FILE.py:NAME.
 

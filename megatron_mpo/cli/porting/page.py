@@ -1,0 +1,120 @@
+"""Print docs/porting.md, whose tables are generated from the table that the parser reads."""
+
+import re
+from collections.abc import Iterable
+
+from megatron_mpo.cli.porting.rows import Alias, Derived, Harmless, Refused, Row
+from megatron_mpo.cli.porting.table import ROWS, SWITCH, VARIABLES
+from megatron_mpo.config.ignored import RULES
+from megatron_mpo.config.section import flag
+
+_INTRODUCTION = """\
+# Porting a launch script
+
+`make docs` writes this page from the table that the parser reads.
+
+Replace the start of the command, keep its flags, and launch it or add `--dry-run`. Either it runs, or one message lists
+all that must change: unknown flags, refused flags, wrong values, and options that the run would ignore.
+
+| From | Start with |
+|---|---|
+| ms-swift's `megatron sft`, `swift sft` | `torchrun --nproc-per-node N -m megatron_mpo train --recipe sft` |
+| `megatron rlhf`, `swift rlhf` | `torchrun --nproc-per-node N -m megatron_mpo train`, with their `--rlhf_type dpo` |
+| TRL's DPO and SFT scripts, Megatron-LM | The same, with `--recipe dpo` or `--recipe sft` |
+| Megatron-Bridge's `run_recipe.py` | The same. `--recipe qwen3_vl_8b_sft_config` and its kin exist here |
+
+```console
+$ megatron-mpo train --rlhf_type dpo --model Qwen/Qwen3-VL-8B-Instruct --dataset pairs.jsonl#500 \\
+    --sequence_parallel true --max_length 2048 --learning_rate fast --eval_steps 100
+error: There are 3 things to change:
+  - --learning_rate (optimizer.lr) cannot be 'fast'. ...
+  - --max_length 2048: It bounds each side of a pair, ... Here that is --seq-length 4096.
+  - --eval_steps (here --eval-interval) would have no effect, because there is no --valid-data-path ...
+```
+
+A flag that has the name of one of [our options](options.md) is that option. Hyphens and underscores are the same, and a
+switch can be followed by `true` or `false`. The flags below are for `train` and `plan`. Another command takes the
+aliases of its own options, but in `sample-rollouts` and `build-pairs`, `--model` is `--served-model-name`.
+Megatron-Bridge's `model.attention_backend=flash` is read as `--attention_backend flash`. Of a flag's rows, one with a
+value or a condition comes before one without. [Checkpoints](checkpoints.md) covers the weights.
+
+## Defaults that differ
+
+Nothing warns of these. The last column gives the behaviour of Megatron-SWIFT, which is ms-swift's Megatron trainer.
+
+| | Here, in `sft`, `dpo` and `mpo` | Megatron-SWIFT | To get that |
+|---|---|---|---|
+| Vision encoder and projector | Trained, or adapted by LoRA | Frozen | `--freeze_vit true --freeze_aligner true` |
+| Weight decay | 0.05 | 0.1 | `--weight-decay 0.1` |
+| Adam's β₂ | 0.999 | 0.95 | `--adam-beta2 0.95` |
+| Warm-up | 5% of the steps | None | `--lr-warmup-iters 0` |
+| SFT's mean | Over examples | Over tokens | `--calculate-per-token-loss` |
+| Supervised turns of a pair's side | All | The last | `--loss-turns last` |
+| LoRA's dropout | 0 | 0.05 | `--lora-dropout 0.05` |
+| Recomputation | None | Selective | `--recompute-granularity selective` |
+| Examples in a micro-batch | All that fit in `--seq-length` | 1 | `--micro-batch-size 1` |
+| Seed | 1234 | 42 | `--seed 42`, though the shuffle still differs |
+| Checkpoints | After the last step | Every 500 steps, with safetensors | `--save-interval 500 --save-safetensors` |
+| Names of models and data | The Hugging Face Hub's | ModelScope's | Download them, and give the folders |
+
+In Megatron-LM, `--seq-length` is the length of each sample, and here it bounds a packed micro-batch. Its
+`--data-path 0.3 a 0.7 b` is `--data-path a b --data-weights 0.3 0.7`. Megatron-Bridge's recipes share their names with
+ours, and not their values.
+"""
+
+
+def page() -> str:
+    def rows(*kinds: type[Row]) -> Iterable[tuple[str, str]]:
+        return ((_theirs(row), _meaning(row)) for row in ROWS if isinstance(row, kinds))
+
+    ours = [
+        (f"`{flag(name)}`", f"Where {rule.because}")
+        for rule in RULES["train"]
+        if rule.harmless
+        for name in rule.options
+    ]
+    sections = [
+        _section("Aliases", "Each sets the option beside it.", "Here", rows(Alias, Derived)),
+        _section(
+            "Harmless flags",
+            "These are accepted, and the line `No effect` of the run's summary lists them.",
+            "Why",
+            [*ours, *rows(Harmless)],
+        ),
+        _section("Refused flags", "Their meaning differs, or the feature is absent.", "What to do", rows(Refused)),
+        _section(
+            "Environment variables",
+            "ms-swift's are not read. A run warns of each that is set.",
+            "Write",
+            ((f"`{name}`", text) for name, text in VARIABLES.items()),
+        ),
+    ]
+    return "\n".join([_INTRODUCTION, *sections])
+
+
+def _section(title: str, text: str, heading: str, rows: Iterable[tuple[str, str]]) -> str:
+    lines = (f"| {theirs} | {_flags_as_code(meaning)} |\n" for theirs, meaning in rows)
+    return f"## {title}\n\n{text}\n\n| Theirs | {heading} |\n|---|---|\n{''.join(lines)}"
+
+
+def _theirs(row: Row) -> str:
+    parts = [", ".join(f"`{each}`" for each in row.flags.split())]
+    if row.values not in ("", SWITCH):
+        parts.append("set to " + " or ".join(f"`{each}`" for each in row.values.split()))
+    if row.when:
+        parts.append(row.when.words)
+    return ", ".join(parts)
+
+
+def _meaning(row: Row) -> str:
+    if isinstance(row, Alias):
+        return f"`{row.text}`. {row.note}" if row.note else f"`{row.text}`"
+    return row.text
+
+
+def _flags_as_code(text: str) -> str:
+    return re.sub(r"`[^`]*`|(--[a-z][\w-]*)", lambda found: f"`{found[1]}`" if found[1] else found[0], text)
+
+
+if __name__ == "__main__":
+    print(page(), end="")
