@@ -1,0 +1,1 @@
+"""The config's sections, which `megatron_mpo.config.schema` joins and exports."""

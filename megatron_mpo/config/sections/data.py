@@ -1,0 +1,131 @@
+"""The options for reading examples, and for generating them."""
+
+from typing import Annotated, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from megatron_mpo.config.section import Section
+from megatron_mpo.config.sections.types import Fraction, Location, Locations, TemplateArguments, as_list
+
+
+class DatasetConfig(Section):
+    """The examples, and how they are tokenized and packed into micro-batches."""
+
+    data_path: Locations = Field(default_factory=list)
+    """The examples: files, folders, globs, data sets on the Hugging Face Hub, or meta files like MMPR's, which list
+    data sets in InternVL's JSON format. PATH#N takes a random N of its examples."""
+    mock_data: bool = False
+    """Train on random examples in place of --data-path, to time a layout. They are about as long as MMPR's."""
+    data_weights: Annotated[list[PositiveFloat], BeforeValidator(as_list)] | None = None
+    """Relative weight of each --data-path in an epoch. By default every example is taken once."""
+    valid_data_path: Locations = Field(default_factory=list)
+    """Held-out examples for evaluation, given in the same ways as --data-path."""
+    valid_fraction: Fraction = 0.0
+    """Hold out this fraction of the training prompts for evaluation, each with all its examples."""
+    rename_columns: Annotated[list[Annotated[str, Field(pattern="^[^=]+=[^=]*$")]], BeforeValidator(as_list)] = Field(
+        default_factory=list
+    )
+    """Read columns under other names, each as OLD=NEW, such as good=chosen. OLD= drops the column."""
+    template_plain_rows: bool = False
+    """Apply the chat template to examples whose prompt and responses are plain strings. By default they get none."""
+    chat_template: Location | None = None
+    """File with a Jinja chat template to use in place of the model's own. Checkpoints and exports carry it."""
+    chat_template_kwargs: TemplateArguments | None = None
+    """Arguments for the chat template, as a JSON object such as {"enable_thinking": false}. An example's own
+    chat_template_kwargs column overrides them. It implies --template-plain-rows."""
+    system_prompt: Annotated[str, Field(min_length=1)] | None = None
+    """System message for each example that has none of its own. It implies --template-plain-rows."""
+    loss_turns: Literal["all", "last"] = "all"
+    """Which assistant turns are supervised, in a chat and in a response of several turns."""
+    loss_scale: Literal["default", "ignore_empty_think"] = "default"
+    """Which of a supervised turn's tokens have a loss: all, or all but an empty <think></think> at its start."""
+    media_root: Location | None = None
+    """Folder that relative image and video paths start from. By default it is the data file's folder."""
+    allow_remote_media: bool = False
+    """Download images and videos that examples give as http or https URLs."""
+    shuffle: bool = True
+    """Shuffle the examples each epoch. Without it, steps take them in file order."""
+    pairs_per_prompt: PositiveInt = 1
+    """Keep up to this many examples of a prompt together in the shuffle, so that a step computes their prompt, images
+    and common responses once. A step then sees fewer distinct prompts. Each example still comes once an epoch."""
+    seq_length: PositiveInt = 8192
+    """Maximum number of tokens in one packed micro-batch. A pair, a chat, or a prompt with any one of its rollouts
+    that is longer is skipped and counted."""
+    truncate_responses: bool = False
+    """Truncate the responses of an example that exceeds --seq-length, instead of skipping the example."""
+    share_prompt: bool = True
+    """Compute each distinct prompt, with its images, and each distinct response to it once in a step. Turning it off
+    gives the same loss, with more computation."""
+    min_pixels: PositiveInt | None = None
+    """Scale smaller images up to this many pixels. By default it is the limit of the model's image processor."""
+    max_pixels: PositiveInt | None = None
+    """Scale larger images down to this many pixels. The default applies only if it is below the image processor's
+    limit. A model that cuts images into tiles, like SmolVLM, has no default: a value that you give caps its tiles."""
+    video_max_pixels: PositiveInt | None = None
+    """Scale a video down until its sampled frames together have at most this many pixels."""
+    video_fps: PositiveFloat | None = None
+    """Frames to sample from each second of a video. By default it is the rate of the model's video processor."""
+    video_max_frames: Annotated[int, Field(ge=2)] | None = None
+    """Maximum number of frames to sample from a video. By default it is the limit of the model's video processor."""
+    on_bad_row: Literal["error", "skip"] = "error"
+    """What to do with an example that cannot be used: stop with an error, or skip it and list it."""
+    data_cache_path: Location | None = None
+    """Folder for tokenized examples and cached reference log-probs. By default ~/.cache/megatron_mpo."""
+    num_workers: PositiveInt | None = None
+    """Each rank's processes for tokenizing, and threads for decoding media. By default its share of the cores."""
+
+
+class GenerationConfig(Section):
+    """How sample-rollouts and build-pairs generate responses, and how those are rewarded."""
+
+    num_generations: PositiveInt = 8
+    """Responses to sample for each prompt."""
+    max_new_tokens: PositiveInt = 1024
+    """Maximum number of tokens to generate for one response."""
+    temperature: NonNegativeFloat = 1.0
+    """Sampling temperature. 0 decodes greedily."""
+    top_p: Annotated[float, Field(ge=1e-6, le=1)] = 1.0
+    """Sample only from the likeliest tokens that make up this much probability."""
+    rewards: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
+    """Reward functions to sum, each as NAME or NAME=WEIGHT. NAME is answer (the final answer matches
+    --answer-column), iou (the overlap of its boxes with that column's), format (the response matches
+    --format-pattern), or your own MODULE:FUNCTION, which is called with the response's text and the example's columns.
+    By default no reward is computed."""
+    answer_column: str | None = None
+    """Column that holds each prompt's ground truth, or a field inside one, as in reward_model.ground_truth. By default
+    it is the column named answer."""
+    format_pattern: str | None = None
+    """Regular expression that a whole response must match to earn the format reward. By default the response must
+    give its final answer in a LaTeX box, in <answer> tags, or after 'Final answer:'."""
+    top_logprobs: PositiveInt | None = None
+    """How many of --teacher-checkpoint's likeliest tokens to store at each position. By default 20."""
+    server: str | None = None
+    """Generate on an OpenAI-compatible server, such as http://localhost:8000/v1. OPENAI_API_KEY holds any key."""
+    served_model_name: str | None = None
+    """The model's name on --server. By default it is --pretrained-checkpoint."""
+    concurrency: Annotated[int, Field(ge=1, le=4096)] = 32
+    """Maximum number of requests to have open at once on --server."""
+    timeout: Annotated[float, Field(ge=1e-3)] = 600.0
+    """Seconds to wait for each reply from --server."""
+    retries: NonNegativeInt = 8
+    """Times to repeat a failed request to --server, with exponential back-off."""
+
+
+class PairsConfig(Section):
+    """How build-pairs turns rollouts into preference pairs."""
+
+    method: Literal["auto", "correctness", "dropout", "reward"] = "auto"
+    """correctness pairs right responses with wrong ones. dropout pairs a response with a copy whose end is generated
+    again without the image. reward pairs higher stored rewards with lower. auto is correctness for a prompt that has a
+    ground truth, and dropout for the others."""
+    max_pairs: PositiveInt = 15
+    """Maximum number of pairs to build for one prompt."""
+    kept_fraction: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """Fraction of a response's tokens that the dropout method keeps before it generates the rest."""

@@ -1,0 +1,76 @@
+"""The options for a run's weights, checkpoints and reports."""
+
+from typing import Annotated
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from megatron_mpo.config.section import Section
+from megatron_mpo.config.sections.types import Location, as_list
+
+
+class CheckpointConfig(Section):
+    """Where weights come from and go to."""
+
+    pretrained_checkpoint: Location | None = None
+    """The starting model: a Hugging Face folder or Hub name, a run's checkpoint, or a native Megatron checkpoint."""
+    hf_model: Location | None = None
+    """The config, tokenizer and processor for a native Megatron checkpoint: a Hugging Face folder or Hub name. By
+    default it is the model that the checkpoint names."""
+    reference_checkpoint: Location | None = None
+    """The reference model, if it is not the starting model. It must have the same architecture and tokenizer."""
+    teacher_checkpoint: Location | None = None
+    """The frozen teacher model for distillation. Without it, the gkd loss needs rollouts with a teacher's log-probs."""
+    save: Location | None = None
+    """The run's folder, for checkpoints, metrics and TensorBoard events."""
+    save_interval: PositiveInt | None = None
+    """Save a checkpoint every this many steps. The last step is always saved."""
+    most_recent_k: PositiveInt | None = None
+    """Keep only this many of the latest checkpoints. By default all are kept."""
+    async_save: bool = False
+    """Write checkpoints in the background. Training waits only for a copy of each rank's state to CPU memory."""
+    save_optim: bool = True
+    """Save the optimizer's state. A checkpoint without it holds only weights, and cannot resume the run."""
+    save_safetensors: bool = False
+    """With each checkpoint, also write the model in Hugging Face format, or the adapter of a LoRA run."""
+    load: Location | None = None
+    """Resume from the latest checkpoint in this run folder, or from this one checkpoint."""
+    export_hf: Location | None = None
+    """New or empty folder for the trained model in Hugging Face format. A LoRA adapter is merged in."""
+    export_shard_gb: PositiveFloat = 2
+    """Largest size of a safetensors file of --export-hf. A rank holds one at a time in CPU memory."""
+    export_megatron: Location | None = None
+    """New or empty folder for the trained model as a native Megatron checkpoint. A LoRA adapter is merged in."""
+    export_adapter: Location | None = None
+    """New or empty folder for the LoRA adapter alone, in PEFT's format."""
+
+
+class LoggerConfig(Section):
+    """What the run reports. metrics.jsonl always has every step."""
+
+    log_interval: PositiveInt = 1
+    """Steps between progress lines, where the output is not a terminal."""
+    tensorboard: bool = True
+    """Write TensorBoard events under --save."""
+    wandb_project: Annotated[str, Field(min_length=1)] | None = None
+    """Also log to this Weights & Biases project. It needs the wandb extra."""
+    wandb_exp_name: Annotated[str, Field(min_length=1)] | None = None
+    """The run's name in Weights & Biases."""
+
+
+class ProfilingConfig(Section):
+    """torch's profiler. It writes a Chrome trace for each profiled rank under --save."""
+
+    profile: bool = False
+    """Profile the steps after --profile-step-start, up to and including --profile-step-end."""
+    profile_step_start: NonNegativeInt = 10
+    """Steps to take before profiling starts."""
+    profile_step_end: PositiveInt = 12
+    """The last step to profile."""
+    profile_ranks: Annotated[list[NonNegativeInt], Field(min_length=1), BeforeValidator(as_list)] = [0]  # noqa: RUF012
+    """The global ranks to profile."""

@@ -1,0 +1,158 @@
+"""The options for the length of a run, its optimizer, its schedule and its loss."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from megatron_mpo.config.section import Section
+from megatron_mpo.config.sections.types import Fraction, as_list
+
+
+class TrainConfig(Section):
+    """The batch size, the length of the run, and what stops it."""
+
+    displaces: ClassVar = {"train_iters": "epochs", "epochs": "train_iters"}
+
+    global_batch_size: PositiveInt = 32
+    """Examples in one optimizer step, over all ranks. An example is a pair, a chat, or a prompt with its rollouts."""
+    micro_batch_size: PositiveInt | None = None
+    """Maximum number of examples to pack into one micro-batch. By default only --seq-length limits a micro-batch."""
+    train_iters: PositiveInt | None = None
+    """Optimizer steps to train for, in place of --epochs."""
+    epochs: PositiveFloat | None = 1
+    """Passes over the data, in place of --train-iters."""
+    exit_interval: PositiveInt | None = None
+    """Save a checkpoint and exit when the step number reaches a multiple of this."""
+    exit_duration_in_mins: PositiveFloat | None = None
+    """Save a checkpoint and exit after the first step that ends this many minutes after the start."""
+    seed: NonNegativeInt = 1234
+    """Random seed for shuffling, subsampling and holding out examples, for new weights, and for generation."""
+    distributed_timeout_minutes: PositiveFloat = 30
+    """Minutes that a rank waits for the others before the run fails."""
+    max_lost_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """Under --on-bad-row skip, save and stop if the media of over this share of recent examples go bad in mid-run."""
+    max_skipped_steps: NonNegativeInt = 0
+    """Steps of the whole run to skip when their loss or gradient is not finite, or spikes. One more stops the run."""
+    loss_spike_factor: Annotated[float, Field(gt=1)] | None = None
+    """Treat a loss over this many times the highest of the last 100 steps like one that is not finite."""
+
+
+class ValidationConfig(Section):
+    """When to evaluate on held-out examples. There is always an evaluation after the last step."""
+
+    eval_interval: PositiveInt | None = None
+    """Evaluate on the held-out examples every this many steps."""
+    eval_at_start: bool = False
+    """Evaluate on the held-out examples before the first step."""
+    eval_iters: PositiveInt | None = None
+    """Evaluate on only the first this many global batches of the held-out examples. By default on all of them."""
+
+
+class OptimizerConfig(Section):
+    """AdamW, as Megatron's distributed optimizer."""
+
+    lr: NonNegativeFloat = 5e-6
+    """Peak learning rate."""
+    min_lr: NonNegativeFloat = 0.0
+    """Learning rate at the end of the decay."""
+    vision_lr: NonNegativeFloat | None = None
+    """Peak learning rate of the vision encoder, whose schedule is that of --lr, scaled. 0 holds the encoder still."""
+    projector_lr: NonNegativeFloat | None = None
+    """Peak learning rate of the projector, whose schedule is that of --lr, scaled. 0 holds the projector still."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay. Norms and biases have none."""
+    clip_grad: NonNegativeFloat = 1.0
+    """Clip the global gradient norm to this value. 0 turns clipping off."""
+    adam_beta1: Fraction = 0.9
+    """Decay of Adam's first moment."""
+    adam_beta2: Fraction = 0.999
+    """Decay of Adam's second moment."""
+    adam_eps: PositiveFloat = 1e-8
+    """Adam's epsilon, which is added to its denominator."""
+    overlap_grad_reduce: bool = False
+    """Overlap the data-parallel reduction of gradients with the backward pass."""
+    overlap_param_gather: bool = False
+    """Overlap the all-gather of updated weights with the next forward pass. It turns on --overlap-grad-reduce."""
+    optimizer_cpu_offload: bool = False
+    """Keep the optimizer's state in CPU memory, and run its update there."""
+    optimizer_offload_fraction: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """Fraction of the optimizer's state that --optimizer-cpu-offload keeps in CPU memory. The rest stays on the GPU."""
+    use_precision_aware_optimizer: bool = False
+    """Store Adam's moments as --exp-avg-dtype and --exp-avg-sq-dtype. Each update is still computed in fp32."""
+    exp_avg_dtype: Literal["fp32", "bf16"] = "fp32"
+    """Type of Adam's stored first moment, under --use-precision-aware-optimizer."""
+    exp_avg_sq_dtype: Literal["fp32", "bf16"] = "fp32"
+    """Type of Adam's stored second moment, under --use-precision-aware-optimizer. bf16 rounds away a slow decay, so
+    use it with an --adam-beta2 of at most 0.99."""
+
+
+class SchedulerConfig(Section):
+    """The learning rate over the run: a linear warm-up from 0, then a decay to --min-lr."""
+
+    displaces: ClassVar = {"lr_warmup_iters": "lr_warmup_fraction", "lr_warmup_fraction": "lr_warmup_iters"}
+
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "cosine"
+    """Shape of the learning rate's decay. WSD (warm-up, stable, decay) holds the peak until --lr-wsd-decay-iters."""
+    lr_decay_iters: PositiveInt | None = None
+    """Length of the schedule in steps, warm-up included. Later steps have --min-lr. By default the run's length."""
+    lr_wsd_decay_iters: PositiveInt | None = None
+    """Steps at the end of a WSD schedule over which the learning rate decays."""
+    lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "exponential"
+    """Shape of the decay at the end of a WSD schedule."""
+    lr_warmup_iters: NonNegativeInt | None = None
+    """Steps of learning-rate warm-up, in place of --lr-warmup-fraction."""
+    lr_warmup_fraction: Fraction | None = None
+    """Fraction of the schedule spent on learning-rate warm-up, in place of --lr-warmup-iters."""
+
+
+class ObjectiveConfig(Section):
+    """The loss: a weighted sum of terms, each a mean over the whole global batch."""
+
+    displaces: ClassVar = {"loss_types": "loss_weights"}
+
+    loss_types: Annotated[list[str], Field(min_length=1), BeforeValidator(as_list)] = ["sigmoid"]  # noqa: RUF012
+    """The loss terms to sum, such as sigmoid (DPO), bco_pair and sft. docs/objectives.md lists them all."""
+    loss_weights: Annotated[list[NonNegativeFloat], BeforeValidator(as_list)] | None = None
+    """A weight for each of --loss-types. Terms given without weights get 1 each."""
+    calculate_per_token_loss: bool = False
+    """Average the sft loss over all the tokens of the global batch. By default each example counts equally."""
+    beta: NonNegativeFloat = 0.1
+    """DPO's beta, which scales the log-ratios. In grpo it is the KL coefficient, and 0 builds no reference model."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """Assumed probability that a pair's label is flipped, for the losses sigmoid, robust, exo_pair and udpo."""
+    bco_shift: Literal["running", "none"] = "running"
+    """What the bco_pair and bco losses subtract from each reward: the mean reward of earlier steps, or nothing."""
+    desirable_weight: PositiveFloat = 1.0
+    """Weight of the examples whose label is true, in the unpaired losses."""
+    undesirable_weight: PositiveFloat = 1.0
+    """Weight of the examples whose label is false, in the unpaired losses."""
+    discopop_tau: PositiveFloat = 0.05
+    """Temperature with which the discopop loss blends its logistic and exponential terms."""
+    simpo_gamma: NonNegativeFloat = 0.5
+    """Target reward margin of the simpo loss."""
+    use_weighting: bool = False
+    """Weight each pair by how likely the policy is to produce it (WPO)."""
+    ld_alpha: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Weight of a response's tokens past the length of the pair's shorter one (LD-DPO)."""
+    reference: Literal["model", "cache"] = "model"
+    """Source of reference log-probs: a frozen model run at each step, or a cache filled once before training."""
+    clip_low: Fraction = 0.2
+    """GRPO clips the probability ratio below at 1 - this value."""
+    clip_high: NonNegativeFloat = 0.2
+    """GRPO clips the probability ratio above at 1 + this value."""
+    mask_truncated: bool = False
+    """Leave rollouts that hit the length limit out of GRPO's loss. Their rewards still count in their groups."""
+    sampling_temperature: PositiveFloat = 1.0
+    """Sampling temperature to assume for rollouts that do not record one."""
+    gkd_lambda: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Interpolates the gkd loss's Jensen-Shannon divergence: 0 is KL(teacher || student), and 1 is the reverse KL.
+    It is beta in TRL's GKDConfig, and not lmbda."""
+    loss_decay_gamma: NonNegativeFloat = 4.0
+    """A draft's loss weights position k of a block by exp(-k / this value). With 0, all positions weigh the same."""
