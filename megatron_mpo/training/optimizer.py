@@ -57,6 +57,8 @@ class Optimizer:
             if isinstance(adam, torch.optim.AdamW):  # Megatron's choice without Transformer Engine or apex
                 for group in adam.param_groups:
                     group["fused"] = True
+            if self._is_offloaded:
+                adam.register_step_pre_hook(_take_decoupled_gradients)
         self._schedule = _schedule(self._megatron, options, schedule, steps)
 
     def begin_step(self, step: int) -> dict[str, float]:
@@ -166,6 +168,12 @@ def _on_own_cores() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def _take_decoupled_gradients(adam: torch.optim.Optimizer, *_: Any) -> None:
+    """Megatron 0.16 hands no gradient to the fp32 weights that a partial offload leaves on the GPU."""
+    for parameter in (each for group in adam.param_groups for each in group["params"]):
+        parameter.grad = getattr(parameter, "decoupled_grad", parameter.grad)
+
+
 def _own_rates(options: schema.OptimizerConfig) -> dict[str, dict[str, float]]:
     """The ends of the schedule for each part that has a rate of its own. They are in the ratio of --lr and --min-lr."""
     peaks = {"vision": options.vision_lr, "projector": options.projector_lr}
@@ -219,7 +227,6 @@ def _optimizer_config(model: ShardedModel, options: schema.OptimizerConfig) -> O
         overlap_param_gather=options.overlap_param_gather,
         optimizer_cpu_offload=options.optimizer_cpu_offload,
         optimizer_offload_fraction=options.optimizer_offload_fraction if options.optimizer_cpu_offload else 0.0,
-        # Without it, a second float32 copy of bf16 weights would stay on the GPU. With it, the fp32 weights that are
-        # not offloaded would get no gradient.
-        use_precision_aware_optimizer=options.optimizer_cpu_offload and bf16,
+        # Without it, a second float32 copy of the weights would stay on the GPU.
+        use_precision_aware_optimizer=options.optimizer_cpu_offload,
     )

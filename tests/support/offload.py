@@ -20,10 +20,10 @@ def train_anywhere(cfg):
     split, copies = HybridDeviceOptimizer._get_sub_optimizer_param_groups, []
 
     def split_as_on_a_gpu(self, *arguments):
-        pinned = []  # Megatron asks once where the copy is that it has just pinned. All else passes for a GPU's
+        pinned = set()  # Megatron asks once where the copy is that it has just pinned. All else passes for a GPU's
 
         def pin_memory(tensor):
-            pinned.append(True)
+            pinned.add(True)
             return tensor
 
         is_cuda = property(lambda _: not (pinned and pinned.pop()))
