@@ -17,6 +17,7 @@ from benchmarks.workloads import Workload
 from megatron_mpo import Config, recipes
 from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config.overrides import override
+from megatron_mpo.resolve.flops import FlopCount
 from megatron_mpo.training.launch import open_trainer
 
 LR, GRPO_BETA = 1e-6, 0.04
@@ -29,7 +30,7 @@ class Result:
     memory: float  # peak MB
     first_step: dict[str, float]
     tokens: float = math.nan  # per step
-    flops: float = math.nan  # per step, in the decoder, the output layer and the vision encoder's backbone
+    flops: float = math.nan  # per step
 
 
 def config(work: Workload, **options: Any) -> Config:
@@ -46,26 +47,18 @@ def config(work: Workload, **options: Any) -> Config:
 def ours(work: Workload, options: dict[str, Any]) -> Result:
     prepare_megatron(Platform.detect())
     importlib.import_module("megatron_mpo.training.loop")  # before the peak is reset, as TRL's imports are
-    from megatron_mpo.training.batches import cost_model
 
     harness.reset_peak()
     values, tokens, flops = [], 0, 0.0
     with contextlib.redirect_stdout(io.StringIO()), open_trainer(config(work, **options)) as trainer:
-        resolved = trainer.context.config
-        multiply_adds = cost_model(resolved.spec.arch, encoder_trains=True)
-        passes = 2  # the forward pass, and the input gradients
-        if not resolved.cfg.peft.lora_rank:
-            passes += 1  # the weight gradients
-        if resolved.cfg.objective.reference == "model":
-            passes += 1  # the reference's forward pass
+        count = FlopCount(trainer.context.config)
         ends = [harness.now()]
         for batch in trainer.batches():
             values.append(trainer.train_step(batch))
             ends.append(harness.now())
             if len(values) > work.steps - work.timed_steps:
                 tokens += batch.tokens
-                for units in batch.units:
-                    flops += 2 * passes * sum(map(multiply_adds, {node for unit in units for node in unit.nodes}))
+                flops += count(batch.load).total
     timed = work.timed_steps
     return Result(_seconds_per_step(work, ends), harness.peak(), values[0], tokens / timed, flops / timed)
 

@@ -51,17 +51,20 @@ def qwen3_vl_config(tokenizer: Any, *, text: Mapping[str, Any], vision: Mapping[
     pairs = text["head_dim"] // 2
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_interleaved": True}
     rope["mrope_section"] = [pairs - 2 * (5 * pairs // 16), 5 * pairs // 16, 5 * pairs // 16]
-    ids = dict(zip(MARKERS, tokenizer.convert_tokens_to_ids(MARKERS), strict=True))
+    end = tokenizer.convert_tokens_to_ids("<|im_end|>")
     kind = transformers.Qwen3VLMoeConfig if "num_experts" in text else transformers.Qwen3VLConfig
     return kind(
-        text_config={"vocab_size": len(tokenizer), "rope_parameters": rope, "eos_token_id": ids["<|im_end|>"], **text},
+        text_config={"vocab_size": len(tokenizer), "rope_parameters": rope, "eos_token_id": end, **text},
         vision_config={"out_hidden_size": text["hidden_size"], **vision},
-        image_token_id=ids["<|image_pad|>"],
-        video_token_id=ids["<|video_pad|>"],
-        vision_start_token_id=ids["<|vision_start|>"],
-        vision_end_token_id=ids["<|vision_end|>"],
         tie_word_embeddings=tied,
+        **media_token_ids(tokenizer),
     )
+
+
+def media_token_ids(tokenizer: Any) -> dict[str, int]:
+    """The entries of a Qwen3-VL config that name the tokenizer's markers."""
+    markers = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    return {f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{text}|>") for name, text in markers.items()}
 
 
 def make_model(config: Any, *, seed: int = 0) -> Any:
@@ -70,18 +73,23 @@ def make_model(config: Any, *, seed: int = 0) -> Any:
 
 
 def save_checkpoint(folder: Path, model: Any, tokenizer: Any, **options: Any) -> Path:
-    """Save a model and its tokenizer. Qwen3-VL gets the released pixel settings, with a lower minimum size."""
+    """Save a model, its tokenizer and, for Qwen3-VL, its processors."""
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder, **options)
     tokenizer.save_pretrained(folder)
     if model.config.model_type.startswith("qwen3_vl"):
-        common = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, "processor_class": "Qwen3VLProcessor"}
-        common |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-        image = {"image_processor_type": "Qwen2VLImageProcessorFast", "size": _areas(1024, 2**24)}
-        video = {"video_processor_type": "Qwen3VLVideoProcessor", "size": _areas(4096, 3 * 2**23)}
-        (folder / "preprocessor_config.json").write_text(json.dumps(common | image))
-        (folder / "video_preprocessor_config.json").write_text(json.dumps(common | video))
+        save_grid_processors(folder)
     return folder
+
+
+def save_grid_processors(folder: Path) -> None:
+    """Write Qwen3-VL's released pixel settings, with a lower minimum size."""
+    common = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, "processor_class": "Qwen3VLProcessor"}
+    common |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    image = {"image_processor_type": "Qwen2VLImageProcessorFast", "size": _areas(1024, 2**24)}
+    video = {"video_processor_type": "Qwen3VLVideoProcessor", "size": _areas(4096, 3 * 2**23)}
+    (folder / "preprocessor_config.json").write_text(json.dumps(common | image))
+    (folder / "video_preprocessor_config.json").write_text(json.dumps(common | video))
 
 
 def _areas(least: int, most: int) -> dict[str, int]:

@@ -1,10 +1,12 @@
 """Divide a step's prefix trees among micro-batches and data-parallel ranks, so that all ranks finish together."""
 
+import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -28,12 +30,40 @@ class CostModel:
     media: Callable[[Grid], float] = lambda _: 0.0
 
     def __call__(self, node: Prompt | Branch) -> float:
-        if isinstance(node, Prompt):
-            labels, before = len(node.sample.supervised_indices), 0
-            encoder = sum(map(self.media, node.sample.grids))
-        else:
-            labels, before, encoder = node.own_labels, node.prompt.tokens, 0
-        return node.tokens * (self.token + self.attended * (before + node.tokens / 2)) + self.label * labels + encoder
+        encoder = sum(map(self.media, node.grids))
+        return self.token * node.tokens + self.attended * node.attended + self.label * node.own_labels + encoder
+
+
+@dataclass(frozen=True)
+class Load:
+    """What some micro-batches compute, with a shared prompt or response counted once in each."""
+
+    tokens: float
+    attended: float  # the queries and keys that meet
+    labels: float
+    examples: float
+    grids: Mapping[Grid, float]  # how many images or videos have each grid
+
+    @classmethod
+    def of(cls, micro_batches: Iterable[Sequence[Unit]]) -> Self:
+        nodes: list[Prompt | Branch] = []
+        examples: set[int] = set()
+        for units in micro_batches:
+            nodes += {node for unit in units for node in unit.nodes}
+            examples.update(unit.example for unit in units)
+        sums = (sum(getattr(node, name) for node in nodes) for name in ("tokens", "attended", "own_labels"))
+        tokens, attended, labels = sums
+        grids = collections.Counter(grid for node in nodes for grid in node.grids)
+        return cls(tokens, attended, labels, len(examples), grids)
+
+    @property
+    def patches(self) -> float:
+        return sum(count * math.prod(grid) for grid, count in self.grids.items())
+
+    def times(self, factor: float) -> "Load":
+        counts = (factor * each for each in (self.tokens, self.attended, self.labels, self.examples))
+        tokens, attended, labels, examples = counts
+        return Load(tokens, attended, labels, examples, {grid: factor * count for grid, count in self.grids.items()})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.config.schema import DatasetConfig
-from megatron_mpo.data.balancing import CostModel, Limits, plan_micro_batches
+from megatron_mpo.data.balancing import CostModel, Limits, Load, plan_micro_batches
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.cache.indexer import worker_count
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, bad_examples_error
@@ -54,6 +54,7 @@ class Batch:
     units: list[list[Unit]]  # in each of `micro_batches`
     examples: list[Example]  # of the whole step
     tokens_by_rank: list[list[int]]  # in each micro-batch of each data-parallel rank
+    load: Load
 
     @property
     def num_examples(self) -> int:
@@ -137,6 +138,7 @@ class Loader:
             units=local,
             examples=examples,
             tokens_by_rank=[list(map(tokens_of, share)) for share in plan],
+            load=Load.of(itertools.chain(*plan)),
         )
         return batch, [decoding for _, decoding in packed]
 

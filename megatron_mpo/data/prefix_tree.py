@@ -13,12 +13,13 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
 from megatron_mpo.data.media.processor import MediaProcessor
 from megatron_mpo.data.prompts import prompt_tokens
-from megatron_mpo.records import EncodedExample, EncodedSample, Rollout, sides_of
+from megatron_mpo.records import EncodedExample, EncodedSample, Grid, Rollout, sides_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,19 @@ class Prompt:
 
     sample: EncodedSample  # the first that has this prompt; its responses are not read
     tokens: int  # that it occupies in a micro-batch
+
+    @property
+    def own_labels(self) -> int:
+        return len(self.sample.supervised_indices)
+
+    @property
+    def attended(self) -> float:
+        """How many keys its tokens attend to, in all."""
+        return self.tokens * (self.tokens + 1) / 2
+
+    @property
+    def grids(self) -> tuple[Grid, ...]:
+        return self.sample.grids
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +54,8 @@ class Branch:
     top_logprobs: np.ndarray | None
     context_indices: np.ndarray | None = None  # of its tokens that are not supervised
 
+    grids: ClassVar[tuple[Grid, ...]] = ()  # only a prompt has media
+
     @property
     def tokens(self) -> int:
         return len(self.response)
@@ -51,7 +67,12 @@ class Branch:
     @property
     def labels(self) -> int:
         """How many supervised tokens lie on its path from the root."""
-        return len(self.prompt.sample.supervised_indices) + self.own_labels
+        return self.prompt.own_labels + self.own_labels
+
+    @property
+    def attended(self) -> float:
+        """How many keys its tokens attend to, in all."""
+        return self.tokens * (self.prompt.tokens + (self.tokens + 1) / 2)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from megatron_mpo.data.cache import upkeep
 from megatron_mpo.errors import UserError
 
-_KINDS = {"rows": "Examples", "scores": "Reference scores"}
+_KINDS = {"rows": "Examples", "scores": "Reference scores", "mock": "Mock examples"}
 
 
 def describe(root: Path) -> dict[str, str]:

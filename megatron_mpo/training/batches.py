@@ -9,6 +9,7 @@ from megatron_mpo.data.balancing import CostModel
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.loader import Batch, Loader, RankInfo
 from megatron_mpo.errors import UserError
+from megatron_mpo.models import work
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.records import Example
 from megatron_mpo.training.context import TrainContext
@@ -23,16 +24,12 @@ def refuse_to_skip(problem: Problem) -> NoReturn:
 
 
 def cost_model(arch: Architecture, *, encoder_trains: bool) -> CostModel:
-    """What ranks are levelled on. Latent attention is counted as ordinary attention of its head size."""
-    width, vision, experts = arch.heads * arch.head_size, arch.vision, arch.experts
-    ffn = sum(
-        experts.top_k * experts.ffn + experts.shared_ffn if experts and arch.is_sparse(layer) else arch.ffn
-        for layer in range(arch.layers)
-    )
+    """What ranks are levelled on."""
+    vision = arch.vision
     passes = 1 if encoder_trains else 1 / 4  # one forward pass, against the decoder's two and its backward pass
     return CostModel(
-        token=arch.hidden * (2 * arch.layers * (width + arch.kv_heads * arch.head_size) + 3 * ffn),
-        attended=2 * arch.layers * width,
+        token=work.per_token(arch),
+        attended=work.per_attended_key(arch),
         label=arch.hidden * arch.vocab,
         media=lambda grid: passes * vision.cost(grid) if vision else 0.0,
     )

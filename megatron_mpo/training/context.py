@@ -17,6 +17,7 @@ from megatron_mpo.console import Console
 from megatron_mpo.data.batch_source import BatchSource, FileBatchSource
 from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.data.dataset import Selection, Sources, select_examples
+from megatron_mpo.data.mock import with_mock_examples
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.layout import world_size
@@ -108,6 +109,9 @@ def _check_data(
     options, wanted, seed = config.cfg.dataset, config.objective.wanted, config.cfg.train.seed
     whole_groups = resume.keeps_groups_whole(weights.resume_from)
     world.watchdog.note("the check of the data")
+    if options.mock_data:
+        batch = config.cfg.train.global_batch_size
+        sources = with_mock_examples(sources, preprocessor, options, world, wanted=wanted, batch=batch)
     with console.counting("Checking the data") as advance:
         data = select_examples(
             sources, preprocessor, options, world, wanted=wanted, seed=seed, whole_groups=whole_groups, advance=advance

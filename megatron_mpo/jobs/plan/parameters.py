@@ -1,17 +1,14 @@
 """Count the parameters that each rank holds and trains. The counts come from the weight table, and are exact."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from megatron_mpo.checkpoint.rules import Rules
-from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.draft.weights import BORROWED, draft_rules
 from megatron_mpo.models.spec import ModelSpec
-from megatron_mpo.models.weights import weight_rules
-from megatron_mpo.resolve.lora import choose_adapter
+from megatron_mpo.models.work import rules_with_one_expert
+from megatron_mpo.resolve.adapter_sizes import adapter_sizes
 from megatron_mpo.resolve.resolved import ResolvedConfig
 
 
@@ -35,9 +32,8 @@ def count_parameters(config: ResolvedConfig, rank: int) -> tuple[Counts, int]:
         own = (rule for name, rule in draft_rules(config.draft).items() if name not in BORROWED)
         return Counts(dense=sum(math.prod(rule.local_shape(spec.layout.tensor)) for rule in own)), _total(spec, rank)
     if config.cfg.peft.lora_rank:
-        counts = dataclasses.replace(
-            _count(spec, rank, _adapter_sizes(config), lambda _: True), frozen=_total(spec, rank)
-        )
+        sizes = adapter_sizes(config.cfg.peft, spec.arch, config.trains).items()
+        counts = dataclasses.replace(_count(spec, rank, sizes, lambda _: True), frozen=_total(spec, rank))
     else:
         counts = _count(spec, rank, _sizes(spec), lambda name: config.trains(name) and not name.endswith("choice_bias"))
     if config.teacher:
@@ -55,28 +51,12 @@ def _total(spec: ModelSpec, rank: int) -> int:
     return _count(spec, rank, _sizes(spec), lambda _: False).total
 
 
-@functools.cache
-def _rules_with_one_expert(arch: Architecture) -> Rules:
-    """The weight rules with only the first expert of each layer, which stands for all of them."""
-    return {
-        name: rule for name, rule in weight_rules(arch, {}).items() if ".experts." not in name or ".experts.0." in name
-    }
-
-
 def _sizes(spec: ModelSpec) -> Iterable[tuple[str, int]]:
-    for name, rule in _rules_with_one_expert(spec.arch).items():
+    for name, rule in rules_with_one_expert(spec.arch).items():
         yield (
             name,
             math.prod(rule.local_shape(spec.layout.expert_tensor if ".experts." in name else spec.layout.tensor)),
         )
-
-
-def _adapter_sizes(config: ResolvedConfig) -> Iterable[tuple[str, int]]:
-    arch = config.spec.arch
-    adapter = choose_adapter(config.cfg.peft, arch, _rules_with_one_expert(arch), config.trains)
-    assert adapter is not None
-    for site in adapter.sites:
-        yield site.parameter, sum(math.prod(rule.local_shape(1)) for rule in site.rules(adapter.settings.rank))
 
 
 def _count(spec: ModelSpec, rank: int, sizes: Iterable[tuple[str, int]], trains: Callable[[str], bool]) -> Counts:

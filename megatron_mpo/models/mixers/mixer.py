@@ -37,6 +37,10 @@ class TokenMixer(ABC):
         if layout.tensor % arch.kv_heads:  # with fewer key/value heads than ranks, Megatron repeats them
             yield "key/value heads", arch.kv_heads
 
+    def per_attended_key(self, arch: "Architecture") -> int:
+        """The multiply-adds for one query and one key that it attends to: the score, and the value's share."""
+        return 2 * arch.heads * arch.head_size
+
     @abstractmethod
     def config_options(self, arch: "Architecture") -> dict[str, Any]:
         """What it sets in Megatron's `TransformerConfig`."""

@@ -43,6 +43,9 @@ class Latent(TokenMixer):
     def column_parallel_widths(self, arch: Architecture) -> dict[str, int]:
         return {"query latents": self.query_rank or 0, "latents and rotary coordinates": self.rank + self.rotary_size}
 
+    def per_attended_key(self, arch: Architecture) -> int:
+        return arch.heads * (arch.head_size + self.value_size)
+
     def config_options(self, arch: Architecture) -> dict[str, Any]:
         return {
             "multi_latent_attention": True,

@@ -50,9 +50,29 @@ class VisionSpec(ABC):
     def saved_values(self, *, backbone_trains: bool, recompute: Recompute) -> float:
         """For the planner: the activations kept for the backward pass, for each patch."""
 
+    @property
+    def per_patch_embedded(self) -> int:
+        """The multiply-adds that turn a patch's pixels into its hidden state."""
+        return math.prod(self.patch) * self.hidden
+
+    @property
+    def per_patch(self) -> int:
+        """A patch's multiply-adds in the GEMMs of the backbone's blocks."""
+        return self.depth * self.hidden * (4 * self.hidden + 2 * self.ffn)
+
+    @functools.cached_property
+    def per_feature(self) -> int:
+        """The projector's multiply-adds for one feature token."""
+        names = (name for name in self.linear_weights if name.startswith("projector."))
+        return sum(math.prod(self.weight_rules[name].local_shape(1)) for name in names)
+
+    def attention_cost(self, grid: Grid) -> float:
+        """The multiply-adds of the backbone's attention for an image or a video. It stays within each frame."""
+        return math.prod(grid) * self.depth * 2 * self.hidden * grid[1] * grid[2]
+
     def cost(self, grid: Grid) -> float:
-        """The backbone's multiply-adds for an image or a video: its GEMMs, and attention within each frame."""
-        return math.prod(grid) * self.depth * self.hidden * (4 * self.hidden + 2 * self.ffn + 2 * grid[1] * grid[2])
+        """The multiply-adds of the backbone's blocks for an image or a video."""
+        return math.prod(grid) * self.per_patch + self.attention_cost(grid)
 
     def build(self, *, dtype: torch.dtype, recompute: Recompute) -> "VisionEncoder":
         """Build the encoder on the host, with uninitialised weights."""

@@ -1,0 +1,78 @@
+"""The runs to trace: any recipe at its released size, and small cases with the released widths and few layers."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.workloads import WORDS
+from examples import random_models
+from megatron_mpo.cli.options import TRAINING_OPTIONS, ConfigParser
+from megatron_mpo.config import Config
+from megatron_mpo.config.overrides import override
+from megatron_mpo.errors import UserError
+from megatron_mpo.jobs.plan.released import configs_by_name
+from megatron_mpo.recipes.qwen3_vl import GPU_COUNTS
+
+FULL_SIZE = ("qwen3_vl_2b_mpo", "qwen3_vl_8b_mpo", "qwen3_vl_30b_a3b_mpo", "qwen3_vl_235b_a22b_mpo")
+SMALL = {
+    "dense": "qwen3_vl_8b_mpo",
+    "moe": "qwen3_vl_30b_a3b_mpo",
+    "lora": "qwen3_vl_30b_a3b_mpo_lora",
+    "draft": "qwen3_vl_2b_dspark",
+    "mla": "qwen3_vl_8b_mla_distill",
+}
+SMALL_DEPTH = 3
+
+
+def configure(name: str, flags: Sequence[str], folder: Path) -> tuple[Config, int]:
+    """The config of a recipe or a small case with `train`'s flags, and its GPUs. Model files go into `folder`."""
+    parser = ConfigParser("gpu-trace", "", only=TRAINING_OPTIONS)
+    parser.add_argument("--gpus", type=int)
+    cfg, parsed = parser.parse_config(["--recipe", recipe := SMALL.get(name, name), *flags])
+    if not (gpus := parsed.gpus or GPU_COUNTS.get(recipe)):
+        raise UserError(f"The recipe {recipe} has no number of GPUs. Add --gpus.")
+    options: dict[str, Any] = {
+        "mock_data": True,
+        "train_iters": 2,
+        "num_workers": 1,
+        "data_cache_path": folder / "cache",
+    }
+    teacher = cfg.checkpoint.teacher_checkpoint
+    if not (student := cfg.checkpoint.pretrained_checkpoint or teacher):
+        raise UserError("Name the model with --pretrained-checkpoint. Only its config is read.")
+    config = _config_of(student, is_small=name in SMALL)
+    if not cfg.checkpoint.pretrained_checkpoint:
+        config = _as_converted_to_mla(config)
+    options["pretrained_checkpoint"] = _write_model_files(folder / "model", config)
+    if teacher:
+        config = _config_of(teacher, is_small=name in SMALL)
+        options["teacher_checkpoint"] = _write_model_files(folder / "teacher", config)
+    override(cfg, options)
+    return cfg, gpus
+
+
+def _config_of(name: str, *, is_small: bool) -> dict[str, Any]:
+    with configs_by_name() as find:
+        config = json.loads((find(name) / "config.json").read_text())
+    if is_small:
+        config["text_config"]["num_hidden_layers"] = SMALL_DEPTH
+        config["vision_config"] |= {"depth": SMALL_DEPTH, "deepstack_visual_indexes": [0]}
+    return config
+
+
+def _as_converted_to_mla(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A quarter of each head keeps RoPE, and the latent is as wide as four heads."""
+    text = config["text_config"]
+    pairs = [[list(range(text["head_dim"] // 8))] * text["num_key_value_heads"]] * text["num_hidden_layers"]
+    latent = {"kv_lora_rank": 4 * text["head_dim"], "mla_rope_pairs": pairs}
+    return {**config, "model_type": f"{config['model_type']}_mla", "text_config": text | latent}
+
+
+def _write_model_files(folder: Path, config: Mapping[str, Any]) -> Path:
+    """The config, with a small tokenizer that has Qwen's template and markers."""
+    tokenizer = random_models.make_tokenizer([" " + " ".join(WORDS)] * 3, 512)
+    tokenizer.save_pretrained(folder)
+    random_models.save_grid_processors(folder)
+    (folder / "config.json").write_text(json.dumps({**config, **random_models.media_token_ids(tokenizer)}))
+    return folder

@@ -1,0 +1,118 @@
+"""What a traced step did, and the time that a simple model of an H100 gives it."""
+
+import collections
+from dataclasses import dataclass, field
+
+HOST_SECONDS, SHORTEST_KERNEL = 10e-6, 2e-6  # to queue an operation; on the device
+FLOPS, PEAK_FLOPS, MEMORY_BANDWIDTH = 700e12, 989e12, 3e12
+WITHIN_NODE, BETWEEN_NODES, GPUS_IN_A_NODE = 350e9, 50e9, 8
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    bytes: float  # read and written
+    flops: float = 0.0
+    kind: str = "other"  # or "GEMM", or "attention"
+
+    @property
+    def seconds(self) -> float:
+        return max(SHORTEST_KERNEL, self.flops / FLOPS, self.bytes / MEMORY_BANDWIDTH)
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    name: str
+    ranks: tuple[int, ...]
+    bytes: float  # that this rank sends, or receives if it only receives
+    is_async: bool
+
+    @property
+    def seconds(self) -> float:
+        is_local = len({rank // GPUS_IN_A_NODE for rank in self.ranks}) == 1
+        return max(SHORTEST_KERNEL, self.bytes / (WITHIN_NODE if is_local else BETWEEN_NODES))
+
+
+@dataclass(frozen=True)
+class Wait:
+    """The compute stream waits for an asynchronous collective."""
+
+    collective: Collective
+
+
+@dataclass(frozen=True)
+class HostSync:
+    """The host waits for all that it has queued."""
+
+    cause: str
+
+
+@dataclass(frozen=True)
+class View:
+    """An operation that launches nothing: a view, or an allocation."""
+
+
+Event = Kernel | Collective | Wait | HostSync | View
+
+
+@dataclass
+class Totals:
+    """Sums over events, by name. Two can be subtracted and scaled, to tell a micro-batch from the rest of a step."""
+
+    values: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
+
+    def __getitem__(self, name: str) -> float:
+        return self.values.get(name, 0.0)
+
+    def plus(self, other: "Totals", factor: float) -> "Totals":
+        return Totals({name: self[name] + factor * other[name] for name in self.values | other.values})
+
+    def under(self, prefix: str) -> dict[str, float]:
+        return {name.removeprefix(prefix): value for name, value in self.values.items() if name.startswith(prefix)}
+
+
+def add_up(events: list[Event]) -> Totals:
+    totals = Totals()
+    values = totals.values
+    for event in events:
+        if isinstance(event, Kernel):
+            values["bytes"] += event.bytes
+            values[f"flops/{event.kind}"] += event.flops
+            values[f"seconds/{event.kind}"] += event.seconds
+            values[f"kernel seconds/{event.name}"] += event.seconds
+        elif isinstance(event, Collective):
+            values[f"sent/{event.name} over {len(event.ranks)}"] += event.bytes
+        elif isinstance(event, HostSync):
+            values["host waits"] += 1
+            values[f"waits/{event.cause}"] += 1
+        if isinstance(event, Kernel | Collective):
+            values["launches"] += 1
+            values[f"launches/{event.name}"] += 1
+    values["time"], values["seconds/exposed collectives"] = _replay(events, view_seconds=0.0)
+    values["time with views"], _ = _replay(events, view_seconds=HOST_SECONDS)
+    return totals
+
+
+def _replay(events: list[Event], *, view_seconds: float) -> tuple[float, float]:
+    """The seconds until host and device are both done, and those for which collectives hold up the compute stream."""
+    host = device = exposed = 0.0
+    group_is_free: dict[tuple[int, ...], float] = collections.defaultdict(float)
+    ends: dict[Collective, float] = {}
+    for event in events:
+        match event:
+            case View():
+                host += view_seconds
+            case HostSync():
+                host = max(host, device)
+            case Kernel():
+                host += HOST_SECONDS
+                device = max(host, device) + event.seconds
+            case Collective(ranks=ranks):
+                host += HOST_SECONDS
+                ends[event] = group_is_free[ranks] = max(host, device, group_is_free[ranks]) + event.seconds
+        awaited = event.collective if isinstance(event, Wait) else event
+        if isinstance(awaited, Collective) and (awaited is not event or not awaited.is_async):
+            end = ends.get(awaited, 0.0)  # one that began before these events has ended
+            exposed += max(0.0, end - max(host, device))
+            device = max(device, end)
+    return max(host, device), exposed

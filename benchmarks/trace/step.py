@@ -1,0 +1,123 @@
+"""Run the trainer on the fake device, with --mock-data and no weights, and add up a whole step."""
+
+import contextlib
+import io
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.trace import collectives, runtime
+from benchmarks.trace.device import FakeDevice
+from benchmarks.trace.events import PEAK_FLOPS, Totals, add_up
+from benchmarks.trace.layers import watching_layers
+from megatron_mpo.checkpoint import locate
+from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
+from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.config import Config
+from megatron_mpo.errors import UserError
+from megatron_mpo.kernels import attention
+from megatron_mpo.models.families import read_model
+from megatron_mpo.models.weights import weight_rules
+from megatron_mpo.parallel import world
+from megatron_mpo.resolve import ResolvedConfig
+from megatron_mpo.resolve.flops import FlopCount, Flops
+from megatron_mpo.training.launch import open_trainer
+
+
+@dataclass(frozen=True)
+class Trace:
+    config: ResolvedConfig
+    micro_batches: float  # of this rank in a step
+    tokens: int  # in a micro-batch
+    micro_batch: Totals
+    step: Totals
+    model_flops: Flops  # of the step, over all ranks
+    peak_bytes: int
+
+    def mfu(self, time: str = "time") -> float:
+        """Before any pipeline bubble."""
+        return self.model_flops.total / self.config.spec.layout.world / PEAK_FLOPS / self.step[time]
+
+
+class _NoWeights(WeightStore):
+    """The tensors that a config calls for, with no values."""
+
+    fingerprint = ""
+
+    def __init__(self, name: str, *_: Any, **__: Any) -> None:
+        self.path = self.model_files = Path(name)
+        sources = (each for rule in weight_rules(read_model(self.path).arch, {}).values() for each in rule.sources)
+        self.tensors = {each.name: TensorInfo(each.stored_shape, torch.bfloat16) for each in sources}
+
+    def fill(self, chunks: Iterable[Chunk]) -> None:
+        pass
+
+
+def trace(cfg: Config, *, gpus: int, rank: int = 0, checks_layers: bool = True) -> Trace:
+    """Trace `rank`, in a process that has traced nothing yet."""
+    if cfg.objective.reference == "cache":
+        raise UserError("--reference cache cannot be traced: it would score all the examples first.")
+    device = runtime.install()
+    collectives.join(rank=rank, world=gpus)
+    with device, _as_one_of_many(rank), contextlib.redirect_stdout(io.StringIO()), open_trainer(cfg) as trainer:
+        list(trainer.optimizer.state())  # Adam's moments, as from the second step on
+        _report_a_loss(trainer)
+        device.peak_bytes = device.live_bytes
+        with watching_layers(device) if checks_layers else contextlib.nullcontext():
+            return _whole_step(trainer, device)
+
+
+@contextlib.contextmanager
+def _as_one_of_many(rank: int) -> Iterator[None]:
+    """Read no weights, agree with no other rank, and run no self-test, which would compare values."""
+    with (
+        mock.patch.object(locate, "open_weights", _NoWeights),
+        mock.patch.object(world, "_gloo_group", lambda _: dist.new_group([rank])),
+        mock.patch.object(attention, "_check_alignment"),
+    ):
+        yield
+
+
+def _report_a_loss(trainer: Any) -> None:
+    """The loss comes from a rank of the last pipeline stage, which this one may not be."""
+    from megatron_mpo.training.tasks.task import RankMetrics
+
+    forward_backward = trainer.task.forward_backward
+
+    def with_a_loss(*args: Any, **options: Any) -> RankMetrics:
+        forward_backward(*args, **options)
+        return RankMetrics({"loss": 1.0}, {}, [])
+
+    trainer.task.forward_backward, trainer.objective.end_step = with_a_loss, lambda *_: None
+
+
+def _whole_step(trainer: Any, device: FakeDevice) -> Trace:
+    """Under a pipeline, trace it all. Otherwise steps of one and two full micro-batches tell what any number costs."""
+    from megatron_mpo.training.batches import load_batches
+
+    config, examples = trainer.context.config, trainer.context.batch_source.next(1)
+    layout, count = config.spec.layout, FlopCount(config)
+
+    def run(size: int) -> tuple[Any, Totals]:
+        (batch,) = load_batches(trainer.context, [examples[:size]])
+        device.events.clear()
+        trainer.train_step(batch)
+        return batch, add_up(device.events)
+
+    (alone,) = load_batches(trainer.context, [examples[:1]])
+    full = min(config.cfg.dataset.seq_length // alone.tokens, config.cfg.train.micro_batch_size or len(examples))
+    if layout.pipeline > 1 or len(examples) <= 2 * full * layout.data:
+        batch, step = run(len(examples))
+        number = len(batch.micro_batches)
+        micro_batch = Totals().plus(step, 1 / number)
+    else:
+        (_, one), (batch, two) = run(full * layout.data), run(2 * full * layout.data)
+        number, micro_batch = len(examples) / (full * layout.data), two.plus(one, -1)
+        step = one.plus(micro_batch, number - 1)
+    flops = count(batch.load.times(len(examples) / batch.num_examples))
+    return Trace(config, number, len(batch.micro_batches[0].tokens), micro_batch, step, flops, device.peak_bytes)
