@@ -16,7 +16,9 @@ def train(cfg: Config) -> None:
     """
     from megatron_mpo.config.checks import check_config
     from megatron_mpo.data.readers.sources import check_locations
+    from megatron_mpo.versions import check_versions
 
+    check_versions()
     check_config(cfg)
     check_locations(cfg.dataset)
     from megatron_mpo.training.launch import launch  # torch takes seconds to import, so it comes after those checks

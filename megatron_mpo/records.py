@@ -200,7 +200,7 @@ class MediaShare:
     """
 
     grids: tuple[Grid, ...]
-    pixels: tuple[Tensor, ...]  # for each grid, as the family's `MediaProcessor` gives them; on the host
+    pixels: tuple[Tensor, ...]  # for each grid, as the family's `MediaProcessor` gives them; on the host or the device
     padded_tokens: int
     feature_indices: Tensor  # [image tokens] each image token's index into the gathered features
 
@@ -232,8 +232,8 @@ class PackedBatch:
     def to(self, device: torch.device) -> Self:
         """Move the micro-batch to `device`, except for its pixels and token indices.
 
-        Pixels stay on the host until the vision encoder needs them. `image_indices` and `label_indices` stay there so
-        that a rank can find its share of them without synchronizing with the GPU.
+        `image_indices` and `label_indices` stay on the host, so that a rank can find its share of them without
+        synchronizing with the GPU.
         """
         of_tokens = "tokens", "positions", "labels", "label_sources", "response_indices"
         moved = _moved(self, device, *of_tokens, "lengths", "ties", "is_desirable")

@@ -1,13 +1,15 @@
 """A recipe for each size of Qwen3-VL and each task, with a layout for a number of 80 GB GPUs.
 
-The layouts fit by the planner's estimates. None has been timed on a cluster.
+The layouts are chosen by the planner's estimates. None has been timed on a cluster.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override
+from megatron_mpo.config.tuned import TunedConfig
 from megatron_mpo.recipes import generic
 
 
@@ -16,11 +18,29 @@ class _Layout:
     gpus: int
     tensor: int = 1
     pipeline: int = 1
+    virtual: int = 1
+    context: int = 1
     expert: int = 1
     recompute: bool = False
 
+    @property
+    def options(self) -> dict[str, Any]:
+        has_copies = self.gpus > self.tensor * self.pipeline
+        return {
+            "tensor_model_parallel_size": self.tensor,
+            "sequence_parallel": self.tensor > 1,
+            "pipeline_model_parallel_size": self.pipeline,
+            "virtual_pipeline_model_parallel_size": self.virtual if self.virtual > 1 else None,
+            "overlap_p2p_comm": self.virtual > 1,
+            "context_parallel_size": self.context,
+            "expert_model_parallel_size": self.expert,
+            "recompute_granularity": "full" if self.recompute else None,
+            "overlap_grad_reduce": has_copies,
+            "overlap_param_gather": has_copies,
+        }
+
     def __str__(self) -> str:
-        sizes = {"TP": self.tensor, "PP": self.pipeline, "EP": self.expert}
+        sizes = {"TP": self.tensor, "PP": self.pipeline, "VPP": self.virtual, "CP": self.context, "EP": self.expert}
         parts = [f"{name}{size}" for name, size in sizes.items() if size > 1]
         if self.recompute:
             parts.append("full recompute")
@@ -69,6 +89,13 @@ _LAYOUTS = {
     },
 }
 
+_TUNED = {
+    ("8b", "full"): _Layout(8, tensor=2, context=2),
+    ("30b_a3b", "full"): _Layout(16, tensor=2, expert=8, recompute=True),
+    ("235b_a22b", "full"): _Layout(128, tensor=4, pipeline=8, virtual=3, expert=8, recompute=True),
+}
+"""Faster layouts, which hold only as long as the user changes nothing that they depend on. See `TunedConfig`."""
+
 _LORA = {"lora_rank": 16, "lr": 5e-5}
 _VIDEO = {"seq_length": 16_384, "global_batch_size": 128, "video_fps": 2.0, "video_max_frames": 128}
 _VIDEO |= {"video_max_pixels": 3 * generic.VIDEO_MAX_PIXELS}
@@ -93,22 +120,18 @@ def _recipe(size: str, task: str) -> Callable[[], Config]:
     layout, model = _LAYOUTS[size][kind], f"Qwen/Qwen3-VL-{size.upper().replace('_', '-')}-Instruct"
     # After to-mla the released model is the teacher, and the user names the converted one.
     options = options | {"teacher_checkpoint" if kind == "mla" else "pretrained_checkpoint": model}
-    options |= {
-        "tensor_model_parallel_size": layout.tensor,
-        "sequence_parallel": layout.tensor > 1,
-        "pipeline_model_parallel_size": layout.pipeline,
-        "expert_model_parallel_size": layout.expert,
-        "recompute_granularity": "full" if layout.recompute else None,
-    }
+    options |= layout.options
+    tuned = _TUNED.get((size, kind))
 
     def config() -> Config:
         cfg = base()
         override(cfg, options)
-        return cfg.as_defaults()
+        cfg.as_defaults()
+        return TunedConfig.of(cfg, tuned.options, gpus=tuned.gpus) if tuned else cfg
 
     name = f"qwen3_vl_{size}_{task}"
     config.__name__ = config.__qualname__ = f"{name}_config"
-    config.__doc__, GPU_COUNTS[name] = f"{title} for {model}: {layout}.", layout.gpus
+    config.__doc__, GPU_COUNTS[name] = f"{title} for {model}: {tuned or layout}.", layout.gpus
     return config
 
 

@@ -119,6 +119,6 @@ def install(device: FakeDevice) -> None:
 
 
 def join(*, rank: int, world: int) -> None:
-    import torch.testing._internal.distributed.fake_pg  # noqa: F401  it registers the backend
+    import torch.testing._internal.distributed.fake_pg
 
     torch.distributed.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=world)

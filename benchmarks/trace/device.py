@@ -123,7 +123,7 @@ class FakeDevice(TorchDispatchMode):
 
     @contextlib.contextmanager
     def on_host(self) -> Iterator[None]:
-        """Leave the mode, to work on `values` from outside an operation."""
+        """Leave the mode, to work on real or meta tensors from outside an operation."""
         with _disable_current_modes():
             yield
 

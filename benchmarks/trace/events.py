@@ -52,7 +52,25 @@ class View:
     """An operation that launches nothing: a view, or an allocation."""
 
 
-Event = Kernel | Collective | Wait | HostSync | View
+@dataclass(frozen=True)
+class MicroBatchStart:
+    """A model starts on a micro-batch. The reference and the policy each mark all of theirs."""
+
+
+Event = Kernel | Collective | Wait | HostSync | View | MicroBatchStart
+
+
+def with_micro_batches(events: list[Event], count: int) -> list[Event]:
+    """The events of a step of `count` micro-batches, from those of three.
+
+    The first waits for the weights and the last reduces the gradients, so it is the second that is repeated.
+    """
+    starts = [number for number, event in enumerate(events) if isinstance(event, MicroBatchStart)]
+    longer, done = [], 0
+    for second, third in zip(starts[1::3], starts[2::3], strict=True):
+        longer += events[done:second] + events[second:third] * (count - 2)
+        done = third
+    return longer + events[done:]
 
 
 @dataclass

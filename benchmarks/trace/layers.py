@@ -58,7 +58,8 @@ def watching_layers(device: FakeDevice) -> Iterator[None]:
         if running:
             running[-1].count(cause)
         elif node := torch._C._current_autograd_node():
-            if owner := backward_passes[bisect.bisect_right(first_nodes, node._sequence_nr()) - 1]:
+            owner = backward_passes[bisect.bisect_right(first_nodes, node._sequence_nr()) - 1]
+            if owner:
                 owner.count(cause)
 
     device.on_host_sync = count

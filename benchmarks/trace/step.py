@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,17 +11,20 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from benchmarks.trace import collectives, runtime
 from benchmarks.trace.device import FakeDevice
-from benchmarks.trace.events import PEAK_FLOPS, Totals, add_up
+from benchmarks.trace.events import PEAK_FLOPS, MicroBatchStart, Totals, add_up, with_micro_batches
 from benchmarks.trace.layers import watching_layers
+from benchmarks.trace.twins import comparing_with_twins
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config import Config
+from megatron_mpo.data.balancing import Load
 from megatron_mpo.errors import UserError
-from megatron_mpo.kernels import attention
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.weights import weight_rules
 from megatron_mpo.parallel import world
@@ -32,12 +36,16 @@ from megatron_mpo.training.launch import open_trainer
 @dataclass(frozen=True)
 class Trace:
     config: ResolvedConfig
+    load: Load  # of the step, over all ranks
     micro_batches: float  # of this rank in a step
     tokens: int  # in a micro-batch
     micro_batch: Totals
     step: Totals
-    model_flops: Flops  # of the step, over all ranks
     peak_bytes: int
+
+    @property
+    def model_flops(self) -> Flops:
+        return FlopCount(self.config)(self.load)
 
     def mfu(self, time: str = "time") -> float:
         """Before any pipeline bubble."""
@@ -58,7 +66,7 @@ class _NoWeights(WeightStore):
         pass
 
 
-def trace(cfg: Config, *, gpus: int, rank: int = 0, checks_layers: bool = True) -> Trace:
+def trace(cfg: Config, *, gpus: int, rank: int = 0) -> Trace:
     """Trace `rank`, in a process that has traced nothing yet."""
     if cfg.objective.reference == "cache":
         raise UserError("--reference cache cannot be traced: it would score all the examples first.")
@@ -68,17 +76,20 @@ def trace(cfg: Config, *, gpus: int, rank: int = 0, checks_layers: bool = True) 
         list(trainer.optimizer.state())  # Adam's moments, as from the second step on
         _report_a_loss(trainer)
         device.peak_bytes = device.live_bytes
-        with watching_layers(device) if checks_layers else contextlib.nullcontext():
+        with watching_layers(device), comparing_with_twins(device):
             return _whole_step(trainer, device)
 
 
 @contextlib.contextmanager
 def _as_one_of_many(rank: int) -> Iterator[None]:
-    """Read no weights, agree with no other rank, and run no self-test, which would compare values."""
+    """Read no weights, and agree with no other rank. The self-tests run, and are held to their shapes alone."""
+    prepare_megatron(Platform.detect())
+    from megatron_mpo.training import self_tests
+
     with (
         mock.patch.object(locate, "open_weights", _NoWeights),
         mock.patch.object(world, "_gloo_group", lambda _: dist.new_group([rank])),
-        mock.patch.object(attention, "_check_alignment"),
+        mock.patch.object(self_tests, "relative_error", lambda a, b: 0.0 if a.shape == b.shape else math.inf),
     ):
         yield
 
@@ -97,27 +108,30 @@ def _report_a_loss(trainer: Any) -> None:
 
 
 def _whole_step(trainer: Any, device: FakeDevice) -> Trace:
-    """Under a pipeline, trace it all. Otherwise steps of one and two full micro-batches tell what any number costs."""
+    """Under a pipeline, trace it all. Otherwise three full micro-batches tell what any number of them costs."""
+    from megatron_mpo.models.stage import Stage
     from megatron_mpo.training.batches import load_batches
 
+    def mark(module: nn.Module, _: Any) -> None:
+        if isinstance(module, Stage):
+            device.record(MicroBatchStart())
+
     config, examples = trainer.context.config, trainer.context.batch_source.next(1)
-    layout, count = config.spec.layout, FlopCount(config)
-
-    def run(size: int) -> tuple[Any, Totals]:
-        (batch,) = load_batches(trainer.context, [examples[:size]])
-        device.events.clear()
-        trainer.train_step(batch)
-        return batch, add_up(device.events)
-
+    layout = config.spec.layout
     (alone,) = load_batches(trainer.context, [examples[:1]])
     full = min(config.cfg.dataset.seq_length // alone.tokens, config.cfg.train.micro_batch_size or len(examples))
-    if layout.pipeline > 1 or len(examples) <= 2 * full * layout.data:
-        batch, step = run(len(examples))
-        number = len(batch.micro_batches)
+    number = len(examples) / (max(full, 1) * layout.data)
+    is_whole = layout.pipeline > 1 or number <= 3 or not full
+    (batch,) = load_batches(trainer.context, [examples if is_whole else examples[: 3 * full * layout.data]])
+    device.events.clear()  # the uploads, which the time model leaves out
+    with nn.modules.module.register_module_forward_pre_hook(mark):
+        trainer.train_step(batch)
+    if is_whole:
+        step, number = add_up(device.events), len(batch.micro_batches)
         micro_batch = Totals().plus(step, 1 / number)
     else:
-        (_, one), (batch, two) = run(full * layout.data), run(2 * full * layout.data)
-        number, micro_batch = len(examples) / (full * layout.data), two.plus(one, -1)
-        step = one.plus(micro_batch, number - 1)
-    flops = count(batch.load.times(len(examples) / batch.num_examples))
-    return Trace(config, number, len(batch.micro_batches[0].tokens), micro_batch, step, flops, device.peak_bytes)
+        fewer, more = (add_up(with_micro_batches(device.events, int(number) + extra)) for extra in (0, 1))
+        micro_batch = more.plus(fewer, -1)
+        step = fewer.plus(micro_batch, number % 1)
+    load = batch.load.times(len(examples) / batch.num_examples)
+    return Trace(config, load, number, len(batch.micro_batches[0].tokens), micro_batch, step, device.peak_bytes)

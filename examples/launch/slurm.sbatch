@@ -3,6 +3,7 @@
 #SBATCH --exclusive --mem=0 --signal=TERM@900 --requeue --open-mode=append
 # MPO for the 30B on two nodes. It saves on a signal 15 minutes before its time is up, requeues itself and resumes.
 # LAUNCHER=srun makes each rank a Slurm task, in place of a torchrun on each node. Further arguments go to the trainer.
+# If a node's host name is not its address on the cluster's network, export GLOO_SOCKET_IFNAME with NCCL_SOCKET_IFNAME.
 set -euo pipefail
 : "${MODEL:=Qwen/Qwen3-VL-30B-A3B-Instruct}" "${DATA:?must name the pairs}" "${OUT:?must name a folder that all nodes share}"
 gpus=${GPUS:-${CARDS:-8}}

@@ -129,12 +129,13 @@ def under(module: str, rules: Rules) -> Rules:
 
 @dataclass(frozen=True)
 class Shard:
-    """A parameter on this rank, with its rule."""
+    """A parameter on this rank, with its rule. One that stacks several experts' matrices has a rule for each."""
 
     parameter: torch.nn.Parameter
-    rule: Rule
+    rule: Rule  # of a stack, the first
     rank: int
     ranks: int
+    stacked: tuple[Rule, ...] = ()
 
     @property
     def is_padded(self) -> bool:
@@ -142,11 +143,18 @@ class Shard:
 
     def chunks(self, data: Tensor | None = None) -> Iterator[Chunk]:
         """The chunks of the parameter, or of another tensor `data` of its shape."""
-        return self.rule.chunks(self.parameter.data if data is None else data, rank=self.rank, ranks=self.ranks)
+        return self._chunks_of_box(self.parameter.data if data is None else data, (0,) * self.parameter.ndim)
 
     def flat_chunks(self, flat: Tensor, start: int) -> Iterator[Chunk]:
         """The chunks of a slice of the flattened parameter, which is how the distributed optimizer holds its state."""
         for offsets, box in _boxes(flat, start, self.parameter.shape):
+            yield from self._chunks_of_box(box, offsets)
+
+    def _chunks_of_box(self, box: Tensor, offsets: Shape) -> Iterator[Chunk]:
+        if self.stacked:
+            for rule, matrix in zip(self.stacked[offsets[0] :], box, strict=False):
+                yield from rule.chunks(matrix, rank=self.rank, ranks=self.ranks, offsets=offsets[1:])
+        else:
             yield from self.rule.chunks(box, rank=self.rank, ranks=self.ranks, offsets=offsets)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from megatron_mpo.console import printable
 from megatron_mpo.errors import RankError, UserError
+from megatron_mpo.versions import check_versions
 
 COMMANDS = {
     "train": "Train with preference losses (MPO, DPO and others), SFT, GRPO or distillation, or train a draft model.",
@@ -34,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             print("usage: megatron-mpo COMMAND [--help] ...\n")
             print("\n".join(f"  {name:<20}{text}" for name, text in COMMANDS.items()))
         elif (name := command.replace("_", "-")) in COMMANDS:
+            check_versions()
             importlib.import_module(f"{__name__}.{name.replace('-', '_')}").run(arguments)
         else:
             raise UserError(f"There is no command {command}. The commands are {', '.join(COMMANDS)}.")

@@ -47,4 +47,6 @@ def run(arguments: Sequence[str]) -> None:
         raise UserError("Give the number of GPUs with --gpus.")
     from megatron_mpo.jobs.plan.report import suggest_layouts
 
+    if harmless := cfg.command_line.harmless:
+        print(f"No effect: {', '.join(harmless)}")
     print(*suggest_layouts(cfg, gpus=gpus, top=parsed.top, **estimate_options(parsed)), sep="\n")

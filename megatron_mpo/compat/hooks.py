@@ -2,6 +2,7 @@
 
 import functools
 import math
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -56,3 +57,11 @@ def set_swiglu(forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor, 
     from megatron.core.fusions import fused_bias_swiglu
 
     fused_bias_swiglu.swiglu, fused_bias_swiglu.swiglu_back = forward, backward
+
+
+def set_weight_gradient_gemm(add_gradient: Callable[[Tensor, Tensor, Tensor], None]) -> None:
+    """Give Megatron's own linear layers the GEMM for `gradient_accumulation_fusion`, for which they would need apex."""
+    from megatron.core.tensor_parallel import layers
+
+    layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(wgrad_gemm_accum_fp32=add_gradient)
+    layers._grad_accum_fusion_available = True

@@ -7,17 +7,21 @@ from typing import Self
 
 import torch
 
+from megatron_mpo.compat import cuda
 from megatron_mpo.errors import UserError
+from megatron_mpo.versions import check_versions
 
 
 @dataclass(frozen=True)
 class Platform:
     device: torch.device
     has_transformer_engine: bool = False
+    has_flash_attention_3: bool = False  # it is installed, and this GPU is of the one generation that it runs on
 
     @classmethod
     def detect(cls) -> Self:
-        """This rank's GPU, or the CPU where no GPU is visible."""
+        """This rank's GPU, with CUDA's environment set, or the CPU where no GPU is visible."""
+        cuda.set_environment()
         if not torch.cuda.is_available():
             return cls(torch.device("cpu"))
         ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
@@ -27,7 +31,12 @@ class Platform:
                 "or run on the CPU with CUDA_VISIBLE_DEVICES set to an empty string."
             )
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-        return cls(device, importlib.util.find_spec("transformer_engine") is not None)
+        has_engine, has_flash_3 = (
+            importlib.util.find_spec(name) is not None for name in ("transformer_engine", "flash_attn_interface")
+        )
+        if has_engine:
+            check_versions(["transformer-engine"])
+        return cls(device, has_engine, has_flash_3 and torch.cuda.get_device_capability(device)[0] == 9)
 
     @property
     def is_gpu(self) -> bool:

@@ -1,4 +1,4 @@
-"""Import megatron-core without its warnings, and patch its known bugs."""
+"""Import megatron-core, and patch its known bugs."""
 
 import contextlib
 import functools
@@ -30,19 +30,45 @@ def prepare_megatron(platform: Platform) -> None:
 
 @functools.cache
 def _prepare(*, on_cpu: bool) -> None:
-    # Megatron's warnings advise on flags of its own launcher. The run's summary says what is in use.
-    warnings.filterwarnings("ignore", module=r"megatron\.")
-    warnings.filterwarnings("ignore", message=r".*(Transformer ?Engine|Apex|CUDA_DEVICE_MAX_CONNECTIONS)")
-    warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+` is deprecated")  # Megatron's calls
-    for name in ("megatron", "torch.utils.cpp_extension"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    _quieten(on_cpu=on_cpu)
     with cpu.importing() if on_cpu else contextlib.nullcontext():
         for name in _MODULES:
             importlib.import_module(name)
     _reduce_strided_tensors()
     _do_without_transformer_engine()
+    _clip_without_waiting()
     if on_cpu:
         cpu.install()
+
+
+def _quieten(*, on_cpu: bool) -> None:
+    """Hide the warnings that a user cannot act on. On a CPU that is all of Megatron's, which expect a GPU."""
+    # The run's summary says whose layers are in use.
+    missing = r"(?s).*(Transformer ?Engine|Apex).*(not installed|not found|Falling back)"
+    warnings.filterwarnings("ignore", message=missing)
+    warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+` is deprecated")  # Megatron's calls
+    warnings.filterwarnings("ignore", message="full scope is deprecated")  # megatron-core 0.16's own default
+    if on_cpu:
+        warnings.filterwarnings("ignore", module=r"megatron\.")
+        warnings.filterwarnings("ignore", message=r".*(Transformer ?Engine|Apex|CUDA_DEVICE_MAX_CONNECTIONS)")
+        for name in ("megatron", "torch.utils.cpp_extension"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def _clip_without_waiting() -> None:
+    """Without Transformer Engine or apex, Megatron's gradient norm waits for the GPU once for each parameter."""
+    from megatron.core import utils
+    from megatron.core.optimizer import clip_grads
+
+    def norm(_chunk: int, _flag: Any, lists: list[list[torch.Tensor]], *_: Any) -> tuple[torch.Tensor, None]:
+        return torch.stack(torch._foreach_norm(lists[0])).norm().float().reshape(1), None
+
+    def scale(_chunk: int, _flag: Any, lists: list[list[torch.Tensor]], factor: Any) -> None:
+        if lists[0]:  # Megatron passes the same list as source and destination
+            torch._foreach_mul_(lists[0], float(factor))
+
+    if clip_grads.l2_norm_impl is utils.local_multi_tensor_l2_norm:
+        clip_grads.l2_norm_impl, clip_grads.multi_tensor_scale_impl = norm, scale
 
 
 def _reduce_strided_tensors() -> None:

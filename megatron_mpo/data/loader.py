@@ -1,8 +1,10 @@
 """From a step's examples to this rank's packed micro-batches. Threads decode the next step's media meanwhile."""
 
 import dataclasses
+import functools
 import itertools
 import math
+import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,6 +30,8 @@ from megatron_mpo.parallel.layout import Layout
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Example, Grid, Media, MediaShare, PackedBatch, Wanted
 
+DEVICE_PIXEL_BYTES = 2**30  # of a step. The rest go up each time that the vision encoder needs them
+
 
 @dataclass(frozen=True)
 class RankInfo:
@@ -37,6 +41,8 @@ class RankInfo:
     data_rank: int
     vision_rank: int  # among the tensor- and context-parallel ranks, which divide a micro-batch's media
     vision_cost: Callable[[Grid], float] | None  # of one image or video; None on a rank without the vision encoder
+    patch_bytes: int  # of one patch's pixels, once decoded
+    prefetch_bytes: float  # the most pixels to decode ahead of their step
     token_multiple: int  # a micro-batch is padded to a multiple of this
     micro_batch_size: int | None
     dtype: torch.dtype
@@ -73,10 +79,27 @@ _Decoding = list[tuple[Prompt, Future[Tensor]]]
 """The pixels that a micro-batch is waiting for, each with the prompt that it belongs to."""
 
 
+class _Decoder:
+    """Decodes one step's media: as many bytes as the budget allows at once, and the rest when the step is due."""
+
+    def __init__(self, pool: ThreadPoolExecutor, budget: float) -> None:
+        self._pool, self._bytes_left = pool, budget
+        self.is_due = threading.Event()
+
+    def submit(self, decode: Callable[[], Tensor], size: int) -> Future[Tensor]:
+        def decode_when_due() -> Tensor:
+            self.is_due.wait()
+            return decode()
+
+        self._bytes_left -= size
+        return self._pool.submit(decode if self._bytes_left >= 0 else decode_when_due)
+
+
 @dataclass(frozen=True)
 class _Prefetch:
     examples: list[Example]
     finds_copies: bool  # whether media files are read, to share a prompt between copies of them
+    decoder: _Decoder
     batch: Future[tuple[Batch, list[_Decoding]]]
 
 
@@ -97,21 +120,29 @@ class Loader:
 
     def load(self, steps: Iterable[list[Example]]) -> Generator[Batch, None, None]:
         pool = ThreadPoolExecutor(worker_count(self._options), "decode")
+        prefetches = (self._prefetch(pool, examples) for examples in steps)
+        current = None
         try:
-            prefetches = (self._prefetch(pool, examples) for examples in steps)
             current = next(prefetches, None)
             while current is not None:
                 batch = self._wait_for(pool, current)
                 current = next(prefetches, None)
                 yield batch
+                del batch
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait=False, cancel_futures=True)
+            if current:
+                current.decoder.is_due.set()
+            pool.shutdown()
 
     def _prefetch(self, pool: ThreadPoolExecutor, examples: list[Example], *, finds_copies: bool = True) -> _Prefetch:
-        return _Prefetch(examples, finds_copies, pool.submit(self._build_batch, pool, examples, finds_copies))
+        decoder = _Decoder(pool, self._rank.prefetch_bytes)
+        return _Prefetch(
+            examples, finds_copies, decoder, pool.submit(self._build_batch, decoder, examples, finds_copies)
+        )
 
     def _build_batch(
-        self, pool: ThreadPoolExecutor, examples: list[Example], finds_copies: bool
+        self, decoder: _Decoder, examples: list[Example], finds_copies: bool
     ) -> tuple[Batch, list[_Decoding]]:
         """Return the batch without pixels, and each micro-batch's pixel futures: the policy's, then the teacher's."""
         rank, layout, encoded = self._rank, self._rank.layout, [example.load() for example in examples]
@@ -128,9 +159,9 @@ class Loader:
         local = plan[rank.data_rank]
         # Pad with an example's first token. Its activations occur in the data, so they widen no quantization range.
         pad_token = int(encoded[0][0].prompt[0]) if examples else 0
-        packed = self._pack(pool, local, pad_token, for_teacher=False)
+        packed = self._pack(decoder, local, pad_token, for_teacher=False)
         if any(prompt.sample.teacher for prompt in trees_of(itertools.chain(*local))):
-            packed += self._pack(pool, local, pad_token, for_teacher=True)
+            packed += self._pack(decoder, local, pad_token, for_teacher=True)
         micro_batches = [micro_batch for micro_batch, _ in packed]
         batch = Batch(
             micro_batches=micro_batches[: len(local)],
@@ -143,7 +174,7 @@ class Loader:
         return batch, [decoding for _, decoding in packed]
 
     def _pack(
-        self, pool: ThreadPoolExecutor, local: list[list[Unit]], pad_token: int, *, for_teacher: bool
+        self, decoder: _Decoder, local: list[list[Unit]], pad_token: int, *, for_teacher: bool
     ) -> list[tuple[PackedBatch, _Decoding]]:
         """One micro-batch for each list of units."""
         rank, processor, multiple = self._rank, self._processor, self._rank.token_multiple
@@ -168,13 +199,13 @@ class Loader:
                 token_multiple=multiple,
                 pad_token=pad_token,
             )
-            share, decoding = self._start_decoding(pool, trees_of(units), for_teacher=for_teacher)
+            share, decoding = self._start_decoding(decoder, trees_of(units), for_teacher=for_teacher)
             rollouts = pack_rollouts(units) if rank.wanted.is_rollouts else None
             packed.append((dataclasses.replace(micro_batch, media=share, rollouts=rollouts), decoding))
         return packed
 
     def _start_decoding(
-        self, pool: ThreadPoolExecutor, prompts: Iterable[Prompt], *, for_teacher: bool
+        self, decoder: _Decoder, prompts: Iterable[Prompt], *, for_teacher: bool
     ) -> tuple[MediaShare | None, _Decoding]:
         """Decode this rank's share of one micro-batch's media, and no others."""
         owners, media = [], []
@@ -190,9 +221,11 @@ class Loader:
         )
         pieces = assignment.pieces[self._rank.vision_rank]
         grids = tuple(piece.grid for piece in pieces)
-        decoding = [
-            (owners[piece.media_index], pool.submit(self._decode, *media[piece.media_index], piece)) for piece in pieces
-        ]
+        decoding = []
+        for piece in pieces:
+            decode = functools.partial(self._decode, *media[piece.media_index], piece)
+            size = math.prod(piece.grid) * self._rank.patch_bytes
+            decoding.append((owners[piece.media_index], decoder.submit(decode, size)))
         return MediaShare(grids, (), assignment.padded_tokens, torch.from_numpy(assignment.feature_indices)), decoding
 
     def _decode(self, media: Media, grid: Grid, piece: Piece) -> Tensor:
@@ -207,6 +240,7 @@ class Loader:
     def _wait_for(self, pool: ThreadPoolExecutor, prefetch: _Prefetch) -> Batch:
         """The finished batch, on the device. If media have become unreadable, it is rebuilt without them."""
         faults: dict[str, Problem] = {}
+        prefetch.decoder.is_due.set()
         with self._world.sync_errors("Reading the data cache"):
             try:
                 batch, decoding = prefetch.batch.result()
@@ -237,9 +271,12 @@ class Loader:
         return self._wait_for(pool, self._prefetch(pool, others))
 
     def _with_pixels(self, batch: Batch, decoding: list[_Decoding]) -> Batch:
-        ready = []
+        """The batch on the device. Pixels go up now, once for the reference and the policy, as far as there is room."""
+        ready, room = [], DEVICE_PIXEL_BYTES
         for micro_batch, futures in zip(batch.micro_batches + batch.teacher_micro_batches, decoding, strict=True):
             pixels = tuple(future.result() for _, future in futures)
+            if (room := room - sum(each.nbytes for each in pixels)) >= 0:
+                pixels = tuple(each.to(self._world.device, non_blocking=True) for each in pixels)
             media = micro_batch.media and dataclasses.replace(micro_batch.media, pixels=pixels)
             ready.append(dataclasses.replace(micro_batch, media=media).to(self._world.device))
         count = len(batch.micro_batches)

@@ -1,6 +1,5 @@
 """Attention within the segments of a packed micro-batch. The cost is quadratic only in each segment's length."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -9,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from megatron_mpo.errors import UserError
 from megatron_mpo.kernels import cpp
 from megatron_mpo.kernels.attention_cpp import HEAD_MULTIPLE, cpp_attention
 from megatron_mpo.kernels.prefix_attention import with_gathered_keys
@@ -33,13 +31,13 @@ def segment_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segme
         return segment_attention(query, key, value, segments, scale=scale)[..., :size]
     if on_cpp:
         return cpp_attention(query, key, value, segments, scale)
-    value = value.contiguous()  # a view would keep queries and keys alive, and cuDNN has mishandled strides
     attend = _flash if uses_flash(query.device, query.dtype, size) else _sdpa_per_segment
     if attend is _flash and not _VARLEN_SUPPORTS_GQA and (group := query.shape[1] // key.shape[1]) > 1:
         # Before any gathering, so that the tensors which the kernel saves are the gathered ones.
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
     if segments.key_indices is None:
-        return attend(query, key, value, segments, scale)
+        # A view of the values would keep queries and keys alive, and cuDNN has mishandled strides.
+        return attend(query, key, value.contiguous(), segments, scale)
     return with_gathered_keys(attend, query, key, value, segments, scale)
 
 
@@ -49,32 +47,8 @@ def kernel_name(device: torch.device, dtype: torch.dtype, head_size: int) -> str
     return "flash" if uses_flash(device, dtype, head_size) else "SDPA"
 
 
-@functools.cache
 def uses_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """Whether flash attention supports this device, dtype and head size. If so, its causal mask is checked once."""
-    if device.type != "cuda" or dtype == torch.float32 or head_size % 8 or head_size > 256:
-        return False
-    _check_alignment(device, dtype, head_size)
-    return True
-
-
-def _check_alignment(device: torch.device, dtype: torch.dtype, head_size: int) -> None:
-    """Check that flash attention aligns its causal mask to the bottom right.
-
-    Shared prompts depend on this, and torch does not guarantee it.
-    """
-    for queries in (2, 256):  # torch may pick its backend by sequence length
-        segments = Segments.of([queries], [range(queries)], causal=True).to(device)
-        zeros = torch.zeros(2 * queries, 1, head_size, device=device, dtype=dtype)
-        values = zeros.clone()
-        values[1:] = 1
-        # With a top-left mask, the first query would see only the first key, whose value is 0.
-        first_output = _flash(zeros[:queries], zeros, values, segments, 1.0)[0, 0, 0]
-        if abs(float(first_output) - queries / (queries + 1)) > 0.01:
-            raise UserError(
-                f"The flash attention in torch {torch.__version__} does not align its causal mask to the "
-                "bottom right, so it would give wrong results. Use another release of torch."
-            )
+    return device.type == "cuda" and dtype != torch.float32 and head_size % 8 == 0 and head_size <= 256
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:

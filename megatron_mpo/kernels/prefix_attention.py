@@ -21,8 +21,9 @@ def with_gathered_keys(
     """
     indices = segments.key_indices
     assert indices is not None
-    copies = [_Gather.apply(each, indices) for each in (key, value)]
-    originals = {(copy.data_ptr(), copy.shape): each.detach() for copy, each in zip(copies, (key, value), strict=True)}
+    both = torch.stack([key, value])
+    copies = _Gather.apply(both, indices).unbind()
+    originals = {(copy.data_ptr(), copy.shape): each for copy, each in zip(copies, both.detach(), strict=True)}
 
     def pack(tensor: Tensor) -> tuple[Tensor, bool]:
         original = originals.get((tensor.data_ptr(), tensor.shape))
@@ -37,15 +38,15 @@ def with_gathered_keys(
 
 
 class _Gather(torch.autograd.Function):
-    """`index_select`, with the gradient summed in float32. A bf16 sum would lose the last of many branches."""
+    """`index_select` of tokens, with the gradient summed in float32. A bf16 sum would lose the last branches."""
 
     @staticmethod
     def forward(ctx: Any, source: Tensor, indices: Tensor) -> Tensor:
         ctx.indices, ctx.shape = indices, source.shape
-        return source.index_select(0, indices)
+        return source.index_select(1, indices)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        total = grad.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.indices, grad.float())
+        total = grad.new_zeros(ctx.shape, dtype=torch.float32).index_add_(1, ctx.indices, grad.float())
         return total.to(grad.dtype), None

@@ -34,11 +34,14 @@ def _apply_rope(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tens
         from megatron_mpo.kernels.rotary_triton import apply_rope
 
         return apply_rope(heads, cos, sin, direction)
-    if cpp.supports(heads.device):
-        source = heads.float() if heads.stride(2) == 1 else heads.float().contiguous()
-        out = source.new_empty(heads.shape)
-        cpp.run("rope", source, cos.contiguous(), sin.contiguous(), out, direction)
-    else:
-        (x, y), cos, sin = heads.chunk(2, dim=2), cos[:, None], direction * sin[:, None]
-        out = torch.cat([x * cos - y * sin, y * cos + x * sin], dim=2)
+    if not cpp.supports(heads.device):
+        return torch_rope(heads, cos, sin, direction)
+    source = heads.float() if heads.stride(2) == 1 else heads.float().contiguous()
+    out = source.new_empty(heads.shape)
+    cpp.run("rope", source, cos.contiguous(), sin.contiguous(), out, direction)
     return out.to(heads.dtype)
+
+
+def torch_rope(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    (x, y), cos, sin = heads.chunk(2, dim=2), cos[:, None], direction * sin[:, None]
+    return torch.cat([x * cos - y * sin, y * cos + x * sin], dim=2).to(heads.dtype)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_mpo.kernels import cpp, memory
+from megatron_mpo.kernels.gemm import gemm, operand
 from megatron_mpo.kernels.head_cpp import CppTiles
 from megatron_mpo.kernels.head_torch import TorchTiles
 
@@ -101,7 +102,7 @@ class Logits:
     """This rank's logits, computed one tile at a time. `kept` holds tiles already computed, by their first column."""
 
     def __init__(self, factors: Factors, tiling: Tiling, kept: dict[int, Tensor] | None = None) -> None:
-        self.factors = [(_operand(hidden), weight) for hidden, weight in factors]
+        self.factors = [(operand(hidden), weight) for hidden, weight in factors]
         self.tiling, self.kept = tiling, {} if kept is None else kept
         self.dtype = self.factors[0][0].dtype  # the dtype that the backward GEMMs need a tile's gradient in
 
@@ -135,7 +136,7 @@ class Logits:
         like = self.factors[0][0]
         tile = memory.pooled_empty((len(like), span.stop - span.start), torch.float32, like.device)
         for index, (hidden, weight) in enumerate(self.factors):
-            _gemm(hidden, _operand(weight[span]).T, out=tile, add=index > 0)
+            gemm(hidden, operand(weight[span]).T, out=tile, add=index > 0)
         return tile
 
 
@@ -171,9 +172,9 @@ class Gradients:
             logits.factors, self._hidden_grads, self._weight_grads, strict=True
         ):
             if hidden_grad is not None:
-                _gemm(tile, _operand(weight[span]), out=hidden_grad[first_row : first_row + len(hidden)], add=True)
+                gemm(tile, operand(weight[span]), out=hidden_grad[first_row : first_row + len(hidden)], add=True)
             if weight_grad is not None and weight_grad.dtype in (hidden.dtype, torch.float32):
-                _gemm(tile.T, hidden, out=weight_grad[span], add=first_row > 0)
+                gemm(tile.T, hidden, out=weight_grad[span], add=first_row > 0)
             elif weight_grad is not None:
                 weight_grad[span] = tile.T @ hidden
 
@@ -188,17 +189,3 @@ class Gradients:
             None if grad is None else (grad if scale is None else grad.mul_(scale)).to(dtype)
             for grad, dtype in zip(grads, self._dtypes, strict=True)
         ]
-
-
-def _operand(tensor: Tensor) -> Tensor:
-    """Prepare a GEMM operand. Torch multiplies half-precision matrices into float32 only on a GPU, so a CPU upcasts."""
-    return tensor if tensor.is_cuda else tensor.float()
-
-
-def _gemm(left: Tensor, right: Tensor, *, out: Tensor, add: bool) -> None:
-    """Write `left @ right` to `out`, or add it. Autocast does not affect a GEMM that has `out`."""
-    options: dict[str, Any] = {} if left.dtype == out.dtype else {"out_dtype": out.dtype}
-    if add:
-        torch.addmm(out, left, right, out=out, **options)
-    else:
-        torch.mm(left, right, out=out, **options)

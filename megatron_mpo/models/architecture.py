@@ -91,27 +91,3 @@ class Architecture:
         if self.experts:
             widths["units in the shared experts"] = self.experts.shared_ffn
         return widths
-
-    def split_layers(self, stages: int, *, first: int | None = None, last: int | None = None) -> list[range]:
-        """Split the layers over pipeline stages as evenly as possible.
-
-        The first and last stage have other work too, so they get the fewest.
-        """
-        deepstack = self.vision.injections if self.vision else 0
-        sizes: list[int | None] = [first, *[None] * (stages - 2), last][:stages]
-
-        def spread() -> list[int]:
-            free = [stage for stage in (*range(1, stages), 0) if sizes[stage] is None]
-            share, extra = divmod(self.layers - sum(filter(None, sizes)), max(len(free), 1))
-            return [size or (share + 1 if stage in free[:extra] else share) for stage, size in enumerate(sizes)]
-
-        if first is None and spread()[0] < deepstack:
-            sizes[0] = deepstack
-        counts = spread()
-        if sum(counts) != self.layers or min(counts) < 1 or counts[0] < deepstack:
-            needs = f", and the first needs {deepstack} for DeepStack" if deepstack > 1 else ""
-            raise UserError(
-                f"The model's {self.layers} layers cannot be split over {stages} pipeline stages as asked: each needs "
-                f"a layer{needs}. Change --pipeline-model-parallel-size or the options that go with it."
-            )
-        return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]

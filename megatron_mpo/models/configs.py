@@ -38,6 +38,8 @@ def decoder_config(spec: ModelSpec) -> TransformerConfig:
         hidden_dropout=0.0,
         attention_dropout=0.0,
         recompute_granularity="selective" if spec.recompute == "selective" else None,  # `run_layer` does "full"
+        gradient_accumulation_fusion=spec.tuning.gradient_accumulation_fusion,
+        tp_comm_overlap=spec.tuning.tp_comm_overlap_tokens is not None,
         **mixer_options,
         **_pipeline(spec),
         **_experts(spec),
@@ -58,6 +60,7 @@ def _pipeline(spec: ModelSpec) -> dict[str, Any]:
         "pipeline_dtype": spec.dtype,
         # With two ranks the next is also the previous, and a batch of sends can swap activations with gradients.
         "batch_p2p_comm": False,
+        "overlap_p2p_comm": spec.tuning.overlap_p2p_comm,
     }
 
 
@@ -69,7 +72,10 @@ def _experts(spec: ModelSpec) -> dict[str, Any]:
         "moe_ffn_hidden_size": experts.ffn,
         "moe_router_topk": experts.top_k,
         "moe_router_pre_softmax": not experts.renormalise,
-        "moe_token_dispatcher_type": "alltoall",  # the default needs micro-batches of equal length on all ranks
+        # The default needs micro-batches of equal length on all ranks. The flex dispatcher's default is DeepEP.
+        "moe_token_dispatcher_type": "flex" if spec.tuning.moe_enable_deepep else "alltoall",
+        "moe_permute_fusion": spec.transformer_engine,  # without it, a token's experts are summed with atomics
+        "moe_router_fusion": spec.tuning.moe_router_fusion,
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",  # `LoadBalancer` adds that loss
         "moe_shared_expert_intermediate_size": experts.shared_ffn or None,

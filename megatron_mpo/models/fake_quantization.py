@@ -32,9 +32,7 @@ class FakeQuantization:
             raise UserError("--quantize inserted no quantizer: the model has no supported linear layer.")
         for name in chosen:
             shard = model.shards[name]
-            self._wrap(
-                owners[shard.parameter], re.sub(r"experts\.\d+", "experts", name), column_parallel=shard.rule.dim == 0
-            )
+            self._wrap(owners[shard.parameter], name, column_parallel=shard.rule.dim == 0)
 
     @contextlib.contextmanager
     def calibrating(self, world: World) -> Iterator[None]:
@@ -51,8 +49,8 @@ class FakeQuantization:
         self._ranges = {name: torch.tensor(value, device=world.device) for name, value in largest.items()}
 
     def _wrap(self, linear: Any, name: str, *, column_parallel: bool) -> None:
-        def amax(values: Tensor, *, by_row: bool, is_split: bool) -> Tensor:
-            found = values.detach().abs().amax(-1 if by_row else (), keepdim=by_row).float()
+        def amax(values: Tensor, dims: tuple[int, ...], *, is_split: bool) -> Tensor:
+            found = values.detach().abs().amax(dims, keepdim=bool(dims)).float()
             if is_split and linear.tp_group.size() > 1:
                 dist.all_reduce(found, dist.ReduceOp.MAX, group=linear.tp_group)
             return found
@@ -60,16 +58,16 @@ class FakeQuantization:
         def fake_quantize_operands(inputs: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
             if self._calibrating:
                 if inputs.numel():
-                    found = amax(inputs, by_row=False, is_split=False)
+                    found = amax(inputs, (), is_split=False)
                     self._ranges[name] = torch.maximum(found, self._ranges.get(name, found))
                 return inputs, weight
             if inputs.numel():
                 per_token = self.scheme.per_token
-                limit = amax(inputs, by_row=True, is_split=not column_parallel) if per_token else self._ranges[name]
+                limit = amax(inputs, (-1,), is_split=not column_parallel) if per_token else self._ranges[name]
                 inputs = fake_quantize(inputs, limit, self.scheme)
-            limit = amax(
-                weight, by_row=self.scheme.per_channel, is_split=not (column_parallel and self.scheme.per_channel)
-            )
+            per_matrix = (-2, -1) if weight.ndim == 3 else ()  # each of a stack of experts has its own range
+            dims = (-1,) if self.scheme.per_channel else per_matrix
+            limit = amax(weight, dims, is_split=not (column_parallel and self.scheme.per_channel))
             return inputs, fake_quantize(weight, limit, self.scheme)
 
         transform_operands(linear, fake_quantize_operands)

@@ -9,13 +9,16 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.fp8_utils import get_fp8_context
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer import TransformerConfig, TransformerLayer, build_module
+from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
-from megatron_mpo.compat.hooks import set_router, set_swiglu
+from megatron_mpo.compat.hooks import set_router, set_swiglu, set_weight_gradient_gemm
 from megatron_mpo.kernels import activations, cpp
+from megatron_mpo.kernels.gemm import add_weight_gradient
+from megatron_mpo.models.experts import GroupedMoE
 from megatron_mpo.models.mixers.attention_core import AttentionInputs
 from megatron_mpo.models.modules import Norm
-from megatron_mpo.models.routing import Router
+from megatron_mpo.models.routing import MaskRouter
 from megatron_mpo.models.spec import ModelSpec
 
 # Transformer Engine folds a norm into the linear layer after it, and keeps all experts' matrices in one module.
@@ -23,7 +26,6 @@ _RENAMES = (
     (r"self_attention\.linear_qkv\.layer_norm_(\w+)$", r"input_layernorm.\1"),
     (r"mlp\.linear_fc1\.layer_norm_(\w+)$", r"pre_mlp_layernorm.\1"),
     (r"experts\.(linear_fc\d)\.weight(\d+)$", r"experts.\2.\1.weight"),
-    (r"experts\.local_experts\.", "experts."),
 )
 
 
@@ -31,29 +33,33 @@ def build_layer(
     spec: ModelSpec, config: TransformerConfig, *, layer: int, local_index: int, vp_stage: int | None
 ) -> TransformerLayer:
     """Build decoder layer number `layer`, which is at `local_index` in its pipeline stage. Both count from 0."""
-    arch, sparse = spec.arch, spec.arch.is_sparse(layer)
-    options = {
-        "num_experts": config.num_moe_experts if sparse else None,
-        "qk_layernorm": config.qk_layernorm,
-        "multi_latent_attention": config.multi_latent_attention,
-    }
+    arch = spec.arch
+    experts = arch.experts if arch.is_sparse(layer) else None
+    options = {"qk_layernorm": config.qk_layernorm, "multi_latent_attention": config.multi_latent_attention}
     if spec.transformer_engine:
-        layer_spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options, moe_grouped_gemm=sparse)
+        options |= {"num_experts": experts and experts.count, "moe_grouped_gemm": bool(experts)}
+        layer_spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
+        if experts:
+            set_router(layer_spec, functools.partial(MaskRouter, experts=experts))
     else:
         layer_spec = gpt_layer_specs.get_gpt_layer_local_spec(**options)
         layer_spec.submodules.input_layernorm = layer_spec.submodules.pre_mlp_layernorm = Norm
+        if experts:  # Megatron's versions each pass other arguments to an MLP, so ours is put in afterwards
+            layer_spec.submodules.mlp = IdentityOp
     if cpp.supports(spec.platform.device):
         set_swiglu(activations.swiglu, activations.swiglu_backward)
+    set_weight_gradient_gemm(add_weight_gradient)
     arch.mixers[layer].configure(layer_spec.submodules.self_attention)
-    if sparse and arch.experts:
-        set_router(layer_spec, functools.partial(Router, experts=arch.experts))
-    return build_module(layer_spec, config=config, layer_number=local_index + 1, vp_stage=vp_stage)
+    built = build_module(layer_spec, config=config, layer_number=local_index + 1, vp_stage=vp_stage)
+    if experts and not spec.transformer_engine:
+        built.mlp = GroupedMoE(config, experts, built.pg_collection)
+    return built
 
 
 def run_layer(
-    spec: ModelSpec, layer: TransformerLayer, hidden: Tensor, attention_inputs: AttentionInputs, **options: Any
+    layer: TransformerLayer, hidden: Tensor, attention_inputs: AttentionInputs, *, recompute: bool, **options: Any
 ) -> Tensor:
-    """Run one layer, with FP8 and full recomputation if they are on.
+    """Run one layer, in FP8 if that is on. With `recompute`, only its input is kept for the backward pass.
 
     Each layer is recomputed on its own, so DeepStack's features never have to pass through a recomputed region.
     """
@@ -64,7 +70,7 @@ def run_layer(
             return layer(hidden, attention_mask=None, packed_seq_params=attention_inputs, **options)[0]
 
     # Recomputing from an input that needs no gradient would give the layer's parameters none either.
-    if spec.recompute != "full" or not hidden.requires_grad:
+    if not (recompute and hidden.requires_grad):
         return forward(hidden)
     if fp8:
         from megatron.core.extensions.transformer_engine import te_checkpoint

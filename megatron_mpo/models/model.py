@@ -11,7 +11,7 @@ from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.models.configs import decoder_config
 from megatron_mpo.models.layers import table_name
 from megatron_mpo.models.load_balancing import LoadBalancer
-from megatron_mpo.models.routing import Router
+from megatron_mpo.models.routing import IndexRouter
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.models.stage import Stage
 from megatron_mpo.models.vision.encoder import VisionEncoder
@@ -24,7 +24,7 @@ class ShardedModel:
     spec: ModelSpec
     config: TransformerConfig
     stages: Sequence[nn.Module]
-    shards: dict[str, Shard]  # by name in the weight table
+    shards: dict[str, Shard]  # by name in the weight table, less the expert's number for a stack of experts
     balancer: LoadBalancer | None = None
 
     @property
@@ -63,7 +63,7 @@ class Model(ShardedModel):
             shard.parameter.requires_grad_(shard.parameter.requires_grad and trains(name))
         if spec.moe_aux_loss_coeff and spec.arch.experts:
             self.balancer = LoadBalancer(spec.moe_aux_loss_coeff, spec.arch.experts)
-            for router in (each for stage in self.stages for each in stage.modules() if isinstance(each, Router)):
+            for router in (each for stage in self.stages for each in stage.modules() if isinstance(each, IndexRouter)):
                 router.balancer = self.balancer
 
     def share_frozen_vision(self, policy: ShardedModel) -> None:
@@ -73,21 +73,35 @@ class Model(ShardedModel):
             held = {parameter for stage in self.stages for parameter in stage.parameters()}
             self.shards = {name: shard for name, shard in self.shards.items() if shard.parameter in held}
 
+    @property
+    def local_experts(self) -> range:
+        """The numbers of the experts that this rank holds in each MoE layer."""
+        count = self.spec.arch.experts.count // self.spec.layout.expert if self.spec.arch.experts else 0
+        first = count * parallel_state.get_expert_model_parallel_rank()
+        return range(first, first + count)
+
     def _shards(self, table: WeightTable) -> Iterator[tuple[str, Shard]]:
-        layout, experts = self.spec.layout, self.spec.arch.experts
-        first_expert = (
-            experts.count // layout.expert * parallel_state.get_expert_model_parallel_rank() if experts else 0
-        )
+        layout, experts = self.spec.layout, self.local_experts
         for own_name, parameter in (pair for stage in self.stages for pair in stage.named_parameters()):
-            name = table_name(own_name, first_expert=first_expert)
-            rule = table.rules[name]
-            if is_expert := ".experts." in name:
-                shard = Shard(parameter, rule, parallel_state.get_expert_tensor_parallel_rank(), layout.expert_tensor)
-            else:
-                shard = Shard(parameter, rule, parallel_state.get_tensor_model_parallel_rank(), layout.tensor)
-            assert parameter.shape == rule.local_shape(shard.ranks), f"{name} is {list(parameter.shape)}"
-            if is_expert:
+            name = table_name(own_name, first_expert=experts.start)
+            if ".experts." in name:
+                shard = _expert_shard(parameter, name, table, experts)
                 # False sends the gradient to the experts' own data-parallel group. Megatron sets it only under
                 # expert parallelism, but the groups also differ when experts have their own tensor-parallel size.
                 vars(parameter)["allreduce"] = layout.expert == 1 and layout.expert_tensor == layout.tensor
+            else:
+                shard = Shard(
+                    parameter, table.rules[name], parallel_state.get_tensor_model_parallel_rank(), layout.tensor
+                )
+            shape = parameter.shape[1:] if shard.stacked else parameter.shape
+            assert shape == shard.rule.local_shape(shard.ranks), f"{name} is {list(parameter.shape)}"
             yield name, shard
+
+
+def _expert_shard(parameter: nn.Parameter, name: str, table: WeightTable, experts: range) -> Shard:
+    """The shard of one expert's matrix or, if `name` has no expert's number, of all of `experts` stacked."""
+    group = parallel_state.get_expert_tensor_parallel_group()
+    if name in table.rules:
+        return Shard(parameter, table.rules[name], group.rank(), group.size())
+    rules = tuple(table.rules[name.replace(".experts.", f".experts.{expert}.")] for expert in experts)
+    return Shard(parameter, rules[0], group.rank(), group.size(), rules)

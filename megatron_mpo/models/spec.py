@@ -13,6 +13,18 @@ Precision = Literal["fp32", "bf16", "fp8"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """The options that change only speed, under Megatron's names."""
+
+    gradient_accumulation_fusion: bool = False
+    flash_attention: str = "FA2"
+    overlap_p2p_comm: bool = False
+    moe_router_fusion: bool = False
+    moe_enable_deepep: bool = False
+    tp_comm_overlap_tokens: int | None = None  # the one length of micro-batch that its buffers are made for
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     arch: Architecture
     layout: Layout
@@ -21,7 +33,9 @@ class ModelSpec:
     precision: Precision
     transformer_engine: bool = False
     recompute: Literal["selective", "full"] | None = None
+    recompute_num_layers: int | None = None  # of each pipeline stage, under full recomputation. By default all
     moe_aux_loss_coeff: float = 0.0
+    tuning: Tuning = Tuning()
 
     @classmethod
     def on_one_rank(cls, arch: Architecture, platform: Platform, precision: Precision) -> Self:
@@ -34,4 +48,8 @@ class ModelSpec:
     @property
     def token_multiple(self) -> int:
         """A micro-batch is padded to a multiple of this. FP8 GEMMs need each rank's tokens in multiples of 16."""
-        return self.layout.token_multiple * (16 if self.precision == "fp8" else 1)
+        return self.tuning.tp_comm_overlap_tokens or self.layout.token_multiple * (16 if self.precision == "fp8" else 1)
+
+    def recomputes(self, local_index: int) -> bool:
+        """Whether the layer at `local_index` in a pipeline stage is recomputed whole."""
+        return self.recompute == "full" and local_index < (self.recompute_num_layers or self.arch.layers)

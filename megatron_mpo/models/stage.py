@@ -39,14 +39,15 @@ class Stage(MegatronModule):
         self.share_embeddings_and_output_weights = arch.tied
         self.input_tensor: Tensor | None = None
 
+        # Modules are made in the order in which they run, which is the order of DDP's overlapped gathers.
         local_vocab = math.ceil(arch.vocab / layout.tensor)
-        self.vision: VisionEncoder | None = None
-        if arch.vision and self.pre_process:
-            self.vision = arch.vision.build(dtype=spec.dtype, recompute=spec.recompute)
         if self.pre_process:
             self.embedding = tensor_parallel.VocabParallelEmbedding(
                 local_vocab * layout.tensor, arch.hidden, init_method=config.init_method, config=config
             )
+        self.vision: VisionEncoder | None = None
+        if arch.vision and self.pre_process:
+            self.vision = arch.vision.build(dtype=spec.dtype, recompute=spec.recompute)
         self.rope = RotaryEmbedding(arch.rotary)
         self.layers = nn.ModuleDict()  # keyed by global layer number, so that names do not depend on the layout
         for local_index, layer in enumerate(spec.stages[number]):
@@ -84,7 +85,7 @@ class Stage(MegatronModule):
         for local_index, (number, layer) in enumerate(self.layers.items()):
             if int(number) - 1 in aux_layers:
                 aux_hidden_states.append(self._all_tokens(hidden))
-            hidden = run_layer(self.spec, layer, hidden, attention_inputs, **options)
+            hidden = run_layer(layer, hidden, attention_inputs, recompute=self.spec.recomputes(local_index), **options)
             if local_index < len(deepstack):
                 hidden = hidden + deepstack[local_index]
         if not self.post_process:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_mpo.compat.platform import Platform
-from megatron_mpo.errors import UserError
+from megatron_mpo.errors import RankError, UserError
 from megatron_mpo.parallel import rendezvous
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.watchdog import Watchdog
@@ -103,6 +103,12 @@ def _default_group(backend: str, timeout: timedelta) -> Iterator[None]:
 
 
 def _gloo_group(timeout: timedelta) -> dist.ProcessGroup:
-    group = dist.new_group(backend="gloo", timeout=timeout)
+    try:
+        group = dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:
+        raise RankError(
+            f"The ranks cannot connect over gloo, which carries their agreement on each step even on GPUs: {error}. "
+            "Set GLOO_SOCKET_IFNAME to a network interface by which all the nodes reach each other."
+        ) from error
     assert isinstance(group, dist.ProcessGroup)
     return group

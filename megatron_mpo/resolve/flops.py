@@ -70,7 +70,7 @@ class FlopCount:
         in_backbone, in_projector = bool(trains_backbone or backbone), bool(trains_projector or projector)
         forward = self.forward_passes if in_backbone else 1
         projector_passes = (self.forward_passes + 1 if in_backbone or in_projector else 1) + trains_projector
-        patch = (forward + trains_backbone) * vision.per_patch_embedded + 3 * backbone
+        patch: float = (forward + trains_backbone) * vision.per_patch_embedded + 3 * backbone
         patch += (forward + in_backbone + trains_backbone) * vision.per_patch
         patch += (projector_passes * vision.per_feature + 3 * projector) / vision.merge**2
         attention = sum(count * vision.attention_cost(grid) for grid, count in load.grids.items())

@@ -11,16 +11,19 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.checks import check_config, turn_on
 from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
 from megatron_mpo.config.overrides import override, to_yaml
+from megatron_mpo.config.tuned import for_job
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.draft.shape import DraftShape
 from megatron_mpo.models.families import ModelFiles, read_model
+from megatron_mpo.models.pipeline import split_layers
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.objectives.choice import choose_objective
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.parallel.layout import Layout
 from megatron_mpo.resolve.draft import resolve_draft
 from megatron_mpo.resolve.lora import resolve_lora
+from megatron_mpo.resolve.tuning import check_profiling, resolve_tuning, settle_overlap
 
 
 @dataclass(frozen=True)
@@ -75,10 +78,11 @@ def resolve(
 
     `find` gives the folder with a model's config, by the model's name.
     """
-    cfg = cfg.editable_copy()
+    cfg = for_job(cfg, world_size)
     check_config(cfg, needs_data=False)
     objective = make_objective(cfg)
     resolve_lora(cfg.peft)
+    check_profiling(cfg, world_size)
     _resolve_for_platform(cfg, platform)
 
     model, teacher = read_model(find(str(cfg.checkpoint.pretrained_checkpoint))), None
@@ -115,15 +119,18 @@ def _model_spec(
     arch.check_divides(layout)
     if cfg.model.precision == "fp8":
         arch.check_suits_fp8(layout)
+    encoder_trains = not (cfg.model.freeze_vision_model or cfg.model.train_only_attention)
     return ModelSpec(
         arch=arch,
         layout=layout,
-        stages=arch.split_layers(layout.pipeline * layout.virtual, first=first, last=last),
+        stages=split_layers(arch, layout, first=first, last=last, encoder_trains=encoder_trains),
         platform=platform,
         precision=cfg.model.precision,
         transformer_engine=cfg.model.transformer_impl == "transformer_engine",
         recompute=cfg.model.recompute_granularity,
+        recompute_num_layers=cfg.model.recompute_num_layers if cfg.model.recompute_method == "block" else None,
         moe_aux_loss_coeff=cfg.model.moe_aux_loss_coeff,
+        tuning=resolve_tuning(cfg, arch, layout, platform),
     )
 
 
@@ -163,8 +170,7 @@ def _resolve_for_platform(cfg: Config, platform: Platform) -> None:
             "--reference cache cannot be used with --precision fp8, where an example's log-probs depend on the rest "
             "of its micro-batch. Use --reference model."
         )
-    if cfg.optimizer.overlap_param_gather:
-        turn_on(cfg, "overlap_grad_reduce", needed_by="--overlap-param-gather")
+    settle_overlap(cfg)
 
 
 def _resolve_for_model(cfg: Config, arch: Architecture, *, any_experts: bool) -> None:

@@ -1,5 +1,6 @@
 """Load this rank's batches, according to its place in Megatron's process groups."""
 
+import math
 from collections.abc import Callable, Generator, Iterable
 from typing import NoReturn
 
@@ -49,6 +50,8 @@ def load_batches(
         data_rank=parallel_state.get_data_parallel_rank(),
         vision_rank=context_rank * spec.layout.tensor + tensor_rank,
         vision_cost=vision.cost if vision else None,
+        patch_bytes=math.prod(vision.patch) * spec.dtype.itemsize if vision else 0,
+        prefetch_bytes=cfg.performance.prefetch_gb * 2**30,
         token_multiple=spec.token_multiple,
         micro_batch_size=cfg.train.micro_batch_size,
         dtype=spec.dtype,

@@ -1,9 +1,6 @@
 """The training loop: step, log, save, evaluate, and at the end export."""
 
 import contextlib
-import time
-
-import torch
 
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.dataset import BadExamples
@@ -13,6 +10,7 @@ from megatron_mpo.training.exporting import export_results
 from megatron_mpo.training.guards import check_lost
 from megatron_mpo.training.logging.metrics import RunLog, open_log
 from megatron_mpo.training.logging.progress import describe_evaluation, training_progress
+from megatron_mpo.training.measuring import StepMeter, profiling
 from megatron_mpo.training.saving import Saver
 from megatron_mpo.training.stopping import SIGNALS, StopRequests
 from megatron_mpo.training.trainer import SKIPPED_STEP, Trainer
@@ -68,11 +66,13 @@ class _Loop:
         with (
             training_progress(context.console, start=trainer.step, total=context.steps, interval=interval) as show,
             contextlib.closing(trainer.batches(self._lost.append)) as batches,
+            profiling(context, steps_done=trainer.step) as profile_step,
         ):
-            watch, began = WeightWatch(trainer), time.perf_counter()
+            watch, meter = WeightWatch(trainer), StepMeter(context)
             self._watchdog.note(f"step {trainer.step + 1}")
             for batch in batches:
-                values = self._step(batch, began)
+                values = self._step(batch, meter)
+                profile_step()
                 show(trainer.step, values)
                 watch.add(values)
                 self._saver.after_step(is_finite="grad_norm" in values)
@@ -88,24 +88,22 @@ class _Loop:
                     self._finish(batch, watch, has_time=stop not in SIGNALS.values())
                     return stop
                 self._watchdog.note(f"step {trainer.step + 1}")
-                began = time.perf_counter()
+                del batch  # or its pixels would stay in memory while the rest of the next step's are decoded
+                meter.begin()
         return None
 
-    def _step(self, batch: Batch, began: float) -> dict[str, float]:
+    def _step(self, batch: Batch, meter: StepMeter) -> dict[str, float]:
+        meter.got_batch()
         trainer, lost = self._trainer, self._lost + self._context.batch_source.lost(self._trainer.step + 1)
         self._lost.clear()
         trainer.guard.admit(batch.num_examples, lost)
         for problem in lost:
             self._skip(problem)
-        values = trainer.train_step(batch)
-        if self._context.config.platform.is_gpu:
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - began
+        values = trainer.train_step(batch) | meter.end(batch)
         if SKIPPED_STEP in values:
             detail = f"step {trainer.step} was skipped, because {trainer.guard.fault}"
             self._log.skipped(Problem(each.file, each.line, "skipped step", detail) for each in batch.examples)
             self._say(f"Warning: {detail}.")
-        values |= {"step_seconds": seconds, "tokens": batch.tokens, "tokens_per_second": batch.tokens / seconds}
         self._log.training(trainer.step, values)
         return values
 

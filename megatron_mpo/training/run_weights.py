@@ -10,7 +10,7 @@ from megatron_mpo.models.draft.weights import fresh_draft
 from megatron_mpo.models.lora.adapter import Adapter
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.resolve import ResolvedConfig
-from megatron_mpo.resolve.lora import choose_adapter
+from megatron_mpo.resolve.lora import check_part_rates, choose_adapter
 from megatron_mpo.training import resume
 
 
@@ -46,6 +46,7 @@ def open_run_weights(config: ResolvedConfig) -> RunWeights:
         initial = fresh_draft(config.draft, pretrained, dtype=dtype, seed=cfg.train.seed)
     if adapter := choose_adapter(cfg.peft, arch, pretrained.table.rules, config.trains):
         adapter = dataclasses.replace(adapter, base_name=locate.lasting_name(str(cfg.checkpoint.pretrained_checkpoint)))
+        check_part_rates(cfg.optimizer, adapter)
         initial = adapter.start(dtype, seed=cfg.train.seed)
     teacher = None
     if config.teacher:

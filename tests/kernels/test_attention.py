@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from megatron_mpo import UserError
 from megatron_mpo.kernels import attention, cpp
 from megatron_mpo.kernels.prefix_attention import with_gathered_keys
 from megatron_mpo.records import Segments
@@ -132,17 +131,6 @@ def test_the_cpu_kernel_refuses_segments_that_would_read_out_of_bounds(spans):
     query, key, value, out = torch.zeros(4, 1, 16), *torch.zeros(2, 1, 4, 16), torch.zeros(4, 1, 16)
     with pytest.raises(ValueError, match="segment"):
         cpp.run("attention", query, key, value, out, torch.zeros(1, 4), spans, 1.0, True)
-
-
-def test_a_kernel_that_aligns_its_mask_to_the_top_left_is_refused(monkeypatch):
-    def top_left(query, key, value, segments, scale):
-        return by_dense_mask(query, key, value, torch.ones(len(query), len(key), dtype=torch.bool).tril())
-
-    monkeypatch.setattr(attention, "_flash", attention._sdpa_per_segment)
-    attention._check_alignment(torch.device("cpu"), torch.float32, 8)
-    monkeypatch.setattr(attention, "_flash", top_left)
-    with pytest.raises(UserError, match="bottom right"):
-        attention._check_alignment(torch.device("cpu"), torch.float32, 8)
 
 
 @pytest.mark.gpu

@@ -18,18 +18,22 @@ def compile_all(capability):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from megatron_mpo.kernels import head_triton, rotary_triton
+    from megatron_mpo.kernels import head_triton, permutation_triton, rotary_triton
 
     def source(kernel, types, constants):
         signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
-        plain = ("rows", "first_column", "share", *constants)
+        plain = ("first_column", "share", *constants, *(["rows"] if types.get("rows") == "i32" else []))
         aligned = {(n,): [["tt.divisibility", 16]] for n, name in enumerate(kernel.arg_names) if name not in plain}
         return ASTSource(kernel, signature, constants, aligned)
 
     tile = {"labels": "*i64", "rows": "i32", "columns": "i32", "first_column": "i32"}
     rope = {"source": "*bf16", "out": "*bf16", "token_stride": "i32", "head_stride": "i32"}
     block, shape = {"BLOCK": head_triton.BLOCK}, {"DIRECTION": 1, "HEADS": 32, "HEAD_BLOCK": rotary_triton.HEAD_BLOCK}
+    moved = dict.fromkeys(("tokens", "rows", "out"), "*bf16") | {"slots": "*i64"}
+    experts = {"COPIES": 8, "WIDTH": 7168, "BLOCK": 8192}  # DeepSeek-V3's, the widest
     sources = {
+        "spread": source(permutation_triton.spread_kernel, moved, experts),
+        "collect": source(permutation_triton.collect_kernel, moved, experts),
         "fold": source(head_triton.fold_kernel, tile, block),
         "gradient fp32": source(head_triton.gradient_kernel, tile, block),
         "gradient bf16": source(head_triton.gradient_kernel, tile | {"out": "*bf16"}, block),
@@ -45,7 +49,8 @@ def compile_all(capability):
     }
     usage = {}
     for name, each in sources.items():
-        built = triton.compile(each, GPUTarget("cuda", capability, 32), {"num_warps": head_triton.WARPS})
+        warps = (permutation_triton if name in ("spread", "collect") else head_triton).WARPS
+        built = triton.compile(each, GPUTarget("cuda", capability, 32), {"num_warps": warps})
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             cubin.write(built.asm["cubin"])
             cubin.flush()
@@ -72,7 +77,7 @@ def built(tmp_path_factory):
 
 @pytest.mark.parametrize("capability", ["80", "90", "100"])
 def test_every_kernel_compiles_without_spills(built, capability):
-    assert len(built[capability]) == 10
+    assert len(built[capability]) == 12
     for name, usage in built[capability].items():
         assert 0 < usage["REG"] <= 128, name
         assert usage["STACK"] == usage["LOCAL"] == 0, name

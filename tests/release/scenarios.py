@@ -51,7 +51,7 @@ SAMPLE = (
 )
 BUILD_PAIRS = f"build-pairs {MODEL} --data-path rollouts.jsonl --output built.jsonl --method reward --max-pairs 2"
 EVAL_DRAFT = f"eval-draft {MODEL} --data-path pairs.jsonl --draft draft --temperature 0 --max-new-tokens 6"
-TIMINGS = ("step_seconds", "tokens_per_second")
+TIMINGS = ("step_seconds", "tokens_per_second", "data_wait_seconds", "tflops", "peak_memory_gb")
 
 
 def run_in(folder, line):

@@ -8,7 +8,10 @@ import pytest
 
 import megatron_mpo
 from megatron_mpo import recipes
+from megatron_mpo.config.overrides import override
+from megatron_mpo.config.tuned import for_job
 from megatron_mpo.objectives.choice import KIND_OF
+from megatron_mpo.recipes.qwen3_vl import GPU_COUNTS
 from tests.release.scenarios import V1, flags_of
 from tests.support.ranks import ROOT
 
@@ -33,9 +36,17 @@ def test_each_option_keeps_its_section_and_default():
     assert released_options_of(megatron_mpo.Config()) == OPTIONS
 
 
-def test_each_recipe_keeps_its_values():
-    found = {name: released_options_of(getattr(recipes, name)()) for name in RELEASED["recipes"]}
-    assert found == {name: OPTIONS | changes for name, changes in RELEASED["recipes"].items()}
+@pytest.mark.parametrize(
+    "change", [{"world_size": 4096}, {"seq_length": 8192}, {"recompute_granularity": "full"}], ids=str
+)
+def test_each_recipe_keeps_its_values_but_for_overlap_and_a_layout_for_the_one_job_that_it_was_tuned_for(change):
+    for name, changes in RELEASED["recipes"].items():
+        cfg, options = getattr(recipes, name)(), {key: value for key, value in change.items() if key != "world_size"}
+        override(cfg, options)
+        cfg = for_job(cfg, change.get("world_size") or GPU_COUNTS.get(name.removesuffix("_config"), 1))
+        found = released_options_of(cfg)
+        changed = {path.partition(".")[2] for path, value in (OPTIONS | changes).items() if found[path] != value}
+        assert changed <= {*options, "overlap_grad_reduce", "overlap_param_gather"}, name
 
 
 def test_the_tools_and_the_losses_are_still_there():

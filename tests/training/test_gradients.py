@@ -53,6 +53,16 @@ CASES = [
     case(MOE, 2, ep=2),
     case(MOE, 2, tp=2),
     case(MOE, 2, tp=2, etp=1),
+    case(
+        MOE,
+        2,
+        ep=2,
+        gradient_accumulation_fusion=False,
+        recompute="full",
+        recompute_method="block",
+        recompute_num_layers=2,
+    ),
+    case(MOE, 2, pp=2, vpp=2, overlap_p2p_comm=True, micro_batch_size=1),
     case("qwen3_moe-separate-old", 4, ep=2),
     # Ranks that have little or nothing to do
     case("qwen3_vl", 2, images=(2, 0), **OVERLAP),  # a data rank with only text

@@ -14,7 +14,7 @@ from tests.support import models, rows, runs
 from tests.support.offload import train_anywhere
 from tests.support.ranks import on_ranks, outcomes
 
-TIMINGS = ("step_seconds", "tokens_per_second")
+TIMINGS = ("step_seconds", "tokens_per_second", "data_wait_seconds", "tflops", "peak_memory_gb")
 MOE = "qwen3_vl_moe-released-tied"
 
 

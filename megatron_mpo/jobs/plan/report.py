@@ -22,10 +22,10 @@ def dry_run(cfg: Config, *, gpus: int | None, recipe_gpus: int, gpu_gib: float, 
     """The resolved config, as YAML that --config takes on any machine, with the estimates below it as comments."""
     if not cfg.checkpoint.pretrained_checkpoint:
         return f"{to_yaml(cfg)}\n# Plan: none yet, without --pretrained-checkpoint"
-    Sources.find(cfg.dataset, download=False)
     world_size = gpus or int(os.environ.get("WORLD_SIZE", math.lcm(recipe_gpus, _fewest_ranks(cfg))))
     with configs_by_name() as find:
         config = resolve(cfg, planned_platform(cfg), world_size=world_size, find=find)
+    Sources.find(cfg.dataset, download=False)
     check_can_finish(config.cfg)
     find_checkpoint(cfg.checkpoint)
     lines = [f"{title}: {text}" for title, text in config_summary(config).items()]

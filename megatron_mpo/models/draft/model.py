@@ -22,7 +22,7 @@ from megatron_mpo.models.draft.weights import BORROWED
 from megatron_mpo.models.model import Model, ShardedModel
 from megatron_mpo.models.modules import Norm, linear_options
 from megatron_mpo.models.rope import Angles, RotaryEmbedding
-from megatron_mpo.models.spec import ModelSpec
+from megatron_mpo.models.spec import ModelSpec, Tuning
 from megatron_mpo.models.weights import WeightTable
 from megatron_mpo.parallel.layout import Layout
 from megatron_mpo.records import Blocks
@@ -126,7 +126,10 @@ class DraftModel(ShardedModel):
     def __init__(self, spec: ModelSpec, shape: DraftShape, table: WeightTable, target: Model | None) -> None:
         # The draft's tokens are few, and are not those of the micro-batch, so it uses only tensor parallelism.
         layout = Layout(world=spec.layout.world, tensor=spec.layout.tensor)
-        self.spec = dataclasses.replace(spec, arch=shape.arch, layout=layout, transformer_engine=False)
+        # A layer that torch recomputes gets its weights back without the attributes that the fusion needs.
+        fuses = spec.tuning.gradient_accumulation_fusion and spec.recompute != "full" and target is not None
+        tuning = Tuning(gradient_accumulation_fusion=fuses)
+        self.spec = dataclasses.replace(spec, arch=shape.arch, layout=layout, transformer_engine=False, tuning=tuning)
         self.config = decoder_config(self.spec)
         self.draft = Draft(shape, self.config, recomputes_layers=spec.recompute == "full").to(spec.platform.device)
         self.stages = [self.draft]

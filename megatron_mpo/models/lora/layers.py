@@ -7,6 +7,7 @@ computes only a partial gradient, the matrix passes through `_reduce_grad`, whos
 import collections
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from megatron.core.tensor_parallel import mappings
 from torch import Tensor, nn
 
 from megatron_mpo.checkpoint.rules import Shard, StoredTensor
+from megatron_mpo.kernels.gemm import grouped_linear
 from megatron_mpo.models.lora.adapter import Adapter, Settings
 from megatron_mpo.models.lora.sites import Site
 from megatron_mpo.models.model import Model, ShardedModel
@@ -26,8 +28,8 @@ class LowRank(nn.Module):
 
     def __init__(self, base: Shard, sites: Sequence[Site], settings: Settings) -> None:
         super().__init__()
-        self.scale = settings.scale
-        shapes = (rule.local_shape(1) for site in sites for rule in site.rules(settings.rank))
+        self.scale, stack = settings.scale, base.parameter.shape[:-2]
+        shapes = ((*stack, *rule.local_shape(1)) for site in sites for rule in site.rules(settings.rank))
         # Registered here, as an overlapped parameter gather finishes only when the module that holds them is called.
         for number, shape in enumerate(shapes):
             self.register_parameter(f"{'ab'[number % 2]}{number // 2}", nn.Parameter(base.parameter.new_empty(shape)))
@@ -64,9 +66,9 @@ class ParallelLowRank(LowRank):
 
     def __init__(self, linear: Any, base: Shard, sites: Sequence[Site], settings: Settings) -> None:
         super().__init__(base, sites, settings)
-        self.group, self.is_expert = linear.tp_group, sites[0].expert is not None
-        self.column_parallel, self.sequence_parallel = base.rule.dim == 0, linear.sequence_parallel
-        self.columns = slice(base.rank * base.parameter.shape[1], (base.rank + 1) * base.parameter.shape[1])
+        self.group, self.column_parallel = linear.tp_group, base.rule.dim == 0
+        self.sequence_parallel = getattr(linear, "sequence_parallel", False)
+        self.columns = slice(base.rank * base.parameter.shape[-1], (base.rank + 1) * base.parameter.shape[-1])
         self.register_buffer("rows", _rows_of_b(base, sites) if self.column_parallel else None, persistent=False)
 
     def attach(self, linear: Any) -> None:
@@ -74,15 +76,13 @@ class ParallelLowRank(LowRank):
         linear.register_forward_hook(lambda _, inputs, output: (self(inputs[0], output[0]), output[1]))
 
     def _factors(self, inputs: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        # The token dispatcher runs all of an expert's collectives, so an expert's result stays partial on each rank.
-        has_full_gradient = not (self.is_expert or self.sequence_parallel)
         if self.column_parallel:
-            low_rank = F.linear(inputs, a if has_full_gradient else self._reduce_grad(a))
+            low_rank = F.linear(inputs, self._reduce_grad(a) if self.sequence_parallel else a)
             b = F.pad(self._reduce_grad(b), (0, 0, 0, 1))[self.rows]
         else:
             low_rank = F.linear(inputs, self._reduce_grad(a)[:, self.columns])
-            b = b if has_full_gradient else self._reduce_grad(b)
-        return low_rank if self.is_expert else self._exchange(low_rank), b
+            b = self._reduce_grad(b) if self.sequence_parallel else b
+        return self._exchange(low_rank), b
 
     def _exchange(self, low_rank: Tensor) -> Tensor:
         """Run the collective that the base layer applies to its input or output, on the activations between A and B."""
@@ -98,17 +98,55 @@ class ParallelLowRank(LowRank):
         return mappings.copy_to_tensor_model_parallel_region(tensor, group=self.group)
 
 
+class GroupedLowRank(ParallelLowRank):
+    """`LowRank` for a stack of experts. A and B are stacks too, and each is one grouped GEMM."""
+
+    def attach(self, linear: Any) -> None:
+        linear.lora = self
+        linear.register_forward_hook(lambda _, inputs, output: self(inputs, output))
+
+    def forward(self, inputs: Any, output: Tensor) -> Tensor:
+        """`inputs` are those of `GroupedLinear`: the rows, and where each expert's end."""
+        if not (matrices := self.initial_matrices if self.is_reference else self.matrices):
+            return output
+        (rows, ends), (a, b) = inputs, matrices
+        if self.group.size() > 1:  # an expert's result stays partial on each rank, until its token's are summed
+            a, b = self._reduce_grad(a), self._reduce_grad(b)
+            a, b = (a, b[:, self.rows]) if self.column_parallel else (a[..., self.columns], b)
+        return output.add(grouped_linear(grouped_linear(rows, a, ends), b, ends), alpha=self.scale)
+
+
 def _rows_of_b(base: Shard, sites: Sequence[Site]) -> Tensor:
     """For each of this rank's rows of the weight, its row in the sites' stacked B, or -1 if no site covers it."""
     starts, end = {}, 0
     for source in (source for site in sites for source in site.sources):
         starts[source.name], end = end, end + source.shape[0]
     outputs = tuple(StoredTensor(each.name, each.shape[:1], each.parts) for each in base.rule.sources)
-    rows = torch.full(base.parameter.shape[:1], -1)
+    rows = torch.full((base.parameter.shape[-2],), -1)
     for chunk in dataclasses.replace(base.rule, sources=outputs).chunks(rows, rank=base.rank, ranks=base.ranks):
         if chunk.name in starts:
             chunk.data.copy_(starts[chunk.name] + chunk.offsets[0] + torch.arange(len(chunk.data)))
     return rows.to(base.parameter.device)
+
+
+def _adapt_linear(linear: Any, base: Shard, sites: Sequence[Site], settings: Settings) -> tuple[LowRank, list[Shard]]:
+    is_whole = isinstance(linear, nn.Linear)
+    layer = LowRank(base, sites, settings) if is_whole else ParallelLowRank(linear, base, sites, settings)
+    rules = (rule for site in sites for rule in site.rules(settings.rank))
+    return layer, [Shard(matrix, rule, rank=0, ranks=1) for matrix, rule in zip(layer.matrices, rules, strict=True)]
+
+
+def _adapt_experts(linear: Any, base: Shard, sites: Sequence[Site], settings: Settings) -> tuple[LowRank, list[Shard]]:
+    """`sites` has one site for each of this rank's experts, in order."""
+    layer, shards = GroupedLowRank(linear, base, sites[:1], settings), []
+    stacks = zip(*(site.rules(settings.rank) for site in sites), strict=True)
+    for matrix, rules in zip(layer.matrices, stacks, strict=True):
+        shards.append(Shard(matrix, rules[0], rank=0, ranks=1, stacked=rules))
+        # Megatron counts an unsplit parameter in the gradient norm only on the first tensor-parallel rank, but other
+        # ranks may hold other experts. So these are marked as split, and real copies as shared.
+        allreduce = vars(base.parameter)["allreduce"]
+        vars(matrix).update(allreduce=allreduce, tensor_model_parallel=True, shared=base.rank > 0)
+    return layer, shards
 
 
 class AdaptedModel(ShardedModel):
@@ -120,24 +158,18 @@ class AdaptedModel(ShardedModel):
             each: module for stage in self.stages for module in stage.modules() for each in module.parameters(False)
         }
         by_weight = collections.defaultdict(list)
-        for site in (site for site in adapter.sites if site.parameter in base.shards):
-            by_weight[site.parameter].append(site)
+        for site in adapter.sites:
+            name = re.sub(r"experts\.\d+", "experts", site.parameter)
+            if name in base.shards and (site.expert is None or site.expert[0] in base.local_experts):
+                by_weight[name].append(site)
         self.shards, self._layers = {}, []
         for name, sites in by_weight.items():
-            weight = base.shards[name].parameter
-            linear = owners[weight]
-            arguments = base.shards[name], sites, adapter.settings
-            layer = LowRank(*arguments) if isinstance(linear, nn.Linear) else ParallelLowRank(linear, *arguments)
-            layer.attach(linear)
+            weight = base.shards[name]
+            adapt = _adapt_experts if weight.stacked else _adapt_linear
+            layer, shards = adapt(owners[weight.parameter], weight, sites, adapter.settings)
+            layer.attach(owners[weight.parameter])
             self._layers.append(layer)
-            rules = (rule for site in sites for rule in site.rules(adapter.settings.rank))
-            for number, (matrix, rule) in enumerate(zip(layer.matrices, rules, strict=True)):
-                self.shards[f"{name} {number}"] = Shard(matrix, rule, rank=0, ranks=1)
-                if sites[0].expert:
-                    # Megatron counts an unsplit parameter in the gradient norm only on the first tensor-parallel rank,
-                    # but other ranks may hold other experts. So these are marked as split, and real copies as shared.
-                    is_copy = base.shards[name].rank > 0
-                    vars(matrix).update(allreduce=vars(weight)["allreduce"], tensor_model_parallel=True, shared=is_copy)
+            self.shards |= {f"{name} {number}": shard for number, shard in enumerate(shards)}
 
     def keep_as_reference(self) -> None:
         """Make a copy of the current adapter part of the reference model, which otherwise has no adapter."""

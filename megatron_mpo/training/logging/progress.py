@@ -23,7 +23,10 @@ def training_progress(
 
         def show(step: int, values: Mapping[str, float]) -> None:
             left = datetime.timedelta(seconds=round((time.monotonic() - began) / (step - start) * (total - step)))
-            line = f"step {step}/{total}  {_brief(values)}  {values['tokens_per_second']:,.0f} tokens/s  {left} left"
+            speed = f"{values['tokens_per_second']:,.0f} tokens/s"
+            if "mfu" in values:
+                speed += f"  MFU {values['mfu']:.0%}"
+            line = f"step {step}/{total}  {_brief(values)}  {speed}  {left} left"
             bar.update(task, completed=step, description=line)
             if not console.is_terminal and (step % interval == 0 or step == total):
                 console.say(line)

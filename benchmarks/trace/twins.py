@@ -1,0 +1,58 @@
+"""Check that each kernel which needs a GPU gives the shapes of its twin, whose values the CPU's tests check."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from benchmarks.trace.device import FakeDevice
+from benchmarks.trace.operations import require
+
+
+def _pairs() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    """The owner and the name of each kernel, and its twin."""
+    from megatron_mpo.kernels import attention, head_triton, permutation_triton, rotary, rotary_triton
+
+    yield attention, "_flash", attention._sdpa_per_segment
+    yield rotary_triton, "apply_rope", rotary.torch_rope
+    for kernels in (head_triton.TritonTiles, permutation_triton.TritonRows):
+        for name, method in list(vars(kernels).items()):
+            if callable(method):
+                yield kernels, name, getattr(kernels.__base__, name)
+
+
+@contextlib.contextmanager
+def comparing_with_twins(device: FakeDevice) -> Iterator[None]:
+    """Run the twin too, on the meta device, the first time that a kernel gets inputs of some shapes."""
+    seen = set()
+
+    def compared(kernel: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(kernel)
+        def both(*args: Any) -> Any:
+            out = kernel(*args)
+            if (key := (kernel, _shapes(args))) not in seen:
+                seen.add(key)
+                with device.on_host():
+                    expected = _shapes(twin(*tree_map_only(Tensor, _on_meta, args)))
+                require(_shapes(out) == expected, f"{kernel.__name__} gives {_shapes(out)}, and its twin {expected}")
+            return out
+
+        return both
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, twin in _pairs():
+            stack.enter_context(mock.patch.object(owner, name, compared(getattr(owner, name), twin)))
+        yield
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _shapes(values: Any) -> tuple[Any, ...]:
+    return tuple((tuple(each.shape), each.dtype) for each in tree_leaves(values) if isinstance(each, Tensor))

@@ -1,0 +1,62 @@
+"""The MoE layer of Megatron's own layers, on grouped GEMMs.
+
+Without Transformer Engine, Megatron's runs the experts one by one, waits for the GPU three times in a pass, and sums a
+token's experts with atomics, in an order that differs from one pass to the next.
+"""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from torch import Tensor, nn
+
+from megatron_mpo.kernels.gemm import grouped_linear
+from megatron_mpo.models.architecture import Experts
+from megatron_mpo.models.routing import IndexRouter
+from megatron_mpo.models.token_dispatch import Dispatch
+
+
+class GroupedLinear(nn.Module):
+    """A linear layer of each of this rank's experts. Their matrices are one parameter, [experts, outputs, inputs]."""
+
+    def __init__(self, *shape: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape, dtype=dtype))
+        self.tp_group = parallel_state.get_expert_tensor_parallel_group()
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        return grouped_linear(rows, self.weight, ends)
+
+
+class GroupedMoE(nn.Module):
+    """Takes the place of a `TransformerLayer`'s `mlp`, with the names of Megatron's `MoELayer`."""
+
+    def __init__(self, config: TransformerConfig, experts: Experts, pg_collection: Any) -> None:
+        super().__init__()
+        self.local_experts = count = experts.count // config.expert_model_parallel_size
+        hidden, ffn, dtype = config.hidden_size, experts.ffn // config.expert_tensor_parallel_size, config.params_dtype
+        self.router = IndexRouter(config=config, experts=experts, pg_collection=pg_collection)
+        self.experts = nn.ModuleDict(
+            {
+                "linear_fc1": GroupedLinear(count, 2 * ffn, hidden, dtype=dtype),
+                "linear_fc2": GroupedLinear(count, hidden, ffn, dtype=dtype),
+            }
+        )
+        self.shared_experts = None
+        if experts.shared_ffn:
+            parts = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+            self.shared_experts = SharedExpertMLP(config, parts, gate=False, pg_collection=pg_collection)
+
+    def forward(self, hidden: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
+        """The output for [tokens, 1, hidden] states, and no bias."""
+        weights, choices = self.router(hidden, padding_mask)
+        dispatch = Dispatch(choices, local_experts=self.local_experts)
+        rows = dispatch.send(hidden.squeeze(1))
+        rows = bias_swiglu_impl(self.experts["linear_fc1"](rows, dispatch.ends), None)
+        out = dispatch.combine(self.experts["linear_fc2"](rows, dispatch.ends), weights).unsqueeze(1)
+        return out if self.shared_experts is None else out + self.shared_experts(hidden), None

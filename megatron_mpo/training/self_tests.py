@@ -1,0 +1,148 @@
+"""Before a run relies on a kernel that only a GPU can run, compare it with its twin on the CPU.
+
+Each test takes milliseconds. It runs a function on the device in the run's dtype, and on the CPU in float32.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer.moe import moe_utils
+from torch import Tensor
+
+from megatron_mpo.compat.hooks import set_weight_gradient_gemm
+from megatron_mpo.errors import UserError
+from megatron_mpo.kernels.attention import segment_attention
+from megatron_mpo.kernels.gemm import add_weight_gradient, grouped_linear
+from megatron_mpo.kernels.permutation import permute, unpermute
+from megatron_mpo.models.configs import decoder_config
+from megatron_mpo.models.modules import linear_options
+from megatron_mpo.models.spec import ModelSpec, Tuning
+from megatron_mpo.records import Segments
+
+TOLERANCE = 2**-6  # a few roundings to bf16
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    name: str
+    remedy: str
+    function: Callable[..., Tensor]  # of random tensors
+    shapes: Sequence[tuple[int, ...]]  # of those tensors
+    twin: Callable[..., Tensor] | None = None  # for the CPU, if `function` cannot run there
+    has_gradient: bool = True
+
+    def error(self, device: torch.device, dtype: torch.dtype) -> float:
+        """The largest relative error of the result and of the inputs' gradients. It is infinite for a NaN."""
+        generator = torch.Generator().manual_seed(0)
+        inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in self.shapes]
+        actual = self._outcomes(self.function, [each.to(device) for each in inputs])
+        expected = self._outcomes(self.twin or self.function, [each.float() for each in inputs])
+        return max(map(relative_error, actual, expected))
+
+    def _outcomes(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
+        inputs = [each.detach().requires_grad_(self.has_gradient) for each in inputs]
+        out = function(*inputs)
+        if not self.has_gradient:
+            return [out]
+        upstream = (torch.arange(out.numel()) % 7 - 2).view(out.shape)
+        return [out.detach(), *torch.autograd.grad(out, inputs, upstream.to(out))]
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float(((actual.cpu() - expected).norm() / expected.norm()).nan_to_num(math.inf))
+
+
+def run_self_tests(spec: ModelSpec) -> None:
+    """Raise `UserError` if a kernel that `spec` needs is wrong. Every rank must call it."""
+    tests = list(self_tests(spec))
+    errors = [test.error(spec.platform.device, spec.dtype) for test in tests]  # all, since one has a collective
+    for test, error in zip(tests, errors, strict=True):
+        if error > TOLERANCE:
+            raise UserError(
+                f"The self-test of {test.name} failed with torch {torch.__version__}: it is off by {error:.1e}, so the "
+                f"run would be wrong. {test.remedy}."
+            )
+
+
+def self_tests(spec: ModelSpec) -> Iterator[SelfTest]:
+    arch = spec.arch
+    yield attention_test(arch.head_size, causal=True)
+    if arch.vision:
+        yield attention_test(arch.vision.hidden // arch.vision.heads, causal=False)
+    if arch.experts and spec.transformer_engine:
+        remedy = "Pass --transformer-impl local"
+        yield SelfTest(
+            "Transformer Engine's permutation of tokens", remedy, _megatrons_permutation, [(48, 64), (96, 64)]
+        )
+    elif arch.experts:
+        remedy = "Use other releases of torch and Triton, or Transformer Engine's layers"
+        yield SelfTest("the experts' grouped GEMM", remedy, _grouped_gemm, [(75, 64), (4, 32, 64)])
+        yield SelfTest("the permutation of tokens", remedy, _permutation, [(48, 72), (96, 72), (48, 2)])
+    if spec.tuning.gradient_accumulation_fusion:
+        yield SelfTest(
+            "the fused accumulation of weight gradients",
+            "Pass --no-gradient-accumulation-fusion",
+            functools.partial(_accumulated_twice, spec),
+            [(48, 64), (48, 32)],
+            twin=lambda inputs, upstream: 2 * upstream.T @ inputs,
+            has_gradient=False,
+        )
+
+
+def attention_test(head_size: int, *, causal: bool) -> SelfTest:
+    """A later response sees its whole prompt only if the mask ends at the bottom right, which torch does not promise.
+
+    There are short segments and long ones, because torch may pick its back end by their length.
+    """
+    prefixes = (range(0), range(200), range(200)) if causal else ()
+    segments = Segments.of([300, 2, 198], prefixes, causal=causal)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return segment_attention(query, key, value, segments.to(query.device), scale=head_size**-0.5)
+
+    shapes = [(500, heads, head_size) for heads in ((4, 2, 2) if causal else (2, 2, 2))]
+    remedy = "Choose another --flash-attention-impl, or use another release of torch"
+    return SelfTest(f"{'causal ' if causal else ''}attention with heads of {head_size}", remedy, attend, shapes)
+
+
+def _grouped_gemm(rows: Tensor, weight: Tensor) -> Tensor:
+    """One expert gets no rows, and no other gets a multiple of 8."""
+    return grouped_linear(rows, weight, torch.tensor([13, 13, 74, 75], dtype=torch.int32).to(rows.device))
+
+
+def _permutation(tokens: Tensor, scales: Tensor, weights: Tensor) -> Tensor:
+    slots = (torch.arange(96) * 37 % 96).view(48, 2).to(tokens.device)
+    return unpermute(permute(tokens, slots) * scales, slots, weights.float())
+
+
+def _megatrons_permutation(tokens: Tensor, scales: Tensor) -> Tensor:
+    chosen = ((torch.arange(48)[:, None] + torch.arange(4)) % 4 < 2).to(tokens.device)
+    rows, _, indices, *_ = moe_utils.permute(
+        tokens, chosen, probs=chosen.float(), num_out_tokens=96, fused=tokens.is_cuda
+    )
+    return moe_utils.unpermute(rows * scales, indices, tokens.shape, routing_map=chosen, fused=tokens.is_cuda)
+
+
+def _accumulated_twice(spec: ModelSpec, inputs: Tensor, upstream: Tensor) -> Tensor:
+    """The gradient buffer of one of the decoder's kind of linear layer, after two backward passes."""
+    kind = tensor_parallel.ColumnParallelLinear
+    if spec.transformer_engine:
+        from megatron.core.extensions import transformer_engine
+
+        kind = transformer_engine.TEColumnParallelLinear
+    set_weight_gradient_gemm(add_weight_gradient)
+    config = decoder_config(dataclasses.replace(spec, tuning=Tuning(gradient_accumulation_fusion=True)))
+    config.sequence_parallel = False
+    sizes = inputs.shape[1], upstream.shape[1] * spec.layout.tensor
+    linear = kind(*sizes, gather_output=False, is_expert=False, **linear_options(config)).to(inputs.device)
+    linear.weight.data.zero_()
+    main_grad = torch.zeros_like(linear.weight, dtype=torch.float32)
+    vars(linear.weight).update(main_grad=main_grad, grad_added_to_main_grad=False)  # as DDP would
+    for _ in range(2):
+        linear(inputs[:, None].detach().requires_grad_())[0].backward(upstream[:, None])
+    return main_grad

@@ -1,0 +1,72 @@
+"""The start-up tests of a GPU's kernels pass on right kernels, and refuse wrong ones. A CPU stands in for the GPU."""
+
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+
+from megatron_mpo import UserError
+from tests.support import rows, runs
+from tests.support.ranks import on_ranks
+
+
+def _top_left_mask(query, key, value, segments, scale):
+    splits = query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    heads = ([each.transpose(0, 1) for each in parts] for parts in zip(*splits, strict=True))
+    return torch.cat(
+        [attend(*each, is_causal=segments.causal, scale=scale, enable_gqa=True) for each in heads], 1
+    ).transpose(0, 1)
+
+
+def _overwrites(inputs, grad_output, main_grad):
+    main_grad.copy_(grad_output.T @ inputs)
+
+
+def _run(cfg, fault):
+    """Kernels that get bf16 stand for the GPU's, and those that get float32 for their twins."""
+    from megatron_mpo.kernels import attention, cpp
+    from megatron_mpo.training import self_tests
+    from megatron_mpo.training.launch import open_trainer
+
+    grouped_linear = self_tests.grouped_linear
+
+    def leaves_an_empty_group_unwritten(rows, weight, ends):
+        if rows.dtype == torch.bfloat16:
+            weight.register_hook(lambda grad: grad.index_fill(0, torch.tensor([1]), torch.nan))
+        return grouped_linear(rows, weight, ends)
+
+    with open_trainer(cfg) as trainer, mock.patch.object(cpp, "extension", lambda: None):
+        spec = trainer.context.config.spec
+        attention.uses_flash = lambda _, dtype, __: dtype == torch.bfloat16
+        attention._flash = _top_left_mask if fault == "mask" else attention._sdpa_per_segment
+        if fault == "grouped":
+            self_tests.grouped_linear = leaves_an_empty_group_unwritten
+        if fault == "accumulation":
+            self_tests.add_weight_gradient = _overwrites
+        self_tests.run_self_tests(spec)
+        on_engine = dataclasses.replace(spec, transformer_engine=True)
+        (permutation,) = (test for test in self_tests.self_tests(on_engine) if "permutation" in test.name)
+        assert permutation.error(spec.platform.device, spec.dtype) < self_tests.TOLERANCE
+        return [test.name for test in self_tests.self_tests(spec)]
+
+
+@pytest.fixture
+def cfg(checkpoint, tmp_path):
+    data = rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, [0]))
+    return lambda **options: runs.config(checkpoint("qwen3_vl_moe"), data, precision="bf16", **options)
+
+
+def test_right_kernels_pass(cfg):
+    names = on_ranks(2, _run, cfg(tp=2), None)[0]
+    assert len(names) == 5
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("mask", "causal attention"), ("grouped", "grouped GEMM"), ("accumulation", "--no-gradient-accumulation-fusion")],
+)
+def test_a_wrong_kernel_stops_the_run(fault, message, cfg):
+    with pytest.raises(UserError, match=f"self-test.*{message}"):
+        on_ranks(1, _run, cfg(), fault)
