@@ -3,22 +3,30 @@
 Megatron's own entry points are not used: they unpickle whatever the folder holds, and need every tensor in memory.
 """
 
+import dataclasses
+import math
 import pathlib
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
-from megatron_mpo.errors import UserError
+from megatron_mpo.errors import RankError, UserError, is_out_of_memory
 from megatron_mpo.parallel.world import World
+
+Written = tuple[dcp.SavePlan, list[WriteResult]]
+"""What one file holds, and where."""
 
 
 def write_chunks(
@@ -44,6 +52,30 @@ def write_chunks(
         raise OSError(f"on rank {rank}, {cause}") from error
 
 
+def write_file(folder: Path, number: int, chunks: Iterable[Chunk], tensors: Mapping[str, TensorInfo]) -> Written:
+    """Write one of a checkpoint's numbered files, without the other ranks. `write_metadata` joins the files."""
+    return _write_file(folder, number, _ChunkSavePlanner(chunks, tensors, None))
+
+
+def write_objects(folder: Path, number: int, objects: dict[str, Any]) -> Written:
+    """As `write_file`, for Python objects by their keys."""
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+    planner.set_up_planner(objects, is_coordinator=True)
+    return _write_file(folder, number, planner)
+
+
+def _write_file(folder: Path, number: int, planner: dcp.SavePlanner) -> Written:
+    folder.mkdir(exist_ok=True)
+    writer, earlier = _Writer(folder, per_thread_copy_ahead=0), [dcp.SavePlan([])] * number
+    plan = writer.prepare_global_plan([*earlier, planner.create_local_plan()])[-1]  # its position names the file
+    return plan, writer.write_data(plan, planner).wait()
+
+
+def write_metadata(folder: Path, files: list[Written]) -> None:
+    _, metadata = create_default_global_save_plan([plan for plan, _ in files])
+    _Writer(folder).finish(metadata, [results for _, results in files])
+
+
 class _Writer(dcp.FileSystemWriter):
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
         """torch.save hides a full disk behind its own error, and the cause would not survive the trip to rank 0."""
@@ -57,29 +89,65 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class Reader:
+    """The tensors of a checkpoint. Its other entries are pickles, and are never read."""
+
     def __init__(self, folder: Path) -> None:
-        self._files = dcp.FileSystemReader(folder)
-        with (folder / ".metadata").open("rb") as file:
-            self._metadata = _MetadataUnpickler(file).load()
-        if any(Path(entry.relative_path).name != entry.relative_path for entry in self._metadata.storage_data.values()):
+        self._folder, self._files = folder, dcp.FileSystemReader(folder)
+        try:
+            with (folder / ".metadata").open("rb") as file:
+                metadata = _MetadataUnpickler(file).load()
+            self._locations = dict(metadata.storage_data)
+            self._entries = {
+                name: entry
+                for name, entry in metadata.state_dict_metadata.items()
+                if isinstance(entry, dcp.TensorStorageMetadata)
+            }
+        except (AttributeError, EOFError, LookupError, TypeError, ValueError) as error:
+            raise pickle.UnpicklingError(f"it is cut off, or no checkpoint's metadata ({error})") from None
+        if any(Path(name).name != name for name in {each.relative_path for each in self._locations.values()}):
             raise pickle.UnpicklingError("it refers to files outside its folder")
-        self._files.set_up_storage_reader(self._metadata, False)
-        self.tensors = {
-            name: TensorInfo(tuple(entry.size), entry.properties.dtype)
-            for name, entry in self._metadata.state_dict_metadata.items()
-        }
+        self._files.set_up_storage_reader(metadata, False)
+        self._bounds: dict[str, np.ndarray] = {}
+        self.tensors = {name: TensorInfo(tuple(e.size), e.properties.dtype) for name, e in self._entries.items()}
+
+    def incomplete(self, names: Iterable[str]) -> Iterator[str]:
+        """Those of `names` that have a gap, or a chunk in a file that is missing or cut off."""
+        sizes = {path.name: path.stat().st_size for path in self._folder.iterdir() if path.is_file()}
+
+        def is_there(name: str, chunk: dcp.ChunkStorageMetadata) -> bool:
+            at = self._locations.get(MetadataIndex(name, chunk.offsets))
+            return at is not None and at.offset + at.length <= sizes.get(at.relative_path, 0)
+
+        for name in names:
+            entry = self._entries[name]
+            if sum(chunk.sizes.numel() for chunk in entry.chunks if is_there(name, chunk)) != math.prod(entry.size):
+                yield name
 
     def fill(self, chunks: Iterable[Chunk]) -> None:
         """Copy stored values into each chunk's data. Torch loads each stored shard with `weights_only`."""
         for chunk in chunks:
             if chunk.name not in self.tensors:
-                raise UserError(f"{self._files.path} has no tensor {chunk.name}.")
-            items = create_read_items_for_chunk_list(
-                chunk.name, self._metadata.state_dict_metadata[chunk.name], [_storage_metadata(chunk)]
-            )
+                raise UserError(f"{self._folder} has no tensor {chunk.name}.")
+            items = create_read_items_for_chunk_list(chunk.name, self._overlapping(chunk), [_storage_metadata(chunk)])
             if sum(item.lengths.numel() for item in items) != chunk.data.numel():
-                raise UserError(f"{self._files.path} lacks part of {chunk.name}.")
-            self._files.read_data(dcp.LoadPlan(items), _ChunkLoadPlanner(chunk)).wait()
+                raise UserError(f"{self._folder} lacks part of {chunk.name}.")
+            try:
+                self._files.read_data(dcp.LoadPlan(items), _ChunkLoadPlanner(chunk)).wait()
+            except (pickle.UnpicklingError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
+                raise RankError(
+                    f"{self._folder}: {chunk.name} is damaged, or is not a plain tensor. Copy the folder again."
+                ) from error
+
+    def _overlapping(self, chunk: Chunk) -> dcp.TensorStorageMetadata:
+        """The tensor's entry with only the chunks that `chunk` meets. A stack of experts has tens of thousands."""
+        entry = self._entries[chunk.name]
+        if chunk.name not in self._bounds:
+            self._bounds[chunk.name] = np.array([(each.offsets, each.sizes) for each in entry.chunks]).swapaxes(0, 1)
+        (starts, sizes), start = self._bounds[chunk.name], np.array(chunk.offsets)
+        meets = ((starts < start + tuple(chunk.data.shape)) & (start < starts + sizes)).all(1)
+        return dataclasses.replace(entry, chunks=[entry.chunks[number] for number in np.flatnonzero(meets)])
 
 
 def _storage_metadata(chunk: Chunk) -> dcp.ChunkStorageMetadata:
@@ -121,6 +189,13 @@ class _ChunkLoadPlanner(dcp.DefaultLoadPlanner):
         return self._data
 
 
+class _Inert:
+    """Stands in for a class of the save plans that Megatron keeps in the metadata. Reading does not need them."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+
 class _MetadataUnpickler(pickle.Unpickler):
     """An unpickler that builds only the classes of checkpoint metadata, and refuses everything else."""
 
@@ -132,6 +207,7 @@ class _MetadataUnpickler(pickle.Unpickler):
             *(
                 f"torch.distributed.checkpoint.metadata.{name}"
                 for name in (
+                    "BytesStorageMetadata",
                     "ChunkStorageMetadata",
                     "Metadata",
                     "MetadataIndex",
@@ -144,7 +220,19 @@ class _MetadataUnpickler(pickle.Unpickler):
         }
     )
 
+    _STAND_INS: ClassVar = {
+        "megatron.core.dist_checkpointing.strategies.torch.MCoreMetadata": dcp.Metadata,
+        "megatron.core.dist_checkpointing.strategies.torch.MCoreSavePlan": _Inert,
+        "torch.distributed.checkpoint.filesystem._StoragePrefix": _Inert,
+        **{
+            f"torch.distributed.checkpoint.planner.{name}": _Inert
+            for name in ("BytesIOWriteData", "SavePlan", "TensorWriteData", "WriteItem", "WriteItemType")
+        },
+    }
+
     def find_class(self, module: str, name: str) -> Any:
+        if stand_in := self._STAND_INS.get(f"{module}.{name}"):
+            return stand_in
         if module.split(".")[0] == "pathlib" and name == "PosixPath":  # Python versions keep it in different modules
             return pathlib.PurePosixPath
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)

@@ -23,6 +23,7 @@ from megatron_mpo.parallel.world import World
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 MODEL_FILES = "hf"
+SAFETENSORS = "safetensors"  # a folder that is no part of the checkpoint, so it may be moved away
 STATE = "state/"  # name prefix of every tensor that is not a weight
 _BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
 _COMMON_BACKEND = {"common_backend": "torch", "common_backend_version": 1}
@@ -48,7 +49,7 @@ class DistributedStore(WeightStore):
         self._check_files(name for name in self.manifest["files"] if not name.endswith(".distcp"))
         try:
             self._reader = dcp.Reader(path)
-        except (pickle.UnpicklingError, AttributeError, EOFError) as error:
+        except pickle.UnpicklingError as error:
             raise self._damaged(f".metadata was not loaded, because {error}") from None
         self.tensors = {name: info for name, info in self._reader.tensors.items() if not name.startswith(STATE)}
 
@@ -90,16 +91,18 @@ def write_checkpoint(
     metadata: Mapping[str, Any],
     extra_files: Mapping[str, bytes],
     fetch: Callable[[list[Chunk]], None] | None = None,
+    is_begun: bool = False,
 ) -> None:
     """Write a checkpoint to `target`. Every rank must call this.
 
     `metadata` are added to the manifest. `extra_files` maps the names of extra files to their contents.
+    With `is_begun`, the caller has made the staging folder, and what it has put there stays.
     """
     target = target.resolve()
     staging, action = folders.staging_path(target), f"Writing {target}"
     try:
         with world.sync_errors(action):
-            if world.is_main:
+            if world.is_main and not is_begun:
                 folders.begin(target)
         with world.sync_errors(action):
             if not staging.is_dir():
@@ -125,14 +128,19 @@ def _write_manifest(
 ) -> None:
     for name, content in extra_files.items():
         (folder / name).write_bytes(content)
-    # Megatron's loader looks for these two files.
-    write_json(folder / "metadata.json", _BACKEND | _COMMON_BACKEND)
-    torch.save({"iteration": metadata.get("step", 0)}, common := io.BytesIO())
-    (folder / "common.pt").write_bytes(common.getvalue())  # torch.save would hide a full disk behind its own error
+    write_megatron_files(folder, {"iteration": metadata.get("step", 0)})
     for path in sorted(path for path in folder.rglob("*") if path.is_file() and path.suffix != ".distcp"):
-        files[path.relative_to(folder).as_posix()] = _size_and_checksum(path)
+        if not path.is_relative_to(folder / SAFETENSORS):
+            files[path.relative_to(folder).as_posix()] = _size_and_checksum(path)
     manifest = {**metadata, "files": files}
     write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "crc32": _checksum_of(manifest), **manifest})
+
+
+def write_megatron_files(folder: Path, common_state: Mapping[str, Any]) -> None:
+    """Write the two files that Megatron's loader looks for beside the tensors."""
+    write_json(folder / "metadata.json", _BACKEND | _COMMON_BACKEND)
+    torch.save(common_state, common := io.BytesIO())
+    (folder / "common.pt").write_bytes(common.getvalue())  # torch.save would hide a full disk behind its own error
 
 
 def _checksum_of(manifest: Mapping[str, Any]) -> int:

@@ -1,8 +1,10 @@
-"""Write a Hugging Face folder, from the ranks of a running job or from stored weights."""
+"""Write a model shard by shard, from the ranks of a running job or from stored weights."""
 
 import contextlib
+import functools
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,6 @@ from megatron_mpo.checkpoint.huggingface import (
     plan_shards,
     save_tensors,
     write_index,
-    write_safetensors,
 )
 from megatron_mpo.checkpoint.rules import TensorInfo
 from megatron_mpo.checkpoint.store import EXPORT_NOTE, WeightStore, write_json
@@ -28,20 +29,38 @@ Fetch = Callable[[Sequence[Sequence[str]]], Callable[[str], Tensor]]
 """A collective. It takes the names of the tensors that each rank wants, and returns a function to read this rank's."""
 
 
-def export(
-    target: Path,
-    *,
-    source: WeightStore,
-    tensors: Mapping[str, TensorInfo],
-    read: Callable[[str], Tensor],
-    note: Mapping[str, Any] | None = None,
-    shard_bytes: int = SHARD_BYTES,
-) -> None:
-    """Write `tensors` with `source`'s config, tokenizer and processor, and a `note` of how they were trained."""
-    with folders.staged(target) as staging:
-        source.copy_model_files(staging, dtype=source.new_dtype(tensors))
-        write_safetensors(staging, tensors, read, shard_bytes=shard_bytes)
-        write_note(staging, note)
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """A Hugging Face folder to write. A subclass writes the same tensors in another format."""
+
+    source: WeightStore  # of the config, tokenizer and processor
+    tensors: Mapping[str, TensorInfo]
+    note: Mapping[str, Any] | None = None  # of how they were trained
+    shard_bytes: int = SHARD_BYTES
+
+    @functools.cached_property
+    def shards(self) -> dict[str, list[str]]:
+        return plan_shards(self.tensors, self.shard_bytes)
+
+    def write_shard(self, folder: Path, file: str, read: Callable[[str], Tensor]) -> Any:
+        """Write the tensors of one of `shards`. Returns what `finish` needs to know of it."""
+        save_tensors(folder / file, {name: read(name) for name in self.shards[file]})
+        folders.flush(folder / file)
+
+    def finish(self, folder: Path, written: list[Any]) -> None:
+        """Write everything else, once all the shards are there."""
+        self.source.copy_model_files(folder, dtype=self.source.new_dtype(self.tensors))
+        write_index(folder, self.shards, self.tensors)
+        write_note(folder, self.note)
+
+    def open(self, folder: Path) -> WeightStore:
+        """Open what was written to `folder`."""
+        return HuggingFaceStore(folder)
+
+    def write(self, target: Path, read: Callable[[str], Tensor]) -> None:
+        """Write all of it from this process."""
+        with folders.staged(target) as staging:
+            self.finish(staging, [self.write_shard(staging, file, read) for file in self.shards])
 
 
 def write_note(folder: Path, note: Mapping[str, Any] | None) -> None:
@@ -58,22 +77,13 @@ def other_weights(target: Path) -> UserError:
 
 
 def export_on_ranks(
-    target: Path,
-    world: World,
-    *,
-    source: WeightStore,
-    tensors: Mapping[str, TensorInfo],
-    fetch: Fetch,
-    note: Mapping[str, Any],
-    shard_bytes: int,
-    only_compares: bool,
-    advance: Callable[[int], None],
+    export: Export, target: Path, world: World, *, fetch: Fetch, only_compares: bool, advance: Callable[[int], None]
 ) -> None:
-    """As `export`, in rounds in which each rank that sees the folder writes one shard. Every rank must call it.
+    """Write `export` in rounds, in which each rank that sees the folder writes one shard. Every rank must call it.
 
     With `only_compares`, `target` is an export already, and must hold the same tensors.
     """
-    shards, action = plan_shards(tensors, shard_bytes), f"{'Reading' if only_compares else 'Writing'} {target}"
+    shards, action = export.shards, f"{'Reading' if only_compares else 'Writing'} {target}"
 
     def in_rounds(has_share: bool, work: Callable[[str, Callable[[str], Tensor]], None]) -> None:
         ranks, files = [rank for rank, has in enumerate(world.all_gather(has_share)) if has], list(shards)
@@ -88,8 +98,10 @@ def export_on_ranks(
 
     if only_compares:
         with world.sync_errors(action):
-            stored = HuggingFaceStore(target) if is_export(target) else None
-            if stored and (stored.tensors != dict(tensors) or not (target / "config.json").is_file()):
+            stored = export.open(target) if is_export(target) else None
+            if stored and (
+                stored.tensors != dict(export.tensors) or not (stored.model_files / "config.json").is_file()
+            ):
                 raise other_weights(target)
 
         def compare(file: str, read: Callable[[str], Tensor]) -> None:
@@ -100,17 +112,12 @@ def export_on_ranks(
         return
 
     with _staged_on_ranks(target.resolve(), world, action) as (staging, sees_it):
-
-        def write(file: str, read: Callable[[str], Tensor]) -> None:
-            save_tensors(staging / file, {name: read(name) for name in shards[file]})
-            folders.flush(staging / file)
-
-        in_rounds(sees_it, write)
+        written = []
+        in_rounds(sees_it, lambda file, read: written.append(export.write_shard(staging, file, read)))
+        by_rank = world.all_gather(written)
         with world.sync_errors(action):
             if world.is_main:
-                source.copy_model_files(staging, dtype=source.new_dtype(tensors))
-                write_index(staging, shards, tensors)
-                write_note(staging, note)
+                export.finish(staging, [each for of_rank in by_rank for each in of_rank])
 
 
 @contextlib.contextmanager

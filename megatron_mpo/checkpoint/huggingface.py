@@ -1,7 +1,6 @@
 """Read and write Hugging Face folders of safetensors, without holding the whole model in memory."""
 
 import functools
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -52,13 +51,11 @@ class HuggingFaceStore(WeightStore):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of every tensor's name and first row, which is quick to compute for a model of any size."""
-        digest = hashlib.sha256()
-        for name, info in sorted(self.tensors.items()):
-            first_row = torch.empty(*[1] * (len(info.shape) - 1), *info.shape[-1:])
-            self.fill([Chunk(name, (0,) * first_row.ndim, first_row)])
-            digest.update(name.encode() + first_row.numpy().tobytes())
-        return digest.hexdigest()
+        return self.hash_first_rows()
+
+
+def has_weights(folder: Path) -> bool:
+    return any(folder.glob("model*.safetensors"))
 
 
 def download(name: str, *, weights: bool = True) -> Path:

@@ -4,28 +4,77 @@ import re
 import shutil
 from pathlib import Path
 
-from megatron_mpo.checkpoint import folders
+from megatron_mpo.checkpoint import folders, native, native_folder
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
-from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, download
-from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, download, has_weights
+from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, TRACKER, WeightStore
 from megatron_mpo.errors import UserError
 
-TRACKER = "latest_checkpointed_iteration.txt"  # the same file name as in Megatron-LM
 _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 
 
 def model_files(name: str) -> Path:
     """The folder with the model's config and tokenizer. No weights are downloaded."""
-    folder = _folder(name, weights=False)
-    checkpoint = latest_checkpoint(folder)
+    folder = _folder(config_source(name), weights=False)
+    checkpoint = own_checkpoint(folder)
     return checkpoint / MODEL_FILES if checkpoint else folder
+
+
+def config_source(name: str, hf_model: str | None = None) -> str:
+    """The folder or Hub name with a model's config. For a native checkpoint it is `hf_model`, or the one it names."""
+    if not (iteration := native_checkpoint(name)):
+        return name
+    if hf_model:
+        return hf_model
+    named = native_folder.named_model(iteration)
+    if named and (Path(named).is_dir() or _HUB_NAME.fullmatch(named)):
+        return named
+    native.open_reader(iteration)  # it may have a more basic fault
+    which = f"the model {named}, which is not on this machine" if named else "no Hugging Face model"
+    raise UserError(
+        f"{name} is a native Megatron checkpoint, and names {which}. "
+        "Give the folder or Hub name with its config and tokenizer as --hf-model."
+    )
 
 
 def open_weights(name: str) -> WeightStore:
     """Open a Hugging Face folder, a Hub name, a checkpoint, or the latest checkpoint in a run's folder."""
+    if native_checkpoint(name):
+        raise UserError(
+            f"{name} is a native Megatron checkpoint. Convert it first, with `megatron-mpo convert-checkpoint export`."
+        )
     folder = _folder(name, weights=True)
-    checkpoint = latest_checkpoint(folder)
+    checkpoint = own_checkpoint(folder)
     return DistributedStore(checkpoint) if checkpoint else HuggingFaceStore(folder)
+
+
+def own_checkpoint(folder: Path) -> Path | None:
+    """The latest checkpoint that this package wrote in `folder`, or None if its weights are safetensors."""
+    return None if _has_safetensors(folder) and not _has_manifest(folder) else latest_checkpoint(folder)
+
+
+def native_checkpoint(name: str) -> Path | None:
+    """The iteration's folder, if `name` is a checkpoint in any of Megatron's own formats, or the root of some."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir() or _has_manifest(folder) or _has_safetensors(folder):
+        return None
+    if any(any(folder.glob(pattern)) for pattern in (".metadata", "*.distcp", "common.pt", "mp_rank_*")):
+        return folder
+    # Megatron writes into an iteration's final folder, so only the tracker file says which one is complete.
+    saved = _tracked(folder)
+    iteration = checkpoint_path(folder, int(saved)) if saved.isdecimal() else folder / saved
+    if saved and not iteration.is_dir():
+        raise _gone(folder)
+    return iteration if saved.isdecimal() or saved == "release" else latest_checkpoint(folder)
+
+
+def _has_safetensors(folder: Path) -> bool:
+    """They win over the tracker file and the iteration without weights that ms-swift writes beside them."""
+    return has_weights(folder) or (folder / ADAPTER_CONFIG).is_file()
+
+
+def _has_manifest(folder: Path) -> bool:
+    return any((each / MANIFEST).exists() for each in (folder, *checkpoints(folder).values()))
 
 
 def lasting_name(name: str) -> str:
@@ -57,14 +106,21 @@ def latest_checkpoint(folder: Path) -> Path | None:
     if not (folder / "config.json").exists() and any((folder / name).exists() for name in (MANIFEST, ".metadata")):
         return folder
     found = checkpoints(folder)
-    if (tracker := folder / TRACKER).is_file():
-        saved_step = tracker.read_text(errors="replace").strip()
-        if not saved_step.isdigit() or int(saved_step) > max(found, default=-1):
-            raise UserError(
-                f"{tracker} says that the run saved step {saved_step}, but that checkpoint is gone. "
-                "Restore it, or remove that file to resume from the latest remaining checkpoint."
-            )
+    saved = _tracked(folder)
+    if (folder / TRACKER).is_file() and (not saved.isdecimal() or int(saved) > max(found, default=-1)):
+        raise _gone(folder)
     return found[max(found)] if found else None
+
+
+def _tracked(run: Path) -> str:
+    return tracker.read_text(errors="replace").strip() if (tracker := run / TRACKER).is_file() else ""
+
+
+def _gone(run: Path) -> UserError:
+    return UserError(
+        f"{run / TRACKER} says that the run saved step {_tracked(run)}, but that checkpoint is gone. "
+        "Restore it, or remove that file to go on from the latest remaining checkpoint."
+    )
 
 
 def record_checkpoint(run: Path, step: int) -> None:

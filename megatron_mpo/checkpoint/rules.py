@@ -84,7 +84,7 @@ class Rule:
             return
         dim = self.dim
         first = rank * self.local_shape(ranks)[dim] + offsets[dim]
-        for source, source_start, start, length in self._blocks(dim, ranks):
+        for source, source_start, start, length in self.blocks(dim, ranks):
             low, high = max(start, first), min(start + length, first + data.shape[dim])
             if low < high:
                 source_offsets = (*offsets[:dim], source_start + low - start, *offsets[dim + 1 :])
@@ -96,7 +96,7 @@ class Rule:
             shape[self.dim] = math.ceil(sum(source.shape[self.dim] for source in self.sources) / ranks)
         return tuple(shape)
 
-    def _blocks(self, dim: int, ranks: int) -> Iterator[tuple[StoredTensor, int, int, int]]:
+    def blocks(self, dim: int, ranks: int) -> Iterator[tuple[StoredTensor, int, int, int]]:
         """Yield each block's source, its offset there, its offset in the interleaved tensor, and its length."""
         parts = [(source, part) for source in self.sources for part in range(source.parts)]
         groups = 1 if len(parts) == 1 else self.groups or ranks

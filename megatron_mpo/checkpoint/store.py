@@ -1,4 +1,4 @@
-"""The interface that Hugging Face folders and distributed checkpoints share."""
+"""The interface that Hugging Face folders, run checkpoints and native Megatron checkpoints share."""
 
 import hashlib
 import json
@@ -21,7 +21,8 @@ MODEL_FILE_PATTERNS: tuple[str, ...] = ("*.json", "*.jinja", "*.txt", "*.model",
 MODEL_FILE_PATTERNS += ("modeling_*.py", "configuration_*.py", "tokenization_*.py")  # copied, and never run
 ADAPTER_CONFIG = "adapter_config.json"
 EXPORT_NOTE = "megatron_mpo.json"
-_NOT_MODEL_FILES = ("*.index.json", "trainer_state.json", "*_results.json", EXPORT_NOTE)
+TRACKER = "latest_checkpointed_iteration.txt"  # the same file name as in Megatron-LM
+_NOT_MODEL_FILES = ("*.index.json", "trainer_state.json", "*_results.json", EXPORT_NOTE, TRACKER)
 
 
 class WeightStore(ABC):
@@ -31,6 +32,7 @@ class WeightStore(ABC):
     model_files: Path
     tensors: dict[str, TensorInfo]
     edited_files: Mapping[str, Any] = {}  # as `write_files` takes them; they replace the originals in a copy
+    remarks: tuple[str, ...] = ()  # what is read otherwise than it is stored, for the user
 
     @abstractmethod
     def fill(self, chunks: Iterable[Chunk]) -> None:
@@ -40,6 +42,22 @@ class WeightStore(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """A short identifier of these weights, which does not depend on where they are stored."""
+
+    def share_fingerprint(self, world: World) -> None:  # noqa: B027
+        """Find `fingerprint` ahead of its use, if that is slow. The ranks split the work."""
+
+    def hash_first_rows(self) -> str:
+        """A hash of every tensor's name and first row."""
+        digest = hashlib.sha256()
+        for name in sorted(self.tensors):
+            digest.update(self.first_row(name))
+        return digest.hexdigest()
+
+    def first_row(self, name: str) -> bytes:
+        shape = self.tensors[name].shape
+        row = torch.empty(*[1] * (len(shape) - 1), *shape[-1:])
+        self.fill([Chunk(name, (0,) * row.ndim, row)])
+        return name.encode() + row.numpy().tobytes()
 
     def verify(self, world: World) -> None:  # noqa: B027
         """Verify the files' checksums, if the format has any. The ranks split the work."""
@@ -77,6 +95,13 @@ class WeightStore(ABC):
         if dtype:
             config = _in_dtype(read_json(target / "config.json"), str(dtype).removeprefix("torch."))
             write_json(target / "config.json", config)
+
+
+def refuse_tensors(where: str, names: Iterable[str], fault: str) -> None:
+    """Raise an error that names the first of `names`, if there are any."""
+    if names := sorted(set(names)):
+        more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+        raise UserError(f"{where}: {names[0]}{more} {fault}.")
 
 
 def _in_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:

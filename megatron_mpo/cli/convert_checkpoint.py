@@ -6,7 +6,9 @@ from pathlib import Path
 
 from megatron_mpo.cli import to_mla
 from megatron_mpo.cli.options import Parser, bounded, refuse_several_ranks
+from megatron_mpo.config import Config
 from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
+from megatron_mpo.config.overrides import override
 from megatron_mpo.errors import UserError
 
 
@@ -22,20 +24,32 @@ def run(arguments: Sequence[str]) -> None:
         "log-probs with transformers'. to-mla: convert attention to MLA; see `convert-checkpoint to-mla --help`.",
     )
     parser.add_argument(
-        "--hf-path", required=True, metavar="DIR", help="A Hugging Face folder. import and verify also take a Hub name."
+        "--hf-path", metavar="DIR", help="A Hugging Face folder. import and verify also take a Hub name."
+    )
+    parser.add_argument(
+        "--hf-model",
+        metavar="DIR",
+        help="The config, tokenizer and processor for a native Megatron checkpoint: a Hugging Face folder or Hub name. "
+        "By default it is the model that the checkpoint names. For import, it is another name for --hf-path.",
+    )
+    parser.add_argument(
+        "--keys",
+        choices=("hf", "megatron"),
+        help="The keys that import writes: Hugging Face's, as in a run's checkpoints, or Megatron's own, which "
+        "Megatron-LM, Megatron-Bridge and ms-swift load. (default: hf)",
     )
     parser.add_argument(
         "--megatron-path",
         type=Path,
         metavar="DIR",
-        help="A Megatron checkpoint, or a run's folder for its latest checkpoint. Without it, verify loads --hf-path "
-        "in both this package and transformers.",
+        help="A run's checkpoint or a native Megatron one, or a folder of them for its latest. Without it, verify "
+        "loads --hf-path in both this package and transformers.",
     )
     parser.add_argument(
         "--max-shard-gb",
         type=bounded(float, 1e-9, 1e6),
         metavar="X",
-        help="Largest safetensors file that export writes, in GB. (default: 2)",
+        help="Largest file of tensors that export or import --keys megatron writes, in GB. (default: 2)",
     )
     parser.add_argument(
         "--merge-into",
@@ -45,17 +59,31 @@ def run(arguments: Sequence[str]) -> None:
     parsed = parser.parse(arguments)
     if parsed.action == "to-mla":
         raise UserError("Put to-mla before its options.")
-    reject_or_reset_ignored(Job("convert-checkpoint", arguments=vars(parsed)))
+    if parsed.action == "import" and parsed.hf_model:
+        if parsed.hf_path:
+            raise UserError("For import, --hf-model is another name for --hf-path. Give one of them.")
+        parsed.hf_path, parsed.hf_model = parsed.hf_model, None
+    if not parsed.hf_path:
+        raise UserError(f"{parsed.action} needs --hf-path.")
     if parsed.action != "verify" and not parsed.megatron_path:
         raise UserError(f"{parsed.action} needs --megatron-path.")
     refuse_several_ranks("convert-checkpoint")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from megatron_mpo.checkpoint.locate import native_checkpoint
+
+    cfg = Config()
+    override(cfg, {"hf_model": parsed.hf_model} if parsed.hf_model else {})
+    sources = (parsed.megatron_path, parsed.merge_into) if parsed.hf_model else ()
+    is_native = any(native_checkpoint(str(each)) for each in sources if each)
+    reject_or_reset_ignored(Job("convert-checkpoint", cfg, arguments=vars(parsed), has_native_checkpoint=is_native))
     from megatron_mpo.jobs import convert, verify
 
-    if parsed.action == "import":
+    if parsed.action == "import" and parsed.keys == "megatron":
+        print(convert.import_native(parsed.hf_path, parsed.megatron_path, shard_gb=parsed.max_shard_gb))
+    elif parsed.action == "import":
         print(convert.import_model(parsed.hf_path, parsed.megatron_path))
     elif parsed.action == "export":
-        options = {"shard_gb": parsed.max_shard_gb, "base": parsed.merge_into}
+        options = {"shard_gb": parsed.max_shard_gb, "base": parsed.merge_into, "hf_model": parsed.hf_model}
         print(convert.export_model(parsed.megatron_path, Path(parsed.hf_path), **options))
     else:
-        print(verify.verify_model(parsed.hf_path, parsed.megatron_path))
+        print(verify.verify_model(parsed.hf_path, parsed.megatron_path, parsed.hf_model))

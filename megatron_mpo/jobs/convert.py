@@ -1,15 +1,17 @@
 """Convert between Hugging Face folders and Megatron checkpoints, one tensor or shard at a time."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.distributed import DistributedStore, write_checkpoint
-from megatron_mpo.checkpoint.export import export
-from megatron_mpo.checkpoint.huggingface import SHARD_BYTES
+from megatron_mpo.checkpoint.export import Export, is_export
+from megatron_mpo.checkpoint.huggingface import SHARD_BYTES, has_weights
+from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.checkpoint.rules import Chunk, Shape
-from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, read_json
+from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, EXPORT_NOTE, WeightStore, read_json
 from megatron_mpo.compat import CPU
 from megatron_mpo.config.ignored import MEDIA_OPTIONS
 from megatron_mpo.config.overrides import read_yaml
@@ -19,13 +21,13 @@ from megatron_mpo.generation.hf_model import open_huggingface
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT, BASE_NAME, Adapter, Merger, export_for_peft
 from megatron_mpo.models.lora.sites import all_sites
-from megatron_mpo.models.weights import Weights
+from megatron_mpo.models.opening import native_form, open_model, under_native_keys
 from megatron_mpo.parallel.world import World, join_world
 from megatron_mpo.training.logging.metrics import CONFIG
 
 
 def import_model(name: str, target: Path) -> str:
-    """Write a Hugging Face model as a Megatron checkpoint, and return a line to print.
+    """Write a Hugging Face model as a checkpoint of this package, and return a line to print.
 
     The checkpoint keeps its source's fingerprint, so a run may resume with either as its starting weights.
     """
@@ -40,6 +42,35 @@ def import_model(name: str, target: Path) -> str:
     return f"Wrote {len(tensors)} tensors to {target}"
 
 
+def import_native(name: str, target: Path, *, shard_gb: float | None = None) -> str:
+    """Write a Hugging Face model, or a run's checkpoint, as a native Megatron checkpoint. Returns a line to print."""
+    folders.check_vacant(target, "--megatron-path")
+    model = read_model(locate.model_files(name))
+    native_form(model, "--keys megatron cannot be used")  # before any weights are downloaded
+    weights = open_model(name, model=model)
+    source, tensors = weights.store, weights.table.tensors
+    with join_world(CPU) as world:
+        source.verify(world)
+    export = Export(source=source, tensors=tensors, note=_note(source), shard_bytes=_bytes(shard_gb))
+    under_native_keys(export, model, weights.table).write(target, source.read)
+    remarks = list(source.remarks)
+    if left_out := sorted(source.tensors.keys() - tensors.keys()):
+        remarks.append(f"Left out {len(left_out)} tensors that are no part of the model, such as {left_out[0]}.")
+    return "\n".join([*remarks, f"Wrote {len(tensors)} tensors under Megatron's keys to {target}"])
+
+
+def _note(source: WeightStore) -> dict[str, Any] | None:
+    """How the weights were trained, if this package trained them."""
+    if isinstance(source, DistributedStore):
+        return source.manifest.get("note")
+    folder = source.path.parent if isinstance(source, NativeStore) else source.path
+    return read_json(folder / EXPORT_NOTE) if is_export(folder) else None
+
+
+def _bytes(shard_gb: float | None) -> int:
+    return int(shard_gb * 1e9) if shard_gb else SHARD_BYTES
+
+
 def _chunks(name: str, shape: Shape) -> list[Chunk]:
     """The chunks to store a tensor in: one for each expert of a stacked tensor, and otherwise just one.
 
@@ -50,23 +81,26 @@ def _chunks(name: str, shape: Shape) -> list[Chunk]:
     return [Chunk(name, (expert, 0, 0), torch.empty(1, *shape[1:], device="meta")) for expert in range(shape[0])]
 
 
-def export_model(path: Path, target: Path, *, shard_gb: float | None = None, base: str | None = None) -> str:
-    """Write a Megatron checkpoint as a Hugging Face folder, and return a line to print.
+def export_model(
+    path: Path, target: Path, *, shard_gb: float | None = None, base: str | None = None, hf_model: str | None = None
+) -> str:
+    """Write a run's checkpoint or a native one as a Hugging Face folder, and return a line to print.
 
-    A LoRA adapter is merged into `base`, or without one written in PEFT's format.
+    A LoRA adapter is merged into `base`, or without one written in PEFT's format. `hf_model` has the config of `path`
+    or `base`, if that is a native checkpoint.
     """
     folders.check_vacant(target, "--hf-path")
     with join_world(CPU) as world:
-        source = open_checkpoint(path, world)
-    note, shard_bytes = source.manifest.get("note"), int(shard_gb * 1e9) if shard_gb else SHARD_BYTES
-    is_adapter = (source.model_files / ADAPTER_CONFIG).is_file() and not (source.model_files / "config.json").exists()
-    if base and not is_adapter:
-        raise UserError(f"--merge-into is for a run with LoRA, and {source.path} holds a whole model.")
-    count = len(source.tensors)
-    if not is_adapter:
-        export(target, source=source, tensors=source.tensors, read=source.read, note=note, shard_bytes=shard_bytes)
+        source = open_checkpoint(path, world, hf_model)
+    count, remarks = len(source.tensors), source.remarks
+    if not isinstance(source, DistributedStore) or (source.model_files / "config.json").exists():
+        if base:
+            raise UserError(f"--merge-into is for a run with LoRA, and {source.path} holds a whole model.")
+        export = Export(source=source, tensors=source.tensors, note=_note(source), shard_bytes=_bytes(shard_gb))
+        export.write(target, source.read)
     elif base:
-        count = _merge(source, base, target, shard_bytes)
+        export = _merge(source, base, hf_model, target, _bytes(shard_gb))
+        count, remarks = len(export.tensors), export.source.remarks
     else:
         tensors = {name: source.read(name) for name in source.tensors}
         config, edited = read_json(source.model_files / ADAPTER_CONFIG), source.manifest.get("edited_files", {})
@@ -74,17 +108,17 @@ def export_model(path: Path, target: Path, *, shard_gb: float | None = None, bas
             config[BASE_NAME] = locate.lasting_name(read_yaml(source.path / CONFIG)["pretrained_checkpoint"])
         note = {**source.manifest["note"], BASE_FINGERPRINT: source.manifest["frozen"]["pretrained_checkpoint"]}
         export_for_peft(target, config, tensors, note, edited)
-    return f"Wrote {count} tensors from {source.path} to {target}"
+    return "\n".join([*remarks, f"Wrote {count} tensors from {source.path} to {target}"])
 
 
-def _merge(source: DistributedStore, name: str, target: Path, shard_bytes: int) -> int:
-    """Returns the number of tensors that it writes."""
-    model = read_model(locate.model_files(name))
+def _merge(source: DistributedStore, name: str, hf_model: str | None, target: Path, shard_bytes: int) -> Export:
+    """Write the adapter in `source`, merged into the model `name`. Returns what it has written."""
+    model = read_model(locate.model_files(locate.config_source(name, hf_model)))
     arch, media_options = (
         model.arch,
         {key: value for key, value in source.manifest["note"].items() if key in MEDIA_OPTIONS},
     )
-    base = Weights.of(arch, locate.open_weights(name))
+    base = open_model(name, hf_model, model=model)
     if base.store.fingerprint != source.manifest["frozen"]["pretrained_checkpoint"]:
         raise UserError(f"{source.path} was not trained from the weights in --merge-into {name}. Name its base model.")
     edited = model.media_processor(DatasetConfig(**media_options)).edited_files
@@ -93,16 +127,17 @@ def _merge(source: DistributedStore, name: str, target: Path, shard_bytes: int) 
     tensors = {each: source.read(each) for each in source.tensors}
     merger, infos = Merger(adapter, base), base.table.trained_in(next(iter(tensors.values())).dtype)
 
-    def read(name: str) -> torch.Tensor:
-        return merger.merged(name, tensors, infos[name].dtype)
-
-    export(target, source=base.store, tensors=infos, read=read, note=source.manifest["note"], shard_bytes=shard_bytes)
-    return len(infos)
+    export = Export(source=base.store, tensors=infos, note=source.manifest["note"], shard_bytes=shard_bytes)
+    export.write(target, lambda name: merger.merged(name, tensors, infos[name].dtype))
+    return export
 
 
-def open_checkpoint(path: Path, world: World) -> DistributedStore:
-    if not (found := locate.latest_checkpoint(path)):
-        raise UserError(f"--megatron-path {path} holds no checkpoint.")
+def open_checkpoint(path: Path, world: World, hf_model: str | None) -> WeightStore:
+    if locate.native_checkpoint(str(path)):
+        return open_model(str(path), hf_model).store
+    if not (found := locate.own_checkpoint(path)):
+        because = ": it is a Hugging Face folder already" if has_weights(path) else ""
+        raise UserError(f"--megatron-path {path} holds no checkpoint{because}.")
     store = DistributedStore(found)
     store.verify(world)
     return store

@@ -18,6 +18,7 @@ from megatron_mpo.generation.hf_model import load_model, open_huggingface
 from megatron_mpo.models.families import ModelFiles, read_model
 from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import EncodedExample, Wanted
+from megatron_mpo.resolve.sources import config_source, has_native_checkpoint
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,11 @@ def read_data(command: str, cfg: Config, wanted: Wanted, *, keep_originals: bool
     """Check and tokenize the examples. Bad ones are left for the caller to report, or to refuse."""
     cfg = cfg.editable_copy()
     check_config(cfg)
-    sources, model = Sources.find(cfg.dataset), read_model(model_files(str(cfg.checkpoint.pretrained_checkpoint)))
+    sources = Sources.find(cfg.dataset)
+    model = read_model(model_files(config_source(cfg.checkpoint, "pretrained_checkpoint")))
+    media_options, is_native = model.family.media_processor.options, has_native_checkpoint(cfg.checkpoint)
     reject_or_reset_ignored(
-        Job(command, cfg, model=model.arch.name, media_options=model.family.media_processor.options)
+        Job(command, cfg, model=model.arch.name, media_options=media_options, has_native_checkpoint=is_native)
     )
     options, seed = cfg.freeze().dataset, cfg.train.seed
     preprocessor = model.preprocessor(options)

@@ -42,18 +42,24 @@ _MAX_PIXELS = 2**20  # limits a tiled model to a few tiles
 _RESIDENT_BYTES = 10**9  # transformers reads the rest of its weights from disk as it needs them
 
 
-def verify_model(name: str, path: Path | None) -> str:
-    """Compare the Hugging Face model `name` with the checkpoint at `path`, or with itself. Returns the report."""
-    ours = theirs = open_huggingface(name).store
+def verify_model(name: str, path: Path | None, hf_model: str | None = None) -> str:
+    """Compare the Hugging Face model `name` with the checkpoint at `path`, or with itself. Returns the report.
+
+    A native checkpoint has the config of `hf_model`, by default that of `name`.
+    """
+    weights = open_huggingface(name)
+    ours = theirs = weights.store
     report = ""
     with join_world(CPU) as world:
         if path:
-            ours = open_checkpoint(path, world)
-            if differing := _differing_tensors(ours, theirs):
+            ours = open_checkpoint(path, world, hf_model or str(theirs.path))
+            if differing := _differing_tensors(
+                ours, theirs, unused=theirs.tensors.keys() - weights.table.tensors.keys()
+            ):
                 raise UserError(
                     f"They are not the same model: {len(differing)} tensors differ, such as {differing[0]}."
                 )
-            report = f"All {len(ours.tensors)} tensors are equal. "
+            report = " ".join([*ours.remarks, f"All {len(ours.tensors)} tensors are equal. "])
         preprocessor = read_model(ours.model_files).preprocessor(DatasetConfig(max_pixels=_MAX_PIXELS))
         sample, media = _fixed_sample(preprocessor), preprocessor.media
         micro_batch = collate(units_of([(sample,)], media, sides=1), media, sides=1)
@@ -66,11 +72,13 @@ def verify_model(name: str, path: Path | None) -> str:
     return f"{report}."
 
 
-def _differing_tensors(one: WeightStore, other: WeightStore) -> list[str]:
+def _differing_tensors(one: WeightStore, other: WeightStore, *, unused: set[str]) -> list[str]:
+    """`unused` are no part of the model, so `one` may lack them, as a native checkpoint does."""
+
     def is_same(name: str) -> bool:
         return name in one.tensors and name in other.tensors and torch.equal(one.read(name), other.read(name))
 
-    return [name for name in sorted(one.tensors.keys() | other.tensors.keys()) if not is_same(name)]
+    return [name for name in sorted(one.tensors.keys() | (other.tensors.keys() - unused)) if not is_same(name)]
 
 
 def _fixed_sample(preprocessor: Preprocessor) -> EncodedSample:

@@ -1,14 +1,25 @@
 """The weight table: a rule that maps each parameter to stored tensors, under a name that is the same in any layout."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 
-from megatron_mpo.checkpoint.rules import Chunk, Rule, Rules, Shard, StoredTensor, TensorInfo, split, under, whole
-from megatron_mpo.checkpoint.store import WeightStore
-from megatron_mpo.errors import UserError
+from megatron_mpo.checkpoint.rules import (
+    Chunk,
+    Rule,
+    Rules,
+    Shape,
+    Shard,
+    StoredTensor,
+    TensorInfo,
+    split,
+    under,
+    whole,
+)
+from megatron_mpo.checkpoint.store import WeightStore, refuse_tensors
 from megatron_mpo.models.architecture import Architecture, Experts
 
 Stored = Mapping[str, TensorInfo]
@@ -40,11 +51,7 @@ class WeightTable:
         tied_weights = {embedding: HEAD} if HEAD in stored and HEAD not in shapes else {}
         shapes |= {tied_name: shapes[name] for name, tied_name in tied_weights.items()}
 
-        def refuse(names: Iterable[str], fault: str) -> None:
-            if names := sorted(names):
-                more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
-                raise UserError(f"{store.path} does not match its config.json: {names[0]}{more} {fault}.")
-
+        refuse = functools.partial(refuse_tensors, f"{store.path} does not match its config.json")
         refuse(shapes.keys() - stored.keys(), "is missing")
         refuse(stored.keys() - shapes.keys(), "has no place in the model")
         refuse((name for name in shapes if shapes[name] != stored[name].shape), "has the wrong shape")
@@ -126,6 +133,18 @@ def gated_mlp(mlp: str, *, hidden: int, ffn: int) -> Rules:
             tuple(StoredTensor(f"{mlp}.{x}_proj.weight", (ffn, hidden)) for x in ("gate", "up")), 0
         ),
         "linear_fc2.weight": split(f"{mlp}.down_proj.weight", hidden, ffn, dim=1),
+    }
+
+
+def stacked_experts(arch: Architecture) -> dict[str, Shape]:
+    """The experts' tensors in a Hugging Face checkpoint that holds them stacked and transposed."""
+    if not (experts := arch.experts):
+        return {}
+    shapes = {"gate_up_proj": (arch.hidden, 2 * experts.ffn), "down_proj": (experts.ffn, arch.hidden)}
+    return {
+        f"{arch.prefix}.layers.{layer}.mlp.experts.{name}": (experts.count, *shape)
+        for layer in experts.layers
+        for name, shape in shapes.items()
     }
 
 

@@ -1,17 +1,42 @@
-"""Check that a teacher model takes the same tokens and pixels as its student."""
+"""Check that a teacher or a reference model takes the same tokens and pixels as the model that trains."""
+
+import dataclasses
 
 from megatron_mpo.checkpoint.locate import model_files
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.errors import UserError
+from megatron_mpo.models.cache_key import architecture_key
 from megatron_mpo.models.families import ModelFiles, read_model
 
 
-def check_teacher(name: str, *, student: ModelFiles) -> None:
-    teacher = read_model(model_files(name))
-    theirs, ours = (model.media_processor(DatasetConfig()) for model in (teacher, student))
-    if teacher.arch.vocab != student.arch.vocab or theirs.tokenizer.get_vocab() != ours.tokenizer.get_vocab():
+def check_teacher(name: str, *, student: ModelFiles, source: str | None = None) -> None:
+    """`source` has the teacher's config, if that is not `name`."""
+    _check_inputs(f"--teacher-checkpoint {name}", read_model(model_files(source or name)), student, "the student")
+
+
+def check_reference(name: str, *, policy: ModelFiles, source: str) -> None:
+    """`source` has the reference's config. It is built as the policy is, so it must compute the same function."""
+    which = f"--reference-checkpoint {name}"
+    try:
+        reference = read_model(model_files(source))
+    except UserError as error:
+        raise UserError(f"For {which}: {error}") from None
+    ours = policy.arch
+    theirs = dataclasses.replace(reference.arch, pad_token_id=ours.pad_token_id, unused_prefixes=ours.unused_prefixes)
+    if architecture_key(theirs) != architecture_key(ours):
+        differing = [
+            each.name for each in dataclasses.fields(ours) if getattr(ours, each.name) != getattr(theirs, each.name)
+        ]
         raise UserError(
-            f"--teacher-checkpoint {name} has another vocabulary than the student. They must share a tokenizer."
+            f"{which} has another architecture than --pretrained-checkpoint, in: {', '.join(differing or ['vision'])}. "
+            "Name other weights of the same model."
         )
-    if student.arch.vision and theirs.pixel_format != ours.pixel_format:
-        raise UserError(f"--teacher-checkpoint {name} does not take images in the same form as the student.")
+    _check_inputs(which, reference, policy, "--pretrained-checkpoint")
+
+
+def _check_inputs(which: str, frozen: ModelFiles, trained: ModelFiles, trained_name: str) -> None:
+    theirs, ours = (model.media_processor(DatasetConfig()) for model in (frozen, trained))
+    if frozen.arch.vocab != trained.arch.vocab or theirs.tokenizer.get_vocab() != ours.tokenizer.get_vocab():
+        raise UserError(f"{which} has another vocabulary than {trained_name}. They must share a tokenizer.")
+    if trained.arch.vision and theirs.pixel_format != ours.pixel_format:
+        raise UserError(f"{which} does not take images in the same form as {trained_name}.")

@@ -29,8 +29,10 @@ def build_policy(context: TrainContext) -> ShardedModel:
 
 
 def build_reference(context: TrainContext, policy: ShardedModel | None) -> ShardedModel:
-    """The starting model, frozen, with the adapter that the run began with if there was one."""
+    """--reference-checkpoint, or else the starting model with the adapter that the run began with, frozen."""
     weights = context.weights
+    if weights.reference:  # its vision encoder is its own, even where the policy's is frozen
+        return build_frozen(context.config.spec, weights.reference)
     model = build_frozen(context.config.spec, weights.pretrained, policy)
     return _with_adapter(model, context) if weights.adapter and weights.adapter.initial_weights else model
 
@@ -49,7 +51,7 @@ def _with_adapter(model: Model, context: TrainContext) -> ShardedModel:
     assert adapter is not None
     adapted = AdaptedModel(model, adapter)
     adapted.load(context.weights.initial.store)
-    if adapter.initial_weights and context.config.objective.needs_reference:
+    if adapter.initial_weights and context.config.objective.needs_reference and not context.weights.reference:
         adapted.keep_as_reference()
     return adapted
 

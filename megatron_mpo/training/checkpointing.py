@@ -40,8 +40,8 @@ class Snapshot:
     metadata: dict[str, Any]
     files: dict[str, bytes]
 
-    def write(self, world: World) -> Path:
-        """Returns the checkpoint's path. Every rank must call it."""
+    def write(self, world: World, *, is_begun: bool = False) -> Path:
+        """Returns the checkpoint's path. Every rank must call it. `is_begun` is as for `write_checkpoint`."""
         target = locate.checkpoint_path(self.run, self.metadata["step"])
         write_checkpoint(
             target,
@@ -51,6 +51,7 @@ class Snapshot:
             source=self.source,
             metadata=self.metadata,
             extra_files=self.files,
+            is_begun=is_begun,
         )
         with world.sync_errors(f"Recording the latest checkpoint in {self.run}"):
             if world.is_main:
@@ -73,13 +74,16 @@ def snapshot(trainer: Trainer) -> Snapshot:
         "objective": trainer.objective.state_dict(),
         **trainer.context.batch_source.state_dict(),
         resume.WHOLE_GROUPS: resume.keeps_groups_whole(weights.resume_from),
+        resume.HAS_OPTIMIZER: config.cfg.checkpoint.save_optim,
         "frozen": {name: store.fingerprint for name, store in weights.read_only.items()},
         "fingerprint": uuid.uuid4().hex,
         "ranks": world.size,
         "note": note(trainer),
         **({"edited_files": dict(weights.pretrained.store.edited_files)} if weights.adapter else {}),
     }
-    chunks = [*weight_chunks(trainer), *optimizer_chunks(trainer, copies=False), *random]
+    chunks = list(weight_chunks(trainer))
+    if config.cfg.checkpoint.save_optim:
+        chunks += [*optimizer_chunks(trainer, copies=False), *random]
     files = {CONFIG: config.yaml.encode(), selection.FILE: trainer.context.start.content} if world.is_main else {}
     run = Path(config.cfg.checkpoint.save)
     return Snapshot(run, chunks, tensors, weights.initial.store, copy.deepcopy(metadata), files)

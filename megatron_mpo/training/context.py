@@ -23,7 +23,8 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.world import World, join_world
 from megatron_mpo.resolve import ResolvedConfig, resolve
-from megatron_mpo.resolve.teacher import check_teacher
+from megatron_mpo.resolve.sources import MODELS, config_source
+from megatron_mpo.resolve.teacher import check_reference, check_teacher
 from megatron_mpo.training import resume
 from megatron_mpo.training.logging.summary import run_summary
 from megatron_mpo.training.preflight import check_can_finish, check_existing_exports
@@ -58,17 +59,15 @@ def open_context(cfg: Config, platform: Platform) -> Iterator[TrainContext]:
     config = resolve(cfg, platform, world_size=world_size())
     cfg = config.cfg
     check_can_finish(cfg)
-    if teacher := cfg.checkpoint.teacher_checkpoint:
-        check_teacher(teacher, student=config.model)
+    _check_models(config)
     preprocessor = config.model.preprocessor(cfg.dataset)
-    for name in filter(None, (cfg.checkpoint.pretrained_checkpoint, teacher)):
-        locate.open_weights(name)  # so that no rank waits for another's download
 
     with join_world(platform, _timeout(cfg)) as world, lock_run(cfg.checkpoint.save, world):
         world.watchdog.folder = Path(cfg.checkpoint.save) if cfg.checkpoint.save else None
         console = Console(shown=world.is_main)
         with world.sync_errors("Opening the weights"):
             weights = open_run_weights(config)
+        _check_weights(weights, cfg, world, console)
         data, start = _check_data(config, weights, sources, preprocessor, world, console)
         if data.train.count(Trait.CHAT) and not config.draft:
             store = weights.pretrained.store
@@ -96,6 +95,27 @@ def run_length(options: TrainConfig, source: BatchSource) -> int:
 
 def _timeout(cfg: Config) -> timedelta:
     return timedelta(minutes=cfg.train.distributed_timeout_minutes)
+
+
+def _check_models(config: ResolvedConfig) -> None:
+    options = config.cfg.checkpoint
+    if teacher := options.teacher_checkpoint:
+        check_teacher(teacher, student=config.model, source=config_source(options, "teacher_checkpoint"))
+    if reference := options.reference_checkpoint:
+        check_reference(reference, policy=config.model, source=config_source(options, "reference_checkpoint"))
+    for name in (getattr(options, option) for option in MODELS):
+        if name and not locate.native_checkpoint(name):
+            locate.open_weights(name)  # so that no rank waits for another's download
+
+
+def _check_weights(weights: RunWeights, cfg: Config, world: World, console: Console) -> None:
+    for store in weights.read_only.values():
+        store.share_fingerprint(world)
+        for remark in store.remarks:
+            console.say(remark)
+    if weights.resume_from:
+        with world.sync_errors("Reading the checkpoint"):
+            resume.check_same_run(weights.resume_from, cfg, frozen=weights.read_only, start=weights.initial.table)
 
 
 def _check_data(

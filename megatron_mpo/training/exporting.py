@@ -1,35 +1,56 @@
 """Write a run's exports after its last step, or check those that an earlier attempt finished."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from torch import Tensor
 
-from megatron_mpo.checkpoint.export import Fetch, export_on_ranks, is_export, other_weights
+from megatron_mpo.checkpoint.export import Export, Fetch, export_on_ranks, is_export, other_weights
 from megatron_mpo.checkpoint.gathering import Gatherer
-from megatron_mpo.checkpoint.rules import TensorInfo
 from megatron_mpo.models.lora.adapter import Merger, export_for_peft, holds_adapter
+from megatron_mpo.models.opening import under_native_keys
 from megatron_mpo.training import checkpointing
+from megatron_mpo.training.preflight import EXPORTS
 from megatron_mpo.training.trainer import Trainer
 
 
 def export_results(trainer: Trainer) -> Iterator[str]:
-    """Write --export-adapter and --export-hf where they are given, and yield a line to print for each."""
-    context = trainer.context
-    options, world = context.config.cfg.checkpoint, context.world
-    if not (options.export_hf or options.export_adapter):
+    """Write each export that is asked for, and yield a line to print for it."""
+    options, world = trainer.context.config.cfg.checkpoint, trainer.context.world
+    if not (paths := {name: Path(path) for name in EXPORTS if (path := getattr(options, name))}):
         return
+    gather = _gatherer(trainer)
+    for name, path in paths.items():
+        world.watchdog.note(f"the export to {path}")
+        exists = world.all_gather(is_export(path))[0]
+        if name == "export_adapter":
+            _export_adapter(trainer, gather, path, exists=exists)
+        else:
+            export = _plan(trainer, native=name == "export_megatron")
+            with trainer.context.console.counting("Exporting", total=len(export.tensors), unit="tensors") as advance:
+                fetch = _fetch(trainer, gather, export)
+                export_on_ranks(export, path, world, fetch=fetch, only_compares=exists, advance=advance)
+        yield f"{path} already holds this run's export" if exists else f"Exported {path}"
+
+
+def export_safetensors(trainer: Trainer, target: Path) -> None:
+    """Write what trains as it is now, in Hugging Face's format or PEFT's."""
+    gather, world = _gatherer(trainer), trainer.context.world
+    if trainer.context.weights.adapter:
+        _export_adapter(trainer, gather, target, exists=False)
+    else:
+        export = _plan(trainer, native=False)
+        fetch = _fetch(trainer, gather, export)
+        export_on_ranks(export, target, world, fetch=fetch, only_compares=False, advance=lambda _: None)
+
+
+def _gatherer(trainer: Trainer) -> Gatherer:
+    context = trainer.context
     tensors = context.weights.initial.table.trained_in(context.config.spec.dtype)
-    gather = Gatherer(checkpointing.weight_chunks(trainer), tensors, world)
-    for path, write in ((options.export_adapter, _export_adapter), (options.export_hf, _export_model)):
-        if path:
-            world.watchdog.note(f"the export to {path}")
-            exists = world.all_gather(is_export(Path(path)))[0]
-            write(trainer, gather, Path(path), exists)
-            yield f"{path} already holds this run's export" if exists else f"Exported {path}"
+    return Gatherer(checkpointing.weight_chunks(trainer), tensors, context.world)
 
 
-def _export_adapter(trainer: Trainer, gather: Gatherer, target: Path, exists: bool) -> None:
+def _export_adapter(trainer: Trainer, gather: Gatherer, target: Path, *, exists: bool) -> None:
     weights, world = trainer.context.weights, trainer.context.world
     assert weights.adapter
     values = gather([list(weights.initial.table.tensors), *[[]] * (world.size - 1)])
@@ -41,30 +62,28 @@ def _export_adapter(trainer: Trainer, gather: Gatherer, target: Path, exists: bo
             raise other_weights(target)
 
 
-def _export_model(trainer: Trainer, gather: Gatherer, target: Path, exists: bool) -> None:
-    context = trainer.context
-    weights = context.weights.pretrained if context.weights.adapter else context.weights.initial
-    merger = context.weights.adapter and Merger(context.weights.adapter, weights)
-    tensors = weights.table.trained_in(context.config.spec.dtype)
-    with context.console.counting("Exporting", total=len(tensors), unit="tensors") as advance:
-        export_on_ranks(
-            target,
-            context.world,
-            source=weights.store,
-            tensors=tensors,
-            fetch=_merged(merger, gather, tensors) if merger else lambda wanted: gather(wanted).__getitem__,
-            note=checkpointing.note(trainer),
-            shard_bytes=int(context.config.cfg.checkpoint.export_shard_gb * 1e9),
-            only_compares=exists,
-            advance=advance,
-        )
+def _plan(trainer: Trainer, *, native: bool) -> Export:
+    """The export of the whole model: the one that trains, or the base of a LoRA adapter."""
+    config, all_weights = trainer.context.config, trainer.context.weights
+    weights = all_weights.pretrained if all_weights.adapter else all_weights.initial
+    export = Export(
+        source=weights.store,
+        tensors=weights.table.trained_in(config.spec.dtype),
+        note=checkpointing.note(trainer),
+        shard_bytes=int(config.cfg.checkpoint.export_shard_gb * 1e9),
+    )
+    return under_native_keys(export, config.model, weights.table) if native else export
 
 
-def _merged(merger: Merger, gather: Gatherer, tensors: Mapping[str, TensorInfo]) -> Fetch:
-    """Each rank merges its own shard, and gets just the part of the adapter that this takes."""
+def _fetch(trainer: Trainer, gather: Gatherer, export: Export) -> Fetch:
+    """With LoRA, each rank merges its own shard, and gets just the part of the adapter that this takes."""
+    weights = trainer.context.weights
+    if not weights.adapter:
+        return lambda wanted: gather(wanted).__getitem__
+    merger = Merger(weights.adapter, weights.pretrained)
 
     def fetch(wanted: Sequence[Sequence[str]]) -> Callable[[str], Tensor]:
         values = gather([merger.needs(names) for names in wanted])
-        return lambda name: merger.merged(name, values, tensors[name].dtype)
+        return lambda name: merger.merged(name, values, export.tensors[name].dtype)
 
     return fetch

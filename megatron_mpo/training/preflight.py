@@ -11,6 +11,8 @@ from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 
+EXPORTS = ("export_adapter", "export_hf", "export_megatron")
+
 
 def check_can_finish(cfg: Config) -> None:
     if cfg.logger.wandb_project and importlib.util.find_spec("wandb") is None:
@@ -22,7 +24,7 @@ def check_can_finish(cfg: Config) -> None:
 
 def check_existing_exports(options: CheckpointConfig, *, steps_left: int) -> None:
     """An export can be this run's only if the run has taken its last step."""
-    for name in ("export_hf", "export_adapter"):
+    for name in EXPORTS:
         if (path := getattr(options, name)) and steps_left > 0 and is_export(Path(path)):
             raise UserError(
                 f"{flag(name)} {path} already holds an export, and this run has {steps_left:,} steps to go. "
@@ -31,7 +33,7 @@ def check_existing_exports(options: CheckpointConfig, *, steps_left: int) -> Non
 
 
 def _check_outputs(options: CheckpointConfig) -> None:
-    named = {flag(name): getattr(options, name) for name in ("save", "export_hf", "export_adapter")}
+    named = {flag(name): getattr(options, name) for name in ("save", *EXPORTS)}
     paths = {name: Path(path) for name, path in named.items() if path}
     for name, path in paths.items():
         if name == "--save":

@@ -30,8 +30,9 @@ EXAMPLES_IN_A_FILE = 256
 
 
 def live_reference(context: TrainContext, policy: ShardedModel | None = None) -> Reference:
-    """Score with a model. A policy with a LoRA adapter is its own reference, with that adapter turned off."""
-    model = policy if isinstance(policy, AdaptedModel) else build_reference(context, policy)
+    """Score with a model. By default a policy with LoRA is its own reference, with its adapter turned off."""
+    is_own_reference = isinstance(policy, AdaptedModel) and not context.weights.reference
+    model = policy if policy and is_own_reference else build_reference(context, policy)
     if model is policy and model.vision:
         model.vision.share_frozen_parts(model.vision)
     temperatures = context.config.objective.temperatures
@@ -92,10 +93,10 @@ def _key(context: TrainContext) -> str:
     """
     config, cfg, adapter = context.config, context.config.cfg, context.weights.adapter
     adapter_key = "None"
-    if adapter and adapter.initial_weights:
+    if adapter and adapter.initial_weights and not context.weights.reference:
         settings = f"Settings(rank={adapter.settings.rank}, alpha={adapter.settings.alpha})"
         adapter_key = f"({adapter.initial_weights.digest(context.world)!r}, {settings})"
-    digest = context.weights.pretrained.store.digest(context.world)
+    digest = (context.weights.reference or context.weights.pretrained).store.digest(context.world)
     weights = f"({digest!r}, {architecture_key(config.spec.arch)}, {adapter_key})"
     lengths = cfg.dataset.seq_length, cfg.dataset.truncate_responses and ("truncated", cfg.dataset.share_prompt)
     device = config.platform.device.type

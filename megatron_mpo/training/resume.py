@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_mpo.checkpoint import locate
+from megatron_mpo.checkpoint import locate, native
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, WeightStore
 from megatron_mpo.config import Config
@@ -34,7 +34,7 @@ FIXED = (
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all"}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt"))
 _SAME_EXAMPLES = {"data_path", "valid_data_path", "media_root", "data_cache_path", "num_workers", "on_bad_row"}
-WHOLE_GROUPS = "whole_groups"  # a key of the manifest
+WHOLE_GROUPS, HAS_OPTIMIZER = "whole_groups", "has_optimizer"  # keys of the manifest
 
 
 def find_checkpoint(options: CheckpointConfig) -> DistributedStore | None:
@@ -48,7 +48,13 @@ def find_checkpoint(options: CheckpointConfig) -> DistributedStore | None:
     if not load.is_dir() and (load.exists() or not save or load.resolve() != save.resolve()):
         raise UserError(f"--load {load} is not a folder.")
 
-    path = locate.latest_checkpoint(load)
+    if iteration := locate.native_checkpoint(str(load)):
+        native.open_reader(iteration)  # it may instead be a checkpoint of a run that has lost its manifest
+        raise UserError(
+            f"--load {load} is a native Megatron checkpoint, whose weights can start a run but not resume one. "
+            "Give it as --pretrained-checkpoint."
+        )
+    path = locate.own_checkpoint(load)
     if path is None:
         if weight_files := [
             p.name for p in load.glob("[!.]*") if p.suffix in (".safetensors", ".distcp") or p.name == "hf"
@@ -62,6 +68,11 @@ def find_checkpoint(options: CheckpointConfig) -> DistributedStore | None:
         store = DistributedStore(path)
         if "step" not in store.manifest:
             raise UserError(f"--load {path} holds weights and no training state. Give it as --pretrained-checkpoint.")
+        if not store.manifest.get(HAS_OPTIMIZER, True):
+            raise UserError(
+                f"--load {path} was saved with --no-save-optim, so it cannot resume the run. To begin a new run from "
+                f"its weights, give it as {_starting_flag(store)}."
+            )
         step = store.manifest["step"]
     if save and (later := [each for number, each in locate.checkpoints(save).items() if number > step]):
         raise UserError(
@@ -83,7 +94,9 @@ def check_same_run(
     `frozen` has the weights that the run reads and never saves, by the option that names them.
     """
     for name, store in frozen.items():
-        if checkpoint.manifest["frozen"].get(name) != store.fingerprint:
+        if name not in checkpoint.manifest["frozen"]:
+            raise UserError(f"{checkpoint.path} was trained without {flag(name)}, and cannot resume with it.")
+        if checkpoint.manifest["frozen"][name] != store.fingerprint:
             raise UserError(
                 f"{checkpoint.path} was trained from other weights than those in {store.path}. "
                 f"{flag(name)} is not saved with a run, so it must stay the run's original weights."

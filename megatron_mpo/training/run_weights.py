@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.models.draft.weights import fresh_draft
+from megatron_mpo.models.families import ModelFiles
 from megatron_mpo.models.lora.adapter import Adapter
+from megatron_mpo.models.opening import open_model
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.resolve import ResolvedConfig
 from megatron_mpo.resolve.lora import check_part_rates, choose_adapter
+from megatron_mpo.resolve.sources import config_source
 from megatron_mpo.training import resume
 
 
@@ -20,6 +24,7 @@ class RunWeights:
     initial: Weights  # of what is trained and saved: `pretrained`, a new draft model, or a LoRA adapter
     adapter: Adapter | None
     teacher: Weights | None
+    reference: Weights | None  # if it is not `pretrained`
     resume_from: DistributedStore | None
 
     @property
@@ -28,6 +33,7 @@ class RunWeights:
         named = {
             "pretrained_checkpoint": self.pretrained.store,
             "teacher_checkpoint": self.teacher and self.teacher.store,
+            "reference_checkpoint": self.reference and self.reference.store,
             "lora_adapter": self.adapter and self.adapter.initial_weights,
         }
         return {name: store for name, store in named.items() if isinstance(store, WeightStore)}
@@ -40,7 +46,7 @@ class RunWeights:
 def open_run_weights(config: ResolvedConfig) -> RunWeights:
     cfg, arch, dtype = config.cfg, config.spec.arch, config.spec.dtype
     resume_from = resume.find_checkpoint(cfg.checkpoint)
-    initial = pretrained = Weights.of(arch, locate.open_weights(str(cfg.checkpoint.pretrained_checkpoint)))
+    initial = pretrained = _open(cfg.checkpoint, "pretrained_checkpoint", config.model)
     pretrained.store.edited_files = config.model.media_processor(cfg.dataset).edited_files
     if config.draft:
         initial = fresh_draft(config.draft, pretrained, dtype=dtype, seed=cfg.train.seed)
@@ -48,10 +54,10 @@ def open_run_weights(config: ResolvedConfig) -> RunWeights:
         adapter = dataclasses.replace(adapter, base_name=locate.lasting_name(str(cfg.checkpoint.pretrained_checkpoint)))
         check_part_rates(cfg.optimizer, adapter)
         initial = adapter.start(dtype, seed=cfg.train.seed)
-    teacher = None
-    if config.teacher:
-        teacher = Weights.of(config.teacher.arch, locate.open_weights(str(cfg.checkpoint.teacher_checkpoint)))
-    weights = RunWeights(pretrained, initial, adapter, teacher, resume_from)
-    if resume_from:
-        resume.check_same_run(resume_from, cfg, frozen=weights.read_only, start=initial.table)
-    return weights
+    teacher = _open(cfg.checkpoint, "teacher_checkpoint") if config.teacher else None
+    reference = _open(cfg.checkpoint, "reference_checkpoint") if cfg.checkpoint.reference_checkpoint else None
+    return RunWeights(pretrained, initial, adapter, teacher, reference, resume_from)
+
+
+def _open(options: CheckpointConfig, option: str, model: ModelFiles | None = None) -> Weights:
+    return open_model(getattr(options, option), config_source(options, option), model=model)

@@ -8,9 +8,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from megatron_mpo.checkpoint import locate
+from megatron_mpo.checkpoint import folders, locate
+from megatron_mpo.checkpoint.distributed import SAFETENSORS
 from megatron_mpo.errors import UserError
-from megatron_mpo.training import checkpointing
+from megatron_mpo.training import checkpointing, exporting
 from megatron_mpo.training.checkpointing import Snapshot
 from megatron_mpo.training.trainer import Trainer
 
@@ -50,10 +51,24 @@ class Saver:
         self._prune_if_safe()
         snapshot = checkpointing.snapshot(self._trainer)
         self._latest, self._may_prune = self._trainer.step, True
+        if is_begun := self._options.save_safetensors:
+            self._begin_with_safetensors(locate.checkpoint_path(snapshot.run, self._trainer.step).resolve())
         if self._background:
-            self._pending = self._pool.submit(self._on_host(snapshot).write, self._background)
+            self._pending = self._pool.submit(self._on_host(snapshot).write, self._background, is_begun=is_begun)
         else:
-            self._console.say(f"Saved {snapshot.write(self._world)}")
+            self._console.say(f"Saved {snapshot.write(self._world, is_begun=is_begun)}")
+
+    def _begin_with_safetensors(self, checkpoint: Path) -> None:
+        """Export into the checkpoint's staging folder, so that the two appear together or not at all."""
+        with self._world.sync_errors(f"Writing {checkpoint}"):
+            if self._world.is_main:
+                folders.begin(checkpoint)
+        try:
+            exporting.export_safetensors(self._trainer, folders.staging_path(checkpoint) / SAFETENSORS)
+        except UserError:
+            if self._world.is_main:
+                folders.abandon(checkpoint)
+            raise
 
     def wait(self) -> None:
         if pending := self._pending:

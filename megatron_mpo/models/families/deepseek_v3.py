@@ -9,6 +9,7 @@ from megatron_mpo.models.architecture import Architecture, Experts, SigmoidRouti
 from megatron_mpo.models.families import llama
 from megatron_mpo.models.families.family import Family
 from megatron_mpo.models.mixers.mla import Latent
+from megatron_mpo.models.native_keys import NativeForm
 
 
 def describe(config: Any) -> Architecture:
@@ -52,4 +53,13 @@ def _experts(config: Any) -> Experts | None:
     )
 
 
-FAMILY = Family(("deepseek_v3",), describe)
+def native(arch: Architecture) -> NativeForm:
+    if not all(isinstance(mixer, Latent) and mixer.pairs_adjacent for mixer in arch.mixers):
+        raise UserError(
+            f"Megatron's MLA always interleaves RoPE, and this {arch.name} has rope_interleave false. "
+            "Use the Hugging Face format."
+        )
+    return NativeForm(numbers_layers=True)
+
+
+FAMILY = Family(("deepseek_v3",), describe, native=native)

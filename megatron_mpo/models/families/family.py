@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_mpo.data.media.processor import MediaProcessor, TextOnly
+from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
+from megatron_mpo.models.native_keys import NativeForm
+
+
+def _no_native_form(arch: Architecture) -> NativeForm:
+    raise UserError(f"Megatron has no model for {arch.name}, and so no keys for it. Use the Hugging Face format.")
 
 
 @dataclass(frozen=True)
@@ -20,3 +26,5 @@ class Family:
     """Whether compat/modeling_mla.py has a class for it."""
     released_config: Callable[[str], dict[str, Any] | None] = lambda name: None
     """The config of a released model by its Hub name, where it is known. The planner then needs no network."""
+    native: Callable[[Architecture], NativeForm] = _no_native_form
+    """How a native Megatron checkpoint holds it. It raises `UserError` for a model that none can hold."""

@@ -9,6 +9,7 @@ from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families.family import Family
 from megatron_mpo.models.mixers.gqa import GroupedQuery
 from megatron_mpo.models.mixers.mixer import TokenMixer
+from megatron_mpo.models.native_keys import NativeForm
 from megatron_mpo.models.rope import Rotary, geometric_frequencies
 
 
@@ -52,4 +53,9 @@ def _rotary(config: Any, head_size: int) -> Rotary:
     return Rotary(tuple(frequencies.tolist()), axes, gain)
 
 
-FAMILY = Family(("llama",), describe, converts_to_mla=True)
+def native(arch: Architecture) -> NativeForm:
+    """Megatron's `GPTModel` as it is."""
+    return NativeForm()
+
+
+FAMILY = Family(("llama",), describe, converts_to_mla=True, native=native)

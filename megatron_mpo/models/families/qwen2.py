@@ -12,4 +12,4 @@ def describe(config: Any) -> Architecture:
     return llama.describe(config, GroupedQuery(qkv_bias=True))
 
 
-FAMILY = Family(("qwen2",), describe, converts_to_mla=True)
+FAMILY = Family(("qwen2",), describe, converts_to_mla=True, native=llama.native)

@@ -24,4 +24,4 @@ def _experts(config: Any) -> Experts | None:
     return experts if layers else None
 
 
-FAMILY = Family(("qwen3", "qwen3_moe"), describe, converts_to_mla=True)
+FAMILY = Family(("qwen3", "qwen3_moe"), describe, converts_to_mla=True, native=llama.native)

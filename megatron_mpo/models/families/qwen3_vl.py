@@ -1,16 +1,22 @@
 """Qwen3-VL, dense or MoE: Qwen3 with a vision encoder, DeepStack and interleaved M-RoPE."""
 
 import dataclasses
+import functools
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
+from megatron_mpo.checkpoint.native_keys import Place
+from megatron_mpo.checkpoint.rules import Rule
 from megatron_mpo.data.media.grids import GridProcessor
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families import qwen3
 from megatron_mpo.models.families.family import Family
+from megatron_mpo.models.native_keys import NativeForm, in_list, in_module
 from megatron_mpo.models.rope import Rotary, geometric_frequencies
+from megatron_mpo.models.vision.encoder import VisionSpec
 from megatron_mpo.models.vision.qwen3_vl import Qwen3Vision
 
 
@@ -58,6 +64,37 @@ def _vision(config: Any, text: Architecture) -> Qwen3Vision:
     )
 
 
+_MEGATRON_NAMES = {
+    "attn.qkv.": "self_attention.linear_qkv.",
+    "attn.proj.": "self_attention.linear_proj.",
+    "norm1.": "self_attention.linear_qkv.layer_norm_",
+    "norm2.": "mlp.linear_fc1.layer_norm_",
+    "norm.": "patch_norm.",
+}
+
+
+def native(arch: Architecture) -> NativeForm:
+    assert arch.vision
+    vision = functools.partial(_vision_places, arch.vision)
+    return NativeForm(prefix="language_model.", vision=vision, stacks_experts=True)
+
+
+def _vision_places(vision: VisionSpec, name: str, rule: Rule) -> Iterator[Place]:
+    """Megatron-Bridge builds the encoder of Megatron's layers. ms-swift, and Bridge before 0.4, use transformers'."""
+    key = name
+    for theirs, megatrons in _MEGATRON_NAMES.items():
+        key = key.replace(theirs, megatrons)
+    if listed := re.fullmatch(r"(blocks|deepstack_merger_list)\.(\d+)\.(.+)", key):
+        modules, count = ("layers", vision.depth) if listed[1] == "blocks" else (listed[1], vision.injections)
+        by_head = Rule((dataclasses.replace(rule.sources[0], parts=3),), dim=0, groups=vision.heads)
+        place = in_module(listed[3], by_head if ".qkv." in name else rule)
+        yield from in_list(place, f"vision_model.decoder.{modules}", int(listed[2]), count)
+    else:
+        yield in_module(f"vision_model.{key}", rule)
+    yield Place(f"visual.visual.{name}", rule)
+    yield Place(f"vision_model.{name}", rule, is_written=False)
+
+
 _TEXT = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
 _SMALL = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "deepstack_visual_indexes": [5, 11, 17]}
 _LARGE = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "deepstack_visual_indexes": [8, 16, 24]}
@@ -89,5 +126,10 @@ def released_config(name: str) -> dict[str, Any] | None:
 
 
 FAMILY = Family(
-    ("qwen3_vl", "qwen3_vl_moe"), describe, GridProcessor, converts_to_mla=True, released_config=released_config
+    ("qwen3_vl", "qwen3_vl_moe"),
+    describe,
+    GridProcessor,
+    converts_to_mla=True,
+    released_config=released_config,
+    native=native,
 )

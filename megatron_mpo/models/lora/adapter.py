@@ -18,7 +18,7 @@ from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.export import write_note
 from megatron_mpo.checkpoint.fresh import CopyFrom, FreshStore, RandomInit
-from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, save_tensors
+from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, has_weights, save_tensors
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, EXPORT_NOTE, WeightStore, read_json, write_files
 from megatron_mpo.errors import UserError
@@ -72,7 +72,7 @@ class Adapter:
     def open(cls, name: str, model_sites: Iterable[Site]) -> Self:
         """Open a PEFT folder, or a checkpoint of a LoRA run. `model_sites` are all sites of the base model."""
         model_sites, folder = list(model_sites), Path(name)
-        checkpoint = locate.latest_checkpoint(folder)
+        checkpoint = locate.own_checkpoint(folder)
         experts = max((site.expert[1] for site in model_sites if site.expert), default=1)
         store = DistributedStore(checkpoint) if checkpoint else _PeftStore(folder, experts)
         sites = [site for site in model_sites if f"{site.name}.lora_A.weight" in store.tensors]
@@ -97,7 +97,7 @@ class Adapter:
             fingerprint = (
                 read_json(path).get(BASE_FINGERPRINT) if (path := store.path / EXPORT_NOTE).is_file() else None
             )
-        if not fingerprint and named and named != self.base_name and any(Path(named).glob("model*.safetensors")):
+        if not fingerprint and named and named != self.base_name and has_weights(Path(named)):
             fingerprint = HuggingFaceStore(Path(named)).fingerprint
         if fingerprint:
             where = f", those of {named}" if named else ""
