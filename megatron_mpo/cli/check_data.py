@@ -8,6 +8,7 @@ from megatron_mpo.config.schema import DatasetConfig
 _OPTIONS = {
     *DatasetConfig.model_fields,
     "pretrained_checkpoint",
+    "hf_model",
     "teacher_checkpoint",
     "seed",
     "loss_types",

@@ -76,6 +76,7 @@ _MEDIA = (
     _unless_the_processor_reads("min_pixels", "{0.model} scales every image to whole tiles"),
     *(_unless_the_processor_reads(name, "video is not supported for {0.model}") for name in VIDEO_OPTIONS),
 )
+_HF_MODEL = Rule(["hf_model"], lambda job: not job.has_native_checkpoint, "no checkpoint is a native Megatron one")
 _TRAINING = (
     Rule(
         ["eval_interval", "eval_at_start", "eval_iters"],
@@ -125,7 +126,12 @@ _TRAINING = (
         "--no-shuffle takes the examples in file order",
         default_passes=True,
     ),
-    Rule(["export_shard_gb"], lambda job: not job["export_hf"], "there is no --export-hf", default_passes=True),
+    Rule(
+        ["export_shard_gb"],
+        lambda job: not (job["export_hf"] or job["export_megatron"] or job["save_safetensors"]),
+        "there is no --export-hf, --export-megatron or --save-safetensors",
+        default_passes=True,
+    ),
     Rule(
         ["max_lost_fraction"],
         lambda job: job["on_bad_row"] == "error",
@@ -133,7 +139,7 @@ _TRAINING = (
         default_passes=True,
     ),
     Rule(["save_optim", "save_safetensors"], lambda job: not job["save"], "there is no --save", default_passes=True),
-    Rule(["hf_model"], lambda job: not job.has_native_checkpoint, "no checkpoint is a native Megatron one"),
+    _HF_MODEL,
     Rule(
         ["profile_step_start", "profile_step_end", "profile_ranks"],
         lambda job: not job["profile"],
@@ -300,9 +306,17 @@ RULES: dict[str, tuple[Rule, ...]] = {
     ),
     "cache": (Rule(["older_than_days", "max_gb"], lambda job: not job["prune"], "there is no --prune"),),
     "convert-checkpoint": (
-        Rule(["merge_into", "max_shard_gb"], lambda job: job["action"] != "export", "it is for export"),
+        Rule(["merge_into"], lambda job: job["action"] != "export", "it is for export"),
+        Rule(
+            ["max_shard_gb"],
+            lambda job: job["action"] != "export" and job["keys"] != "megatron",
+            "it is for export, and for import --keys megatron",
+        ),
+        Rule(["keys"], lambda job: job["action"] != "import", "it is for import"),
+        _HF_MODEL,
     ),
-    **dict.fromkeys(("check-data", "eval-draft", "quantize", "to-mla"), _MEDIA),
+    "check-data": (*_MEDIA, _HF_MODEL),
+    **dict.fromkeys(("eval-draft", "quantize", "to-mla"), _MEDIA),
 }
 """The rules of each command. `launch` is the command line of `train`, whose own flags a Python caller does not have."""
 

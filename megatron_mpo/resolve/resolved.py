@@ -16,6 +16,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.draft.shape import DraftShape
 from megatron_mpo.models.families import ModelFiles, read_model
+from megatron_mpo.models.opening import native_form
 from megatron_mpo.models.pipeline import split_layers
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.objectives.choice import choose_objective
@@ -23,6 +24,7 @@ from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.parallel.layout import Layout
 from megatron_mpo.resolve.draft import resolve_draft
 from megatron_mpo.resolve.lora import resolve_lora
+from megatron_mpo.resolve.sources import config_source, has_native_checkpoint
 from megatron_mpo.resolve.tuning import check_profiling, resolve_tuning, settle_overlap
 
 
@@ -85,9 +87,9 @@ def resolve(
     check_profiling(cfg, world_size)
     _resolve_for_platform(cfg, platform)
 
-    model, teacher = read_model(find(str(cfg.checkpoint.pretrained_checkpoint))), None
+    model, teacher = read_model(find(config_source(cfg.checkpoint, "pretrained_checkpoint"))), None
     if cfg.checkpoint.teacher_checkpoint and "teacher_checkpoint" in objective.uses:
-        teacher = read_model(find(cfg.checkpoint.teacher_checkpoint))
+        teacher = read_model(find(config_source(cfg.checkpoint, "teacher_checkpoint")))
     job = Job(
         "train",
         cfg,
@@ -99,6 +101,7 @@ def resolve(
         loss_uses=objective.uses,
         reads_rollouts=objective.wanted.is_rollouts,
         on_gpu=platform.is_gpu,
+        has_native_checkpoint=has_native_checkpoint(cfg.checkpoint),
     )
     ignored = reject_or_reset_ignored(job)
     _resolve_for_model(cfg, model.arch, any_experts=job.has_experts or job.teacher_has_experts)
@@ -106,6 +109,10 @@ def resolve(
     ends = cfg.model.num_layers_in_first_pipeline_stage, cfg.model.num_layers_in_last_pipeline_stage
     spec = _model_spec(cfg, model.arch, platform, Layout.of(cfg.model, world_size), *ends)
     draft = resolve_draft(cfg, objective, model, spec)
+    if cfg.checkpoint.export_megatron and draft:
+        raise UserError("--export-megatron cannot be used: Megatron has no model for a draft. Use --export-hf.")
+    if cfg.checkpoint.export_megatron:
+        native_form(model, "--export-megatron cannot be used")
     if model.has_tokenizer:
         override(cfg, model.media_processor(cfg.dataset).settings)
     teacher_spec = _teacher_spec(cfg, teacher.arch, spec) if teacher else None

@@ -11,6 +11,7 @@ from megatron_mpo.training.guards import check_lost
 from megatron_mpo.training.logging.metrics import RunLog, open_log
 from megatron_mpo.training.logging.progress import describe_evaluation, training_progress
 from megatron_mpo.training.measuring import StepMeter, profiling
+from megatron_mpo.training.preflight import EXPORTS
 from megatron_mpo.training.saving import Saver
 from megatron_mpo.training.stopping import SIGNALS, StopRequests
 from megatron_mpo.training.trainer import SKIPPED_STEP, Trainer
@@ -29,9 +30,12 @@ def train_and_export(trainer: Trainer, *, started: float) -> None:
     if skipped := trainer.guard.summary():
         console.say(skipped)
     if stopped_by:
-        waits = cfg.checkpoint.export_hf or cfg.checkpoint.export_adapter
+        waits = any(getattr(cfg.checkpoint, name) for name in EXPORTS)
         later = ", and the export waits for the last step" if waits else ""
-        console.say(f"Stopped by {stopped_by}. Resume with --load {cfg.checkpoint.save}{later}.")
+        advice = f"Resume with --load {cfg.checkpoint.save}{later}"
+        if not cfg.checkpoint.save_optim:
+            advice = "The weights are saved, but with --no-save-optim the run cannot resume"
+        console.say(f"Stopped by {stopped_by}. {advice}.")
         return
     for line in export_results(trainer):
         console.say(line)

@@ -40,6 +40,8 @@ def count_parameters(config: ResolvedConfig, rank: int) -> tuple[Counts, int]:
         return counts, _total(config.teacher, rank)
     if not config.objective.needs_reference or config.cfg.objective.reference == "cache":
         return counts, 0
+    if config.cfg.checkpoint.reference_checkpoint:
+        return counts, _total(spec, rank)
     if config.cfg.peft.lora_rank:
         return counts, counts.dense + counts.experts if config.cfg.peft.lora_adapter else 0
     # The reference shares the frozen parts of the policy's vision encoder.

@@ -2,6 +2,7 @@
 
 import torch
 
+from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.config import Config
 from megatron_mpo.data import statistics
 from megatron_mpo.data.cache.traits import Trait
@@ -56,6 +57,8 @@ def run_summary(
     where = f"{torch.cuda.get_device_name(platform.device)} over NCCL" if platform.is_gpu else "CPU over gloo"
     lines |= {"Ranks": f"{config.spec.layout.world} x {where}, {lines['Ranks']}", "Kernels": _kernels(config)}
     lines["Model"] = f"{_abbreviated(weights.pretrained.table.parameter_count)} parameters, {lines['Model']}"
+    if isinstance(store := weights.pretrained.store, NativeStore):
+        lines["Model"] += f"; a native Megatron checkpoint, with the config of {store.model_files}"
     if any(name.startswith(config.spec.arch.unused_prefixes) for name in weights.pretrained.store.tensors):
         lines["Model"] += "; its multi-token prediction layers are neither trained nor exported"
     if weights.adapter:
@@ -117,9 +120,12 @@ def _schedule(cfg: Config) -> str:
 def _reference(config: ResolvedConfig) -> str:
     if not config.objective.needs_reference:
         return "none needed"
+    separate = config.cfg.checkpoint.reference_checkpoint
     if config.cfg.objective.reference == "cache":
-        return "cached log-probs of the starting weights"
-    return "the same weights as they started" if config.cfg.peft.lora_rank else "frozen copy of the starting weights"
+        return f"cached log-probs of {separate or 'the starting weights'}"
+    if config.cfg.peft.lora_rank and not separate:
+        return "the same weights as they started"
+    return f"frozen copy of {separate or 'the starting weights'}"
 
 
 def _kernels(config: ResolvedConfig) -> str:
@@ -136,14 +142,20 @@ def _kernels(config: ResolvedConfig) -> str:
 def _outputs(config: ResolvedConfig, weights: RunWeights, *, has_cap: bool) -> str:
     options = config.cfg.checkpoint
     outputs = {"run in": options.save, "export to": options.export_hf, "adapter to": options.export_adapter}
+    outputs["native Megatron checkpoint to"] = options.export_megatron
     if not (named := ", ".join(f"{what} {path}" for what, path in outputs.items() if path)):
         return "none: without --save or --export-hf the trained weights are not kept"
-    saved = weights.pretrained if weights.adapter and options.export_hf else weights.initial
+    if options.save_safetensors:
+        named += "; safetensors in each checkpoint"
+    if not options.save_optim:
+        named += "; checkpoints have no optimizer state, so the run cannot resume"
+    exports_model = options.export_hf or options.export_megatron
+    saved = weights.pretrained if weights.adapter and exports_model else weights.initial
     if (dtype := saved.store.new_dtype(saved.table.trained_in(config.spec.dtype))) == torch.float32:
         named += "; weights in fp32, because the source's type would round the updates away"
     elif dtype:
         named += "; weights in bf16, as they are trained"
-    if has_cap and not config.draft and (options.export_hf or not weights.adapter):
+    if has_cap and not config.draft and (exports_model or not weights.adapter):
         named += "; its image processor gets the cap on tiles"
     return named
 
