@@ -27,6 +27,7 @@ from megatron_mpo.parallel.world import World
 
 Written = tuple[dcp.SavePlan, list[WriteResult]]
 """What one file holds, and where."""
+_MALFORMED = (AttributeError, EOFError, LookupError, TypeError, ValueError)  # what unpickling raises for stray bytes
 
 
 def write_chunks(
@@ -102,7 +103,7 @@ class Reader:
                 for name, entry in metadata.state_dict_metadata.items()
                 if isinstance(entry, dcp.TensorStorageMetadata)
             }
-        except (AttributeError, EOFError, LookupError, TypeError, ValueError) as error:
+        except _MALFORMED as error:
             raise pickle.UnpicklingError(f"it is cut off, or no checkpoint's metadata ({error})") from None
         if any(Path(name).name != name for name in {each.relative_path for each in self._locations.values()}):
             raise pickle.UnpicklingError("it refers to files outside its folder")
@@ -133,12 +134,12 @@ class Reader:
                 raise UserError(f"{self._folder} lacks part of {chunk.name}.")
             try:
                 self._files.read_data(dcp.LoadPlan(items), _ChunkLoadPlanner(chunk)).wait()
-            except (pickle.UnpicklingError, RuntimeError) as error:
+            except (pickle.UnpicklingError, RuntimeError, *_MALFORMED) as error:
                 if is_out_of_memory(error):
                     raise
-                raise RankError(
-                    f"{self._folder}: {chunk.name} is damaged, or is not a plain tensor. Copy the folder again."
-                ) from error
+                # torch's own message for a pickle that it refuses is advice on how to run it anyway.
+                reason = "it is no plain tensor" if isinstance(error, pickle.UnpicklingError) else repr(error)
+                raise RankError(f"{self._folder}: {chunk.name} cannot be read ({reason}). Copy it again.") from error
 
     def _overlapping(self, chunk: Chunk) -> dcp.TensorStorageMetadata:
         """The tensor's entry with only the chunks that `chunk` meets. A stack of experts has tens of thousands."""

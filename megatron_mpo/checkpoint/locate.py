@@ -33,7 +33,7 @@ def config_source(name: str, hf_model: str | None = None) -> str:
     which = f"the model {named}, which is not on this machine" if named else "no Hugging Face model"
     raise UserError(
         f"{name} is a native Megatron checkpoint, and names {which}. "
-        "Give the folder or Hub name with its config and tokenizer as --hf-model."
+        "Give the folder or Hub name with its config and tokenizer as --hf-model, to train or to convert-checkpoint."
     )
 
 

@@ -17,9 +17,9 @@ _ENDS = {
     "head.weight": "output_layer.weight",
     "final_layernorm.weight": "decoder.final_layernorm.weight",
 }
+_LAYER_NORMS = {"input_layernorm.weight": "self_attention.linear_qkv", "pre_mlp_layernorm.weight": "mlp.linear_fc1"}
 _LINEAR_AFTER = {
-    "input_layernorm.weight": "self_attention.linear_qkv",
-    "pre_mlp_layernorm.weight": "mlp.linear_fc1",
+    **_LAYER_NORMS,
     "self_attention.q_layernorm.weight": "self_attention.linear_q_up_proj",
     "self_attention.kv_layernorm.weight": "self_attention.linear_kv_up_proj",
 }
@@ -88,9 +88,7 @@ def _within_layer(arch: Architecture, rules: Rules, layer: str, name: str) -> It
     linear = _LINEAR_AFTER.get(name)
     engine_folds = f"{layer}.{linear}.weight" in rules
     # With fused queries, keys and values, the local spec stores both of a layer's norms as if they were folded too.
-    local_folds = (
-        linear and "." not in name.removesuffix(".weight") and f"{layer}.self_attention.linear_qkv.weight" in rules
-    )
+    local_folds = name in _LAYER_NORMS and f"{layer}.self_attention.linear_qkv.weight" in rules
     if engine_folds or local_folds:
         yield Place(f"{linear}.layer_norm_weight", rule)
     yield replace(own, is_written=not (engine_folds and local_folds))

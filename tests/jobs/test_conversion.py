@@ -162,6 +162,8 @@ def _convert_watching_memory(source, folder):
         _growth_in_mb(convert.import_model, str(source), folder / "megatron"),
         _growth_in_mb(convert.export_model, folder / "megatron", folder / "hf", shard_gb=0.04),
         _growth_in_mb(verify.verify_model, str(folder / "hf"), folder / "megatron"),
+        _growth_in_mb(convert.import_native, str(source), folder / "native", shard_gb=0.04),
+        _growth_in_mb(convert.export_model, folder / "native", folder / "from-native", shard_gb=0.04),
     ]
 
 
@@ -173,7 +175,7 @@ def test_memory_follows_a_shard_and_not_the_model(checkpoint, tmp_path, monkeypa
     source = models.save(tmp_path / "large", "qwen3", shards=16)
     size = sum(path.stat().st_size for path in source.iterdir()) / 2**20
     (growth,) = on_ranks(1, _convert_watching_memory, source, tmp_path)
-    print(f"a model of {size:.0f} MB; import, export and verify grew by {growth} MB")
+    print(f"a model of {size:.0f} MB; import, export, verify, and the native import and export grew by {growth} MB")
     assert size > 600 and max(growth) < size / 3
 
 

@@ -129,7 +129,7 @@ def test_a_stored_chunk_cannot_run_code(source, tensors, tmp_path):
     with (iteration / at.relative_path).open("r+b") as file:
         file.seek(at.offset)
         file.write(pickle.dumps(MakesAFolder(tmp_path / "ran"), protocol=2))
-    with pytest.raises(UserError, match=f"{NORM} is damaged"):
+    with pytest.raises(UserError, match=f"{NORM} cannot be read .it is no plain tensor"):
         convert.export_model(tmp_path, tmp_path / "hf", hf_model=str(source))
     assert not (tmp_path / "ran").exists() and not (tmp_path / "hf").exists()
 

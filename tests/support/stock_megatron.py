@@ -23,6 +23,7 @@ with cpu.importing():
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
     from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+    from megatron.core.transformer.identity_op import IdentityOp
 
 RANKS, PADDED_VOCAB = 4, 512  # Megatron pads to a multiple of 128 x TP
 
@@ -106,7 +107,10 @@ def build(hf_config):
     )
     spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm")
     for layer in spec.layer_specs if config.multi_latent_attention else ():
-        layer.submodules.self_attention.submodules.core_attention = LatentCore
+        parts = layer.submodules.self_attention.submodules
+        parts.core_attention = LatentCore
+        if config.q_lora_rank is None:  # megatron-core 0.21 refuses its own spec's unused norm
+            parts.q_layernorm = IdentityOp
     return GPTModel(
         config,
         spec,
