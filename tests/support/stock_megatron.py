@@ -23,7 +23,6 @@ with cpu.importing():
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
     from megatron.core.transformer import MLATransformerConfig, TransformerConfig
-    from megatron.core.transformer.identity_op import IdentityOp
 
 RANKS, PADDED_VOCAB = 4, 512  # Megatron pads to a multiple of 128 x TP
 
@@ -55,7 +54,7 @@ def attention_options(text):
         "qk_head_dim": text["qk_nope_head_dim"],
         "qk_pos_emb_head_dim": text["qk_rope_head_dim"],
         "v_head_dim": text["v_head_dim"],
-        "qk_layernorm": True,
+        "qk_layernorm": text["q_lora_rank"] is not None,
         "rope_type": "rope",
         "rotary_base": text["rope_parameters"]["rope_theta"],
         "rotary_scaling_factor": 1.0,
@@ -107,11 +106,8 @@ def build(hf_config):
     )
     spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm")
     for layer in spec.layer_specs if config.multi_latent_attention else ():
-        parts = layer.submodules.self_attention.submodules
-        parts.core_attention = LatentCore
-        if config.q_lora_rank is None:  # megatron-core 0.21 refuses its own spec's unused norm
-            parts.q_layernorm = IdentityOp
-    return GPTModel(
+        layer.submodules.self_attention.submodules.core_attention = LatentCore
+    model = GPTModel(
         config,
         spec,
         vocab_size=PADDED_VOCAB,
@@ -122,7 +118,11 @@ def build(hf_config):
         share_embeddings_and_output_weights=hf_config["tie_word_embeddings"],
         position_embedding_type="rope",
         rotary_base=text["rope_parameters"]["rope_theta"],
-    ).eval()
+    )
+    # Without a query rank, `qk_layernorm` in megatron-core 0.21 also puts a norm before the queries. DeepSeek has none.
+    for layer in model.decoder.layers if config.multi_latent_attention and not config.qk_layernorm else ():
+        layer.self_attention.kv_layernorm = torch.nn.RMSNorm(config.kv_lora_rank, config.layernorm_epsilon)
+    return model.eval()
 
 
 @torch.no_grad()
