@@ -4,7 +4,7 @@ TORCH := torch==2.14.1 torchvision==0.29.1
 FLOORS := torch==2.11.0 torchvision==0.26.0 transformers==5.17.0 megatron-core==0.16.1
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: docs demo example test test-quick test-newest test-oldest test-slurm lint bench gpu-check gpu-test
+.PHONY: docs demo example test test-quick test-newest test-oldest test-slurm lint bench gpu-trace gpu-check gpu-test
 
 demo: .venv/ready
 	.venv/bin/python -m examples.demo
@@ -18,7 +18,7 @@ test-quick: .venv/ready
 test: .venv/ready
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 
-PARITY_TESTS := tests/compat tests/models tests/release tests/jobs/test_conversion.py tests/drafts/test_training.py \
+PARITY_TESTS := tests/compat tests/models tests/release tests/jobs/test_conversion.py tests/jobs/test_stock_megatron.py tests/drafts/test_training.py \
 	$(addprefix tests/training/test_,gradients.py resume.py lora.py rollouts.py) tests/faults/test_saving.py \
 	-k "not memory and not command_line and not bit_exact and not both_exports and not any_split"
 
@@ -51,6 +51,10 @@ bench: .venv/ready
 	.venv/bin/python -m benchmarks.sharing
 	.venv/bin/python -m benchmarks.data
 	.venv/bin/python -m benchmarks.saving
+
+# TRACE takes recipes and flags, as in TRACE='qwen3_vl_8b_mpo --seq-length 16384'.
+gpu-trace: .venv/ready
+	.venv/bin/python -m benchmarks.trace $(TRACE)
 
 # These two use the Python that is active and install nothing, because a GPU node's torch is its own.
 gpu-check:

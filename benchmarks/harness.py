@@ -73,11 +73,14 @@ def isolated(contender: Callable[..., T], *arguments: Any) -> T:
         return pool.submit(contender, *arguments).result()
 
 
+def relative_error(actual: Any, expected: Any) -> float:
+    actual, expected = (torch.as_tensor(each).detach().double().cpu() for each in (actual, expected))
+    return float((actual - expected).norm() / expected.norm())
+
+
 def check(what: str, actual: Any, expected: Any, tolerance: float) -> float:
     """Return the relative error, or end the benchmark if it is above `tolerance`."""
-    actual, expected = (torch.as_tensor(each).detach().double().cpu() for each in (actual, expected))
-    error = float((actual - expected).norm() / expected.norm())
-    if not error <= tolerance:
+    if not (error := relative_error(actual, expected)) <= tolerance:
         raise SystemExit(f"{what} is off by {error:.1e}, and {tolerance:.0e} is allowed.")
     return error
 

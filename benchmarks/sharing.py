@@ -28,7 +28,7 @@ def run_all(
     A step has `pairs` pairs, or one prompt's if those are more. A step of GRPO has as many responses.
     """
     lengths, on_gpu = Lengths().divided_by(scale), DEVICE.type == "cuda"
-    variants = {"ours": {} if on_gpu else {"seq_length": workloads.CPU_SEQ_LENGTH}}
+    variants = {"ours": {"seq_length": workloads.GPU_SEQ_LENGTH if on_gpu else workloads.CPU_SEQ_LENGTH}}
     sizes = (4,) if on_gpu else (1,)  # TRL's fastest in benchmarks.step on a CPU
     for per_prompt, (chosen, rejected) in ANSWERS.items():
         count = max(pairs, per_prompt)

@@ -25,13 +25,12 @@ def run_all(checkpoint: Path, *, pairs: int, steps: int, dtype: torch.dtype, sca
 
     on_gpu = DEVICE.type == "cuda"
     # A GPU needs long micro-batches to stay busy. A CPU is as fast on short ones, which take less memory.
-    length, sizes = ({}, (4, 8)) if on_gpu else ({"seq_length": workloads.CPU_SEQ_LENGTH}, (1, pairs))
-    variants = {
-        "ours": length,
-        "ours, --no-share-prompt": {name: 2 * each for name, each in length.items()} | {"share_prompt": False},
-    }
+    length = {"seq_length": workloads.GPU_SEQ_LENGTH if on_gpu else workloads.CPU_SEQ_LENGTH}
+    sizes = (4, 8) if on_gpu else (1, pairs)
+    unshared = {"seq_length": max(length["seq_length"], 2 * workloads.CPU_SEQ_LENGTH), "share_prompt": False}
+    variants = {"ours": length, "ours, --no-share-prompt": unshared}
     images, text = workload("images", pairs, Lengths()), workload("text", 10 * pairs, Lengths(None, (20, 40)))
-    short = 1024 if on_gpu else 2048  # the 2B model's micro-batches of 20,480 tokens would not fit in 80 GB
+    short = 704 if on_gpu else 2048  # with ten times that, the 2B model still fits in 80 GB
     micro_batches = {"ours": {"seq_length": short}, "ours, micro-batches ten times as long": {"seq_length": 10 * short}}
     # The first run with the cache fills it, which is not timed. Its peak would count, so the second is the one shown.
     harness.isolated(ours, images, length | {"reference": "cache"})

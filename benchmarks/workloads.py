@@ -17,23 +17,33 @@ from examples import random_models
 
 WORDS = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]  # one token each
 CPU_SEQ_LENGTH = 1664  # room for the longest pair
+GPU_SEQ_LENGTH = 4096  # the 2B model and its whole optimizer must fit on one GPU of 80 GB
 ANSWERS = {1: (1, 1), 4: (2, 3), 12: (3, 4)}  # the chosen and the rejected answers that a prompt's pairs are made of
 
 
-def _shape(text: tuple[int, ...], vision: tuple[int, ...], deepstack_layers: list[int]) -> dict[str, Any]:
+def _shape(
+    text: tuple[int, ...], vision: tuple[int, ...], deepstack_layers: list[int], **experts: int
+) -> dict[str, Any]:
     text_names = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
     vision_names = "depth hidden_size intermediate_size num_heads"
     return {
-        "text": dict(zip([*text_names.split(), "vocab_size"], text, strict=True)),
+        "text": dict(zip([*text_names.split(), "vocab_size"], text, strict=True), **experts),
         "vision": dict(zip(vision_names.split(), vision, strict=True), deepstack_visual_indexes=deepstack_layers),
     }
 
 
+def _experts(count: int, top_k: int, width: int) -> dict[str, int]:
+    return {"num_experts": count, "num_experts_per_tok": top_k, "moe_intermediate_size": width}
+
+
 SHAPES = {
     "tiny": _shape((3, 64, 96, 4, 2, 16, 512), (3, 32, 64, 2), [0, 1, 2]),
+    "tiny MoE": _shape((4, 64, 96, 4, 2, 16, 512), (2, 32, 64, 2), [0], **_experts(8, 2, 24)),
     "small": _shape((8, 512, 1536, 8, 4, 64, 12_288), (6, 256, 1024, 4), [1, 2, 3]),
     "300M": _shape((24, 1024, 3072, 16, 8, 64, 12_288), (6, 256, 1024, 4), [1, 2, 3]),
     "2B": _shape((28, 2048, 6144, 16, 8, 128, 151_936), (24, 1024, 4096, 16), [5, 11, 17]),
+    # The widths of 30B-A3B, whose vision encoder has heads of 72, with few layers and a quarter of the experts.
+    "MoE": _shape((4, 2048, 768, 32, 4, 128, 151_936), (4, 1152, 4304, 16), [1], **_experts(32, 8, 768)),
 }
 
 

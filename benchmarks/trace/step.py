@@ -15,7 +15,7 @@ from torch import nn
 
 from benchmarks.trace import collectives, runtime
 from benchmarks.trace.device import FakeDevice
-from benchmarks.trace.events import PEAK_FLOPS, MicroBatchStart, Totals, add_up, with_micro_batches
+from benchmarks.trace.events import MicroBatchStart, Totals, add_up, with_micro_batches
 from benchmarks.trace.layers import watching_layers
 from benchmarks.trace.twins import comparing_with_twins
 from megatron_mpo.checkpoint import locate
@@ -46,10 +46,6 @@ class Trace:
     @property
     def model_flops(self) -> Flops:
         return FlopCount(self.config)(self.load)
-
-    def mfu(self, time: str = "time") -> float:
-        """Before any pipeline bubble."""
-        return self.model_flops.total / self.config.spec.layout.world / PEAK_FLOPS / self.step[time]
 
 
 class _NoWeights(WeightStore):
@@ -134,4 +130,12 @@ def _whole_step(trainer: Any, device: FakeDevice) -> Trace:
         micro_batch = more.plus(fewer, -1)
         step = fewer.plus(micro_batch, number % 1)
     load = batch.load.times(len(examples) / batch.num_examples)
-    return Trace(config, load, number, len(batch.micro_batches[0].tokens), micro_batch, step, device.peak_bytes)
+    return Trace(
+        config,
+        load,
+        number,
+        max(len(each.tokens) for each in batch.micro_batches),
+        micro_batch,
+        step,
+        device.peak_bytes,
+    )

@@ -1,15 +1,22 @@
-"""Suggest parallel layouts for a recipe or a model on a number of GPUs. The memory figures are estimates."""
+"""Suggest parallel layouts for a recipe or a model on a number of GPUs. Every figure is an estimate.
+
+With --data-path, the examples' lengths are read from the data, which is checked and cached as for a run.
+"""
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from megatron_mpo.cli.options import TRAINING_OPTIONS, ConfigParser, bounded
+from megatron_mpo.config.gpus import GPUS
 from megatron_mpo.errors import UserError
 from megatron_mpo.recipes.qwen3_vl import GPU_COUNTS
 
+DEFAULT_GPU = "H100"
+
 
 def add_estimate_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("estimates", "What the estimate of GPU memory assumes.").add_argument
+    add = parser.add_argument_group("estimates", "What the estimates of memory and time assume.").add_argument
     add(
         "--world-size",
         "--gpus",
@@ -18,24 +25,26 @@ def add_estimate_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="GPUs to plan for. By default the number that the recipe was made for.",
     )
+    add("--gpu-type", choices=GPUS, help=f"The GPU to rank layouts for, and to fit them on. (default: {DEFAULT_GPU})")
     add(
         "--gpu-memory-gb",
         "--card-gb",
         type=bounded(float, 1),
         metavar="X",
-        help="Each GPU's memory in GiB. (default: 80)",
+        help="Each GPU's memory in GiB. By default that of --gpu-type.",
     )
     add(
         "--example-tokens",
         "--row-tokens",
         type=bounded(int, 1),
         metavar="N",
-        help="Tokens in a typical example, to count micro-batches for the pipeline bubble. (default: 1500)",
+        help="Tokens in a typical example. By default `plan` reads them from --data-path, and otherwise takes 1500.",
     )
 
 
-def estimate_options(parsed: argparse.Namespace) -> dict[str, int]:
-    return {"gpu_gib": parsed.gpu_memory_gb or 80, "example_tokens": parsed.example_tokens or 1500}
+def estimate_options(parsed: argparse.Namespace) -> dict[str, Any]:
+    gpu = GPUS[parsed.gpu_type or DEFAULT_GPU]
+    return {"gpu": gpu, "gpu_gib": parsed.gpu_memory_gb or gpu.memory_gib, "example_tokens": parsed.example_tokens}
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -149,6 +149,7 @@ _TRAINING = (
         ["data_path", "data_weights", "media_root", "allow_remote_media", "rename_columns"],
         lambda job: job["mock_data"],
         "--mock-data makes its own examples",
+        default_passes=True,
     ),
     Rule(["wandb_exp_name"], lambda job: not job["wandb_project"], "there is no --wandb-project"),
     Rule(

@@ -25,7 +25,7 @@ from megatron_mpo.records import Wanted
 FORMAT_VERSION = 1
 STEPS = 16  # in one epoch
 # Under Qwen3-VL, a pair is about 1,360 tokens: 812 of the image, and 205 supervised in each response.
-PROMPT_WORDS, RESPONSE_WORDS, IMAGE_SIZE = 128, 204, (928, 896)
+PROMPT_WORDS, RESPONSE_WORDS, IMAGE_SIZE = 130, 203, (928, 896)
 FULL_SIZE_FROM = 2048  # under a lower --seq-length, the examples shrink with it
 IMAGES, ROLLOUTS = 8, 8
 

@@ -56,22 +56,29 @@ def read_data(command: str, cfg: Config, wanted: Wanted, *, keep_originals: bool
     reject_or_reset_ignored(
         Job(command, cfg, model=model.arch.name, media_options=media_options, has_native_checkpoint=is_native)
     )
-    options, seed = cfg.freeze().dataset, cfg.train.seed
-    preprocessor = model.preprocessor(options)
+    preprocessor = model.preprocessor(cfg.freeze().dataset)
+    selection, console = check_examples(sources, preprocessor, cfg, wanted, keep_originals=keep_originals)
+    return JobData(cfg, Platform.detect(), model, preprocessor, selection, console)
+
+
+def check_examples(
+    sources: Sources, preprocessor: Preprocessor, cfg: Config, wanted: Wanted, *, keep_originals: bool = False
+) -> tuple[Selection, Console]:
+    """Select the examples on the CPU, and return them with the console that showed the progress."""
     with join_world(CPU) as world:
         console = Console(shown=world.is_main)
         with console.counting("Checking the data") as advance:
             selection = select_examples(
                 sources,
                 preprocessor,
-                options,
+                cfg.dataset,
                 world,
                 wanted=wanted,
-                seed=seed,
+                seed=cfg.train.seed,
                 keep_originals=keep_originals,
                 advance=advance,
             )
-    return JobData(cfg, Platform.detect(), model, preprocessor, selection, console)
+    return selection, console
 
 
 def usable_data(command: str, cfg: Config, wanted: Wanted, *, keep_originals: bool = False) -> JobData:

@@ -61,6 +61,11 @@ class Layout:
         return self.world // (self.tensor * self.pipeline * self.context)
 
     @property
+    def expert_copies(self) -> int:
+        """The size of the experts' own data-parallel group."""
+        return self.world // (self.expert * self.expert_tensor * self.pipeline)
+
+    @property
     def token_multiple(self) -> int:
         """A micro-batch's token count must be a multiple of this, so that it splits into equal shards."""
         return self.context * (self.tensor if self.sequence_parallel else 1)

@@ -80,9 +80,7 @@ def self_tests(spec: ModelSpec) -> Iterator[SelfTest]:
             "Transformer Engine's permutation of tokens", remedy, _megatrons_permutation, [(48, 64), (96, 64)]
         )
     elif arch.experts:
-        remedy = "Use other releases of torch and Triton, or Transformer Engine's layers"
-        yield SelfTest("the experts' grouped GEMM", remedy, _grouped_gemm, [(75, 64), (4, 32, 64)])
-        yield SelfTest("the permutation of tokens", remedy, _permutation, [(48, 72), (96, 72), (48, 2)])
+        yield from EXPERT_TESTS
     if spec.tuning.gradient_accumulation_fusion:
         yield SelfTest(
             "the fused accumulation of weight gradients",
@@ -118,6 +116,13 @@ def _grouped_gemm(rows: Tensor, weight: Tensor) -> Tensor:
 def _permutation(tokens: Tensor, scales: Tensor, weights: Tensor) -> Tensor:
     slots = (torch.arange(96) * 37 % 96).view(48, 2).to(tokens.device)
     return unpermute(permute(tokens, slots) * scales, slots, weights.float())
+
+
+_OTHER_EXPERTS = "Use other releases of torch and Triton, or Transformer Engine's layers"
+EXPERT_TESTS = (
+    SelfTest("the experts' grouped GEMM", _OTHER_EXPERTS, _grouped_gemm, [(75, 64), (4, 32, 64)]),
+    SelfTest("the permutation of tokens", _OTHER_EXPERTS, _permutation, [(48, 72), (96, 72), (48, 2)]),
+)
 
 
 def _megatrons_permutation(tokens: Tensor, scales: Tensor) -> Tensor:

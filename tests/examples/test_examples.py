@@ -26,9 +26,28 @@ def test_the_demo_learns_from_the_pictures(tmp_path):
 
 def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
     result = run_command([sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--output", tmp_path / "out.md"])
-    assert result.returncode == 0, result.stderr
-    titles = re.findall(r"^(Checks|Head|Draft|Step)", (tmp_path / "out.md").read_text(), re.MULTILINE)
-    assert titles == ["Checks", "Head", "Draft", *["Step"] * 7]
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = (tmp_path / "out.md").read_text()
+    titles = re.findall(r"^(Checks|Head|Draft|Step|Measured)", report, re.MULTILINE)
+    assert titles == [*["Checks"] * 4, "Head", "Draft", *["Step"] * 7, "Measured"]
+    assert report.count("| passed |") == 25 and report.count("not run: it ") == 5
+
+
+def test_the_gpu_check_goes_on_past_a_failure_and_reports_it(tmp_path, monkeypatch):
+    from benchmarks.gpu_check import __main__ as gpu_check
+    from benchmarks.gpu_check.checks import table_of
+
+    groups = {
+        "raises": lambda: 1 / 0,
+        "is off": lambda: [("is off", 0.5, 0.1)],
+        "is right": lambda: [("is right", 0, 0)],
+    }
+    sections = {"First": lambda _: [table_of("Checks", groups)], "Second": lambda _: [{}["key"]]}
+    monkeypatch.setattr(gpu_check, "SECTIONS", sections | {gpu_check.LAST_IN_THE_REPORT: lambda _: ["the end"]})
+    assert gpu_check.main(["--rehearse", "--output", str(tmp_path / "out.md")]) == 1
+    report = (tmp_path / "out.md").read_text()
+    for text in ("Failures in: First, Second", "ZeroDivisionError", "| FAILED |", "| passed |", "KeyError", "the end"):
+        assert text in report
 
 
 def test_rounds_of_mpo_and_of_grpo_raise_the_accuracy_of_generated_answers(tmp_path):

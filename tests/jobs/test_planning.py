@@ -8,20 +8,24 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks import workloads
 from megatron_mpo import recipes
 from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
 from megatron_mpo.compat.huggingface import auto_class, read_config
+from megatron_mpo.config.gpus import GPUS
 from megatron_mpo.jobs.plan import activations
-from megatron_mpo.jobs.plan.estimate import GIB, estimate
+from megatron_mpo.jobs.plan.estimate import GIB, Estimate
 from megatron_mpo.jobs.plan.parameters import count_parameters
 from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.jobs.plan.search import planned_platform
+from megatron_mpo.jobs.plan.timing import pipeline_seconds
+from megatron_mpo.jobs.plan.workload import assumed_workload
 from megatron_mpo.jobs.to_mla import Sizes
 from megatron_mpo.models.families import read_model
 from megatron_mpo.recipes.qwen3_vl import GPU_COUNTS
 from megatron_mpo.resolve.resolved import resolve
-from tests.support import models, rows, runs
+from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks
 
 SIZES = sorted({name.removesuffix("_mpo") for name in GPU_COUNTS if name.endswith("_mpo")})
@@ -34,6 +38,10 @@ def resolved(name, gpus=None, **options):
         if teacher := cfg.checkpoint.teacher_checkpoint:
             cfg.checkpoint.pretrained_checkpoint = as_converted(files(teacher))
         return resolve(cfg, planned_platform(cfg), world_size=gpus or GPU_COUNTS[name], find=files)
+
+
+def estimate(config, example_tokens):
+    return Estimate(config, assumed_workload(config, example_tokens))
 
 
 def as_converted(source):
@@ -49,7 +57,7 @@ def as_converted(source):
 
 
 def test_every_recipe_fits_its_gpus():
-    needed = {name: estimate(resolved(name), gpu_gib=80, example_tokens=1500).needed / GIB for name in GPU_COUNTS}
+    needed = {name: estimate(resolved(name), 1500).needed / GIB for name in GPU_COUNTS}
     assert {name: each for name, each in needed.items() if each > 80} == {}
 
 
@@ -68,7 +76,7 @@ def test_a_recipes_state_is_what_the_tensors_of_transformers_model_come_to(size)
             shards = 1 if is_whole else layout.tensor
         states = 1 if shards > 1 else layout.tensor  # each tensor rank updates its own copy of what is not split
         expected += parameter.numel() * (8 * layout.world / layout.pipeline / shards + 12 * states)
-    ranks = estimate(config, gpu_gib=80, example_tokens=1500).ranks
+    ranks = estimate(config, 1500).ranks
     planned = sum(rank.total - rank.activations for rank in ranks) * layout.world / layout.pipeline
     assert planned == pytest.approx(expected, rel=1e-6)
 
@@ -82,9 +90,7 @@ def _held_and_estimated(cfg):
         gc.collect()
         storages = [each.untyped_storage() for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter)]
         config, world = trainer.context.config, trainer.context.world
-        rank = estimate(config, gpu_gib=80, example_tokens=100).ranks[
-            world.rank * config.spec.layout.pipeline // world.size
-        ]
+        rank = estimate(config, 100).ranks[world.rank * config.spec.layout.pipeline // world.size]
         return sum(
             {each.data_ptr(): each.nbytes() for each in storages if each.data_ptr()}.values()
         ), rank.total - rank.activations
@@ -107,7 +113,7 @@ def test_the_state_is_within_a_twentieth_of_the_tensors_that_a_run_holds(model, 
 
 def test_memory_is_for_the_longest_row_that_a_pack_allows():
     config = resolved("qwen3_vl_8b_mpo", micro_batch_size=1)
-    typical, longest = (estimate(config, gpu_gib=80, example_tokens=tokens).needed for tokens in (1500, 8192))
+    typical, longest = (estimate(config, tokens).needed for tokens in (1500, 8192))
     assert typical == longest
 
 
@@ -131,6 +137,8 @@ def _built(name, rank):
     parallel_state.initialize_model_parallel(
         layout.tensor,
         layout.pipeline,
+        layout.virtual if layout.virtual > 1 else None,
+        context_parallel_size=layout.context,
         expert_model_parallel_size=layout.expert,
         expert_tensor_parallel_size=layout.expert_tensor,
         create_gloo_process_groups=False,
@@ -148,13 +156,13 @@ def _built(name, rank):
         policy = DraftModel(spec, config.draft, WeightTable(draft_rules(config.draft), {}, {}), None)
     elif is_frozen:
         policy = AdaptedModel(model, choose_adapter(config.cfg.peft, spec.arch, rules, config.trains))
-    held = list(policy.stages[0].parameters())
+    held = [each for stage in policy.stages for each in stage.parameters()]
     parallel_state.destroy_model_parallel()
     torch.distributed.destroy_process_group()
     return (
         sum(each.numel() for each in held),
         sum(each.numel() for each in held if each.requires_grad),
-        0 if "lora" in name else sum(each.numel() for each in beside.stages[0].parameters()),
+        0 if "lora" in name else sum(each.numel() for stage in beside.stages for each in stage.parameters()),
     )
 
 
@@ -235,13 +243,61 @@ def test_activations_are_within_a_fifth_of_the_tensors_saved(model, ranks, optio
 
 
 def test_the_state_and_the_bubble_are_the_textbooks():
-    found = estimate(
-        resolved("qwen3_vl_8b_mpo", 16, tp=1, pp=4, vpp=2, seq_length=4096), gpu_gib=80, example_tokens=2048
-    )
+    found = estimate(resolved("qwen3_vl_8b_mpo", 16, tp=1, pp=4, vpp=2, seq_length=4096), 2048)
     for rank in found.ranks:
         sizes = rank.weights, rank.gradients, rank.optimizer, rank.reference
         assert [size / rank.parameters for size in sizes] == [2, 4, 12 / 4, 2]
-    assert found.bubble == 3 / (2 * 32 + 3)  # 64 pairs on each data rank, two in a pack
+    assert found.micro_batches == 32  # 64 pairs on each data rank, two in a pack
+    assert 1 - 32 / pipeline_seconds([1] * 4, micro_batches=32, virtual=2) == pytest.approx(3 / (2 * 32 + 3))
+    assert found.step_times(GPUS["H100"])[0].bubble > 3 / (2 * 32 + 3), "uneven stages add to it"
+
+
+def test_fp8_adds_three_bytes_for_each_weight_of_the_decoders_matrices():
+    """The policy's FP8 copy and its transpose, and the reference's copy."""
+    bf16, fp8 = (estimate(resolved("qwen3_vl_8b_mpo", tp=4, precision=each), 1500).ranks[0] for each in ("bf16", "fp8"))
+    assert fp8.total - bf16.total == pytest.approx(3 * 36 * 4096 * (4096 + 2048 + 4096 + 3 * 12288) / 4)
+
+
+@pytest.mark.parametrize("seq_length", [workloads.GPU_SEQ_LENGTH, 7040])
+def test_the_gpu_checks_steps_fit_on_one_gpu(seq_length):
+    assert estimate(resolved("qwen3_vl_2b_mpo", 1, seq_length=seq_length, global_batch_size=32), 1000).fits(79)
+
+
+def test_a_steps_time_is_its_flops_at_a_plausible_rate_and_follows_the_gpu():
+    """By hand: 8 FLOPs for each of the decoder's 6.9B weights and each token, and a quarter more for the rest."""
+    found = estimate(resolved("qwen3_vl_8b_mpo"), 1500)
+    times = {name: [time.seconds for time in found.step_times(gpu)] for name, gpu in GPUS.items()}
+    at_peak = 1.25 * 8 * 6.9e9 * 256 * 1500 / 8 / 989e12
+    assert at_peak / 0.6 < times["H100"][0] < at_peak / 0.4 < times["H100"][1] < at_peak / 0.2
+    assert sorted(times, key=times.get) == ["B200", "H200", "H100", "A100"]
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus", "layout"),
+    [({}, 8, "DP2 TP2 CP2 SP"), ({}, 4, "DP1 TP4 SP"), ({"tp": 8}, 8, "DP1 TP8 SP"), ({"pp": 2}, 8, "DP1 TP4 PP2 SP")],
+    ids=str,
+)
+def test_a_recipes_tuned_layout_is_only_for_its_own_job(options, gpus, layout):
+    assert str(resolved("qwen3_vl_8b_mpo", gpus, **options).spec.layout) == layout
+
+
+def test_a_recipes_overlap_gives_way_to_the_users_choice():
+    options = resolved("qwen3_vl_8b_mpo", overlap_grad_reduce=False).cfg.optimizer
+    assert not (options.overlap_grad_reduce or options.overlap_param_gather)
+
+
+def test_the_plan_takes_its_lengths_and_its_steps_from_the_data(checkpoint, tmp_path, capsys):
+    pairs, processor = rows.pairs(tmp_path, (1, 0, 2, 1, 0)), oracle.load_processor(checkpoint())
+    lengths = [
+        oracle.encode(processor, pair, side)[0]["input_ids"].shape[1] - 1
+        for pair in pairs
+        for side in ("chosen", "rejected")
+    ]
+    options = ["--data-path", rows.write_jsonl(tmp_path / "a.jsonl", pairs), "--global-batch-size", 2, "--epochs", 3]
+    main(["plan", *map(str, ["--pretrained-checkpoint", checkpoint(), "--gpus", 2, "--no-share-prompt", *options])])
+    report = capsys.readouterr().out
+    assert f"from 5 of your 5 examples, which compute {sum(lengths) / 5:,.0f} tokens each" in report
+    assert "GPU-hours for 9 steps" in report and all(name in report for name in ("A100", "H100", "H200", "B200"))
 
 
 def test_a_suggested_layout_fits_in_a_dry_run(capsys):

@@ -1,1 +1,1 @@
-"""Estimate the memory that a run needs, from its options and the model's config alone."""
+"""Estimate the memory, the time and the cost of a run, from its options and the model's config."""

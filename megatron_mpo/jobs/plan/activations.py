@@ -21,9 +21,8 @@ def stage_bytes(spec: ModelSpec, stage: int, micro_batch: MicroBatchShape, *, ba
     """The activations of one pipeline stage or model chunk, without the output layer's logits."""
     arch, size, layout = spec.arch, spec.dtype.itemsize, spec.layout
     residual = size * arch.hidden * micro_batch.tokens / layout.token_multiple
-    kept = [
-        residual if spec.recompute == "full" else layer_bytes(spec, layer, micro_batch) for layer in spec.stages[stage]
-    ]
+    layers = enumerate(spec.stages[stage])
+    kept = [residual if spec.recomputes(index) else layer_bytes(spec, layer, micro_batch) for index, layer in layers]
     total = sum(kept) + 4 * arch.head_size * micro_batch.tokens / layout.context  # plus the RoPE angles
     if stage == 0 and arch.vision:
         patches = micro_batch.image_tokens * arch.vision.merge**2
@@ -78,11 +77,13 @@ def draft_bytes(spec: ModelSpec, draft: DraftShape, micro_batch: MicroBatchShape
 
 
 def head_bytes(spec: ModelSpec, tokens: float, *, models: int, weight_trains: bool) -> float:
-    """The output layer's memory on a GPU: the saved logits of `models` models, a working tile, and its gradient."""
+    """The output layer's memory on a GPU: the saved logits of `models` models, its working tiles, and its gradient."""
     columns = spec.arch.vocab / spec.layout.tensor
-    gradient = columns * spec.arch.hidden * (4 if models > 1 else spec.dtype.itemsize) if weight_trains else 0
-    return (
-        min(KEEP_BYTES["cuda"], 4 * models * tokens * columns)
-        + min(2 * TILE_BYTES["cuda"], 4 * tokens * columns)
-        + gradient
-    )
+    logits, most = 4 * models * tokens * columns, KEEP_BYTES["cuda"]
+    tile = min(TILE_BYTES["cuda"], 4 * tokens * columns)
+    if models > 1:  # they are compared in equal blocks of tokens, and several blocks sum their gradient in float32
+        blocks = math.ceil(logits / most) or 1
+        kept, gradient_size = logits / blocks, 4 if blocks > 1 else spec.dtype.itemsize
+    else:  # what is not kept is computed again, a tile at a time
+        kept, gradient_size = min(logits, most + tile), spec.dtype.itemsize
+    return kept + tile / 2 + (columns * spec.arch.hidden * gradient_size if weight_trains else 0)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from megatron_mpo.models.draft.weights import BORROWED, draft_rules
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.models.work import rules_with_one_expert
+from megatron_mpo.parallel.layout import Layout
 from megatron_mpo.resolve.adapter_sizes import adapter_sizes
 from megatron_mpo.resolve.resolved import ResolvedConfig
 
@@ -23,6 +25,10 @@ class Counts:
     @property
     def total(self) -> int:
         return self.frozen + self.dense + self.experts
+
+    def updated(self, layout: Layout) -> float:
+        """The parameters whose optimizer state this rank holds."""
+        return self.dense / (layout.data * layout.context) + self.experts / layout.expert_copies
 
 
 def count_parameters(config: ResolvedConfig, rank: int) -> tuple[Counts, int]:
@@ -47,6 +53,22 @@ def count_parameters(config: ResolvedConfig, rank: int) -> tuple[Counts, int]:
     # The reference shares the frozen parts of the policy's vision encoder.
     unshared = ((name, size) for name, size in _sizes(spec) if config.trains(name) or not name.startswith("vision."))
     return counts, _count(spec, rank, unshared, lambda _: False).total
+
+
+def fp8_copy_bytes(config: ResolvedConfig, rank: int) -> int:
+    """The FP8 copies that Transformer Engine keeps of the decoder's matrices.
+
+    A model that is only run forward has one, and one with a backward pass also has its transpose.
+    """
+    if config.spec.precision != "fp8":
+        return 0
+
+    def matrices(spec: ModelSpec) -> int:
+        sizes = ((name, size) for name, size in _sizes(spec) if re.fullmatch(r"layers\..*\.linear_\w+\.weight", name))
+        return _count(spec, rank, sizes, lambda _: False).total
+
+    copies = 1 if config.draft else 2 + config.objective.needs_reference
+    return copies * matrices(config.spec) + (matrices(config.teacher) if config.teacher else 0)
 
 
 def _total(spec: ModelSpec, rank: int) -> int:

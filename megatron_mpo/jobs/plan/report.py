@@ -5,49 +5,86 @@ import os
 from collections.abc import Iterator
 
 from megatron_mpo.config import Config
+from megatron_mpo.config.gpus import Gpu
 from megatron_mpo.config.overrides import override, to_yaml
 from megatron_mpo.config.section import flag
+from megatron_mpo.config.tuned import for_job
 from megatron_mpo.data.dataset import Sources
 from megatron_mpo.errors import UserError
-from megatron_mpo.jobs.plan.estimate import GIB, Estimate, estimate
+from megatron_mpo.jobs.plan import tables
+from megatron_mpo.jobs.plan.estimate import GIB, Estimate
 from megatron_mpo.jobs.plan.released import configs_by_name
-from megatron_mpo.jobs.plan.search import SEARCHED, layouts, planned_platform
-from megatron_mpo.resolve import resolve
+from megatron_mpo.jobs.plan.search import SEARCHED, Search, planned_platform
+from megatron_mpo.jobs.plan.workload import Workload, assumed_workload, measured_workload
+from megatron_mpo.resolve import ResolvedConfig, resolve
 from megatron_mpo.training.logging.summary import config_summary
 from megatron_mpo.training.preflight import check_can_finish
 from megatron_mpo.training.resume import find_checkpoint
 
 
-def dry_run(cfg: Config, *, gpus: int | None, recipe_gpus: int, gpu_gib: float, example_tokens: int) -> str:
+def dry_run(
+    cfg: Config, *, gpus: int | None, recipe_gpus: int, gpu: Gpu, gpu_gib: float, example_tokens: int | None
+) -> str:
     """The resolved config, as YAML that --config takes on any machine, with the estimates below it as comments."""
     if not cfg.checkpoint.pretrained_checkpoint:
         return f"{to_yaml(cfg)}\n# Plan: none yet, without --pretrained-checkpoint"
-    world_size = gpus or int(os.environ.get("WORLD_SIZE", math.lcm(recipe_gpus, _fewest_ranks(cfg))))
+    fewest = math.lcm(recipe_gpus, _fewest_ranks(for_job(cfg, recipe_gpus)))
     with configs_by_name() as find:
+        world_size = gpus or int(os.environ.get("WORLD_SIZE", fewest))
         config = resolve(cfg, planned_platform(cfg), world_size=world_size, find=find)
     Sources.find(cfg.dataset, download=False)
     check_can_finish(config.cfg)
     find_checkpoint(cfg.checkpoint)
     lines = [f"{title}: {text}" for title, text in config_summary(config).items()]
-    lines += estimate(config, gpu_gib=gpu_gib, example_tokens=example_tokens).lines()
+    lines += tables.describe(Estimate(config, assumed_workload(config, example_tokens)), gpu, gpu_gib)
     portable = config.cfg.editable_copy()
     override(portable, {name: getattr(cfg.model, name) for name in ("precision", "transformer_impl")})
     return to_yaml(portable, omit=config.ignored) + "".join(f"\n# {line}" for line in lines)
 
 
-def suggest_layouts(cfg: Config, *, gpus: int, top: int, gpu_gib: float, example_tokens: int) -> Iterator[str]:
-    """The best `top` layouts that fit, each with the flags that choose it."""
+def suggest_layouts(
+    cfg: Config, *, gpus: int, top: int, gpu: Gpu, gpu_gib: float, example_tokens: int | None
+) -> Iterator[str]:
+    """The fastest `top` layouts that fit, each with the flags that choose it."""
     with configs_by_name() as find:
-        estimates = layouts(cfg, gpus, find, gpu_gib=gpu_gib, example_tokens=example_tokens)
-    if not (fitting := [each for each in estimates if each.fits]):
+        search = Search(for_job(cfg, gpus), gpus, find)
+        configs = search.allowed()
+        workload = _workload(configs[0], example_tokens)
+        estimates = [Estimate(config, workload) for config in configs]
+        fitting = search.ranked(estimates, workload, gpu, gpu_gib)
+    if not fitting:
         raise _nothing_fits(cfg, min(estimates, key=lambda each: each.needed))
     for each in fitting[:top]:
-        model = each.config.cfg.model
-        changed = [name for name in SEARCHED if getattr(model, name) != getattr(cfg.model, name)]
-        yield f"{each.config.spec.layout}: {each.needed / GIB:.0f} GiB a GPU, pipeline bubble {each.bubble:.0%}"
-        yield "    " + (" ".join(_as_flag(name, getattr(model, name)) for name in changed) or "(no further flags)")
+        yield (
+            f"{each.config.spec.layout}: {each.needed / GIB:.0f} GiB a GPU, pipeline bubble "
+            f"{each.step_times(gpu)[0].bubble:.0%}, an estimated {tables.seconds_a_step(each, gpu)} seconds a step"
+        )
+        yield "    " + (" ".join(_flags_for(each.config.cfg, cfg, gpus)) or "(no further flags)")
     yield "\nFor the first layout:"
-    yield from fitting[0].lines()
+    yield from tables.describe(fitting[0], gpu, gpu_gib)
+
+
+def _workload(config: ResolvedConfig, example_tokens: int | None) -> Workload:
+    """The user's data, unless a length is given. A released model's config comes without its tokenizer."""
+    if example_tokens or not config.cfg.dataset.data_path:
+        return assumed_workload(config, example_tokens)
+    if not config.model.has_tokenizer:
+        try:
+            config = resolve(config.cfg, config.platform, world_size=config.spec.layout.world)
+        except UserError as error:
+            assumed = assumed_workload(config)
+            return Workload(assumed.example, f"{assumed.origin}, since the data cannot be tokenized ({error})")
+    return measured_workload(config)
+
+
+def _flags_for(chosen: Config, cfg: Config, gpus: int) -> list[str]:
+    """The flags that turn `cfg` into `chosen`. Giving one turns a recipe's tuned layout into its general one."""
+    tuned, general = (
+        [name for name in SEARCHED if getattr(chosen.section_of(name), name) != getattr(each.section_of(name), name)]
+        for each in (for_job(cfg, gpus), for_job(cfg, world_size=0))
+    )
+    names = [name for name in SEARCHED if name in tuned or name in general] if tuned else []
+    return [_as_flag(name, getattr(chosen.section_of(name), name)) for name in names]
 
 
 def _nothing_fits(cfg: Config, least: Estimate) -> UserError:
@@ -70,7 +107,9 @@ def _nothing_fits(cfg: Config, least: Estimate) -> UserError:
 def _as_flag(name: str, value: object) -> str:
     if isinstance(value, bool):
         return flag(name if value else f"no_{name}")
-    return f"{flag(name)} {'none' if value is None else value}"
+    if value is None:
+        value = "none" if name == "recompute_granularity" else 1
+    return f"{flag(name)} {value}"
 
 
 def _fewest_ranks(cfg: Config) -> int:

@@ -1,8 +1,8 @@
-"""Estimate every parallel layout of a run on a number of GPUs, and rank them by likely speed."""
+"""Estimate every parallel layout of a run on a number of GPUs, and rank those that fit by their estimated time."""
 
 import itertools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,12 @@ import torch
 
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
+from megatron_mpo.config.gpus import GPUS_IN_A_NODE, Gpu
 from megatron_mpo.errors import UserError
-from megatron_mpo.jobs.plan.estimate import Estimate, estimate
-from megatron_mpo.resolve.resolved import resolve
+from megatron_mpo.jobs.plan.estimate import Estimate
+from megatron_mpo.jobs.plan.workload import Workload
+from megatron_mpo.resolve.resolved import ResolvedConfig, resolve
 
-GPUS_IN_A_NODE = 8
 SEARCHED = (
     "tensor_model_parallel_size",
     "context_parallel_size",
@@ -22,7 +23,10 @@ SEARCHED = (
     "expert_model_parallel_size",
     "sequence_parallel",
     "recompute_granularity",
+    "virtual_pipeline_model_parallel_size",
+    "overlap_p2p_comm",
 )
+VIRTUAL_SIZES, REFINED = (2, 3, 4), 16  # virtual stages are tried on this many of the best layouts
 
 
 def planned_platform(cfg: Config) -> Platform:
@@ -31,50 +35,63 @@ def planned_platform(cfg: Config) -> Platform:
     return Platform(torch.device("cuda"), asks_for_engine or Platform.detect().has_transformer_engine)
 
 
-def layouts(
-    cfg: Config, gpus: int, find: Callable[[str], Path], *, gpu_gib: float, example_tokens: int
-) -> list[Estimate]:
-    """An estimate for each layout that the model allows, likely fastest first. Options that the user gave are kept."""
-    found, refusal, platform = [], None, planned_platform(cfg)
-    for candidate in _candidates(cfg, gpus):
-        try:
-            config = resolve(candidate, platform, world_size=gpus, find=find)
-        except UserError as error:
-            refusal = refusal or error
-        else:
-            if config.spec.layout.expert == candidate.model.expert_model_parallel_size:  # they differ for a dense model
-                found.append(estimate(config, gpu_gib=gpu_gib, example_tokens=example_tokens))
-    if not found:
-        raise refusal or UserError(f"The parallel sizes that were given do not divide {gpus} GPUs.")
-    return sorted(found, key=lambda each: (_slowdown(each), each.needed))
+@dataclass(frozen=True)
+class Search:
+    """The layouts of `cfg` on `gpus` GPUs. Options that the user gave are kept."""
 
+    cfg: Config
+    gpus: int
+    find: Callable[[str], Path]
 
-def _candidates(cfg: Config, gpus: int) -> Iterator[Config]:
-    sizes = [size for size in range(1, gpus + 1) if gpus % size == 0]
-    in_a_node = [size for size in sizes if size <= GPUS_IN_A_NODE]
-    ranges: list[list[Any]] = [in_a_node, in_a_node, sizes, sizes, [True], [None, "full"]]
-    given = cfg.model.model_fields_set
-    choices = (
-        [getattr(cfg.model, name)] if name in given else each for name, each in zip(SEARCHED, ranges, strict=True)
-    )
-    for values in itertools.product(*choices):
-        tensor, context, pipeline, expert, *_ = values
-        if gpus % (tensor * context * pipeline) == gpus % (expert * pipeline) == 0:
-            candidate = cfg.editable_copy()
-            for name, value in zip(SEARCHED, values, strict=True):
-                if name not in given:
-                    candidate.model.set_default(name, value)
-            yield candidate
+    def allowed(self) -> list[ResolvedConfig]:
+        """The layouts without virtual stages that the model allows. There is at least one."""
+        sizes = [size for size in range(1, self.gpus + 1) if self.gpus % size == 0]
+        in_a_node = [size for size in sizes if size <= GPUS_IN_A_NODE]
+        ranges: list[list[Any]] = [in_a_node, in_a_node, sizes, sizes, [True], [None, "full"], [None], [False]]
+        choices = [self._choices(name, each) for name, each in zip(SEARCHED, ranges, strict=True)]
+        candidates = (
+            dict(zip(SEARCHED, values, strict=True))
+            for values in itertools.product(*choices)
+            if self.gpus % (values[0] * values[1] * values[2]) == self.gpus % (values[3] * values[2]) == 0
+        )
+        refusals: list[UserError] = []
+        if found := list(self._resolved(candidates, refusals)):
+            return found
+        raise next(iter(refusals), UserError(f"The parallel sizes that were given do not divide {self.gpus} GPUs."))
 
+    def ranked(self, estimates: Iterable[Estimate], workload: Workload, gpu: Gpu, gpu_gib: float) -> list[Estimate]:
+        """Those that fit, fastest first, with the virtual stages that help the best of them."""
 
-def _slowdown(candidate: Estimate) -> float:
-    """A layout's relative step time. It is a rule of thumb, and is not based on timings of a cluster."""
-    spec, layout = candidate.config.spec, candidate.config.spec.layout
-    communication = 0.08 * math.log2(layout.tensor) + 0.06 * math.log2(layout.context) + 0.02 * math.log2(layout.expert)
-    if layout.expert > GPUS_IN_A_NODE:
-        communication += 0.3
-    elif spec.arch.experts and layout.expert == 1:
-        communication += 0.15
-    recompute = 0.25 if spec.recompute == "full" else 0.0
-    idle = max(1, layout.data / candidate.config.cfg.train.global_batch_size)
-    return (1 + communication + recompute) / (1 - candidate.bubble) * idle
+        def fastest_first(estimates: Iterable[Estimate]) -> list[Estimate]:
+            fitting = (each for each in estimates if each.fits(gpu_gib))
+            return sorted(fitting, key=lambda each: (sum(time.seconds for time in each.step_times(gpu)), each.needed))
+
+        best = fastest_first(estimates)
+        pipelined = [each.config for each in best if each.config.spec.layout.pipeline > 1][:REFINED]
+        refined = (Estimate(config, workload) for config in self._resolved(self._with_virtual_stages(pipelined), []))
+        return fastest_first([*best, *refined])
+
+    def _with_virtual_stages(self, configs: Iterable[ResolvedConfig]) -> Iterator[dict[str, Any]]:
+        if "virtual_pipeline_model_parallel_size" not in self.cfg.model.model_fields_set:
+            for config, size in itertools.product(configs, VIRTUAL_SIZES):
+                chosen = {name: getattr(config.cfg.section_of(name), name) for name in SEARCHED}
+                yield chosen | {"virtual_pipeline_model_parallel_size": size, "overlap_p2p_comm": True}
+
+    def _choices(self, name: str, searched: list[Any]) -> list[Any]:
+        section = self.cfg.section_of(name)
+        return [getattr(section, name)] if name in section.model_fields_set else searched
+
+    def _resolved(self, candidates: Iterable[Mapping[str, Any]], refusals: list[UserError]) -> Iterator[ResolvedConfig]:
+        platform = planned_platform(self.cfg)
+        for options in candidates:
+            candidate = self.cfg.editable_copy()
+            for name, value in options.items():
+                if name not in (section := candidate.section_of(name)).model_fields_set:
+                    section.set_default(name, value)
+            try:
+                config = resolve(candidate, platform, world_size=self.gpus, find=self.find)
+            except UserError as error:
+                refusals.append(error)
+            else:
+                if config.spec.layout.expert == candidate.model.expert_model_parallel_size:  # not so for a dense model
+                    yield config

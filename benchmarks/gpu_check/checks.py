@@ -1,0 +1,49 @@
+"""What the sections of the check have in common: their setting, and a table of errors that goes on past a failure."""
+
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks import harness, workloads
+
+FAILED = "FAILED"  # marks a failure wherever it stands in the report
+Check = tuple[str, float, float]  # its name, its relative error, and the error that is allowed
+
+
+class NotRun(Exception):
+    """This machine lacks what a check needs."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    scratch: Path
+    is_rehearsal: bool
+
+    def checkpoint(self, shape: str) -> Path:
+        """A random model in bf16, made once for all sections. A rehearsal has a tiny one of the same kind."""
+        if self.is_rehearsal:
+            shape = "tiny MoE" if "MoE" in shape else "tiny"
+        if not (folder := self.scratch / shape).exists():
+            workloads.make_checkpoint(folder.with_suffix(".partial"), shape, torch.bfloat16).rename(folder)
+        return folder
+
+
+def table_of(title: str, groups: dict[str, Callable[[], Iterable[Check]]]) -> str:
+    """Run each group of checks. One that raises an exception gets a row, and its traceback follows the table."""
+    tracebacks = []
+
+    def rows() -> Iterator[list[str]]:
+        for name, group in groups.items():
+            try:
+                for what, error, limit in group():
+                    yield [what, f"{error:.1e}", f"{limit:.1e}", "passed" if error <= limit else FAILED]
+            except NotRun as reason:
+                yield [name, "", "", f"not run: {reason}"]
+            except Exception:
+                tracebacks.append(f"\n{name}:\n```\n{traceback.format_exc()}```\n")
+                yield [name, "", "", f"{FAILED}: see below"]
+
+    return harness.table(title, ["", "Relative error", "Allowed", ""], rows()) + "".join(tracebacks)

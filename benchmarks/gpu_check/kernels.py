@@ -1,0 +1,99 @@
+"""Check each kernel against its formula in float64, or against its twin on the CPU."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from benchmarks import harness
+from benchmarks.gpu_check.checks import Check, NotRun, Setting, table_of
+from benchmarks.harness import DEVICE
+from megatron_mpo.compat import Platform, cuda, prepare_megatron
+from megatron_mpo.kernels import linear_logprobs
+from megatron_mpo.kernels.block_attention import BlockAttention, uses_flex
+from megatron_mpo.kernels.rotary import rotate
+from megatron_mpo.kernels.tiling import tiles_for
+
+HEAD_SIZES = {64: "2B's encoder", 72: "8B's encoder", 128: "Qwen3", 192: "DeepSeek-V3", 256: "Qwen3.5"}
+
+
+def check(setting: Setting) -> Iterator[str]:
+    prepare_megatron(platform := Platform.detect())
+    sizes = {"hidden": 64, "vocab": 1001} if setting.is_rehearsal else {"hidden": 2048, "vocab": 151_936}
+    groups = {"head": functools.partial(_head, **sizes), "RoPE": _rope, "experts": _experts, "FlexAttention": _flex}
+    for version in ("FA2", "FA3") if platform.has_flash_attention_3 else ("FA2",):
+        groups[f"attention, {version}"] = functools.partial(_attention, version)
+    yield table_of("Checks of kernels", groups)
+
+
+def _random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def _against_float64(
+    name: str, ours: Callable, formula: Callable, inputs: Sequence[Tensor], limits: tuple[float, float]
+) -> Iterator[Check]:
+    """Compare a kernel with its formula in float64. `limits` are the tolerances of the values and the gradients."""
+    outcomes = []
+    for function, tensors in ((ours, inputs), (formula, [tensor.double() for tensor in inputs])):
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        out = function(*leaves)
+        upstream = torch.linspace(-1, 2, out.numel(), device=DEVICE).view_as(out).to(inputs[0].dtype).to(out.dtype)
+        outcomes.append([out, *torch.autograd.grad(out, leaves, upstream)])
+    values, *gradients = zip(*outcomes, strict=True)
+    yield f"{name}, values", harness.relative_error(*values), limits[0]
+    yield f"{name}, gradients", max(harness.relative_error(*pair) for pair in gradients), limits[1]
+
+
+def _head(*, hidden: int, vocab: int) -> Iterator[Check]:
+    labels = torch.randint(vocab, (999,), device=DEVICE)
+    for dtype, limits in ((torch.float32, (1e-5, 1e-4)), (torch.bfloat16, (1e-5, 2**-7))):
+        yield from _against_float64(
+            f"head ({tiles_for(DEVICE.type).name}), {str(dtype).removeprefix('torch.')}",
+            lambda h, w: linear_logprobs(h, w, labels),
+            lambda h, w: (h @ w.T).log_softmax(1).gather(1, labels[:, None])[:, 0],
+            [4 * _random(999, hidden, dtype=dtype), _random(vocab, hidden, dtype=dtype) * hidden**-0.5],
+            limits,
+        )
+
+
+def _rope() -> Iterator[Check]:
+    def rotated(heads: Tensor, angles: Tensor) -> Tensor:
+        product = torch.complex(*heads.chunk(2, 2)) * torch.exp(1j * angles.double())[:, None]
+        return torch.cat([product.real, product.imag], 2)
+
+    for size in (72, 128):
+        angles = 9 * _random(500, size // 2, dtype=torch.float32)
+        ours = functools.partial(rotate, cos=angles.cos(), sin=angles.sin())
+        formula = functools.partial(rotated, angles=angles)
+        yield from _against_float64(f"RoPE, heads of {size}", ours, formula, [_random(500, 16, size)], (2**-8,) * 2)
+
+
+def _attention(version: str) -> Iterator[Check]:
+    from megatron_mpo.training.self_tests import TOLERANCE, attention_test
+
+    with cuda.flash_attention(version):
+        for size, model in HEAD_SIZES.items():
+            test = attention_test(size, causal="encoder" not in model)
+            yield f"{test.name} ({model}), {version}", test.error(DEVICE, torch.bfloat16), TOLERANCE
+
+
+def _experts() -> Iterator[Check]:
+    from megatron_mpo.training.self_tests import EXPERT_TESTS, TOLERANCE
+
+    return ((test.name, test.error(DEVICE, torch.bfloat16), TOLERANCE) for test in EXPERT_TESTS)
+
+
+def _flex() -> Iterator[Check]:
+    """A draft's attention, against the same mask applied densely."""
+    if not uses_flex(DEVICE, 128):
+        raise NotRun("it has no backward pass on a CPU")
+    anchors = torch.arange(5, 600, 7)
+    starts = 300 * (anchors > 300)
+    flex, masks = (
+        BlockAttention(starts, anchors, slots=7, context=600, device=DEVICE, flex=each) for each in (True, False)
+    )
+    slots = 7 * len(anchors)
+    heads = [_random(slots, 16, 128), _random(600 + slots, 8, 128), _random(600 + slots, 8, 128)]
+    yield from _against_float64("FlexAttention", flex, masks, heads, (2**-6,) * 2)

@@ -1,0 +1,180 @@
+"""Estimate the seconds of a step, from its FLOPs, the bytes that it moves and sends, and the kernels that it launches.
+
+The fast end takes the rates of the trace's time model (docs/gpu.md), and the slow end those of a mediocre cluster.
+Neither has been fitted to a GPU.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron_mpo.config.gpus import GPUS_IN_A_NODE, Gpu
+from megatron_mpo.data.balancing import Load
+from megatron_mpo.jobs.plan.activations import MicroBatchShape, layer_bytes
+from megatron_mpo.jobs.plan.parameters import Counts
+from megatron_mpo.models import work
+from megatron_mpo.resolve.flops import FlopCount, Flops
+from megatron_mpo.resolve.resolved import ResolvedConfig
+
+# The next three are read from traces. A pass moves a multiple of the bytes that its layer saves.
+FORWARD_TRAFFIC, BACKWARD_TRAFFIC = 1.8, 3.0
+DENSE_LAUNCHES, SPARSE_LAUNCHES = 22, 34  # in a layer's forward pass. Its backward pass has about twice as many
+HIDDEN_SHARE = 0.3  # of a micro-batch's time, behind which DDP's overlapped traffic can hide
+UPDATE_BYTES, OFFLOADED_UPDATES = 46, 0.5e9  # moved for each parameter; parameters a second, over PCIe and on the CPU
+SPEED_OF_GEMMS = {"bf16": 1.0, "fp8": 1.3, "fp32": 1 / 15}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Efficiency:
+    """Fractions of a GPU's peak rates."""
+
+    gemm: float
+    attention: float
+    memory: float
+    within_node: float
+    between_nodes: float
+    launch_seconds: float
+    busiest_experts: float  # their rank's tokens, over the mean
+
+
+FAST = Efficiency(
+    gemm=0.71, attention=0.71, memory=0.9, within_node=0.78, between_nodes=1, launch_seconds=1e-5, busiest_experts=1
+)
+SLOW = Efficiency(
+    gemm=0.55, attention=0.3, memory=0.7, within_node=0.5, between_nodes=0.6, launch_seconds=3e-5, busiest_experts=1.3
+)
+
+
+@dataclass(frozen=True)
+class StepTime:
+    seconds: float
+    bubble: float  # the fraction of the micro-batches' time for which the mean pipeline rank waits
+    first_rank: float  # the seconds for which the first pipeline rank is busy
+
+
+def pipeline_seconds(ranks: Sequence[float], *, micro_batches: float, virtual: int) -> float:
+    """`ranks` has each one's seconds for a micro-batch. The slowest sets the pace, once the others have filled in."""
+    return micro_batches * max(ranks) + (sum(ranks) - max(ranks)) / virtual
+
+
+class StepTimer:
+    """Times a step of `micro_batches` on each data-parallel rank. `counts` has each pipeline rank's parameters."""
+
+    def __init__(self, config: ResolvedConfig, example: Load, *, micro_batches: int, counts: Sequence[Counts]) -> None:
+        self._config, self._spec, self._layout = config, config.spec, config.spec.layout
+        self._count, self._micro_batches, self._counts = FlopCount(config), micro_batches, counts
+        examples = math.ceil(config.cfg.train.global_batch_size / self._layout.data)
+        self._load = example.times(examples / micro_batches)
+        self._ranks = self._layout.tensor * self._layout.context  # that divide a micro-batch
+
+    def __call__(self, gpu: Gpu, efficiency: Efficiency) -> StepTime:
+        layout, rates = self._layout, _Rates(gpu, efficiency, SPEED_OF_GEMMS[self._spec.precision])
+        stages = [self._stage(number, rates) for number in range(len(self._spec.stages))]
+        ranks = [sum(stages[rank :: layout.pipeline]) for rank in range(layout.pipeline)]
+        busy = pipeline_seconds(ranks, micro_batches=self._micro_batches, virtual=layout.virtual)
+        updates = [self._update(counts, rates, seconds) for counts, seconds in zip(self._counts, ranks, strict=True)]
+        bubble = 1 - self._micro_batches * sum(ranks) / len(ranks) / busy
+        return StepTime(busy + max(updates), max(bubble, 0.0), self._micro_batches * ranks[0] + updates[0])
+
+    def _stage(self, number: int, rates: "_Rates") -> float:
+        """One micro-batch through one stage: the reference, forward, any recomputation, and backward."""
+        spec, load, layers = self._spec, self._load, self._spec.stages[number]
+        kinds = [(spec.arch.is_sparse(n), spec.arch.mixers[n], spec.recomputes(n - layers.start)) for n in layers]
+        seconds = sum(
+            kinds.count(kind) * self._layer(layers[kinds.index(kind)], rates, is_recomputed=kind[2])
+            for kind in dict.fromkeys(kinds)
+        )
+        seconds += rates.compute(self._count.other_model(load)) / self._ranks / len(spec.stages)
+        if number == 0:
+            seconds += self._vision(rates)
+        if number == len(spec.stages) - 1:
+            logits = 4 * load.labels * spec.arch.vocab * (2 * self._count.forward_passes + 3)
+            seconds += (rates.compute(self._count.head(load)) + logits / rates.memory) / self._ranks
+        if len(spec.stages) > 1 and not spec.tuning.overlap_p2p_comm:
+            sent = spec.dtype.itemsize * load.tokens * spec.arch.hidden / self._layout.token_multiple
+            seconds += (self._count.forward_passes + 1) * sent / rates.link(self._layout.world)
+        return seconds
+
+    def _layer(self, layer: int, rates: "_Rates", *, is_recomputed: bool) -> float:
+        spec, load, arch = self._spec, self._load, self._spec.arch
+        backward, is_sparse = 0 if self._config.draft else 1, arch.is_sparse(layer)
+        recomputed = backward * is_recomputed
+        forward = self._count.forward_passes + recomputed
+        flops = self._count.layers(load, range(layer, layer + 1))
+        # Flash attention's backward pass computes the scores again.
+        attention = (recomputed + backward / 2) * 2 * load.attended * work.per_attended_key(arch, [layer])
+        flops += Flops(recomputed * 2 * load.tokens * work.per_token(arch, [layer]), attention)
+        saved = layer_bytes(spec, layer, MicroBatchShape(load.tokens, 0, 0, 0))
+        device = rates.compute(flops) / self._ranks
+        device += saved * (FORWARD_TRAFFIC * forward + BACKWARD_TRAFFIC * backward) / rates.memory
+        passes = forward + bool(self._config.teacher) + backward
+        device += self._collectives(rates, passes, is_sparse=is_sparse)
+        if is_sparse and self._layout.expert > 1:
+            device *= rates.efficiency.busiest_experts
+        launches = (SPARSE_LAUNCHES if is_sparse else DENSE_LAUNCHES) * (passes + backward)
+        return max(device, launches * rates.efficiency.launch_seconds)
+
+    def _collectives(self, rates: "_Rates", passes: int, *, is_sparse: bool) -> float:
+        """The seconds for which a layer's collectives hold it up."""
+        arch, layout, size = self._spec.arch, self._layout, self._spec.dtype.itemsize
+        states = size * arch.hidden * self._load.tokens / layout.context
+        # Half of a backward pass's tensor-parallel collectives are hidden behind its GEMMs.
+        seconds = (passes - 0.5) * (2 if is_sparse else 4) * rates.exchange(states, layout.tensor, span=layout.tensor)
+        heads = 2 * (arch.heads / layout.tensor + max(arch.kv_heads / layout.tensor, layout.context))
+        around_attention = size * heads * arch.head_size * self._load.tokens / layout.context
+        seconds += passes * rates.exchange(around_attention, layout.context, span=self._ranks)
+        if is_sparse and arch.experts:
+            routed, group = states / layout.tensor * arch.experts.top_k, layout.expert * layout.expert_tensor
+            seconds += passes * 2 * rates.exchange(routed * layout.expert_tensor, group, span=group)
+        return seconds
+
+    def _vision(self, rates: "_Rates") -> float:
+        spec, load, vision = self._spec, self._load, self._spec.arch.vision
+        if not (vision and (images := sum(load.grids.values()))):
+            return 0.0
+        share = math.ceil((whole := max(1, round(images))) / self._ranks) / whole  # of the busiest rank
+        flops, trains = self._count.vision(load), self._config.trains("vision.backbone.") and not self._config.draft
+        passes = self._count.forward_passes + 2 if trains else 1
+        recomputed = trains and spec.recompute == "full"
+        seconds = rates.compute(dataclasses.replace(flops, attention=flops.attention * (1 + trains / 2 / passes)))
+        saved = spec.dtype.itemsize * load.patches * vision.saved_values(backbone_trains=True, recompute=None)
+        return share * (seconds / passes + saved * FORWARD_TRAFFIC / rates.memory) * (passes + recomputed)
+
+    def _update(self, counts: Counts, rates: "_Rates", micro_batch_seconds: float) -> float:
+        """The seconds to accumulate the experts' gradients, reduce all gradients, update, and gather the weights."""
+        layout, options = self._layout, self._config.cfg.optimizer
+        size, stage_ranks = self._spec.dtype.itemsize, layout.world // layout.pipeline
+        traffic = rates.exchange((4 + size) * counts.dense, layout.data * layout.context, span=stage_ranks)
+        traffic += rates.exchange((4 + size) * counts.experts, layout.expert_copies, span=stage_ranks)
+        if options.overlap_grad_reduce:
+            traffic = max(0.0, traffic - HIDDEN_SHARE * micro_batch_seconds)
+        updated = counts.updated(layout)
+        offloaded = options.optimizer_offload_fraction * updated if options.optimizer_cpu_offload else 0.0
+        accumulated = self._micro_batches * (8 + size) * counts.experts
+        return traffic + (UPDATE_BYTES * updated + accumulated) / rates.memory + offloaded / OFFLOADED_UPDATES
+
+
+@dataclass(frozen=True)
+class _Rates:
+    gpu: Gpu
+    efficiency: Efficiency
+    gemm_speed: float
+
+    @property
+    def memory(self) -> float:
+        return self.gpu.memory_bandwidth * self.efficiency.memory
+
+    def compute(self, flops: Flops) -> float:
+        gemm, attention = self.efficiency.gemm * self.gemm_speed, self.efficiency.attention * min(self.gemm_speed, 1)
+        return (flops.gemm / gemm + flops.attention / attention) / self.gpu.flops
+
+    def link(self, span: int) -> float:
+        """The bytes a second within a group whose ranks lie among `span` consecutive ones."""
+        if span <= GPUS_IN_A_NODE:
+            return self.gpu.within_node * self.efficiency.within_node
+        return self.gpu.between_nodes * self.efficiency.between_nodes
+
+    def exchange(self, size: float, ranks: int, *, span: int) -> float:
+        """The seconds of an all-gather, a reduce-scatter or an all-to-all of `size` bytes in all."""
+        return size * (ranks - 1) / ranks / self.link(span)

@@ -1,0 +1,56 @@
+"""The examples that a plan is for: assumed ones of a given length, or a sample of the user's own."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from megatron_mpo.data.balancing import Load
+from megatron_mpo.data.batch_source import FileBatchSource
+from megatron_mpo.data.dataset import Sources
+from megatron_mpo.data.prefix_tree import units_of
+from megatron_mpo.errors import UserError
+from megatron_mpo.jobs.job_data import check_examples
+from megatron_mpo.models.pipeline import IMAGE_SHARE, LABEL_SHARE
+from megatron_mpo.resolve import ResolvedConfig
+
+EXAMPLE_TOKENS = 1500  # about as in MMPR
+SAMPLED_EXAMPLES = 2048
+
+
+@dataclass(frozen=True)
+class Workload:
+    example: Load  # a mean example, after what it shares with the others of its step
+    origin: str  # of those lengths, for the report
+    examples: int | None = None  # in an epoch
+    branches: int = 8  # of a prefix tree, for memory. A step may bring that many together by chance
+
+
+def assumed_workload(config: ResolvedConfig, tokens: int | None = None) -> Workload:
+    """Examples of `tokens` tokens, each with one image if the model reads images."""
+    tokens = min(tokens or EXAMPLE_TOKENS, config.cfg.dataset.seq_length)
+    labels, sides, grids = LABEL_SHARE * tokens, config.objective.wanted.sides, {}
+    prompt = tokens - labels
+    if vision := config.spec.arch.vision:
+        side = max(1, round(math.sqrt(IMAGE_SHARE * tokens))) * vision.merge
+        grids[1, side, side] = IMAGE_SHARE * tokens * vision.merge**2 / side**2
+    attended = prompt**2 / 2 + labels * (prompt + labels / sides / 2)
+    return Workload(Load(tokens, attended, labels, 1, grids), f"assumed examples of {tokens:,} tokens")
+
+
+def measured_workload(config: ResolvedConfig) -> Workload:
+    """The run's first steps. This checks all the data, as the run would, which then finds it in the cache."""
+    cfg, wanted, options = config.cfg, config.objective.wanted, config.cfg.dataset
+    preprocessor = config.model.preprocessor(options)
+    data, _ = check_examples(Sources.find(options), preprocessor, cfg, wanted)
+    if not len(data.train):
+        raise UserError("--data-path has no example that the run could use. `megatron-mpo check-data` says why.")
+    size, seed = cfg.train.global_batch_size, cfg.train.seed if options.shuffle else None
+    source = FileBatchSource(data.train, batch_size=size, seed=seed, pairs_per_prompt=options.pairs_per_prompt)
+    steps, count = [], 0
+    for step in range(1, min(source.steps_per_epoch, math.ceil(SAMPLED_EXAMPLES / size)) + 1):
+        encoded = [example.load() for example in source.next(step)]
+        steps.append(units_of(encoded, preprocessor.media, sides=wanted.sides, share=config.shares_prompts))
+        count += len(encoded)
+    example = dataclasses.replace(Load.of(steps).times(1 / count), examples=1)
+    origin = f"{count:,} of your {len(data.train):,} examples, which compute {example.tokens:,.0f} tokens each"
+    return Workload(example, origin, len(data.train))

@@ -1,0 +1,27 @@
+import importlib.metadata
+import re
+import tomllib
+from types import SimpleNamespace
+
+import pytest
+
+from megatron_mpo import UserError
+from megatron_mpo.versions import SUPPORTED, check_versions
+from tests.support.ranks import ROOT
+
+
+def test_the_checked_versions_are_those_that_pip_is_given():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = {
+        re.sub(r"\[.*\]", "", each) for each in (*project["dependencies"], *project["optional-dependencies"]["te"])
+    }
+    assert {name + versions for name, versions in SUPPORTED.items()} <= required
+
+
+def test_an_old_torch_is_refused_and_a_containers_prerelease_of_the_floor_is_not(monkeypatch):
+    installed = SimpleNamespace(version="2.11.0a0+eb65b36914.nv26.2")
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda name: [installed])
+    check_versions(["torch"])
+    installed.version = "2.10.0"
+    with pytest.raises(UserError, match=r"has torch 2\.10\.0, and megatron_mpo needs torch>=2\.11"):
+        check_versions(["torch"])
