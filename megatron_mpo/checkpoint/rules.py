@@ -6,7 +6,7 @@ saving reads them, so one table serves both directions, for weights and optimize
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -89,6 +89,11 @@ class Rule:
             if low < high:
                 source_offsets = (*offsets[:dim], source_start + low - start, *offsets[dim + 1 :])
                 yield source.chunk(source_offsets, data.narrow(dim, low - first, high - low))
+
+    def renamed(self, names: Mapping[str, str]) -> "Rule":
+        """The same rule, with each source that `names` lists under its new name."""
+        sources = (dataclasses.replace(each, name=names.get(each.name, each.name)) for each in self.sources)
+        return dataclasses.replace(self, sources=tuple(sources))
 
     def local_shape(self, ranks: int) -> Shape:
         shape = list(self.sources[0].shape)

@@ -55,7 +55,8 @@ def _quantize(data: JobData, target: Path, name: str, *, samples: int, measured:
         if SCHEMES[name].is_float:
             _export_fp8(model, store, staging)
         else:
-            _export_int8(model, store, staging, SCHEMES[name], vision_modules=unquantized)
+            names = data.model.arch.stored_names(store.tensors)
+            _export_int8(model, store, staging, SCHEMES[name], vision_modules=unquantized, names=names)
 
     drift = torch.cat([new - old for pair in zip(after, before, strict=True) for new, old in zip(*pair, strict=True)])
     old, new = (
@@ -133,9 +134,12 @@ def _export_fp8(model: Any, source: WeightStore, folder: Path) -> None:
 
 
 def _export_int8(
-    model: Any, source: WeightStore, folder: Path, scheme: Scheme, *, vision_modules: Collection[str]
+    model: Any, source: WeightStore, folder: Path, scheme: Scheme, *, vision_modules: Collection[str], names: dict[str, str]
 ) -> None:
-    """Export in the compressed-tensors format, because vLLM does not read ModelOpt's format for INT8."""
+    """Export in the compressed-tensors format, because vLLM does not read ModelOpt's format for INT8.
+
+    `names` has each tensor's name in `source`, by its name in `model`.
+    """
     quantized: dict[str, Tensor] = {}
     layers: dict[str, Any] = {name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)}
     unquantized = [
@@ -144,14 +148,14 @@ def _export_int8(
         if not getattr(getattr(each, "weight_quantizer", None), "is_enabled", False)
     ]
     for name in layers.keys() - unquantized:
-        layer = layers[name]
+        layer, stored = layers[name], names[f"{name}.weight"].removesuffix(".weight")
         scale = layer.weight_quantizer.amax.float().view(-1, 1).clamp(min=1e-30) / 127
-        quantized[f"{name}.weight"] = (
+        quantized[f"{stored}.weight"] = (
             (layer.weight.detach().float() / scale).round().clamp(-128, 127).to("cpu", torch.int8)
         )
-        quantized[f"{name}.weight_scale"] = scale.cpu()
+        quantized[f"{stored}.weight_scale"] = scale.cpu()
         if not scheme.per_token:
-            quantized[f"{name}.input_scale"] = layer.input_quantizer.amax.float().view(1).cpu() / 127
+            quantized[f"{stored}.input_scale"] = layer.input_quantizer.amax.float().view(1).cpu() / 127
     tensors = source.tensors | {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in quantized.items()}
     write_safetensors(folder, tensors, lambda name: quantized[name] if name in quantized else source.read(name))
     common = {"num_bits": 8, "type": "int", "symmetric": True}

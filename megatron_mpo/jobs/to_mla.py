@@ -17,7 +17,7 @@ from megatron_mpo.checkpoint.huggingface import write_safetensors
 from megatron_mpo.checkpoint.rules import TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore, read_json, write_json
 from megatron_mpo.compat import modeling_mla
-from megatron_mpo.compat.huggingface import MLA_MODULE, MLA_SUFFIX, auto_class, register_mla
+from megatron_mpo.compat.huggingface import MLA_MODULE, MLA_SUFFIX, auto_class, read_config, register_mla
 from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import model_inputs, response_logits
@@ -85,16 +85,17 @@ def _convert(data: JobData, target: Path, sizes: Sizes, *, samples: int) -> dict
     with data.console.counting("Calibrating") as advance:
         statistics = observe(model, data, calibration, advance)
     pairs = [layer.best_pairs(sizes.pairs) for layer in statistics]
-    tensors, converted = {}, []
+    tensors, converted, names = {}, [], arch.stored_names(store.tensors)
     for number, (layer, layer_pairs, observed) in enumerate(
         zip(model.get_decoder().layers, pairs, statistics, strict=True)
     ):
         converted.append(modeling_mla.LatentAttention(layer.self_attn, layer_pairs, sizes.rank))
-        dtype = store.tensors[f"{arch.prefix}.layers.{number}.self_attn.o_proj.weight"].dtype
+        output = names[f"{arch.prefix}.layers.{number}.self_attn.o_proj.weight"]
+        dtype = store.tensors[output].dtype
         for name, matrix in zip(
             ("down", "up"), observed.fit(layer_pairs, sizes.rank, balance=sizes.balance), strict=True
         ):
-            tensors[f"{arch.prefix}.layers.{number}.self_attn.kv_{name}_proj.weight"] = matrix.to("cpu", dtype)
+            tensors[output.replace("o_proj", f"kv_{name}_proj")] = matrix.to("cpu", dtype)
             getattr(converted[-1], f"kv_{name}_proj").weight.data = matrix.to(dtype).to(model.dtype)
 
     before, kept = 2 * arch.kv_heads * arch.head_size, sizes.rank + 2 * sizes.pairs * arch.kv_heads
@@ -105,7 +106,7 @@ def _convert(data: JobData, target: Path, sizes: Sizes, *, samples: int) -> dict
             len(calibration), *statistics[0].tokens
         ),
     }
-    if arch.vision:
+    if any(arch.rotary.axes):
         facts |= _describe_rope_axes(arch, pairs, saw_images=statistics[0].tokens[1] > 0)
     held_out = [sample for example in data.examples(data.selection.valid, MOST_MEASURED) for sample in example]
     others = held_out or list(itertools.islice(remaining, MOST_MEASURED))
@@ -186,6 +187,8 @@ def _write(
     target: Path, source: WeightStore, added: dict[str, Tensor], settings: dict[str, Any], *, before: int, kept: int
 ) -> None:
     config = read_json(source.model_files / "config.json")
+    if "vision_config" in config and "text_config" not in config:  # an old, flat config has no place for `settings`
+        config = read_config(source.model_files).to_diff_dict()
     config["model_type"] += MLA_SUFFIX
     model = register_mla()[config["model_type"]]
     auto = auto_class(model.config_class()).__name__

@@ -1,5 +1,6 @@
 """A model's shape, in terms that all families share."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from megatron_mpo.errors import UserError
@@ -48,6 +49,21 @@ class Architecture:
     vision: VisionSpec | None = None
     experts: Experts | None = None
     unused_prefixes: tuple[str, ...] = ()  # of stored tensors that are no part of the model, such as MTP layers
+    # Modules that transformers saves under another name than they have in memory: that in memory, and the saved one.
+    saved_prefixes: tuple[tuple[str, str], ...] = ()
+    max_positions: int | None = None  # beyond which transformers would rotate by other frequencies
+
+    def name_in_memory(self, stored: str) -> str:
+        """The name that transformers' model and PEFT have for a tensor, whichever name it is stored under."""
+        if not any(stored.startswith(f"{own}.") for own, _ in self.saved_prefixes):
+            for own, saved in self.saved_prefixes:
+                if stored.startswith(f"{saved}."):
+                    return own + stored.removeprefix(saved)
+        return stored
+
+    def stored_names(self, stored: Iterable[str]) -> dict[str, str]:
+        """The name of each stored tensor, by its name in memory."""
+        return {self.name_in_memory(name): name for name in stored}
 
     def is_sparse(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers

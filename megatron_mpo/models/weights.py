@@ -35,10 +35,11 @@ class WeightTable:
     @classmethod
     def of(cls, arch: Architecture, store: WeightStore) -> Self:
         """Build the table for `store`, which must hold exactly the tensors that the config calls for."""
-        return cls.checked(weight_rules(arch, store.tensors), store, unused_prefixes=arch.unused_prefixes)
+        head = arch.stored_names(store.tensors).get(HEAD, HEAD)
+        return cls.checked(weight_rules(arch, store.tensors), store, unused_prefixes=arch.unused_prefixes, head=head)
 
     @classmethod
-    def checked(cls, rules: Rules, store: WeightStore, *, unused_prefixes: tuple[str, ...] = ()) -> Self:
+    def checked(cls, rules: Rules, store: WeightStore, *, unused_prefixes: tuple[str, ...] = (), head: str = HEAD) -> Self:
         """Build a table from `rules`, and refuse a store whose tensors do not match them."""
         # Old Llama files hold the rotary frequencies, which transformers does not read either.
         stored = {
@@ -48,7 +49,7 @@ class WeightTable:
         }
         shapes = {source.name: source.stored_shape for rule in rules.values() for source in rule.sources}
         embedding = rules["embedding.weight"].sources[0].name
-        tied_weights = {embedding: HEAD} if HEAD in stored and HEAD not in shapes else {}
+        tied_weights = {embedding: head} if head in stored and head not in shapes else {}
         shapes |= {tied_name: shapes[name] for name, tied_name in tied_weights.items()}
 
         refuse = functools.partial(refuse_tensors, f"{store.path} does not match its config.json")
@@ -103,6 +104,12 @@ class Weights:
 
 def weight_rules(arch: Architecture, stored: Stored) -> Rules:
     """The rule for each parameter. The `stored` tensors decide between the forms that a config leaves open."""
+    names = arch.stored_names(stored)
+    rules = _rules_by_names_in_memory(arch, {own: stored[name] for own, name in names.items()})
+    return {name: rule.renamed(names) for name, rule in rules.items()} if arch.saved_prefixes else rules
+
+
+def _rules_by_names_in_memory(arch: Architecture, stored: Stored) -> Rules:
     embedding = f"{arch.prefix}.embed_tokens.weight"
     if arch.tied and embedding not in stored and HEAD in stored:
         embedding = HEAD

@@ -186,6 +186,11 @@ def _resolve_for_model(cfg: Config, arch: Architecture, *, any_experts: bool) ->
         turn_on(cfg, "sequence_parallel", needed_by="Tensor parallelism in a model with experts")
     if arch.experts and model.quantize not in (None, "fp8"):
         raise UserError(f"--quantize {model.quantize} has no export for a model with experts. Use fp8.")
+    if arch.max_positions and cfg.dataset.seq_length > arch.max_positions:
+        raise UserError(
+            f"--seq-length {cfg.dataset.seq_length} is above the model's {arch.max_positions} positions, beyond which "
+            "its dynamic RoPE depends on a sequence's length. Lower it."
+        )
     vision_trains = arch.vision and not (model.freeze_vision_model and model.freeze_vision_projection)
     if model.freeze_language_model and not vision_trains:
         raise UserError("Every part of the model is frozen, so nothing would train. Remove a --freeze option.")

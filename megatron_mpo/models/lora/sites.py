@@ -50,12 +50,13 @@ def all_sites(arch: Architecture, rules: Rules) -> Iterator[Site]:
     vision_weights = arch.vision.linear_weights if arch.vision else frozenset()
     for parameter, rule in rules.items():
         if found := re.fullmatch(r".*\.experts\.(\d+)\.(linear_fc\d)\.weight", parameter):
-            name = f"{rule.sources[0].name.partition('.experts.')[0]}.experts.{STACKS[found[2]]}"
-            yield Site(name, parameter, rule.sources, (int(found[1]), experts))
+            mlp = arch.name_in_memory(rule.sources[0].name).partition(".experts.")[0]
+            yield Site(f"{mlp}.experts.{STACKS[found[2]]}", parameter, rule.sources, (int(found[1]), experts))
         elif parameter.removeprefix("vision.") in vision_weights or re.fullmatch(
             r"layers\..*\.linear_\w+\.weight", parameter
         ):
-            yield from (Site(each.name.removesuffix(".weight"), parameter, (each,), None) for each in rule.sources)
+            for source in rule.sources:
+                yield Site(arch.name_in_memory(source.name).removesuffix(".weight"), parameter, (source,), None)
 
 
 def choose_sites(sites: Iterable[Site], targets: Sequence[str] | None) -> list[Site]:

@@ -89,15 +89,11 @@ class Backbone(nn.Module):
         places, corners, shares = (torch.cat(parts).to(pixels.device, non_blocking=True) for parts in geometry)
         frames = [rows * columns for count, rows, columns in grids for _ in range(count)]
         angles, segments = self.rope(places.T), Segments.of(frames, causal=False).to(pixels.device)
-        recompute = self.recompute if torch.is_grad_enabled() else None
 
         hidden = self.patch_embed["proj"](pixels) + self.pos_embed(corners, shares).to(pixels.dtype)
         deepstack = []
         for number, block in enumerate(self.blocks):
-            if recompute == "full":
-                hidden = checkpoint(block, hidden, angles, segments, use_reentrant=False)
-            else:
-                hidden = block(hidden, angles, segments, recompute_attention=recompute == "selective")
+            hidden = run_block(block, hidden, angles, segments, self.recompute)
             if number in self.spec.deepstack_blocks:
                 deepstack.append(hidden)
         return [*deepstack, hidden]
@@ -106,10 +102,10 @@ class Backbone(nn.Module):
 class PatchProjection(nn.Module):
     """A linear map of each patch. transformers has it as a Conv3d, which can be ten times slower."""
 
-    def __init__(self, spec: Qwen3Vision) -> None:
+    def __init__(self, spec: VisionSpec, *, bias: bool = True) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(spec.hidden, *spec.patch))
-        self.bias = nn.Parameter(torch.empty(spec.hidden))
+        self.bias = nn.Parameter(torch.empty(spec.hidden)) if bias else None
 
     def forward(self, pixels: Tensor) -> Tensor:
         return F.linear(pixels, self.weight.flatten(1), self.bias)
@@ -127,7 +123,10 @@ class PositionEmbedding(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, spec: Qwen3Vision) -> None:
+    norm1: nn.Module
+    norm2: nn.Module
+
+    def __init__(self, spec: VisionSpec) -> None:
         super().__init__()
         width, self.heads = spec.hidden, spec.heads
         self.norm1, self.norm2 = nn.LayerNorm(width, NORM_EPSILON), nn.LayerNorm(width, NORM_EPSILON)
@@ -140,7 +139,17 @@ class Block(nn.Module):
         inputs = self.attn["qkv"](self.norm1(hidden)).unflatten(1, (3, self.heads, -1)), angles, segments
         attended = checkpoint(_attend, *inputs, use_reentrant=False) if recompute_attention else _attend(*inputs)
         hidden = hidden + self.attn["proj"](attended)
-        return hidden + self.mlp["linear_fc2"](gelu_tanh(self.mlp["linear_fc1"](self.norm2(hidden))))
+        return hidden + self.feed_forward(self.norm2(hidden))
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        return self.mlp["linear_fc2"](gelu_tanh(self.mlp["linear_fc1"](hidden)))
+
+
+def run_block(block: nn.Module, hidden: Tensor, angles: Angles, segments: Segments, recompute: Recompute) -> Tensor:
+    recompute = recompute if torch.is_grad_enabled() else None
+    if recompute == "full":
+        return checkpoint(block, hidden, angles, segments, use_reentrant=False)
+    return block(hidden, angles, segments, recompute_attention=recompute == "selective")
 
 
 def _attend(qkv: Tensor, angles: Angles, segments: Segments) -> Tensor:
@@ -175,14 +184,19 @@ class Merger(nn.Module):
         return self.linear_fc2(F.gelu(self.linear_fc1(hidden)))
 
 
-@functools.lru_cache(maxsize=256)
-def _geometry(grid: Grid, merge: int, side: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each patch's row and column, the four learned positions around it, and their bilinear shares."""
+def patch_places(grid: Grid, merge: int) -> Tensor:
+    """[patches, 2]: each patch's row and column."""
     frames, rows, columns = grid
     places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))
     # The processor lists patches square by square.
     places = places.view(rows // merge, merge, columns // merge, merge, 2).transpose(1, 2).reshape(-1, 2)
-    places = places.repeat(frames, 1)
+    return places.repeat(frames, 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _geometry(grid: Grid, merge: int, side: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each patch's row and column, the four learned positions around it, and their bilinear shares."""
+    (_, rows, columns), places = grid, patch_places(grid, merge)
     exact = places * (side - 1) / torch.tensor([max(rows - 1, 1), max(columns - 1, 1)])
     steps = torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
     around = exact.floor()[:, None] + steps  # [patches, 4, 2]
