@@ -56,6 +56,8 @@ class Stage(MegatronModule):
             self.final_layernorm = Norm(config, arch.hidden, arch.norm_epsilon)
             if arch.tied and self.pre_process:
                 self.head = Head(self.embedding.weight, arch.vocab)
+                # Unmarked, megatron-core 0.21 fuses the embedding's gradient accumulation and drops the head's share.
+                vars(self.embedding.weight)["zero_out_wgrad"] = True
             else:
                 self.head = Head(nn.Parameter(torch.empty(local_vocab, arch.hidden, dtype=spec.dtype)), arch.vocab)
         if arch.tied and self.pre_process != self.post_process:
