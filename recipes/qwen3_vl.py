@@ -104,9 +104,11 @@ _RECOVERY = {"train_only_attention": True, "lr": 1e-4, "seq_length": 4096, "lr_w
 _TASKS: dict[str, tuple[str, str, Callable[[], Config], dict]] = {
     "mpo": ("MPO", "full", generic.mpo_config, {}),
     "dpo": ("DPO", "full", generic.dpo_config, {}),
+    "sft": ("SFT", "full", generic.sft_config, {}),
     "dspark": ("A DSpark draft", "draft", generic.dspark_config, {}),
     "mpo_lora": ("MPO with LoRA", "lora", generic.mpo_config, _LORA),
     "dpo_lora": ("DPO with LoRA", "lora", generic.dpo_config, _LORA | {"lr": 1e-5}),
+    "sft_lora": ("SFT with LoRA", "lora", generic.sft_config, _LORA | {"lr": 1e-4}),
     "mpo_video": ("MPO on long videos", "video", generic.mpo_config, _VIDEO),
     "mla_distill": ("Recovery after to-mla", "mla", generic.distill_config, _RECOVERY),
 }
@@ -137,40 +139,52 @@ def _recipe(size: str, task: str) -> Callable[[], Config]:
 
 qwen3_vl_2b_mpo_config = _recipe("2b", "mpo")
 qwen3_vl_2b_dpo_config = _recipe("2b", "dpo")
+qwen3_vl_2b_sft_config = _recipe("2b", "sft")
 qwen3_vl_2b_dspark_config = _recipe("2b", "dspark")
 qwen3_vl_2b_mpo_lora_config = _recipe("2b", "mpo_lora")
 qwen3_vl_2b_dpo_lora_config = _recipe("2b", "dpo_lora")
+qwen3_vl_2b_sft_lora_config = _recipe("2b", "sft_lora")
 qwen3_vl_2b_mpo_video_config = _recipe("2b", "mpo_video")
 qwen3_vl_2b_mla_distill_config = _recipe("2b", "mla_distill")
 qwen3_vl_4b_mpo_config = _recipe("4b", "mpo")
 qwen3_vl_4b_dpo_config = _recipe("4b", "dpo")
+qwen3_vl_4b_sft_config = _recipe("4b", "sft")
 qwen3_vl_4b_dspark_config = _recipe("4b", "dspark")
 qwen3_vl_4b_mpo_lora_config = _recipe("4b", "mpo_lora")
 qwen3_vl_4b_dpo_lora_config = _recipe("4b", "dpo_lora")
+qwen3_vl_4b_sft_lora_config = _recipe("4b", "sft_lora")
 qwen3_vl_4b_mpo_video_config = _recipe("4b", "mpo_video")
 qwen3_vl_4b_mla_distill_config = _recipe("4b", "mla_distill")
 qwen3_vl_8b_mpo_config = _recipe("8b", "mpo")
 qwen3_vl_8b_dpo_config = _recipe("8b", "dpo")
+qwen3_vl_8b_sft_config = _recipe("8b", "sft")
 qwen3_vl_8b_dspark_config = _recipe("8b", "dspark")
 qwen3_vl_8b_mpo_lora_config = _recipe("8b", "mpo_lora")
 qwen3_vl_8b_dpo_lora_config = _recipe("8b", "dpo_lora")
+qwen3_vl_8b_sft_lora_config = _recipe("8b", "sft_lora")
 qwen3_vl_8b_mpo_video_config = _recipe("8b", "mpo_video")
 qwen3_vl_8b_mla_distill_config = _recipe("8b", "mla_distill")
 qwen3_vl_32b_mpo_config = _recipe("32b", "mpo")
 qwen3_vl_32b_dpo_config = _recipe("32b", "dpo")
+qwen3_vl_32b_sft_config = _recipe("32b", "sft")
 qwen3_vl_32b_dspark_config = _recipe("32b", "dspark")
 qwen3_vl_32b_mpo_lora_config = _recipe("32b", "mpo_lora")
 qwen3_vl_32b_dpo_lora_config = _recipe("32b", "dpo_lora")
+qwen3_vl_32b_sft_lora_config = _recipe("32b", "sft_lora")
 qwen3_vl_32b_mla_distill_config = _recipe("32b", "mla_distill")
 qwen3_vl_30b_a3b_mpo_config = _recipe("30b_a3b", "mpo")
 qwen3_vl_30b_a3b_dpo_config = _recipe("30b_a3b", "dpo")
+qwen3_vl_30b_a3b_sft_config = _recipe("30b_a3b", "sft")
 qwen3_vl_30b_a3b_dspark_config = _recipe("30b_a3b", "dspark")
 qwen3_vl_30b_a3b_mpo_lora_config = _recipe("30b_a3b", "mpo_lora")
 qwen3_vl_30b_a3b_dpo_lora_config = _recipe("30b_a3b", "dpo_lora")
+qwen3_vl_30b_a3b_sft_lora_config = _recipe("30b_a3b", "sft_lora")
 qwen3_vl_30b_a3b_mpo_video_config = _recipe("30b_a3b", "mpo_video")
 qwen3_vl_30b_a3b_mla_distill_config = _recipe("30b_a3b", "mla_distill")
 qwen3_vl_235b_a22b_mpo_config = _recipe("235b_a22b", "mpo")
 qwen3_vl_235b_a22b_dpo_config = _recipe("235b_a22b", "dpo")
+qwen3_vl_235b_a22b_sft_config = _recipe("235b_a22b", "sft")
 qwen3_vl_235b_a22b_dspark_config = _recipe("235b_a22b", "dspark")
 qwen3_vl_235b_a22b_mpo_lora_config = _recipe("235b_a22b", "mpo_lora")
 qwen3_vl_235b_a22b_dpo_lora_config = _recipe("235b_a22b", "dpo_lora")
+qwen3_vl_235b_a22b_sft_lora_config = _recipe("235b_a22b", "sft_lora")

@@ -23,7 +23,7 @@ _FREEZE_VISION = ("freeze_vision_model", "freeze_vision_projection")
 _FREEZE = (*_FREEZE_VISION, "freeze_language_model")
 _PART_RATES = ("vision_lr", "projector_lr")
 _MOMENT_TYPES = ("exp_avg_dtype", "exp_avg_sq_dtype")
-_OFF_AT_ZERO = ("min_lr", "label_smoothing", "moe_aux_loss_coeff", "simpo_gamma", *_PART_RATES)
+_OFF_AT_ZERO = ("min_lr", "label_smoothing", "moe_aux_loss_coeff", "simpo_gamma", "lora_dropout", *_PART_RATES)
 
 
 @dataclass(frozen=True)
@@ -221,9 +221,13 @@ _TRAINING = (
     Rule(["moe_aux_loss_coeff"], lambda job: job["freeze_language_model"], "the routers are frozen"),
     Rule(["moe_aux_loss_coeff"], lambda job: job["lora_rank"], "LoRA leaves the routers frozen", harmless=True),
     Rule(["moe_aux_loss_coeff"], lambda job: not job.has_experts, "{0.model} has no experts"),
-    Rule(["lora_alpha", "lora_targets", "export_adapter"], lambda job: not job["lora_rank"], "there is no --lora-rank"),
     Rule(
-        ["lora_targets", *_FREEZE, "train_only_attention"],
+        ["lora_alpha", "lora_targets", "lora_dropout", "modules_to_save", "export_adapter"],
+        lambda job: not job["lora_rank"],
+        "there is no --lora-rank",
+    ),
+    Rule(
+        ["lora_targets", "modules_to_save", *_FREEZE, "train_only_attention"],
         lambda job: job["lora_adapter"],
         "--lora-adapter decides which layers train",
     ),

@@ -21,6 +21,7 @@ from megatron_mpo.generation.hf_model import open_huggingface
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT, BASE_NAME, Adapter, Merger, export_for_peft
 from megatron_mpo.models.lora.sites import all_sites
+from megatron_mpo.models.lora.whole import WholeWeights
 from megatron_mpo.models.opening import native_form, open_model, under_native_keys
 from megatron_mpo.parallel.world import World, join_world
 from megatron_mpo.training.logging.metrics import CONFIG
@@ -123,7 +124,7 @@ def _merge(source: DistributedStore, name: str, hf_model: str | None, target: Pa
         raise UserError(f"{source.path} was not trained from the weights in --merge-into {name}. Name its base model.")
     edited = model.media_processor(DatasetConfig(**media_options)).edited_files
     base.store.edited_files = edited | source.manifest.get("edited_files", {})
-    adapter = Adapter.open(str(source.path), all_sites(arch, base.table.rules))
+    adapter = Adapter.open(str(source.path), all_sites(arch, base.table.rules), WholeWeights.of(arch, base.table.rules))
     tensors = {each: source.read(each) for each in source.tensors}
     merger, infos = Merger(adapter, base), base.table.trained_in(next(iter(tensors.values())).dtype)
 

@@ -1,5 +1,6 @@
 """Resolve a run's LoRA options, against each other and against an adapter that it starts from."""
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.lora.adapter import Adapter, Settings
 from megatron_mpo.models.lora.sites import all_sites, choose_sites
+from megatron_mpo.models.lora.whole import WholeWeights
 
 
 def resolve_lora(peft: PeftConfig) -> None:
@@ -31,8 +33,9 @@ def resolve_lora(peft: PeftConfig) -> None:
 
 def check_part_rates(options: OptimizerConfig, adapter: Adapter) -> None:
     """Refuse a learning rate for a part of the model that the adapter leaves alone."""
+    trained = [*(site.parameter for site in adapter.sites), *adapter.whole.rules]
     for name, part in (("vision_lr", "vision.backbone."), ("projector_lr", "vision.projector.")):
-        if getattr(options, name) and not any(site.parameter.startswith(part) for site in adapter.sites):
+        if getattr(options, name) and not any(each.startswith(part) for each in trained):
             raise UserError(f"{flag(name)} would have no effect, because the adapter has no layer there. Remove it.")
 
 
@@ -40,8 +43,11 @@ def choose_adapter(peft: PeftConfig, arch: Architecture, rules: Rules, trains: C
     """The adapter that the run trains, if any. `trains` says by a weight's name whether it is left unfrozen."""
     if not (peft.lora_rank and peft.lora_alpha):
         return None
-    candidates = all_sites(arch, rules)
+    candidates, weights = all_sites(arch, rules), WholeWeights.of(arch, rules)
+    settings = Settings(peft.lora_rank, peft.lora_alpha, peft.lora_dropout)
     if peft.lora_adapter:
-        return Adapter.open(peft.lora_adapter, candidates)
-    sites = choose_sites((site for site in candidates if trains(site.parameter)), peft.lora_targets)
-    return Adapter(Settings(peft.lora_rank, peft.lora_alpha), sites)
+        return dataclasses.replace(Adapter.open(peft.lora_adapter, candidates, weights), settings=settings)
+    whole = weights.choose(peft.modules_to_save or [], trains)
+    if not (free := [site for site in candidates if trains(site.parameter) and site.parameter not in whole.rules]):
+        raise UserError("--modules-to-save leaves no layer for LoRA. Name fewer modules, or remove --lora-rank.")
+    return Adapter(settings, choose_sites(free, peft.lora_targets), whole=whole)

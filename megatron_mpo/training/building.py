@@ -22,7 +22,9 @@ def build_policy(context: TrainContext) -> ShardedModel:
         model.load(weights.pretrained.store)
     if quantize:
         _fake_quantize(model, context, quantize)
-    policy = _with_adapter(model, context) if weights.adapter else model
+    has_live_reference = config.objective.needs_reference and config.cfg.objective.reference == "model"
+    is_reference = has_live_reference and not weights.reference
+    policy = _with_adapter(model, context, is_reference=is_reference) if weights.adapter else model
     if weights.resume_from:
         policy.load(weights.resume_from)
     return policy
@@ -34,7 +36,8 @@ def build_reference(context: TrainContext, policy: ShardedModel | None) -> Shard
     if weights.reference:  # its vision encoder is its own, even where the policy's is frozen
         return build_frozen(context.config.spec, weights.reference)
     model = build_frozen(context.config.spec, weights.pretrained, policy)
-    return _with_adapter(model, context) if weights.adapter and weights.adapter.initial_weights else model
+    has_adapter = weights.adapter and weights.adapter.initial_weights
+    return _with_adapter(model, context, is_reference=True) if has_adapter else model
 
 
 def build_frozen(spec: ModelSpec, weights: Weights, policy: ShardedModel | None = None) -> Model:
@@ -46,12 +49,12 @@ def build_frozen(spec: ModelSpec, weights: Weights, policy: ShardedModel | None 
     return model
 
 
-def _with_adapter(model: Model, context: TrainContext) -> ShardedModel:
+def _with_adapter(model: Model, context: TrainContext, *, is_reference: bool) -> ShardedModel:
     adapter = context.weights.adapter
     assert adapter is not None
     adapted = AdaptedModel(model, adapter)
     adapted.load(context.weights.initial.store)
-    if adapter.initial_weights and context.config.objective.needs_reference and not context.weights.reference:
+    if is_reference:
         adapted.keep_as_reference()
     return adapted
 

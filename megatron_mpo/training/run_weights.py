@@ -53,7 +53,7 @@ def open_run_weights(config: ResolvedConfig) -> RunWeights:
     if adapter := choose_adapter(cfg.peft, arch, pretrained.table.rules, config.trains):
         adapter = dataclasses.replace(adapter, base_name=locate.lasting_name(str(cfg.checkpoint.pretrained_checkpoint)))
         check_part_rates(cfg.optimizer, adapter)
-        initial = adapter.start(dtype, seed=cfg.train.seed)
+        initial = adapter.start(pretrained.store, dtype, seed=cfg.train.seed)
     teacher = _open(cfg.checkpoint, "teacher_checkpoint") if config.teacher else None
     reference = _open(cfg.checkpoint, "reference_checkpoint") if cfg.checkpoint.reference_checkpoint else None
     return RunWeights(pretrained, initial, adapter, teacher, reference, resume_from)

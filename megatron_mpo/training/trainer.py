@@ -11,6 +11,7 @@ from megatron_mpo.compat.hooks import NonFiniteGradient
 from megatron_mpo.data.batch_source import FileBatchSource
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.errors import UserError
+from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.training.batches import OnSkip, load_batches, refuse_to_skip
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.guards import Guard
@@ -41,6 +42,8 @@ class Trainer:
         rates = self.optimizer.begin_step(self.step)
         if not batch.num_examples:  # the media of all of them have become unreadable since they were checked
             return rates
+        if isinstance(self.policy, AdaptedModel):
+            self.policy.draw_dropout(seed=self.context.config.cfg.train.seed, step=self.step)
         by_rank = self.context.world.all_gather(
             self.task.forward_backward(self.optimizer.stages, batch, step=self.step)
         )

@@ -208,7 +208,7 @@ CASES = {
         ["--tuner_type full", "--rpo_alpha 0"],
     ),
     "Megatron-Bridge: SFT of Qwen3-VL": (
-        """--recipe sft_config --step_func qwen3_vl_step checkpoint.pretrained_checkpoint={dense}
+        """--recipe qwen3_vl_8b_sft_config --step_func qwen3_vl_step checkpoint.pretrained_checkpoint={dense}
         checkpoint.save={run} model.tensor_model_parallel_size=2 model.pipeline_model_parallel_size=1
         model.seq_length=256 dataset.seq_length=256 train.train_iters=3 train.global_batch_size=4
         train.micro_batch_size=2 optimizer.lr=0.001 optimizer.min_lr=0.0001 scheduler.lr_warmup_iters=1

@@ -43,7 +43,8 @@ def _step_from(cfg, adapter):
 
     def with_adapter(self, context):
         build(self, context)
-        self.policy.load(Adapter.open(str(adapter), context.weights.adapter.sites).initial_weights)
+        own = context.weights.adapter
+        self.policy.load(Adapter.open(str(adapter), own.sites, own.whole).initial_weights)
 
     Trainer.__init__ = with_adapter
     return runs.one_step(cfg, None)

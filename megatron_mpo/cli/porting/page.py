@@ -50,7 +50,7 @@ Nothing warns of these. The last column gives the behaviour of Megatron-SWIFT, w
 | Warm-up | 5% of the steps | None | `--lr-warmup-iters 0` |
 | SFT's mean | Over examples | Over tokens | `--calculate-per-token-loss` |
 | Supervised turns of a pair's side | All | The last | `--loss-turns last` |
-| LoRA's dropout | 0 | 0.05 | `--lora-dropout 0.05` |
+| LoRA's dropout | 0 | 0.05 | `--lora-dropout 0.05`, whose [mask is a step's](memory.md#lora) |
 | Recomputation | None | Selective | `--recompute-granularity selective` |
 | Examples in a micro-batch | All that fit in `--seq-length` | 1 | `--micro-batch-size 1` |
 | Seed | 1234 | 42 | `--seed 42`, though the shuffle still differs |

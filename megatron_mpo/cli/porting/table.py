@@ -203,12 +203,14 @@ _TRAINED = (
     Harmless("--tuner_type --train_type", "Without --lora-rank the model's own weights train", values="full"),
     Refused(
         "--tuner_type --train_type --peft_scheme",
-        "Train the weights themselves, or LoRA with --lora-rank",
+        "Train the weights themselves, or LoRA with --lora-rank. --modules-to-save trains some modules whole",
     ),
     Harmless("--use_peft", "--lora-rank turns LoRA on", values="true", when=to.WITH_LORA),
     Refused("--use_peft", "Here --lora-rank turns LoRA on"),
     Alias("--lora_r peft.dim", "--lora-rank"),
     Alias("peft.alpha", "--lora-alpha"),
+    Alias("peft.dropout", "--lora-dropout"),
+    Alias("--lora_modules_to_save", "--modules-to-save"),
     Harmless("--target_modules", "By default every linear layer that is not frozen is adapted", values="all-linear"),
     Refused(
         "--target_modules",

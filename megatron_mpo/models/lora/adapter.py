@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, EXPORT_NOTE, WeightStore, read_json, write_files
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.lora.sites import STACKS, Site
+from megatron_mpo.models.lora.whole import WholeWeights
 from megatron_mpo.models.weights import Weights, WeightTable
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -34,6 +35,7 @@ _ALLOWED_SETTINGS = frozenset(
         *("r", "lora_alpha", "use_rslora", "peft_type", "peft_version", "task_type", "revision", "auto_mapping"),
         *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
         *("base_model_name_or_path", "inference_mode", "lora_dropout", "megatron_core", "qalora_group_size"),
+        *("modules_to_save", "modules_to_tie", "ensure_weight_tying"),
     }
 )
 
@@ -42,6 +44,7 @@ _ALLOWED_SETTINGS = frozenset(
 class Settings:
     rank: int
     alpha: float
+    dropout: float = 0.0  # the run's own: that of a stored adapter is not read
 
     @property
     def scale(self) -> float:
@@ -67,16 +70,23 @@ class Adapter:
     sites: list[Site]
     initial_weights: WeightStore | None = None  # the weights to start from; None for a new adapter
     base_name: str | None = None  # a Hub name or an absolute path
+    whole: WholeWeights = field(default_factory=WholeWeights)
 
     @classmethod
-    def open(cls, name: str, model_sites: Iterable[Site]) -> Self:
-        """Open a PEFT folder, or a checkpoint of a LoRA run. `model_sites` are all sites of the base model."""
+    def open(cls, name: str, model_sites: Iterable[Site], model_weights: WholeWeights) -> Self:
+        """Open a PEFT folder, or a checkpoint of a LoRA run, given all the sites and weights of the base model."""
         model_sites, folder = list(model_sites), Path(name)
         checkpoint = locate.own_checkpoint(folder)
         experts = max((site.expert[1] for site in model_sites if site.expert), default=1)
         store = DistributedStore(checkpoint) if checkpoint else _PeftStore(folder, experts)
         sites = [site for site in model_sites if f"{site.name}.lora_A.weight" in store.tensors]
-        adapter = cls(Settings.read(store.model_files), sites, store)
+        adapter = cls(Settings.read(store.model_files), sites, store, whole=model_weights.among(store.tensors))
+        for one, other in () if checkpoint else adapter.whole.tied.items():
+            if not ({one, other} <= store.tensors.keys() and torch.equal(store.read(one), store.read(other))):
+                raise UserError(
+                    f"The adapter {name} has trained {one} apart from {other}, which the model ties to it. Merge it "
+                    "with PEFT, set tie_word_embeddings to false, and give that as --pretrained-checkpoint."
+                )
         expected = {key: info.shape for key, info in adapter.table(torch.float32).tensors.items()}
         if not expected or expected != (found := {key: info.shape for key, info in store.tensors.items()}):
             mismatch = min(store.tensors, default="") if not expected else min(expected.items() ^ found.items())[0]
@@ -111,18 +121,23 @@ class Adapter:
             for site in self.sites
             for x, rule in zip("AB", site.rules(self.settings.rank), strict=True)
         }
-        sources = (rule.sources[0] for rule in rules.values())
-        return WeightTable(rules, {each.name: TensorInfo(each.stored_shape, dtype) for each in sources}, {})
+        rules |= self.whole.rules
+        tensors = {each.name: TensorInfo(each.stored_shape, dtype) for rule in rules.values() for each in rule.sources}
+        tensors |= {other: tensors[name] for name, other in self.whole.tied.items()}
+        return WeightTable(rules, tensors, self.whole.tied)
 
-    def start(self, dtype: torch.dtype, *, seed: int) -> Weights:
-        """The values to start from: `initial_weights`, or else B = 0 and A drawn as in PEFT."""
-        table = self.table(dtype)
-        origins = {
-            name: CopyFrom(self.initial_weights, name)
-            if self.initial_weights
-            else RandomInit(spread=info.shape[-1] ** -0.5 if ".lora_A." in name else 0.0, uniform=True)
-            for name, info in table.tensors.items()
-        }
+    def start(self, base: WeightStore, dtype: torch.dtype, *, seed: int) -> Weights:
+        """The values to start from: `initial_weights`, or else B = 0, A drawn as in PEFT, and the weights of `base`."""
+        table, whole = self.table(dtype), self.whole.tensors
+
+        def origin(name: str, info: TensorInfo) -> CopyFrom | RandomInit:
+            if self.initial_weights:
+                return CopyFrom(self.initial_weights, name)
+            if name in whole:
+                return CopyFrom(base, whole[name])
+            return RandomInit(spread=info.shape[-1] ** -0.5 if ".lora_A." in name else 0.0, uniform=True)
+
+        origins = {name: origin(name, info) for name, info in table.tensors.items()}
         return Weights(FreshStore(table.tensors, origins, {ADAPTER_CONFIG: self.config}, seed=seed), table)
 
     @property
@@ -138,10 +153,11 @@ class Adapter:
             BASE_NAME: self.base_name,
             "r": self.settings.rank,
             "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-            "lora_dropout": 0.0,
+            "lora_dropout": 0.0 if stacks else self.settings.dropout,  # PEFT refuses dropout with target_parameters
             "bias": "none",
             "target_modules": modules,
             **({"target_parameters": stacks} if stacks else {}),
+            **({"modules_to_save": self.whole.modules} if self.whole.rules else {}),
         }
 
 
@@ -149,18 +165,21 @@ class Merger:
     """Adds an adapter to its base model, one tensor at a time."""
 
     def __init__(self, adapter: Adapter, base: Weights) -> None:
-        self._scale, self._base = adapter.settings.scale, base
+        self._scale, self._base, self._whole = adapter.settings.scale, base, adapter.whole.tensors
         self._sites: dict[str, list[Site]] = collections.defaultdict(list)
         for site in adapter.sites:
             for source in site.sources:
                 self._sites[source.name].append(site)
 
-    def needs(self, names: Iterable[str]) -> list[str]:
+    def needs(self, names: Sequence[str]) -> list[str]:
         """The adapter's tensors that these of the base model are merged with."""
         sites = dict.fromkeys(site.name for name in names for site in self._sites[name])
-        return [f"{site}.lora_{matrix}.weight" for site in sites for matrix in "AB"]
+        matrices = [f"{site}.lora_{matrix}.weight" for site in sites for matrix in "AB"]
+        return [*matrices, *(name for name in names if name in self._whole)]
 
     def merged(self, name: str, adapter: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+        if name in self._whole:
+            return adapter[name].to(dtype)
         total = self._base.store.read(name)
         for site in self._sites[name]:
             site.add_to(name, total := total.float(), adapter, self._scale)
@@ -186,6 +205,9 @@ def _for_peft(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[
     stacks = config.get("target_parameters") or []
     converted = {}
     for name, tensor in tensors.items():
+        if ".lora_" not in name:
+            converted[_PREFIX + name] = tensor.contiguous()
+            continue
         site, matrix, _ = name.rsplit(".", 2)
         if tensor.ndim == 3:  # PEFT's shapes are [experts x rank, inputs] for A, and [outputs, rank x experts] for B
             tensor = tensor.flatten(0, 1) if matrix == "lora_A" else tensor.permute(1, 2, 0).flatten(1)
@@ -225,6 +247,9 @@ class _PeftStore(WeightStore):
         stacks = read_json(path / ADAPTER_CONFIG).get("target_parameters") or []
         self._values = {}
         for key, tensor in _load_peft_weights(path).items():
+            if ".lora_" not in key:
+                self._values[key.removeprefix(_PREFIX)] = tensor
+                continue
             module, _, matrix = key.removeprefix(_PREFIX).removesuffix(".weight").rpartition(".")
             options = (f"{module.removesuffix('.base_layer')}.{stack}" for stack in STACKS.values())
             stack = next(

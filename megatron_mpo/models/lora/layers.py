@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from megatron_mpo.checkpoint.rules import Shard, StoredTensor
 from megatron_mpo.kernels.gemm import grouped_linear
 from megatron_mpo.models.lora.adapter import Adapter, Settings
+from megatron_mpo.models.lora.dropout import dropout_mask
 from megatron_mpo.models.lora.sites import Site
 from megatron_mpo.models.model import Model, ShardedModel
 
@@ -35,18 +36,29 @@ class LowRank(nn.Module):
             self.register_parameter(f"{'ab'[number % 2]}{number // 2}", nn.Parameter(base.parameter.new_empty(shape)))
         self.initial_matrices: list[Tensor] | None = None  # the matrices of an adapter that the run began with
         self.is_reference = False
+        self.site_names = [site.name for site in sites]
+        self.masks: list[Tensor] = []  # this step's dropout, for each site
 
     @property
     def matrices(self) -> list[Any]:
         """Each site's A and B, alternating."""
         return list(self.parameters())
 
+    def _applied_matrices(self) -> list[Any] | None:
+        """The matrices of this pass, if any. To drop an input of every token is to drop a column of A."""
+        if self.is_reference:
+            return self.initial_matrices
+        matrices = self.matrices
+        if self.training and self.masks:
+            matrices[::2] = [(a * mask).to(a.dtype) for a, mask in zip(matrices[::2], self.masks, strict=True)]
+        return matrices
+
     def attach(self, linear: Any) -> None:
         linear.lora = self
         linear.register_forward_hook(lambda _, inputs, output: self(inputs[0], output))
 
     def forward(self, inputs: Tensor, output: Tensor) -> Tensor:
-        if not (matrices := self.initial_matrices if self.is_reference else self.matrices):
+        if not (matrices := self._applied_matrices()):
             return output
         low_rank, b = self._factors(inputs, torch.cat(matrices[::2]), torch.block_diag(*matrices[1::2]))
         return torch.addmm(output.flatten(0, -2), low_rank.flatten(0, -2), b.T, alpha=self.scale).view_as(output)
@@ -107,7 +119,7 @@ class GroupedLowRank(ParallelLowRank):
 
     def forward(self, inputs: Any, output: Tensor) -> Tensor:
         """`inputs` are those of `GroupedLinear`: the rows, and where each expert's end."""
-        if not (matrices := self.initial_matrices if self.is_reference else self.matrices):
+        if not (matrices := self._applied_matrices()):
             return output
         (rows, ends), (a, b) = inputs, matrices
         if self.group.size() > 1:  # an expert's result stays partial on each rank, until its token's are summed
@@ -150,7 +162,10 @@ def _adapt_experts(linear: Any, base: Shard, sites: Sequence[Site], settings: Se
 
 
 class AdaptedModel(ShardedModel):
-    """A frozen model with LoRA modules. Its shards are their matrices, so only those are loaded, trained and saved."""
+    """A frozen model with LoRA modules.
+
+    Its shards are their matrices and any weights that train whole, so only those are loaded, trained and saved.
+    """
 
     def __init__(self, base: Model, adapter: Adapter) -> None:
         self.spec, self.config, self.stages, self.balancer = base.spec, base.config, base.stages, base.balancer
@@ -170,19 +185,37 @@ class AdaptedModel(ShardedModel):
             layer.attach(owners[weight.parameter])
             self._layers.append(layer)
             self.shards |= {f"{name} {number}": shard for number, shard in enumerate(shards)}
+        whole = {name: shard for name, shard in base.shards.items() if name in adapter.whole.rules}
+        self.shards |= whole
+        self._adapter, self._whole = adapter, [shard.parameter.requires_grad_() for shard in whole.values()]
+        self._set_aside: dict[Tensor, Tensor] = {}  # for each of those, its values in the reference or in the policy
+
+    def draw_dropout(self, *, seed: int, step: int) -> None:
+        if not (probability := self._adapter.settings.dropout):
+            return
+        for layer in self._layers:
+            layer.masks = [
+                dropout_mask(name, a.shape[-1], probability, seed=seed, step=step).to(a.device, non_blocking=True)
+                for name, a in zip(layer.site_names, layer.matrices[::2], strict=True)
+            ]
 
     def keep_as_reference(self) -> None:
-        """Make a copy of the current adapter part of the reference model, which otherwise has no adapter."""
-        for layer in self._layers:
+        """Copy what will train, for the reference model. That has no matrices of a new adapter, whose B is 0."""
+        self._set_aside = {parameter: parameter.detach().clone() for parameter in self._whole}
+        for layer in self._layers if self._adapter.initial_weights else ():
             layer.initial_matrices = [matrix.detach().clone() for matrix in layer.matrices]
 
     @contextlib.contextmanager
     def as_reference(self) -> Iterator[None]:
         """Run as the reference model in this context."""
+        self._switch_sides()
         try:
-            for layer in self._layers:
-                layer.is_reference = True
             yield
         finally:
-            for layer in self._layers:
-                layer.is_reference = False
+            self._switch_sides()
+
+    def _switch_sides(self) -> None:
+        for layer in self._layers:
+            layer.is_reference = not layer.is_reference
+        for parameter, values in self._set_aside.items():
+            parameter.data, self._set_aside[parameter] = values, parameter.data

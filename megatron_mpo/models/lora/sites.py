@@ -60,7 +60,7 @@ def all_sites(arch: Architecture, rules: Rules) -> Iterator[Site]:
 
 
 def choose_sites(sites: Iterable[Site], targets: Sequence[str] | None) -> list[Site]:
-    """Select the sites that `targets` name. A target is a part of the model or, as in PEFT, a layer name's suffix."""
+    """Select the sites that `targets` name: a part of the model, as in PEFT a name's suffix, or a Megatron layer."""
     sites = list(sites)
     if targets is None:
         return sites
@@ -69,10 +69,19 @@ def choose_sites(sites: Iterable[Site], targets: Sequence[str] | None) -> list[S
         {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"} if {"gate_proj", "up_proj"} <= set(targets) else {}
     )
 
-    def matches(site: Site, target: str) -> bool:
+    def has_name(site: Site, target: str) -> bool:
         return site.part == _PART_ALIASES.get(target, target) or f".{site.name}".endswith(
             (f".{target}", f".{aliases.get(target)}")
         )
+
+    # Qwen3-VL's vision encoder has a linear_fc1 and a linear_fc2 in transformers too. Alone, those names are its own.
+    takes_megatron_names = any(
+        target.startswith("linear_") and not any(has_name(site, target) for site in sites) for target in targets
+    )
+
+    def matches(site: Site, target: str) -> bool:
+        is_in_layer = site.part != "vision" and site.parameter.endswith(f".{target}.weight")
+        return has_name(site, target) or (takes_megatron_names and is_in_layer)
 
     for target in targets:
         if not any(matches(site, target) for site in sites):

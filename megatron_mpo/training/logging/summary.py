@@ -68,6 +68,10 @@ def run_summary(
             f"{_abbreviated(weights.initial.table.parameter_count)} parameters of rank {cfg.peft.lora_rank} and alpha "
             f"{cfg.peft.lora_alpha:g}, on {parts}; {origin}"
         )
+        if cfg.peft.lora_dropout:
+            lines["LoRA"] += f"; dropout {cfg.peft.lora_dropout:g}, with one mask for all the tokens of a step"
+        if modules := weights.adapter.whole.modules:
+            lines["LoRA"] += f"; modules that train whole: {len(modules)}"
         if reason := weights.adapter.other_base(weights.pretrained.store):
             lines["Warning"] = f"--lora-adapter may not suit --pretrained-checkpoint: {reason}"
     lines["Data"] = statistics.counts(data)
