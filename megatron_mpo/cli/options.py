@@ -85,13 +85,13 @@ class Parser(argparse.ArgumentParser):
         for word in map(_hyphenated, arguments):
             name, equals, value = word.partition("=")
             for part in (name, value) if equals and self._is_switch(name) else (word,):
-                if not (words and self._is_switch(words[-1]) and part.lower() in ("true", "false")):
+                if not (words and self._is_switch(words[-1])) or truth(part) is None:
                     words.append(part)
                 elif not truth(part):
-                    switch = words.pop()
-                    words += [each for each in self._option_string_actions[switch].option_strings if each != switch][
-                        -1:
-                    ]
+                    name = words.pop().removeprefix("--")
+                    opposite = f"--{name[3:]}" if name.startswith("no-") else f"--no-{name}"
+                    if self._is_switch(opposite):
+                        words.append(opposite)
         return words
 
     def _is_switch(self, word: str) -> bool:

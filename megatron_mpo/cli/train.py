@@ -29,8 +29,9 @@ def run(arguments: Sequence[str]) -> None:
     add_estimate_options(parser)
     cfg, parsed, complaints = parser.read_config(arguments)
     is_main = os.environ.get("RANK", "0") == "0"
-    for name in VARIABLES.keys() & os.environ.keys() if is_main else ():
-        print(f"warning: the variable {name} is not read. Write {VARIABLES[name]}.", file=sys.stderr)
+    for name, advice in VARIABLES.items():
+        if is_main and name in os.environ:
+            print(f"warning: the variable {name} is not read. Write {advice}.", file=sys.stderr)
     _complain_of_the_rest(cfg, parsed, complaints)
     complaints.raise_if_any()
     if not parsed.dry_run:

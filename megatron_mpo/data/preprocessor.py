@@ -87,6 +87,9 @@ class Preprocessor:
 
         Images in `known_grids` are not opened, and the keys then depend on their names and not on their content.
         """
+        if self._ignores_empty_think and sample.teacher and not sample.rollouts:
+            detail = "the teacher's own prompt would lack any empty reasoning. Remove --loss-scale"
+            raise BadExample("chat template", detail)
         known = known_grids or {}
         layouts = [
             (media in known and self.media.known_layout(media, known[media])) or self._layout(media)

@@ -232,7 +232,7 @@ def test_a_script_runs_after_the_changes_of_one_message(kept, changes, ours, har
         found = complaints_of(words(f"{kept} {' '.join(changes).replace(',', '')}"))
     assert len(found) == len(changes)
     for (wrong, right), message in zip(changes.items(), found, strict=True):
-        advice = re.findall(r"--[\w-]+(?: \d+)?", right)
+        advice = re.findall(r"--[\w-]+(?: \d+$)?", right)
         assert wrong.partition("=")[0] in message and all(each in message for each in advice)
 
     first, second = outcomes(2, main, ["train", *words(f"{kept} {' '.join(changes.values())}")])

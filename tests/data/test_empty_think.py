@@ -48,6 +48,12 @@ def test_the_sides_of_a_pair_are_judged_apart(read):
     assert reading.texts()[1][0].endswith(f"assistant\n{EMPTY}green{END}")
 
 
+def test_a_teacher_with_its_own_prompt_is_refused(read):
+    example = {"messages": turns("what", "blue"), "teacher_prompt": turns("which")}
+    (problem,) = read(example, wanted=Wanted.RESPONSES).problems
+    assert "Remove --loss-scale" in problem
+
+
 def test_plain_strings_are_masked_too(read):
     ((whole, supervised),) = read({"prompt": "what", "completion": f"{EMPTY}blue"}).texts()
     assert (whole, supervised) == (f"what{EMPTY}blue<|im_end|>", "blue<|im_end|>")

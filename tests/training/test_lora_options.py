@@ -11,7 +11,7 @@ from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks
 from tests.training.test_lora import _step_from
 
-MODULES = ["embed_tokens", "lm_head", "merger", "q_norm", "input_layernorm"]
+MODULES = ["embed_tokens", "lm_head", "merger", "q_norm", "input_layernorm", "layers.1.mlp"]
 TARGETS = ["q_proj", "v_proj", "o_proj", "down_proj", "qkv"]
 
 

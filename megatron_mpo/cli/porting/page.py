@@ -45,6 +45,7 @@ Nothing warns of these. The last column gives the behaviour of Megatron-SWIFT, w
 | | Here, in `sft`, `dpo` and `mpo` | Megatron-SWIFT | To get that |
 |---|---|---|---|
 | Vision encoder and projector | Trained, or adapted by LoRA | Frozen | `--freeze_vit true --freeze_aligner true` |
+| Examples in a step | 128 or 256 | 16 | `--global-batch-size 16` |
 | Weight decay | 0.05 | 0.1 | `--weight-decay 0.1` |
 | Adam's β₂ | 0.999 | 0.95 | `--adam-beta2 0.95` |
 | Warm-up | 5% of the steps | None | `--lr-warmup-iters 0` |

@@ -189,7 +189,7 @@ _TRAINED = (
         "Choose among --freeze-vision-model, --freeze-vision-projection and --freeze-language-model",
     ),
     Derived(
-        "--tuner_type --train_type --peft_scheme",
+        "--tuner_type --train_type",
         "`--lora-rank 8 --lora-alpha 32`, unless those are set",
         values="lora",
         derive=to.lora_defaults,
