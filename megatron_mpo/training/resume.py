@@ -31,7 +31,7 @@ FIXED = (
     "lora_alpha",
     *(name for name in DraftConfig.model_fields if name != "num_anchors"),
 )
-_BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all"}
+_BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all", "loss_scale": "default"}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt"))
 _SAME_EXAMPLES = {"data_path", "valid_data_path", "media_root", "data_cache_path", "num_workers", "on_bad_row"}
 WHOLE_GROUPS, HAS_OPTIMIZER = "whole_groups", "has_optimizer"  # keys of the manifest

@@ -44,6 +44,8 @@ class Trainer:
             return rates
         if isinstance(self.policy, AdaptedModel):
             self.policy.draw_dropout(seed=self.context.config.cfg.train.seed, step=self.step)
+            if self.policy.swaps_weights:  # or an overlapped gather would write the policy's over the reference's
+                self.optimizer.gather_weights()
         by_rank = self.context.world.all_gather(
             self.task.forward_backward(self.optimizer.stages, batch, step=self.step)
         )

@@ -83,7 +83,7 @@ def test_tied_modules_resume_on_another_layout_and_export_as_they_were_evaluated
     options |= {"modules_to_save": ["output_layer", "merger"]}
     on_ranks(1, train, runs.config(source, data, **options, save=tmp_path / "whole"))
     options |= {"save": tmp_path / "run", "load": tmp_path / "run"}
-    on_ranks(2, train, runs.config(source, data, **options, pp=2, exit_interval=2))
+    on_ranks(4, train, runs.config(source, data, **options, pp=2, overlap_param_gather=True, exit_interval=2))
     exports = {"export_hf": tmp_path / "hf", "export_adapter": tmp_path / "peft"}
     on_ranks(2, train, runs.config(source, data, **options, tp=2, **exports))
 

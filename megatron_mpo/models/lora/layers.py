@@ -190,6 +190,11 @@ class AdaptedModel(ShardedModel):
         self._adapter, self._whole = adapter, [shard.parameter.requires_grad_() for shard in whole.values()]
         self._set_aside: dict[Tensor, Tensor] = {}  # for each of those, its values in the reference or in the policy
 
+    @property
+    def swaps_weights(self) -> bool:
+        """Whether `as_reference` gives trained parameters other values."""
+        return bool(self._set_aside)
+
     def draw_dropout(self, *, seed: int, step: int) -> None:
         if not (probability := self._adapter.settings.dropout):
             return
