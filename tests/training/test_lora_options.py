@@ -1,12 +1,18 @@
 """Whole modules beside an adapter, its dropout, and Megatron's names for its targets, against PEFT."""
 
+import dataclasses
+
 import peft
 import pytest
 import torch
 
 from megatron_mpo import UserError, train
 from megatron_mpo.jobs import convert
+from megatron_mpo.models.families import read_model
+from megatron_mpo.models.lora.adapter import Adapter, Merger, Settings
 from megatron_mpo.models.lora.dropout import dropout_mask
+from megatron_mpo.models.lora.whole import WholeWeights
+from megatron_mpo.models.weights import weight_rules
 from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks
 from tests.training.test_lora import _step_from
@@ -131,6 +137,17 @@ def test_a_megatron_layer_stands_for_the_layers_that_it_fuses(targets, options, 
 def test_modules_that_cannot_train_whole_are_refused(options, message, checkpoint, examples):
     with pytest.raises(UserError, match=message):
         runs.open_and_close(runs.config(checkpoint("qwen3_vl_moe"), examples[1], **{"lora_rank": 2} | options))
+
+
+def test_whole_modules_have_pefts_names_however_the_base_is_stored(checkpoint):
+    prefixes = (("model.language_model", "decoder"), ("lm_head", "output"))
+    arch = dataclasses.replace(read_model(checkpoint("qwen3_vl-tied")).arch, saved_prefixes=prefixes)
+    rules = weight_rules(arch, {"decoder.embed_tokens.weight": None})
+    whole = WholeWeights.of(arch, rules).choose(["lm_head"], lambda _: True)
+    assert whole.modules == ["model.language_model.embed_tokens", "lm_head"]
+    assert set(whole.tensors.values()) == {"decoder.embed_tokens.weight"}
+    merger = Merger(Adapter(Settings(1, 1), [], whole=whole), None)
+    assert merger.needs(["decoder.embed_tokens.weight", "output.weight", "decoder.norm.weight"]) == list(whole.tensors)
 
 
 def test_an_adapter_that_has_untied_the_embedding_is_refused(checkpoint, examples, tmp_path):

@@ -165,7 +165,7 @@ class Merger:
     """Adds an adapter to its base model, one tensor at a time."""
 
     def __init__(self, adapter: Adapter, base: Weights) -> None:
-        self._scale, self._base, self._whole = adapter.settings.scale, base, adapter.whole.tensors
+        self._scale, self._base, self._whole = adapter.settings.scale, base, adapter.whole
         self._sites: dict[str, list[Site]] = collections.defaultdict(list)
         for site in adapter.sites:
             for source in site.sources:
@@ -175,11 +175,11 @@ class Merger:
         """The adapter's tensors that these of the base model are merged with."""
         sites = dict.fromkeys(site.name for name in names for site in self._sites[name])
         matrices = [f"{site}.lora_{matrix}.weight" for site in sites for matrix in "AB"]
-        return [*matrices, *(name for name in names if name in self._whole)]
+        return [*matrices, *(own for own in map(self._whole.name_of, names) if own in self._whole.tensors)]
 
     def merged(self, name: str, adapter: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-        if name in self._whole:
-            return adapter[name].to(dtype)
+        if (own := self._whole.name_of(name)) in self._whole.tensors:
+            return adapter[own].to(dtype)
         total = self._base.store.read(name)
         for site in self._sites[name]:
             site.add_to(name, total := total.float(), adapter, self._scale)

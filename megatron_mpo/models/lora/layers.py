@@ -185,7 +185,11 @@ class AdaptedModel(ShardedModel):
             layer.attach(owners[weight.parameter])
             self._layers.append(layer)
             self.shards |= {f"{name} {number}": shard for number, shard in enumerate(shards)}
-        whole = {name: shard for name, shard in base.shards.items() if name in adapter.whole.rules}
+        whole = {
+            name: dataclasses.replace(base.shards[name], rule=rule)
+            for name, rule in adapter.whole.rules.items()
+            if name in base.shards
+        }
         self.shards |= whole
         self._adapter, self._whole = adapter, [shard.parameter.requires_grad_() for shard in whole.values()]
         self._set_aside: dict[Tensor, Tensor] = {}  # for each of those, its values in the reference or in the policy

@@ -14,21 +14,23 @@ _MEGATRON_NAMES = {"word_embeddings": "embed_tokens", "output_layer": "lm_head"}
 
 @dataclass(frozen=True)
 class WholeWeights:
+    """Tensors are named as PEFT names them: as in transformers' model, however the base model stores them."""
+
     rules: Rules = field(default_factory=dict)  # a part of the model's weight table
-    tied: dict[str, str] = field(default_factory=dict)  # a tied weight's stored name, to that of its other module
+    tied: dict[str, str] = field(default_factory=dict)  # a tied weight's name in `rules`, to that of its other module
+    tensors: dict[str, str] = field(default_factory=dict)  # each name, to that of the base model's tensor for it
+    name_of: Callable[[str], str] = str  # any tensor of the base model
 
     @classmethod
     def of(cls, arch: Architecture, rules: Rules) -> Self:
         """All the weights that can train whole: those of the model, but for its routers and experts."""
-        stored = rules["embedding.weight"].sources[0].name
-        tied = {stored: f"{arch.prefix}.embed_tokens.weight" if stored == HEAD else HEAD} if arch.tied else {}
-        return cls({name: each for name, each in rules.items() if not {"router", "experts"} & {*name.split(".")}}, tied)
-
-    @property
-    def tensors(self) -> dict[str, str]:
-        """Each tensor's name in an adapter, with its name in the base model."""
-        own = {source.name: source.name for rule in self.rules.values() for source in rule.sources}
-        return own | {other: name for name, other in self.tied.items()}
+        rules = {name: rule for name, rule in rules.items() if not {"router", "experts"} & {*name.split(".")}}
+        tensors = arch.stored_names(source.name for rule in rules.values() for source in rule.sources)
+        names = {stored: name for name, stored in tensors.items()}
+        embedding = names[rules["embedding.weight"].sources[0].name]
+        tied = {embedding: f"{arch.prefix}.embed_tokens.weight" if embedding == HEAD else HEAD} if arch.tied else {}
+        tensors |= {other: tensors[name] for name, other in tied.items()}
+        return cls({name: rule.renamed(names) for name, rule in rules.items()}, tied, tensors, arch.name_in_memory)
 
     @property
     def modules(self) -> list[str]:
@@ -36,9 +38,11 @@ class WholeWeights:
 
     def among(self, tensors: Collection[str]) -> Self:
         """The weights that hold any of `tensors`."""
-        stored = {name for own, name in self.tensors.items() if own in tensors}
-        rules = {name: rule for name, rule in self.rules.items() if any(each.name in stored for each in rule.sources)}
-        return type(self)(rules, {name: other for name, other in self.tied.items() if name in stored})
+        tied = {name: other for name, other in self.tied.items() if name in tensors or other in tensors}
+        wanted = {*tensors, *tied}
+        rules = {name: rule for name, rule in self.rules.items() if any(each.name in wanted for each in rule.sources)}
+        names = [*(source.name for rule in rules.values() for source in rule.sources), *tied.values()]
+        return type(self)(rules, tied, {name: self.tensors[name] for name in names}, self.name_of)
 
     def choose(self, targets: Sequence[str], trains: Callable[[str], bool]) -> Self:
         """The weights inside the modules that `targets` name, each by the end of its name in transformers."""
