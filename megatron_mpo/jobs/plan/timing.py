@@ -85,7 +85,8 @@ class StepTimer:
             kinds.count(kind) * self._layer(layers[kinds.index(kind)], rates, is_recomputed=kind[2])
             for kind in dict.fromkeys(kinds)
         )
-        seconds += rates.compute(self._count.other_model(load)) / self._ranks / len(spec.stages)
+        again = 4 / 3 if self._config.draft and spec.recompute == "full" else 1  # a forward pass on top of three
+        seconds += again * rates.compute(self._count.other_model(load)) / self._ranks / len(spec.stages)
         if number == 0:
             seconds += self._vision(rates)
         if number == len(spec.stages) - 1:

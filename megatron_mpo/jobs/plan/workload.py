@@ -14,6 +14,7 @@ from megatron_mpo.models.pipeline import IMAGE_SHARE, LABEL_SHARE
 from megatron_mpo.resolve import ResolvedConfig
 
 EXAMPLE_TOKENS = 1500  # about as in MMPR
+LARGEST_IMAGE = 1280  # tokens, as the recipes cap it. A longer example has several, or a video's frames
 SAMPLED_EXAMPLES = 2048
 
 
@@ -26,12 +27,12 @@ class Workload:
 
 
 def assumed_workload(config: ResolvedConfig, tokens: int | None = None) -> Workload:
-    """Examples of `tokens` tokens, each with one image if the model reads images."""
+    """Examples of `tokens` tokens, most of which are an image's if the model reads images."""
     tokens = min(tokens or EXAMPLE_TOKENS, config.cfg.dataset.seq_length)
     labels, sides, grids = LABEL_SHARE * tokens, config.objective.wanted.sides, {}
     prompt = tokens - labels
     if vision := config.spec.arch.vision:
-        side = max(1, round(math.sqrt(IMAGE_SHARE * tokens))) * vision.merge
+        side = max(1, round(math.sqrt(min(IMAGE_SHARE * tokens, LARGEST_IMAGE)))) * vision.merge
         grids[1, side, side] = IMAGE_SHARE * tokens * vision.merge**2 / side**2
     attended = prompt**2 / 2 + labels * (prompt + labels / sides / 2)
     return Workload(Load(tokens, attended, labels, 1, grids), f"assumed examples of {tokens:,} tokens")
