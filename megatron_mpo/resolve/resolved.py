@@ -166,7 +166,7 @@ def _resolve_for_platform(cfg: Config, platform: Platform) -> None:
                 "Transformer Engine nor --precision fp8."
             )
         model.transformer_impl = "local"
-    prefers_engine = platform.has_transformer_engine and model.precision != "fp32"  # it would multiply in TF32
+    prefers_engine = platform.has_transformer_engine and model.precision != "fp32"  # its GEMMs ask for TF32
     model.transformer_impl = model.transformer_impl or ("transformer_engine" if prefers_engine else "local")
     if model.transformer_impl == "transformer_engine" and not platform.has_transformer_engine:
         raise UserError("--transformer-impl transformer_engine needs a GPU, and the package's te extra.")
