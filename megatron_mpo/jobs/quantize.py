@@ -134,7 +134,13 @@ def _export_fp8(model: Any, source: WeightStore, folder: Path) -> None:
 
 
 def _export_int8(
-    model: Any, source: WeightStore, folder: Path, scheme: Scheme, *, vision_modules: Collection[str], names: dict[str, str]
+    model: Any,
+    source: WeightStore,
+    folder: Path,
+    scheme: Scheme,
+    *,
+    vision_modules: Collection[str],
+    names: dict[str, str],
 ) -> None:
     """Export in the compressed-tensors format, because vLLM does not read ModelOpt's format for INT8.
 

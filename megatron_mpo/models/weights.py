@@ -39,7 +39,9 @@ class WeightTable:
         return cls.checked(weight_rules(arch, store.tensors), store, unused_prefixes=arch.unused_prefixes, head=head)
 
     @classmethod
-    def checked(cls, rules: Rules, store: WeightStore, *, unused_prefixes: tuple[str, ...] = (), head: str = HEAD) -> Self:
+    def checked(
+        cls, rules: Rules, store: WeightStore, *, unused_prefixes: tuple[str, ...] = (), head: str = HEAD
+    ) -> Self:
         """Build a table from `rules`, and refuse a store whose tensors do not match them."""
         # Old Llama files hold the rotary frequencies, which transformers does not read either.
         stored = {

@@ -127,3 +127,27 @@ def test_without_the_extra_the_message_says_how_to_get_it(checkpoint, tmp_path, 
     for command in (["quantize", "--output", "x"], ["train", "--quantize", "fp8"]):
         with pytest.raises(SystemExit, match=r"pip install '\.\[modelopt\]'"):
             main([*command, "--pretrained-checkpoint", str(checkpoint()), "--data-path", __file__])
+
+
+def _an_experts_output(cfg):
+    """Expert 1's first matrix, read through its GEMM, when expert 0's is a thousand times larger."""
+    from megatron_mpo.training.launch import open_trainer
+
+    with open_trainer(cfg) as trainer, torch.no_grad():
+        linear = next(
+            each for name, each in trainer.policy.stages[0].named_modules() if name.endswith("experts.linear_fc1")
+        )
+        linear.weight[0] *= 1000
+        size = linear.weight.shape[2]
+        out = linear(torch.eye(size), torch.tensor([0] + [size] * (len(linear.weight) - 1), dtype=torch.int32))
+        return out.T.clone(), linear.weight[1].clone()
+
+
+def test_each_of_a_stack_of_experts_is_rounded_to_its_own_range(checkpoint, tmp_path):
+    data = rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, [0]))
+    out, weight = on_ranks(1, _an_experts_output, runs.config(checkpoint("qwen3_moe-separate"), data, quantize="fp8"))[
+        0
+    ]
+    scale = weight.abs().max() / 448
+    rounded = (weight / scale).to(torch.float8_e4m3fn).float() * scale
+    torch.testing.assert_close(out / out.norm(), rounded / rounded.norm())  # the input's rounding is one factor
