@@ -79,6 +79,7 @@ def _replace_cuda_module(device: FakeDevice) -> None:
         "is_current_stream_capturing": constant(False),
         "device_count": constant(8),
         "get_device_capability": constant(CAPABILITY),
+        "get_device_properties": constant(SimpleNamespace(major=9, minor=0, total_memory=80 * 2**30)),
         "get_device_name": constant("NVIDIA H100 80GB HBM3"),
         "get_rng_state": rng_state,
         "set_rng_state": constant(None),

@@ -10,7 +10,7 @@ from typing import Any
 from megatron_mpo.cli.options import TRAINING_OPTIONS, ConfigParser, bounded
 from megatron_mpo.config.gpus import GPUS
 from megatron_mpo.errors import UserError
-from megatron_mpo.recipes.qwen3_vl import GPU_COUNTS
+from megatron_mpo.recipes.released import GPU_COUNTS
 
 DEFAULT_GPU = "H100"
 

@@ -18,7 +18,7 @@ from megatron_mpo.config.checks import contradictions
 from megatron_mpo.config.complaints import Complaints
 from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
 from megatron_mpo.launcher import adopt_slurm_variables
-from megatron_mpo.recipes.qwen3_vl import GPU_COUNTS
+from megatron_mpo.recipes.released import GPU_COUNTS
 
 
 def run(arguments: Sequence[str]) -> None:

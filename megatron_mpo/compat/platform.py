@@ -17,6 +17,7 @@ class Platform:
     device: torch.device
     has_transformer_engine: bool = False
     has_flash_attention_3: bool = False  # it is installed, and this GPU is of the one generation that it runs on
+    gpu_gib: float = 0.0  # the GPU's memory
 
     @classmethod
     def detect(cls) -> Self:
@@ -36,7 +37,8 @@ class Platform:
         )
         if has_engine:
             check_versions(["transformer-engine"])
-        return cls(device, has_engine, has_flash_3 and torch.cuda.get_device_capability(device)[0] == 9)
+        gpu = torch.cuda.get_device_properties(device)
+        return cls(device, has_engine, has_flash_3 and gpu.major == 9, gpu.total_memory / 2**30)
 
     @property
     def is_gpu(self) -> bool:

@@ -21,7 +21,11 @@ _DECIDE_THE_FIT = (
     "recompute_granularity",
     "precision",
     "lora_rank",
+    "modules_to_save",
+    "reference_checkpoint",
+    "teacher_checkpoint",
 )
+_LEAST_GIB = 78  # of a GPU that is sold as 80 GB
 
 
 class TunedConfig(Config):
@@ -40,11 +44,12 @@ class TunedConfig(Config):
         return cfg
 
 
-def for_job(cfg: Config, world_size: int) -> Config:
+def for_job(cfg: Config, *, gpus: int, gpu_gib: float) -> Config:
     """An editable copy of `cfg`. It has the recipe's general layout, unless the job is the one that was tuned for."""
     cfg = cfg.editable_copy()
     if isinstance(cfg, TunedConfig):
-        if world_size != cfg._gpus or any(cfg.section_of(name).given(name) for name in _DECIDE_THE_FIT):
+        is_its_job = gpus == cfg._gpus and gpu_gib >= _LEAST_GIB
+        if not is_its_job or any(cfg.section_of(name).given(name) for name in _DECIDE_THE_FIT):
             for name, value in cfg._general.items():
                 if name not in (section := cfg.section_of(name)).model_fields_set:
                     section.set_default(name, value)

@@ -80,7 +80,7 @@ def resolve(
 
     `find` gives the folder with a model's config, by the model's name.
     """
-    cfg = for_job(cfg, world_size)
+    cfg = for_job(cfg, gpus=world_size, gpu_gib=platform.gpu_gib)
     check_config(cfg, needs_data=False)
     objective = make_objective(cfg)
     resolve_lora(cfg.peft)

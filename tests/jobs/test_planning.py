@@ -23,7 +23,7 @@ from megatron_mpo.jobs.plan.timing import pipeline_seconds
 from megatron_mpo.jobs.plan.workload import assumed_workload
 from megatron_mpo.jobs.to_mla import Sizes
 from megatron_mpo.models.families import read_model
-from megatron_mpo.recipes.qwen3_vl import GPU_COUNTS
+from megatron_mpo.recipes.released import GPU_COUNTS
 from megatron_mpo.resolve.resolved import resolve
 from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks

@@ -11,7 +11,7 @@ from megatron_mpo import recipes
 from megatron_mpo.config.overrides import override
 from megatron_mpo.config.tuned import for_job
 from megatron_mpo.objectives.choice import KIND_OF
-from megatron_mpo.recipes.qwen3_vl import GPU_COUNTS
+from megatron_mpo.recipes.released import GPU_COUNTS
 from tests.release.scenarios import V1, flags_of
 from tests.support.ranks import ROOT
 
@@ -37,13 +37,15 @@ def test_each_option_keeps_its_section_and_default():
 
 
 @pytest.mark.parametrize(
-    "change", [{"world_size": 4096}, {"seq_length": 8192}, {"recompute_granularity": "full"}], ids=str
+    ("job", "options"),
+    [({"gpus": 4096}, {}), ({"gpu_gib": 40}, {}), ({}, {"seq_length": 8192}), ({}, {"recompute_granularity": "full"})],
+    ids=str,
 )
-def test_each_recipe_keeps_its_values_but_for_overlap_and_a_layout_for_the_one_job_that_it_was_tuned_for(change):
+def test_each_recipe_keeps_its_values_but_for_overlap_and_a_layout_for_the_one_job_that_it_was_tuned_for(job, options):
     for name, changes in RELEASED["recipes"].items():
-        cfg, options = getattr(recipes, name)(), {key: value for key, value in change.items() if key != "world_size"}
+        cfg = getattr(recipes, name)()
         override(cfg, options)
-        cfg = for_job(cfg, change.get("world_size") or GPU_COUNTS.get(name.removesuffix("_config"), 1))
+        cfg = for_job(cfg, **{"gpus": GPU_COUNTS.get(name.removesuffix("_config"), 1), "gpu_gib": 80} | job)
         found = released_options_of(cfg)
         changed = {path.partition(".")[2] for path, value in (OPTIONS | changes).items() if found[path] != value}
         assert changed <= {*options, "overlap_grad_reduce", "overlap_param_gather"}, name

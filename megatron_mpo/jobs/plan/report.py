@@ -28,10 +28,10 @@ def dry_run(
     """The resolved config, as YAML that --config takes on any machine, with the estimates below it as comments."""
     if not cfg.checkpoint.pretrained_checkpoint:
         return f"{to_yaml(cfg)}\n# Plan: none yet, without --pretrained-checkpoint"
-    fewest = math.lcm(recipe_gpus, _fewest_ranks(for_job(cfg, recipe_gpus)))
+    fewest = math.lcm(recipe_gpus, _fewest_ranks(for_job(cfg, gpus=recipe_gpus, gpu_gib=gpu_gib)))
     with configs_by_name() as find:
         world_size = gpus or int(os.environ.get("WORLD_SIZE", fewest))
-        config = resolve(cfg, planned_platform(cfg), world_size=world_size, find=find)
+        config = resolve(cfg, planned_platform(cfg, gpu_gib), world_size=world_size, find=find)
     Sources.find(cfg.dataset, download=False)
     check_can_finish(config.cfg)
     find_checkpoint(cfg.checkpoint)
@@ -47,7 +47,7 @@ def suggest_layouts(
 ) -> Iterator[str]:
     """The fastest `top` layouts that fit, each with the flags that choose it."""
     with configs_by_name() as find:
-        search = Search(for_job(cfg, gpus), gpus, find)
+        search = Search(for_job(cfg, gpus=gpus, gpu_gib=gpu_gib), gpus, find)
         configs = search.allowed()
         workload = _workload(configs[0], example_tokens)
         estimates = [Estimate(config, workload) for config in configs]
@@ -59,7 +59,7 @@ def suggest_layouts(
             f"{each.config.spec.layout}: {each.needed / GIB:.0f} GiB a GPU, pipeline bubble "
             f"{each.step_times(gpu)[0].bubble:.0%}, an estimated {tables.seconds_a_step(each, gpu)} seconds a step"
         )
-        yield "    " + (" ".join(_flags_for(each.config.cfg, cfg, gpus)) or "(no further flags)")
+        yield "    " + (" ".join(_flags_for(each.config.cfg, search.cfg, cfg)) or "(no further flags)")
     yield "\nFor the first layout:"
     yield from tables.describe(fitting[0], gpu, gpu_gib)
 
@@ -77,13 +77,13 @@ def _workload(config: ResolvedConfig, example_tokens: int | None) -> Workload:
     return measured_workload(config)
 
 
-def _flags_for(chosen: Config, cfg: Config, gpus: int) -> list[str]:
+def _flags_for(chosen: Config, in_effect: Config, cfg: Config) -> list[str]:
     """The flags that turn `cfg` into `chosen`. Giving one turns a recipe's tuned layout into its general one."""
-    tuned, general = (
+    changed, beside_general = (
         [name for name in SEARCHED if getattr(chosen.section_of(name), name) != getattr(each.section_of(name), name)]
-        for each in (for_job(cfg, gpus), for_job(cfg, world_size=0))
+        for each in (in_effect, for_job(cfg, gpus=0, gpu_gib=0))
     )
-    names = [name for name in SEARCHED if name in tuned or name in general] if tuned else []
+    names = [name for name in SEARCHED if name in changed + beside_general] if changed else []
     return [_as_flag(name, getattr(chosen.section_of(name), name)) for name in names]
 
 

@@ -29,10 +29,10 @@ SEARCHED = (
 VIRTUAL_SIZES, REFINED = (2, 3, 4), 16  # virtual stages are tried on this many of the best layouts
 
 
-def planned_platform(cfg: Config) -> Platform:
+def planned_platform(cfg: Config, gpu_gib: float = 80) -> Platform:
     """The platform to plan for: a GPU, with Transformer Engine if this machine has it or the options ask for it."""
     asks_for_engine = cfg.model.transformer_impl == "transformer_engine" or cfg.model.precision == "fp8"
-    return Platform(torch.device("cuda"), asks_for_engine or Platform.detect().has_transformer_engine)
+    return Platform(torch.device("cuda"), asks_for_engine or Platform.detect().has_transformer_engine, gpu_gib=gpu_gib)
 
 
 @dataclass(frozen=True)
