@@ -23,7 +23,8 @@ class TransformersGenerator(Generator):
 
     def _respond(self, request: Request) -> list[RolloutFields]:
         continuation = Continuation(self._model, model_inputs(request.encoded, self.preprocessor, request.prefill))
-        continuation.cache.batch_repeat_interleave(request.count)
+        # Of the cache's ways to select rows, only this one also serves the states of recurrent layers.
+        continuation.cache.reorder_cache(torch.zeros(request.count, dtype=torch.long))
         logits = continuation.first_logits.expand(request.count, -1)
         generator = torch.Generator(logits.device).manual_seed(request.seed)
         responses: list[list[tuple[int, float]]] = [[] for _ in range(request.count)]
@@ -36,7 +37,7 @@ class TransformersGenerator(Generator):
             if not unfinished or len(active[0]) == self.sampling.max_tokens:
                 return [self._rollout(*zip(*response, strict=True)) for response in responses]
             if len(unfinished) < len(active):
-                continuation.cache.batch_select_indices(torch.tensor(unfinished))
+                continuation.cache.reorder_cache(torch.tensor(unfinished))
             active = [active[index] for index in unfinished]
             logits = continuation.append(tokens[unfinished, None])[0][:, 0]
 
