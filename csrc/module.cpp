@@ -11,6 +11,7 @@
 
 #include "attention.h"
 #include "compare.h"
+#include "delta_net.h"
 #include "dispatch.h"
 #include "elementwise.h"
 #include "head.h"
@@ -159,6 +160,62 @@ void gelu(const Runner& run, Floats hidden, std::optional<Floats> grad, Floats o
   run(Gelu{hidden.data(), grad ? grad->data() : nullptr, out.mutable_data(), rows, columns});
 }
 
+void convolution(const Runner& run, py::array_t<float> rows, Floats taps, Indices windows, std::optional<Floats> grad,
+                 Floats out, std::optional<Floats> grad_taps) {
+  const auto [tokens, channels] = matrix_shape(rows);
+  const int64_t width = taps.shape(0), size = sizeof(float);
+  expect_shape(taps, {width, channels}, "taps");
+  expect_shape(windows, {tokens, width}, "windows");
+  expect_shape(out, {tokens, channels}, "out");
+  if (grad) expect_shape(*grad, {tokens, channels}, "grad");
+  if (grad) expect_shape(grad_taps.value(), {width, channels}, "grad_taps");
+  if (rows.size() && rows.strides(1) != size) throw py::value_error("each row must be contiguous");
+  if (windows.size() && *std::max_element(windows.data(), windows.data() + windows.size()) >= tokens)
+    throw py::value_error("a window must lie within the rows");
+  run(Convolution{{rows.data(), rows.strides(0) / size}, taps.data(), windows.data(), grad ? grad->data() : nullptr,
+                  out.mutable_data(), grad ? grad_taps->mutable_data() : nullptr, tokens, channels, width});
+}
+
+// The arrays in `like_value` and `like_initial` must have those shapes too.
+DeltaRule describe(const Floats& query, const Floats& key, const Floats& value, const Floats& decay, const Floats& beta,
+                   const Floats& initial, const Indices& bounds, std::vector<Floats> like_value,
+                   std::vector<Floats> like_initial) {
+  const int64_t tokens = value.shape(0), heads = value.shape(1), value_size = value.shape(2);
+  const int64_t runs = initial.shape(0), key_heads = key.shape(1), key_size = key.shape(2);
+  like_value.push_back(value);
+  like_initial.push_back(initial);
+  for (const auto& each : {query, key}) expect_shape(each, {tokens, key_heads, key_size}, "query or key");
+  for (const auto& each : {decay, beta}) expect_shape(each, {tokens, heads}, "decay or beta");
+  for (const auto& each : like_value) expect_shape(each, {tokens, heads, value_size}, "an array like value");
+  for (const auto& each : like_initial) expect_shape(each, {runs, heads, key_size, value_size}, "a state");
+  expect_shape(bounds, {runs + 1}, "bounds");
+  if (!key_heads || heads % key_heads) throw py::value_error("the heads have the wrong number");
+  if (bounds.at(0) || bounds.at(runs) != tokens || !std::is_sorted(bounds.data(), bounds.data() + runs + 1))
+    throw py::value_error("the runs must cover the tokens");
+  return {query.data(), key.data(), value.data(), decay.data(), beta.data(), initial.data(),
+          bounds.data(), runs, key_heads, heads, key_size, value_size};
+}
+
+void delta_rule(const Runner& run, Floats query, Floats key, Floats value, Floats decay, Floats beta, Floats initial,
+                Indices bounds, Floats errors, Floats out, Floats final) {
+  const DeltaRule in = describe(query, key, value, decay, beta, initial, bounds, {errors, out}, {final});
+  run(DeltaForward{in, out.mutable_data(), errors.mutable_data(), final.mutable_data()});
+}
+
+void delta_rule_backward(const Runner& run, Floats query, Floats key, Floats value, Floats decay, Floats beta,
+                         Floats initial, Indices bounds, Floats errors, Floats grad, Floats grad_final,
+                         Floats grad_query, Floats grad_key, Floats grad_value, Floats grad_g, Floats grad_beta,
+                         Floats grad_initial) {
+  const DeltaRule in =
+      describe(query, key, value, decay, beta, initial, bounds, {errors, grad, grad_value}, {grad_final, grad_initial});
+  const int64_t tokens = value.shape(0);
+  for (const auto& each : {grad_query, grad_key}) expect_shape(each, {tokens, in.heads, in.key_size}, "a key's grad");
+  for (const auto& each : {grad_g, grad_beta}) expect_shape(each, {tokens, in.heads}, "grad_g or grad_beta");
+  run(DeltaBackward{in, errors.data(), grad.data(), grad_final.data(), grad_query.mutable_data(),
+                    grad_key.mutable_data(), grad_value.mutable_data(), grad_g.mutable_data(), grad_beta.mutable_data(),
+                    grad_initial.mutable_data()});
+}
+
 // Defines a method whose arguments are never converted: that would copy an array, and lose what is written to it.
 template <class... Arguments>
 void define(py::class_<Runner>& runner, const char* name, void (*kernel)(const Runner&, Arguments...)) {
@@ -183,4 +240,7 @@ PYBIND11_MODULE(_cpu, module) {
   mpo::define(runner, "rope", mpo::rope);
   mpo::define(runner, "swiglu", mpo::swiglu);
   mpo::define(runner, "gelu", mpo::gelu);
+  mpo::define(runner, "convolution", mpo::convolution);
+  mpo::define(runner, "delta_rule", mpo::delta_rule);
+  mpo::define(runner, "delta_rule_backward", mpo::delta_rule_backward);
 }

@@ -11,11 +11,17 @@ from megatron_mpo.kernels import cpp
 _PARTS = 64  # of the weight's gradient, each summed by one thread. A fixed number gives one result on any CPU count.
 
 
-def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """RMSNorm. torch's is one kernel on a GPU, but on a CPU a chain of operations that each save their input."""
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float, *, zero_centered: bool = False) -> Tensor:
+    """RMSNorm. torch's is one kernel on a GPU, but on a CPU a chain of operations that each save their input.
+
+    With `zero_centered` the gain is 1 + `weight`. That sum is never rounded to bf16, which would lose most of `weight`.
+    """
     hidden = hidden.contiguous()  # a view of some attention heads would keep the whole projection alive
     if cpp.supports(hidden.device):
-        return _RMSNorm.apply(hidden, weight, eps)
+        return _RMSNorm.apply(hidden, 1 + weight.float() if zero_centered else weight, eps)
+    if zero_centered:
+        normed = F.rms_norm(hidden, weight.shape, None, eps)
+        return torch.addcmul(normed, normed, weight)
     return F.rms_norm(hidden, weight.shape, weight, eps)
 
 

@@ -9,10 +9,13 @@ from megatron_mpo.kernels import cpp
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Apply RoPE to `heads` [tokens, heads, size], rotating coordinate j with coordinate j + size / 2.
+    """Apply RoPE to `heads` [tokens, heads, size], rotating coordinate j with coordinate j + pairs.
 
-    `cos` and `sin` are [tokens, size / 2] in float32.
+    `cos` and `sin` are [tokens, pairs] in float32. Any coordinates after the first 2 x pairs are left as they are.
     """
+    if (rest := heads.shape[2] - 2 * cos.shape[1]) > 0:
+        rotated, plain = heads.split([2 * cos.shape[1], rest], dim=2)
+        return torch.cat([_Rotate.apply(rotated, cos, sin), plain], dim=2)
     return _Rotate.apply(heads, cos, sin)
 
 

@@ -1,0 +1,98 @@
+"""A packed micro-batch as a recurrence sees it: runs of tokens, each of which starts afresh or continues a trunk."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_mpo.records import Segments
+
+CHUNK = 64  # the tokens that a chunked recurrence takes at once
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Runs of tokens laid end to end, none of them empty."""
+
+    lengths: tuple[int, ...]
+    cu_seqlens_cpu: Tensor  # [runs + 1]
+    cu_seqlens: Tensor  # the same, on the device
+    chunk_indices: Tensor  # [chunks, 2] each chunk's run, and its number in that run
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> Self:
+        bounds = torch.tensor([0, *itertools.accumulate(lengths)])
+        chunks = [(run, start // CHUNK) for run, length in enumerate(lengths) for start in range(0, length, CHUNK)]
+        on_device = (each.to(device, non_blocking=True) for each in (bounds, torch.tensor(chunks)))
+        return cls(tuple(lengths), bounds, *on_device)
+
+
+@dataclass(frozen=True)
+class Edges:
+    """The first tokens of every run, whose window of a causal convolution is not the rows just before them."""
+
+    rows: Tensor  # [edges]
+    windows: Tensor  # [edges, width] the rows in each one's window, oldest first
+    is_inside: Tensor  # [edges, width, 1] false before the start of its sample
+
+
+class Forks:
+    """The trunks and branches of a micro-batch. A segment's prefix is a trunk, and what follows that is a branch.
+
+    Padding, and a prompt with one response, are trunks without branches.
+    """
+
+    def __init__(self, segments: Segments) -> None:
+        self._device = segments.cu_seqlens_q.device
+        self.lengths: list[int] = []  # of the runs, in the order of their tokens
+        self.parents: list[int | None] = []  # for each run, the run that it continues
+        forks_at = {prefix.start: len(prefix) for prefix in segments.prefixes if prefix}
+        trunk_at: dict[int, int] = {}
+        start = 0
+        for length, prefix in zip(segments.query_lengths, segments.prefixes, strict=True):
+            if prefix:
+                self._add(length, trunk_at[prefix.start])
+            else:  # a trunk shares its segment with its first branch
+                trunk_at[start], trunk = len(self.lengths), forks_at.get(start, length)
+                self._add(trunk, None)
+                self._add(length - trunk, trunk_at[start])
+            start += length
+        self.trunks = [run for run, parent in enumerate(self.parents) if parent is None]
+        self.branches = {run: parent for run, parent in enumerate(self.parents) if parent is not None}
+        self._edges: dict[int, Edges] = {}
+
+    def _add(self, length: int, parent: int | None) -> None:
+        if length:
+            self.lengths.append(length)
+            self.parents.append(parent)
+
+    @functools.cached_property
+    def trunk_runs(self) -> Runs:
+        return Runs.of([self.lengths[run] for run in self.trunks], self._device)
+
+    @functools.cached_property
+    def branch_runs(self) -> Runs:
+        return Runs.of([self.lengths[run] for run in self.branches], self._device)
+
+    def windows(self, width: int) -> np.ndarray:
+        """[tokens, width] each token's row and those before it on its path, oldest first. -1 is before its sample."""
+        ends = np.cumsum(self.lengths)
+        before = np.append(np.arange(-1, ends[-1] - 1), -1)
+        before[ends - self.lengths] = [-1 if parent is None else ends[parent] - 1 for parent in self.parents]
+        columns = [np.arange(ends[-1])]
+        for _ in range(width - 1):
+            columns.insert(0, before[columns[0]])
+        return np.stack(columns, axis=1)
+
+    def edges(self, width: int) -> Edges:
+        if width not in self._edges:
+            windows = self.windows(width)
+            rows = np.flatnonzero((windows[:, 0] < 0) | (np.diff(windows) != 1).any(1))
+            arrays = rows, windows[rows].clip(min=0), windows[rows, :, None] >= 0
+            self._edges[width] = Edges(*(torch.from_numpy(each).to(self._device, non_blocking=True) for each in arrays))
+        return self._edges[width]
