@@ -61,6 +61,19 @@ def qwen3_vl_config(tokenizer: Any, *, text: Mapping[str, Any], vision: Mapping[
     )
 
 
+def qwen3_5_config(tokenizer: Any, *, text: Mapping[str, Any], vision: Mapping[str, Any] | None, tied: bool) -> Any:
+    """A Qwen3.5 config. It is for an MoE model if `text` has `num_experts`, and for text alone without `vision`."""
+    pairs = text["head_dim"] // 8  # a quarter of each head is rotated
+    rope = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [(pairs + 2 - axis) // 3 for axis in range(3)]}
+    end = tokenizer.convert_tokens_to_ids("<|im_end|>")
+    kind = "qwen3_5_moe" if "num_experts" in text else "qwen3_5"
+    text = {"vocab_size": len(tokenizer), "rope_parameters": rope, "eos_token_id": end, **text}
+    if vision is None:
+        return transformers.AutoConfig.for_model(f"{kind}_text", **text, tie_word_embeddings=tied)
+    parts = {"text_config": text, "vision_config": {"out_hidden_size": text["hidden_size"], **vision}}
+    return transformers.AutoConfig.for_model(kind, **parts, tie_word_embeddings=tied, **media_token_ids(tokenizer))
+
+
 def media_token_ids(tokenizer: Any) -> dict[str, int]:
     """The entries of a Qwen3-VL config that name the tokenizer's markers."""
     markers = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
@@ -73,11 +86,11 @@ def make_model(config: Any, *, seed: int = 0) -> Any:
 
 
 def save_checkpoint(folder: Path, model: Any, tokenizer: Any, **options: Any) -> Path:
-    """Save a model, its tokenizer and, for Qwen3-VL, its processors."""
+    """Save a model, its tokenizer and, for Qwen3-VL and Qwen3.5, its processors."""
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder, **options)
     tokenizer.save_pretrained(folder)
-    if model.config.model_type.startswith("qwen3_vl"):
+    if model.config.model_type.startswith("qwen3_") and hasattr(model.config, "vision_config"):
         save_grid_processors(folder)
     return folder
 

@@ -47,7 +47,7 @@ class StoredTensor:
 
     name: str
     shape: Shape  # in the parameter's orientation, and for a single expert
-    parts: int = 1  # how many equal row ranges it fuses, such as 3 for q, k and v
+    parts: int | Shape = 1  # how many equal row ranges it fuses, such as 3 for q, k and v; or each range's length
     expert: tuple[int, int] | None = None  # the expert's index, and the number of experts in the stack
     transposed: bool = False
 
@@ -55,6 +55,9 @@ class StoredTensor:
     def stored_shape(self) -> Shape:
         shape = self.shape[::-1] if self.transposed else self.shape
         return shape if self.expert is None else (self.expert[1], *shape)
+
+    def part_lengths(self, dim: int) -> Shape:
+        return (self.shape[dim] // self.parts,) * self.parts if isinstance(self.parts, int) else self.parts
 
     def chunk(self, offsets: Shape, data: Tensor) -> Chunk:
         if self.transposed:
@@ -103,13 +106,17 @@ class Rule:
 
     def blocks(self, dim: int, ranks: int) -> Iterator[tuple[StoredTensor, int, int, int]]:
         """Yield each block's source, its offset there, its offset in the interleaved tensor, and its length."""
-        parts = [(source, part) for source in self.sources for part in range(source.parts)]
+        parts = [
+            (source, sum(source.part_lengths(dim)[:number]), length)
+            for source in self.sources
+            for number, length in enumerate(source.part_lengths(dim))
+        ]
         groups = 1 if len(parts) == 1 else self.groups or ranks
         start = 0
         for group in range(groups):
-            for source, part in parts:
-                length = source.shape[dim] // source.parts // groups
-                yield source, (part * groups + group) * length, start, length
+            for source, part_start, part_length in parts:
+                length = part_length // groups
+                yield source, part_start + group * length, start, length
                 start += length
 
 

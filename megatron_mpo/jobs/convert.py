@@ -77,7 +77,7 @@ def _chunks(name: str, shape: Shape) -> list[Chunk]:
 
     A stored chunk is always read whole, however little of it a rank needs.
     """
-    if len(shape) != 3:
+    if len(shape) != 3 or ".experts." not in name:
         return [Chunk(name, (0,) * len(shape), torch.empty(shape, device="meta"))]
     return [Chunk(name, (expert, 0, 0), torch.empty(1, *shape[1:], device="meta")) for expert in range(shape[0])]
 

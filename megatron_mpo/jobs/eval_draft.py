@@ -20,7 +20,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import model_inputs, stop_tokens
 from megatron_mpo.generation.speculation import GREEDY_BELOW, Decoding, Drafter, Round, decode_without_draft, speculate
 from megatron_mpo.jobs.job_data import JobData, usable_data
-from megatron_mpo.models.architecture import Architecture
+from megatron_mpo.models.architecture import NO_ROLLBACK, Architecture
 from megatron_mpo.models.draft.shape import DraftShape
 from megatron_mpo.models.draft.weights import BORROWED, draft_rules
 from megatron_mpo.models.spec import ModelSpec
@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 def open_draft(name: str, target: Architecture, *, threshold: float) -> tuple[DraftShape, Weights]:
     """Open a draft's export or checkpoint, and check that it suits the target model."""
+    target.refuse_if_recurrent("A draft", NO_ROLLBACK)
     store = open_weights(name)
     path = store.model_files / "config.json"
     config = read_json(path)

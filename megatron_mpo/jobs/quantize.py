@@ -19,6 +19,7 @@ from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import response_logits
 from megatron_mpo.jobs.job_data import JobData, usable_data
+from megatron_mpo.models.architecture import NOT_QUANTIZED
 from megatron_mpo.records import EncodedExample, EncodedSample, Wanted, sides_of
 
 # An inference server fuses each of these groups into one GEMM, so a group must share its per-tensor scale.
@@ -30,6 +31,7 @@ def quantize(cfg: Config, target: Path, name: str, *, samples: int, measured: in
     require_modelopt()
     folders.check_vacant(target, "--output")
     data = usable_data("quantize", cfg, Wanted.PAIRS)
+    data.model.arch.refuse_if_recurrent("quantize", NOT_QUANTIZED)
     if data.model.arch.experts and name != "fp8":
         raise UserError(f"--format {name} has no export for a model with experts. Use fp8.")
     data.console.facts(_quantize(data, target, name, samples=samples, measured=measured))

@@ -1,13 +1,17 @@
 """A model's shape, in terms that all families share."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.mixers.mixer import TokenMixer
 from megatron_mpo.models.rope import Rotary
 from megatron_mpo.models.vision.encoder import VisionSpec
 from megatron_mpo.parallel.layout import Layout
+
+# The reasons that `Architecture.refuse_if_recurrent` gives.
+NO_ROLLBACK = "their state cannot be rolled back past rejected tokens. Choose a target that has attention alone"
+NOT_QUANTIZED = "no quantized form of them is defined here. Export in bf16, and quantize that with the server's tools"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Experts:
     layers: frozenset[int]
     shared_ffn: int = 0  # width of the shared experts, which every token also passes through
     sigmoid: SigmoidRouting | None = None  # in place of a softmax
+    gates_shared: bool = field(default=False, repr=False)  # whether the shared experts' output has a sigmoid gate
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,19 @@ class Architecture:
     vision: VisionSpec | None = None
     experts: Experts | None = None
     unused_prefixes: tuple[str, ...] = ()  # of stored tensors that are no part of the model, such as MTP layers
+    carried_prefixes: tuple[str, ...] = ()  # of other such tensors, which checkpoints and exports keep as they are
     # Modules that transformers saves under another name than they have in memory: that in memory, and the saved one.
     saved_prefixes: tuple[tuple[str, str], ...] = ()
     max_positions: int | None = None  # beyond which transformers would rotate by other frequencies
+    zero_centered_norms: bool = False  # whether a norm's gain is 1 + its weight
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(mixer.is_recurrent for mixer in self.mixers)
+
+    def refuse_if_recurrent(self, what: str, because: str) -> None:
+        if self.is_recurrent:
+            raise UserError(f"{what} cannot be used with {self.name}, which has recurrent layers: {because}.")
 
     def name_in_memory(self, stored: str) -> str:
         """The name that transformers' model and PEFT have for a tensor, whichever name it is stored under."""
@@ -74,7 +89,8 @@ class Architecture:
         context = f"--context-parallel-size {layout.context}" + (f" x {tensor}" if layout.tensor > 1 else "")
         heads = [pair for mixer in dict.fromkeys(self.mixers) for pair in mixer.head_counts(self, layout)]
         needs = [(tensor, layout.tensor, *pair) for pair in (*heads, *self._column_parallel_widths().items())]
-        needs.append((context, layout.tensor * layout.context, "attention heads", self.heads))
+        for mixer in dict.fromkeys(self.mixers):
+            needs.append((context, layout.tensor * layout.context, *mixer.context_parallel_heads(self)))
         if self.experts:
             expert_tensor = f"--expert-tensor-parallel-size {layout.expert_tensor}"
             needs.append(

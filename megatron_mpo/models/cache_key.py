@@ -17,6 +17,11 @@ def architecture_key(arch: Architecture) -> str:
     fields |= {"qk_norm": repr(gqa.qk_norm), "qkv_bias": repr(gqa.qkv_bias)}
     fields |= {"vision": arch.vision.cache_key if arch.vision else "None", "experts": repr(arch.experts)}
     fields |= {"attention": _attention_key(arch), "passed_over": repr(arch.unused_prefixes)}
+    later = {
+        "zero_centered_norms": arch.zero_centered_norms,
+        "gates_shared": arch.experts and arch.experts.gates_shared,
+    }
+    fields |= {name: repr(value) for name, value in later.items() if value}
     return f"Architecture({', '.join(f'{name}={text}' for name, text in fields.items())})"
 
 

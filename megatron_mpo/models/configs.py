@@ -25,6 +25,7 @@ def decoder_config(spec: ModelSpec) -> TransformerConfig:
         kv_channels=arch.head_size,
         normalization="RMSNorm",
         layernorm_epsilon=arch.norm_epsilon,
+        layernorm_zero_centered_gamma=arch.zero_centered_norms,
         add_bias_linear=False,
         gated_linear_unit=True,
         activation_func=F.silu,
@@ -79,6 +80,7 @@ def _experts(spec: ModelSpec) -> dict[str, Any]:
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",  # `LoadBalancer` adds that loss
         "moe_shared_expert_intermediate_size": experts.shared_ffn or None,
+        "moe_shared_expert_gate": experts.gates_shared,
         "moe_grouped_gemm": spec.transformer_engine,
         "expert_model_parallel_size": spec.layout.expert,
         "expert_tensor_parallel_size": spec.layout.expert_tensor,

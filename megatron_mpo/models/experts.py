@@ -50,7 +50,7 @@ class GroupedMoE(nn.Module):
         self.shared_experts = None
         if experts.shared_ffn:
             parts = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
-            self.shared_experts = SharedExpertMLP(config, parts, gate=False, pg_collection=pg_collection)
+            self.shared_experts = SharedExpertMLP(config, parts, gate=experts.gates_shared, pg_collection=pg_collection)
 
     def forward(self, hidden: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
         """The output for [tokens, 1, hidden] states, and no bias."""

@@ -14,13 +14,13 @@ class Norm(nn.Module):
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__()
-        self.eps = eps
+        self.eps, self.zero_centered = eps, config.layernorm_zero_centered_gamma
         self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
         # Under sequence parallelism a rank sees only some tokens, so Megatron sums the gradients of marked parameters.
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.weight, self.eps)
+        return rms_norm(hidden, self.weight, self.eps, zero_centered=self.zero_centered)
 
 
 def linear_options(config: TransformerConfig) -> dict[str, Any]:

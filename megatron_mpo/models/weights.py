@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -31,12 +31,15 @@ class WeightTable:
     rules: Rules
     tensors: dict[str, TensorInfo]  # what an export holds: the source's tensors, in the source's form
     tied_weights: dict[str, str]  # the embedding's name to the head's, if they are tied and the source stores both
+    carried: tuple[str, ...] = ()  # those of `tensors` that are no part of the model, and are only copied
 
     @classmethod
     def of(cls, arch: Architecture, store: WeightStore) -> Self:
         """Build the table for `store`, which must hold exactly the tensors that the config calls for."""
-        head = arch.stored_names(store.tensors).get(HEAD, HEAD)
-        return cls.checked(weight_rules(arch, store.tensors), store, unused_prefixes=arch.unused_prefixes, head=head)
+        head, unused = arch.stored_names(store.tensors).get(HEAD, HEAD), (*arch.unused_prefixes, *arch.carried_prefixes)
+        table = cls.checked(weight_rules(arch, store.tensors), store, unused_prefixes=unused, head=head)
+        carried = {name: info for name, info in store.tensors.items() if name.startswith(arch.carried_prefixes)}
+        return replace(table, tensors=table.tensors | carried, carried=tuple(sorted(carried)))
 
     @classmethod
     def checked(
@@ -69,20 +72,20 @@ class WeightTable:
     @property
     def parameter_count(self) -> int:
         sizes = {name: info.nbytes // info.dtype.itemsize for name, info in self.tensors.items()}
-        return sum(size for name, size in sizes.items() if name not in self.tied_weights.values())
+        return sum(size for name, size in sizes.items() if name not in (*self.tied_weights.values(), *self.carried))
 
     def trained_in(self, dtype: torch.dtype) -> dict[str, TensorInfo]:
         """The tensors to export after training in `dtype`.
 
         Each keeps its source's dtype, or becomes float32 where that dtype would round the updates away. Float16 becomes
-        `dtype`, which holds all that training has.
+        `dtype`, which holds all that training has. The carried tensors stay as they are.
         """
         return {
             name: TensorInfo(
                 info.shape, dtype if info.dtype == torch.float16 else torch.promote_types(info.dtype, dtype)
             )
             for name, info in self.tensors.items()
-        }
+        } | {name: self.tensors[name] for name in self.carried}
 
     def chunks(self, shards: Iterable[Shard]) -> Iterator[Chunk]:
         """This rank's chunks of `tensors`, including the second copy of tied weights."""
@@ -102,6 +105,11 @@ class Weights:
     @classmethod
     def of(cls, arch: Architecture, store: WeightStore) -> Self:
         return cls(store, WeightTable.of(arch, store))
+
+    def carried_chunks(self, *, rank: int, ranks: int) -> Iterator[Chunk]:
+        """Read one rank's share of the carried tensors."""
+        for name in self.table.carried[rank::ranks]:
+            yield Chunk(name, (0,) * len(self.table.tensors[name].shape), self.store.read(name))
 
 
 def weight_rules(arch: Architecture, stored: Stored) -> Rules:
@@ -168,7 +176,10 @@ def _experts(experts: Experts, hidden: int, mlp: str, stored: Stored) -> Rules:
     if experts.sigmoid:
         rules["router.choice_bias"] = whole(f"{mlp}.gate.e_score_correction_bias", experts.count)
     if experts.shared_ffn:
-        rules |= under("shared_experts", gated_mlp(f"{mlp}.shared_experts", hidden=hidden, ffn=experts.shared_ffn))
+        shared = f"{mlp}.shared_expert" if experts.gates_shared else f"{mlp}.shared_experts"  # as transformers has it
+        rules |= under("shared_experts", gated_mlp(shared, hidden=hidden, ffn=experts.shared_ffn))
+        if experts.gates_shared:
+            rules["shared_experts.gate_weight"] = whole(f"{shared}_gate.weight", 1, hidden)
     for expert in range(experts.count):
         if f"{mlp}.experts.gate_up_proj" in stored:
             own = {

@@ -3,9 +3,10 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from megatron_mpo.checkpoint.rules import Rules
+from megatron_mpo.data.balancing import Load
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.weights import weight_rules
 
@@ -45,3 +46,9 @@ def per_attended_key(arch: Architecture, layers: Iterable[int] | None = None) ->
     """The multiply-adds for one query and one key that it attends to, in `layers`, by default all."""
     mixers = arch.mixers if layers is None else (arch.mixers[layer] for layer in layers)
     return sum(mixer.per_attended_key(arch) for mixer in mixers)
+
+
+def in_mixers(arch: Architecture, load: Load, layers: Sequence[int] | None = None) -> float:
+    """The multiply-adds of attention and of recurrences for `load`, in `layers`, by default all."""
+    mixers = arch.mixers if layers is None else (arch.mixers[layer] for layer in layers)
+    return load.attended * per_attended_key(arch, layers) + load.tokens * sum(mixer.per_token() for mixer in mixers)

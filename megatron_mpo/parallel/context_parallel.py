@@ -34,12 +34,16 @@ def tokens_to_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, 
     group = parallel_state.get_context_parallel_group()
     if (copies := group.size() // math.gcd(key.shape[1], group.size())) > 1:
         key, value = key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
-    parts = [tensor.reshape(len(tensor), group.size(), -1).transpose(0, 1) for tensor in (query, key, value)]
+    return scatter_heads(query, key, value)
+
+
+def scatter_heads(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """One all-to-all from [tokens / ranks, heads, ...] to [tokens, heads / ranks, ...], for tensors of one dtype."""
+    group = parallel_state.get_context_parallel_group()
+    parts = [tensor.reshape(len(tensor), group.size(), -1).transpose(0, 1) for tensor in tensors]
     received = mappings.all_to_all(group, torch.cat(parts, dim=2).flatten(0, 1))
     splits = received.split([part.shape[2] for part in parts], dim=1)
-    return tuple(
-        split.unflatten(1, (-1, like.shape[2])) for split, like in zip(splits, (query, key, value), strict=True)
-    )
+    return tuple(split.unflatten(1, (-1, *like.shape[2:])) for split, like in zip(splits, tensors, strict=True))
 
 
 def heads_to_tokens(out: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override
 from megatron_mpo.errors import UserError
+from megatron_mpo.models.architecture import NO_ROLLBACK
 from megatron_mpo.models.draft.shape import DraftShape, fit_to_target, with_target_defaults
 from megatron_mpo.models.families import ModelFiles
 from megatron_mpo.models.spec import ModelSpec
@@ -14,6 +15,7 @@ def resolve_draft(cfg: Config, objective: Objective, target: ModelFiles, spec: M
     """Fill in the draft options that depend on the target model, which is built as `spec`."""
     if not isinstance(objective, DraftObjective):
         return None
+    target.arch.refuse_if_recurrent("A draft", NO_ROLLBACK)
     _check_layout(spec)
     override(cfg, with_target_defaults(cfg.draft, target.arch))
     if target.has_tokenizer:

@@ -52,8 +52,8 @@ class FlopCount:
         gemm += work.per_token(arch, layers, counts=self._trains)
         prefixes = tuple(f"layers.{layer}." for layer in layers)
         gemm += 3 * sum(self._adapter_work(prefixes))
-        attention = (self.forward_passes + 2 * backward) * work.per_attended_key(arch, layers)
-        return Flops(2 * load.tokens * gemm, 2 * load.attended * attention)
+        attention = (self.forward_passes + 2 * backward) * work.in_mixers(arch, load, layers)
+        return Flops(2 * load.tokens * gemm, 2 * attention)
 
     def head(self, load: Load) -> Flops:
         if self._config.draft:
@@ -95,7 +95,7 @@ class FlopCount:
 
 def _forward_pass(arch: Architecture, load: Load) -> Flops:
     gemm = load.tokens * work.per_token(arch) + load.labels * arch.hidden * arch.vocab
-    attention = load.attended * work.per_attended_key(arch)
+    attention = work.in_mixers(arch, load)
     if vision := arch.vision:
         gemm += load.patches * (vision.per_patch_embedded + vision.per_patch + vision.per_feature / vision.merge**2)
         attention += sum(count * vision.attention_cost(grid) for grid, count in load.grids.items())

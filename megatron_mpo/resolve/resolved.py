@@ -13,7 +13,7 @@ from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
 from megatron_mpo.config.overrides import override, to_yaml
 from megatron_mpo.config.tuned import for_job
 from megatron_mpo.errors import UserError
-from megatron_mpo.models.architecture import Architecture
+from megatron_mpo.models.architecture import NOT_QUANTIZED, Architecture
 from megatron_mpo.models.draft.shape import DraftShape
 from megatron_mpo.models.families import ModelFiles, read_model
 from megatron_mpo.models.opening import native_form
@@ -184,6 +184,8 @@ def _resolve_for_model(cfg: Config, arch: Architecture, *, any_experts: bool) ->
     model = cfg.model
     if any_experts and model.tensor_model_parallel_size > 1:
         turn_on(cfg, "sequence_parallel", needed_by="Tensor parallelism in a model with experts")
+    if model.quantize:
+        arch.refuse_if_recurrent("--quantize", NOT_QUANTIZED)
     if arch.experts and model.quantize not in (None, "fp8"):
         raise UserError(f"--quantize {model.quantize} has no export for a model with experts. Use fp8.")
     if arch.max_positions and cfg.dataset.seq_length > arch.max_positions:

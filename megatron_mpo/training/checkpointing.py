@@ -1,6 +1,7 @@
 """Save a trainer's state, and restore it on any layout."""
 
 import copy
+import itertools
 import math
 import uuid
 from collections.abc import Iterator
@@ -119,7 +120,9 @@ def change_of_rate(trainer: Trainer, checkpoint: DistributedStore) -> str | None
 
 def weight_chunks(trainer: Trainer) -> Iterator[Chunk]:
     trainer.optimizer.gather_weights()
-    return trainer.context.weights.initial.table.chunks(trainer.policy.shards.values())
+    weights, world = trainer.context.weights.initial, trainer.context.world
+    carried = weights.carried_chunks(rank=world.rank, ranks=world.size)
+    return itertools.chain(weights.table.chunks(trainer.policy.shards.values()), carried)
 
 
 def optimizer_chunks(trainer: Trainer, *, copies: bool) -> Iterator[Chunk]:
@@ -147,5 +150,7 @@ def note(trainer: Trainer) -> dict[str, Any]:
     note = {"trained_with": "megatron_mpo", "steps": trainer.step, "loss": str(trainer.objective)}
     if (weights := trainer.context.weights).adapter:
         note[BASE_FINGERPRINT] = weights.pretrained.store.fingerprint
+    if weights.pretrained.table.carried and not trainer.context.config.draft:
+        note["untrained_tensors"] = [f"{prefix}*" for prefix in trainer.context.config.spec.arch.carried_prefixes]
     options = {*MEDIA_OPTIONS, *serving.REQUEST_OPTIONS}
     return note | trainer.context.config.cfg.dataset.model_dump(include=options, exclude_none=True)

@@ -17,9 +17,13 @@ from torch import Tensor
 from megatron_mpo.compat.hooks import set_weight_gradient_gemm
 from megatron_mpo.errors import UserError
 from megatron_mpo.kernels.attention import segment_attention
+from megatron_mpo.kernels.convolution import causal_convolution
+from megatron_mpo.kernels.delta_rule import check_fla, gated_delta_rule, uses_fla
+from megatron_mpo.kernels.forks import Forks
 from megatron_mpo.kernels.gemm import add_weight_gradient, grouped_linear
 from megatron_mpo.kernels.permutation import permute, unpermute
 from megatron_mpo.models.configs import decoder_config
+from megatron_mpo.models.mixers.delta_net import DeltaNet
 from megatron_mpo.models.modules import linear_options
 from megatron_mpo.models.spec import ModelSpec, Tuning
 from megatron_mpo.records import Segments
@@ -35,6 +39,7 @@ class SelfTest:
     shapes: Sequence[tuple[int, ...]]  # of those tensors
     twin: Callable[..., Tensor] | None = None  # for the CPU, if `function` cannot run there
     has_gradient: bool = True
+    tolerance: float = TOLERANCE
 
     def error(self, device: torch.device, dtype: torch.dtype) -> float:
         """The largest relative error of the result and of the inputs' gradients. It is infinite for a NaN."""
@@ -62,7 +67,7 @@ def run_self_tests(spec: ModelSpec) -> None:
     tests = list(self_tests(spec))
     errors = [test.error(spec.platform.device, spec.dtype) for test in tests]  # all, since one has a collective
     for test, error in zip(tests, errors, strict=True):
-        if error > TOLERANCE:
+        if error > test.tolerance:
             raise UserError(
                 f"The self-test of {test.name} failed with torch {torch.__version__}: it is off by {error:.1e}, so the "
                 f"run would be wrong. {test.remedy}."
@@ -74,6 +79,11 @@ def self_tests(spec: ModelSpec) -> Iterator[SelfTest]:
     yield attention_test(arch.head_size, causal=True)
     if arch.vision:
         yield attention_test(arch.vision.hidden // arch.vision.heads, causal=False)
+    for mixer in dict.fromkeys(arch.mixers):
+        if isinstance(mixer, DeltaNet):
+            if uses_fla(spec.platform.device, spec.dtype):
+                check_fla(spec.platform.device)
+            yield from delta_net_tests(mixer)
     if arch.experts and spec.transformer_engine:
         remedy = "Pass --transformer-impl local"
         yield SelfTest(
@@ -106,6 +116,26 @@ def attention_test(head_size: int, *, causal: bool) -> SelfTest:
     shapes = [(500, heads, head_size) for heads in ((4, 2, 2) if causal else (2, 2, 2))]
     remedy = "Choose another --flash-attention-impl, or use another release of torch"
     return SelfTest(f"{'causal ' if causal else ''}attention with heads of {head_size}", remedy, attend, shapes)
+
+
+def delta_net_tests(shape: DeltaNet) -> Iterator[SelfTest]:
+    """A tree and a lone sample, none of whose runs is whole chunks. The decay is slow, so that the states matter."""
+    segments = Segments.of([200, 2, 67, 31], (range(0), range(70), range(70), range(0)), causal=True)
+
+    def scan(query: Tensor, key: Tensor, value: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        forks = Forks(segments.to(query.device))
+        return gated_delta_rule(query, key, value, -0.02 * a.float().sigmoid(), b.float().sigmoid(), forks)
+
+    def convolve(rows: Tensor, taps: Tensor) -> Tensor:
+        return causal_convolution(rows, taps, Forks(segments.to(rows.device)))
+
+    heads, keys = 2 * shape.value_heads // shape.key_heads, (300, 2, shape.key_size)
+    shapes = [keys, keys, (300, heads, shape.value_size), (300, heads), (300, heads)]
+    remedy = "Use other releases of flash-linear-attention and Triton"
+    # Its kernels round the state and several intermediate results to bf16 in every chunk.
+    yield SelfTest("the gated delta rule", remedy, scan, shapes, tolerance=4 * TOLERANCE)
+    shapes = [(300, 72), (72, shape.convolution_width)]
+    yield SelfTest("the delta net's convolution", "Use another release of torch", convolve, shapes)
 
 
 def _grouped_gemm(rows: Tensor, weight: Tensor) -> Tensor:

@@ -37,17 +37,11 @@ def layer_bytes(spec: ModelSpec, layer: int, micro_batch: MicroBatchShape) -> fl
     arch, layout, size = spec.arch, spec.layout, spec.dtype.itemsize
     tokens = micro_batch.tokens / layout.context
     sp_tokens = micro_batch.tokens / layout.token_multiple  # between layers, where sequence parallelism splits them too
-    queries, keys = arch.heads * arch.head_size / layout.tensor, max(arch.kv_heads / layout.tensor, 1) * arch.head_size
     values = 4 * arch.hidden * sp_tokens  # each norm's input and output
-    if spec.recompute == "selective":
-        values += tokens * (2 * queries + 2 * keys)
-    else:  # the rotated queries and keys, the values, and the output
-        copies = layout.context / math.gcd(max(arch.kv_heads // layout.tensor, 1), layout.context)
-        values += tokens * (2 * queries + 2 * keys * copies)
-        if layout.context > 1:  # the all-to-all's buffer, which the queries keep alive, and the returned output
-            values += tokens * (queries + 2 * keys * copies)
+    if arch.zero_centered_norms and spec.platform.is_gpu and not spec.transformer_engine:
+        values += 2 * arch.hidden * sp_tokens  # and its output before the gain
     counts = TokenCounts(in_attention=tokens, between_layers=sp_tokens)
-    values += arch.mixers[layer].extra_activations(counts, queries=queries, keys=keys)
+    values += arch.mixers[layer].activations(arch, layout, counts, selective=spec.recompute == "selective")
     if not (experts := arch.experts) or not arch.is_sparse(layer):
         return size * (values + tokens * 3 * arch.ffn / layout.tensor)
     routed = sp_tokens * experts.top_k  # assuming balanced routing

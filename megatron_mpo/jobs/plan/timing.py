@@ -104,26 +104,25 @@ class StepTimer:
         forward = self._count.forward_passes + recomputed
         flops = self._count.layers(load, range(layer, layer + 1))
         # Flash attention's backward pass computes the scores again.
-        attention = (recomputed + backward / 2) * 2 * load.attended * work.per_attended_key(arch, [layer])
+        attention = (recomputed + backward / 2) * 2 * work.in_mixers(arch, load, [layer])
         flops += Flops(recomputed * 2 * load.tokens * work.per_token(arch, [layer]), attention)
         saved = layer_bytes(spec, layer, MicroBatchShape(load.tokens, 0, 0, 0))
         device = rates.compute(flops) / self._ranks
         device += saved * (FORWARD_TRAFFIC * forward + BACKWARD_TRAFFIC * backward) / rates.memory
         passes = forward + bool(self._config.teacher) + backward
-        device += self._collectives(rates, passes, is_sparse=is_sparse)
+        device += self._collectives(layer, rates, passes)
         if is_sparse and self._layout.expert > 1:
             device *= rates.efficiency.busiest_experts
         launches = (SPARSE_LAUNCHES if is_sparse else DENSE_LAUNCHES) * (passes + backward)
         return max(device, launches * rates.efficiency.launch_seconds)
 
-    def _collectives(self, rates: "_Rates", passes: int, *, is_sparse: bool) -> float:
+    def _collectives(self, layer: int, rates: "_Rates", passes: int) -> float:
         """The seconds for which a layer's collectives hold it up."""
         arch, layout, size = self._spec.arch, self._layout, self._spec.dtype.itemsize
-        states = size * arch.hidden * self._load.tokens / layout.context
+        states, is_sparse = size * arch.hidden * self._load.tokens / layout.context, arch.is_sparse(layer)
         # Half of a backward pass's tensor-parallel collectives are hidden behind its GEMMs.
         seconds = (passes - 0.5) * (2 if is_sparse else 4) * rates.exchange(states, layout.tensor, span=layout.tensor)
-        heads = 2 * (arch.heads / layout.tensor + max(arch.kv_heads / layout.tensor, layout.context))
-        around_attention = size * heads * arch.head_size * self._load.tokens / layout.context
+        around_attention = size * arch.mixers[layer].exchanged_width(arch, layout) * self._load.tokens / layout.context
         seconds += passes * rates.exchange(around_attention, layout.context, span=self._ranks)
         if is_sparse and arch.experts:
             routed, group = states / layout.tensor * arch.experts.top_k, layout.expert * layout.expert_tensor

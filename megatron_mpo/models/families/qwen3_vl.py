@@ -21,23 +21,29 @@ from megatron_mpo.models.vision.qwen3_vl import Qwen3Vision
 
 
 def describe(config: Any) -> Architecture:
-    text = qwen3.describe(config.text_config)
-    sections = config.text_config.rope_parameters.get("mrope_section", [24, 20, 20])
+    deepstack = tuple(config.vision_config.deepstack_visual_indexes)
+    return with_vision(qwen3.describe(config.text_config), config, sections=(24, 20, 20), deepstack=deepstack)
+
+
+def with_vision(
+    text: Architecture, config: Any, *, sections: tuple[int, ...], deepstack: tuple[int, ...]
+) -> Architecture:
+    """Add the vision encoder and M-RoPE to a decoder. `sections` is the default of the config's `mrope_section`."""
+    sections = config.text_config.rope_parameters.get("mrope_section", sections)
     # Time, height and width alternate, until height and width have had their share. Megatron's own M-RoPE gives
     # each a contiguous section.
-    axes = tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(text.head_size // 2))
+    axes = tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(len(text.rotary.axes)))
     return dataclasses.replace(
         text,
         name=config.model_type,
         prefix="model.language_model",
         tied=config.tie_word_embeddings,
         rotary=dataclasses.replace(text.rotary, axes=axes),
-        vision=_vision(config.vision_config, text),
+        vision=_vision(config.vision_config, text, deepstack),
     )
 
 
-def _vision(config: Any, text: Architecture) -> Qwen3Vision:
-    deepstack = tuple(config.deepstack_visual_indexes)
+def _vision(config: Any, text: Architecture, deepstack: tuple[int, ...]) -> Qwen3Vision:
     if config.hidden_act != "gelu_pytorch_tanh":
         raise UserError(
             f"the vision encoder's hidden_act {config.hidden_act} is not supported, only gelu_pytorch_tanh."

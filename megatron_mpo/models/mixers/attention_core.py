@@ -1,5 +1,6 @@
 """The core attention inside Megatron's `SelfAttention`: RoPE, the context-parallel exchange, and packed attention."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from megatron_mpo.kernels.attention import segment_attention
+from megatron_mpo.kernels.forks import Forks
 from megatron_mpo.kernels.rotary import rotate
 from megatron_mpo.parallel import context_parallel
 from megatron_mpo.records import Segments
@@ -18,8 +20,13 @@ class AttentionInputs(PackedSeqParams):
     """What every layer needs to know of a micro-batch. With `qkv_format` unset, Megatron passes it on untouched."""
 
     segments: Segments  # of the whole micro-batch
-    cos: Tensor  # [this context-parallel rank's tokens, head size / 2] float32
+    cos: Tensor  # [this context-parallel rank's tokens, pairs of rotated coordinates] float32
     sin: Tensor
+
+    @functools.cached_property
+    def forks(self) -> Forks:
+        """The segments as recurrent layers need them."""
+        return Forks(self.segments)
 
 
 class PackedAttention(nn.Module):

@@ -1,4 +1,4 @@
-"""Grouped-query attention (GQA), and the latent attention that `to-mla` makes of it."""
+"""Grouped-query attention (GQA), its form with an output gate, and the latent attention that `to-mla` makes of it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,8 +15,11 @@ class GroupedQuery(TokenMixer):
     qk_norm: bool = False  # whether each head's queries and keys pass through an RMSNorm
     qkv_bias: bool = False
 
+    def _projected_heads(self, arch: Architecture) -> dict[str, int]:
+        return {"q": arch.heads, "k": arch.kv_heads, "v": arch.kv_heads}
+
     def weight_rules(self, arch: Architecture, hf_layer: str) -> Rules:
-        module, heads = f"{hf_layer}.self_attn", {"q": arch.heads, "k": arch.kv_heads, "v": arch.kv_heads}
+        module, heads = f"{hf_layer}.self_attn", self._projected_heads(arch)
 
         def qkv(kind: str, *columns: int) -> Rule:
             sources = (StoredTensor(f"{module}.{x}_proj.{kind}", (heads[x] * arch.head_size, *columns)) for x in heads)
@@ -33,7 +36,7 @@ class GroupedQuery(TokenMixer):
         return rules
 
     def column_parallel_widths(self, arch: Architecture) -> dict[str, int]:
-        return {"query, key and value features": (arch.heads + 2 * arch.kv_heads) * arch.head_size}
+        return {"query, key and value features": sum(self._projected_heads(arch).values()) * arch.head_size}
 
     def config_options(self, arch: Architecture) -> dict[str, Any]:
         return {"qk_layernorm": self.qk_norm, "add_qkv_bias": self.qkv_bias}
@@ -48,6 +51,27 @@ class GroupedQuery(TokenMixer):
 
     def extra_activations(self, tokens: TokenCounts, *, queries: float, keys: float) -> float:
         return tokens.in_attention * (queries + keys) if self.qk_norm else 0
+
+
+@dataclass(frozen=True)
+class GatedQuery(GroupedQuery):
+    """GQA whose output is multiplied by the sigmoid of a gate. `q_proj` gives each head its query and then its gate."""
+
+    def _projected_heads(self, arch: Architecture) -> dict[str, int]:
+        return super()._projected_heads(arch) | {"q": 2 * arch.heads}
+
+    def config_options(self, arch: Architecture) -> dict[str, Any]:
+        return super().config_options(arch) | {"attention_output_gate": True}
+
+    def configure(self, attention_spec: Any) -> None:
+        from megatron_mpo.models.mixers.gated_attention import GatedAttention
+
+        super().configure(attention_spec)
+        attention_spec.module = GatedAttention
+
+    def extra_activations(self, tokens: TokenCounts, *, queries: float, keys: float) -> float:
+        own = tokens.in_attention * 2 * queries  # the gate, and the gated output
+        return own + super().extra_activations(tokens, queries=queries, keys=keys)
 
 
 @dataclass(frozen=True, kw_only=True)

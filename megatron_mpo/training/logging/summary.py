@@ -8,6 +8,7 @@ from megatron_mpo.data import statistics
 from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.kernels import delta_rule
 from megatron_mpo.kernels.attention import kernel_name
 from megatron_mpo.kernels.block_attention import uses_flex
 from megatron_mpo.kernels.tiling import tiles_for
@@ -61,6 +62,8 @@ def run_summary(
         lines["Model"] += f"; a native Megatron checkpoint, with the config of {store.model_files}"
     if any(name.startswith(config.spec.arch.unused_prefixes) for name in weights.pretrained.store.tensors):
         lines["Model"] += "; its multi-token prediction layers are neither trained nor exported"
+    if carried := weights.pretrained.table.carried:
+        lines["Model"] += f"; its {len(carried)} multi-token prediction tensors are not trained, and exported unchanged"
     if weights.adapter:
         parts = ", ".join(dict.fromkeys(site.part for site in weights.adapter.sites))
         origin = f"from {cfg.peft.lora_adapter}" if cfg.peft.lora_adapter else "newly initialised"
@@ -139,6 +142,8 @@ def _kernels(config: ResolvedConfig) -> str:
         attention += (
             f", the draft's by {'FlexAttention' if uses_flex(device, config.draft.arch.head_size) else 'masks'}"
         )
+    if spec.arch.is_recurrent:
+        attention += f"; delta net: {delta_rule.kernel_name(device, spec.dtype)}"
     layers = "Transformer Engine's" if spec.transformer_engine else "Megatron's own"
     return f"head: {tiles_for(device.type).name}; attention: {attention}; layers: {layers}"
 

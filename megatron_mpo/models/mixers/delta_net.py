@@ -1,0 +1,83 @@
+"""The gated delta net: linear attention with a state of fixed size, in the place of a layer's attention."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_mpo.checkpoint.rules import Rule, Rules, StoredTensor, split, whole
+from megatron_mpo.kernels.forks import CHUNK
+from megatron_mpo.models.architecture import Architecture
+from megatron_mpo.models.mixers.mixer import TokenCounts, TokenMixer
+from megatron_mpo.parallel.layout import Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet(TokenMixer):
+    """A tensor-parallel rank holds whole key heads, with the value heads that they serve."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    convolution_width: int
+
+    is_recurrent = True
+
+    @property
+    def convolved(self) -> tuple[int, int, int]:
+        """The widths of the queries, the keys and the values."""
+        keys = self.key_heads * self.key_size
+        return keys, keys, self.value_heads * self.value_size
+
+    @property
+    def projected(self) -> tuple[int, int, int, int]:
+        """The widths of the input projection: what is convolved, the output's gate, and the inputs of beta and g."""
+        return sum(self.convolved), self.convolved[2], self.value_heads, self.value_heads
+
+    def weight_rules(self, arch: Architecture, hf_layer: str) -> Rules:
+        module, (channels, *widths) = f"{hf_layer}.linear_attn", self.projected
+        projections = [StoredTensor(f"{module}.in_proj_qkv.weight", (channels, arch.hidden), self.convolved)]
+        for x, width in zip("zba", widths, strict=True):
+            projections.append(StoredTensor(f"{module}.in_proj_{x}.weight", (width, arch.hidden)))
+        taps = StoredTensor(f"{module}.conv1d.weight", (channels, 1, self.convolution_width), self.convolved)
+        return {
+            "linear_qkv.weight": Rule(tuple(projections), dim=0),
+            "conv_weight": Rule((taps,), dim=0),
+            **{name: split(f"{module}.{name}", self.value_heads, dim=0) for name in ("A_log", "dt_bias")},
+            "norm_weight": whole(f"{module}.norm.weight", self.value_size),
+            "linear_proj.weight": split(f"{module}.out_proj.weight", arch.hidden, self.convolved[2], dim=1),
+        }
+
+    def column_parallel_widths(self, arch: Architecture) -> dict[str, int]:
+        return {"features in a delta net's input projection": sum(self.projected)}
+
+    def head_counts(self, arch: Architecture, layout: Layout) -> Iterator[tuple[str, int]]:
+        yield self.context_parallel_heads(arch)
+
+    def context_parallel_heads(self, arch: Architecture) -> tuple[str, int]:
+        return "key heads in a delta net", self.key_heads
+
+    def exchanged_width(self, arch: Architecture, layout: Layout) -> float:
+        return sum(self.projected) / layout.tensor  # the output returns, and its gate never travels
+
+    def per_attended_key(self, arch: Architecture) -> int:
+        return 0
+
+    def per_token(self) -> int:
+        """The state is read for the key, updated, and read for the query."""
+        return 3 * self.value_heads * self.key_size * self.value_size + sum(self.convolved) * self.convolution_width
+
+    def config_options(self, arch: Architecture) -> dict[str, Any]:
+        return {}
+
+    def configure(self, attention_spec: Any) -> None:
+        from megatron_mpo.models.mixers.delta_net_layer import DeltaNetLayer
+
+        attention_spec.module, attention_spec.params = DeltaNetLayer, {"shape": self}
+
+    def activations(self, arch: Architecture, layout: Layout, tokens: TokenCounts, *, selective: bool) -> float:
+        """What flash-linear-attention saves is counted, and not the torch scan's larger share."""
+        values = sum(self.projected) + 4 * self.convolved[2]  # the norm's input and output, its gate, and their product
+        if not selective:  # the scan's inputs, and each chunk's triangular system
+            values += sum(self.convolved) * (2 if layout.context > 1 else 1) + self.value_heads * CHUNK
+        return tokens.in_attention * values / layout.tensor
