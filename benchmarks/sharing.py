@@ -5,7 +5,7 @@ The reference is live and the vision encoder trains. Run it with `python -m benc
 
 import argparse
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -18,10 +18,19 @@ from benchmarks.workloads import ANSWERS, Lengths, Workload
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GROUP = 8
+MODELS = ("small", "Qwen3.5", "SmolVLM")
+ROWS = (*map(str, ANSWERS), "grpo")
 
 
 def run_all(
-    model: str, checkpoint: Path, *, pairs: int, steps: int, dtype: torch.dtype, scale: int = 1
+    model: str,
+    checkpoint: Path,
+    *,
+    pairs: int,
+    steps: int,
+    dtype: torch.dtype,
+    scale: int = 1,
+    rows: Sequence[str] = ROWS,
 ) -> Iterator[str]:
     """Yield a table for each number of pairs a prompt, and one for GRPO. `scale` divides every length, for a rehearsal.
 
@@ -31,12 +40,16 @@ def run_all(
     variants = {"ours": {"seq_length": workloads.GPU_SEQ_LENGTH if on_gpu else workloads.CPU_SEQ_LENGTH}}
     sizes = (4,) if on_gpu else (1,)  # TRL's fastest in benchmarks.step on a CPU
     for per_prompt, (chosen, rejected) in ANSWERS.items():
+        if str(per_prompt) not in rows:
+            continue
         count = max(pairs, per_prompt)
         own_steps = min(steps, max(2, steps * pairs // count))  # longer steps, and fewer of them
         data = checkpoint.parent / f"{model}-{per_prompt}.jsonl"
         workloads.make_pairs(data, count * own_steps, lengths, per_prompt=per_prompt)
         title = f"{model}; pairs a prompt: {per_prompt}, of {chosen} chosen and {rejected} rejected"
         yield compare(title, Workload(checkpoint, data, count, own_steps, dtype), variants, sizes)
+    if "grpo" not in rows:
+        return
     count, data = max(1, 2 * pairs // GROUP), checkpoint.parent / f"{model}-groups.jsonl"
     workloads.make_groups(data, count * steps, lengths, size=GROUP, checkpoint=checkpoint)
     work = Workload(checkpoint, data, count, steps, dtype, recipe="grpo")
@@ -52,13 +65,16 @@ def smolvlm_with_one_tile(folder: Path) -> Path:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=["small", "SmolVLM"], default=["small", "SmolVLM"])
-    models = parser.parse_args().models
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="numbers of pairs a prompt, and grpo")
+    parser.add_argument("--steps", type=int, default=4, help="of a random model. The first of several is not timed")
+    options = parser.parse_args()
     print(harness.machine(), end="\n\n")
     with tempfile.TemporaryDirectory() as scratch:
-        if "small" in models:
-            small = workloads.make_checkpoint(Path(scratch) / "small", "small", torch.float32)
-            list(run_all("small", small, pairs=4, steps=4, dtype=torch.float32))
-        if "SmolVLM" in models:
-            released = smolvlm_with_one_tile(Path(scratch) / "SmolVLM")
-            list(run_all("SmolVLM", released, pairs=2, steps=1, dtype=torch.float32))
+        for name in options.models:
+            if name == "SmolVLM":
+                checkpoint, pairs, steps = smolvlm_with_one_tile(Path(scratch) / name), 2, 1
+            else:
+                checkpoint = workloads.make_checkpoint(Path(scratch) / name, name, torch.float32)
+                pairs, steps = 4, options.steps
+            list(run_all(name, checkpoint, pairs=pairs, steps=steps, dtype=torch.float32, rows=options.rows))

@@ -22,12 +22,12 @@ ANSWERS = {1: (1, 1), 4: (2, 3), 12: (3, 4)}  # the chosen and the rejected answ
 
 
 def _shape(
-    text: tuple[int, ...], vision: tuple[int, ...], deepstack_layers: list[int], **experts: int
+    text: tuple[int, ...], vision: tuple[int, ...], deepstack_layers: list[int], **more_text: int
 ) -> dict[str, Any]:
     text_names = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
     vision_names = "depth hidden_size intermediate_size num_heads"
     return {
-        "text": dict(zip([*text_names.split(), "vocab_size"], text, strict=True), **experts),
+        "text": dict(zip([*text_names.split(), "vocab_size"], text, strict=True), **more_text),
         "vision": dict(zip(vision_names.split(), vision, strict=True), deepstack_visual_indexes=deepstack_layers),
     }
 
@@ -40,6 +40,10 @@ SHAPES = {
     "tiny": _shape((3, 64, 96, 4, 2, 16, 512), (3, 32, 64, 2), [0, 1, 2]),
     "tiny MoE": _shape((4, 64, 96, 4, 2, 16, 512), (2, 32, 64, 2), [0], **_experts(8, 2, 24)),
     "small": _shape((8, 512, 1536, 8, 4, 64, 12_288), (6, 256, 1024, 4), [1, 2, 3]),
+    # Qwen3.5-9B's decoder at an eighth of its width and a quarter of its depth, with the released sizes of heads.
+    "Qwen3.5": _shape(
+        (8, 512, 1536, 2, 1, 256, 12_288), (6, 256, 1024, 4), [], linear_num_key_heads=2, linear_num_value_heads=4
+    ),
     "300M": _shape((24, 1024, 3072, 16, 8, 64, 12_288), (6, 256, 1024, 4), [1, 2, 3]),
     "2B": _shape((28, 2048, 6144, 16, 8, 128, 151_936), (24, 1024, 4096, 16), [5, 11, 17]),
     # The widths of 30B-A3B, whose vision encoder has heads of 72, with few layers and a quarter of the experts.
@@ -68,8 +72,10 @@ class Workload:
 
 def make_checkpoint(folder: Path, shape: str, dtype: torch.dtype) -> Path:
     tokenizer = random_models.make_tokenizer([" " + " ".join(WORDS)] * 3, 512)
+    has_delta_nets = "linear_num_key_heads" in SHAPES[shape]["text"]
+    config = random_models.qwen3_5_config if has_delta_nets else random_models.qwen3_vl_config
     with DEVICE:
-        model = random_models.make_model(random_models.qwen3_vl_config(tokenizer, **SHAPES[shape], tied=True))
+        model = random_models.make_model(config(tokenizer, **SHAPES[shape], tied=True))
     return random_models.save_checkpoint(folder, model.to(dtype), tokenizer)
 
 

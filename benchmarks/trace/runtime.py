@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.trace import collectives, flex
+from benchmarks.trace import collectives, fla, flex
 from benchmarks.trace.device import FakeDevice
 from megatron_mpo.data.cache.upkeep import cache_root
 
@@ -35,6 +35,7 @@ def install() -> FakeDevice:
     _replace_compilers(device)
     collectives.install(device)
     flex.install(device)
+    fla.install(device)
     torch.autograd.set_multithreading_enabled(
         False
     )  # so that the backward pass's nodes are numbered with the forward's
