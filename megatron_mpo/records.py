@@ -112,6 +112,9 @@ class EncodedSample:
     # A side of several turns may be several responses, with tokens that are only context. These are otherwise empty.
     context_indices: tuple[np.ndarray, ...] = ()  # for each response, the indices of its tokens that are not supervised
     continues: tuple[bool, ...] = ()  # for each response, whether it is of the same side as the one before
+    # For each entry of `media`, how far RoPE's time advances from frame to frame, if its frames are one run of tokens.
+    # It is 0 if they follow each other as text does, and empty if all do.
+    time_steps: tuple[float, ...] = ()
 
 
 EncodedExample = tuple[EncodedSample, ...]

@@ -74,7 +74,12 @@ _MEDIA = (
         "{0.model} reads text only",
     ),
     _unless_the_processor_reads("min_pixels", "{0.model} scales every image to whole tiles"),
-    *(_unless_the_processor_reads(name, "video is not supported for {0.model}") for name in VIDEO_OPTIONS),
+    Rule(
+        VIDEO_OPTIONS,
+        lambda job: job.media_options and not set(VIDEO_OPTIONS).intersection(job.media_options),
+        "video is not supported for {0.model}",
+    ),
+    _unless_the_processor_reads("video_max_pixels", "{0.model} scales every frame to one tile"),
 )
 _HF_MODEL = Rule(["hf_model"], lambda job: not job.has_native_checkpoint, "no checkpoint is a native Megatron one")
 _TRAINING = (

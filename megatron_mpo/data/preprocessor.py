@@ -137,6 +137,7 @@ class Preprocessor:
         frame_indices = [index for index, token in enumerate(tree.prompt) if token in self.media.feature_ids]
         if len(frame_indices) != sum(each.grid[0] for each in layouts):
             raise misplaced_media()
+        time_steps = tuple(each.time_step for each in layouts)
         encoded = EncodedSample(
             prompt=ids,
             supervised_indices=np.array(tree.supervised_indices, np.int32),
@@ -149,6 +150,7 @@ class Preprocessor:
             is_desirable=sample.is_desirable,
             context_indices=tuple(np.array(each, np.int32) for each in tree.context_indices),
             continues=tuple(tree.continues),
+            time_steps=time_steps if any(time_steps) else (),
         )
         if any(each.prompt_checksum not in (None, prompt_checksum(encoded)) for each in sample.rollouts):
             advice = "Use the chat template and the pixel and video options that they were sampled with"

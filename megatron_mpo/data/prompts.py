@@ -1,5 +1,6 @@
 """A prompt as the model reads it, with its media's placeholders expanded to one token for each feature."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,10 +23,18 @@ class ExpandedPrompt:
 
 
 def expand_prompt(sample: EncodedSample, processor: MediaProcessor) -> ExpandedPrompt:
-    frames = [offsets for grid in sample.grids for offsets in [processor.frame_positions(grid)] * grid[0]]
+    frames, frame_advances = [], []
+    for grid, time_step in itertools.zip_longest(sample.grids, sample.time_steps):
+        own = [processor.frame_positions(grid)] * grid[0]
+        if time_step:  # the frames start from one position, and differ only in time
+            times = (np.arange(grid[0], dtype=np.float32) * np.float32(time_step)).astype(np.int64)
+            own = [offsets + np.array([[time], [0], [0]]) for offsets, time in zip(own, times, strict=True)]
+        past = own[-1].max() + 1  # text resumes past the largest position on any axis
+        frames += own
+        frame_advances += [0 if time_step else past] * (grid[0] - 1) + [past]
     widths, advances = np.ones((2, len(sample.prompt)), np.int64)
     widths[sample.frame_indices] = [offsets.shape[1] for offsets in frames]
-    advances[sample.frame_indices] = [offsets.max() + 1 for offsets in frames]  # text resumes past the largest position
+    advances[sample.frame_indices] = frame_advances
     positions = np.tile(np.repeat(advances.cumsum() - advances, widths), (3, 1))
     for start, offsets in zip((widths.cumsum() - widths)[sample.frame_indices], frames, strict=True):
         positions[:, start : start + offsets.shape[1]] += offsets

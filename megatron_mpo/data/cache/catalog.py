@@ -10,6 +10,7 @@ from megatron_mpo.data.cache.files import SUMMARY, CacheFile, in_version_1
 from megatron_mpo.data.cache.indexer import Indexer
 from megatron_mpo.data.cache.originals import Original
 from megatron_mpo.data.limits import BadExample
+from megatron_mpo.data.media.resolver import MediaResolver
 from megatron_mpo.data.readers.sources import DataSource
 from megatron_mpo.records import EncodedExample
 
@@ -31,16 +32,19 @@ class Catalog:
     def __init__(self, sources: list[DataSource], indexer: Indexer) -> None:
         self.sources = list(dict.fromkeys(sources))
         files = [(source, file) for source in self.sources for file in source.files]
-        indexed = indexer.index([(file, source.media_root or file.parent) for source, file in files])
+        with_resolvers = [(file, indexer.resolver(source, file)) for source, file in files]
+        indexed = indexer.index(with_resolvers)
         self.examples_checked = indexer.examples_checked
 
-        self._cache_files: list[tuple[Path, Path, Path]] = []  # each with its data file and that file's media root
+        self._cache_files: list[
+            tuple[Path, Path, MediaResolver]
+        ] = []  # each with its data file and that one's resolver
         self._spans: dict[DataSource, tuple[int, int]] = {}
         starts = [0]
-        for (source, file), paths in zip(files, indexed, strict=True):
+        for (source, _), (file, resolver), paths in zip(files, with_resolvers, indexed, strict=True):
             first, _ = self._spans.get(source, (starts[-1], 0))
             for path in paths:
-                self._cache_files.append((path, file, source.media_root or file.parent))
+                self._cache_files.append((path, file, resolver))
                 starts.append(starts[-1] + len(CacheFile(path)))
             self._spans[source] = first, starts[-1]
         self._starts = np.array(starts)
@@ -91,7 +95,10 @@ class Catalog:
         return self._cache_files[self._cache_file_number(index)][1]
 
     def media_root_of(self, index: int) -> Path:
-        return self._cache_files[self._cache_file_number(index)][2].absolute()
+        return self.resolver_of(index).root
+
+    def resolver_of(self, index: int) -> MediaResolver:
+        return self._cache_files[self._cache_file_number(index)][2]
 
     def problem(self, index: int, fault: BadExample | None = None) -> Problem:
         """Describe the example's problem: `fault` if it is given, or else the one found when it was checked."""

@@ -64,6 +64,7 @@ _SAMPLE_FIELDS = [
     ("is_desirable", pa.bool_()),
     ("context_indices", pa.list_(pa.binary())),
     ("continues", pa.list_(pa.bool_())),
+    ("time_steps", pa.list_(pa.float64())),
 ]
 _SAMPLE = pa.struct([*_SAMPLE_FIELDS, ("teacher", pa.struct(_SAMPLE_FIELDS))])
 _SCHEMA = pa.schema(
@@ -220,6 +221,8 @@ def token_checksum(example: EncodedExample) -> int:
         if each.continues or each.is_desirable is not None:
             extras = each.is_desirable, each.continues, [indices.tolist() for indices in each.context_indices]
             checksum = zlib.crc32(repr(extras).encode(), checksum)
+    if any(time_steps := [each.time_steps for each in samples]):
+        checksum = zlib.crc32(repr(time_steps).encode(), checksum)
     return checksum
 
 
@@ -247,6 +250,7 @@ def _sample_columns(sample: EncodedSample) -> dict[str, Any]:
         "is_desirable": sample.is_desirable,
         "context_indices": [indices.tobytes() for indices in sample.context_indices],
         "continues": sample.continues,
+        "time_steps": sample.time_steps,
         **({"teacher": _sample_columns(sample.teacher)} if sample.teacher else {}),
     }
 
@@ -279,4 +283,5 @@ def _read_sample(columns: dict[str, Any]) -> EncodedSample:
         is_desirable=columns.get("is_desirable"),
         context_indices=tuple(np.frombuffer(each, np.int32) for each in columns.get("context_indices", ())),
         continues=tuple(columns.get("continues", ())),
+        time_steps=tuple(columns.get("time_steps", ())),
     )

@@ -22,6 +22,7 @@ from megatron_mpo.data.media.resolver import MediaResolver
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.readers.columns import ANNOTATIONS, COLUMNS
 from megatron_mpo.data.readers.containers import RawExample, column_name, read_examples
+from megatron_mpo.data.readers.sources import DataSource
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Wanted
@@ -54,10 +55,10 @@ class Indexer:
         self._rank, self._ranks = self._ranks_sharing_cache()
         self.examples_checked = 0  # by this rank, and not found in the cache
 
-    def index(self, data_files: list[tuple[Path, Path]]) -> list[list[Path]]:
-        """Cache each data file, given with its media root. Returns the paths of the cache files for each."""
+    def index(self, data_files: list[tuple[Path, MediaResolver]]) -> list[list[Path]]:
+        """Cache each data file, given with its media's resolver. Returns the paths of the cache files for each."""
         with self._world.sync_errors("Checking the examples"), _explain_dead_workers():
-            readers = [self._reader(media_root) for _, media_root in data_files]
+            readers = [self._reader(resolver) for _, resolver in data_files]
             folders = [self._folder(file, reader) for (file, _), reader in zip(data_files, readers, strict=True)]
             for folder in folders:
                 upkeep.hold(folder)
@@ -72,6 +73,12 @@ class Indexer:
         return [
             [_cache_file_path(folder, number) for number in range(_cache_file_count(folder) or 0)] for folder in folders
         ]
+
+    def resolver(self, source: DataSource, file: Path) -> MediaResolver:
+        """The resolver for the media of one of a source's files."""
+        max_pixels = (source.max_tiles or 0) * (self._preprocessor.media.dynamic_tile_pixels or 0)
+        root = (source.media_root or file.parent).absolute()
+        return MediaResolver(root, self._options.allow_remote_media, max_pixels=max_pixels or None)
 
     def _ranks_sharing_cache(self) -> tuple[int, int]:
         """This rank's index among the ranks that see the same cache folder, and how many they are."""
@@ -92,8 +99,7 @@ class Indexer:
             marker_folder.rmdir()
         return sharers.index(self._world.rank), len(sharers)
 
-    def _reader(self, media_root: Path) -> ExampleReader:
-        resolver = MediaResolver(media_root.absolute(), self._options.allow_remote_media)
+    def _reader(self, resolver: MediaResolver) -> ExampleReader:
         return ExampleReader.of(self._wanted, resolver, self._options, self._preprocessor.media)
 
     def _folder(self, file: Path, reader: ExampleReader) -> Path:

@@ -30,4 +30,6 @@ def folder_name(file: Path, reader: ExampleReader, renames: Mapping[str, str], p
     text = f"({str(file.absolute())!r}, {stamp(file)!r}, {reading}, {renames!r}, {preprocessor_key!r})"
     if reader.system_prompt or reader.template_arguments or reader.loss_turns != "all":
         text += repr((reader.system_prompt, reader.template_arguments, reader.loss_turns))
+    if reader.media.max_pixels:
+        text += f"max_pixels={reader.media.max_pixels}"
     return hashlib.sha256(text.encode()).hexdigest()[:32]

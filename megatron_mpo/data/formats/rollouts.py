@@ -97,5 +97,5 @@ def _numbers(fields: dict[str, Any], name: str, axes: int) -> np.ndarray | None:
 
 
 def prompt_checksum(sample: EncodedSample) -> int:
-    """A checksum of the prompt's tokens and the sizes of its media."""
-    return zlib.crc32(sample.prompt.tobytes() + repr(sample.grids).encode())
+    """A checksum of the prompt's tokens, and of the sizes and times of its media."""
+    return zlib.crc32(sample.prompt.tobytes() + repr(sample.grids + sample.time_steps).encode())

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,13 +19,16 @@ from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media import images
 from megatron_mpo.data.media.processor import BoxFormat, MediaLayout, MediaProcessor, changed_since_checked
-from megatron_mpo.data.media.video import Frames, decode_video
+from megatron_mpo.data.media.video import Frames, decode_video, preprocess_frames, resize_frame
 from megatron_mpo.errors import UserError
 from megatron_mpo.records import Grid, Media
 
 
 class GridProcessor(MediaProcessor):
-    """Its pixels are [patches, values], listed in the squares that the projector merges."""
+    """Its pixels are [patches, values], listed in the squares that the projector merges.
+
+    A family whose video is not Qwen3-VL's overrides `video_max_pixels`, `frame_size` and `video_layout`.
+    """
 
     options = MEDIA_OPTIONS
     position_axes = 3
@@ -34,6 +36,7 @@ class GridProcessor(MediaProcessor):
     def __init__(self, folder: Path, config: Any, dataset: DatasetConfig) -> None:
         super().__init__(folder, config, dataset)
         self.merge, self._patch = config.vision_config.spatial_merge_size, config.vision_config.patch_size
+        self.token_side = self._patch * self.merge  # in pixels
         self.feature_ids = [config.image_token_id, config.video_token_id]
         self.marker_ids = [config.vision_start_token_id, *self.feature_ids, config.vision_end_token_id]
         self._images = self._load_image_processor()
@@ -46,7 +49,7 @@ class GridProcessor(MediaProcessor):
     def settings(self) -> dict[str, Any]:
         found = self.dataset.model_dump(include=set(self.options))
         with contextlib.suppress(UserError):  # it is raised again if an example has a video
-            found["video_max_pixels"] = self._cap("video_max_pixels", self._videos.size["longest_edge"])
+            found["video_max_pixels"] = self.video_max_pixels
         return found | {"min_pixels": self._min_pixels, "max_pixels": self._max_pixels}
 
     @property
@@ -58,23 +61,47 @@ class GridProcessor(MediaProcessor):
         return f"{self._min_pixels:,} to {self._max_pixels:,} pixels"
 
     def layout(self, media: Media) -> MediaLayout:
-        start, image, video, end = self._markers
         if media.kind != "image":
             patches, grid, frames = self._video(media)
-            return MediaLayout(
-                start + video + end, self._video_text(grid, frames), grid, zlib.crc32(patches.numpy().data)
-            )
-        content = images.read_file(media.files[0])
+            return self.video_layout(grid, frames, zlib.crc32(patches.numpy().data))
+        image, content = self._markers[1], images.read_file(media.files[0])
         width, height = images.decode_image(media.files[0], content).size
-        height, width = smart_resize(height, width, self._patch * self.merge, *self._limits(media))
+        height, width = smart_resize(height, width, self.token_side, *self._limits(media))
         return MediaLayout(image, image, (1, height // self._patch, width // self._patch), zlib.crc32(content))
+
+    @property
+    def video_max_pixels(self) -> int | None:
+        """The most pixels of a video's sampled frames together."""
+        return self._cap("video_max_pixels", self.videos.size["longest_edge"])
+
+    def frame_size(self, *, count: int, height: int, width: int) -> tuple[int, int]:
+        """The height and the width that the video processor gives each of `count` frames."""
+        from transformers.models.qwen3_vl import video_processing_qwen3_vl  # it needs torchvision
+
+        processor, factor, most = self.videos, self.token_side, self.video_max_pixels
+        assert most
+        least = min(processor.size["shortest_edge"], most)
+        if getattr(processor, "cap_pixels_per_frame", False):
+            most = count * max(min(processor.max_video_tokens * factor**2, most // count), int(least * 1.05))
+        return video_processing_qwen3_vl.smart_resize(
+            count, height, width, processor.temporal_patch_size, factor, least, most
+        )
+
+    def video_layout(self, grid: Grid, frames: Frames, checksum: int) -> MediaLayout:
+        """The processor's time stamps and markers, for frames that are one token each."""
+        start, _, video, end = self._markers
+        metadata = transformers.video_utils.VideoMetadata(
+            total_num_frames=len(frames.seconds), fps=1, frames_indices=list(frames.seconds)
+        )
+        header = {"video_grid_thw": torch.tensor([[grid[0], self.merge, self.merge]]), "video_metadata": [metadata]}
+        return MediaLayout(start + video + end, self._processor.replace_video_token(header, 0), grid, checksum)
 
     def known_layout(self, media: Media, grid: Grid) -> MediaLayout | None:
         image = self._markers[1]
         return MediaLayout(image, image, grid, hash(media)) if media.kind == "image" else None
 
     @functools.cached_property
-    def box_format(self) -> BoxFormat:
+    def box_format(self) -> BoxFormat | None:
         return BoxFormat(1000, has_markers="<|box_start|>" in self.tokenizer.get_added_vocab())
 
     def frame_positions(self, grid: Grid) -> np.ndarray:
@@ -115,48 +142,20 @@ class GridProcessor(MediaProcessor):
         return image.min_pixels or min(self._min_pixels, most), most
 
     def _video(self, media: Media) -> tuple[Tensor, Grid, Frames]:
-        processor = self._videos
+        processor = self.videos
 
         def sample(count: int, fps: float) -> Any:
             metadata = transformers.video_utils.VideoMetadata(total_num_frames=count, fps=fps)
-            return processor.sample_frames(metadata, fps=self.dataset.video_fps)
+            indices = processor.sample_frames(metadata, fps=self.dataset.video_fps) if count > 1 else [0]
+            return [*indices] * 2 if len(indices) == 1 else indices  # a patch spans two frames
 
-        frames = decode_video(media, sample, default_fps=processor.fps, resize=self._resize_frame)
-        with images.media_errors(media.files[0]):
-            out = processor(
-                videos=[frames.pixels],
-                do_resize=False,
-                do_sample_frames=False,
-                input_data_format="channels_last",
-                return_tensors="pt",
-            )
+        def resize(frame: np.ndarray, count: int) -> np.ndarray:
+            height, width = self.frame_size(count=count, height=frame.shape[0], width=frame.shape[1])
+            return resize_frame(processor, frame, height=height, width=width)
+
+        frames = decode_video(media, sample, default_fps=processor.fps, resize=resize)
+        out = preprocess_frames(processor, media, frames.pixels)
         return out["pixel_values_videos"], tuple(out["video_grid_thw"][0].tolist()), frames
-
-    def _resize_frame(self, frame: np.ndarray, count: int) -> np.ndarray:
-        """One of `count` frames, resized as the video processor would resize them all."""
-        from transformers.models.qwen3_vl import video_processing_qwen3_vl  # it needs torchvision
-
-        processor, factor = self._videos, self._patch * self.merge
-        most = self._cap("video_max_pixels", processor.size["longest_edge"])
-        least = min(processor.size["shortest_edge"], most)
-        if getattr(processor, "cap_pixels_per_frame", False):
-            most = count * max(min(processor.max_video_tokens * factor**2, most // count), int(least * 1.05))
-        height, width = video_processing_qwen3_vl.smart_resize(
-            count, *frame.shape[:2], processor.temporal_patch_size, factor, least, most
-        )
-        size = transformers.image_utils.SizeDict(height=height, width=width)
-        pixels = torch.from_numpy(np.array(frame, order="C")).permute(2, 0, 1)
-        return (
-            transformers.BaseVideoProcessor.resize(processor, pixels, size, processor.resample).permute(1, 2, 0).numpy()
-        )
-
-    def _video_text(self, grid: Grid, frames: Frames) -> str:
-        """The processor's time stamps and markers, for frames that are one token each."""
-        metadata = transformers.video_utils.VideoMetadata(
-            total_num_frames=len(frames.seconds), fps=1, frames_indices=list(frames.seconds)
-        )
-        header = {"video_grid_thw": torch.tensor([[grid[0], self.merge, self.merge]]), "video_metadata": [metadata]}
-        return self._processor.replace_video_token(header, 0)
 
     @functools.cached_property
     def _markers(self) -> list[str]:
@@ -164,13 +163,10 @@ class GridProcessor(MediaProcessor):
 
     @functools.cached_property
     def _processor(self) -> Any:
-        return transformers.Qwen3VLProcessor(self._images, self.tokenizer, self._videos)
+        return transformers.Qwen3VLProcessor(self._images, self.tokenizer, self.videos)
 
-    @functools.cached_property
-    def _videos(self) -> Any:
-        if not all(map(importlib.util.find_spec, ("av", "torchvision"))):
-            raise UserError("The data has video, which needs PyAV and torchvision. Install the package's video extra.")
-        processor = self._load(transformers.AutoVideoProcessor, "video")
+    def _load_video_processor(self) -> Any:
+        processor = super()._load_video_processor()
         processor.max_frames = self.dataset.video_max_frames or processor.max_frames
         if getattr(processor, "cap_pixels_per_frame", False) is None:  # which means False, with a warning
             processor.cap_pixels_per_frame = False

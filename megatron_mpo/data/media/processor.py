@@ -1,6 +1,7 @@
 """The seam between a family's image and video preprocessing and the rest of the data pipeline."""
 
 import functools
+import importlib.util
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
+import transformers
 from PIL import Image
 from torch import Tensor
 
@@ -34,6 +36,7 @@ class MediaLayout:
     text: str  # what takes the placeholder's place
     grid: Grid
     checksum: int  # of its content
+    time_step: float = 0.0  # as in `EncodedSample.time_steps`
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class MediaProcessor(ABC):
     merge: int  # a square of merge x merge patches becomes one token
     feature_ids: Sequence[int]  # the tokens whose embeddings the vision encoder replaces
     marker_ids: Sequence[int]  # those, and any other tokens around media that an example's own text must not produce
+    dynamic_tile_pixels: int | None = None  # a tile's area, if its tiles are those that MMPR's max_dynamic_patch counts
 
     def __init__(self, folder: Path, config: Any, dataset: DatasetConfig) -> None:
         """`folder` holds the model's tokenizer and processor files, and `config` is transformers' config of it."""
@@ -65,6 +69,11 @@ class MediaProcessor(ABC):
     @functools.cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(self.folder, template=self.dataset.chat_template)
+
+    @functools.cached_property
+    def videos(self) -> Any:
+        """The folder's video processor."""
+        return self._load_video_processor()
 
     @property
     def box_format(self) -> BoxFormat | None:
@@ -127,6 +136,11 @@ class MediaProcessor(ABC):
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         return self._load(AutoImageProcessor, "image")
+
+    def _load_video_processor(self) -> Any:
+        if not all(map(importlib.util.find_spec, ("av", "torchvision"))):
+            raise UserError("The data has video, which needs PyAV and torchvision. Install the package's video extra.")
+        return self._load(transformers.AutoVideoProcessor, "video")
 
     def _load(self, auto_class: Any, kind: str) -> Any:
         """The folder's image or video processor."""

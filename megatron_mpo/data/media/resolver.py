@@ -33,6 +33,7 @@ class MediaResolver:
     root: Path  # absolute
     allow_remote: bool
     downloads: dict[str, bytes] = field(default_factory=dict)  # by URL; each is fetched once
+    max_pixels: int | None = None  # of an image that has no limit of its own
 
     def of_example(self, example: Columns) -> "MediaResolver":
         """The resolver for one example.
@@ -43,7 +44,7 @@ class MediaResolver:
             return self
         if not isinstance(root := example["media_root"], str) or not root.isprintable():
             raise BadExample("wrong type", "media_root must be a folder's path")
-        return MediaResolver(self.root / root, self.allow_remote, self.downloads)
+        return MediaResolver(self.root / root, self.allow_remote, self.downloads, self.max_pixels)
 
     def listed(self, example: Columns, kind: str, value: Any) -> list[Media]:
         """Resolve the media in a column, which holds one or a list."""
@@ -75,7 +76,7 @@ class MediaResolver:
     def one(self, example: Columns, kind: str, value: Any) -> Media:
         least, most = (int(_number(example[name], name)) if name in example else None for name in PIXEL_LIMITS)
         if kind == "image":
-            return Media("image", (self._file(value),), min_pixels=least, max_pixels=most)
+            return Media("image", (self._file(value),), min_pixels=least, max_pixels=most or self.max_pixels)
         if least or most:
             raise BadExample(
                 "unsupported", "a video has its own pixel limits. Set --video-max-pixels for the whole run"

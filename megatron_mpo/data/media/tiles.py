@@ -1,11 +1,10 @@
 """Images that are cut into square tiles of one size, with the positions of ordinary text."""
 
-import math
 import zlib
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from PIL import Image
@@ -27,7 +26,7 @@ class TiledProcessor(MediaProcessor):
     tokens of a model that takes images at any size, and a tiled model's own processor bounds them already.
     """
 
-    options = ("max_pixels",)
+    options: ClassVar[tuple[str, ...]] = ("max_pixels",)
 
     def __init__(self, folder: Path, config: Any, dataset: DatasetConfig, *, tile: int, patch: int, merge: int) -> None:
         """`tile` and `patch` are sides in pixels."""
@@ -62,7 +61,7 @@ class TiledProcessor(MediaProcessor):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"max_pixels": self.max_tiles * self.tile**2}
+        return self.dataset.model_dump(include=set(self.options)) | {"max_pixels": self.max_tiles * self.tile**2}
 
     @property
     def cache_key(self) -> object:
@@ -86,24 +85,24 @@ class TiledProcessor(MediaProcessor):
         return type(self).__name__, self.tile, self._patches_a_side, self.merge, normalisation
 
     def describe(self) -> str:
-        tokens = self.feature_tokens((1, self._patches_a_side, self._patches_a_side))
+        tokens = self.feature_tokens(self.grid_of(1))
         count = "one tile" if self.max_tiles == 1 else f"a thumbnail and up to {self.max_tiles} tiles"
         return f"{count} of {self.tile} x {self.tile} pixels, at {tokens} tokens a tile"
 
     def layout(self, media: Media) -> MediaLayout:
         if media.kind != "image":
             raise BadExample("unsupported", f"the example has a video, and video is not supported for {self._name}")
-        if media.min_pixels or (media.max_pixels or math.inf) < self.settings["max_pixels"]:
-            advice = "Cap the tiles of the whole run with --max-pixels"
-            raise BadExample("unsupported", f"an image has its own pixel limits, and {self._name} has none. {advice}")
-        content = images.read_file(media.files[0])
+        capping, content = self._capping_of(media), images.read_file(media.files[0])
         width, height = images.decode_image(media.files[0], content).size
-        tiles, text = self.arrange(width=width, height=height, settings=self._capping)
+        tiles, text = self.arrange(width=width, height=height, settings=capping)
         placeholder = self.tokenizer.convert_ids_to_tokens(self.config.image_token_id)
-        return MediaLayout(placeholder, text, (tiles, self._patches_a_side, self._patches_a_side), zlib.crc32(content))
+        return MediaLayout(placeholder, text, self.grid_of(tiles), zlib.crc32(content))
+
+    def grid_of(self, tiles: int) -> Grid:
+        return tiles, self._patches_a_side, self._patches_a_side
 
     def pixels(self, media: Media, grid: Grid) -> Tensor:
-        out = self.images(images=[images.decode_image(media.files[0])], **self._capping, return_tensors="pt")
+        out = self.images(images=[images.decode_image(media.files[0])], **self._capping_of(media), return_tensors="pt")
         tiles = out["pixel_values"].flatten(0, -4)
         if len(tiles) != grid[0]:
             raise changed_since_checked(media)
@@ -118,7 +117,25 @@ class TiledProcessor(MediaProcessor):
                 f"--max-pixels cannot cap the tiles that a server makes for {self._name}. Serve an export that was "
                 "trained with the cap and give that as --pretrained-checkpoint, or sample without --server."
             )
+        if self._capping_of(media):
+            raise UserError(
+                f"A server cannot cap the tiles of one image for {self._name}, as its max_pixels or its source's "
+                "max_dynamic_patch does. Remove that, or sample without --server."
+            )
         return images.decode_image(media.files[0])
+
+    def _capping_of(self, image: Media) -> dict[str, Any]:
+        """The image processor's settings for an image. Its own cap holds, but the run's holds too."""
+        most = image.max_pixels // self.tile**2 if image.max_pixels else self.max_tiles
+        if not image.min_pixels and most >= self.max_tiles:
+            return self._capping
+        if not self.dynamic_tile_pixels:
+            advice = "Cap the tiles of the whole run with --max-pixels"
+            raise BadExample("unsupported", f"an image has its own pixel limits, and {self._name} has none. {advice}")
+        if image.min_pixels or not most:
+            detail = f"{self._name} takes no min_pixels for an image, and no max_pixels below one tile's {self.tile**2}"
+            raise BadExample("unsupported", detail)
+        return self.cap_tiles(most)[1]
 
     @property
     def _name(self) -> str:

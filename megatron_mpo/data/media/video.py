@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+import transformers
 
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.images import check_pixels, decode_image, media_errors
@@ -25,6 +27,7 @@ Resize = Callable[[np.ndarray, int], np.ndarray]
 class Frames:
     pixels: np.ndarray  # [frames, height, width, 3] uint8
     seconds: list[float]  # each frame's time, from the start of the whole video
+    rate: float  # frames for each second of the part that they are sampled from
 
 
 def decode_video(
@@ -34,10 +37,24 @@ def decode_video(
     if media.kind == "video":
         return _from_file(media, sample, resize)
     fps = media.fps or default_fps
-    indices = _sample_frames(media, len(media.files), fps, sample)
+    indices, rate = _sample_frames(media, len(media.files), fps, sample)
     with media_errors(media.files[0]):
         frames = ((number, np.asarray(decode_image(media.files[number]))) for number in dict.fromkeys(indices))
-        return Frames(_stacked(frames, indices, resize), [number / fps for number in indices])
+        return Frames(_stacked(frames, indices, resize), [number / fps for number in indices], rate)
+
+
+def resize_frame(processor: Any, frame: np.ndarray, *, height: int, width: int) -> np.ndarray:
+    """Resize one frame, as transformers' video `processor` resizes them all."""
+    size = transformers.image_utils.SizeDict(height=height, width=width)
+    pixels = torch.from_numpy(np.array(frame, order="C")).permute(2, 0, 1)
+    return transformers.BaseVideoProcessor.resize(processor, pixels, size, processor.resample).permute(1, 2, 0).numpy()
+
+
+def preprocess_frames(processor: Any, media: Media, frames: np.ndarray) -> Any:
+    """The output of transformers' video `processor`, for frames that are sampled and resized already."""
+    with media_errors(media.files[0]):
+        options = {"do_resize": False, "do_sample_frames": False, "input_data_format": "channels_last"}
+        return processor(videos=[frames], **options, return_tensors="pt")
 
 
 def _stacked(frames: Iterable[tuple[int, np.ndarray]], indices: list[int], resize: Resize) -> np.ndarray:
@@ -51,8 +68,8 @@ def _stacked(frames: Iterable[tuple[int, np.ndarray]], indices: list[int], resiz
     return np.stack([kept[number] for number in indices])
 
 
-def _sample_frames(media: Media, count: int, fps: float, sample: FrameSampler) -> list[int]:
-    """The indices of the frames to take from a video whose frames are evenly spaced."""
+def _sample_frames(media: Media, count: int, fps: float, sample: FrameSampler) -> tuple[list[int], float]:
+    """The indices of the frames to take from a video whose frames are evenly spaced, and their rate."""
     start, end = media.clip or (0, math.inf)
     first, stop = int(min(start * fps, count)), int(min(end * fps, count))
     if stop <= first:
@@ -60,23 +77,23 @@ def _sample_frames(media: Media, count: int, fps: float, sample: FrameSampler) -
             "unreadable media", f"a video of {count / fps:g} seconds has no frames from {start:g} to {end:g}"
         )
     indices = [first + int(number) for number in sample(stop - first, fps)]
-    return indices * 2 if len(indices) == 1 else indices  # a patch spans two frames
+    return indices, len(indices) / (stop - first) * fps
 
 
 def _sample_by_time(
     media: Media, times: np.ndarray, rate: float, sample: FrameSampler
-) -> tuple[list[int], list[float]]:
-    """The indices and the times of the frames to take. `times` ascend from 0."""
+) -> tuple[list[int], list[float], float]:
+    """The indices, the times and the rate of the frames to take. `times` ascend from 0."""
     if np.abs(times - np.arange(len(times)) / rate).max() <= UNEVEN_SECONDS or not times[-1]:
-        indices = _sample_frames(media, len(times), rate, sample)
-        return indices, [number / rate for number in indices]
+        indices, sampled_rate = _sample_frames(media, len(times), rate, sample)
+        return indices, [number / rate for number in indices], sampled_rate
     # Sample evenly in time, and take the frame that is on the screen at each moment.
     rate = len(times) / (2 * times[-1] - times[-2])
-    moments = np.array(_sample_frames(media, len(times), rate, sample)) / rate
-    shown = np.searchsorted(times, moments + 1e-6) - 1
+    indices, sampled_rate = _sample_frames(media, len(times), rate, sample)
+    shown = np.searchsorted(times, np.array(indices) / rate + 1e-6) - 1
     first, stop = np.searchsorted(times, media.clip or (0, math.inf)).tolist()
     shown = shown.clip(first, stop - 1) if first < stop else shown
-    return shown.tolist(), times[shown].tolist()
+    return shown.tolist(), times[shown].tolist(), sampled_rate
 
 
 def _upright(frame: Any, converter: Any) -> np.ndarray:
@@ -114,9 +131,10 @@ def _from_file(media: Media, sample: FrameSampler, resize: Resize) -> Frames:
                 times = np.arange(len(stamps)) / float(rate)
             else:
                 times = np.sort(np.array(stamps, float)) * float(video.time_base)
-            indices, seconds = _sample_by_time(media, times - times[0], float(rate), sample)
+            indices, seconds, sampled_rate = _sample_by_time(media, times - times[0], float(rate), sample)
             container.seek(0)
-            return Frames(_stacked(_decoded(container.decode(video), indices), indices, resize), seconds)
+            pixels = _stacked(_decoded(container.decode(video), indices), indices, resize)
+            return Frames(pixels, seconds, sampled_rate)
 
 
 def _decoded(frames: Iterable[Any], indices: list[int]) -> Iterator[tuple[int, np.ndarray]]:

@@ -32,6 +32,7 @@ class DataSource:
     repeat: float = 1.0
     # N, if it was found by PATH#N: the examples to take from all of PATH's sources together
     location_size: int | None = dataclasses.field(default=None, compare=False)
+    max_tiles: int | None = None  # of an image: a meta file's max_dynamic_patch
 
 
 def find_sources(location: str, *, media_root: str | None, held_out: bool, download: bool) -> list[DataSource]:
@@ -159,6 +160,9 @@ def _meta_source(meta: Path, name: str, entry: Any, media_root: Path | None) -> 
     if not 0 <= repeat < math.inf:
         raise UserError(f"{meta}: the repeat_time of {name} must be a number, 0 or more, not {entry['repeat_time']!r}.")
 
+    if (max_tiles := entry.get("max_dynamic_patch")) is not None and (type(max_tiles) is not int or max_tiles < 1):
+        raise UserError(f"{meta}: the max_dynamic_patch of {name} must be a whole number above 0, not {max_tiles!r}.")
+
     # Released meta files give paths from whichever folder their authors worked in.
     bases = [meta.parent, meta.absolute().parent.parent, Path()]
     annotation, root = portable(entry["annotation"]), portable(str(entry.get("root") or ""))
@@ -169,4 +173,6 @@ def _meta_source(meta: Path, name: str, entry: Any, media_root: Path | None) -> 
             "parent, or the working directory. Fix the path."
         )
     roots = [media_root / root] if media_root else [each / root for each in (base, *bases)]
-    return DataSource(name, (base / annotation,), next(filter(Path.is_dir, roots), roots[0]), repeat)
+    return DataSource(
+        name, (base / annotation,), next(filter(Path.is_dir, roots), roots[0]), repeat, max_tiles=max_tiles
+    )
