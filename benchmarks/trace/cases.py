@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import WORDS
-from examples import random_models
+from benchmarks.trace.model_files import write_model_files
 from megatron_mpo.cli.options import TRAINING_OPTIONS, ConfigParser
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override
@@ -44,10 +43,10 @@ def configure(name: str, flags: Sequence[str], folder: Path) -> tuple[Config, in
     config = _config_of(student, is_small=name in SMALL)
     if not cfg.checkpoint.pretrained_checkpoint:
         config = _as_converted_to_mla(config)
-    options["pretrained_checkpoint"] = _write_model_files(folder / "model", config)
+    options["pretrained_checkpoint"] = write_model_files(folder / "model", config)
     if teacher:
         config = _config_of(teacher, is_small=name in SMALL)
-        options["teacher_checkpoint"] = _write_model_files(folder / "teacher", config)
+        options["teacher_checkpoint"] = write_model_files(folder / "teacher", config)
     override(cfg, options)
     return cfg, gpus
 
@@ -64,15 +63,7 @@ def _config_of(name: str, *, is_small: bool) -> dict[str, Any]:
 def _as_converted_to_mla(config: Mapping[str, Any]) -> dict[str, Any]:
     """A quarter of each head keeps RoPE, and the latent is as wide as four heads."""
     text = config["text_config"]
-    pairs = [[list(range(text["head_dim"] // 8))] * text["num_key_value_heads"]] * text["num_hidden_layers"]
-    latent = {"kv_lora_rank": 4 * text["head_dim"], "mla_rope_pairs": pairs}
+    head_size = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
+    pairs = [[list(range(head_size // 8))] * text["num_key_value_heads"]] * text["num_hidden_layers"]
+    latent = {"kv_lora_rank": 4 * head_size, "mla_rope_pairs": pairs}
     return {**config, "model_type": f"{config['model_type']}_mla", "text_config": text | latent}
-
-
-def _write_model_files(folder: Path, config: Mapping[str, Any]) -> Path:
-    """The config, with a small tokenizer that has Qwen's template and markers."""
-    tokenizer = random_models.make_tokenizer([" " + " ".join(WORDS)] * 3, 512)
-    tokenizer.save_pretrained(folder)
-    random_models.save_grid_processors(folder)
-    (folder / "config.json").write_text(json.dumps({**config, **random_models.media_token_ids(tokenizer)}))
-    return folder

@@ -1,4 +1,4 @@
-"""Qwen and Llama models converted to multi-head latent attention (MLA), which caches a latent, not keys and values.
+"""Models converted to multi-head latent attention (MLA), which caches a latent, not keys and values.
 
 This file is copied into each converted checkpoint, so it imports nothing but torch and transformers. Load such a
 checkpoint through the Auto classes. The source model's own class would load it too, with only a warning, but would
@@ -114,8 +114,9 @@ def _derive(family: str, head: str) -> tuple[Any, Any]:
     """Create a family's MLA config and model classes, under a `model_type` of their own."""
     source, here = getattr(transformers, f"{family}Config"), {"__module__": __name__}
     config = type(f"{family}MLAConfig", (source,), here | {"model_type": f"{source.model_type}_mla"})
-    # transformers looks up the checkpoint layout of a family's experts by model_type.
-    if conversions := conversion_mapping.get_checkpoint_conversion_mapping(source.model_type):
+    # transformers looks up a family's stored names, and the layout of its experts, by its class or its model_type.
+    find = conversion_mapping.get_checkpoint_conversion_mapping
+    if conversions := find(f"{family}{head}") or find(source.model_type):
         conversion_mapping.register_checkpoint_conversion_mapping(
             f"{source.model_type}_mla", conversions, overwrite=True
         )
@@ -127,5 +128,7 @@ LlamaMLAConfig, LlamaMLAForCausalLM = _derive("Llama", "ForCausalLM")
 Qwen2MLAConfig, Qwen2MLAForCausalLM = _derive("Qwen2", "ForCausalLM")
 Qwen3MLAConfig, Qwen3MLAForCausalLM = _derive("Qwen3", "ForCausalLM")
 Qwen3MoeMLAConfig, Qwen3MoeMLAForCausalLM = _derive("Qwen3Moe", "ForCausalLM")
+InternVLMLAConfig, InternVLMLAForConditionalGeneration = _derive("InternVL", "ForConditionalGeneration")
+Qwen2_5_VLMLAConfig, Qwen2_5_VLMLAForConditionalGeneration = _derive("Qwen2_5_VL", "ForConditionalGeneration")
 Qwen3VLMLAConfig, Qwen3VLMLAForConditionalGeneration = _derive("Qwen3VL", "ForConditionalGeneration")
 Qwen3VLMoeMLAConfig, Qwen3VLMoeMLAForConditionalGeneration = _derive("Qwen3VLMoe", "ForConditionalGeneration")

@@ -12,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from benchmarks.trace import model_files
 from examples import random_models
 from megatron_mpo.compat.huggingface import register_mla
 from tests.support.rows import WORDS
@@ -69,6 +70,15 @@ TEMPLATES = {
     "deepseek_v3": "deepseekv3_v3",
     "idefics3": "idefics3",
     "smolvlm": "smolvlm",
+    "qwen2_5_vl": "qwen2_5_vl",
+}
+# A window is 2 x 2 tokens of 28 pixels, so that most images have several, and smaller ones at their edges.
+WINDOWED = {"depth": 3, "hidden_size": 48, "intermediate_size": 45, "num_heads": 3, "fullatt_block_indexes": [1]}
+WINDOWED |= {"window_size": 56, "tokens_per_second": 2, "out_hidden_size": 64}
+# The names under which transformers saves these families' modules, and the released files hold them.
+SAVED_NAMES = {
+    "qwen2_5_vl": {"model.language_model.": "model.", "model.visual.": "visual."},
+    "internvl": {"model.language_model.": "language_model.model.", "model.": "", "lm_head.": "language_model.lm_head."},
 }
 
 
@@ -92,13 +102,15 @@ def with_template(source, folder, name, *, special=GROUNDING):
 
 
 def sees_images(name):
-    return name.startswith(("qwen3_vl", *TILED))
+    return name.startswith(("qwen3_vl", *TILED, *SAVED_NAMES))
 
 
 @functools.cache
 def tokenizer(family="qwen3_vl"):
     """With the family's released chat template, as TRL installs it."""
     texts = [" ".join(WORDS) + "\n\n"] * 3  # so that two newlines merge, as those between tiles do
+    if family == "internvl":
+        return model_files.internvl_tokenizer(texts, 325)
     if family in TILED:
         # As in Idefics3-8B, the names of the tiles are spelled out. SmolVLM has a token for each.
         made = random_models.make_tokenizer(texts, 325, TILE_MARKERS + TILE_NAMES * (family == "smolvlm"))
@@ -119,6 +131,13 @@ def config_of(name):
         text = TEXT | (MOE if family.endswith("moe") else {})
         return random_models.qwen3_vl_config(tokenizer(), text=text, vision=VISION, tied=tied)
     rope = {"rope_type": "default", "rope_theta": 1e4}
+    if family == "qwen2_5_vl":  # its attention takes no head_dim
+        text = {key: value for key, value in TEXT.items() if key != "head_dim"} | {"hidden_size": 64}
+        text |= {"rope_parameters": rope | {"mrope_section": [2, 3, 3]}, "bos_token_id": None, "eos_token_id": None}
+        own = random_models.media_token_ids(tokenizer()) | {"tie_word_embeddings": tied}
+        return transformers.Qwen2_5_VLConfig(text_config=text, vision_config=dict(WINDOWED), **own)
+    if family == "internvl":
+        return _internvl_config(words)
     if family in TILED:
         text = TEXT | {"model_type": "llama", "rope_parameters": rope, "pad_token_id": tokenizer(family).pad_token_id}
         own = {"scale_factor": 2, "image_token_id": tokenizer(family).convert_tokens_to_ids("<image>")}
@@ -149,6 +168,17 @@ def config_of(name):
         "qwen3_moe": {**MOE, "mlp_only_layers": [1], "norm_topk_prob": False},
     }
     return transformers.AutoConfig.for_model(family, **TEXT, **extras[family], tie_word_embeddings=tied)
+
+
+def _internvl_config(words):
+    """By default like InternVL3-8B. With `moe` it is like the largest of 3.5, which has the 6B encoder."""
+    text = TEXT | {"model_type": "qwen2", "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}
+    vision = SIGLIP | {"hidden_size": 48, "attention_bias": True}
+    if "moe" in words:
+        text = TEXT | MOE | {"model_type": "qwen3_moe", "norm_topk_prob": True}
+        vision |= {"attention_bias": False, "norm_type": "rms_norm", "use_qk_norm": True}
+    own = {"image_token_id": tokenizer("internvl").context_image_token_id, "tie_word_embeddings": "tied" in words}
+    return transformers.InternVLConfig(text_config=text, vision_config=vision, image_seq_length=4, **own)
 
 
 def _with_latents(source):
@@ -182,7 +212,9 @@ def routing_biases(model):
 def stored_form(name, tensors):
     """From the names and shapes that transformers' model holds to those in the checkpoint called `name`."""
     stored = {}
+    prefixes = {} if "memory" in name else SAVED_NAMES.get(name.partition("-")[0], {})
     for key, tensor in tensors.items():
+        key = next((key.replace(own, saved, 1) for own, saved in prefixes.items() if key.startswith(own)), key)
         stack = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", key)
         if stack and "separate" in name:
             kinds = stack[2].split("_")
@@ -200,11 +232,19 @@ def save(folder, name, *, drift=0.0, dtype=torch.float32, shards=1):
     random_models.save_checkpoint(folder, model, copy.deepcopy(tokenizer(family)))
     if family in TILED:
         _save_tiled_processor(folder, "SmolVLM" if family == "smolvlm" else "Idefics3")
+    config = json.loads((folder / "config.json").read_text())
+    if family in SAVED_NAMES:
+        model_files.PROCESSORS[family](folder, config)
+    if family == "internvl":  # the released files leave it out, and it defaults to true
+        del config["tie_word_embeddings"]
     (folder / "model.safetensors").unlink()
     tensors = {key: value.data for key, value in model.named_parameters()} | routing_biases(model)
     write_tensors(folder, stored_form(name, tensors), shards)
-    if "old" in name:
-        (folder / "config.json").write_text(json.dumps(_as_in_4_57(json.loads((folder / "config.json").read_text()))))
+    config = _as_in_4_57(config) if "old" in name or "flat" in name else config
+    if "flat" in name:  # as the released Qwen2.5-VL
+        config = config.pop("text_config") | config
+        config["rope_scaling"] = {"type": "mrope", "mrope_section": config["rope_scaling"]["mrope_section"]}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -28,6 +28,7 @@ for name in (
     "Qwen2VLImageProcessor",
     "Qwen3VLConfig",
     "Idefics3VisionTransformer",
+    "GotOcr2ImageProcessor",
 ):
     getattr(transformers, name)
 families()

@@ -82,7 +82,7 @@ def relative_errors(actual, expected):
     def size(name):
         # Without RoPE, a key's bias shifts all of a query's scores alike. Its gradient is 0, and what is computed is
         # the rounding error of sums like those for the query's bias.
-        if name.endswith("k_proj.bias") and "vision_model" in name:
+        if name.endswith("k_proj.bias") and ("vision_model" in name or "vision_tower" in name):
             name = name.replace("k_proj", "q_proj")
         return expected[name].norm().clamp(min=1e-12).cpu()
 

@@ -107,6 +107,16 @@ CASES = [
     case("idefics3", 4, tp=2, cp=2, **FROZEN_ENCODER, freeze_vision_projection=True),
     case("idefics3", 2, freeze_vision_projection=True, recompute="selective"),
     case("smolvlm-tied", 8, tp=2, sp=True, pp=2, vpp=2, cp=2, recompute="full", micro_batch_size=2, **OVERLAP),
+    # InternVL and Qwen2.5-VL, under the released names unless they have those in memory
+    *(
+        case(model, 2, **options)
+        for model in ("internvl", "qwen2_5_vl-tied-flat")
+        for options in ({"tp": 2}, {"pp": 2, "recompute": "selective"}, {"cp": 2, "micro_batch_size": 1, **OVERLAP})
+    ),
+    case("internvl-moe-separate", 4, tp=2, sp=True, ep=2, recompute="full"),
+    case("internvl-tied-memory", 2, images=(2, 0), **OVERLAP),
+    case("qwen2_5_vl-tied-flat", 4, tp=2, sp=True, cp=2, recompute="full"),
+    case("qwen2_5_vl-memory", 2, images=(2, 0), **OVERLAP),
 ]
 
 
@@ -133,7 +143,7 @@ def expected(checkpoint, tmp_path_factory):
 def is_trained(name, options):
     if options.get("train_only_attention"):
         return "self_attn" in name and "o_proj" not in name
-    if "merger" in name or "connector" in name:
+    if "merger" in name or "connector" in name or "projector" in name:
         return not options.get("freeze_vision_projection")
     return not options.get("freeze_vision_model" if "visual" in name or "vision" in name else "freeze_language_model")
 

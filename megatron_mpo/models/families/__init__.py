@@ -1,12 +1,16 @@
 """The model families, one in each module, and the reader of a model's folder."""
 
+import dataclasses
 import functools
 import importlib
 import pkgutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
+from megatron_mpo.checkpoint.huggingface import INDEX, HuggingFaceStore, has_weights
 from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, read_json
 from megatron_mpo.compat.huggingface import read_config
 from megatron_mpo.config.schema import DatasetConfig
@@ -16,6 +20,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families.converted_mla import converted
 from megatron_mpo.models.families.family import Family
+from megatron_mpo.models.weights import HEAD
 
 
 @functools.cache
@@ -57,6 +62,9 @@ def read_model(folder: Path) -> ModelFiles:
         )
     raw = read_json(path)
     if (model_type := raw.get("model_type")) not in list(families()):
+        for family in families().values():
+            if advice := family.other_forms.get(str(model_type)):
+                raise UserError(f"{path}: {advice(raw)}")
         raise UserError(f"{path}: the architecture {model_type} is not supported. These are: {', '.join(families())}.")
     if "block_size" in raw and "markov_rank" in raw:
         raise UserError(f"{path} describes a draft model. Give its target model instead.")
@@ -69,8 +77,21 @@ def read_model(folder: Path) -> ModelFiles:
         config = read_config(folder)
     except Exception as error:  # transformers' validators raise classes of several libraries
         raise UserError(f"{path}: transformers does not accept it: {error}") from error
+    family = families()[model_type]
     try:
-        family = families()[model_type]
-        return ModelFiles(folder, family, config, family.describe(config))
+        arch = family.describe(config)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+    if arch.tied and family.ties_unless_stored:
+        stored = arch.stored_names(_tensor_names(folder))
+        arch = dataclasses.replace(arch, tied=bool(stored) and HEAD not in stored)
+    return ModelFiles(folder, family, config, arch)
+
+
+def _tensor_names(folder: Path) -> Collection[str]:
+    """Those of the weights that go with a config. There are none for a bare config."""
+    if folder.name == MODEL_FILES and (folder.parent / MANIFEST).is_file():
+        return DistributedStore(folder.parent).tensors
+    if (folder / INDEX).is_file() and not (folder / "model.safetensors").is_file():  # it comes before the weights do
+        return read_json(folder / INDEX).get("weight_map") or ()
+    return HuggingFaceStore(folder).tensors if has_weights(folder) else ()

@@ -1,7 +1,7 @@
 """The interface between a `model_type` and the code that all models share."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_mpo.data.media.processor import MediaProcessor, TextOnly
@@ -28,3 +28,7 @@ class Family:
     """The config of a released model by its Hub name, where it is known. The planner then needs no network."""
     native: Callable[[Architecture], NativeForm] = _no_native_form
     """How a native Megatron checkpoint holds it. It raises `UserError` for a model that none can hold."""
+    ties_unless_stored: bool = False
+    """Whether its config says `tie_word_embeddings` by default, so that only a missing output layer shows a tie."""
+    other_forms: Mapping[str, Callable[[Mapping[str, Any]], str]] = field(default_factory=dict)
+    """For each `model_type` of the same models that is not read: from its config, what to do instead."""

@@ -1,5 +1,6 @@
 """Llama, whose decoder the other families build on."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -11,6 +12,8 @@ from megatron_mpo.models.mixers.gqa import GroupedQuery
 from megatron_mpo.models.mixers.mixer import TokenMixer
 from megatron_mpo.models.native_keys import NativeForm
 from megatron_mpo.models.rope import Rotary, geometric_frequencies
+
+SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
 
 
 def describe(
@@ -57,6 +60,12 @@ def _rotary(config: Any, size: int) -> Rotary:
         raise UserError(f"rope_type {kind} is not supported, only default, linear, llama3 and yarn.")
     frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
     return Rotary(tuple(frequencies.tolist()), axes, gain)
+
+
+def decoder_config(sizes: Sequence[int], *, vocab: int, rope_theta: float) -> dict[str, Any]:
+    """transformers' config of a released decoder, from its `SIZES`."""
+    rope = {"rope_type": "default", "rope_theta": rope_theta}
+    return dict(zip(SIZES, sizes, strict=True), vocab_size=vocab, rms_norm_eps=1e-6, rope_parameters=rope)
 
 
 def native(arch: Architecture) -> NativeForm:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_mpo.checkpoint.rules import Rules, whole
+from megatron_mpo.kernels.norm import rms_norm
 from megatron_mpo.records import Grid, MediaShare
 
 PARTS = ("backbone", "projector")
@@ -87,7 +88,7 @@ class VisionSpec(ABC):
     @functools.cached_property
     def weight_rules(self) -> Rules:
         """Every rank of the first pipeline stage holds every tensor whole."""
-        encoder, prefixes = _outline(self), (self.backbone_prefix, self.projector_prefix)
+        encoder, prefixes = _outline(self, self.cache_key), (self.backbone_prefix, self.projector_prefix)
         return {
             f"{part}.{name}": whole(f"{prefix}.{name}", *parameter.shape)
             for part, prefix in zip(PARTS, prefixes, strict=True)
@@ -97,7 +98,7 @@ class VisionSpec(ABC):
     @functools.cached_property
     def linear_weights(self) -> frozenset[str]:
         """The names of the linear layers' weights, which LoRA can adapt."""
-        modules = _outline(self).named_modules()
+        modules = _outline(self, self.cache_key).named_modules()
         return frozenset(f"{name}.weight" for name, module in modules if isinstance(module, nn.Linear))
 
 
@@ -109,7 +110,10 @@ def _without_weights(spec: VisionSpec) -> "VisionEncoder":
         return spec.make_encoder()
 
 
-_outline = functools.cache(_without_weights)  # to read names and shapes from
+@functools.cache
+def _outline(spec: VisionSpec, cache_key: str) -> "VisionEncoder":
+    """An encoder to read names and shapes from. Specs that are equal in their sizes may differ in their `cache_key`."""
+    return _without_weights(spec)
 
 
 class VisionEncoder(nn.Module, ABC):
@@ -176,6 +180,15 @@ class VisionEncoder(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__()
+        self.weight, self.epsilon = nn.Parameter(torch.empty(width)), epsilon
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return rms_norm(hidden, self.weight, self.epsilon)
 
 
 def trains(module: nn.Module) -> bool:
