@@ -2,13 +2,18 @@
 
 import functools
 import json
+from unittest import mock
 
 import pytest
 import torch
 
-from megatron_mpo import train
+from megatron_mpo import UserError, train
+from megatron_mpo.compat import CPU
 from megatron_mpo.jobs import convert, verify
-from megatron_mpo.kernels import delta_rule, forks
+from megatron_mpo.kernels import cpp, delta_rule, forks
+from megatron_mpo.models.families import read_model
+from megatron_mpo.models.spec import ModelSpec
+from tests.jobs import test_planning
 from tests.support import models, oracle, qwen3_5, rows, runs, trl_runs
 from tests.support.ranks import on_ranks
 from tests.training import test_lora, test_rollouts
@@ -208,3 +213,31 @@ def test_grpo_has_the_formulas_gradient(tiny, tmp_path):
     torch.cat(terms).mean().backward()
     cfg = runs.gradient_config(source, rows.write_jsonl(tmp_path / "a.jsonl", groups), 1, recipe="grpo", beta=0.0)
     test_rollouts.assert_same_step(on_ranks(1, runs.one_step, cfg, None), model, {"reward": rewards.mean().item()})
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute": "selective"}], ids=str)
+def test_the_planners_activations_are_within_a_fifth_of_the_tensors_saved(options, tiny, expected):
+    cfg = runs.config(tiny("dense-text"), expected("dense-text")[0], **options)
+    ((saved, estimated),) = on_ranks(1, test_planning._saved_and_estimated, cfg)
+    print(f"estimate over measured: {estimated / saved:.3f}")
+    assert estimated == pytest.approx(saved, rel=0.2)
+
+
+def _self_test(folder, *, is_faulty):
+    """On a rank: the torch scan in bf16 stands for the GPU's kernel, and the C++ one in float32 is its twin."""
+    from megatron_mpo.training import self_tests
+
+    def stand_in(inputs, runs, initial):
+        with mock.patch.object(cpp, "extension", lambda: None):
+            out, final = delta_rule.float32_scan(inputs, runs, initial)
+        return out, final.detach() if is_faulty else final
+
+    delta_rule._fla_scan, delta_rule.uses_fla = stand_in, lambda _, dtype: dtype == torch.bfloat16
+    self_tests.check_fla = lambda _: None
+    self_tests.run_self_tests(ModelSpec.on_one_rank(read_model(folder).arch, CPU, "bf16"))
+
+
+def test_the_start_up_test_refuses_a_kernel_that_drops_the_gradient_of_its_final_state(tiny):
+    on_ranks(1, functools.partial(_self_test, is_faulty=False), tiny("dense-text"))
+    with pytest.raises(UserError, match="self-test of the gated delta rule failed"):
+        on_ranks(1, functools.partial(_self_test, is_faulty=True), tiny("dense-text"))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_mpo.checkpoint.rules import Rule, Rules, StoredTensor, split, whole
-from megatron_mpo.kernels.forks import CHUNK
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.mixers.mixer import TokenCounts, TokenMixer
 from megatron_mpo.parallel.layout import Layout
@@ -76,8 +75,7 @@ class DeltaNet(TokenMixer):
         attention_spec.module, attention_spec.params = DeltaNetLayer, {"shape": self}
 
     def activations(self, arch: Architecture, layout: Layout, tokens: TokenCounts, *, selective: bool) -> float:
-        """What flash-linear-attention saves is counted, and not the torch scan's larger share."""
         values = sum(self.projected) + 4 * self.convolved[2]  # the norm's input and output, its gate, and their product
-        if not selective:  # the scan's inputs, and each chunk's triangular system
-            values += sum(self.convolved) * (2 if layout.context > 1 else 1) + self.value_heads * CHUNK
+        if not selective:  # the scan's inputs, and up to a value's width of its own. The torch scan saves more
+            values += sum(self.convolved) * (2 if layout.context > 1 else 1) + self.convolved[2]
         return tokens.in_attention * values / layout.tensor
