@@ -32,11 +32,12 @@ class _Pass:
 def watching_layers(device: FakeDevice) -> Iterator[None]:
     """A backward pass is known by its autograd nodes, whose numbers were given out during the layer's forward pass."""
     from megatron.core.transformer import TransformerLayer
+    from transformers.modeling_layers import GradientCheckpointingLayer
 
     from megatron_mpo.models.draft.layers import DraftLayer
     from megatron_mpo.models.vision.qwen3_vl import Block
 
-    kinds = TransformerLayer, DraftLayer, Block
+    kinds = TransformerLayer, DraftLayer, Block, GradientCheckpointingLayer
     running: list[_Pass] = []
     first_nodes, backward_passes = [0], [None]  # from each node's number on, the pass that the nodes belong to
 

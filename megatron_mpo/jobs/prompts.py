@@ -1,6 +1,7 @@
 """The user's examples as prompts to sample from, each with its columns as the file had them."""
 
 import collections
+import dataclasses
 import functools
 import hashlib
 import json
@@ -16,7 +17,6 @@ from megatron_mpo.data.cache.indexer import renames_of
 from megatron_mpo.data.formats.embedded import unpack
 from megatron_mpo.data.formats.reader import ExampleReader
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.media.resolver import MediaResolver
 from megatron_mpo.data.readers.columns import COLUMNS, Columns, from_cell, to_columns
 from megatron_mpo.data.readers.containers import column_name
 from megatron_mpo.errors import UserError
@@ -80,7 +80,11 @@ def read_prompts(data: JobData) -> Iterator[Prompt]:
         standard = {renamed(name): value for name, value in original.items()}
         digest = hashlib.blake2b(json.dumps(original, sort_keys=True).encode(), digest_size=12).digest()
         repeats[digest] += 1
-        resolver = MediaResolver(catalog.media_root_of(index), options.allow_remote_media, stored.downloads)
+        resolver = dataclasses.replace(catalog.resolver_of(index), downloads=stored.downloads)
+        encoded = catalog.load(index)[0]
+        # An example that is copied to another file keeps its source's cap. A video takes none.
+        if resolver.max_pixels and {each.kind for each in encoded.media} == {"image"}:
+            original["max_pixels"] = original.get("max_pixels") or resolver.max_pixels
         yield Prompt(
             key=f"{digest.hex()}-{repeats[digest]}",
             origin=catalog.where(index),
@@ -88,7 +92,7 @@ def read_prompts(data: JobData) -> Iterator[Prompt]:
             for_rewards=standard | original | {name: standard[name] for name in renames.values() if name in standard},
             columns=unpack(to_columns(stored.content, renames)),
             reader=ExampleReader.of(Wanted.PROMPTS, resolver, options, data.preprocessor.media),
-            encoded=catalog.load(index)[0],
+            encoded=encoded,
         )
 
 

@@ -94,9 +94,6 @@ class Catalog:
     def file_of(self, index: int) -> Path:
         return self._cache_files[self._cache_file_number(index)][1]
 
-    def media_root_of(self, index: int) -> Path:
-        return self.resolver_of(index).root
-
     def resolver_of(self, index: int) -> MediaResolver:
         return self._cache_files[self._cache_file_number(index)][2]
 

@@ -14,7 +14,8 @@ from megatron_mpo.models.mixers.gqa import Bottleneck
 
 def converted(family: Family) -> Family:
     model_types = tuple(name + MLA_SUFFIX for name in family.model_types)
-    return Family(model_types, functools.partial(_describe, family.describe), family.media_processor)
+    describe = functools.partial(_describe, family.describe)
+    return Family(model_types, describe, family.media_processor, ties_unless_stored=family.ties_unless_stored)
 
 
 def _describe(source: Callable[[Any], Architecture], config: Any) -> Architecture:
