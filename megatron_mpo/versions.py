@@ -13,6 +13,7 @@ SUPPORTED = {
     "transformers": ">=5.17,<6",
     "megatron-core": ">=0.16.1,<0.22",
     "transformer-engine": ">=2.10",
+    "fla-core": ">=0.6.2,<0.7",
 }
 """As in pyproject.toml."""
 

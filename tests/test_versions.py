@@ -12,9 +12,8 @@ from tests.support.ranks import ROOT
 
 def test_the_checked_versions_are_those_that_pip_is_given():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    required = {
-        re.sub(r"\[.*\]", "", each) for each in (*project["dependencies"], *project["optional-dependencies"]["te"])
-    }
+    extras = project["optional-dependencies"]
+    required = {re.sub(r"\[.*\]", "", each) for each in (*project["dependencies"], *extras["te"], *extras["fla"])}
     assert {name + versions for name, versions in SUPPORTED.items()} <= required
 
 

@@ -20,7 +20,9 @@ SMALL = {
     "lora": "qwen3_vl_30b_a3b_mpo_lora",
     "draft": "qwen3_vl_2b_dspark",
     "mla": "qwen3_vl_8b_mla_distill",
+    "delta_net": "qwen3_vl_8b_mpo",
 }
+SMALL_MODELS = {"delta_net": "Qwen/Qwen3.5-9B"}  # in the place of the recipe's
 SMALL_DEPTH = 3
 
 
@@ -38,7 +40,7 @@ def configure(name: str, flags: Sequence[str], folder: Path) -> tuple[Config, in
         "data_cache_path": folder / "cache",
     }
     teacher = cfg.checkpoint.teacher_checkpoint
-    if not (student := cfg.checkpoint.pretrained_checkpoint or teacher):
+    if not (student := SMALL_MODELS.get(name) or cfg.checkpoint.pretrained_checkpoint or teacher):
         raise UserError("Name the model with --pretrained-checkpoint. Only its config is read.")
     config = _config_of(student, is_small=name in SMALL)
     if not cfg.checkpoint.pretrained_checkpoint:
@@ -55,7 +57,7 @@ def _config_of(name: str, *, is_small: bool) -> dict[str, Any]:
     with configs_by_name() as find:
         config = json.loads((find(name) / "config.json").read_text())
     if is_small:
-        config["text_config"]["num_hidden_layers"] = SMALL_DEPTH
+        config["text_config"] |= {"num_hidden_layers": SMALL_DEPTH, "full_attention_interval": SMALL_DEPTH}
         config["vision_config"] |= {"depth": SMALL_DEPTH, "deepstack_visual_indexes": [0]}
     return config
 

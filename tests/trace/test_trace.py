@@ -34,7 +34,7 @@ def test_the_small_cases_have_no_fault_and_wait_once_in_each_pass_through_an_moe
     assert {name: result.fault for name, result in results.items()} == dict.fromkeys(results)
     # Three layers, each with two passes and, but for LoRA's recipe, a recomputation. A draft's loss waits once.
     waits = {name: round(result.micro_batch["host waits"]) for name, result in results.items()}
-    assert waits == {"dense": 0, "moe": 9, "lora": 6, "draft": 1, "mla": 0}
+    assert waits == {"dense": 0, "moe": 9, "lora": 6, "draft": 1, "mla": 0, "delta_net": 0}
     # Two matrices in three forward passes and two backward GEMMs. LoRA adds A and B, and needs no weight's gradient.
     grouped = {name: round(results[name].micro_batch["launches/_grouped_mm"]) for name in ("moe", "lora")}
     assert grouped == {"moe": 3 * 2 * 5, "lora": 3 * 2 * (3 + 2 * 3)}
