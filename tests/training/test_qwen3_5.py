@@ -19,6 +19,7 @@ from tests.support.ranks import on_ranks
 from tests.training import test_lora, test_rollouts
 
 TOLERANCE = 1e-4
+DRIFT = 0.25  # of the policy. It keeps both mean rewards away from 0, where they would be mostly rounding error
 OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
 
 
@@ -39,7 +40,7 @@ def expected(tiny, tmp_path_factory):
     @functools.cache
     def compute(model):
         pairs = _pairs(folder := tmp_path_factory.mktemp("rows"), model)
-        policy, reference = oracle.load_model(tiny(model, drift=0.1)), oracle.load_model(tiny(model))
+        policy, reference = oracle.load_model(tiny(model, drift=DRIFT)), oracle.load_model(tiny(model))
         values = oracle.mpo(policy, reference, oracle.load_processor(tiny(model)), pairs)
         gradients = models.stored_form(model, oracle.gradients(policy))
         if "text" in model and "moe" in model:
@@ -68,9 +69,9 @@ def expected(tiny, tmp_path_factory):
 def test_every_gradient_matches_transformers(model, ranks, options, tiny, expected):
     data, values, gradients = expected(model)
     cfg = runs.gradient_config(tiny(model), data, 4, **options)
-    results = on_ranks(ranks, runs.one_step, cfg, tiny(model, drift=0.1))
+    results = on_ranks(ranks, runs.one_step, cfg, tiny(model, drift=DRIFT))
 
-    assert abs(values["rewards/chosen"]) + abs(values["rewards/rejected"]) > 0.01, "the policy must have moved"
+    assert min(abs(values["rewards/chosen"]), abs(values["rewards/rejected"])) > 0.01, "the policy must have moved"
     values = values | {"grad_norm": torch.cat([each.flatten() for each in gradients.values()]).double().norm().item()}
     for actual, _ in results:
         assert {name: actual[name] for name in values} == pytest.approx(values, rel=TOLERANCE, abs=1e-6)
@@ -106,7 +107,7 @@ def _step_with(fault, cfg, policy):
 def test_a_planted_fault_fails_the_comparison(fault, tiny, expected):
     data, values, gradients = expected("dense-tied")
     cfg = runs.gradient_config(tiny("dense-tied"), data, 4)
-    results = on_ranks(1, _step_with, fault, cfg, tiny("dense-tied", drift=0.1))
+    results = on_ranks(1, _step_with, fault, cfg, tiny("dense-tied", drift=DRIFT))
 
     errors = runs.relative_errors(runs.assemble(results, gradients), gradients)
     print(f"largest relative error {max(errors.values()):.1e}")
