@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import math
 import multiprocessing
 import os
 import platform
@@ -75,7 +76,7 @@ def isolated(contender: Callable[..., T], *arguments: Any) -> T:
 
 def relative_error(actual: Any, expected: Any) -> float:
     actual, expected = (torch.as_tensor(each).detach().double().cpu() for each in (actual, expected))
-    return float((actual - expected).norm() / expected.norm())
+    return float(((actual - expected).norm() / expected.norm()).nan_to_num(math.inf))
 
 
 def check(what: str, actual: Any, expected: Any, tolerance: float) -> float:

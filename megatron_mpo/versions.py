@@ -21,10 +21,20 @@ SUPPORTED = {
 def check_versions(names: Iterable[str] = ("torch", "transformers", "megatron-core")) -> None:
     """A library that was not installed by pip, such as a checkout on the path, has no version to check."""
     for name in names:
-        found = next(iter(importlib.metadata.distributions(name=name)), None)
-        # NVIDIA's containers have pre-releases, such as 2.11.0a0.
-        if found and Version(found.version).base_version not in SpecifierSet(SUPPORTED[name]):
+        if (version := _release_of(name)) and version not in SpecifierSet(SUPPORTED[name]):
             raise UserError(
-                f"This environment has {name} {found.version}, and megatron_mpo needs {name}{SUPPORTED[name]}. "
+                f"This environment has {name} {version}, and megatron_mpo needs {name}{SUPPORTED[name]}. "
                 "Install such a version, or use a newer container."
             )
+
+
+def check_transformer_engine() -> None:
+    """Its floor is that of megatron-core 0.21. Earlier ones still work with the releases that they came with."""
+    if (_release_of("megatron-core") or "0") in SpecifierSet(">=0.21"):
+        check_versions(["transformer-engine"])
+
+
+def _release_of(name: str) -> str | None:
+    """The installed version, without the mark of a pre-release that NVIDIA's containers have, as in 2.11.0a0."""
+    found = next(iter(importlib.metadata.distributions(name=name)), None)
+    return Version(found.version).base_version if found else None

@@ -59,7 +59,7 @@ def _recipe(name: str, size: Size, task: _Task, layout: Layout) -> Recipe:
 
     def config() -> Config:
         cfg = task.base()
-        override(cfg, {**size.options, **task.options, **model, **layout.options})
+        override(cfg, {**task.options, **model, **layout.options})
         cfg.as_defaults()
         return TunedConfig.of(cfg, layout.tuned.options, gpus=layout.gpus) if layout.tuned else cfg
 

@@ -3,8 +3,7 @@
 The layouts are chosen by the planner's estimates. None has been timed on a cluster.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -53,7 +52,6 @@ class Size:
     draft: Layout | None = None
     video: Layout | None = None
     mla: Layout | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)  # that all its recipes set
 
 
 SIZES: dict[str, dict[str, Size]] = {
@@ -104,6 +102,75 @@ SIZES: dict[str, dict[str, Size]] = {
             ),
             lora=Layout(16, tp=2, pp=2, ep=8, recompute=True),
             draft=Layout(16, tp=4, ep=16),
+        ),
+    },
+    "qwen3_5": {
+        "0_8b": Size("Qwen/Qwen3.5-0.8B", full=Layout(8), lora=Layout(1)),
+        "2b": Size("Qwen/Qwen3.5-2B", full=Layout(8), lora=Layout(1)),
+        "4b": Size("Qwen/Qwen3.5-4B", full=Layout(8, tp=2), lora=Layout(1, recompute=True)),
+        "9b": Size("Qwen/Qwen3.5-9B", full=Layout(8, tp=4), lora=Layout(1, recompute=True)),
+        "27b": Size("Qwen/Qwen3.5-27B", full=Layout(16, tp=8, pp=2), lora=Layout(1, recompute=True)),
+        "35b_a3b": Size(
+            "Qwen/Qwen3.5-35B-A3B", full=Layout(16, tp=4, pp=2, ep=8), lora=Layout(2, ep=2, recompute=True)
+        ),
+        "122b_a10b": Size("Qwen/Qwen3.5-122B-A10B", full=Layout(64, tp=8, pp=8, ep=8), lora=Layout(8, tp=8, ep=8)),
+        "397b_a17b": Size(
+            "Qwen/Qwen3.5-397B-A17B",
+            full=Layout(128, tp=8, pp=16, ep=8, recompute=True),
+            lora=Layout(16, tp=2, pp=2, ep=8, recompute=True),
+        ),
+    },
+    # From 38B up, InternVL's encoder has 6B parameters, and each tensor-parallel rank holds all of it.
+    "internvl3": {
+        "1b": Size("OpenGVLab/InternVL3-1B-hf", full=Layout(8), lora=Layout(1)),
+        "2b": Size("OpenGVLab/InternVL3-2B-hf", full=Layout(8), lora=Layout(1)),
+        "8b": Size("OpenGVLab/InternVL3-8B-hf", full=Layout(8, tp=4), lora=Layout(1, recompute=True)),
+        "14b": Size("OpenGVLab/InternVL3-14B-hf", full=Layout(8, tp=8), lora=Layout(1, recompute=True)),
+        "38b": Size(
+            "OpenGVLab/InternVL3-38B-hf",
+            full=Layout(128, tp=8, pp=2, recompute=True),
+            lora=Layout(2, tp=2, recompute=True),
+        ),
+        "78b": Size(
+            "OpenGVLab/InternVL3-78B-hf",
+            full=Layout(256, tp=8, pp=4, recompute=True),
+            lora=Layout(4, tp=4, recompute=True),
+        ),
+    },
+    "internvl3_5": {
+        "1b": Size("OpenGVLab/InternVL3_5-1B-HF", full=Layout(8), lora=Layout(1)),
+        "2b": Size("OpenGVLab/InternVL3_5-2B-HF", full=Layout(8), lora=Layout(1)),
+        "4b": Size("OpenGVLab/InternVL3_5-4B-HF", full=Layout(8, tp=2), lora=Layout(1)),
+        "8b": Size("OpenGVLab/InternVL3_5-8B-HF", full=Layout(8, tp=4), lora=Layout(1, recompute=True)),
+        "14b": Size("OpenGVLab/InternVL3_5-14B-HF", full=Layout(8, tp=8), lora=Layout(1, recompute=True)),
+        "38b": Size(
+            "OpenGVLab/InternVL3_5-38B-HF",
+            full=Layout(128, tp=8, pp=2, recompute=True),
+            lora=Layout(2, tp=2, recompute=True),
+        ),
+        "30b_a3b": Size(
+            "OpenGVLab/InternVL3_5-30B-A3B-HF",
+            full=Layout(16, tp=2, ep=8, recompute=True),
+            lora=Layout(2, ep=2, recompute=True),
+        ),
+        "241b_a28b": Size(
+            "OpenGVLab/InternVL3_5-241B-A28B-HF",
+            full=Layout(256, tp=2, pp=8, ep=8, recompute=True),
+            lora=Layout(16, tp=2, pp=2, ep=8, recompute=True),
+        ),
+    },
+    "qwen2_5_vl": {
+        "3b": Size("Qwen/Qwen2.5-VL-3B-Instruct", full=Layout(8, tp=2), lora=Layout(1)),
+        "7b": Size("Qwen/Qwen2.5-VL-7B-Instruct", full=Layout(8, tp=4), lora=Layout(1, recompute=True)),
+        "32b": Size(
+            "Qwen/Qwen2.5-VL-32B-Instruct",
+            full=Layout(16, tp=4, pp=2, recompute=True),
+            lora=Layout(2, tp=2, recompute=True),
+        ),
+        "72b": Size(
+            "Qwen/Qwen2.5-VL-72B-Instruct",
+            full=Layout(32, tp=8, pp=4, recompute=True),
+            lora=Layout(4, tp=4, recompute=True),
         ),
     },
 }

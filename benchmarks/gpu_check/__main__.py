@@ -4,22 +4,25 @@ It downloads nothing, and needs only the package's own requirements. It goes on 
 """
 
 import argparse
+import contextlib
 import importlib.metadata
 import multiprocessing
 import os
 import platform
+import signal
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import cast
 
 import torch
 
 import megatron_mpo
 from benchmarks import harness
-from benchmarks.gpu_check import kernels, models, speed
+from benchmarks.gpu_check import kernels, layouts, models, speed
 from benchmarks.gpu_check.checks import FAILED, Setting
 from megatron_mpo.compat import Platform
 
@@ -28,11 +31,13 @@ SECTIONS: dict[str, Section] = {
     "Kernels": kernels.check,
     "Models": models.check,
     "Measured beside modelled": speed.measured_and_modelled,
+    "Layouts": layouts.check,
     "The output layer's benchmarks": speed.heads,
     "The benchmarks against TRL": speed.against_trl,
 }
 """In the order in which they run, so that the time limit cuts short only the least important."""
 LAST_IN_THE_REPORT = "Measured beside modelled"
+UNFINISHED = "Not finished"
 _LIBRARIES = ("torch", "triton", "transformers", "megatron-core", "transformer-engine", "flash-attn-3", "trl")
 _VARIABLES = ("NVIDIA_PYTORCH_VERSION", "CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
@@ -63,19 +68,31 @@ def _write_section(section: Section, setting: Setting, path: Path) -> None:
             file.write(f"{FAILED}:\n```\n{traceback.format_exc()}```\n")
 
 
+def _in_a_group_of_its_own(section: Section, setting: Setting, path: Path) -> None:
+    os.setpgrp()  # so that the ranks which it starts can be stopped with it
+    _write_section(section, setting, path)
+
+
 def run_section(name: str, section: Section, setting: Setting, seconds: float) -> str:
     """On a GPU a section has a process of its own, because one CUDA error spoils all that follows it there."""
     (path := setting.scratch / f"{name}.md").write_text(f"## {name}\n\n")
     if setting.is_rehearsal:
         _write_section(section, setting, path)
         return path.read_text()
-    process = multiprocessing.get_context("spawn").Process(target=_write_section, args=(section, setting, path))
-    process.start()
-    process.join(max(0, seconds))
-    if process.is_alive():
-        process.kill()
-        process.join()
-        verdict = FAILED if section in (kernels.check, models.check) else "Not finished"
+    if seconds <= 0:
+        return f"{path.read_text()}{UNFINISHED}: the time had run out. --minutes gives it more.\n"
+    arguments = section, setting, path
+    (process := multiprocessing.get_context("spawn").Process(target=_in_a_group_of_its_own, args=arguments)).start()
+    try:
+        process.join(seconds)
+    finally:
+        if is_late := process.is_alive():
+            with contextlib.suppress(ProcessLookupError):  # it has not made its group yet
+                os.killpg(cast(int, process.pid), signal.SIGKILL)
+            process.kill()
+            process.join()
+    if is_late:
+        verdict = UNFINISHED if section in (speed.heads, speed.against_trl) else FAILED
         return f"{path.read_text()}{verdict}: the time ran out. --minutes gives it more.\n"
     return path.read_text() + (f"{FAILED}: its process ended with {process.exitcode}.\n" if process.exitcode else "")
 
@@ -97,6 +114,8 @@ def main(arguments: list[str]) -> int:
             failed = [name for name, text in texts.items() if FAILED in text]
             verdict = f"Failures in: {', '.join(failed)}" if failed else "No failure"
             heading = f"{verdict}, after {time.monotonic() - began:.0f} s."
+            if unfinished := [name for name, text in texts.items() if UNFINISHED in text]:
+                heading += f" {UNFINISHED}: {', '.join(unfinished)}."
             if options.rehearse:
                 heading += " This is a rehearsal, and its times mean nothing."
             ordered = (texts[name] for name in sorted(texts, key=lambda name: name == LAST_IN_THE_REPORT))

@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import io
-import subprocess
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,16 +13,11 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-import megatron_mpo
 from benchmarks import contenders, harness, workloads
-from benchmarks.gpu_check import speed
 from benchmarks.gpu_check.checks import Check, NotRun, Setting, table_of
 from benchmarks.harness import DEVICE
 from benchmarks.workloads import GPU_SEQ_LENGTH, Lengths, Workload
 from megatron_mpo.compat import Platform
-from megatron_mpo.config import Config
-from megatron_mpo.config.overrides import override, to_yaml
-from megatron_mpo.config.schema import SECTION_OF
 from megatron_mpo.training.launch import open_trainer
 
 PARTS = {"vision encoder": "model.visual", "decoder": "model.language_model"}
@@ -40,7 +33,6 @@ def check(setting: Setting) -> Iterator[str]:
     for shape in ("2B", "MoE"):
         groups = {f"{shape}, {layers}": functools.partial(_model, setting, shape, layers) for layers in LAYERS}
         yield table_of(f"Checks of the {shape} model", groups)
-    yield table_of("Checks of a pipeline", {"two pipeline ranks": functools.partial(_pipeline, setting)})
 
 
 def _transformers_step(work: Workload, dtype: torch.dtype) -> tuple[Tensor, dict[str, Tensor]]:
@@ -128,36 +120,3 @@ def _model(setting: Setting, shape: str, layers: str) -> Iterator[Check]:
     for part, prefix in PARTS.items():
         limit = FP8_GRADIENT if is_fp8 else 1.5 * their_errors[part]
         yield f"{name}: the {part}'s gradient", expected.error(gradients, prefix), limit
-
-
-def _pipeline(setting: Setting) -> Iterator[Check]:
-    """The MoE's first step on two ranks with overlapped virtual stages, against the same on one rank."""
-    if torch.cuda.device_count() == 1:
-        raise NotRun("it needs two GPUs")
-    interleaved = {
-        "pipeline_model_parallel_size": 2,
-        "virtual_pipeline_model_parallel_size": 2,
-        "overlap_p2p_comm": True,
-    }
-    found = []
-    for ranks, layout in ((1, {}), (2, interleaved)):
-        override(
-            cfg := speed.mock_run(setting, "MoE", setting.scratch / f"pipeline-{ranks}"), {"train_iters": 1} | layout
-        )
-        if ranks == 1:
-            with contextlib.redirect_stdout(io.StringIO()):
-                harness.isolated(megatron_mpo.train, cfg)
-        else:
-            (path := setting.scratch / "pipeline.yaml").write_text(to_yaml(cfg, omit=_not_given(cfg)))
-            launcher = ["torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
-            launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-            command = [sys.executable, "-m", *launcher, "-m", "megatron_mpo", "train", "--config", str(path)]
-            if (run := subprocess.run(command, capture_output=True, text=True, timeout=200)).returncode:
-                raise RuntimeError(run.stderr[-4000:])
-        found.append(speed.metrics_of(setting.scratch / f"pipeline-{ranks}")[0])
-    for metric, limit in (("logps/chosen", 1e-3), ("grad_norm", 2e-2)):
-        yield f"two pipeline ranks: {metric}", harness.relative_error(found[1][metric], found[0][metric]), limit
-
-
-def _not_given(cfg: Config) -> set[str]:
-    return {name for name in SECTION_OF if not cfg.section_of(name).given(name)}

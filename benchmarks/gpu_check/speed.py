@@ -43,10 +43,11 @@ def metrics_of(run: Path) -> list[dict[str, float]]:
 
 
 def measured_and_modelled(setting: Setting) -> Iterator[str]:
-    rows = [[shape, *harness.isolated(_one_run, setting, shape)] for shape in ("2B", "MoE")]
     figures = ("Seconds a step", "TFLOP/s", "Peak GiB")
-    header = ["", *(f"{figure}: {kind}" for figure in figures for kind in ("measured", "modelled")), "Wait for data"]
-    yield harness.table("Measured beside modelled, on one GPU with --mock-data", header, rows)
+    header = [*(f"{figure}: {kind}" for figure in figures for kind in ("measured", "modelled")), "Wait for data"]
+    for shape in ("2B", "MoE"):
+        title = f"Measured beside modelled: the {shape} model on one GPU, with --mock-data"
+        yield harness.table(title, header, [harness.isolated(_one_run, setting, shape)])
 
 
 def _one_run(setting: Setting, shape: str) -> list[str]:

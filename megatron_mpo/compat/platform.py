@@ -9,7 +9,6 @@ import torch
 
 from megatron_mpo.compat import cuda
 from megatron_mpo.errors import UserError
-from megatron_mpo.versions import check_versions
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,6 @@ class Platform:
         has_engine, has_flash_3 = (
             importlib.util.find_spec(name) is not None for name in ("transformer_engine", "flash_attn_interface")
         )
-        if has_engine:
-            check_versions(["transformer-engine"])
         gpu = torch.cuda.get_device_properties(device)
         return cls(device, has_engine, has_flash_3 and gpu.major == 9, gpu.total_memory / 2**30)
 

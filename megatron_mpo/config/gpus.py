@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+GIB = 2**30
 GPUS_IN_A_NODE = 8
 
 

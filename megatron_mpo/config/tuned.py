@@ -19,7 +19,10 @@ _DECIDE_THE_FIT = (
     "expert_model_parallel_size",
     "expert_tensor_parallel_size",
     "recompute_granularity",
+    "recompute_method",
+    "recompute_num_layers",
     "precision",
+    "quantize",
     "lora_rank",
     "modules_to_save",
     "reference_checkpoint",
@@ -43,15 +46,26 @@ class TunedConfig(Config):
             cfg.section_of(name).set_default(name, value)
         return cfg
 
+    def as_defaults(self) -> Self:
+        """A recipe that builds on this one keeps the tuned layout only if it has changed nothing that decides it."""
+        if self._is_changed:
+            self._settle(keeps_tuned=False)
+        return super().as_defaults()
+
+    @property
+    def _is_changed(self) -> bool:
+        return any(name in self.section_of(name).model_fields_set for name in _DECIDE_THE_FIT)
+
+    def _settle(self, *, keeps_tuned: bool) -> None:
+        for name, value in () if keeps_tuned else self._general.items():
+            if name not in (section := self.section_of(name)).model_fields_set:
+                section.set_default(name, value)
+        self._general = {}
+
 
 def for_job(cfg: Config, *, gpus: int, gpu_gib: float) -> Config:
     """An editable copy of `cfg`. It has the recipe's general layout, unless the job is the one that was tuned for."""
     cfg = cfg.editable_copy()
     if isinstance(cfg, TunedConfig):
-        is_its_job = gpus == cfg._gpus and gpu_gib >= _LEAST_GIB
-        if not is_its_job or any(cfg.section_of(name).given(name) for name in _DECIDE_THE_FIT):
-            for name, value in cfg._general.items():
-                if name not in (section := cfg.section_of(name)).model_fields_set:
-                    section.set_default(name, value)
-        cfg._general = {}
+        cfg._settle(keeps_tuned=gpus == cfg._gpus and gpu_gib >= _LEAST_GIB and not cfg._is_changed)
     return cfg

@@ -1,8 +1,10 @@
 """Small building blocks that all kinds of layer share."""
 
+import copy
 from typing import Any
 
 import torch
+from megatron.core.tensor_parallel import VocabParallelEmbedding
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
@@ -21,6 +23,18 @@ class Norm(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return rms_norm(hidden, self.weight, self.eps, zero_centered=self.zero_centered)
+
+
+def vocab_parallel_embedding(config: TransformerConfig, *, vocab: int, width: int) -> Any:
+    """Megatron's embedding, with the vocabulary padded to a multiple of the tensor-parallel size.
+
+    It never fuses the accumulation of its gradient. megatron-core 0.21 would, by a kernel that no self-test covers,
+    and DDP would then drop the gradient that a tied output layer adds.
+    """
+    config = copy.copy(config)
+    config.gradient_accumulation_fusion = False
+    padded = vocab + -vocab % config.tensor_model_parallel_size
+    return VocabParallelEmbedding(padded, width, init_method=config.init_method, config=config)
 
 
 def linear_options(config: TransformerConfig) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from megatron_mpo.models.head import FinalStates, Head
 from megatron_mpo.models.layers import build_layer, run_layer
 from megatron_mpo.models.mixers.attention_core import AttentionInputs
-from megatron_mpo.models.modules import Norm
+from megatron_mpo.models.modules import Norm, vocab_parallel_embedding
 from megatron_mpo.models.rope import RotaryEmbedding
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.models.vision.encoder import VisionEncoder, trains
@@ -42,9 +42,7 @@ class Stage(MegatronModule):
         # Modules are made in the order in which they run, which is the order of DDP's overlapped gathers.
         local_vocab = math.ceil(arch.vocab / layout.tensor)
         if self.pre_process:
-            self.embedding = tensor_parallel.VocabParallelEmbedding(
-                local_vocab * layout.tensor, arch.hidden, init_method=config.init_method, config=config
-            )
+            self.embedding = vocab_parallel_embedding(config, vocab=arch.vocab, width=arch.hidden)
         self.vision: VisionEncoder | None = None
         if arch.vision and self.pre_process:
             self.vision = arch.vision.build(dtype=spec.dtype, recompute=spec.recompute)
@@ -56,8 +54,6 @@ class Stage(MegatronModule):
             self.final_layernorm = Norm(config, arch.hidden, arch.norm_epsilon)
             if arch.tied and self.pre_process:
                 self.head = Head(self.embedding.weight, arch.vocab)
-                # Unmarked, megatron-core 0.21 fuses the embedding's gradient accumulation and drops the head's share.
-                vars(self.embedding.weight)["zero_out_wgrad"] = True
             else:
                 self.head = Head(nn.Parameter(torch.empty(local_vocab, arch.hidden, dtype=spec.dtype)), arch.vocab)
         if arch.tied and self.pre_process != self.post_process:

@@ -38,7 +38,6 @@ class FlopCount:
     def __init__(self, config: ResolvedConfig) -> None:
         self._config, self._arch = config, config.spec.arch
         self._adapter = adapter_sizes(config.cfg.peft, self._arch, config.trains)
-        self._is_frozen = bool(config.draft or self._adapter)
         has_reference = config.objective.needs_reference and config.cfg.objective.reference == "model"
         self.forward_passes = 2 if has_reference else 1
 
@@ -85,10 +84,13 @@ class FlopCount:
         return Flops()
 
     def _trains(self, name: str) -> bool:
-        return not self._is_frozen and self._config.trains(name)
+        """Whether the weight `name` gets a gradient, or any weight of the part that `name` is the prefix of."""
+        if self._adapter.added:
+            return any(each.startswith(name) for each in self._adapter.whole)
+        return not self._config.draft and self._config.trains(name)
 
     def _adapter_work(self, prefixes: tuple[str, ...]) -> Iterator[int]:
-        for name, size in self._adapter.items():
+        for name, size in self._adapter.added.items():
             if name.startswith(prefixes):
                 yield size * work.uses_by_a_token(self._arch, name)
 

@@ -10,12 +10,10 @@ from pathlib import Path
 import torch
 from torch import profiler
 
-from megatron_mpo.config.gpus import known_gpu
+from megatron_mpo.config.gpus import GIB, known_gpu
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.resolve.flops import FlopCount
 from megatron_mpo.training.context import TrainContext
-
-GIB = 2**30
 
 
 class StepMeter:

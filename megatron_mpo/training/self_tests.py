@@ -64,14 +64,19 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 def run_self_tests(spec: ModelSpec) -> None:
     """Raise `UserError` if a kernel that `spec` needs is wrong. Every rank must call it."""
-    tests = list(self_tests(spec))
-    errors = [test.error(spec.platform.device, spec.dtype) for test in tests]  # all, since one has a collective
-    for test, error in zip(tests, errors, strict=True):
-        if error > test.tolerance:
-            raise UserError(
-                f"The self-test of {test.name} failed with torch {torch.__version__}: it is off by {error:.1e}, so the "
-                f"run would be wrong. {test.remedy}."
-            )
+    faults = [_fault_of(test, spec) for test in self_tests(spec)]  # all of them run, since one has a collective
+    if fault := next(filter(None, faults), None):
+        raise UserError(fault)
+
+
+def _fault_of(test: SelfTest, spec: ModelSpec) -> str | None:
+    try:
+        if (error := test.error(spec.platform.device, spec.dtype)) <= test.tolerance:
+            return None
+        reason = f"it is off by {error:.1e}, so the run would be wrong"
+    except Exception as raised:  # a kernel that cannot run raises whatever its library likes
+        reason = f"{type(raised).__name__}: {raised}"
+    return f"The self-test of {test.name} failed with torch {torch.__version__}: {reason}. {test.remedy}."
 
 
 def self_tests(spec: ModelSpec) -> Iterator[SelfTest]:
@@ -148,7 +153,7 @@ def _permutation(tokens: Tensor, scales: Tensor, weights: Tensor) -> Tensor:
     return unpermute(permute(tokens, slots) * scales, slots, weights.float())
 
 
-_OTHER_EXPERTS = "Use other releases of torch and Triton, or Transformer Engine's layers"
+_OTHER_EXPERTS = "Use other releases of torch and Triton"
 EXPERT_TESTS = (
     SelfTest("the experts' grouped GEMM", _OTHER_EXPERTS, _grouped_gemm, [(75, 64), (4, 32, 64)]),
     SelfTest("the permutation of tokens", _OTHER_EXPERTS, _permutation, [(48, 72), (96, 72), (48, 2)]),

@@ -9,8 +9,9 @@ class WeightWatch:
         self._had_rate = self._had_gradient = False
 
     def add(self, metrics: dict[str, float]) -> None:
-        self._had_rate |= metrics["lr"] > 0
-        self._had_gradient |= metrics["lr"] > 0 and metrics.get("grad_norm", 0) > 0
+        has_rate = any(value > 0 for name, value in metrics.items() if name.partition("/")[0] == "lr")
+        self._had_rate |= has_rate
+        self._had_gradient |= has_rate and metrics.get("grad_norm", 0) > 0
 
     def why_unchanged(self) -> str | None:
         """None if a weight has changed. Every rank must call it."""

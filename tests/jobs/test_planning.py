@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import json
+import re
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ from megatron_mpo.resolve.resolved import resolve
 from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks
 
-SIZES = sorted({name.removesuffix("_mpo") for name in GPU_COUNTS if name.endswith("_mpo")})
+SIZES = sorted({name.removesuffix("_mpo") for name in GPU_COUNTS if re.fullmatch("qwen3_vl_.*_mpo", name)})
 
 
 def resolved(name, gpus=None, **options):
@@ -57,7 +58,9 @@ def as_converted(source):
 
 
 def test_every_recipe_fits_its_gpus():
-    needed = {name: estimate(resolved(name), 1500).needed / GIB for name in GPU_COUNTS}
+    needed = {
+        name: estimate(resolved(name), 1500).needed / GIB for name in GPU_COUNTS if "dpo" not in name
+    }  # DPO has MPO's layouts
     assert {name: each for name, each in needed.items() if each > 80} == {}
 
 
@@ -178,7 +181,7 @@ def _planned_and_built(names):
 
 @pytest.mark.parametrize("size", SIZES)
 def test_parameter_counts_are_those_of_the_model_built_for_each_rank(size):
-    names = [name for name in GPU_COUNTS if name.startswith(size) and "dpo" not in name]  # DPO has MPO's layouts
+    names = [name for name in GPU_COUNTS if re.match(f"{size}_(?!dpo|sft)", name)]  # those two have MPO's layouts
     for name, planned, built in on_ranks(1, _planned_and_built, names)[0]:
         assert planned == built, name
 
@@ -274,11 +277,36 @@ def test_a_steps_time_is_its_flops_at_a_plausible_rate_and_follows_the_gpu():
 
 @pytest.mark.parametrize(
     ("options", "gpus", "layout"),
-    [({}, 8, "DP2 TP2 CP2 SP"), ({}, 4, "DP1 TP4 SP"), ({"tp": 8}, 8, "DP1 TP8 SP"), ({"pp": 2}, 8, "DP1 TP4 PP2 SP")],
+    [
+        ({}, 8, "DP2 TP2 CP2 SP"),
+        ({}, 4, "DP1 TP4 SP"),
+        ({"tp": 8}, 8, "DP1 TP8 SP"),
+        ({"pp": 2}, 8, "DP1 TP4 PP2 SP"),
+        ({"recompute": None}, 8, "DP2 TP4 SP"),
+    ],
     ids=str,
 )
 def test_a_recipes_tuned_layout_is_only_for_its_own_job(options, gpus, layout):
     assert str(resolved("qwen3_vl_8b_mpo", gpus, **options).spec.layout) == layout
+
+
+def test_a_recipe_that_builds_on_a_tuned_one_keeps_its_own_layout():
+    cfg = recipes.qwen3_vl_8b_mpo_config()
+    cfg.model.tensor_model_parallel_size = 8
+    with configs_by_name() as files:
+        layouts = [
+            resolve(cfg.as_defaults(), planned_platform(cfg), world_size=n, find=files).spec.layout for n in (8, 16)
+        ]
+    assert list(map(str, layouts)) == ["DP1 TP8 SP", "DP2 TP8 SP"]
+
+
+def test_weights_that_train_whole_beside_an_adapter_have_state_and_a_reference():
+    plain, whole = (
+        estimate(resolved("qwen3_vl_8b_mpo_lora", **each), 1500).ranks[0]
+        for each in ({}, {"modules_to_save": "lm_head"})
+    )
+    added = [getattr(whole, name) - getattr(plain, name) for name in ("weights", "gradients", "optimizer", "reference")]
+    assert added == [size * 4096 * 151_936 for size in (0, 4, 12, 2)]
 
 
 def test_a_recipes_overlap_gives_way_to_the_users_choice():

@@ -43,6 +43,8 @@ def _run(cfg, fault):
         attention._flash = _top_left_mask if fault == "mask" else attention._sdpa_per_segment
         if fault == "grouped":
             self_tests.grouped_linear = leaves_an_empty_group_unwritten
+        if fault == "raises":
+            self_tests.grouped_linear = None
         if fault == "accumulation":
             self_tests.add_weight_gradient = _overwrites
         self_tests.run_self_tests(spec)
@@ -65,8 +67,34 @@ def test_right_kernels_pass(cfg):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("mask", "causal attention"), ("grouped", "grouped GEMM"), ("accumulation", "--no-gradient-accumulation-fusion")],
+    [
+        ("mask", "causal attention"),
+        ("grouped", "grouped GEMM"),
+        ("raises", "grouped GEMM.*TypeError"),
+        ("accumulation", "--no-gradient-accumulation-fusion"),
+    ],
 )
 def test_a_wrong_kernel_stops_the_run(fault, message, cfg):
     with pytest.raises(UserError, match=f"self-test.*{message}"):
         on_ranks(1, _run, cfg(), fault)
+
+
+def _with_a_missing_flash_attention(cfg, is_asked_for):
+    from megatron_mpo.training.gpu_kernels import _first_that_passes
+    from megatron_mpo.training.launch import open_trainer
+
+    with open_trainer(cfg) as trainer:
+        config, said = trainer.context.config, []
+        options = config.cfg.editable_copy()
+        options.performance.flash_attention_impl = "FA3" if is_asked_for else None
+        spec = dataclasses.replace(config.spec, tuning=dataclasses.replace(config.spec.tuning, flash_attention="FA3"))
+        config = dataclasses.replace(config, cfg=options, spec=spec)
+        _first_that_passes(dataclasses.replace(trainer.context, config=config, console=mock.Mock(say=said.append)))
+        return said
+
+
+def test_a_broken_fa3_gives_way_to_fa2_unless_it_was_asked_for(cfg):
+    ((warning,),) = on_ranks(1, _with_a_missing_flash_attention, cfg(), False)
+    assert "uses FA2 in place of FA3" in warning
+    with pytest.raises(UserError, match="cannot load the flash attention FA3"):
+        on_ranks(1, _with_a_missing_flash_attention, cfg(), True)

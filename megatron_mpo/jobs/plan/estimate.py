@@ -4,16 +4,15 @@ import functools
 import math
 from dataclasses import dataclass
 
-from megatron_mpo.config.gpus import Gpu
+from megatron_mpo.config.gpus import GIB, Gpu
 from megatron_mpo.data.loader import DEVICE_PIXEL_BYTES
 from megatron_mpo.jobs.plan import activations
 from megatron_mpo.jobs.plan.activations import MicroBatchShape
-from megatron_mpo.jobs.plan.parameters import Counts, count_parameters, fp8_copy_bytes
+from megatron_mpo.jobs.plan.parameters import Counts, count_parameters, quantized_copy_bytes
 from megatron_mpo.jobs.plan.timing import FAST, SLOW, StepTime, StepTimer
 from megatron_mpo.jobs.plan.workload import Workload
 from megatron_mpo.resolve.resolved import ResolvedConfig
 
-GIB = 2**30
 RESERVED_BYTES, RESERVED_SHARE = 3 * GIB, 0.08  # for CUDA and NCCL; for allocator fragmentation
 
 
@@ -70,7 +69,7 @@ class Estimate:
         on_gpu = 1 - options.optimizer_offload_fraction if options.optimizer_cpu_offload else 1
         return RankMemory(
             parameters=counts.total,
-            weights=size * counts.total + fp8_copy_bytes(config, rank),
+            weights=size * counts.total + quantized_copy_bytes(config, rank),
             gradients=4 * (counts.dense + counts.experts),
             optimizer=state * on_gpu * counts.updated(config.spec.layout),
             reference=size * frozen_model,

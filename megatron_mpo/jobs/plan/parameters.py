@@ -1,6 +1,5 @@
 """Count the parameters that each rank holds and trains. The counts come from the weight table, and are exact."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -37,9 +36,11 @@ def count_parameters(config: ResolvedConfig, rank: int) -> tuple[Counts, int]:
     if config.draft:
         own = (rule for name, rule in draft_rules(config.draft).items() if name not in BORROWED)
         return Counts(dense=sum(math.prod(rule.local_shape(spec.layout.tensor)) for rule in own)), _total(spec, rank)
-    if config.cfg.peft.lora_rank:
-        sizes = adapter_sizes(config.cfg.peft, spec.arch, config.trains).items()
-        counts = dataclasses.replace(_count(spec, rank, sizes, lambda _: True), frozen=_total(spec, rank))
+    adapter = adapter_sizes(config.cfg.peft, spec.arch, config.trains)
+    if adapter.added:
+        base = _count(spec, rank, _sizes(spec), adapter.whole.__contains__)
+        added = _count(spec, rank, adapter.added.items(), lambda _: True)
+        counts = Counts(base.frozen, base.dense + added.dense, added.experts)
     else:
         counts = _count(spec, rank, _sizes(spec), lambda name: config.trains(name) and not name.endswith("choice_bias"))
     if config.teacher:
@@ -48,25 +49,28 @@ def count_parameters(config: ResolvedConfig, rank: int) -> tuple[Counts, int]:
         return counts, 0
     if config.cfg.checkpoint.reference_checkpoint:
         return counts, _total(spec, rank)
-    if config.cfg.peft.lora_rank:
-        return counts, counts.dense + counts.experts if config.cfg.peft.lora_adapter else 0
+    if adapter.added:  # the reference has a copy of what trains, but for the matrices of a new adapter
+        return counts, counts.dense + counts.experts if config.cfg.peft.lora_adapter else base.dense
     # The reference shares the frozen parts of the policy's vision encoder.
     unshared = ((name, size) for name, size in _sizes(spec) if config.trains(name) or not name.startswith("vision."))
     return counts, _count(spec, rank, unshared, lambda _: False).total
 
 
-def fp8_copy_bytes(config: ResolvedConfig, rank: int) -> int:
-    """The FP8 copies that Transformer Engine keeps of the decoder's matrices.
+def quantized_copy_bytes(config: ResolvedConfig, rank: int) -> int:
+    """The copies of the decoder's matrices that FP8 training and --quantize hold.
 
-    A model that is only run forward has one, and one with a backward pass also has its transpose.
+    In FP8, a model that is only run forward has one, and one with a backward pass also has its transpose. --quantize
+    keeps a fake-quantized one for the backward pass, unless the layers are recomputed.
     """
-    if config.spec.precision != "fp8":
-        return 0
 
     def matrices(spec: ModelSpec) -> int:
         sizes = ((name, size) for name, size in _sizes(spec) if re.fullmatch(r"layers\..*\.linear_\w+\.weight", name))
         return _count(spec, rank, sizes, lambda _: False).total
 
+    if config.cfg.model.quantize and config.spec.recompute != "full":
+        return config.spec.dtype.itemsize * matrices(config.spec)
+    if config.spec.precision != "fp8":
+        return 0
     copies = 1 if config.draft else 2 + config.objective.needs_reference
     return copies * matrices(config.spec) + (matrices(config.teacher) if config.teacher else 0)
 

@@ -6,7 +6,7 @@ A draft predicts a block of tokens at once. The block has one *slot* for each of
 import math
 
 import torch
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from megatron_mpo.kernels.block_attention import BlockAttention
 from megatron_mpo.kernels.rotary import rotate
 from megatron_mpo.models.draft.shape import DraftShape
-from megatron_mpo.models.modules import Norm, linear_options
+from megatron_mpo.models.modules import Norm, linear_options, vocab_parallel_embedding
 from megatron_mpo.models.rope import Angles
 
 
@@ -60,9 +60,7 @@ class MarkovHead(nn.Module):
         super().__init__()
         rank, ranks, dtype = shape.markov_rank, config.tensor_model_parallel_size, config.params_dtype
         local_vocab, self.kind = math.ceil(shape.arch.vocab / ranks), shape.markov_type
-        self.embedding = VocabParallelEmbedding(
-            local_vocab * ranks, rank, init_method=config.init_method, config=config
-        )
+        self.embedding = vocab_parallel_embedding(config, vocab=shape.arch.vocab, width=rank)
         self.weight = nn.Parameter(torch.empty(local_vocab, rank, dtype=dtype))
         if self.kind == "gated":
             self.mixer = nn.Linear(config.hidden_size + rank, rank, dtype=dtype)

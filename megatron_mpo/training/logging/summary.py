@@ -138,6 +138,8 @@ def _reference(config: ResolvedConfig) -> str:
 def _kernels(config: ResolvedConfig) -> str:
     spec, device = config.spec, config.platform.device
     attention = kernel_name(device, spec.dtype, spec.arch.head_size)
+    if attention == "flash":
+        attention += f" ({spec.tuning.flash_attention})"
     if config.draft:
         attention += (
             f", the draft's by {'FlexAttention' if uses_flex(device, config.draft.arch.head_size) else 'masks'}"
