@@ -10,7 +10,7 @@ from megatron_mpo.jobs.plan import activations
 from megatron_mpo.jobs.plan.activations import MicroBatchShape
 from megatron_mpo.jobs.plan.parameters import Counts, count_parameters, quantized_copy_bytes
 from megatron_mpo.jobs.plan.timing import FAST, SLOW, StepTime, StepTimer
-from megatron_mpo.jobs.plan.workload import Workload
+from megatron_mpo.jobs.plan.workload import LARGEST_IMAGE, Workload
 from megatron_mpo.resolve.resolved import ResolvedConfig
 
 RESERVED_BYTES, RESERVED_SHARE = 3 * GIB, 0.08  # for CUDA and NCCL; for allocator fragmentation
@@ -82,9 +82,11 @@ def _full_micro_batch(config: ResolvedConfig, workload: Workload, *, examples: f
     example, tokens, layout = workload.example, config.cfg.dataset.seq_length, config.spec.layout
     image_tokens = 0.0
     if (vision := config.spec.arch.vision) and example.grids:
-        images = math.ceil(round(examples * sum(example.grids.values()), 1)) or 1
-        busiest = math.ceil(images / (layout.tensor * layout.context)) / images  # each image goes whole to one rank
-        image_tokens = busiest * tokens * example.patches / vision.merge**2 / example.tokens
+        image_tokens = tokens * example.patches / vision.merge**2 / example.tokens
+        largest = max(LARGEST_IMAGE, *(rows * columns / vision.merge**2 for _, rows, columns in example.grids))
+        images = math.ceil(round(examples * sum(example.grids.values()), 1)) if examples > 1 else 0
+        images = max(images, math.ceil(image_tokens / largest))
+        image_tokens *= math.ceil(images / (layout.tensor * layout.context)) / images  # each goes whole to one rank
     return MicroBatchShape(tokens, image_tokens, tokens * example.labels / example.tokens, examples)
 
 
