@@ -10,10 +10,13 @@ from benchmarks import harness
 from benchmarks.gpu_check.checks import Check, NotRun, Setting, table_of
 from benchmarks.harness import DEVICE
 from megatron_mpo.compat import Platform, cuda, prepare_megatron
+from megatron_mpo.errors import UserError
 from megatron_mpo.kernels import linear_logprobs
 from megatron_mpo.kernels.block_attention import BlockAttention, uses_flex
+from megatron_mpo.kernels.delta_rule import check_fla
 from megatron_mpo.kernels.rotary import rotate
 from megatron_mpo.kernels.tiling import tiles_for
+from megatron_mpo.models.mixers.delta_net import DeltaNet
 
 HEAD_SIZES = {64: "2B's encoder", 72: "8B's encoder", 128: "Qwen3", 192: "DeepSeek-V3", 256: "Qwen3.5"}
 
@@ -21,7 +24,13 @@ HEAD_SIZES = {64: "2B's encoder", 72: "8B's encoder", 128: "Qwen3", 192: "DeepSe
 def check(setting: Setting) -> Iterator[str]:
     prepare_megatron(platform := Platform.detect())
     sizes = {"hidden": 64, "vocab": 1001} if setting.is_rehearsal else {"hidden": 2048, "vocab": 151_936}
-    groups = {"head": functools.partial(_head, **sizes), "RoPE": _rope, "experts": _experts, "FlexAttention": _flex}
+    groups = {
+        "head": functools.partial(_head, **sizes),
+        "RoPE": _rope,
+        "experts": _experts,
+        "delta net": _delta_net,
+        "FlexAttention": _flex,
+    }
     for version in ("FA2", "FA3") if platform.has_flash_attention_3 else ("FA2",):
         groups[f"attention, {version}"] = functools.partial(_attention, version)
     yield table_of("Checks of kernels", groups)
@@ -83,6 +92,18 @@ def _experts() -> Iterator[Check]:
     from megatron_mpo.training.self_tests import EXPERT_TESTS, TOLERANCE
 
     return ((test.name, test.error(DEVICE, torch.bfloat16), TOLERANCE) for test in EXPERT_TESTS)
+
+
+def _delta_net() -> Iterator[Check]:
+    from megatron_mpo.training.self_tests import delta_net_tests
+
+    if DEVICE.type == "cuda":
+        try:
+            check_fla(DEVICE)
+        except UserError as error:
+            raise NotRun(error) from None
+    shape = DeltaNet(key_heads=16, value_heads=32, key_size=128, value_size=128, convolution_width=4)
+    return ((test.name, test.error(DEVICE, torch.bfloat16), test.tolerance) for test in delta_net_tests(shape))
 
 
 def _flex() -> Iterator[Check]:

@@ -48,7 +48,7 @@ def configure(name: str, flags: Sequence[str], folder: Path) -> tuple[Config, in
     options["pretrained_checkpoint"] = write_model_files(folder / "model", config)
     if teacher:
         config = _config_of(teacher, is_small=name in SMALL)
-        options["teacher_checkpoint"] = write_model_files(folder / "teacher", config)
+        cfg.checkpoint.set_default("teacher_checkpoint", write_model_files(folder / "teacher", config))
     override(cfg, options)
     return cfg, gpus
 

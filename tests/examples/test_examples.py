@@ -30,7 +30,7 @@ def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
     report = (tmp_path / "out.md").read_text()
     titles = re.findall(r"^(Checks|Head|Draft|Step|Measured)", report, re.MULTILINE)
     assert titles == [*["Checks"] * 4, "Head", "Draft", *["Step"] * 7, "Measured", "Measured"]
-    assert report.count("| passed |") == 33 and report.count("not run: it ") == 5
+    assert report.count("| passed |") == 35 and report.count("not run: it ") == 5
 
 
 def test_the_gpu_check_goes_on_past_a_failure_and_reports_it(tmp_path, monkeypatch):
