@@ -57,9 +57,11 @@ def open_context(cfg: Config, platform: Platform) -> Iterator[TrainContext]:
     check_config(cfg)
     sources = Sources.find(cfg.editable_copy().dataset)
     config = resolve(cfg, platform, world_size=world_size())
-    cfg = config.cfg
-    check_can_finish(cfg)
+    check_can_finish(config.cfg)
     _check_models(config)
+    if config.model.family.ties_unless_stored:  # its tensors decide, and they may only just have been downloaded
+        config = resolve(cfg, platform, world_size=world_size())
+    cfg = config.cfg
     preprocessor = config.model.preprocessor(cfg.dataset)
 
     with join_world(platform, _timeout(cfg)) as world, lock_run(cfg.checkpoint.save, world):

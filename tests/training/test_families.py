@@ -234,6 +234,17 @@ def test_the_planner_knows_a_released_model_by_its_name(name, capsys):
     assert "DP1 TP2 " in capsys.readouterr().out
 
 
+def test_a_tied_model_from_the_hub_is_tied_in_its_first_run(data, checkpoint, tmp_path, monkeypatch):
+    def download(name, *, weights):
+        left_out = None if weights else shutil.ignore_patterns("*.safetensors")
+        return shutil.copytree(
+            checkpoint("internvl-tied-memory"), tmp_path / "hub", ignore=left_out, dirs_exist_ok=True
+        )
+
+    monkeypatch.setattr("megatron_mpo.checkpoint.locate.download", download)
+    assert runs.open_and_close(runs.config("someone/model", data)).config.spec.arch.tied
+
+
 ORIGINAL = {"model_type": "qwen2", "num_hidden_layers": 28, "hidden_size": 1536, "num_attention_heads": 12}
 
 

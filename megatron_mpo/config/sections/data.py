@@ -73,7 +73,8 @@ class DatasetConfig(Section):
     video_fps: PositiveFloat | None = None
     """Frames to sample from each second of a video. By default it is the rate of the model's video processor."""
     video_max_frames: Annotated[int, Field(ge=2)] | None = None
-    """Maximum number of frames to sample from a video. By default it is the limit of the model's video processor."""
+    """Maximum number of frames to sample from a video. By default it is the limit of the model's video processor, or
+    16 if that has none."""
     on_bad_row: Literal["error", "skip"] = "error"
     """What to do with an example that cannot be used: stop with an error, or skip it and list it."""
     data_cache_path: Location | None = None
