@@ -6,6 +6,7 @@ from typing import Any
 from megatron_mpo.checkpoint.rules import Rule, Rules, split, whole
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.mixers.mixer import TokenCounts, TokenMixer
+from megatron_mpo.parallel.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -66,5 +67,8 @@ class Latent(TokenMixer):
         parts.core_attention = PackedAttention
         parts.linear_q_down_proj = parts.linear_kv_down_proj = parts.linear_q_proj  # column-parallel in either back end
 
-    def extra_activations(self, tokens: TokenCounts, *, queries: float, keys: float) -> float:
-        return 2 * tokens.between_layers * (self.rank + (self.query_rank or 0))
+    def activations(self, arch: Architecture, layout: Layout, tokens: TokenCounts, *, selective: bool) -> float:
+        latents = 2 * tokens.between_layers * (self.rank + (self.query_rank or 0))
+        # Attention pads the values to the keys' size, so the output projection saves a copy without the padding.
+        unpadded = 0 if selective else tokens.in_attention * arch.heads * self.value_size / layout.tensor
+        return super().activations(arch, layout, tokens, selective=selective) + latents + unpadded
