@@ -14,6 +14,10 @@ class RankError(UserError):
     """A `UserError` that the other ranks do not have, so its own rank must print it."""
 
 
+class NoBatch(UserError):
+    """The next step's examples cannot be had. Every rank raises it, between two steps, so the run can still save."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch's CPU allocator and Pillow's decoders say so only in their messages."""
     is_typed = isinstance(error, MemoryError) or getattr(error, "errno", None) in (errno.ENOMEM, errno.EAGAIN)

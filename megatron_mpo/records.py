@@ -75,6 +75,7 @@ class Rollout:
     prompt_checksum: int | None = None  # of the prompt that the log-probs are conditioned on; dropped once checked
     token_ids: np.ndarray | None = None  # [tokens] int32; encoding moves them into the sample's `responses`
     logprobs: np.ndarray | None = None  # [tokens] float32, under the policy that sampled them
+    sampler_logprobs: np.ndarray | None = None  # [tokens] in an online run, where `logprobs` are the trainer's own
     top_token_ids: np.ndarray | None = None  # [tokens, k] int32
     top_logprobs: np.ndarray | None = None  # [tokens, k] float32, under a teacher
 
@@ -186,7 +187,8 @@ class PackedRollouts:
     group_rewards: Tensor  # [units, largest group] of all the example's rollouts, also those in other micro-batches
     is_first: Tensor  # [units] whether it is its example's first rollout
     truncated: Tensor  # [units] bool
-    logprobs: Tensor  # [units, 1, longest]
+    logprobs: Tensor  # [units, sides, longest]
+    sampler_logprobs: Tensor  # [units, sides, longest]
     temperatures: Tensor  # [supervised]
     top_token_ids: Tensor  # [supervised, k]
     top_logprobs: Tensor  # [supervised, k]

@@ -75,6 +75,32 @@ def distill_config() -> Config:
     return cfg.as_defaults()
 
 
+def grpo_online_config() -> Config:
+    """GRPO on responses that the policy samples as it trains."""
+    return _online(grpo_config(), rewards=["answer"])
+
+
+def mpo_online_config() -> Config:
+    """MPO on pairs of a better and a worse response, which the policy samples as it trains."""
+    cfg = mpo_config()
+    cfg.train.global_batch_size = 32  # a prompt gives up to 15 pairs
+    cfg.dataset.seq_length = 16384
+    return _online(cfg, rewards=["answer"])
+
+
+def distill_online_config() -> Config:
+    """Distillation on responses that the student samples as it trains, as in GKD, arXiv:2306.13649."""
+    cfg = distill_config()
+    cfg.generation.num_generations = 4
+    return _online(cfg, rewards=[])
+
+
+def _online(cfg: Config, *, rewards: list[str]) -> Config:
+    cfg.online.on_policy = True
+    cfg.generation.rewards = rewards
+    return cfg.as_defaults()
+
+
 def dspark_config() -> Config:
     """A draft model for speculative decoding, with the settings of DSpark, arXiv:2607.05147."""
     cfg = _one_epoch(lr=6e-4, global_batch_size=512)

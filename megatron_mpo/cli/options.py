@@ -22,7 +22,7 @@ from megatron_mpo.errors import UserError
 
 _OPTION = "option"
 _METAVARS = {int: "N", float: "X", dict: "JSON"}
-TRAINING_OPTIONS = frozenset(name for name, section in SECTION_OF.items() if section not in ("generation", "pairs"))
+TRAINING_OPTIONS = frozenset(SECTION_OF.keys() - {"top_logprobs", "method", "kept_fraction"})
 DATA_OPTIONS = frozenset({*DatasetConfig.model_fields, "pretrained_checkpoint", "seed"}) - {
     *("shuffle", "pairs_per_prompt", "share_prompt", "truncate_responses", "valid_data_path", "valid_fraction"),
     *("loss_turns", "loss_scale", "mock_data"),

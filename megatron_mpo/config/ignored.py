@@ -11,8 +11,9 @@ from megatron_mpo.config.schema import (
     DraftConfig,
     GenerationConfig,
     ObjectiveConfig,
-    PairsConfig,
+    OnlineConfig,
     PeftConfig,
+    WeightSyncConfig,
 )
 from megatron_mpo.config.section import flag
 
@@ -45,6 +46,11 @@ class Job:
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self.cfg.section_of(name), name) if name in SECTION_OF else self.arguments.get(name)
+
+    @property
+    def generates(self) -> bool:
+        """Whether a training run generates: to train on, or to evaluate."""
+        return bool(self["on_policy"] or (self["rewards"] and (self["valid_data_path"] or self["valid_fraction"])))
 
     def rewards(self, name: str) -> bool:
         return any(each.partition("=")[0] == name for each in self["rewards"])
@@ -162,11 +168,6 @@ _TRAINING = (
         lambda job: not job["save"],
         "there is no --save",
     ),
-    Rule(
-        [*GenerationConfig.model_fields, *PairsConfig.model_fields],
-        lambda job: True,
-        "training generates nothing: it reads what sample-rollouts and build-pairs wrote",
-    ),
     # The layout
     Rule(
         ["sequence_parallel"],
@@ -245,8 +246,8 @@ _TRAINING = (
     _unless_the_loss_uses("truncate_responses", "the loss ({0.loss}) takes responses whole, as they were sampled"),
     Rule(
         ["calculate_per_token_loss"],
-        lambda job: {"grpo", "gkd"}.intersection(job["loss_types"]),
-        "grpo and gkd are means over tokens already",
+        lambda job: {"grpo", "dapo", "gkd"}.intersection(job["loss_types"]),
+        "the loss ({0.loss}) is a mean over tokens already",
         harmless=True,
     ),
     Rule(["loss_scale"], lambda job: job.reads_rollouts, "a rollout is trained as sampled", default_passes=True),
@@ -270,6 +271,54 @@ _TRAINING = (
         "a draft's target model is wholly frozen",
     ),
 )
+_REWARDS = (
+    Rule(["format_pattern"], lambda job: not job.rewards("format"), "--rewards does not list format"),
+    Rule(
+        ["answer_column"],
+        lambda job: not (job.rewards("answer") or job.rewards("iou")),
+        "--rewards does not list answer or iou",
+    ),
+)
+_CORRECTION = ("vllm_importance_sampling_correction", "vllm_importance_sampling_clip_max")
+_SAMPLING = ("num_generations", "temperature", "top_p")
+_GENERATING_IN_TRAINING = (
+    *_REWARDS,
+    Rule(["top_logprobs"], lambda job: True, "it is for sample-rollouts"),
+    Rule(["method", "kept_fraction"], lambda job: True, "it is for build-pairs"),
+    Rule(["max_pairs"], lambda job: "rejected" not in job.loss_uses, "the loss ({0.loss}) takes no pairs"),
+    Rule(["max_resample_times"], lambda job: not job["dynamic_sample"], "there is no --dynamic-sample"),
+    Rule(["dynamic_sample", "max_resample_times"], lambda job: "gkd" in job["loss_types"], "gkd reads no rewards"),
+    Rule(["log_prompts"], lambda job: not job["save"], "there is no --save"),
+    Rule(_CORRECTION[1:], lambda job: not job[_CORRECTION[0]], "the correction is turned off"),
+    Rule(["weight_sync_dir"], lambda job: job["weight_sync_mode"] == "nccl", "--weight-sync-mode nccl writes no files"),
+    Rule(
+        ["served_model_name", "timeout", "retries", "max_staleness", *WeightSyncConfig.model_fields],
+        lambda job: not job["server"],
+        "there is no --server",
+        default_passes=True,
+    ),
+    Rule(
+        ["sampling_temperature", "truncate_responses", "loss_scale", "loss_turns", "pairs_per_prompt"],
+        lambda job: job["on_policy"],
+        "an online run reads only prompts, and trains on responses as it samples them",
+        default_passes=True,
+    ),
+    Rule(
+        [*_SAMPLING, *_CORRECTION, "max_pairs", *OnlineConfig.model_fields.keys() - {"on_policy"}],
+        lambda job: not job["on_policy"],
+        "the run trains on stored responses. The recipes grpo_online, mpo_online and distill_online sample their own",
+    ),
+    Rule(
+        [*GenerationConfig.model_fields.keys() - {"max_new_tokens"}, *WeightSyncConfig.model_fields],
+        lambda job: not job.generates,
+        "the run generates nothing: that takes an online recipe, or --rewards with held-out examples",
+    ),
+    Rule(
+        ["max_new_tokens"],
+        lambda job: not (job.generates or "max_new_tokens" in job.loss_uses),
+        "the run generates nothing: that takes an online recipe, or --rewards with held-out examples",
+    ),
+)
 _SERVER = (
     Rule(
         ["served_model_name", "concurrency", "timeout", "retries"],
@@ -280,16 +329,11 @@ _SERVER = (
 )
 
 RULES: dict[str, tuple[Rule, ...]] = {
-    "train": (*_TRAINING, *_MEDIA),
+    "train": (*_TRAINING, *_GENERATING_IN_TRAINING, *_MEDIA),
     "sample-rollouts": (
         *_MEDIA,
         *_SERVER,
-        Rule(["format_pattern"], lambda job: not job.rewards("format"), "--rewards does not list format"),
-        Rule(
-            ["answer_column"],
-            lambda job: not (job.rewards("answer") or job.rewards("iou")),
-            "--rewards does not list answer or iou",
-        ),
+        *_REWARDS,
         Rule(["top_logprobs"], lambda job: not job["teacher_checkpoint"], "there is no --teacher-checkpoint"),
     ),
     "build-pairs": (

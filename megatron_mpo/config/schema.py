@@ -10,17 +10,18 @@ from pydantic import (
 )
 
 from megatron_mpo.config.section import Section, flag
-from megatron_mpo.config.sections.data import DatasetConfig, GenerationConfig, PairsConfig
+from megatron_mpo.config.sections.data import DatasetConfig
 from megatron_mpo.config.sections.files import CheckpointConfig, LoggerConfig, ProfilingConfig
+from megatron_mpo.config.sections.generation import GenerationConfig, OnlineConfig, PairsConfig, WeightSyncConfig
 from megatron_mpo.config.sections.model import DraftConfig, ModelConfig, PeftConfig, PerformanceConfig
 from megatron_mpo.config.sections.training import (
     ObjectiveConfig,
     OptimizerConfig,
     SchedulerConfig,
     TrainConfig,
-    ValidationConfig,
 )
 from megatron_mpo.config.sections.types import RESERVED_TEMPLATE_ARGUMENTS as RESERVED_TEMPLATE_ARGUMENTS
+from megatron_mpo.config.sections.validation import ValidationConfig
 
 
 @dataclass
@@ -45,6 +46,8 @@ class Config(Section):
     peft: PeftConfig = Field(default_factory=PeftConfig)
     draft: DraftConfig = Field(default_factory=DraftConfig)
     generation: GenerationConfig = Field(default_factory=GenerationConfig)
+    online: OnlineConfig = Field(default_factory=OnlineConfig)
+    weight_sync: WeightSyncConfig = Field(default_factory=WeightSyncConfig)
     pairs: PairsConfig = Field(default_factory=PairsConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     logger: LoggerConfig = Field(default_factory=LoggerConfig)

@@ -16,23 +16,27 @@ from megatron_mpo.records import Example
 class BatchSource(ABC):
     """Gives every rank the same examples for a step. Each example knows its origin, for messages."""
 
-    steps_per_epoch: int
+    is_known_ahead = True  # whether a step's examples may be asked for before the step before it has trained
 
     @abstractmethod
     def next(self, step: int) -> list[Example]:
-        """The global batch of `step`, which counts from 1. The loader asks one step ahead of training."""
+        """The global batch of `step`, which counts from 1."""
 
     def lost(self, step: int) -> list[Problem]:
-        """The examples that `next` leaves out of `step`, because they went bad before the run was resumed."""
+        """The examples that `next` leaves out of `step`, because they have gone bad since the run began."""
         return []
+
+    def review(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+        """See the metrics of `step` before it changes the weights, and return the source's own. It may stop the run."""
+        return {}
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint's manifest must hold, beside the step, for a resumed run to get the same batches."""
 
-    @abstractmethod
-    def can_resume(self, manifest: Mapping[str, Any]) -> bool:
-        """Whether this source continues the one whose `state_dict` is in `manifest`."""
+    def files(self) -> dict[str, bytes]:
+        """What else a checkpoint must hold for that, by file name."""
+        return {}
 
 
 class FileBatchSource(BatchSource):
@@ -70,4 +74,5 @@ class FileBatchSource(BatchSource):
         return {"data": self.dataset.fingerprint}
 
     def can_resume(self, manifest: Mapping[str, Any]) -> bool:
+        """Whether this source continues the one whose `state_dict` is in `manifest`."""
         return manifest["data"] == self.dataset.fingerprint

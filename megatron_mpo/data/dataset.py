@@ -17,7 +17,7 @@ from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.readers.sources import DataSource, find_sources
 from megatron_mpo.data.shuffling import permutation, shuffle
-from megatron_mpo.errors import UserError
+from megatron_mpo.errors import NoBatch, UserError
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import EncodedExample, Example, Wanted
 
@@ -87,6 +87,7 @@ class Selection:
     truncated: np.ndarray
     splits_groups: bool  # whether an example's rollouts need only fit in a micro-batch one at a time
     select_again: Callable[[Catalog], "Selection"]  # by the same rules, from other summaries of the same files
+    reserved: int = 0  # the tokens that each prompt must leave for responses that are yet to be sampled
     change_note: str = ""  # for a resumed run, how its examples differ from those that it began with
 
     def continuing(self, train: np.ndarray, valid: np.ndarray, *, fingerprint: str | None = None) -> "Selection":
@@ -107,6 +108,8 @@ class Selection:
         for index, length, split in zip(self.too_long.tolist(), lengths.tolist(), is_split.tolist(), strict=True):
             what = "the prompt with its longest rollout" if split else "the example"
             detail = f"{what} has {length} tokens, and does not fit in --seq-length {options.seq_length}"
+            if self.reserved:
+                detail += f" with the {self.reserved} that --max-new-tokens keeps for its responses"
             yield self.catalog.problem(index, BadExample("too long", detail))
 
     def check(self, options: DatasetConfig) -> None:
@@ -117,14 +120,15 @@ class Selection:
         for purpose, dataset in required.items():
             if not len(dataset):
                 first = "".join(f" The first bad example is {problem}." for problem in self.problems(self.bad[:1]))
+                room = f", less the {self.reserved} tokens kept for responses" if self.reserved else ""
                 raise UserError(
                     f"No example is left to {purpose} on: {len(self.bad)} are bad, and {len(self.too_long)} are longer "
-                    f"than --seq-length {options.seq_length}.{first}"
+                    f"than --seq-length {options.seq_length}{room}.{first}"
                 )
 
 
-class BadExamples(UserError):
-    """The examples cannot be trained on. Every rank raises it."""
+class BadExamples(NoBatch):
+    """The examples cannot be trained on."""
 
 
 def bad_examples_error(shown: Sequence[Problem], count: int) -> BadExamples:
@@ -164,12 +168,14 @@ def select_examples(
     seed: int,
     keep_originals: bool = False,
     whole_groups: bool = False,
+    reserved: int = 0,
     advance: Callable[[int], None] = lambda _: None,
 ) -> Selection:
     """Index the sources, and choose the training and held-out examples. All ranks call this, and get the same result.
 
     With `keep_originals`, the cache also holds each example as written in its file: see `Catalog.original`.
     With `whole_groups`, an example is too long unless all its rollouts fit in one micro-batch.
+    Each example must leave `reserved` tokens of a micro-batch free.
     """
     active_sources = [source for location in (*sources.train, *sources.valid) for source in location if source.repeat]
     catalog = Catalog(
@@ -179,11 +185,18 @@ def select_examples(
     if len(catalog.summaries) and (absent := renames_of(options).keys() - catalog.other_columns):
         raise UserError(f"--rename-columns names the column {min(absent)}, which no example has. Check its spelling.")
     splits_groups = wanted is not Wanted.PAIRS and not whole_groups
-    return _select(catalog, sources=sources, options=options, wanted=wanted, seed=seed, splits_groups=splits_groups)
+    return _select(sources, options, catalog, wanted=wanted, seed=seed, splits_groups=splits_groups, reserved=reserved)
 
 
 def _select(
-    catalog: Catalog, *, sources: Sources, options: DatasetConfig, wanted: Wanted, seed: int, splits_groups: bool
+    sources: Sources,
+    options: DatasetConfig,
+    catalog: Catalog,
+    *,
+    wanted: Wanted,
+    seed: int,
+    splits_groups: bool,
+    reserved: int,
 ) -> Selection:
     def sampled(location: list[DataSource]) -> np.ndarray:
         repeated = [_repeat(catalog.indices_of(each), each.repeat, seed, each.name) for each in location if each.repeat]
@@ -196,7 +209,7 @@ def _select(
     selected, is_bad = np.zeros(len(catalog.summaries), bool), catalog.summaries["bad"]
     for indices in (*train, *valid):
         selected[indices] = True
-    fits, is_truncated = _fits(catalog, options, wanted, splits_groups=splits_groups)
+    fits, is_truncated = _fits(catalog, options, wanted, splits_groups=splits_groups, reserved=reserved)
     usable = selected & ~is_bad & fits
     train, valid = [indices[usable[indices]] for indices in train], [indices[usable[indices]] for indices in valid]
 
@@ -214,12 +227,15 @@ def _select(
         truncated=np.flatnonzero(usable & is_truncated),
         splits_groups=splits_groups,
         select_again=functools.partial(
-            _select, sources=sources, options=options, wanted=wanted, seed=seed, splits_groups=splits_groups
+            _select, sources, options, wanted=wanted, seed=seed, splits_groups=splits_groups, reserved=reserved
         ),
+        reserved=reserved,
     )
 
 
-def _fits(catalog: Catalog, options: DatasetConfig, wanted: Wanted, *, splits_groups: bool) -> np.ndarray:
+def _fits(
+    catalog: Catalog, options: DatasetConfig, wanted: Wanted, *, splits_groups: bool, reserved: int
+) -> np.ndarray:
     """[2, examples]: whether each example fits in --seq-length, and whether its responses are truncated.
 
     It works in blocks, to keep the temporary arrays small.
@@ -230,7 +246,7 @@ def _fits(catalog: Catalog, options: DatasetConfig, wanted: Wanted, *, splits_gr
         lengths = prompts + responses.sum(1)
         over = np.flatnonzero(lengths > options.seq_length)
         lengths[over] = _room_needed(catalog, block.start + over, options, splits_groups=splits_groups)[0]
-        found[0, block] = (lengths <= options.seq_length) & (responses[:, : wanted.sides] > 0).all(1)
+        found[0, block] = (lengths + reserved <= options.seq_length) & (responses[:, : wanted.sides] > 0).all(1)
         found[1, block] = (responses != catalog.summaries["responses"][block]).any(1)
     return found
 

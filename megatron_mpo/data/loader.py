@@ -28,7 +28,7 @@ from megatron_mpo.data.prompts import prompt_tokens
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.layout import Layout
 from megatron_mpo.parallel.world import World
-from megatron_mpo.records import Example, Grid, Media, MediaShare, PackedBatch, Wanted
+from megatron_mpo.records import Example, Grid, Media, MediaShare, PackedBatch
 
 DEVICE_PIXEL_BYTES = 2**30  # of a step. The rest go up each time that the vision encoder needs them
 
@@ -46,7 +46,8 @@ class RankInfo:
     token_multiple: int  # a micro-batch is padded to a multiple of this
     micro_batch_size: int | None
     dtype: torch.dtype
-    wanted: Wanted
+    sides: int  # of a unit
+    has_rollouts: bool  # whether every response is a rollout
     shares_prompts: bool
     cost: CostModel
 
@@ -147,7 +148,7 @@ class Loader:
         """Return the batch without pixels, and each micro-batch's pixel futures: the policy's, then the teacher's."""
         rank, layout, encoded = self._rank, self._rank.layout, [example.load() for example in examples]
         keys = [example.prompt_key for example in examples] if finds_copies else []
-        units = units_of(encoded, self._processor, sides=rank.wanted.sides, share=rank.shares_prompts, prompt_keys=keys)
+        units = units_of(encoded, self._processor, sides=rank.sides, share=rank.shares_prompts, prompt_keys=keys)
         limits = Limits(
             ranks=layout.data,
             capacity=self._options.seq_length,
@@ -194,13 +195,13 @@ class Loader:
             micro_batch = collate(
                 units,
                 processor,
-                sides=rank.wanted.sides,
+                sides=rank.sides,
                 for_teacher=for_teacher,
                 token_multiple=multiple,
                 pad_token=pad_token,
             )
             share, decoding = self._start_decoding(decoder, trees_of(units), for_teacher=for_teacher)
-            rollouts = pack_rollouts(units) if rank.wanted.is_rollouts else None
+            rollouts = pack_rollouts(units, sides=rank.sides) if rank.has_rollouts else None
             packed.append((dataclasses.replace(micro_batch, media=share, rollouts=rollouts), decoding))
         return packed
 

@@ -85,8 +85,8 @@ def collate(
     )
 
 
-def pack_rollouts(units: Sequence[Unit]) -> PackedRollouts:
-    """Pack the recorded values of a micro-batch whose every unit is one rollout."""
+def pack_rollouts(units: Sequence[Unit], *, sides: int) -> PackedRollouts:
+    """Pack the recorded values of a micro-batch in which each side of a unit is one rollout."""
     branches = [branch for tree in trees_of(units).values() for branch in tree]
     top_k = max((each.top_token_ids.shape[1] for each in branches if each.top_token_ids is not None), default=0)
     supervised, end = sum(branch.tokens for branch in branches), 0
@@ -98,21 +98,23 @@ def pack_rollouts(units: Sequence[Unit]) -> PackedRollouts:
             width = branch.top_token_ids.shape[1]
             top_ids[span, :width], top_logprobs[span, :width] = branch.top_token_ids, branch.top_logprobs
 
-    logprobs = _nan(len(units), 1, max((branch.tokens for branch in branches), default=0))
+    logprobs, sampler_logprobs = _nan(2, len(units), sides, max((branch.tokens for branch in branches), default=0))
     rewards, group_rewards = _nan(len(units)), _nan(len(units), max((len(unit.group) for unit in units), default=0))
     truncated = np.zeros(len(units), bool)
     for row, unit in enumerate(units):
-        assert unit.rollout is not None
-        rewards[row], truncated[row] = unit.rollout.reward, unit.rollout.truncated
+        rewards[row], truncated[row] = unit.rollouts[0].reward, unit.rollouts[0].truncated
         group_rewards[row, : len(unit.group)] = [rollout.reward for rollout in unit.group]  # None becomes NaN
-        if unit.rollout.logprobs is not None:
-            logprobs[row, 0, : len(unit.rollout.logprobs)] = unit.rollout.logprobs
+        for side, rollout in enumerate(unit.rollouts):
+            for table, values in ((logprobs, rollout.logprobs), (sampler_logprobs, rollout.sampler_logprobs)):
+                if values is not None:
+                    table[row, side, : len(values)] = values
     return PackedRollouts(
         rewards=torch.from_numpy(rewards),
         group_rewards=torch.from_numpy(group_rewards),
         is_first=torch.tensor([unit.is_first for unit in units], dtype=torch.bool),
         truncated=torch.from_numpy(truncated),
         logprobs=torch.from_numpy(logprobs),
+        sampler_logprobs=torch.from_numpy(sampler_logprobs),
         temperatures=torch.from_numpy(temperatures),
         top_token_ids=torch.from_numpy(top_ids),
         top_logprobs=torch.from_numpy(top_logprobs),

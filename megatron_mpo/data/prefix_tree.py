@@ -82,7 +82,7 @@ class Unit:
     is_tie: bool = False  # whether it is a pair of identical sides
     is_desirable: bool = True
     first_label: int = 0  # how many of the example's supervised tokens belong to its earlier units
-    rollout: Rollout | None = None
+    rollouts: tuple[Rollout, ...] = ()  # one for each side, if they were sampled
     group: tuple[Rollout, ...] = ()  # all of the example's rollouts, in whichever micro-batches they are
 
     @functools.cached_property
@@ -140,14 +140,13 @@ def units_of(
             is_tie = len(set(own)) < len(own)
             if not share:
                 own = [tuple(map(_with_own_prompt, side)) for side in own]
-            rollout = group[first] if group else None
             unit = Unit(
                 example=number,
                 sides=tuple(own),
                 is_tie=is_tie,
                 is_desirable=example[0].is_desirable is not False,
                 first_label=first_label,
-                rollout=rollout,
+                rollouts=group[first : first + sides],
                 group=group,
             )
             units.append(unit)

@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from megatron_mpo.config.schema import GenerationConfig
+from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.records import EncodedSample, Sample
 
 RolloutFields = dict[str, Any]
 """One response, as in a rollouts file: `text`, `finish_reason`, and if known `token_ids` and `logprobs`."""
+
+Outcome = list[RolloutFields] | BadExample
+"""A request's responses, or a fault of its prompt alone, such as an image that has become unreadable."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,17 @@ class Generator(ABC):
         self.preprocessor, self.sampling = preprocessor, sampling
 
     @abstractmethod
+    def attempt(self, requests: Sequence[Request]) -> list[Outcome]:
+        """The responses to each request, without its prefill, or why it has none."""
+
     def generate(self, requests: Sequence[Request]) -> list[list[RolloutFields]]:
-        """The responses to each request, without its prefill."""
+        """Like `attempt`, but raise the first request's fault."""
+        responses = []
+        for outcome in self.attempt(requests):
+            if isinstance(outcome, BadExample):
+                raise outcome
+            responses.append(outcome)
+        return responses
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.preprocessor.chat.decode(tokens)

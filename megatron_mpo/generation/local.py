@@ -1,44 +1,79 @@
 """Generate in this process, with a transformers model."""
 
+import collections
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.preprocessor import Preprocessor
-from megatron_mpo.generation.generator import Generator, Request, RolloutFields, Sampling
+from megatron_mpo.generation.generator import Generator, Outcome, Request, RolloutFields, Sampling
 from megatron_mpo.generation.hf_model import Continuation, model_inputs, stop_tokens
 
 
+@dataclass
+class _Response:
+    request: int  # its index in the batch
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
 class TransformersGenerator(Generator):
-    """Prefills each prompt once for all its responses. Only `sampling` applies, not the model's own sampling config."""
+    """Prefills each prompt once for all its responses, and decodes up to `batch_size` responses together.
 
-    def __init__(self, model: Any, preprocessor: Preprocessor, sampling: Sampling) -> None:
+    A request's responses are always in one batch. Only `sampling` applies, not the model's own sampling config.
+    """
+
+    def __init__(self, model: Any, preprocessor: Preprocessor, sampling: Sampling, *, batch_size: int = 1) -> None:
         super().__init__(preprocessor, sampling)
-        self._model, self._stops = model, stop_tokens(model, preprocessor)
+        self._model, self._stops, self._batch_size = model, stop_tokens(model, preprocessor), batch_size
 
-    def generate(self, requests: Sequence[Request]) -> list[list[RolloutFields]]:
-        return list(map(self._respond, requests))
+    def attempt(self, requests: Sequence[Request]) -> list[Outcome]:
+        size = max(1, self._batch_size // max((request.count for request in requests), default=1))
+        return [each for start in range(0, len(requests), size) for each in self._respond(requests[start:][:size])]
 
-    def _respond(self, request: Request) -> list[RolloutFields]:
-        continuation = Continuation(self._model, model_inputs(request.encoded, self.preprocessor, request.prefill))
-        # Of the cache's ways to select rows, only this one also serves the states of recurrent layers.
-        continuation.cache.reorder_cache(torch.zeros(request.count, dtype=torch.long))
-        logits = continuation.first_logits.expand(request.count, -1)
-        generator = torch.Generator(logits.device).manual_seed(request.seed)
-        responses: list[list[tuple[int, float]]] = [[] for _ in range(request.count)]
-        active = list(responses)
+    def _respond(self, requests: Sequence[Request]) -> list[Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        prefilled: dict[int, Continuation] = {}
+        for number, request in enumerate(requests):
+            try:
+                inputs = model_inputs(request.encoded, self.preprocessor, request.prefill)
+                prefilled[number] = Continuation(self._model, inputs)
+            except BadExample as fault:
+                outcomes[number] = fault
+        if prefilled:
+            responses = self._decode([requests[number] for number in prefilled], list(prefilled.values()))
+            outcomes |= zip(prefilled, responses, strict=True)
+        return [outcomes[number] for number in range(len(requests))]
+
+    def _decode(self, requests: list[Request], prefilled: list[Continuation]) -> list[list[RolloutFields]]:
+        continuation, *others = prefilled
+        groups = [[_Response(number) for _ in range(request.count)] for number, request in enumerate(requests)]
+        active = list(itertools.chain(*groups))
+        rows = torch.tensor([response.request for response in active])
+        logits = torch.stack([each.first_logits for each in prefilled])[rows]
+        continuation.absorb(others)
+        continuation.select(rows)
+        # Each request draws from its own generator, so its responses do not depend on the rest of the batch.
+        generators = [torch.Generator(logits.device).manual_seed(request.seed) for request in requests]
         while True:
-            tokens, logprobs = self._sample(logits, generator)
+            counts = collections.Counter(response.request for response in active)
+            parts = zip(logits.split(list(counts.values())), counts, strict=True)
+            drawn = [self._sample(part, generators[number]) for part, number in parts]
+            tokens, logprobs = map(torch.cat, zip(*drawn, strict=True))
             for response, token, logprob in zip(active, tokens.tolist(), logprobs.tolist(), strict=True):
-                response.append((token, logprob))
-            unfinished = [index for index, response in enumerate(active) if response[-1][0] not in self._stops]
-            if not unfinished or len(active[0]) == self.sampling.max_tokens:
-                return [self._rollout(*zip(*response, strict=True)) for response in responses]
+                response.tokens.append(token)
+                response.logprobs.append(logprob)
+            unfinished = [row for row, response in enumerate(active) if response.tokens[-1] not in self._stops]
+            if not unfinished or len(active[0].tokens) == self.sampling.max_tokens:
+                return [[self._rollout(each.tokens, each.logprobs) for each in group] for group in groups]
             if len(unfinished) < len(active):
-                continuation.cache.reorder_cache(torch.tensor(unfinished))
-            active = [active[index] for index in unfinished]
+                continuation.select(torch.tensor(unfinished))
+            active = [active[row] for row in unfinished]
             logits = continuation.append(tokens[unfinished, None])[0][:, 0]
 
     def _sample(self, logits: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import data_uri
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.generator import Generator, Request, RolloutFields, Sampling
+from megatron_mpo.generation.generator import Generator, Outcome, Request, RolloutFields, Sampling
 from megatron_mpo.records import Grid, Media
 
 KEY_VARIABLE = "OPENAI_API_KEY"
@@ -85,9 +85,14 @@ class ServerGenerator(Generator):
         self._has_extensions, self._fatal_error = True, ""
         self._said: set[str] = set()
 
-    def generate(self, requests: Sequence[Request]) -> list[list[RolloutFields]]:
-        pending = [self._submit(request) for request in requests]
-        return [list(responses) for responses in pending]
+    def attempt(self, requests: Sequence[Request]) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        for responses in [self._submit(request) for request in requests]:
+            try:
+                outcomes.append(list(responses))
+            except BadExample as fault:
+                outcomes.append(fault)
+        return outcomes
 
     def _submit(self, request: Request) -> Iterator[RolloutFields]:
         settings = self.sampling

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import io
-import itertools
 import json
 import os
 import random
@@ -22,11 +21,13 @@ from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import PIXEL_LIMITS
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.generator import Generator, Request, Sampling
+from megatron_mpo.generation.pairs import ranked_pairs
+from megatron_mpo.generation.prompts import Prompt
 from megatron_mpo.generation.rewards.answers import answer_reward
 from megatron_mpo.generation.server import Server
 from megatron_mpo.jobs.job_data import JobData
 from megatron_mpo.jobs.journal import open_journal
-from megatron_mpo.jobs.prompts import Prompt, prompt_data, read_prompts, with_bad_example_policy
+from megatron_mpo.jobs.prompts import prompt_data, read_prompts, with_bad_example_policy
 from megatron_mpo.jobs.sample import choose_generator
 from megatron_mpo.records import Media, Message, Sample, Wanted
 
@@ -103,14 +104,13 @@ class PairBuilder:
             raise BadExample(
                 "missing field", f"the example has no column {self.answer_column} to check its rollouts against"
             )
-        scores, opening = rewards, self.data.preprocessor.open_thought(prompt.encoded)
+        scores, opening = rewards, prompt.opening
         if method == "correctness":
             try:
                 scores = {text: answer_reward(opening + text, truth) for text in rewards}
             except ValueError as error:
                 raise BadExample("wrong type", f"{error}. See --answer-column") from None
-        candidates = [(one, other) for one, other in itertools.permutations(scores, 2) if scores[one] > scores[other]]
-        return method, rng.sample(candidates, min(len(candidates), self.options.max_pairs))
+        return method, ranked_pairs(scores, self.options.max_pairs, rng)
 
     def _complete_without_media(self, prompt: Prompt, text: str, seed: int) -> str | None:
         """The dropout method: keep the start of a response, and generate the rest without the prompt's media."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from megatron_mpo.errors import UserError
-from megatron_mpo.jobs.prompts import Prompt
+from megatron_mpo.generation.prompts import Prompt
 
 FORMAT_VERSION = 1
 

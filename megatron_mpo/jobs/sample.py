@@ -1,6 +1,5 @@
 """The sample-rollouts command: generate responses to each prompt, reward them, and write a record for each prompt."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,25 +10,24 @@ import torch
 
 from megatron_mpo.config import Config
 from megatron_mpo.config.ignored import MEDIA_OPTIONS
-from megatron_mpo.data.formats.rollouts import prompt_checksum
 from megatron_mpo.data.media.tiles import TiledProcessor
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.generator import Generator, Request, Sampling
 from megatron_mpo.generation.hf_model import open_huggingface, response_logits
 from megatron_mpo.generation.local import TransformersGenerator
-from megatron_mpo.generation.rewards.weighted import FORMAT_PATTERN, Rewards
+from megatron_mpo.generation.prompts import Prompt
+from megatron_mpo.generation.rewards.weighted import Rewards
 from megatron_mpo.generation.server import Server, ServerGenerator
 from megatron_mpo.jobs.job_data import JobData
 from megatron_mpo.jobs.journal import Journal, open_journal
-from megatron_mpo.jobs.prompts import Prompt, prompt_data, read_prompts, with_bad_example_policy
+from megatron_mpo.jobs.prompts import prompt_data, read_prompts, with_bad_example_policy
 from megatron_mpo.resolve.teacher import check_teacher
 
 TOP_LOGPROBS = 20
 
 
 def sample_rollouts(cfg: Config, output: Path) -> None:
-    options, pattern = cfg.generation, cfg.generation.format_pattern or FORMAT_PATTERN
-    rewards = Rewards.parse(options.rewards, answer_column=options.answer_column or "answer", format_pattern=pattern)
+    options, rewards = cfg.generation, Rewards.of(cfg.generation)
     data = prompt_data("sample-rollouts", cfg, output)
     if rewards.reads_truth:
         for prompt in read_prompts(data):
@@ -102,7 +100,7 @@ class RolloutJob:
         def record(prompt: Prompt) -> list[dict[str, Any]]:
             rollouts = self._rollouts(prompt)
             seen.extend((each.get("reward", np.nan), each["finish_reason"] == "length") for each in rollouts)
-            return [prompt.original | self._media_root_column(prompt) | {"rollouts": rollouts}]
+            return [prompt.record(rollouts, self.folder, self.data.cfg.dataset)]
 
         total = len(np.unique(self.data.selection.train.indices))
         with self.data.console.counting("Sampling", total=max(0, total - resumed)) as advance:
@@ -119,19 +117,7 @@ class RolloutJob:
     def _rollouts(self, prompt: Prompt) -> list[dict[str, Any]]:
         cfg = self.data.cfg
         request = Request(prompt.sample, prompt.encoded, cfg.generation.num_generations, prompt.seed(cfg.train.seed))
-        common = {"temperature": cfg.generation.temperature, "prompt_checksum": prompt_checksum(prompt.encoded)}
-        (rollouts,) = self.generator.generate([request])
-        opening = self.data.preprocessor.open_thought(prompt.encoded)
-        for rollout in rollouts:
-            rollout |= common | self.rewards(rollout["text"], prompt.for_rewards, prompt.origin, opening=opening)
+        rollouts = prompt.scored(self.generator.generate([request])[0], self.rewards, cfg.generation.temperature)
         if self.teacher:
             self.teacher.annotate(prompt, rollouts)
         return rollouts
-
-    def _media_root_column(self, prompt: Prompt) -> dict[str, str]:
-        """The `media_root` column, if the record needs one for its media to be found from the output's folder."""
-        root = prompt.media_root.resolve()
-        # Where --media-root is given, it may be given again for this file, and must then change nothing.
-        path = str(root) if self.data.cfg.dataset.media_root else os.path.relpath(root, self.folder.resolve())
-        has_media = prompt.encoded.media or prompt.columns.keys() & {"teacher_prompt", "teacher_images"}
-        return {"media_root": path} if has_media and (path != "." or "media_root" in prompt.columns) else {}

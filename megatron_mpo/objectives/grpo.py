@@ -1,4 +1,4 @@
-"""Group Relative Policy Optimization, arXiv:2402.03300, as a mean over all the supervised tokens of a step."""
+"""Group Relative Policy Optimization, arXiv:2402.03300, and its variants."""
 
 from typing import ClassVar
 
@@ -6,54 +6,74 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
+from megatron_mpo.errors import UserError
+from megatron_mpo.objectives import mismatch
 from megatron_mpo.objectives.objective import Objective
-from megatron_mpo.records import LossOutput, PackedBatch, Scores, Wanted
+from megatron_mpo.records import LossOutput, PackedBatch, PackedRollouts, Scores, Wanted
 
 STD_FLOOR = 1e-4
+_USES = frozenset(
+    {
+        *("beta", "clip_low", "clip_high", "mask_truncated", "scale_rewards", "importance_sampling_level"),
+        *("vllm_importance_sampling_correction", "vllm_importance_sampling_clip_max"),
+        *("sampling_temperature", "share_prompt"),
+    }
+)
 
 
 class GrpoObjective(Objective):
+    """The terms have one loss for each token, and differ in how they average it over a step."""
+
     terms: ClassVar = {
-        "grpo": frozenset({"beta", "clip_low", "clip_high", "mask_truncated", "sampling_temperature", "share_prompt"})
+        "grpo": _USES,  # over all tokens
+        "dapo": _USES,  # the same, under TRL's name for it, arXiv:2503.14476
+        "grpo_per_sequence": _USES,  # over each rollout and then over the rollouts, as the paper and TRL's `grpo` do
+        "dr_grpo": _USES | {"max_new_tokens"},  # as if each rollout had the greatest length, arXiv:2503.20783
     }
     wanted = Wanted.REWARDED
 
     def __init__(self, options: ObjectiveConfig, *, has_teacher: bool = False) -> None:
         super().__init__(options, has_teacher=has_teacher)
+        if len(self.weights) > 1:
+            raise UserError(f"--loss-types cannot mix {' with '.join(self.weights)}: they average one loss. Give one.")
+        (self.term,) = self.weights
         if options.beta > 0:
-            self.uses |= {"reference"}
+            self.uses |= {"reference", "use_bias_correction_kl"}
 
     def temperatures(self, micro_batch: PackedBatch) -> Tensor:
         assert micro_batch.rollouts is not None
         return micro_batch.rollouts.temperatures.nan_to_num(self.options.sampling_temperature)
 
-    def tokens(self, micro_batch: PackedBatch) -> Tensor:
-        """How many tokens of each rollout count in the loss, as [units, 1]."""
-        assert micro_batch.rollouts is not None
-        if self.options.mask_truncated:
-            return micro_batch.lengths * ~micro_batch.rollouts.truncated[:, None]
-        return micro_batch.lengths
+    def denominators(self, micro_batch: PackedBatch, max_length: int) -> Tensor:
+        """What each rollout adds to the step's denominator, as [units]."""
+        tokens = self._tokens(micro_batch)
+        fixed = {"grpo_per_sequence": 1, "dr_grpo": max_length}.get(self.term)
+        return torch.full_like(tokens, fixed) if fixed else tokens
 
-    def __call__(self, micro_batch: PackedBatch, policy: Scores, reference: Scores | None) -> LossOutput:
+    def __call__(
+        self,
+        micro_batch: PackedBatch,
+        policy: Scores,
+        reference: Scores | None,
+        *,
+        max_length: int,
+        batch_std: float | None,
+    ) -> LossOutput:
+        """`batch_std` is the standard deviation of all the step's rewards, if --scale-rewards is batch."""
         assert micro_batch.rollouts is not None
-        options, tokens, rollouts = self.options, self.tokens(micro_batch), micro_batch.rollouts
+        tokens, rollouts = self._tokens(micro_batch), micro_batch.rollouts
         group, rewards = rollouts.group_rewards.double(), rollouts.rewards.double()
         mean, group_size = group.nanmean(1), (~group.isnan()).sum(1)
         std = ((group - mean[:, None]).square().nansum(1) / (group_size - 1).clamp(min=1)).sqrt()
-        advantages = ((rewards - mean) / (std + STD_FLOOR)).float()[:, None, None]
+        advantages = rewards - mean
+        if self.options.scale_rewards != "none":
+            advantages = advantages / ((std if batch_std is None else batch_std) + STD_FLOOR)
 
-        loss_mask = torch.arange(micro_batch.longest, device=tokens.device) < tokens[..., None]
-        old_logprobs = policy.logprobs.detach().where(rollouts.logprobs.isnan(), rollouts.logprobs)
-        ratio = (policy.logprobs - old_logprobs).where(loss_mask, 0).exp()
-        unclipped, clipped = ratio * advantages, ratio.clamp(1 - options.clip_low, 1 + options.clip_high) * advantages
-        per_token = {"loss/grpo": -torch.minimum(unclipped, clipped), "clip_ratio": clipped < unclipped}
-        if reference is not None:
-            log_ratio = (reference.logprobs - policy.logprobs).where(loss_mask, 0)
-            per_token["kl"] = log_ratio.expm1() - log_ratio
-            per_token["loss/grpo"] = per_token["loss/grpo"] + options.beta * per_token["kl"]
-
+        loss_mask = torch.arange(micro_batch.longest, device=tokens.device) < tokens[:, None, None]
+        per_token = self._per_token(policy, reference, rollouts, advantages.float()[:, None, None], loss_mask)
         by_token = {name: (value * loss_mask).sum((1, 2)) for name, value in per_token.items()}
-        by_token = {"loss": self.weights["grpo"] * by_token["loss/grpo"], **by_token}
+        term = by_token.pop("loss") / (tokens.clamp(min=1) if self.term == "grpo_per_sequence" else 1)
+        losses = {"loss": self.weights[self.term] * term, f"loss/{self.term}": term}
         by_rollout = {
             "reward": rewards,
             "completions/mean_length": micro_batch.lengths[:, 0],
@@ -61,7 +81,36 @@ class GrpoObjective(Objective):
         }
         by_group = {"reward_std": std * rollouts.is_first, "frac_reward_zero_std": (std == 0) & rollouts.is_first}
         return LossOutput(
-            by_token["loss"].sum(),
-            by_token | by_rollout | by_group,
-            dict.fromkeys(by_token, tokens[:, 0]) | dict.fromkeys(by_rollout, torch.ones_like(rewards)),
+            losses["loss"].sum(),
+            losses | by_token | by_rollout | by_group,
+            dict.fromkeys(losses, self.denominators(micro_batch, max_length))
+            | dict.fromkeys(by_token, tokens)
+            | dict.fromkeys(by_rollout, torch.ones_like(rewards)),
         )
+
+    def _per_token(
+        self, policy: Scores, reference: Scores | None, rollouts: PackedRollouts, advantages: Tensor, loss_mask: Tensor
+    ) -> dict[str, Tensor]:
+        options = self.options
+        log_ratio = (policy.logprobs - mismatch.old_logprobs(policy.logprobs, rollouts)).where(loss_mask, 0)
+        ratio = log_ratio.exp()
+        if options.importance_sampling_level == "sequence":  # GSPO, arXiv:2507.18071
+            ratio = (log_ratio.sum(2, keepdim=True) / loss_mask.sum(2, keepdim=True).clamp(min=1)).exp()
+        unclipped, clipped = ratio * advantages, ratio.clamp(1 - options.clip_low, 1 + options.clip_high) * advantages
+        values = {"loss": -torch.minimum(unclipped, clipped), "clip_ratio": clipped < unclipped}
+        if options.vllm_importance_sampling_correction:
+            weights = mismatch.log_weights(policy.logprobs, rollouts).exp()
+            values["loss"] = values["loss"] * weights.clamp(max=options.vllm_importance_sampling_clip_max)
+        if reference is not None:
+            to_reference = (reference.logprobs - policy.logprobs).where(loss_mask, 0)
+            values["kl"] = to_reference.expm1() - to_reference
+            if options.use_bias_correction_kl:
+                values["kl"] = values["kl"] * log_ratio.exp()
+            values["loss"] = values["loss"] + options.beta * values["kl"]
+        return values
+
+    def _tokens(self, micro_batch: PackedBatch) -> Tensor:
+        """How many tokens of each rollout count in the loss, as [units]."""
+        assert micro_batch.rollouts is not None
+        lengths = micro_batch.lengths[:, 0]
+        return lengths * ~micro_batch.rollouts.truncated if self.options.mask_truncated else lengths

@@ -48,6 +48,11 @@ class World:
         self.watchdog.note()
         return values
 
+    def interleave(self, own: list[T]) -> list[T]:
+        """Put together a list of which each rank holds the entries `[rank::size]`."""
+        by_rank = self.all_gather(own)
+        return [by_rank[number % self.size][number // self.size] for number in range(sum(map(len, by_rank)))]
+
     def for_a_thread(self, timeout: timedelta) -> "World":
         """The same ranks in a group of their own, since two threads' collectives must not mix. All ranks call it."""
         return World(_gloo_group(timeout), self.device, Watchdog(self.rank, timeout))

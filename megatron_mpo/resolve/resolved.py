@@ -22,7 +22,9 @@ from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.objectives.choice import choose_objective
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.records import Wanted
 from megatron_mpo.resolve.draft import resolve_draft
+from megatron_mpo.resolve.generation import resolve_generation
 from megatron_mpo.resolve.lora import resolve_lora
 from megatron_mpo.resolve.sources import config_source, has_native_checkpoint
 from megatron_mpo.resolve.tuning import check_profiling, resolve_tuning, settle_overlap
@@ -57,6 +59,11 @@ class ResolvedConfig:
     def shares_prompts(self) -> bool:
         return self.cfg.dataset.share_prompt and "share_prompt" in self.objective.uses
 
+    @property
+    def generates(self) -> bool:
+        """Whether the run generates responses: to train on, or to evaluate."""
+        return self.cfg.online.on_policy or bool(self.cfg.generation.rewards)
+
     def trains(self, parameter: str) -> bool:
         """Whether the options leave a parameter unfrozen, by its name in the weight table."""
         model = self.cfg.model
@@ -71,6 +78,16 @@ class ResolvedConfig:
 
 def make_objective(cfg: Config) -> Objective:
     return choose_objective(cfg.objective, has_teacher=bool(cfg.checkpoint.teacher_checkpoint))
+
+
+def wanted_from_files(cfg: Config) -> Wanted:
+    """Which parts of its examples a run reads."""
+    return Wanted.PROMPTS if cfg.online.on_policy else make_objective(cfg).wanted
+
+
+def reserved_tokens(cfg: Config) -> int:
+    """The room that a prompt must leave in a micro-batch, for the responses that an online run samples."""
+    return cfg.generation.max_new_tokens * make_objective(cfg).wanted.sides if cfg.online.on_policy else 0
 
 
 def resolve(
@@ -104,6 +121,7 @@ def resolve(
         has_native_checkpoint=has_native_checkpoint(cfg.checkpoint),
     )
     ignored = reject_or_reset_ignored(job)
+    resolve_generation(cfg, objective)
     _resolve_for_model(cfg, model.arch, any_experts=job.has_experts or job.teacher_has_experts)
 
     ends = cfg.model.num_layers_in_first_pipeline_stage, cfg.model.num_layers_in_last_pipeline_stage

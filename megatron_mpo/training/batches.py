@@ -55,7 +55,8 @@ def load_batches(
         token_multiple=spec.token_multiple,
         micro_batch_size=cfg.train.micro_batch_size,
         dtype=spec.dtype,
-        wanted=context.config.objective.wanted,
+        sides=context.config.objective.wanted.sides,
+        has_rollouts=context.config.objective.wanted.is_rollouts or cfg.online.on_policy,
         shares_prompts=context.config.shares_prompts,
         cost=cost_model(spec.arch, encoder_trains=context.config.trains("vision.backbone.")),
     )

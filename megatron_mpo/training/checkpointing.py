@@ -27,7 +27,7 @@ from megatron_mpo.training.logging.metrics import CONFIG
 from megatron_mpo.training.optimizer import MOMENTS, learning_rate
 from megatron_mpo.training.trainer import Trainer
 
-_SCHEDULE = {"lr", "min_lr", "train_iters", "epochs", *SchedulerConfig.model_fields}
+_SCHEDULE = {"lr", "min_lr", "train_iters", "epochs", "num_iterations", *SchedulerConfig.model_fields}
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def snapshot(trainer: Trainer) -> Snapshot:
         "updates": trainer.optimizer.updates,
         "guard": trainer.guard.state_dict(),
         "objective": trainer.objective.state_dict(),
-        **trainer.context.batch_source.state_dict(),
+        **trainer.source.state_dict(),
         resume.WHOLE_GROUPS: resume.keeps_groups_whole(weights.resume_from),
         resume.HAS_OPTIMIZER: config.cfg.checkpoint.save_optim,
         "frozen": {name: store.fingerprint for name, store in weights.read_only.items()},
@@ -85,7 +85,9 @@ def snapshot(trainer: Trainer) -> Snapshot:
     chunks = list(weight_chunks(trainer))
     if config.cfg.checkpoint.save_optim:
         chunks += [*optimizer_chunks(trainer, copies=False), *random]
-    files = {CONFIG: config.yaml.encode(), selection.FILE: trainer.context.start.content} if world.is_main else {}
+    files = {}
+    if world.is_main:
+        files = {CONFIG: config.yaml.encode(), selection.FILE: trainer.context.start.content} | trainer.source.files()
     run = Path(config.cfg.checkpoint.save)
     return Snapshot(run, chunks, tensors, weights.initial.store, copy.deepcopy(metadata), files)
 
@@ -110,7 +112,7 @@ def change_of_rate(trainer: Trainer, checkpoint: DistributedStore) -> str | None
     """Describe what new options do to the learning rate, if they change that of the next step."""
     context, saved, step = trainer.context, Config(), trainer.step
     override(saved, {name: value for name, value in resume.saved_options(checkpoint).items() if name in _SCHEDULE})
-    steps = run_length(saved.train, context.batch_source)
+    steps = run_length(saved, context.batch_source)
     before, planned = (learning_rate(saved, steps=steps, step=each) for each in (step, step + 1))
     now = learning_rate(context.config.cfg, steps=context.steps, step=step + 1)
     if step >= context.steps or (step < steps and math.isclose(now, planned)):

@@ -12,9 +12,8 @@ from megatron_mpo.checkpoint import locate
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
 from megatron_mpo.config.checks import check_config, check_warmup
-from megatron_mpo.config.schema import TrainConfig
 from megatron_mpo.console import Console
-from megatron_mpo.data.batch_source import BatchSource, FileBatchSource
+from megatron_mpo.data.batch_source import FileBatchSource
 from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.data.dataset import Selection, Sources, select_examples
 from megatron_mpo.data.mock import with_mock_examples
@@ -23,6 +22,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.world import World, join_world
 from megatron_mpo.resolve import ResolvedConfig, resolve
+from megatron_mpo.resolve.resolved import reserved_tokens, wanted_from_files
 from megatron_mpo.resolve.sources import MODELS, config_source
 from megatron_mpo.resolve.teacher import check_reference, check_teacher
 from megatron_mpo.training import resume
@@ -43,7 +43,7 @@ class TrainContext:
     preprocessor: Preprocessor
     data: Selection  # the training and the held-out examples, and those that were left out
     start: Start  # the examples that the run began with, for its checkpoints
-    batch_source: BatchSource  # of each step's examples
+    batch_source: FileBatchSource  # of each step's examples, or of the prompts of an online run
     steps: int  # in the whole run
 
     @property
@@ -80,7 +80,7 @@ def open_context(cfg: Config, platform: Platform) -> Iterator[TrainContext]:
         )
         if weights.resume_from and not data.change_note:
             resume.check_same_data(weights.resume_from, batch_source, cfg)
-        steps = run_length(cfg.train, batch_source)
+        steps = run_length(cfg, batch_source)
         check_warmup(cfg, steps)
         with world.sync_errors("Reading the exports"):
             check_existing_exports(cfg.checkpoint, steps_left=steps - weights.steps_done)
@@ -91,8 +91,9 @@ def open_context(cfg: Config, platform: Platform) -> Iterator[TrainContext]:
         yield TrainContext(config, weights, world, console, preprocessor, data, start, batch_source, steps)
 
 
-def run_length(options: TrainConfig, source: BatchSource) -> int:
-    return options.train_iters or max(1, math.ceil(round((options.epochs or 0) * source.steps_per_epoch, 9)))
+def run_length(cfg: Config, source: FileBatchSource) -> int:
+    steps_per_epoch = source.steps_per_epoch * cfg.online.num_iterations
+    return cfg.train.train_iters or max(1, math.ceil(round((cfg.train.epochs or 0) * steps_per_epoch, 9)))
 
 
 def _timeout(cfg: Config) -> timedelta:
@@ -128,7 +129,7 @@ def _check_data(
     world: World,
     console: Console,
 ) -> tuple[Selection, Start]:
-    options, wanted, seed = config.cfg.dataset, config.objective.wanted, config.cfg.train.seed
+    options, wanted, seed = config.cfg.dataset, wanted_from_files(config.cfg), config.cfg.train.seed
     whole_groups = resume.keeps_groups_whole(weights.resume_from)
     world.watchdog.note("the check of the data")
     if options.mock_data:
@@ -136,7 +137,16 @@ def _check_data(
         sources = with_mock_examples(sources, preprocessor, options, world, wanted=wanted, batch=batch)
     with console.counting("Checking the data") as advance:
         data = select_examples(
-            sources, preprocessor, options, world, wanted=wanted, seed=seed, whole_groups=whole_groups, advance=advance
+            sources,
+            preprocessor,
+            options,
+            world,
+            wanted=wanted,
+            seed=seed,
+            keep_originals=config.generates,
+            whole_groups=whole_groups,
+            reserved=reserved_tokens(config.cfg),
+            advance=advance,
         )
     with world.sync_errors("Reading the checkpoint"):
         data, start = selection_of_run(data, config.cfg, weights.resume_from, has_date=preprocessor.chat.writes_date)

@@ -1,6 +1,6 @@
 """Write a run's exports after its last step, or check those that an earlier attempt finished."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -44,6 +44,18 @@ def export_safetensors(trainer: Trainer, target: Path) -> None:
         export_on_ranks(export, target, world, fetch=fetch, only_compares=False, advance=lambda _: None)
 
 
+def stream_weights(trainer: Trainer, *, receivers: Collection[int]) -> Iterator[dict[str, Tensor]]:
+    """Yield the whole model as it is now, shard by shard, under its checkpoint's names and with any adapter merged.
+
+    It is a collective. The ranks that are not among `receivers` get empty shards.
+    """
+    export, world = _plan(trainer, native=False), trainer.context.world
+    fetch = _fetch(trainer, _gatherer(trainer), export)
+    for names in export.shards.values():
+        read = fetch([names if rank in receivers else [] for rank in range(world.size)])
+        yield {name: read(name) for name in names if world.rank in receivers}
+
+
 def _gatherer(trainer: Trainer) -> Gatherer:
     context = trainer.context
     tensors = context.weights.initial.table.trained_in(context.config.spec.dtype)
@@ -76,7 +88,7 @@ def _plan(trainer: Trainer, *, native: bool) -> Export:
 
 
 def _fetch(trainer: Trainer, gather: Gatherer, export: Export) -> Fetch:
-    """With LoRA, each rank merges its own shard, and gets just the part of the adapter that this takes."""
+    """The function that gathers tensors of `export`. With LoRA, each rank merges the adapter into those it gets."""
     weights = trainer.context.weights
     if not weights.adapter:
         return lambda wanted: gather(wanted).__getitem__

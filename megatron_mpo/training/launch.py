@@ -34,6 +34,7 @@ def open_trainer(cfg: Config) -> Iterator["Trainer"]:
         from megatron_mpo.parallel.groups import model_parallel
         from megatron_mpo.training import checkpointing
         from megatron_mpo.training.gpu_kernels import gpu_kernels
+        from megatron_mpo.training.online.opening import generating
         from megatron_mpo.training.trainer import Trainer
 
         spec = context.config.spec
@@ -43,4 +44,5 @@ def open_trainer(cfg: Config) -> Iterator["Trainer"]:
                 checkpointing.restore(trainer, context.weights.resume_from)
                 if change := checkpointing.change_of_rate(trainer, context.weights.resume_from):
                     context.console.say(f"Warning: {change}.")
-            yield trainer
+            with generating(trainer):
+                yield trainer

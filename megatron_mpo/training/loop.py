@@ -3,9 +3,10 @@
 import contextlib
 
 from megatron_mpo.data.cache.catalog import Problem
-from megatron_mpo.data.dataset import BadExamples
 from megatron_mpo.data.loader import Batch
+from megatron_mpo.errors import NoBatch
 from megatron_mpo.training.batches import load_batches
+from megatron_mpo.training.evaluation import evaluate
 from megatron_mpo.training.exporting import export_results
 from megatron_mpo.training.guards import check_lost
 from megatron_mpo.training.logging.metrics import RunLog, open_log
@@ -57,11 +58,11 @@ class _Loop:
         if (owes_evaluation or (step == 0 and self._cfg.validation.eval_at_start)) and (stop := self._evaluate()):
             return stop
         if step == self._context.steps and self._cfg.checkpoint.most_recent_k:  # an earlier attempt may have failed it
-            (batch,) = load_batches(self._context, [self._context.batch_source.next(step)], self._skip)
+            (batch,) = load_batches(self._context, [self._trainer.source.next(step)], self._skip)
             self._prune_after_last(batch)
         try:
             return self._take_steps()
-        except BadExamples:  # every rank has it, and between two steps, so the steps so far need not be lost
+        except NoBatch:  # the steps so far need not be lost
             self._saver.save()
             raise
 
@@ -98,7 +99,7 @@ class _Loop:
 
     def _step(self, batch: Batch, meter: StepMeter) -> dict[str, float]:
         meter.got_batch()
-        trainer, lost = self._trainer, self._lost + self._context.batch_source.lost(self._trainer.step + 1)
+        trainer, lost = self._trainer, self._lost + self._trainer.source.lost(self._trainer.step + 1)
         self._lost.clear()
         trainer.guard.admit(batch.num_examples, lost)
         for problem in lost:
@@ -133,7 +134,7 @@ class _Loop:
         step = self._trainer.step
         lost: list[Problem] = []
         self._watchdog.note(f"the evaluation after step {step}")
-        values = self._trainer.evaluate(lost.append, should_stop=self._stops.signal)
+        values = evaluate(self._trainer, lost.append, should_stop=self._stops.signal)
         if values is None:
             return self._stops.signal()
         check_lost(lost, len(self._context.data.valid), self._cfg.train, which="the held-out")

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from megatron.core import parallel_state
 
-from megatron_mpo.data.batch_source import FileBatchSource
 from megatron_mpo.data.cache import reference_scores, upkeep
 from megatron_mpo.data.cache.reference_scores import ScoreCache
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.models.cache_key import architecture_key
 from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.models.model import ShardedModel
+from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Scores
 from megatron_mpo.training.batches import load_batches
 from megatron_mpo.training.building import build_reference
@@ -81,7 +81,6 @@ def _examples_to_come(context: TrainContext) -> np.ndarray:
     source, done = context.batch_source, context.weights.steps_done
     if done == context.steps and context.config.cfg.checkpoint.most_recent_k:
         done -= 1  # the last checkpoint is tried on the last batch
-    assert isinstance(source, FileBatchSource), "only examples that are known in advance can be scored in advance"
     last = min(context.steps, done + 2 * source.steps_per_epoch)  # two epochs' steps hold one whole epoch
     return np.unique(np.concatenate([context.data.valid.indices, *map(source.indices, range(done + 1, last + 1))]))
 
@@ -110,22 +109,26 @@ def _fill(context: TrainContext, cache: ScoreCache, indices: np.ndarray) -> None
     size = max(EXAMPLES_IN_A_FILE, context.config.cfg.train.global_batch_size)
     indices = indices[np.argsort(context.data.catalog.summaries["prompt_key"][indices], kind="stable")]  # to share most
     steps = (context.data.train.examples(indices[start : start + size]) for start in range(0, len(indices), size))
-    is_duplicate = parallel_state.get_tensor_model_parallel_rank() or parallel_state.get_context_parallel_rank()
     world.watchdog.note("the scoring with the reference")
     with context.console.counting("Scoring with the reference") as advance:
         for batch in load_batches(context, steps):
-            local = _by_unit(batch, reference(batch))
-            parts = dict(each for part in world.all_gather({} if is_duplicate else local) for each in part.items())
             scored = {
-                (batch.examples[number].prompt_key, batch.examples[number].checksum): np.concatenate(
-                    [parts[key] for key in keys]
-                )
-                for number, keys in itertools.groupby(sorted(parts), key=lambda key: key[0])
+                (batch.examples[number].prompt_key, batch.examples[number].checksum): logprobs
+                for number, logprobs in gather_logprobs(batch, reference(batch), world).items()
             }
             with world.sync_errors("Writing to the cache"), upkeep.writing(cache.folder):
                 if os.environ.get("LOCAL_RANK", "0") == "0":
                     cache.write(scored)
             advance(batch.num_examples)
+
+
+def gather_logprobs(batch: Batch, scores: dict[int, Scores], world: World) -> dict[int, np.ndarray]:
+    """Give every rank the log-probs of each example's responses, end to end, by the example's index in the batch."""
+    is_duplicate = parallel_state.get_tensor_model_parallel_rank() or parallel_state.get_context_parallel_rank()
+    by_rank = world.all_gather({} if is_duplicate else _by_unit(batch, scores))
+    parts = dict(each for of_rank in by_rank for each in of_rank.items())
+    by_example = itertools.groupby(sorted(parts), key=lambda key: key[0])
+    return {number: np.concatenate([parts[key] for key in keys]) for number, keys in by_example}
 
 
 def _by_unit(batch: Batch, scores: dict[int, Scores]) -> dict[tuple[int, int], np.ndarray]:

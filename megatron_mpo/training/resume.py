@@ -11,7 +11,7 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import read_yaml
 from megatron_mpo.config.schema import SECTION_OF, CheckpointConfig, DraftConfig
 from megatron_mpo.config.section import flag
-from megatron_mpo.data.batch_source import BatchSource
+from megatron_mpo.data.batch_source import FileBatchSource
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.weights import WeightTable
 from megatron_mpo.training.logging.metrics import CONFIG, METRICS
@@ -22,6 +22,9 @@ FIXED = (
     "seed",
     "shuffle",
     "pairs_per_prompt",
+    "on_policy",
+    "steps_per_generation",
+    "num_iterations",
     "precision",
     "freeze_vision_model",
     "freeze_vision_projection",
@@ -32,7 +35,7 @@ FIXED = (
     *(name for name in DraftConfig.model_fields if name != "num_anchors"),
 )
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all", "loss_scale": "default"}
-_BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt"))
+_BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt")) | {"on_policy": False}
 _SAME_EXAMPLES = {"data_path", "valid_data_path", "media_root", "data_cache_path", "num_workers", "on_bad_row"}
 WHOLE_GROUPS, HAS_OPTIMIZER = "whole_groups", "has_optimizer"  # keys of the manifest
 
@@ -124,7 +127,7 @@ def keeps_groups_whole(checkpoint: DistributedStore | None) -> bool:
     return checkpoint is not None and checkpoint.manifest.get(WHOLE_GROUPS, True)
 
 
-def check_same_data(checkpoint: DistributedStore, source: BatchSource, cfg: Config) -> None:
+def check_same_data(checkpoint: DistributedStore, source: FileBatchSource, cfg: Config) -> None:
     if not source.can_resume(checkpoint.manifest):
         raise other_examples(checkpoint, changed_data_options(checkpoint, cfg))
 

@@ -1,23 +1,22 @@
-"""The models and the optimizer of a run, and what can be done with them: a training step, or an evaluation."""
+"""The models and the optimizer of a run, and its training step."""
 
-import collections
-import contextlib
 import math
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator
 
 import torch
 
 from megatron_mpo.compat.hooks import NonFiniteGradient
-from megatron_mpo.data.batch_source import FileBatchSource
+from megatron_mpo.data.batch_source import BatchSource
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.training.batches import OnSkip, load_batches, refuse_to_skip
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.guards import Guard
+from megatron_mpo.training.online.sampler import Sampler
 from megatron_mpo.training.optimizer import Optimizer
 from megatron_mpo.training.tasks import TASKS
-from megatron_mpo.training.tasks.task import RankMetrics
+from megatron_mpo.training.tasks.task import RankMetrics, mean_metrics
 
 SKIPPED_STEP = "skipped"  # a metric that only a skipped step has
 
@@ -30,18 +29,24 @@ class Trainer:
         self.policy, self.objective = self.task.policy, self.task.objective
         self.optimizer = Optimizer(self.policy, cfg.optimizer, cfg.scheduler, steps=context.steps)
         self.guard = Guard(cfg.train)
+        self.source: BatchSource = context.batch_source  # an online run puts its own here
+        self.sampler: Sampler | None = None  # in a run that generates
 
     def batches(self, on_skip: OnSkip = refuse_to_skip) -> Generator[Batch, None, None]:
         """The batch of each step that is left."""
-        steps = range(self.step + 1, self.context.steps + 1)
-        return load_batches(self.context, map(self.context.batch_source.next, steps), on_skip)
+        steps = map(self.source.next, range(self.step + 1, self.context.steps + 1))
+        if self.source.is_known_ahead:
+            yield from load_batches(self.context, steps, on_skip)
+        else:
+            for examples in steps:
+                yield from load_batches(self.context, [examples], on_skip)
 
     def train_step(self, batch: Batch) -> dict[str, float]:
         """Update the weights, unless the guard stops or skips the step. Returns the same metrics on all ranks."""
         self.step += 1
         rates = self.optimizer.begin_step(self.step)
-        if not batch.num_examples:  # the media of all of them have become unreadable since they were checked
-            return rates
+        if not batch.num_examples:  # their media have become unreadable, or an online run has sampled no pair
+            return self.source.review(self.step, {}) | rates
         if isinstance(self.policy, AdaptedModel):
             self.policy.draw_dropout(seed=self.context.config.cfg.train.seed, step=self.step)
             if self.policy.swaps_weights:  # or an overlapped gather would write the policy's over the reference's
@@ -49,7 +54,8 @@ class Trainer:
         by_rank = self.context.world.all_gather(
             self.task.forward_backward(self.optimizer.stages, batch, step=self.step)
         )
-        means = _means(by_rank, batch.num_examples)
+        means = mean_metrics(by_rank, batch.num_examples)
+        means |= self.source.review(self.step, means)
         fault = _non_finite_loss(means, by_rank) or self.guard.spike(means["loss"])
         try:
             norm = math.nan if fault else self.optimizer.update()
@@ -75,27 +81,9 @@ class Trainer:
             return False
         self.optimizer.gather_weights()
         by_rank = self.context.world.all_gather(self.task.forward_backward(self.optimizer.stages, batch, step=0))
-        if fault := _non_finite_loss(_means(by_rank, batch.num_examples), by_rank):
+        if fault := _non_finite_loss(mean_metrics(by_rank, batch.num_examples), by_rank):
             raise UserError(f"After step {self.step} {fault}. No older checkpoint has been removed. Lower --lr.")
         return True
-
-    def evaluate(
-        self, on_skip: OnSkip = refuse_to_skip, *, should_stop: Callable[[], object] = lambda: False
-    ) -> dict[str, float] | None:
-        """The metrics of the held-out examples, or None if `should_stop`, which all ranks must answer alike."""
-        cfg = self.context.config.cfg
-        source = FileBatchSource(self.context.data.valid, batch_size=cfg.train.global_batch_size, seed=None)
-        self.optimizer.gather_weights()
-        found, examples, steps = [], 0, range(1, source.steps_per_epoch + 1)[: cfg.validation.eval_iters]
-        with contextlib.closing(load_batches(self.context, map(source.next, steps), on_skip)) as batches:
-            for _ in steps:
-                if should_stop():
-                    return None
-                if (batch := next(batches)).num_examples:
-                    found.append(self.task.forward_backward(self.optimizer.stages, batch, step=0))
-                    examples += batch.num_examples
-        parts = [metrics for of_rank in self.context.world.all_gather(found) for metrics in of_rank]
-        return self.objective.end_evaluation(_means(parts, examples))
 
 
 def _non_finite_loss(means: dict[str, float], by_rank: list[RankMetrics]) -> str | None:
@@ -103,13 +91,3 @@ def _non_finite_loss(means: dict[str, float], by_rank: list[RankMetrics]) -> str
         return None
     origins = list(dict.fromkeys(origin for metrics in by_rank for origin in metrics.non_finite_origins))
     return f"the loss is {means['loss']}, in {len(origins)} examples such as {', '.join(origins[:3])}"
-
-
-def _means(parts: Iterable[RankMetrics], examples: int) -> dict[str, float]:
-    sums: dict[str, float] = collections.defaultdict(float)
-    counts: dict[str, float] = collections.defaultdict(float)
-    for metrics in parts:
-        for totals, part in ((sums, metrics.sums), (counts, metrics.counts)):
-            for name, value in part.items():
-                totals[name] += value
-    return {name: value / (counts.get(name, examples) or 1) for name, value in sums.items()}

@@ -1,12 +1,10 @@
-"""The options for reading examples, and for generating them."""
+"""The options for reading examples."""
 
 from typing import Annotated, Literal
 
 from pydantic import (
     BeforeValidator,
     Field,
-    NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
 )
@@ -81,52 +79,3 @@ class DatasetConfig(Section):
     """Folder for tokenized examples and cached reference log-probs. By default ~/.cache/megatron_mpo."""
     num_workers: PositiveInt | None = None
     """Each rank's processes for tokenizing, and threads for decoding media. By default its share of the cores."""
-
-
-class GenerationConfig(Section):
-    """How sample-rollouts and build-pairs generate responses, and how those are rewarded."""
-
-    num_generations: PositiveInt = 8
-    """Responses to sample for each prompt."""
-    max_new_tokens: PositiveInt = 1024
-    """Maximum number of tokens to generate for one response."""
-    temperature: NonNegativeFloat = 1.0
-    """Sampling temperature. 0 decodes greedily."""
-    top_p: Annotated[float, Field(ge=1e-6, le=1)] = 1.0
-    """Sample only from the likeliest tokens that make up this much probability."""
-    rewards: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
-    """Reward functions to sum, each as NAME or NAME=WEIGHT. NAME is answer (the final answer matches
-    --answer-column), iou (the overlap of its boxes with that column's), format (the response matches
-    --format-pattern), or your own MODULE:FUNCTION, which is called with the response's text and the example's columns.
-    By default no reward is computed."""
-    answer_column: str | None = None
-    """Column that holds each prompt's ground truth, or a field inside one, as in reward_model.ground_truth. By default
-    it is the column named answer."""
-    format_pattern: str | None = None
-    """Regular expression that a whole response must match to earn the format reward. By default the response must
-    give its final answer in a LaTeX box, in <answer> tags, or after 'Final answer:'."""
-    top_logprobs: PositiveInt | None = None
-    """How many of --teacher-checkpoint's likeliest tokens to store at each position. By default 20."""
-    server: str | None = None
-    """Generate on an OpenAI-compatible server, such as http://localhost:8000/v1. OPENAI_API_KEY holds any key."""
-    served_model_name: str | None = None
-    """The model's name on --server. By default it is --pretrained-checkpoint."""
-    concurrency: Annotated[int, Field(ge=1, le=4096)] = 32
-    """Maximum number of requests to have open at once on --server."""
-    timeout: Annotated[float, Field(ge=1e-3)] = 600.0
-    """Seconds to wait for each reply from --server."""
-    retries: NonNegativeInt = 8
-    """Times to repeat a failed request to --server, with exponential back-off."""
-
-
-class PairsConfig(Section):
-    """How build-pairs turns rollouts into preference pairs."""
-
-    method: Literal["auto", "correctness", "dropout", "reward"] = "auto"
-    """correctness pairs right responses with wrong ones. dropout pairs a response with a copy whose end is generated
-    again without the image. reward pairs higher stored rewards with lower. auto is correctness for a prompt that has a
-    ground truth, and dropout for the others."""
-    max_pairs: PositiveInt = 15
-    """Maximum number of pairs to build for one prompt."""
-    kept_fraction: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """Fraction of a response's tokens that the dropout method keeps before it generates the rest."""

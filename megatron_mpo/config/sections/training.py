@@ -44,17 +44,6 @@ class TrainConfig(Section):
     """Treat a loss over this many times the highest of the last 100 steps like one that is not finite."""
 
 
-class ValidationConfig(Section):
-    """When to evaluate on held-out examples. There is always an evaluation after the last step."""
-
-    eval_interval: PositiveInt | None = None
-    """Evaluate on the held-out examples every this many steps."""
-    eval_at_start: bool = False
-    """Evaluate on the held-out examples before the first step."""
-    eval_iters: PositiveInt | None = None
-    """Evaluate on only the first this many global batches of the held-out examples. By default on all of them."""
-
-
 class OptimizerConfig(Section):
     """AdamW, as Megatron's distributed optimizer."""
 
@@ -149,6 +138,16 @@ class ObjectiveConfig(Section):
     """GRPO clips the probability ratio above at 1 + this value."""
     mask_truncated: bool = False
     """Leave rollouts that hit the length limit out of GRPO's loss. Their rewards still count in their groups."""
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    """Whose rewards' standard deviation divides GRPO's advantages: the group's, the step's, or none, as in Dr. GRPO."""
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    """Whether GRPO's probability ratio is each token's own, or the geometric mean over its rollout, as in GSPO."""
+    use_bias_correction_kl: bool = False
+    """Multiply GRPO's KL term by each token's probability ratio, as DeepSeek-V3.2 does and TRL does by default."""
+    vllm_importance_sampling_correction: bool = True
+    """In an online run, weight each token in GRPO's loss by the trainer's probability of it over the sampler's."""
+    vllm_importance_sampling_clip_max: Annotated[float, Field(ge=1)] = 3.0
+    """Truncate the weights of --vllm-importance-sampling-correction at this value."""
     sampling_temperature: PositiveFloat = 1.0
     """Sampling temperature to assume for rollouts that do not record one."""
     gkd_lambda: Annotated[float, Field(ge=0, le=1)] = 0.0

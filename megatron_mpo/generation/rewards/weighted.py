@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron_mpo.config.schema import GenerationConfig
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.rewards.answers import answer_reward, truths_of
 from megatron_mpo.generation.rewards.boxes import iou_reward, true_boxes
@@ -37,6 +38,11 @@ class Rewards:
 
     named: dict[str, tuple[Reward, float]]  # each function with its weight
     answer_column: str
+
+    @classmethod
+    def of(cls, options: GenerationConfig) -> "Rewards":
+        column, pattern = options.answer_column or "answer", options.format_pattern or FORMAT_PATTERN
+        return cls.parse(options.rewards, answer_column=column, format_pattern=pattern)
 
     @classmethod
     def parse(cls, specs: Sequence[str], *, answer_column: str, format_pattern: str) -> "Rewards":

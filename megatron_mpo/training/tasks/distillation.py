@@ -42,7 +42,8 @@ class DistillationTask(Task[DistillationObjective]):
                 comparison = self._compare_with_top_k(states)
             divergences, nll = states.by_response(torch.stack([comparison.divergence, comparison.nll]))
             total = context_parallel.sum_for_one_loss(comparison.total[None])[0]
-            return self.objective(total, divergences=divergences, nll=nll, lengths=states.micro_batch.lengths)
+            output = self.objective(total, divergences=divergences, nll=nll, lengths=states.micro_batch.lengths)
+            return self.with_sampler_gap(output, states, -nll, is_tempered=False)
 
         tokens = sum(len(micro_batch.label_sources) for micro_batch in batch.micro_batches)
         return StepFunctions(batch.micro_batches.__getitem__, terms, self.sum_over_data_ranks(tokens))

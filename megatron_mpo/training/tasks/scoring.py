@@ -1,5 +1,7 @@
 """Training on the log-probs of responses, against a reference's: the preference losses, SFT, KTO and GRPO."""
 
+import functools
+import statistics
 from collections.abc import Callable
 
 from megatron_mpo.data.loader import Batch
@@ -31,8 +33,10 @@ class _ScoringTask(Task[AnObjective]):
         reference = self.reference(batch) if self.reference else {}
 
         def score_and_compare(index: int, states: FinalStates) -> LossOutput:
-            policy = states.scores(self.objective.temperatures(states.micro_batch))
-            return loss(states.micro_batch, policy, reference.pop(index, None))
+            temperatures = self.objective.temperatures(states.micro_batch)
+            policy = states.scores(temperatures)
+            output = loss(states.micro_batch, policy, reference.pop(index, None))
+            return self.with_sampler_gap(output, states, policy.logprobs, is_tempered=temperatures is not None)
 
         return StepFunctions(batch.micro_batches.__getitem__, score_and_compare, denominator)
 
@@ -60,5 +64,14 @@ class UnpairedTask(_ScoringTask[UnpairedObjective]):
 
 class GrpoTask(_ScoringTask[GrpoObjective]):
     def prepare(self, batch: Batch, *, step: int) -> StepFunctions:
-        tokens = int(sum(self.objective.tokens(micro_batch).sum() for micro_batch in batch.micro_batches))
-        return self._against_reference(batch, self.objective, self.sum_over_data_ranks(tokens))
+        max_length = self.context.config.cfg.generation.max_new_tokens
+        counted = sum(self.objective.denominators(each, max_length).sum() for each in batch.micro_batches)
+        loss = functools.partial(self.objective, max_length=max_length, batch_std=self._reward_std(batch))
+        return self._against_reference(batch, loss, self.sum_over_data_ranks(int(counted)))
+
+    def _reward_std(self, batch: Batch) -> float | None:
+        """The standard deviation of all the step's rewards, if the loss scales by it."""
+        if self.objective.options.scale_rewards != "batch":
+            return None
+        rewards = [rollout.reward or 0.0 for example in batch.examples for rollout in example.load()[0].rollouts]
+        return statistics.stdev(rewards) if len(rewards) > 1 else 0.0

@@ -1,7 +1,8 @@
 """What all tasks do alike: run the micro-batches, divide by the step's denominator, and add up the metrics."""
 
+import collections
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
@@ -10,7 +11,9 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from megatron_mpo.data.loader import Batch
+from megatron_mpo.models.head import FinalStates
 from megatron_mpo.models.model import ShardedModel
+from megatron_mpo.objectives import mismatch
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.records import LossOutput
 from megatron_mpo.resolve.resolved import make_objective
@@ -75,6 +78,20 @@ class Task(ABC, Generic[AnObjective]):
             metrics.sums["moe_aux_loss"] = mean * batch.num_examples
         return metrics
 
+    def with_sampler_gap(
+        self, output: LossOutput, states: FinalStates, logprobs: Tensor, *, is_tempered: bool
+    ) -> LossOutput:
+        """In an online run, add the metrics that compare the policy's `logprobs` with the sampler's."""
+        cfg, rollouts = self.context.config.cfg, states.micro_batch.rollouts
+        if not (cfg.online.on_policy and rollouts):
+            return output
+        if not is_tempered and cfg.generation.temperature != 1:
+            with torch.no_grad():
+                logprobs = states.scores(rollouts.temperatures).logprobs
+        sums = mismatch.metrics(logprobs, rollouts)
+        counts = dict.fromkeys(sums, states.micro_batch.lengths.sum(1))
+        return LossOutput(output.loss, output.sums | sums, output.counts | counts)
+
     def sum_over_data_ranks(self, part: float) -> float:
         """Sum a number that is equal on all the ranks which compute the same micro-batches."""
         parts = dict(self.context.world.all_gather((parallel_state.get_data_parallel_rank(), part)))
@@ -99,3 +116,14 @@ def _add_up(batch: Batch, found: dict[int, LossOutput]) -> RankMetrics:
         {name: float(values.sum()) for name, values in counts.items()},
         [example.origin for example, finite in zip(examples, is_finite, strict=True) if not finite],
     )
+
+
+def mean_metrics(parts: Iterable[RankMetrics], examples: int) -> dict[str, float]:
+    """The metrics of `examples` examples, from every rank's part."""
+    sums: dict[str, float] = collections.defaultdict(float)
+    counts: dict[str, float] = collections.defaultdict(float)
+    for metrics in parts:
+        for totals, part in ((sums, metrics.sums), (counts, metrics.counts)):
+            for name, value in part.items():
+                totals[name] += value
+    return {name: value / (counts.get(name, examples) or 1) for name, value in sums.items()}

@@ -1,0 +1,91 @@
+"""The options for generating responses, and for training on the policy's own."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from megatron_mpo.config.section import Section
+from megatron_mpo.config.sections.types import Location, as_list
+
+
+class GenerationConfig(Section):
+    """How responses are generated and rewarded: in an online run, in an evaluation, and by sample-rollouts."""
+
+    num_generations: PositiveInt = 8
+    """Responses to sample for each prompt."""
+    max_new_tokens: PositiveInt = 1024
+    """Maximum number of tokens to generate for one response."""
+    temperature: NonNegativeFloat = 1.0
+    """Sampling temperature. 0 decodes greedily."""
+    top_p: Annotated[float, Field(ge=1e-6, le=1)] = 1.0
+    """Sample only from the likeliest tokens that make up this much probability."""
+    rewards: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
+    """Reward functions to sum, each as NAME or NAME=WEIGHT. NAME is answer (the final answer matches
+    --answer-column), iou (the overlap of its boxes with that column's), format (the response matches
+    --format-pattern), or your own MODULE:FUNCTION or FILE.py:FUNCTION, which is called with the response's text and the
+    example's columns. A training run also applies them to greedy responses to the held-out prompts."""
+    answer_column: str | None = None
+    """Column that holds each prompt's ground truth, or a field inside one, as in reward_model.ground_truth. By default
+    it is the column named answer."""
+    format_pattern: str | None = None
+    """Regular expression that a whole response must match to earn the format reward. By default the response must
+    give its final answer in a LaTeX box, in <answer> tags, or after 'Final answer:'."""
+    top_logprobs: PositiveInt | None = None
+    """How many of --teacher-checkpoint's likeliest tokens to store at each position. By default 20."""
+    server: str | None = None
+    """Generate on an OpenAI-compatible server, such as http://localhost:8000/v1. OPENAI_API_KEY holds any key."""
+    served_model_name: str | None = None
+    """The model's name on --server. By default it is --pretrained-checkpoint."""
+    concurrency: Annotated[int, Field(ge=1, le=4096)] = 32
+    """Maximum number of responses to generate at once, on --server or on each rank of a run that samples by itself."""
+    timeout: Annotated[float, Field(ge=1e-3)] = 600.0
+    """Seconds to wait for each reply from --server."""
+    retries: NonNegativeInt = 8
+    """Times to repeat a failed request to --server, with exponential back-off."""
+
+
+class PairsConfig(Section):
+    """How build-pairs turns rollouts into preference pairs."""
+
+    method: Literal["auto", "correctness", "dropout", "reward"] = "auto"
+    """correctness pairs right responses with wrong ones. dropout pairs a response with a copy whose end is generated
+    again without the image. reward pairs higher stored rewards with lower. auto is correctness for a prompt that has a
+    ground truth, and dropout for the others."""
+    max_pairs: PositiveInt = 15
+    """Maximum number of pairs to build for one prompt."""
+    kept_fraction: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """Fraction of a response's tokens that the dropout method keeps before it generates the rest."""
+
+
+class OnlineConfig(Section):
+    """Training on the policy's own samples. A *round* is one batch of rollouts, and the optimizer steps taken on it."""
+
+    on_policy: bool = False
+    """Read only the prompts of --data-path, and sample their responses from the policy as it trains."""
+    steps_per_generation: PositiveInt = 1
+    """Global batches of prompts to sample in one round. Each gets an optimizer step of its own."""
+    num_iterations: PositiveInt = 1
+    """Passes over the rollouts of a round."""
+    dynamic_sample: bool = False
+    """Drop each group whose rewards are all equal, and sample further prompts in its place, as DAPO does."""
+    max_resample_times: NonNegativeInt = 3
+    """Times that --dynamic-sample samples further prompts in one round. The round then trains on what it has."""
+    max_staleness: Annotated[int, Field(ge=0, le=1)] = 0
+    """Rounds by which the weights on --server may lag. With 1, it samples the next round while this one trains."""
+    max_logprob_gap: PositiveFloat = 0.2
+    """Stop if the sampler's log-prob of a token differs from the trainer's by more than this, on average."""
+    log_prompts: NonNegativeInt = 2
+    """Prompts of each round whose rollouts and rewards are written to the samples folder under --save."""
+
+
+class WeightSyncConfig(Section):
+    """How a training run gives its weights to --server, which must be vLLM."""
+
+    weight_sync_mode: Literal["disk", "adapter", "nccl"] | None = None
+    """Send the weights through a folder, as a LoRA adapter, or by vLLM's transfer engine over NCCL. By default a LoRA
+    run sends its adapter, and any other uses a folder."""
+    weight_sync_dir: Location | None = None
+    """Folder for the weights on their way to --server, which must see it under the same path. By default it is in
+    --save."""
+    server_wait_minutes: PositiveFloat = 10
+    """Minutes to wait for --server to start, or to come back after it has died."""

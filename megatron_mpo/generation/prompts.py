@@ -1,0 +1,107 @@
+"""The user's examples as prompts to sample from, each with its columns as the file had them."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.data.cache.catalog import Catalog
+from megatron_mpo.data.cache.indexer import renames_of
+from megatron_mpo.data.formats.embedded import unpack
+from megatron_mpo.data.formats.reader import ExampleReader
+from megatron_mpo.data.formats.rollouts import prompt_checksum
+from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.data.readers.columns import COLUMNS, Columns, from_cell, to_columns
+from megatron_mpo.data.readers.containers import column_name
+from megatron_mpo.errors import UserError
+from megatron_mpo.generation.rewards.weighted import Rewards, ground_truth
+from megatron_mpo.records import EncodedSample, Sample, Wanted
+
+
+@dataclass(frozen=True)
+class Prompt:
+    index: int  # in the catalog
+    origin: str  # its file and line
+    original: dict[str, Any]  # its columns as the file has them, in JSON's types
+    for_rewards: dict[str, Any]  # `original`, with each renamed column also under its new name
+    columns: Columns  # the columns that the formats read, under their standard names
+    reader: ExampleReader
+    encoded: EncodedSample  # with no responses
+    opening: str  # a <think> that it ends with, if any
+    digest: str  # of its columns
+    repeat: int = 1  # which of the examples with that digest it is
+
+    @property
+    def key(self) -> str:
+        """Identifies the example wherever its file is. Each duplicate of it has its own key."""
+        return f"{self.digest}-{self.repeat}"
+
+    @functools.cached_property
+    def sample(self) -> Sample:
+        return self.reader.prompt_alone(self.columns)
+
+    def truth(self, column: str) -> Any:
+        """Its ground truth, or None if it has none."""
+        try:
+            return ground_truth(self.for_rewards, column)
+        except ValueError as error:
+            raise UserError(f"{self.origin}: the column {column} is not JSON: {error}") from None
+
+    def seed(self, base: int) -> int:
+        """A seed for this prompt's responses. It depends neither on other prompts nor on the position in the file."""
+        return int.from_bytes(hashlib.blake2b(repr((base, self.key, ())).encode(), digest_size=4).digest()) // 2
+
+    def record(self, rollouts: list[dict[str, Any]], folder: Path, options: DatasetConfig) -> dict[str, Any]:
+        """Its line in a rollouts file in `folder`, with a `media_root` column if its media need one to be found."""
+        root = self.reader.media.of_example(self.columns).root.resolve()
+        # Where --media-root is given, it may be given again for this file, and must then change nothing.
+        path = str(root) if options.media_root else os.path.relpath(root, folder.resolve())
+        has_media = self.encoded.media or self.columns.keys() & {"teacher_prompt", "teacher_images"}
+        column = {"media_root": path} if has_media and (path != "." or "media_root" in self.columns) else {}
+        return self.original | column | {"rollouts": rollouts}
+
+    def scored(self, rollouts: list[dict[str, Any]], rewards: Rewards, temperature: float) -> list[dict[str, Any]]:
+        """The sampled `rollouts`, with their rewards and with what they were conditioned on."""
+        common = {"temperature": temperature, "prompt_checksum": prompt_checksum(self.encoded)}
+        return [
+            each | common | rewards(each["text"], self.for_rewards, self.origin, opening=self.opening)
+            for each in rollouts
+        ]
+
+
+def read_prompt(catalog: Catalog, index: int, options: DatasetConfig, preprocessor: Preprocessor) -> Prompt:
+    """The prompt of a usable example, from a cache that keeps the originals. That also holds any remote media."""
+    renames, stored = renames_of(options), catalog.original(index)
+
+    def renamed(name: str) -> str:
+        return renames.get(column_name(name), column_name(name))
+
+    original = json.loads(stored.text)
+    if stored.is_cells:  # parse the table cells that hold JSON text
+        original |= {name: from_cell(renamed(name), original[name]) for name in original if renamed(name) in COLUMNS}
+    standard = {renamed(name): value for name, value in original.items()}
+    digest = hashlib.blake2b(json.dumps(original, sort_keys=True).encode(), digest_size=12).hexdigest()
+    resolver = dataclasses.replace(catalog.resolver_of(index), downloads=stored.downloads)
+    columns = unpack(to_columns(stored.content, renames))
+    reader = ExampleReader.of(Wanted.PROMPTS, resolver, options, preprocessor.media)
+    if (encoded := catalog.load(index)[0]).responses:
+        encoded = preprocessor(reader.prompt_alone(columns))
+    # An example that is copied to another file keeps its source's cap. A video takes none.
+    if resolver.max_pixels and {each.kind for each in encoded.media} == {"image"}:
+        original["max_pixels"] = original.get("max_pixels") or resolver.max_pixels
+    return Prompt(
+        index=index,
+        origin=catalog.where(index),
+        original=original,
+        for_rewards=standard | original | {name: standard[name] for name in renames.values() if name in standard},
+        columns=columns,
+        reader=reader,
+        encoded=encoded,
+        opening=preprocessor.open_thought(encoded),
+        digest=digest,
+    )
