@@ -116,7 +116,9 @@ class Selection:
         """Raise an error for bad examples if --on-bad-row says so, or if no example is left to use."""
         if len(self.bad) and options.on_bad_row == "error":
             raise bad_examples_error(list(self.problems(self.bad[:PROBLEMS_SHOWN])), len(self.bad))
-        required = {"train": self.train} | ({"evaluate": self.valid} if options.valid_data_path else {})
+        only_evaluates = options.valid_data_path and not (options.data_path or options.mock_data)
+        required = {} if only_evaluates else {"train": self.train}
+        required |= {"evaluate": self.valid} if options.valid_data_path else {}
         for purpose, dataset in required.items():
             if not len(dataset):
                 first = "".join(f" The first bad example is {problem}." for problem in self.problems(self.bad[:1]))
@@ -220,7 +222,7 @@ def _select(
         train = _blend(train, options, seed)
     return Selection(
         catalog,
-        train=Dataset(catalog, np.concatenate(train), options),
+        train=Dataset(catalog, np.concatenate([np.zeros(0, np.int32), *train]), options),
         valid=Dataset(catalog, np.concatenate([np.zeros(0, np.int32), *valid]), options),
         bad=np.flatnonzero(selected & is_bad),
         too_long=np.flatnonzero(selected & ~is_bad & ~fits),
