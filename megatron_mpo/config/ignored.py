@@ -281,6 +281,12 @@ _REWARDS = (
 )
 _CORRECTION = ("vllm_importance_sampling_correction", "vllm_importance_sampling_clip_max")
 _SAMPLING = ("num_generations", "temperature", "top_p")
+_ONLY_PROMPTS = Rule(
+    ["sampling_temperature", "truncate_responses", "loss_scale", "loss_turns", "pairs_per_prompt"],
+    lambda job: job["on_policy"],
+    "an online run reads only prompts, and trains on responses as it samples them",
+    default_passes=True,
+)
 _GENERATING_IN_TRAINING = (
     *_REWARDS,
     Rule(["top_logprobs"], lambda job: True, "it is for sample-rollouts"),
@@ -297,12 +303,7 @@ _GENERATING_IN_TRAINING = (
         "there is no --server",
         default_passes=True,
     ),
-    Rule(
-        ["sampling_temperature", "truncate_responses", "loss_scale", "loss_turns", "pairs_per_prompt"],
-        lambda job: job["on_policy"],
-        "an online run reads only prompts, and trains on responses as it samples them",
-        default_passes=True,
-    ),
+    _ONLY_PROMPTS,
     Rule(
         [*_SAMPLING, *_CORRECTION, "max_pairs", *OnlineConfig.model_fields.keys() - {"on_policy"}],
         lambda job: not job["on_policy"],
@@ -369,7 +370,15 @@ RULES: dict[str, tuple[Rule, ...]] = {
         Rule(["keys"], lambda job: job["action"] != "import", "it is for import"),
         _HF_MODEL,
     ),
-    "check-data": (*_MEDIA, _HF_MODEL),
+    "check-data": (
+        *_MEDIA,
+        *_REWARDS,
+        _HF_MODEL,
+        _ONLY_PROMPTS,
+        # These are harmless, so that the command takes the run_config.yaml of any run.
+        Rule(["max_new_tokens"], lambda job: not job["on_policy"], "the recipe is not online", harmless=True),
+        Rule(["rewards"], lambda job: not job.generates, "the run would generate nothing", harmless=True),
+    ),
     **dict.fromkeys(("eval-draft", "quantize", "to-mla"), _MEDIA),
 }
 """The rules of each command. `launch` is the command line of `train`, whose own flags a Python caller does not have."""

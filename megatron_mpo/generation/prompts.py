@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_mpo.config.schema import DatasetConfig
+import numpy as np
+
+from megatron_mpo.config.schema import Config, DatasetConfig
 from megatron_mpo.data.cache.catalog import Catalog
 from megatron_mpo.data.cache.indexer import renames_of
+from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.formats.embedded import unpack
 from megatron_mpo.data.formats.reader import ExampleReader
 from megatron_mpo.data.formats.rollouts import prompt_checksum
+from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.readers.columns import COLUMNS, Columns, from_cell, to_columns
 from megatron_mpo.data.readers.containers import column_name
@@ -105,3 +109,18 @@ def read_prompt(catalog: Catalog, index: int, options: DatasetConfig, preprocess
         opening=preprocessor.open_thought(encoded),
         digest=digest,
     )
+
+
+def check_prompts(data: Selection, cfg: Config, preprocessor: Preprocessor, *, share: slice = slice(None)) -> None:
+    """Refuse now what would stop a run at some later step: a missing ground truth, or a bad prompt for a teacher."""
+    rewards, has_teacher = Rewards.of(cfg.generation), cfg.online.on_policy and cfg.checkpoint.teacher_checkpoint
+    trained = data.train.usable(data.train.indices) if cfg.online.on_policy else data.train.indices[:0]
+    indices = np.union1d(trained, data.valid.indices) if rewards.reads_truth or has_teacher else trained[:0]
+    for index in indices[share].tolist():
+        try:
+            prompt = read_prompt(data.catalog, index, cfg.dataset, preprocessor)
+            if has_teacher and (theirs := prompt.reader.teachers_prompt(prompt.columns)):
+                preprocessor(theirs)
+        except BadExample as fault:
+            raise UserError(f"{data.catalog.problem(index, fault)}. Fix the example.") from None
+        rewards.check(prompt.for_rewards, prompt.origin)

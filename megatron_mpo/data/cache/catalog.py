@@ -1,6 +1,7 @@
 """An index of every example of every source, in file order. Only a few dozen bytes for each stay in memory."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,6 +86,13 @@ class Catalog:
             cache_file, is_in_file = self._open(self._cache_files[number][0]), numbers == number
             longest[is_in_file] = cache_file.longest_responses(indices[is_in_file] - self._starts[number])
         return longest
+
+    def response_tokens(self, indices: np.ndarray) -> Iterator[np.ndarray]:
+        """All the responses of each of these usable examples, end to end. `indices` must ascend."""
+        parts = np.split(indices, np.searchsorted(indices, self._starts[1:-1]))
+        for (path, *_), start, part in zip(self._cache_files, self._starts, parts, strict=False):
+            if len(part):
+                yield from self._open(path).response_tokens(part - start)
 
     def original(self, index: int) -> Original:
         """The example as written in its file. Only an indexer with `keep_originals` stores that."""

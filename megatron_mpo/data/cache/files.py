@@ -188,6 +188,15 @@ class CacheFile:
         lengths = pc.binary_length(responses.values).to_numpy() // 4
         return [lengths[starts[index] : starts[index + 1]].max() for index in indices]
 
+    def response_tokens(self, indices: np.ndarray) -> list[np.ndarray]:
+        """All the responses of each example, end to end, without reading its prompt or media."""
+        samples = self._table["samples"]
+        responses = samples.values.field("responses")
+        _, offsets, content = responses.values.buffers()
+        starts = np.frombuffer(offsets, np.int32)[responses.offsets.to_numpy()[samples.offsets.to_numpy()]] // 4
+        tokens = np.frombuffer(content, np.int32)
+        return [tokens[start:stop] for start, stop in zip(starts[indices], starts[indices + 1], strict=True)]
+
     def problem(self, index: int) -> BadExample:
         return BadExample(self._table["cause"][index].as_py(), self._table["detail"][index].as_py())
 
