@@ -13,7 +13,7 @@ import transformers
 
 from benchmarks import harness
 from benchmarks.harness import DEVICE
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, any_reward
 from megatron_mpo import Config, recipes
 from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config.overrides import override
@@ -21,6 +21,7 @@ from megatron_mpo.resolve.flops import FlopCount
 from megatron_mpo.training.launch import open_trainer
 
 LR, GRPO_BETA = 1e-6, 0.04
+GROUP, NEW_TOKENS = 8, 128
 COMPARED = {"mpo": ("logps/chosen", "logps/rejected"), "grpo": ("reward", "completions/mean_length", "grad_norm")}
 
 
@@ -31,11 +32,14 @@ class Result:
     first_step: dict[str, float]
     tokens: float = math.nan  # per step
     flops: float = math.nan  # per step
+    sampling: float = 0.0  # of `seconds`
 
 
 def config(work: Workload, **options: Any) -> Config:
-    cfg = recipes.mpo_config() if work.recipe == "mpo" else recipes.grpo_config()
+    cfg = getattr(recipes, f"{work.recipe}_config")()
     loss = {"bco_shift": "none"} if work.recipe == "mpo" else {"beta": GRPO_BETA, "reference": "model"}
+    if work.recipe == "grpo_online":
+        loss |= {"rewards": "benchmarks.workloads:any_reward", "num_generations": GROUP, "max_new_tokens": NEW_TOKENS}
     paths = {"pretrained_checkpoint": work.checkpoint, "data_path": work.data, "data_cache_path": work.data.parent}
     same = {"shuffle": False, "lr": LR, "lr_decay_style": "constant", "lr_warmup_iters": 0}
     size = {"global_batch_size": work.batch_size, "train_iters": work.steps}
@@ -60,7 +64,8 @@ def ours(work: Workload, options: dict[str, Any]) -> Result:
                 tokens += batch.tokens
                 flops += count(batch.load).total
     timed = work.timed_steps
-    return Result(_seconds_per_step(work, ends), harness.peak(), values[0], tokens / timed, flops / timed)
+    sampling = sum(each.get("sampling_seconds", 0) for each in values[-timed:]) / timed
+    return Result(_seconds_per_step(work, ends), harness.peak(), values[0], tokens / timed, flops / timed, sampling)
 
 
 def theirs(work: Workload, micro_batch: int) -> Result:
@@ -101,12 +106,13 @@ def theirs(work: Workload, micro_batch: int) -> Result:
         "disable_tqdm": True,
     }
     processor = transformers.AutoProcessor.from_pretrained(work.checkpoint)
-    make_trainer = _dpo_trainer if work.recipe == "mpo" else _grpo_trainer
+    make_trainer = {"mpo": _dpo_trainer, "grpo": _replaying_trainer, "grpo_online": _sampling_trainer}[work.recipe]
     trainer = make_trainer(work, settings, train_dataset=dataset, processing_class=processor, callbacks=[Clock()])
     with contextlib.redirect_stdout(io.StringIO()):
         trainer.train()
     trainer.accelerator.free_memory()
-    return Result(_seconds_per_step(work, ends), harness.peak(), trainer.state.log_history[0])
+    sampling = sum(getattr(trainer, "sampling_seconds", [])[-work.timed_steps :]) / work.timed_steps
+    return Result(_seconds_per_step(work, ends), harness.peak(), trainer.state.log_history[0], sampling=sampling)
 
 
 def _seconds_per_step(work: Workload, ends: list[float]) -> float:
@@ -129,10 +135,8 @@ def _dpo_trainer(work: Workload, settings: dict[str, Any], **parts: Any) -> Any:
     return trl.DPOTrainer(*(load(work.checkpoint, dtype=work.dtype) for _ in range(2)), args=arguments, **parts)
 
 
-def _grpo_trainer(work: Workload, settings: dict[str, Any], **parts: Any) -> Any:
+def _replaying_trainer(work: Workload, settings: dict[str, Any], **parts: Any) -> Any:
     """It replays the workload's rollouts, so that no time goes on sampling."""
-    import trl
-
     stored = (rollout for example in work.examples for rollout in example["rollouts"])
     group = len(work.examples[0]["rollouts"])
 
@@ -149,6 +153,31 @@ def _grpo_trainer(work: Workload, settings: dict[str, Any], **parts: Any) -> Any
     def reward(stored_reward: list[float], **_: Any) -> list[float]:
         return stored_reward
 
+    return _grpo_trainer(work, settings, reward, group, rollout_func=replay, **parts)
+
+
+def _sampling_trainer(work: Workload, settings: dict[str, Any], **parts: Any) -> Any:
+    """Its `sampling_seconds` lists how long each step has sampled."""
+
+    def reward(completions: list[Any], **_: Any) -> list[float]:
+        return [any_reward(str(each)) for each in completions]
+
+    def timed(prompts: list[Any]) -> Any:
+        start, generated = harness.now(), generate(prompts)
+        trainer.sampling_seconds.append(harness.now() - start)
+        return generated
+
+    # A random model samples the image token too, which TRL's next forward pass cannot take.
+    media = [parts["processing_class"].image_token_id, parts["processing_class"].video_token_id]
+    sampling = {"max_completion_length": NEW_TOKENS, "generation_kwargs": {"suppress_tokens": media}}
+    trainer = _grpo_trainer(work, settings | sampling, reward, GROUP, **parts)
+    generate, trainer._generate, trainer.sampling_seconds = trainer._generate, timed, []
+    return trainer
+
+
+def _grpo_trainer(work: Workload, settings: dict[str, Any], reward: Any, group: int, **parts: Any) -> Any:
+    import trl
+
     arguments = trl.GRPOConfig(
         model_init_kwargs={"dtype": work.dtype},
         beta=GRPO_BETA,
@@ -157,7 +186,7 @@ def _grpo_trainer(work: Workload, settings: dict[str, Any], **parts: Any) -> Any
         shuffle_dataset=False,
         **settings,
     )
-    return trl.GRPOTrainer(str(work.checkpoint), reward, args=arguments, rollout_func=replay, **parts)
+    return trl.GRPOTrainer(str(work.checkpoint), reward, args=arguments, **parts)
 
 
 def _gemm_rate(dtype: torch.dtype) -> float:

@@ -12,12 +12,11 @@ import torch
 import transformers
 
 from benchmarks import harness, workloads
-from benchmarks.contenders import compare
+from benchmarks.contenders import GROUP, compare
 from benchmarks.harness import DEVICE
 from benchmarks.workloads import ANSWERS, Lengths, Workload
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-GROUP = 8
 MODELS = ("small", "Qwen3.5", "SmolVLM")
 ROWS = (*map(str, ANSWERS), "grpo")
 

@@ -58,7 +58,7 @@ class Workload:
     batch_size: int  # examples in a step
     steps: int
     dtype: torch.dtype
-    recipe: Literal["mpo", "grpo"] = "mpo"
+    recipe: Literal["mpo", "grpo", "grpo_online"] = "mpo"
 
     @property
     def timed_steps(self) -> int:
@@ -116,6 +116,15 @@ def make_groups(path: Path, count: int, lengths: Lengths, *, size: int, checkpoi
 
     prompts = _prompts(path, count, lengths, answers=size)
     return _write(path, (prompt | {"rollouts": list(map(rollout, range(size), texts))} for prompt, texts in prompts))
+
+
+def make_prompts(path: Path, count: int, lengths: Lengths) -> Path:
+    return _write(path, (prompt for prompt, _ in _prompts(path, count, lengths, answers=0)))
+
+
+def any_reward(text: str, _: object = None) -> float:
+    """A reward that differs within a group. A step's cost does not depend on which."""
+    return len(text) % 7
 
 
 def _prompts(path: Path, count: int, lengths: Lengths, *, answers: int) -> Iterable[tuple[dict[str, Any], list[str]]]:

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from examples import fashion_mnist, smolvlm_mpo
+from examples import fashion_mnist, online, smolvlm_mpo
 from tests.support import oracle, rows
-from tests.support.ranks import run_command
+from tests.support.ranks import on_ranks, run_command
 
 
 def test_the_demo_learns_from_the_pictures(tmp_path):
@@ -50,12 +50,14 @@ def test_the_gpu_check_goes_on_past_a_failure_and_reports_it(tmp_path, monkeypat
         assert text in report
 
 
-def test_rounds_of_mpo_and_of_grpo_raise_the_accuracy_of_generated_answers(tmp_path):
-    result = run_command([sys.executable, "-m", "examples.rounds", tmp_path], timeout=550)
-    assert result.returncode == 0, result.stderr
-    for recipe in ("mpo", "grpo"):
-        before, after = map(float, re.findall(rf"^  {recipe} +([\d.]+)% +([\d.]+)%$", result.stdout, re.MULTILINE)[0])
-        assert before + 5 < after
+def online_grpo(folder):
+    online.prepare(folder)
+    return online.train(folder, "grpo_online", seed=0)
+
+
+def test_online_grpo_raises_the_accuracy_of_generated_answers(tmp_path):
+    ((before, after),) = on_ranks(1, online_grpo, tmp_path, timeout=550)
+    assert before + 0.05 < after
 
 
 @pytest.mark.parametrize(

@@ -55,17 +55,17 @@ def test_tokens_positions_and_pixels_are_those_of_the_processor(template, tmp_pa
 
 
 def test_sampled_responses_have_the_log_probs_of_a_whole_forward_pass(dense, tmp_path):
-    """A fifth of the vocabulary stops a response, so responses leave the batch of recurrent states one by one."""
-    reading, model = (
-        Reading(dense, rows.write_jsonl(tmp_path / "r.jsonl", rows.pairs(tmp_path, (1,)))),
-        oracle.load_model(dense),
-    )
-    model.generation_config.eos_token_id, ((sample,),) = list(range(66)), reading.items
-    generator = TransformersGenerator(model, reading.preprocessor, Sampling(12, 1.0, 1.0))
-    (responses,) = generator.generate([Request(None, sample, count=5, seed=0)])
+    """Prompts of three lengths share a batch. A fifth of the vocabulary stops a response, so they leave one by one."""
+    reading = Reading(dense, rows.write_jsonl(tmp_path / "r.jsonl", rows.pairs(tmp_path, (1, 0, 2))))
+    model, samples = oracle.load_model(dense), [sample for (sample,) in reading.items]
+    model.generation_config.eos_token_id = list(range(66))
+    generator = TransformersGenerator(model, reading.preprocessor, Sampling(12, 1.0, 1.0), batch_size=15)
+    groups = generator.generate([Request(None, sample, count=5, seed=seed) for seed, sample in enumerate(samples)])
 
-    assert len({len(each["token_ids"]) for each in responses}) > 2
-    for response in responses:
+    (alone,) = generator.generate([Request(None, samples[1], count=5, seed=1)])
+    assert [each["token_ids"] for each in alone] == [each["token_ids"] for each in groups[1]]
+    assert len({len(each["token_ids"]) for each in alone}) > 2
+    for sample, response in ((sample, each) for sample, group in zip(samples, groups, strict=True) for each in group):
         tokens = torch.tensor(response["token_ids"])
         logprobs = response_logits(model, sample, reading.preprocessor, tokens.numpy()).log_softmax(1)
         assert response["logprobs"] == pytest.approx(logprobs[range(len(tokens)), tokens].tolist(), abs=1e-4)

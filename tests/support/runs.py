@@ -48,7 +48,7 @@ def open_and_close(cfg):
         return context
 
 
-def one_step(cfg, policy):
+def one_step(cfg, policy, *, steps_before=0):
     """On a rank: a step, with the weights that train taken from `policy`, if given.
 
     Returns the metrics, and this rank's part of the gradient.
@@ -57,10 +57,13 @@ def one_step(cfg, policy):
     from megatron_mpo.training.launch import open_trainer
 
     with open_trainer(cfg) as trainer:
+        batches = trainer.batches()
+        for _ in range(steps_before):
+            trainer.train_step(next(batches))
         if policy:
             trained = [shard for shard in trainer.policy.shards.values() if shard.parameter.requires_grad]
             open_weights(str(policy)).fill(chunk for shard in trained for chunk in shard.chunks())
-        (batch,) = trainer.batches()
+        (batch,) = batches
         values = trainer.train_step(batch) | {"tokens": batch.tokens}
         prefix = "state/exp_avg/"
         chunks = [c for c in checkpointing.optimizer_chunks(trainer, copies=True) if c.name.startswith(prefix)]

@@ -1,0 +1,74 @@
+"""Online training on the demo's pictures: GRPO, MPO and distillation each improve a half-trained model's answers.
+
+Run it with `python -m examples.online [FOLDER] [--seeds 0 1 2 3 4]`. Nothing is downloaded. It runs the demo first, for
+its teacher, unless FOLDER is one that the demo filled.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from examples import demo, pictures
+from examples.commands import folder_under_runs, read_jsonl, run
+
+RECIPES = ("grpo_online", "mpo_online", "distill_online")
+HELD_OUT = 400
+REWARD = {"rewards": "answer", "answer_column": "chosen", "max_new_tokens": 6}
+SIZES = {"global_batch_size": 16, "train_iters": 60, "lr": 2e-4}
+
+
+def prepare(folder: Path) -> None:
+    """Write the prompts, and train a model that is still often wrong."""
+    for seed, (name, count) in enumerate({"first": 600, "prompts": 960, "held_out": HELD_OUT}.items(), start=10):
+        pictures.write_set(folder / "data", name, count, seed=seed)
+    run(
+        "train",
+        recipe="mpo",
+        pretrained_checkpoint=demo.make_checkpoint(folder / "random"),
+        data_path=folder / "data/first.json",
+        global_batch_size=32,
+        train_iters=100,
+        lr=1e-3,
+        log_interval=100,
+        export_hf=folder / "half-trained",
+    )
+
+
+def train(folder: Path, recipe: str, seed: int, **options: Any) -> list[float]:
+    """Train online, and return the accuracy of the greedy answers to the held-out prompts, before and after."""
+    save = folder / f"{recipe}-{seed}"
+    run(
+        "train",
+        recipe=recipe,
+        pretrained_checkpoint=folder / "half-trained",
+        data_path=folder / "data/prompts.json",
+        valid_data_path=folder / "data/held_out.json",
+        eval_at_start=True,
+        seed=seed,
+        log_interval=10,
+        save=save,
+        **REWARD | SIZES | options,
+    )
+    return [line["eval/generated/accuracy"] for line in read_jsonl(save / "metrics.jsonl") if "eval/step" in line]
+
+
+def main(folder: Path, seeds: list[int]) -> None:
+    if not (folder / "export").is_dir():
+        demo.main(folder)
+    prepare(folder / "online")
+    lines = []
+    for recipe in RECIPES:
+        teacher = {"teacher_checkpoint": folder / "export"} if recipe == "distill_online" else {}
+        results = [train(folder / "online", recipe, seed, **teacher) for seed in seeds]
+        lines.append(f"  {recipe:<15}{results[0][0]:7.1%} ->" + "".join(f"{after:7.1%}" for _, after in results))
+    print(
+        f"\nRight greedy answers on {HELD_OUT} held-out pictures, before and after each seed's run:", *lines, sep="\n"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    arguments = parser.parse_args()
+    main(arguments.folder or folder_under_runs("online"), arguments.seeds)
