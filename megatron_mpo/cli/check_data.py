@@ -13,13 +13,17 @@ _OPTIONS = {
     "seed",
     "loss_types",
     "global_batch_size",
+    "on_policy",
+    "max_new_tokens",
+    "rewards",
+    "answer_column",
 }
 
 
 def run(arguments: Sequence[str]) -> None:
     parser = ConfigParser("check-data", __doc__, only=_OPTIONS - {"shuffle"})
     add, count = parser.add_argument, bounded(int, 0)
-    add("--max-listed", type=count, default=20, metavar="N", help="Bad examples to list for each cause. (default: 20)")
+    add("--max-listed", type=count, default=20, metavar="N", help="Examples to list for each problem. (default: 20)")
     add("--examples", type=count, default=3, metavar="N", help="Examples to print as the model sees them. (default: 3)")
     cfg, parsed = parser.parse_config(arguments)
     from megatron_mpo.jobs.check_data import check_data

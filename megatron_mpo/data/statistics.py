@@ -85,12 +85,15 @@ def lengths(selection: Selection, options: DatasetConfig) -> Iterator[str]:
     total = unshared - saved * options.share_prompt
     has_rollouts = selection.catalog.has_rollouts(indices)
     names = ("first rollout", "other rollouts together") if has_rollouts else ("chosen", "rejected")
-    series = {"prompt": prompts[:, 0] + 1, names[0]: responses[:, 0], names[1]: responses[:, 1], "whole example": total}
+    series = {"prompt": prompts[:, 0] + 1, names[0]: responses[:, 0], names[1]: responses[:, 1]}
+    if responses.any():
+        series["whole example"] = total
     for title, values in series.items():
         if values.any():
             yield from _histogram(title, values)
-    too_long = (total > options.seq_length).sum()
-    yield f"{too_long:,} of {len(indices):,} examples exceed --seq-length {options.seq_length:,}."
+    too_long = (total + selection.reserved > options.seq_length).sum()
+    room = f", with the {selection.reserved:,} tokens that --max-new-tokens keeps free" if selection.reserved else ""
+    yield f"{too_long:,} of {len(indices):,} examples exceed --seq-length {options.seq_length:,}{room}."
     if has_rollouts and too_long > len(selection.too_long):
         yield f"{too_long - len(selection.too_long):,} of those are trained on in parts, because each rollout fits."
     if saved.any():

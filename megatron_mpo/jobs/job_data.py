@@ -46,7 +46,7 @@ class JobData:
         return load_model(store.path, self.platform, self.cfg.model.precision, on_all_gpus=on_all_gpus)
 
 
-def read_data(command: str, cfg: Config, wanted: Wanted, *, keep_originals: bool = False) -> JobData:
+def read_data(command: str, cfg: Config, wanted: Wanted, *, keep_originals: bool = False, reserved: int = 0) -> JobData:
     """Check and tokenize the examples. Bad ones are left for the caller to report, or to refuse."""
     cfg = cfg.editable_copy()
     check_config(cfg)
@@ -57,12 +57,20 @@ def read_data(command: str, cfg: Config, wanted: Wanted, *, keep_originals: bool
         Job(command, cfg, model=model.arch.name, media_options=media_options, has_native_checkpoint=is_native)
     )
     preprocessor = model.preprocessor(cfg.freeze().dataset)
-    selection, console = check_examples(sources, preprocessor, cfg, wanted, keep_originals=keep_originals)
+    selection, console = check_examples(
+        sources, preprocessor, cfg, wanted, keep_originals=keep_originals, reserved=reserved
+    )
     return JobData(cfg, Platform.detect(), model, preprocessor, selection, console)
 
 
 def check_examples(
-    sources: Sources, preprocessor: Preprocessor, cfg: Config, wanted: Wanted, *, keep_originals: bool = False
+    sources: Sources,
+    preprocessor: Preprocessor,
+    cfg: Config,
+    wanted: Wanted,
+    *,
+    keep_originals: bool = False,
+    reserved: int = 0,
 ) -> tuple[Selection, Console]:
     """Select the examples on the CPU, and return them with the console that showed the progress."""
     with join_world(CPU) as world:
@@ -76,6 +84,7 @@ def check_examples(
                 wanted=wanted,
                 seed=cfg.train.seed,
                 keep_originals=keep_originals,
+                reserved=reserved,
                 advance=advance,
             )
     return selection, console

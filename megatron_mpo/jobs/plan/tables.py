@@ -36,6 +36,8 @@ def _time_and_cost(estimate: Estimate) -> Iterator[str]:
         hours = (each * steps * estimate.config.spec.layout.world / 3600 for each in seconds)
         remark = "" if estimate.fits(gpu.memory_gib) else f"  (it needs more than this GPU's {gpu.memory_gib:g} GiB)"
         yield f"{name:>9}{_range(*seconds):>20}{_range(*hours):>36}{remark}"
+    if estimate.config.cfg.online.on_policy:
+        yield "Sampling the responses is not in these times."
 
 
 def _memory(estimate: Estimate) -> Iterator[str]:

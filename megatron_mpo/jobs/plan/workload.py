@@ -1,8 +1,11 @@
 """The examples that a plan is for: assumed ones of a given length, or a sample of the user's own."""
 
 import dataclasses
+import itertools
 import math
 from dataclasses import dataclass
+
+import numpy as np
 
 from megatron_mpo.data.balancing import Load
 from megatron_mpo.data.batch_source import FileBatchSource
@@ -11,7 +14,9 @@ from megatron_mpo.data.prefix_tree import units_of
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.job_data import check_examples
 from megatron_mpo.models.pipeline import IMAGE_SHARE, LABEL_SHARE
+from megatron_mpo.records import EncodedExample, Wanted
 from megatron_mpo.resolve import ResolvedConfig
+from megatron_mpo.resolve.resolved import reserved_tokens, wanted_from_files
 
 EXAMPLE_TOKENS = 1500  # about as in MMPR
 LARGEST_IMAGE = 1280  # tokens, as the recipes cap it. A longer example has several, or a video's frames
@@ -42,7 +47,14 @@ def measured_workload(config: ResolvedConfig) -> Workload:
     """The run's first steps. This checks all the data, as the run would, which then finds it in the cache."""
     cfg, wanted, options = config.cfg, config.objective.wanted, config.cfg.dataset
     preprocessor = config.model.preprocessor(options)
-    data, _ = check_examples(Sources.find(options), preprocessor, cfg, wanted)
+    data, _ = check_examples(
+        Sources.find(options),
+        preprocessor,
+        cfg,
+        wanted_from_files(cfg),
+        keep_originals=config.generates,
+        reserved=reserved_tokens(cfg),
+    )
     if not len(data.train):
         raise UserError("--data-path has no example that the run could use. `megatron-mpo check-data` says why.")
     size, seed = cfg.train.global_batch_size, cfg.train.seed if options.shuffle else None
@@ -50,8 +62,24 @@ def measured_workload(config: ResolvedConfig) -> Workload:
     steps, count = [], 0
     for step in range(1, min(source.steps_per_epoch, math.ceil(SAMPLED_EXAMPLES / size)) + 1):
         encoded = [example.load() for example in source.next(step)]
-        steps.append(units_of(encoded, preprocessor.media, sides=wanted.sides, share=config.shares_prompts))
         count += len(encoded)
+        if cfg.online.on_policy:
+            encoded = _with_longest_responses(encoded, config)
+        steps.append(units_of(encoded, preprocessor.media, sides=wanted.sides, share=config.shares_prompts))
     example = dataclasses.replace(Load.of(steps).times(1 / count), examples=1)
     origin = f"{count:,} of your {len(data.train):,} examples, which compute {example.tokens:,.0f} tokens each"
+    if cfg.online.on_policy:
+        origin += f" if every response has --max-new-tokens {cfg.generation.max_new_tokens:,}"
     return Workload(example, origin, len(data.train))
+
+
+def _with_longest_responses(prompts: list[EncodedExample], config: ResolvedConfig) -> list[EncodedExample]:
+    """The most that an online step trains on: distinct responses of --max-new-tokens, in the most pairs if paired."""
+    options, examples = config.cfg.generation, []
+    for number, (prompt,) in enumerate(prompts):
+        ids = range(number * options.num_generations, (number + 1) * options.num_generations)
+        groups = [tuple(np.broadcast_to(np.int32(each), options.max_new_tokens) for each in ids)]
+        if config.objective.wanted is Wanted.PAIRS:
+            groups = list(itertools.combinations(groups[0], 2))[: config.cfg.pairs.max_pairs]
+        examples += [(dataclasses.replace(prompt, responses=group),) for group in groups]
+    return examples

@@ -1,0 +1,119 @@
+"""Find what misleads preference training in data that is otherwise usable, as lines of text for `check-data`."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from megatron_mpo.data.cache.catalog import Catalog
+from megatron_mpo.data.cache.traits import Trait
+from megatron_mpo.data.dataset import Selection
+from megatron_mpo.records import Wanted
+
+BIASED_ACCURACY = 0.7  # of a judge that sees only the lengths
+BIASED_DEVIATIONS = 3  # from a fair coin, so that a small source does not warn by chance
+_MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
+
+
+def length_bias(selection: Selection, *, listed: int) -> Iterator[str]:
+    """How often and by how much the chosen side is longer, in an epoch and in each source's part of it."""
+    catalog, indices = selection.catalog, np.sort(selection.train.indices)
+    if not len(indices):
+        return
+    lengths = catalog.summaries["responses"][indices]
+    parts = [("all", slice(None))]
+    for source in catalog.sources:
+        span = catalog.span_of(source)
+        start, stop = np.searchsorted(indices, (span.start, span.stop))
+        if 0 < stop - start < len(indices):
+            parts.append((source.name, slice(start, stop)))
+    width, warnings = max(len(name) for name, _ in parts), []
+    titles = ("pairs", "chosen longer", "chosen shorter", "mean chosen", "mean rejected", "median gap")
+    yield " " * width + "".join(f"{title:>16}" for title in titles)
+    for name, part in parts:
+        gaps = lengths[part, 0] - lengths[part, 1]
+        longer, shorter = np.count_nonzero(gaps > 0), np.count_nonzero(gaps < 0)
+        shares = (f"{count:,} ({count / len(gaps):.0%})" for count in (longer, shorter))
+        means = (f"{mean:,.1f}" for mean in lengths[part].mean(0))
+        cells = f"{len(gaps):,}", *shares, *means, f"{np.median(gaps):+,g}"
+        yield f"{name:<{width}}" + "".join(f"{cell:>16}" for cell in cells)
+        excess = abs(longer - shorter)
+        accuracy = (len(gaps) + excess) / (2 * len(gaps))  # a tie is half right
+        if accuracy >= BIASED_ACCURACY and excess > BIASED_DEVIATIONS * math.sqrt(longer + shorter):
+            side, sign = ("longer", 1) if longer > shorter else ("shorter", -1)
+            where = "the data" if part == slice(None) else name
+            biased = np.unique(indices[part][sign * gaps > 0])
+            warnings.append(
+                f"WARNING: in {where}, always choosing the {side} response is {accuracy:.0%} right, so the model may "
+                "learn length in place of quality. Balance the lengths, or see --ld-alpha."
+            )
+            warnings += _first(catalog, biased, listed=min(listed, 3))
+    yield from warnings
+
+
+def contradictions(selection: Selection, wanted: Wanted, *, listed: int) -> Iterator[str]:
+    """Pairs that another pair reverses, or unpaired responses that have both labels, under one prompt and its media."""
+    catalog, summaries = selection.catalog, selection.catalog.summaries
+    indices = np.union1d(selection.train.indices, selection.valid.indices)
+    total = len(indices)
+    if wanted is Wanted.PAIRS:  # sides that have prompts or images of their own compare those, and not the responses
+        indices = indices[summaries["shared"][indices]]
+
+    def mirrors(indices: np.ndarray, sides: np.ndarray) -> np.ndarray:
+        # An unpaired example is a pair with one side empty.
+        is_undesirable = summaries["traits"][indices] & int(Trait.UNDESIRABLE) > 0
+        return _mirrors(summaries["prompt_key"][indices], np.where(is_undesirable[:, None], sides[:, ::-1], sides))
+
+    # Only where the lengths are mirrored can the tokens be, and the summaries have the lengths.
+    indices = indices[mirrors(indices, summaries["responses"][indices]) >= 0]
+    cuts = summaries["responses"][indices, 0].tolist()
+    hashes = (
+        hash(side.tobytes())
+        for tokens, cut in zip(catalog.response_tokens(indices), cuts, strict=True)
+        for side in (tokens[:cut], tokens[cut:])
+    )
+    sides = np.fromiter(hashes, np.int64).reshape(-1, 2)
+    partners = mirrors(indices, sides)
+    found = np.flatnonzero((partners >= 0) & (sides[:, 0] != sides[:, 1]))
+    other = "the two responses swapped" if wanted is Wanted.PAIRS else "the same response under the other label"
+    count = f"{len(found):,} of {total:,} examples have their prompt and media in another example, with {other}."
+    yield f"WARNING: {count} Their gradients work against each other. Keep the right ones." if len(found) else count
+    later = found[partners[found] < found]  # so that two that contradict each other are listed once
+    yield from _first(catalog, indices[later], "contradicts", indices[partners[later]], listed=listed)
+
+
+def leaked_prompts(selection: Selection, *, listed: int) -> Iterator[str]:
+    """The held-out examples whose prompt, with its media, is also trained on."""
+    train, valid = np.unique(selection.train.indices), np.unique(selection.valid.indices)
+    if not (len(train) and len(valid)):
+        return
+    keys = selection.catalog.summaries["prompt_key"]
+    trained, firsts = np.unique(keys[train], return_index=True)
+    leaked = valid[np.isin(keys[valid], trained)]
+    count = f"{len(leaked):,} of {len(valid):,} held-out examples have a prompt and media that are also trained on"
+    if not len(leaked):
+        yield f"{count}."
+        return
+    yield (
+        f"WARNING: {count} (distinct prompts: {len(np.unique(keys[leaked])):,}), so the held-out metrics will flatter "
+        "the model. Remove them, or split by prompt with --valid-fraction."
+    )
+    partners = train[firsts[np.searchsorted(trained, keys[leaked])]]
+    yield from _first(selection.catalog, leaked, "has the prompt of", partners, listed=listed)
+
+
+def _mirrors(keys: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """For each example, the first that has its key and its `sides` [examples, 2] reversed, or -1 if no other has."""
+    forward, backward = (keys + sides.astype(np.uint64) @ mixers for mixers in (_MIXERS, _MIXERS[::-1]))
+    distinct, firsts, counts = np.unique(forward, return_index=True, return_counts=True)
+    places = np.searchsorted(distinct, backward).clip(max=len(distinct) - 1)
+    return np.where((distinct[places] == backward) & (counts[places] > (forward == backward)), firsts[places], -1)
+
+
+def _first(
+    catalog: Catalog, indices: np.ndarray, verb: str = "", partners: np.ndarray | None = None, *, listed: int
+) -> Iterator[str]:
+    for number, index in enumerate(indices[:listed].tolist()):
+        yield f"  {catalog.where(index)}" + ("" if partners is None else f" {verb} {catalog.where(partners[number])}")
+    if len(indices) > listed:
+        yield f"  and {len(indices) - listed:,} more"
