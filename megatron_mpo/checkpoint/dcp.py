@@ -112,7 +112,7 @@ class Reader:
         self.tensors = {name: TensorInfo(tuple(e.size), e.properties.dtype) for name, e in self._entries.items()}
 
     def incomplete(self, names: Iterable[str]) -> Iterator[str]:
-        """Those of `names` that have a gap, or a chunk in a file that is missing or cut off."""
+        """Yield the tensors among `names` that have a gap, or a chunk in a file that is missing or cut off."""
         sizes = {path.name: path.stat().st_size for path in self._folder.iterdir() if path.is_file()}
 
         def is_there(name: str, chunk: dcp.ChunkStorageMetadata) -> bool:

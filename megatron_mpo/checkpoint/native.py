@@ -148,7 +148,7 @@ class NativeStore(WeightStore):
 
     @property
     def fingerprint(self) -> str:
-        """That of the same weights in a Hugging Face folder."""
+        """The fingerprint that the same weights have in a Hugging Face folder."""
         self._fingerprint = self._fingerprint or self.hash_first_rows()
         return self._fingerprint
 

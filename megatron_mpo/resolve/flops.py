@@ -19,7 +19,7 @@ from megatron_mpo.resolve.resolved import ResolvedConfig
 
 @dataclass(frozen=True)
 class Flops:
-    """Those of one part of a model, such as a decoder layer or the vision encoder's backbone."""
+    """The FLOPs of one part of a model, such as a decoder layer or the vision encoder's backbone."""
 
     gemm: float = 0.0
     attention: float = 0.0

@@ -86,8 +86,7 @@ def command(model, folder, is_lora):
 def results_in(folder):
     """The exported weights, and the metrics without their timings."""
     files = {path.relative_to(folder): path.read_bytes() for path in folder.glob("[!.]*/*.safetensors")}
-    lines = rows.read_jsonl(folder / "run/metrics.jsonl")
-    return files, [{name: value for name, value in line.items() if "second" not in name} for line in lines]
+    return files, runs.repeatable_metrics(folder / "run")
 
 
 @pytest.fixture(scope="module")

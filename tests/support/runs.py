@@ -1,5 +1,7 @@
 """Configs for tiny runs, and what to read from them."""
 
+import re
+
 import torch
 
 from megatron_mpo import recipes
@@ -9,6 +11,7 @@ from megatron_mpo.config.overrides import override
 from megatron_mpo.training.context import open_context
 from tests.support.rows import read_jsonl
 
+_MEASURED = re.compile("second|tflops|mfu|peak_memory")
 SHORT_NAMES = {
     "tp": "tensor_model_parallel_size",
     "sp": "sequence_parallel",
@@ -26,6 +29,12 @@ def config(checkpoint, data, recipe="mpo", **options):
     defaults = {"pretrained_checkpoint": checkpoint, "data_path": data, "precision": "fp32", "num_workers": 1}
     override(cfg, defaults | {SHORT_NAMES.get(name, name): value for name, value in options.items()})
     return cfg
+
+
+def repeatable_metrics(run):
+    """Every line of a run's metrics, without what measures the machine."""
+    lines = read_jsonl(run / "metrics.jsonl")
+    return [{name: value for name, value in line.items() if not _MEASURED.search(name)} for line in lines]
 
 
 def steps_of(run):

@@ -17,8 +17,6 @@ from tests.support import models, online, oracle, rows, runs
 from tests.support.online import LENGTH, SAMPLING, prompts, samples
 from tests.support.ranks import on_ranks
 
-TIMES = ("step_seconds", "data_wait_seconds", "sampling_seconds", "tokens_per_second", "tflops", "peak_memory_gb")
-
 
 def assert_same_gradients(results, expected, like):
     actual, wanted = (runs.assemble(each, like) for each in (results, expected))
@@ -123,8 +121,7 @@ def test_a_stop_and_a_resume_change_nothing_even_within_a_round(checkpoint, tmp_
     def run(name, **more):
         folder = {"save": tmp_path / name, "load": tmp_path / name, "export_hf": tmp_path / f"{name}-export"}
         on_ranks(1, train, runs.config(start, data, "grpo_online", **options | folder | more))
-        lines = rows.read_jsonl(tmp_path / name / "metrics.jsonl")
-        return [{key: value for key, value in line.items() if key not in TIMES} for line in lines]
+        return runs.repeatable_metrics(tmp_path / name)
 
     whole = run("whole")
     assert len(runs.steps_of(tmp_path / "whole")) == 9

@@ -55,6 +55,10 @@ def with_sft_term(cfg: Config, weight: str) -> dict[str, object]:
     return {"loss_types": [*names, "sft"], "loss_weights": [*(cfg.objective.loss_weights or [1] * len(names)), weight]}
 
 
+def both_clips(cfg: Config, epsilon: str) -> dict[str, object]:
+    return {"clip_low": epsilon} | ({} if cfg.objective.given("clip_high") else {"clip_high": epsilon})
+
+
 def pair_length(cfg: Config, argument: Argument, others: list[Argument]) -> str | None:
     return f"--seq-length {2 * length}" if (length := _count(argument)) else None
 

@@ -89,7 +89,7 @@ def read_model(folder: Path) -> ModelFiles:
 
 
 def _tensor_names(folder: Path) -> Collection[str]:
-    """Those of the weights that go with a config. There are none for a bare config."""
+    """The names of the tensors that go with a config. A bare config has none."""
     if folder.name == MODEL_FILES and (folder.parent / MANIFEST).is_file():
         return DistributedStore(folder.parent).tensors
     if (folder / INDEX).is_file() and not (folder / "model.safetensors").is_file():  # it comes before the weights do

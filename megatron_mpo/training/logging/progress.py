@@ -42,13 +42,18 @@ def describe_evaluation(step: int, values: Mapping[str, float]) -> str:
 def _brief(values: Mapping[str, float]) -> str:
     """The loss, its terms and the accuracies."""
     terms = {name.removeprefix("loss/"): value for name, value in values.items() if name.startswith("loss/")}
-    parts = [f"loss {values['loss']:.4f}"] if "loss" in values else ["no examples"]
+    generated = {name: values[key] for name in ("reward", "accuracy") if (key := f"generated/{name}") in values}
+    parts = [f"loss {values['loss']:.4f}"] if "loss" in values else [] if generated else ["no examples"]
     if len(terms) > 1:
         parts.append("(" + ", ".join(f"{name} {value:.3f}" for name, value in terms.items()) + ")")
     if "rewards/accuracies" in values:
         parts.append(f" reward accuracy {values['rewards/accuracies']:.0%}")
     if "reward" in values:
         parts.append(f" reward {values['reward']:.3f}")
+    if "accuracy" in generated:
+        parts.append(f" generated accuracy {generated['accuracy']:.1%}")
+    elif generated:
+        parts.append(f" generated reward {generated['reward']:.3f}")
     if "accept_rate" in values:
         parts.append(f" accept rate {values['accept_rate']:.0%}")
-    return " ".join(parts)
+    return " ".join(parts).strip()

@@ -38,6 +38,8 @@ def config_summary(config: ResolvedConfig) -> dict[str, str]:
         lines["Loss"] += f"; the MoE balance loss counts {counted}"
     if scheme := cfg.model.quantize:
         lines["Quantized"] = f"the policy's decoder is fake-quantized to {scheme}; the weights are saved unquantized"
+    if config.generates:
+        lines["Sampling"] = _sampling(cfg)
     if config.teacher:
         lines["Teacher"] = f"{config.teacher.arch.name} from {cfg.checkpoint.teacher_checkpoint}, frozen"
     if draft := config.draft:
@@ -86,8 +88,9 @@ def run_summary(
         lines["Data"] += f"; columns not read: {unread}"
     if config.spec.arch.vision:
         lines["Images"] = preprocessor.media.describe()
+    counted = "prompts" if cfg.online.on_policy else "examples"
     lines["Steps"] = (
-        f"{steps:,} of {cfg.train.global_batch_size} examples, in micro-batches of up to {cfg.dataset.seq_length:,} "
+        f"{steps:,} of {cfg.train.global_batch_size} {counted}, in micro-batches of up to {cfg.dataset.seq_length:,} "
         f"tokens; learning rate {_schedule(cfg)}"
     )
     if (together := cfg.dataset.pairs_per_prompt) > 1:
@@ -115,6 +118,22 @@ def _frozen_parts(config: ResolvedConfig) -> str:
     parts = {"vision encoder": "vision.backbone.", "projector": "vision.projector.", "decoder": "layers."}
     frozen = [part for part, prefix in parts.items() if not config.trains(prefix)]
     return f"; frozen: {', '.join(frozen)}" if frozen else ""
+
+
+def _sampling(cfg: Config) -> str:
+    options, online = cfg.generation, cfg.online
+    what = "greedy responses to the held-out prompts"
+    if online.on_policy:
+        what = f"{options.num_generations} responses a prompt at temperature {options.temperature:g}"
+    where = f"on {options.server}" if options.server else "on a copy of the policy on each rank"
+    parts = [f"{what}, of up to {options.max_new_tokens:,} tokens, {where}"]
+    if options.rewards:
+        parts.append(f"rewards: {', '.join(options.rewards)}")
+    if (steps := online.steps_per_generation * online.num_iterations) > 1:
+        parts.append(f"{steps} steps a round")
+    if online.max_staleness:
+        parts.append("the server's weights lag by a round")
+    return "; ".join(parts)
 
 
 def _schedule(cfg: Config) -> str:
