@@ -10,7 +10,7 @@ A *unit* is a pair or a single response, as branches of the step's prefix trees:
 import dataclasses
 import enum
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -303,3 +303,24 @@ class LossOutput:
     loss: Tensor  # [] the micro-batch's summed loss, not yet divided by the step's denominator
     sums: dict[str, Tensor]  # [units]
     counts: dict[str, Tensor]  # [units] denominators for the entries of `sums` that are not means over examples
+
+
+@dataclass(frozen=True)
+class MetricSums:
+    """The `sums` and `counts` of `LossOutput`, added up over some units, on the host."""
+
+    sums: dict[str, float]
+    counts: dict[str, float]
+
+    @classmethod
+    def of(cls, parts: Iterable["MetricSums"]) -> "MetricSums":
+        total = MetricSums({}, {})
+        for part in parts:
+            for totals, values in ((total.sums, part.sums), (total.counts, part.counts)):
+                for name, value in values.items():
+                    totals[name] = totals.get(name, 0.0) + value
+        return total
+
+    def means(self, examples: int) -> dict[str, float]:
+        """The metrics, if the units are those of `examples` examples. A metric whose count is 0 is 0."""
+        return {name: value / (self.counts.get(name, examples) or 1) for name, value in self.sums.items()}

@@ -13,6 +13,7 @@ from megatron_mpo.versions import check_versions
 
 COMMANDS = {
     "train": "Train with preference losses (MPO, DPO and others), SFT, GRPO or distillation, or train a draft model.",
+    "eval": "Score a checkpoint, an export or an adapter on held-out examples, overall and example by example.",
     "check-data": "Check the examples and report on them, before a run.",
     "convert-checkpoint": "Convert between Hugging Face folders and Megatron checkpoints, or verify one.",
     "eval-draft": "Measure a draft model's accepted length and speed-up in speculative decoding.",

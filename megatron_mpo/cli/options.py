@@ -16,7 +16,7 @@ from megatron_mpo.cli.recipes import load_recipe, recipe_name
 from megatron_mpo.config import Config
 from megatron_mpo.config.complaints import Complaints
 from megatron_mpo.config.overrides import override, read_yaml
-from megatron_mpo.config.schema import SECTION_OF, DatasetConfig
+from megatron_mpo.config.schema import FIELDS, SECTION_OF, DatasetConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 
@@ -102,7 +102,7 @@ class ConfigParser(Parser):
     """Builds a config from a recipe, overridden by a YAML file, overridden by flags and `section.option=value`.
 
     `only` names the options that the command offers. `defaults` holds the command's own defaults for some of them, and
-    `helps` its own help texts.
+    `helps` its own help texts. It reads the `unlisted` options too, so that its job can say why it refuses them.
     """
 
     def __init__(
@@ -113,6 +113,7 @@ class ConfigParser(Parser):
         only: Collection[str],
         defaults: Mapping[str, Any] | None = None,
         helps: Mapping[str, str] | None = None,
+        unlisted: Collection[str] = (),
     ) -> None:
         epilog = (
             "Each option can also be written section.option=value, and a switch can be followed by true or false. The "
@@ -139,6 +140,8 @@ class ConfigParser(Parser):
                 for name, field in fields.items():
                     default = self._own_defaults.get(name, getattr(section, name))
                     _add_flag(group, name, field, default, (helps or {}).get(name, field.description))
+        for name in unlisted:
+            _add_flag(self, name, FIELDS[name], None, argparse.SUPPRESS)
 
     def parse_config(self, arguments: Sequence[str]) -> tuple[Config, argparse.Namespace]:
         cfg, parsed, complaints = self.read_config(arguments)

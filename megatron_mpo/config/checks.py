@@ -19,6 +19,20 @@ def check_config(cfg: Config, *, needs_data: bool = True) -> None:
     Complaints(message for _, message in contradictions(cfg)).raise_if_any()
 
 
+def check_evaluation(cfg: Config) -> None:
+    """Refuse an `eval` that lacks an option which it needs."""
+    data = cfg.dataset
+    if not cfg.checkpoint.pretrained_checkpoint:
+        raise UserError("Give the model to evaluate, or the base of --lora-adapter, with --pretrained-checkpoint.")
+    if not (data.data_path if data.valid_fraction else data.valid_data_path):
+        raise UserError(
+            "Give the examples with --valid-data-path. For those that a run held out, give its --data-path, "
+            "--valid-fraction and --seed."
+        )
+    if cfg.online.on_policy and not cfg.generation.rewards:
+        raise UserError("With --on-policy, eval only generates and rewards responses. Give --rewards.")
+
+
 def contradictions(cfg: Config) -> Iterator[tuple[str, str]]:
     """Yield each option that contradicts another, with the message for it."""
     if (weights := cfg.dataset.data_weights) and (paths := len(cfg.dataset.data_path)) not in (0, len(weights)):

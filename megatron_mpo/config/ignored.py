@@ -8,6 +8,7 @@ from megatron_mpo.config.complaints import Complaints
 from megatron_mpo.config.schema import (
     SECTION_OF,
     Config,
+    DatasetConfig,
     DraftConfig,
     GenerationConfig,
     ObjectiveConfig,
@@ -25,6 +26,24 @@ _FREEZE = (*_FREEZE_VISION, "freeze_language_model")
 _PART_RATES = ("vision_lr", "projector_lr")
 _MOMENT_TYPES = ("exp_avg_dtype", "exp_avg_sq_dtype")
 _OFF_AT_ZERO = ("min_lr", "label_smoothing", "moe_aux_loss_coeff", "simpo_gamma", "lora_dropout", *_PART_RATES)
+LAYOUT_OPTIONS = (
+    *(name for name in SECTION_OF if name.endswith(("_parallel_size", "_pipeline_stage"))),
+    *("sequence_parallel", "transformer_impl", "micro_batch_size", "prefetch_gb", "flash_attention_impl"),
+    *("overlap_p2p_comm", "tp_comm_overlap", "moe_router_fusion", "moe_enable_deepep"),
+)
+"""The options for how a forward pass is divided and computed. They change its result only by rounding."""
+_CORRECTION = ("vllm_importance_sampling_correction", "vllm_importance_sampling_clip_max")
+_DECODING = ("temperature", "top_p", "concurrency")
+_OF_AN_ADAPTER = ("lora_rank", "lora_alpha")
+EVAL_OPTIONS = frozenset(
+    {
+        *(*DatasetConfig.model_fields, *ObjectiveConfig.model_fields, *LAYOUT_OPTIONS, *_DECODING),
+        *("pretrained_checkpoint", "hf_model", "reference_checkpoint", "teacher_checkpoint", "lora_adapter"),
+        *("precision", "global_batch_size", "eval_iters", "seed", "distributed_timeout_minutes", "max_lost_fraction"),
+        *("rewards", "answer_column", "format_pattern", "max_new_tokens", "on_policy"),
+    }
+) - {"mock_data", "data_weights", "shuffle", "pairs_per_prompt", "loss_decay_gamma", *_CORRECTION}
+"""The options that `eval` reads."""
 
 
 @dataclass(frozen=True)
@@ -260,7 +279,11 @@ _TRAINING = (
         default_passes=True,
     ),
     _unless_the_loss_uses("teacher_checkpoint", "the loss ({0.loss}) has no teacher"),
-    _unless_the_loss_uses("reference", "the loss ({0.loss}) has no reference", ["reference_checkpoint"]),
+    Rule(
+        ["reference_checkpoint"],
+        lambda job: "reference" not in job.loss_uses and not (job.command == "eval" and job["rewards"]),
+        "the loss ({0.loss}) has no reference",
+    ),
     # Drafts
     Rule(["markov_head_type", "confidence_head_with_markov"], lambda job: not job["markov_rank"], "--markov-rank is 0"),
     _unless_the_loss_uses("confidence_head_with_markov", "the loss has no draft_confidence"),
@@ -279,7 +302,6 @@ _REWARDS = (
         "--rewards does not list answer or iou",
     ),
 )
-_CORRECTION = ("vllm_importance_sampling_correction", "vllm_importance_sampling_clip_max")
 _SAMPLING = ("num_generations", "temperature", "top_p")
 _ONLY_PROMPTS = Rule(
     ["sampling_temperature", "truncate_responses", "loss_scale", "loss_turns", "pairs_per_prompt"],
@@ -320,6 +342,33 @@ _GENERATING_IN_TRAINING = (
         "the run generates nothing: that takes an online recipe, or --rewards with held-out examples",
     ),
 )
+_EVALUATING = (
+    *_REWARDS,
+    Rule(["data_path"], lambda job: not job["valid_fraction"], "eval reads --valid-data-path, or a --valid-fraction"),
+    Rule(["top_p"], lambda job: not job["temperature"], "--temperature is 0", default_passes=True),
+    Rule(_DECODING, lambda job: not job["rewards"], "eval generates only with --rewards"),
+    Rule(
+        ["max_new_tokens"],
+        lambda job: not (job["rewards"] or "max_new_tokens" in job.loss_uses),
+        "eval generates only with --rewards",
+    ),
+    Rule(
+        [
+            *ObjectiveConfig.model_fields.keys() - {"loss_types", "loss_weights"},
+            *("teacher_checkpoint", "truncate_responses", "loss_scale", "loss_turns", "share_prompt"),
+        ],
+        lambda job: job["on_policy"],
+        "with --on-policy, eval reads only prompts and computes no loss",
+    ),
+    Rule(LAYOUT_OPTIONS, lambda job: job["on_policy"], "each rank generates with a whole model", harmless=True),
+    Rule(sorted(SECTION_OF.keys() - EVAL_OPTIONS - {*_OF_AN_ADAPTER}), lambda job: True, "only training reads it"),
+    Rule(_OF_AN_ADAPTER, lambda job: not job["lora_adapter"], "there is no --lora-adapter"),
+    Rule(
+        ["server", "served_model_name", "timeout", "retries", "num_generations", "top_logprobs"],
+        lambda job: True,
+        "eval generates one response to each prompt, on its own ranks. `megatron-mpo sample-rollouts` takes it",
+    ),
+)
 _SERVER = (
     Rule(
         ["served_model_name", "concurrency", "timeout", "retries"],
@@ -331,6 +380,7 @@ _SERVER = (
 
 RULES: dict[str, tuple[Rule, ...]] = {
     "train": (*_TRAINING, *_GENERATING_IN_TRAINING, *_MEDIA),
+    "eval": (*_TRAINING, *_MEDIA, *_EVALUATING),
     "sample-rollouts": (
         *_MEDIA,
         *_SERVER,
@@ -419,4 +469,4 @@ def _asks_for_something(job: Job, name: str, rule: Rule) -> bool:
         return value != 1
     if name in _OFF_AT_ZERO:
         return value != 0
-    return value is not False and (name, value) not in (("bco_shift", "none"), ("reference", "model"))
+    return value is not False and value != [] and (name, value) not in (("bco_shift", "none"), ("reference", "model"))

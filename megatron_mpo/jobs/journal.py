@@ -51,6 +51,11 @@ class Journal:
         os.fsync(self._file.fileno())
         self.lines += len(records)
 
+    def records(self) -> Iterator[dict[str, Any]]:
+        """What the file holds."""
+        self._file.seek(0)
+        return map(json.loads, self._file)
+
     def fill(
         self,
         prompts: Iterable[Prompt],

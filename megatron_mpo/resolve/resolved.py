@@ -40,6 +40,7 @@ class ResolvedConfig:
     spec: ModelSpec  # how that model is built
     teacher: ModelSpec | None
     draft: DraftShape | None
+    is_training: bool = True  # false for `eval`
 
     @property
     def platform(self) -> Platform:
@@ -91,7 +92,12 @@ def reserved_tokens(cfg: Config) -> int:
 
 
 def resolve(
-    cfg: Config, platform: Platform, *, world_size: int, find: Callable[[str], Path] = locate.model_files
+    cfg: Config,
+    platform: Platform,
+    *,
+    world_size: int,
+    find: Callable[[str], Path] = locate.model_files,
+    is_training: bool = True,
 ) -> ResolvedConfig:
     """Resolve a copy of `cfg`. It changes nothing and probes no machine, so it also serves to plan for another.
 
@@ -101,14 +107,17 @@ def resolve(
     check_config(cfg, needs_data=False)
     objective = make_objective(cfg)
     resolve_lora(cfg.peft)
-    check_profiling(cfg, world_size)
+    if is_training:
+        check_profiling(cfg, world_size)
+    else:
+        _resolve_for_evaluation(cfg, objective)
     _resolve_for_platform(cfg, platform)
 
     model, teacher = read_model(find(config_source(cfg.checkpoint, "pretrained_checkpoint"))), None
     if cfg.checkpoint.teacher_checkpoint and "teacher_checkpoint" in objective.uses:
         teacher = read_model(find(config_source(cfg.checkpoint, "teacher_checkpoint")))
     job = Job(
-        "train",
+        "train" if is_training else "eval",
         cfg,
         model=model.arch.name,
         media_options=model.family.media_processor.options,
@@ -121,7 +130,8 @@ def resolve(
         has_native_checkpoint=has_native_checkpoint(cfg.checkpoint),
     )
     ignored = reject_or_reset_ignored(job)
-    resolve_generation(cfg, objective)
+    if is_training:
+        resolve_generation(cfg, objective)
     _resolve_for_model(cfg, model.arch, any_experts=job.has_experts or job.teacher_has_experts)
 
     ends = cfg.model.num_layers_in_first_pipeline_stage, cfg.model.num_layers_in_last_pipeline_stage
@@ -133,8 +143,15 @@ def resolve(
         native_form(model, "--export-megatron cannot be used")
     if model.has_tokenizer:
         override(cfg, model.media_processor(cfg.dataset).settings)
-    teacher_spec = _teacher_spec(cfg, teacher.arch, spec) if teacher else None
-    return ResolvedConfig(cfg.freeze(), ignored, model, spec, teacher_spec, draft)
+    teacher_spec = _teacher_spec(cfg, teacher.arch, spec) if teacher and cfg.checkpoint.teacher_checkpoint else None
+    return ResolvedConfig(cfg.freeze(), ignored, model, spec, teacher_spec, draft, is_training)
+
+
+def _resolve_for_evaluation(cfg: Config, objective: Objective) -> None:
+    if "draft" in objective.uses:
+        raise UserError(f"eval cannot score a draft's loss ({objective}). `megatron-mpo eval-draft` measures a draft.")
+    if not cfg.generation.given("temperature"):
+        cfg.generation.set_default("temperature", 0.0)
 
 
 def _model_spec(

@@ -15,9 +15,8 @@ from megatron_mpo.training.forward_backward import forward_only_pass
 def build_policy(context: TrainContext) -> ShardedModel:
     """The model that trains: from the checkpoint if the run resumes, and with its LoRA adapter if it has one."""
     config, weights, quantize = context.config, context.weights, context.config.cfg.model.quantize
-    model = Model(
-        config.spec, weights.pretrained.table, trains=lambda name: config.trains(name) and not weights.adapter
-    )
+    can_train = config.is_training and not weights.adapter
+    model = Model(config.spec, weights.pretrained.table, trains=lambda name: can_train and config.trains(name))
     if weights.adapter or quantize or not weights.resume_from:
         model.load(weights.pretrained.store)
     if quantize:
@@ -25,8 +24,8 @@ def build_policy(context: TrainContext) -> ShardedModel:
     has_live_reference = config.objective.needs_reference and config.cfg.objective.reference == "model"
     is_reference = has_live_reference and not weights.reference
     policy = _with_adapter(model, context, is_reference=is_reference) if weights.adapter else model
-    if weights.resume_from:
-        policy.load(weights.resume_from)
+    if trained := weights.resume_from or weights.scored_adapter:
+        policy.load(trained)
     return policy
 
 

@@ -1,6 +1,7 @@
 """The state of a run once its ranks have joined and its data is checked, before any model is built."""
 
 import contextlib
+import functools
 import math
 import zlib
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
-from megatron_mpo.config.checks import check_config, check_warmup
+from megatron_mpo.config.checks import check_config, check_evaluation, check_warmup
 from megatron_mpo.console import Console
 from megatron_mpo.data.batch_source import FileBatchSource
 from megatron_mpo.data.cache.traits import Trait
@@ -27,7 +28,7 @@ from megatron_mpo.resolve.sources import MODELS, config_source
 from megatron_mpo.resolve.teacher import check_reference, check_teacher
 from megatron_mpo.training import resume
 from megatron_mpo.training.logging.summary import run_summary
-from megatron_mpo.training.preflight import check_can_finish, check_existing_exports
+from megatron_mpo.training.preflight import check_can_finish, check_existing_exports, check_has_reference
 from megatron_mpo.training.run_lock import lock_run
 from megatron_mpo.training.run_weights import RunWeights, open_run_weights
 from megatron_mpo.training.selection import Start, selection_of_run
@@ -44,7 +45,7 @@ class TrainContext:
     data: Selection  # the training and the held-out examples, and those that were left out
     start: Start  # the examples that the run began with, for its checkpoints
     batch_source: FileBatchSource  # of each step's examples, or of the prompts of an online run
-    steps: int  # in the whole run
+    steps: int  # in the whole run; 0 for `eval`
 
     @property
     def timeout(self) -> timedelta:
@@ -52,15 +53,19 @@ class TrainContext:
 
 
 @contextlib.contextmanager
-def open_context(cfg: Config, platform: Platform) -> Iterator[TrainContext]:
+def open_context(cfg: Config, platform: Platform, *, is_training: bool = True) -> Iterator[TrainContext]:
     """Resolve `cfg`, join the ranks and check the data. The quick checks come first, and no output is written."""
-    check_config(cfg)
+    (check_config if is_training else check_evaluation)(cfg)
     sources = Sources.find(cfg.editable_copy().dataset)
-    config = resolve(cfg, platform, world_size=world_size())
-    check_can_finish(config.cfg)
+    resolved = functools.partial(resolve, cfg, platform, world_size=world_size(), is_training=is_training)
+    config = resolved()
+    if is_training:
+        check_can_finish(config.cfg)
+    else:
+        check_has_reference(config)
     _check_models(config)
     if config.model.family.ties_unless_stored:  # its tensors decide, and they may only just have been downloaded
-        config = resolve(cfg, platform, world_size=world_size())
+        config = resolved()
     cfg = config.cfg
     preprocessor = config.model.preprocessor(cfg.dataset)
 
@@ -80,11 +85,12 @@ def open_context(cfg: Config, platform: Platform) -> Iterator[TrainContext]:
         )
         if weights.resume_from and not data.change_note:
             resume.check_same_data(weights.resume_from, batch_source, cfg)
-        steps = run_length(cfg, batch_source)
-        check_warmup(cfg, steps)
-        with world.sync_errors("Reading the exports"):
-            check_existing_exports(cfg.checkpoint, steps_left=steps - weights.steps_done)
-        console.facts(run_summary(config, weights, preprocessor, data, steps))
+        steps = run_length(cfg, batch_source) if is_training else 0
+        if is_training:
+            check_warmup(cfg, steps)
+            with world.sync_errors("Reading the exports"):
+                check_existing_exports(cfg.checkpoint, steps_left=steps - weights.steps_done)
+            console.facts(run_summary(config, weights, preprocessor, data, steps))
         world.watchdog.note("the loading of the weights")
         for store in filter(None, (*weights.read_only.values(), weights.resume_from)):
             store.verify(world)

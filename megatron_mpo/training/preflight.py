@@ -3,13 +3,17 @@
 import importlib.util
 from pathlib import Path
 
-from megatron_mpo.checkpoint import folders
+from megatron_mpo.checkpoint import folders, locate
+from megatron_mpo.checkpoint.distributed import MANIFEST
 from megatron_mpo.checkpoint.export import is_export
 from megatron_mpo.compat.modelopt import require_modelopt
 from megatron_mpo.config import Config
+from megatron_mpo.config.overrides import read_yaml
 from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
+from megatron_mpo.resolve import ResolvedConfig
+from megatron_mpo.training.logging.metrics import CONFIG
 
 EXPORTS = ("export_adapter", "export_hf", "export_megatron")
 
@@ -20,6 +24,26 @@ def check_can_finish(cfg: Config) -> None:
     if cfg.model.quantize:
         require_modelopt()
     _check_outputs(cfg.checkpoint)
+
+
+def check_has_reference(config: ResolvedConfig) -> None:
+    """Refuse an `eval` in which the model would be its own reference, or an adapter would not have its run's."""
+    cfg = config.cfg
+    if cfg.checkpoint.reference_checkpoint or cfg.online.on_policy or not config.objective.needs_reference:
+        return
+    checkpoint = locate.model_files(name).parent if (name := cfg.peft.lora_adapter) else config.model.folder.parent
+    is_of_a_run = (checkpoint / MANIFEST).is_file() and (checkpoint / CONFIG).is_file()
+    run = read_yaml(checkpoint / CONFIG) if is_of_a_run else {}
+    separate, start, adapter = map(run.get, ("reference_checkpoint", "pretrained_checkpoint", "lora_adapter"))
+    if cfg.peft.lora_adapter and not (separate or adapter):
+        return
+    used = separate or (f"{start} with the adapter {adapter} merged in" if adapter else start)
+    hint = (
+        f"The run that saved {checkpoint} used {used}" if used else "It is usually the model that training began with"
+    )
+    raise UserError(
+        f"The loss ({config.objective}) compares the model with a reference. Give --reference-checkpoint. {hint}."
+    )
 
 
 def check_existing_exports(options: CheckpointConfig, *, steps_left: int) -> None:

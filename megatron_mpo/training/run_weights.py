@@ -26,6 +26,7 @@ class RunWeights:
     teacher: Weights | None
     reference: Weights | None  # if it is not `pretrained`
     resume_from: DistributedStore | None
+    scored_adapter: WeightStore | None = None  # in `eval`, the values of --lora-adapter, which no reference has
 
     @property
     def read_only(self) -> dict[str, WeightStore]:
@@ -34,7 +35,7 @@ class RunWeights:
             "pretrained_checkpoint": self.pretrained.store,
             "teacher_checkpoint": self.teacher and self.teacher.store,
             "reference_checkpoint": self.reference and self.reference.store,
-            "lora_adapter": self.adapter and self.adapter.initial_weights,
+            "lora_adapter": self.scored_adapter or (self.adapter and self.adapter.initial_weights),
         }
         return {name: store for name, store in named.items() if isinstance(store, WeightStore)}
 
@@ -50,13 +51,16 @@ def open_run_weights(config: ResolvedConfig) -> RunWeights:
     pretrained.store.edited_files = config.model.media_processor(cfg.dataset).edited_files
     if config.draft:
         initial = fresh_draft(config.draft, pretrained, dtype=dtype, seed=cfg.train.seed)
+    scored_adapter = None
     if adapter := choose_adapter(cfg.peft, arch, pretrained.table.rules, config.trains):
         adapter = dataclasses.replace(adapter, base_name=locate.lasting_name(str(cfg.checkpoint.pretrained_checkpoint)))
         check_part_rates(cfg.optimizer, adapter)
+        if not config.is_training:  # as if a run had begun with a new adapter, and trained it to these values
+            scored_adapter, adapter = adapter.initial_weights, dataclasses.replace(adapter, initial_weights=None)
         initial = adapter.start(pretrained.store, dtype, seed=cfg.train.seed)
     teacher = _open(cfg.checkpoint, "teacher_checkpoint") if config.teacher else None
     reference = _open(cfg.checkpoint, "reference_checkpoint") if cfg.checkpoint.reference_checkpoint else None
-    return RunWeights(pretrained, initial, adapter, teacher, reference, resume_from)
+    return RunWeights(pretrained, initial, adapter, teacher, reference, resume_from, scored_adapter)
 
 
 def _open(options: CheckpointConfig, option: str, model: ModelFiles | None = None) -> Weights:

@@ -1,9 +1,7 @@
-"""Generate a greedy response to each held-out prompt, and reward it."""
+"""Generate a response to each held-out prompt, and reward it."""
 
 import statistics
-from collections.abc import Callable, Collection
-
-import numpy as np
+from collections.abc import Collection, Sequence
 
 from megatron_mpo.generation.generator import RolloutFields, Sampling
 from megatron_mpo.training.batches import OnSkip
@@ -11,26 +9,15 @@ from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.online.groups import GroupSampler
 from megatron_mpo.training.online.sampler import Sampler
 
-PROMPTS_AT_ONCE = 1024  # a signal is heeded between two such parts
-
 
 def generate_held_out(
-    context: TrainContext, sampler: Sampler, on_skip: OnSkip, *, should_stop: Callable[[], object]
-) -> dict[int, RolloutFields] | None:
-    """The response to each distinct held-out prompt, by its example's index in the catalog. None if `should_stop`."""
-    cfg, indices = context.config.cfg, context.data.valid.indices
-    if batches := cfg.validation.eval_iters:
-        indices = indices[: batches * cfg.train.global_batch_size]
-    _, firsts = np.unique(context.data.catalog.summaries["prompt_key"][indices], return_index=True)
-    distinct = indices[np.sort(firsts)].tolist()
-    greedy = GroupSampler(context, sampler, Sampling(cfg.generation.max_new_tokens, 0.0, 1.0), group_size=1)
-    responses: dict[int, RolloutFields] = {}
-    for start in range(0, len(distinct), PROMPTS_AT_ONCE):
-        if should_stop():
-            return None
-        part = distinct[start : start + PROMPTS_AT_ONCE]
-        responses |= {each.prompt.index: each.rollouts[0] for each in greedy.submit(part, [0] * len(part), on_skip)()}
-    return responses
+    context: TrainContext, sampler: Sampler, sampling: Sampling, indices: Sequence[int], on_skip: OnSkip
+) -> dict[int, RolloutFields]:
+    """A response to the prompt of each of the catalog's examples `indices`. Its seed follows from the prompt alone."""
+    keys, seed = context.data.catalog.summaries["prompt_key"], context.config.cfg.train.seed
+    seeds = [hash((seed, int(keys[index]))) % 2**31 for index in indices]
+    groups = GroupSampler(context, sampler, sampling, group_size=1).submit(indices, seeds, on_skip)()
+    return {group.prompt.index: group.rollouts[0] for group in groups}
 
 
 def generated_metrics(responses: Collection[RolloutFields]) -> dict[str, float]:

@@ -1,10 +1,17 @@
-"""Sample on the run's own ranks, each with a whole copy of the policy as a transformers model."""
+"""Sample on the job's own ranks, each with a whole copy of the model as a transformers model."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from megatron_mpo.generation.generator import Outcome, Request, Sampling
+from torch import Tensor
+
+from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.generation.generator import Request, Sampling
 from megatron_mpo.generation.hf_model import model_of_tensors
 from megatron_mpo.generation.local import TransformersGenerator
+from megatron_mpo.models.lora.adapter import Merger
+from megatron_mpo.models.weights import Weights
+from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.exporting import stream_weights
 from megatron_mpo.training.online.sampler import Sampled, Sampler
 from megatron_mpo.training.trainer import Trainer
@@ -22,15 +29,42 @@ class LocalSampler(Sampler):
         self._trainer, self._context = trainer, trainer.context
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> Callable[[], Sampled]:
-        world, config = self._context.world, self._context.config
-        shards = stream_weights(self._trainer, receivers=range(min(world.size, len(requests))))
+        shards = stream_weights(self._trainer, receivers=range(min(self._context.world.size, len(requests))))
         tensors = {name: tensor for shard in shards for name, tensor in shard.items()}
-        own: list[Outcome] = []
-        with world.sync_errors("Sampling"):
-            if tensors:
-                model = model_of_tensors(config.model.folder, tensors, world.device, config.spec.dtype)
-                size = config.cfg.generation.concurrency
-                generator = TransformersGenerator(model, self._context.preprocessor, sampling, batch_size=size)
-                own = generator.attempt(requests[world.rank :: world.size])
-        sampled = Sampled(world.interleave(own), self._trainer.step)
+        with self._context.world.sync_errors("Sampling"):
+            model = _model_of(self._context, tensors) if tensors else None
+        sampled = _sample(self._context, model, requests, sampling, version=self._trainer.step)
         return lambda: sampled
+
+
+class StoredSampler(Sampler):
+    """Samples with stored `weights`, into which it merges `adapter`: values for the adapter that `context` has."""
+
+    def __init__(self, context: TrainContext, weights: Weights, adapter: WeightStore | None) -> None:
+        self._context, infos = context, weights.table.trained_in(context.config.spec.dtype)
+        with context.world.sync_errors(f"Reading {weights.store.path}"):
+            if adapter and context.weights.adapter:
+                merger, values = Merger(context.weights.adapter, weights), {n: adapter.read(n) for n in adapter.tensors}
+                tensors = {name: merger.merged(name, values, info.dtype) for name, info in infos.items()}
+            else:
+                tensors = {name: weights.store.read(name) for name in infos}
+            self._model = _model_of(context, tensors)
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> Callable[[], Sampled]:
+        sampled = _sample(self._context, self._model, requests, sampling, version=0)
+        return lambda: sampled
+
+
+def _model_of(context: TrainContext, tensors: dict[str, Tensor]) -> Any:
+    return model_of_tensors(context.config.model.folder, tensors, context.world.device, context.config.spec.dtype)
+
+
+def _sample(
+    context: TrainContext, model: Any, requests: Sequence[Request], sampling: Sampling, *, version: int
+) -> Sampled:
+    """A rank that gets no request needs no `model`."""
+    world, size, own = context.world, context.config.cfg.generation.concurrency, []
+    with world.sync_errors("Sampling"):
+        if share := requests[world.rank :: world.size]:
+            own = TransformersGenerator(model, context.preprocessor, sampling, batch_size=size).attempt(share)
+    return Sampled(world.interleave(own), version)

@@ -1,9 +1,8 @@
 """What all tasks do alike: run the micro-batches, divide by the step's denominator, and add up the metrics."""
 
-import collections
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast
 
 import torch
@@ -15,7 +14,7 @@ from megatron_mpo.models.head import FinalStates
 from megatron_mpo.models.model import ShardedModel
 from megatron_mpo.objectives import mismatch
 from megatron_mpo.objectives.objective import Objective
-from megatron_mpo.records import LossOutput
+from megatron_mpo.records import LossOutput, MetricSums
 from megatron_mpo.resolve.resolved import make_objective
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.forward_backward import run_micro_batches
@@ -24,12 +23,12 @@ AnObjective = TypeVar("AnObjective", bound=Objective)
 
 
 @dataclass(frozen=True)
-class RankMetrics:
+class RankMetrics(MetricSums):
     """One rank's part of a batch's metrics. Over all ranks, each example counts once."""
 
-    sums: dict[str, float]
-    counts: dict[str, float]  # for the sums that are not averaged over the examples
     non_finite_origins: list[str]  # of the units whose loss is not finite
+    # In an evaluation, each unit's own sums, with its example's index in the batch.
+    units: list[tuple[int, MetricSums]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class Task(ABC, Generic[AnObjective]):
             balancer.micro_batch_weight = len(batch.micro_batches) * layout.data / batch.nonempty_micro_batches
         run_micro_batches(stages, batch.micro_batches, layout, loss_share, train=step > 0, inputs=functions.inputs)
 
-        metrics = _add_up(batch, found)
+        metrics = _add_up(batch, found, keeps_units=not step)
         if step and balancer and (experts := self.policy.spec.arch.experts):
             mean = float(balancer.total) / batch.nonempty_micro_batches / len(experts.layers)
             metrics.sums["moe_aux_loss"] = mean * batch.num_examples
@@ -98,7 +97,7 @@ class Task(ABC, Generic[AnObjective]):
         return sum(parts.values())
 
 
-def _add_up(batch: Batch, found: dict[int, LossOutput]) -> RankMetrics:
+def _add_up(batch: Batch, found: dict[int, LossOutput], *, keeps_units: bool) -> RankMetrics:
     # Tensor- and context-parallel ranks all hold the same values, so only the first reports them.
     is_duplicate = parallel_state.get_tensor_model_parallel_rank() or parallel_state.get_context_parallel_rank()
     if is_duplicate or not found:
@@ -109,21 +108,20 @@ def _add_up(batch: Batch, found: dict[int, LossOutput]) -> RankMetrics:
         return dict(zip(parts[0], torch.stack(columns).cpu(), strict=True)) if columns else {}
 
     sums, counts = joined([each.sums for each in found.values()]), joined([each.counts for each in found.values()])
-    examples = [batch.examples[unit.example] for index in found for unit in batch.units[index]]
+    owners = [unit.example for index in found for unit in batch.units[index]]
+
+    def at(unit: int) -> MetricSums:
+        return MetricSums(*({name: float(values[unit]) for name, values in each.items()} for each in (sums, counts)))
+
     is_finite = sums["loss"].isfinite().tolist()
     return RankMetrics(
         {name: float(values.sum()) for name, values in sums.items()},
         {name: float(values.sum()) for name, values in counts.items()},
-        [example.origin for example, finite in zip(examples, is_finite, strict=True) if not finite],
+        [batch.examples[owner].origin for owner, finite in zip(owners, is_finite, strict=True) if not finite],
+        [(owner, at(unit)) for unit, owner in enumerate(owners)] if keeps_units else [],
     )
 
 
 def mean_metrics(parts: Iterable[RankMetrics], examples: int) -> dict[str, float]:
     """The metrics of `examples` examples, from every rank's part."""
-    sums: dict[str, float] = collections.defaultdict(float)
-    counts: dict[str, float] = collections.defaultdict(float)
-    for metrics in parts:
-        for totals, part in ((sums, metrics.sums), (counts, metrics.counts)):
-            for name, value in part.items():
-                totals[name] += value
-    return {name: value / (counts.get(name, examples) or 1) for name, value in sums.items()}
+    return MetricSums.of(parts).means(examples)

@@ -1,0 +1,142 @@
+"""The folder of an `eval`: its journal of finished batches, which lets it resume, and its results."""
+
+import contextlib
+import dataclasses
+import glob
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron_mpo.checkpoint import folders, locate
+from megatron_mpo.config.ignored import EVAL_OPTIONS, LAYOUT_OPTIONS
+from megatron_mpo.config.overrides import override, to_yaml
+from megatron_mpo.config.section import flag
+from megatron_mpo.data.cache.catalog import Problem
+from megatron_mpo.data.cache.files import write_atomically
+from megatron_mpo.errors import UserError
+from megatron_mpo.generation.generator import RolloutFields
+from megatron_mpo.jobs.journal import Journal, open_journal
+from megatron_mpo.records import MetricSums
+from megatron_mpo.resolve import ResolvedConfig
+from megatron_mpo.resolve.sources import MODELS
+from megatron_mpo.training.context import TrainContext
+from megatron_mpo.training.held_out_set import HeldOutSet
+from megatron_mpo.training.logging.metrics import CONFIG, SKIPPED
+
+JOURNAL, EXAMPLES, METRICS = "journal.jsonl", "examples.jsonl", "metrics.json"
+MODEL, REFERENCE = "model", "reference"  # who has generated a response
+_KEPT = ("text", "token_ids", "finish_reason", "reward", "rewards")  # of a response
+_WEIGHTS = (*MODELS, "hf_model", "lora_adapter")
+_DATA, _PATHS = ("data_path", "valid_data_path"), ("media_root", "chat_template", "data_cache_path")
+_MAY_CHANGE = (
+    *(*_WEIGHTS, *_DATA, *_PATHS, *LAYOUT_OPTIONS),  # what the paths hold is compared in their place
+    *("reference", "concurrency", "num_workers", "distributed_timeout_minutes", "on_bad_row", "max_lost_fraction"),
+)
+
+
+class EvalFolder:
+    """What has been computed so far, by each example's index in the catalog.
+
+    Every rank makes the same calls and holds the same results. Only the first has the `journal`, and writes.
+    """
+
+    def __init__(self, path: Path, context: TrainContext, journal: Journal | None) -> None:
+        self.path, self._context, self._journal = path, context, journal
+        self.scores: dict[int, MetricSums] = {}
+        self.responses: dict[str, dict[int, RolloutFields]] = {MODEL: {}, REFERENCE: {}}
+        self.lost: list[Problem] = []  # examples whose media have gone bad since they were checked
+        for record in context.world.all_gather(list(journal.records()) if journal else [])[0]:
+            self.scores |= {int(index): MetricSums(**sums) for index, sums in record.get("scores", {}).items()}
+            for who, responses in self.responses.items():
+                responses |= {int(index): response for index, response in record.get(who, {}).items()}
+        with context.world.sync_errors(f"Writing to {path}"):
+            if journal:
+                (path / METRICS).unlink(missing_ok=True)  # it says that the other files are complete
+                write_atomically(path / CONFIG, _portable_yaml(context.config).encode())
+        self.skip([])
+
+    def add_scores(self, scores: Mapping[int, MetricSums]) -> None:
+        self.scores |= scores
+        self._record("scores", {index: vars(sums) for index, sums in scores.items()})
+
+    def add_responses(self, who: str, responses: Mapping[int, RolloutFields]) -> None:
+        kept = {index: {name: response[name] for name in _KEPT} for index, response in responses.items()}
+        self.responses[who] |= kept
+        self._record(who, kept)
+
+    def skip(self, lost: list[Problem]) -> None:
+        """List these examples with those that the check of the data left out. A resumed job tries them again."""
+        context = self._context
+        self.lost = list({(each.file, each.line): each for each in (*lost, *self.lost)}.values())
+        with context.world.sync_errors(f"Writing to {self.path}"):
+            if self._journal:
+                (self.path / SKIPPED).unlink(missing_ok=True)
+                if problems := [*context.data.left_out(context.config.cfg.dataset), *self.lost]:
+                    self._write_lines(SKIPPED, map(dataclasses.asdict, problems))
+        for problem in lost:
+            context.console.say(f"Skipped {problem}.")
+
+    def finish(self, lines: Iterable[Mapping[str, Any]], summary: Mapping[str, Any]) -> None:
+        """Write the results. Only the first rank calls this."""
+        self._write_lines(EXAMPLES, lines)
+        write_atomically(self.path / METRICS, f"{json.dumps(summary, indent=2)}\n".encode())
+
+    def _record(self, kind: str, results: Mapping[int, Any]) -> None:
+        with self._context.world.sync_errors(f"Writing to {self.path}"):
+            if self._journal:
+                self._journal.add(str(self._journal.lines), [{kind: results}])
+
+    def _write_lines(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        write_atomically(self.path / name, "".join(f"{json.dumps(record)}\n" for record in records).encode())
+
+
+def check_output(path: Path) -> None:
+    folders.check_writable(path, "--output")
+    if path.is_dir() and any(path.iterdir()) and not (path / JOURNAL).is_file():
+        raise UserError(f"--output {path} is not empty, and holds no evaluation to resume. Name a new folder.")
+
+
+@contextlib.contextmanager
+def open_folder(path: Path, context: TrainContext, held_out: HeldOutSet) -> Iterator[EvalFolder]:
+    """Open the folder, unless it was begun with other settings or another job is writing to it."""
+    with contextlib.ExitStack() as stack:
+        journal = None
+        with context.world.sync_errors(f"Writing to {path}"):
+            if context.world.is_main:
+                journal = stack.enter_context(open_journal(path / JOURNAL, "eval", _settings(context, held_out)))
+        yield EvalFolder(path, context, journal)
+
+
+def _settings(context: TrainContext, held_out: HeldOutSet) -> dict[str, Any]:
+    """All that the results depend on, apart from rounding. The keys are part of the journal's format version 1."""
+    cfg, data = context.config.cfg, context.data
+    options = {name: getattr(cfg.section_of(name), name) for name in sorted(EVAL_OPTIONS.difference(_MAY_CHANGE))}
+    examples = hashlib.sha256(data.valid.fingerprint.encode() + data.valid.indices.tobytes())
+    for index in held_out.prompts if context.config.generates else ():  # a reward may read any column
+        examples.update(repr(data.catalog.original(index).text).encode())
+    return {
+        # Only those that are set, so that an option which a later release adds changes nothing.
+        **{flag(name): value for name, value in options.items() if value is not None},
+        **{f"the weights of {flag(name)}": store.fingerprint[:16] for name, store in context.weights.read_only.items()},
+        "the examples": examples.hexdigest()[:16],
+    }
+
+
+def _portable_yaml(config: ResolvedConfig) -> str:
+    """The options, with paths that hold in any working directory."""
+    cfg = config.cfg.editable_copy()
+    for names, portable in ((_WEIGHTS, locate.lasting_name), (_PATHS, lambda path: Path(path).absolute())):
+        override(cfg, {name: portable(value) for name in names if (value := getattr(cfg.section_of(name), name))})
+    override(cfg, {name: list(map(_portable_location, getattr(cfg.dataset, name))) for name in _DATA})
+    return to_yaml(cfg, omit=config.ignored)
+
+
+def _portable_location(location: str) -> str:
+    """A link is not followed, since media paths start from the folder that it is in. A Hub name stays as it is."""
+    paths = [path for path in (location, location.rpartition("#")[0]) if path]
+    if any(Path(path).exists() for path in paths):
+        return str(Path(location).absolute())
+    is_glob = any(match for path in paths for match in glob.iglob(path, recursive=True))  # noqa: PTH207
+    return str(Path(glob.escape(str(Path.cwd())), location)) if is_glob else location

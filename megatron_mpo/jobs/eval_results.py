@@ -1,0 +1,106 @@
+"""From the scores and responses of an `eval` to the contents of examples.jsonl and metrics.json."""
+
+import collections
+import math
+import statistics
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_mpo.generation.generator import RolloutFields
+from megatron_mpo.jobs import intervals
+from megatron_mpo.jobs.eval_folder import MODEL, REFERENCE
+from megatron_mpo.records import MetricSums
+from megatron_mpo.training.context import TrainContext
+from megatron_mpo.training.evaluation import loss_metrics
+from megatron_mpo.training.held_out_set import HeldOutSet
+from megatron_mpo.training.online.held_out import generated_metrics
+
+FORMAT_VERSION = 1
+_PREFIXES = {MODEL: "", REFERENCE: "reference/"}
+_INTERVALS = {  # of a model's own mean, and of the difference between two models
+    "generated/accuracy": (intervals.of_accuracy, intervals.of_accuracy_difference),
+    "generated/reward": (intervals.of_mean, intervals.of_mean),
+}
+
+
+class Results:
+    def __init__(
+        self,
+        context: TrainContext,
+        held_out: HeldOutSet,
+        scores: Mapping[int, MetricSums],
+        responses: Mapping[str, Mapping[int, RolloutFields]],
+    ) -> None:
+        self._context, self._held_out, self._scores, self._responses = context, held_out, scores, responses
+        self._sources = {name: own for name, each in held_out.by_source().items() if (own := self._done(each))}
+
+    def lines(self) -> Iterator[dict[str, Any]]:
+        """A line for each example, source by source."""
+        for source, indices in self._sources.items():
+            for index, repeats in sorted(collections.Counter(indices).items()):
+                (example,) = self._context.data.valid.examples(np.array([index]))
+                line = {"file": str(Path(example.file).absolute()), "line": example.line, "source": source}
+                line |= {"checksum": example.checksum} | ({"repeats": repeats} if repeats > 1 else {})
+                line |= _for_json(self._metrics([index]))
+                for who, prefix in _PREFIXES.items():
+                    for response in self._generated(who, [index]).values():
+                        line[f"{prefix}generated/text"] = response["text"]
+                yield line
+
+    def summary(self) -> dict[str, Any]:
+        context, sources = self._context, {}
+        for name, indices in self._sources.items():
+            source = self._held_out.sources[name]
+            root = source.media_root and str(source.media_root.absolute())
+            sources[name] = self._part(indices) | {"location": source.name, "media_root": root}
+        everything = self._part(self._done(self._held_out.indices), is_all=True)
+        lost = len(set(self._held_out.indices)) - everything["examples"]
+        return {
+            "format_version": FORMAT_VERSION,
+            **everything,
+            "skipped": len(context.data.bad) + len(context.data.too_long) + lost,
+            "weights": {name: str(store.path.absolute()) for name, store in context.weights.read_only.items()},
+            "sources": sources,
+        }
+
+    def _part(self, indices: list[int], *, is_all: bool = False) -> dict[str, Any]:
+        part = {"examples": len(set(indices)), "metrics": _for_json(self._metrics(indices, is_all=is_all))}
+        if responses := self._generated(MODEL, indices):
+            found = {key: interval(values) for key, values, interval in self._samples(indices)}
+            part |= {"prompts": len(responses), "intervals": {key: each for key, each in found.items() if each}}
+        return part
+
+    def _metrics(self, indices: list[int], *, is_all: bool = False) -> dict[str, float]:
+        values = loss_metrics(self._context.config.objective, self._scores, indices, keeps_empty=is_all)
+        for who, prefix in _PREFIXES.items():
+            means = generated_metrics(self._generated(who, indices).values())
+            values |= {prefix + key: value for key, value in means.items()}
+        return values | {key: statistics.fmean(each) for key, each, _ in self._samples(indices)}
+
+    def _samples(self, indices: list[int]) -> Iterator[tuple[str, list[float], Any]]:
+        """Each metric that gets an interval: its key, its value for each prompt, and the function for the interval."""
+        responses = {who: self._generated(who, indices) for who in _PREFIXES}
+        for key, (of_mean, of_difference) in _INTERVALS.items():
+            values = {
+                who: {n: value for n, each in own.items() if (value := generated_metrics([each]).get(key)) is not None}
+                for who, own in responses.items()
+            }
+            for who, prefix in _PREFIXES.items():
+                if values[who]:
+                    yield prefix + key, list(values[who].values()), of_mean
+            if paired := [own - values[REFERENCE][n] for n, own in values[MODEL].items() if n in values[REFERENCE]]:
+                yield f"difference/{key}", paired, of_difference
+
+    def _generated(self, who: str, indices: list[int]) -> dict[int, RolloutFields]:
+        return self._held_out.responses_to(indices, self._responses[who])
+
+    def _done(self, indices: list[int]) -> list[int]:
+        """Without the examples whose media went bad before they had any result."""
+        return [index for index in indices if index in self._scores or self._generated(MODEL, [index])]
+
+
+def _for_json(values: Mapping[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
