@@ -158,7 +158,7 @@ _TRAINING = (
     ),
     Rule(
         ["export_shard_gb"],
-        lambda job: not (job["export_hf"] or job["export_megatron"] or job["save_safetensors"]),
+        lambda job: not (job["export_hf"] or job["export_megatron"] or job["save_safetensors"] or job["server"]),
         "there is no --export-hf, --export-megatron or --save-safetensors",
         default_passes=True,
     ),

@@ -33,6 +33,7 @@ class Experts:
     shared_ffn: int = 0  # width of the shared experts, which every token also passes through
     sigmoid: SigmoidRouting | None = None  # in place of a softmax
     gates_shared: bool = field(default=False, repr=False)  # whether the shared experts' output has a sigmoid gate
+    released_transposed: bool = field(default=False, repr=False)  # whether vLLM expects a stack's matrices transposed
 
 
 @dataclass(frozen=True)

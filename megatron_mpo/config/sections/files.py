@@ -43,7 +43,8 @@ class CheckpointConfig(Section):
     export_hf: Location | None = None
     """New or empty folder for the trained model in Hugging Face format. A LoRA adapter is merged in."""
     export_shard_gb: PositiveFloat = 2
-    """Largest size of a safetensors file of --export-hf. A rank holds one at a time in CPU memory."""
+    """Largest size of a safetensors file of --export-hf, or of the weights for --server. A rank holds one at a time
+    in CPU memory."""
     export_megatron: Location | None = None
     """New or empty folder for the trained model as a native Megatron checkpoint. A LoRA adapter is merged in."""
     export_adapter: Location | None = None

@@ -22,7 +22,11 @@ from megatron_mpo.models.vision.qwen3_vl import Qwen3Vision
 
 def describe(config: Any) -> Architecture:
     deepstack = tuple(config.vision_config.deepstack_visual_indexes)
-    return with_vision(qwen3.describe(config.text_config), config, sections=(24, 20, 20), deepstack=deepstack)
+    text = qwen3.describe(config.text_config)
+    text = dataclasses.replace(
+        text, experts=text.experts and dataclasses.replace(text.experts, released_transposed=True)
+    )
+    return with_vision(text, config, sections=(24, 20, 20), deepstack=deepstack)
 
 
 def with_vision(
