@@ -22,13 +22,16 @@ MARKERS = [
 ]
 
 # ChatML, with images and videos written as Qwen3-VL reads them. The tests use the released templates instead.
+# vLLM passes a turn's parts only to a template in which it finds a plain loop over them.
 CHAT_TEMPLATE = """\
 {%- if tools %}{{ '<|im_start|>system\\n' + (tools | tojson) + '<|im_end|>\\n' }}{% endif %}
 {%- for turn in messages %}
     {{- '<|im_start|>' + turn.role + '\\n' }}
-    {%- for part in ([{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content) %}
-        {{- part.text if part.type == 'text' else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}
-    {%- endfor %}
+    {%- if turn.content is string %}{{ turn.content }}{% else %}
+        {%- for part in turn.content %}
+            {{- part.text if part.type == 'text' else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}
+        {%- endfor %}
+    {%- endif %}
     {{- (turn.tool_calls | tojson if turn.tool_calls else '') + '<|im_end|>\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""

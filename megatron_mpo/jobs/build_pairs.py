@@ -20,11 +20,11 @@ from megatron_mpo.data.formats.rollouts import read_rollouts
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import PIXEL_LIMITS
 from megatron_mpo.errors import UserError
+from megatron_mpo.generation.client import Server
 from megatron_mpo.generation.generator import Generator, Request, Sampling
 from megatron_mpo.generation.pairs import ranked_pairs
 from megatron_mpo.generation.prompts import Prompt
 from megatron_mpo.generation.rewards.answers import answer_reward
-from megatron_mpo.generation.server import Server
 from megatron_mpo.jobs.job_data import JobData
 from megatron_mpo.jobs.journal import open_journal
 from megatron_mpo.jobs.prompts import prompt_data, read_prompts, with_bad_example_policy

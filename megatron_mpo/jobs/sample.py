@@ -12,12 +12,13 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.ignored import MEDIA_OPTIONS
 from megatron_mpo.data.media.tiles import TiledProcessor
 from megatron_mpo.errors import UserError
+from megatron_mpo.generation.client import Client, Server
 from megatron_mpo.generation.generator import Generator, Request, Sampling
 from megatron_mpo.generation.hf_model import open_huggingface, response_logits
 from megatron_mpo.generation.local import TransformersGenerator
 from megatron_mpo.generation.prompts import Prompt
 from megatron_mpo.generation.rewards.weighted import Rewards
-from megatron_mpo.generation.server import Server, ServerGenerator
+from megatron_mpo.generation.server import ServerGenerator
 from megatron_mpo.jobs.job_data import JobData
 from megatron_mpo.jobs.journal import Journal, open_journal
 from megatron_mpo.jobs.prompts import prompt_data, read_prompts, with_bad_example_policy
@@ -45,11 +46,12 @@ def sample_rollouts(cfg: Config, output: Path) -> None:
     settings |= chat_options | ({"chat_template": data.preprocessor.key[:16]} if cfg.dataset.chat_template else {})
     if isinstance(media := data.preprocessor.media, TiledProcessor):
         settings |= media.settings  # the cap that holds, since a recipe's --max-pixels does not
-    served = server.weights() if (server := Server.of(data.cfg)) else None
+    generator = start_generator() if (server := Server.of(data.cfg)) else None  # it is checked before a file is begun
+    served = generator.model.root if isinstance(generator, ServerGenerator) else None
     with open_journal(output, "sampling", settings, served_weights=served) as journal:
         if server and journal.done and not (served and "served_weights" in journal.settings):
             data.console.say("Only the model's name shows that the server has the weights that it had before.")
-        job = RolloutJob(data, start_generator(), rewards, teacher, output.parent)
+        job = RolloutJob(data, generator or start_generator(), rewards, teacher, output.parent)
         data.console.facts(job.run(journal) | {"Wrote": str(output)})
 
 
@@ -57,7 +59,9 @@ def choose_generator(data: JobData) -> tuple[str, Callable[[], Generator]]:
     """A name that identifies the generating model, and a function that starts its generator."""
     sampling = Sampling.of(data.cfg.generation)
     if server := Server.of(data.cfg):
-        return server.model, lambda: ServerGenerator(server, data.preprocessor, sampling, say=data.console.say)
+        return server.model, lambda: ServerGenerator(
+            server, Client(server).served_model(), data.preprocessor, sampling, say=data.console.say
+        )
     store = data.open_weights()
     return store.fingerprint[:16], lambda: TransformersGenerator(data.load_model(store), data.preprocessor, sampling)
 

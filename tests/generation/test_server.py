@@ -14,8 +14,7 @@ import time
 import pytest
 from PIL import Image
 
-from megatron_mpo.generation import server
-from tests.support import rows
+from tests.support import oracle, rows
 from tests.support.ranks import free_port
 
 KEY = "made-up-key-1234"
@@ -37,6 +36,7 @@ class Double(http.server.BaseHTTPRequestHandler):
             state.open -= 1
         choice = {"message": {"content": f"seed {body['seed']}"}, "finish_reason": "stop", "token_ids": [5, 6]}
         choice["logprobs"] = {"content": [{"logprob": -0.5}, {"logprob": -1.5}]}
+        choice = state.edit(choice, body)
         reply = (
             {"error": f"bad {self.headers['Authorization']}"}
             if isinstance(fault, int)
@@ -46,12 +46,13 @@ class Double(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):  # the client has given up on the slow one
             if fault != "dropped":
                 self.send_response(fault if isinstance(fault, int) else 200)
+                self.send_header("Location", f"http://127.0.0.1:{state.server_port}/elsewhere")
                 self.send_header("Content-Length", str(len(content)))
                 self.end_headers()
                 self.wfile.write(content[:9] if fault == "cut" else content)
 
     def do_GET(self):
-        content = json.dumps({"data": [{"id": "policy", "root": self.server.root}]}).encode()
+        content = json.dumps({"data": [{"id": "policy", "root": self.server.root, **self.server.card}]}).encode()
         self.send_response(200)
         self.end_headers()
         self.wfile.write(content)
@@ -62,11 +63,12 @@ class Double(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def double(monkeypatch):
-    monkeypatch.setattr(server, "FIRST_WAIT", 0.01)
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.01)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Double) as running:
         vars(running).update(lock=threading.Lock(), requests=[], faults=[], open=0, most_open=0, root=None)
+        running.card, running.edit = {}, lambda choice, body: choice
         running.both_open = threading.Barrier(2)
         running.options = "--server", f"http://127.0.0.1:{running.server_port}/v1", "-n", 3
         threading.Thread(target=running.serve_forever, daemon=True).start()
@@ -83,10 +85,10 @@ def test_it_survives_every_transient_fault(double, command, data, capsys):
     double.faults = ["waits for another"] * 2
     clean = command("sample-rollouts", data, *double.options, "--concurrency", 2, output="out/clean").read_text()
     assert double.most_open == 2 and len(double.requests) == 12
-    double.faults = [429, 500, "empty", "dropped", "cut", "slow", 503]
+    double.faults = [429, 500, "empty", "dropped", "cut", "slow", 503, 425]
     assert command("sample-rollouts", data, *double.options, "--timeout", 1).read_text() == clean
     # On a busy machine a sound request may time out too, and be sent again.
-    assert double.faults == [] and len(double.requests) >= 12 + 19 and "tried again" in capsys.readouterr().out
+    assert double.faults == [] and len(double.requests) >= 12 + 20 and "tried again" in capsys.readouterr().out
 
     rollouts = [each for line in clean.splitlines() for each in json.loads(line)["rollouts"]]
     assert len({each["text"] for each in rollouts}) == 12
@@ -108,7 +110,7 @@ def test_sampling_does_not_go_on_with_other_weights_under_the_same_name(double, 
     assert "Only the model's name shows" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("fault", "message"), [(500, "failed 3 times"), (401, "answered 401")])
+@pytest.mark.parametrize(("fault", "message"), [(500, "failed 3 times"), (401, "answered 401"), (307, "answered 307")])
 def test_a_lasting_fault_keeps_what_was_done_and_never_shows_the_key(fault, message, double, command, data, capsys):
     options = *double.options, "--concurrency", 1, "--retries", 2
     double.faults = [None] * 7 + [fault] * 20
@@ -183,3 +185,50 @@ def test_a_request_has_openais_form_of_a_tool_call_and_the_runs_system_prompt_an
     }
     assert body["tools"] == [{"type": "function", "function": {"name": "look"}}]
     assert body["chat_template_kwargs"] == {"date_string": "26 Jul 2024"}
+    assert body["tool_choice"] == "none"
+    assert (body["min_p"], body["presence_penalty"], body["frequency_penalty"]) == (0, 0, 0)
+
+
+def test_the_servers_prompt_must_be_that_of_training(double, command, checkpoint, tmp_path, capsys):
+    (example,) = rows.pairs(tmp_path, [1])
+    data, processor = rows.write_jsonl(tmp_path / "a.jsonl", [example]), oracle.load_processor(checkpoint())
+    inputs, length = oracle.encode(processor, example, "chosen")
+    right = inputs["input_ids"][0, :length].tolist()
+    image, newline = right.index(processor.image_token_id), processor.tokenizer.encode("\n")
+
+    def sample(prompt):
+        # These are SGLang's names.
+        ids = {"prompt_token_ids": prompt, "token_ids": None, "response_token_ids": [7, 8]}
+        double.edit = lambda choice, body: choice | ids
+        return rows.read_jsonl(command("sample-rollouts", data, *double.options, "--on-bad-row", "skip"))
+
+    with pytest.raises(SystemExit, match=rf"At token {length - 9} .*--chat-template-content-format openai"):
+        sample(right[:-9] + newline + right[-9:])
+    with pytest.raises(SystemExit, match=r"image tokens, not .*--mm-processor-kwargs"):
+        sample(right[: image + 1] + right[image:])
+    assert sample(right)[0]["rollouts"][0]["token_ids"] == [7, 8] and "token ids" not in capsys.readouterr().out
+
+
+def test_the_models_name_and_length_are_checked_at_the_start(double, command, data):
+    double.card = {"owned_by": "vllm", "max_model_len": 6}
+    with pytest.raises(SystemExit, match=r"but policy\. .*--served-model-name"):
+        command("sample-rollouts", data, *double.options)
+    options = *double.options, "--served-model-name", "./policy/"
+    with pytest.raises(SystemExit, match="--max-new-tokens 6 leaves no room"):
+        command("sample-rollouts", data, *options)
+    assert not double.requests
+    command("sample-rollouts", data, *options, "--max-new-tokens", 2)
+    assert {body["model"] for _, body in double.requests} == {"policy"}
+
+
+def test_a_turn_is_continued_from_token_ids_and_no_key_is_made_up(double, command, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    (example,) = rows.pairs(tmp_path, [1])
+    record = {"prompt": [rows.user("what", 1)], "images": example["images"], "rollouts": [{"text": "red is red is"}]}
+    double.edit = lambda choice, body: {"text": " blue", "finish_reason": "stop"}
+    command("build-pairs", rows.write_jsonl(tmp_path / "a.jsonl", [record]), *double.options[:2])
+    processor = oracle.load_processor(checkpoint())
+    text = processor.apply_chat_template([rows.user("what")], tokenize=False, add_generation_prompt=True)
+    response = processor.tokenizer.encode("red is red is")
+    ((key, body),) = double.requests
+    assert key is None and body["prompt"] == processor.tokenizer.encode(text) + response[: len(response) // 2]
