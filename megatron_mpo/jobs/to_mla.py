@@ -37,7 +37,7 @@ layer, where its source cached {before:,}. Straight after conversion it needs re
 
 Load it with `{auto}.from_pretrained(..., trust_remote_code=True)`, or after `megatron_mpo.register_mla()`.
 Never use the source's own model class: it only warns, drops the bottleneck, and computes something else.
-vLLM and SGLang need a plug-in to serve it.
+vLLM serves it once megatron_mpo is installed beside it, which `pip install --no-deps` will do. SGLang cannot.
 """
 
 
