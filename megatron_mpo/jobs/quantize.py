@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.checkpoint import folders
+from megatron_mpo.checkpoint.export import is_export, write_note
 from megatron_mpo.checkpoint.huggingface import write_safetensors
 from megatron_mpo.checkpoint.rules import TensorInfo
-from megatron_mpo.checkpoint.store import WeightStore, read_json, write_json
+from megatron_mpo.checkpoint.store import EXPORT_NOTE, WeightStore, read_json, write_json
 from megatron_mpo.compat.modelopt import SCHEMES, Scheme, quantization, quietly, require_modelopt
 from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
@@ -182,4 +183,5 @@ def _export_int8(
 
 def _add_model_files(source: WeightStore, folder: Path, settings: dict[str, Any]) -> None:
     source.copy_model_files(folder)
+    write_note(folder, read_json(source.path / EXPORT_NOTE) if is_export(source.path) else None)
     write_json(folder / "config.json", read_json(folder / "config.json") | {"quantization_config": settings})

@@ -9,7 +9,8 @@ from megatron_mpo.checkpoint.export import Export, Fetch, export_on_ranks, is_ex
 from megatron_mpo.checkpoint.gathering import Gatherer
 from megatron_mpo.models.lora.adapter import Merger, export_for_peft, holds_adapter
 from megatron_mpo.models.opening import under_native_keys
-from megatron_mpo.training import checkpointing
+from megatron_mpo.models.vllm_form import VllmForm
+from megatron_mpo.training import checkpointing, serving
 from megatron_mpo.training.preflight import EXPORTS
 from megatron_mpo.training.trainer import Trainer
 
@@ -31,6 +32,8 @@ def export_results(trainer: Trainer) -> Iterator[str]:
                 fetch = _fetch(trainer, gather, export)
                 export_on_ranks(export, path, world, fetch=fetch, only_compares=exists, advance=advance)
         yield f"{path} already holds this run's export" if exists else f"Exported {path}"
+        if name == "export_adapter" and (adapter := trainer.context.weights.adapter):
+            yield serving.adapter_advice(adapter)
 
 
 def export_safetensors(trainer: Trainer, target: Path) -> None:
@@ -44,16 +47,36 @@ def export_safetensors(trainer: Trainer, target: Path) -> None:
         export_on_ranks(export, target, world, fetch=fetch, only_compares=False, advance=lambda _: None)
 
 
-def stream_weights(trainer: Trainer, *, receivers: Collection[int]) -> Iterator[dict[str, Tensor]]:
+def export_for_vllm(trainer: Trainer, target: Path) -> None:
+    """Write the whole model's tensors as they are now, with any adapter merged, for a running vLLM to load."""
+    export = _plan(trainer, native=False)
+    fetch = _for_vllm(trainer, _fetch(trainer, _gatherer(trainer), export))
+    export_on_ranks(export, target, trainer.context.world, fetch=fetch, only_compares=False, advance=lambda _: None)
+
+
+def stream_weights(
+    trainer: Trainer, *, receivers: Collection[int], for_vllm: bool = False
+) -> Iterator[dict[str, Tensor]]:
     """Yield the whole model as it is now, shard by shard, under its checkpoint's names and with any adapter merged.
 
     It is a collective. The ranks that are not among `receivers` get empty shards.
     """
     export, world = _plan(trainer, native=False), trainer.context.world
     fetch = _fetch(trainer, _gatherer(trainer), export)
+    fetch = _for_vllm(trainer, fetch) if for_vllm else fetch
     for names in export.shards.values():
         read = fetch([names if rank in receivers else [] for rank in range(world.size)])
         yield {name: read(name) for name in names if world.rank in receivers}
+
+
+def _for_vllm(trainer: Trainer, fetch: Fetch) -> Fetch:
+    form = VllmForm.of(trainer.context.config.spec.arch, trainer.context.weights.pretrained.table)
+
+    def in_form(wanted: Sequence[Sequence[str]]) -> Callable[[str], Tensor]:
+        read = fetch(wanted)
+        return lambda name: form.tensor(name, read(name))
+
+    return in_form
 
 
 def _gatherer(trainer: Trainer) -> Gatherer:

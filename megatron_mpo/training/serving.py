@@ -6,10 +6,16 @@ from megatron_mpo.checkpoint.store import read_json
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.chat import TEMPLATE_DATE
 from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.models.lora.adapter import Adapter
+from megatron_mpo.models.vllm_form import VllmForm
+from megatron_mpo.models.weights import Weights
+from megatron_mpo.resolve import ResolvedConfig
 
 GENERATION_CONFIG = "generation_config.json"
 REQUEST_OPTIONS = ("system_prompt", "chat_template_kwargs")
 """No file of a model can hold these, so each request to a server must."""
+_VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # those that its --max-lora-rank takes, from its default up
+_CONVERT = "Serve the copy that `megatron-mpo convert-checkpoint for-vllm` makes"
 
 
 def chat_files(preprocessor: Preprocessor) -> dict[str, Any]:
@@ -49,3 +55,34 @@ def advice(preprocessor: Preprocessor, options: DatasetConfig, edited: dict[str,
     if chat.writes_date:
         found.append(f"the template's date is held at {TEMPLATE_DATE:%d %b %Y}")
     return found
+
+
+def vllm_obstacle(config: ResolvedConfig, pretrained: Weights) -> str | None:
+    """Why vLLM will not load the run's export as it is, if it will not."""
+    if draft := config.draft:
+        if draft.markov_type not in (None, "vanilla"):
+            return f"cannot load a draft with --markov-head-type {draft.markov_type}, only vanilla"
+        return None if draft.markov_rank else f"needs a Markov head, which this draft lacks. {_CONVERT}"
+    form = VllmForm.of(config.spec.arch, pretrained.table)
+    if form.differs_from(read_json(config.model.folder / "config.json")):
+        return f"cannot load experts in the form of these weights, which an export keeps. {_CONVERT}"
+    return None
+
+
+def adapter_flags(adapter: Adapter) -> str:
+    """The flags with which vLLM applies the whole of `adapter`."""
+    flags, rank = ["--enable-lora"], adapter.settings.rank
+    if adapter.adapts_vision:
+        flags.append("--enable-tower-connector-lora")
+    if rank > _VLLM_RANKS[0]:
+        flags.append(f"--max-lora-rank {next((each for each in _VLLM_RANKS if each >= rank), rank)}")
+    return " ".join(flags)
+
+
+def adapter_advice(adapter: Adapter) -> str:
+    if adapter.whole.rules:
+        return "vLLM takes no adapter that has modules which train whole. Serve it merged, as --export-hf writes it."
+    advice = f"Serve it with vLLM's {adapter_flags(adapter)}."
+    if adapter.adapts_vision:
+        advice += " Otherwise, and always in SGLang, its part on the vision encoder is dropped."
+    return advice

@@ -10,6 +10,7 @@ from megatron_mpo.models.weights import Weights, WeightTable, gated_mlp
 INIT_STD = 0.02
 BORROWED = {"embedding.weight": "embed_tokens.weight", "head.weight": "lm_head.weight"}
 """The weights that are frozen copies of the target's: from their name in both weight tables to the stored name."""
+MARKOV_MATRICES = ("markov_head.markov_w1.weight", "markov_head.markov_w2.weight")
 
 
 def draft_rules(shape: DraftShape) -> Rules:
@@ -36,8 +37,8 @@ def draft_rules(shape: DraftShape) -> Rules:
         return {"weight": whole(f"{name}.weight", outputs, inputs), "bias": whole(f"{name}.bias", outputs)}
 
     if rank:
-        rules["markov.embedding.weight"] = split("markov_head.markov_w1.weight", arch.vocab, rank, dim=0)
-        rules["markov.weight"] = split("markov_head.markov_w2.weight", arch.vocab, rank, dim=0)
+        rules["markov.embedding.weight"] = split(MARKOV_MATRICES[0], arch.vocab, rank, dim=0)
+        rules["markov.weight"] = split(MARKOV_MATRICES[1], arch.vocab, rank, dim=0)
     if shape.markov_type == "gated":
         rules |= under("markov.mixer", linear("markov_head.gate_proj", rank, hidden + rank))
     if shape.markov_type == "rnn":

@@ -96,6 +96,10 @@ class Adapter:
             )
         return adapter
 
+    @property
+    def adapts_vision(self) -> bool:
+        return any(site.part == "vision" for site in self.sites)
+
     def other_base(self, base: WeightStore) -> str | None:
         """Why the adapter that it starts from seems to have been trained on other weights than `base`, if it does."""
         if not (store := self.initial_weights):
