@@ -17,7 +17,8 @@ def resolve_generation(cfg: Config, objective: Objective) -> None:
             complaints.add(message)
     complaints.raise_if_any()
     if cfg.generation.server and not cfg.weight_sync.weight_sync_mode:
-        cfg.weight_sync.set_default("weight_sync_mode", "adapter" if cfg.peft.lora_rank else "disk")
+        is_plain_lora = cfg.peft.lora_rank and not cfg.peft.modules_to_save
+        cfg.weight_sync.set_default("weight_sync_mode", "adapter" if is_plain_lora else "disk")
 
 
 def _against_generating(cfg: Config, objective: Objective) -> Iterator[str]:
@@ -48,6 +49,11 @@ def _against_training_online(cfg: Config, objective: Objective) -> Iterator[str]
         yield f"The loss ({objective}) compares the responses to a prompt, so --num-generations must be at least 2."
     if not options.temperature:
         yield "An online run must sample, so --temperature must be above 0."
+    if options.server and options.temperature != 1 and options.top_p < 1:
+        yield (
+            "Training needs log-probs from after the temperature and before top-p, and vLLM applies both or neither. "
+            "With --server, set --temperature or --top-p to 1."
+        )
     if cfg.objective.reference == "cache":
         yield "--reference cache scores the examples in advance, and an online run has yet to sample them. Remove it."
     if cfg.peft.lora_dropout:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from megatron_mpo.generation.prompts import check_prompts
 from megatron_mpo.training.online.local_sampler import LocalSampler
+from megatron_mpo.training.online.sampler import Sampler
 from megatron_mpo.training.online.source import OnlineBatchSource
 from megatron_mpo.training.trainer import Trainer
 
@@ -19,8 +20,21 @@ def generating(trainer: Trainer) -> Iterator[None]:
     context, world = trainer.context, trainer.context.world
     with world.sync_errors("Checking the prompts"):
         check_prompts(context.data, config.cfg, context.preprocessor, share=slice(world.rank, None, world.size))
-    with contextlib.closing(LocalSampler(trainer)) as sampler:
+    with contextlib.closing(_open_sampler(trainer)) as sampler:
         trainer.sampler = sampler
         if config.cfg.online.on_policy:
             trainer.source = OnlineBatchSource(trainer, sampler)
         yield
+
+
+def _open_sampler(trainer: Trainer) -> Sampler:
+    cfg = trainer.context.config.cfg
+    if not cfg.generation.server:
+        return LocalSampler(trainer)
+    # `openai` is slow to import, and most runs have no use for it.
+    from megatron_mpo.generation.client import Server
+    from megatron_mpo.training.online.server_sampler import ServerSampler
+
+    server = Server.of(cfg)
+    assert server
+    return ServerSampler(trainer, server)

@@ -1,0 +1,67 @@
+"""Work that rank 0 does in a thread, for as long as it takes, and whose result every rank gets."""
+
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from megatron_mpo.errors import UserError
+from megatron_mpo.generation.vllm import ServerLost
+from megatron_mpo.training.context import TrainContext
+
+T = TypeVar("T")
+_REPORT_SECONDS = 5.0
+
+
+def in_thread(work: Callable[[], T]) -> "Future[T]":
+    """Unlike a pool's threads, this one does not keep a failed run from exiting."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="server", daemon=True).start()
+    return future
+
+
+def start_on_main(context: TrainContext, work: Callable[[], T]) -> Callable[[], T]:
+    """Start `work` on rank 0. The result is a collective, which returns its value or raises its `UserError`.
+
+    Rank 0 reports every few seconds, so that neither the collective nor the watchdog takes a long wait for a hang.
+    """
+    world, seconds = context.world, min(_REPORT_SECONDS, context.timeout.total_seconds() / 10)
+    future = in_thread(work) if world.is_main else None
+
+    def result() -> T:
+        report: list[Any] = [None]
+        while report[0] is None:
+            if future and concurrent.futures.wait([future], seconds).done:
+                report = [_outcome(future)]
+            if world.size > 1:
+                dist.broadcast_object_list(report, src=0, group=world.group)
+            world.watchdog.note()
+        value, error = report[0]
+        if error:
+            raise error
+        return value
+
+    return result
+
+
+def on_main(context: TrainContext, work: Callable[[], T]) -> T:
+    return start_on_main(context, work)()
+
+
+def _outcome(future: "Future[T]") -> tuple[T | None, UserError | None]:
+    try:
+        return future.result(), None
+    except ServerLost as error:
+        return None, error
+    except (UserError, OSError) as error:
+        return None, UserError(str(error))

@@ -1,0 +1,142 @@
+"""Sample on a vLLM server, which gets the policy's weights before each round. Only rank 0 talks to it."""
+
+import functools
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from megatron_mpo.errors import UserError
+from megatron_mpo.generation.client import RequestFailed, ServedModel, Server
+from megatron_mpo.generation.generator import Outcome, Request, Sampling
+from megatron_mpo.generation.server import PolicyGenerator
+from megatron_mpo.generation.vllm import ServerLost, Vllm
+from megatron_mpo.training.online import server_checks
+from megatron_mpo.training.online.main_rank import on_main, start_on_main
+from megatron_mpo.training.online.sampler import Sampled, Sampler
+from megatron_mpo.training.online.weight_senders import SENDERS
+from megatron_mpo.training.trainer import Trainer
+
+MOST_LOSSES = 3  # in a row, for the same requests, which may be what kills the server
+_WHOLE_WEIGHTS = "megatron_mpo weights"  # how the label starts once a run has replaced those that the server loaded
+_CAUSES = (
+    "The server may compute in a lower precision than the run: see its --dtype, --quantization and --kv-cache-dtype. "
+    "Rounding matters most with experts. Its config or its processor's settings may not be those of "
+    "--pretrained-checkpoint. Or --server may be several servers behind one address, of which one gets the weights."
+)
+_ADAPTER_CAUSES = (
+    " The server may also have loaded other weights than --pretrained-checkpoint, or have ignored a part of the "
+    "adapter: its log says so, and --weight-sync-mode disk rules out both."
+)
+
+
+class ServerSampler(Sampler):
+    """Responses count only if the server still has the weights' label when the last of them has arrived."""
+
+    def __init__(self, trainer: Trainer, server: Server) -> None:
+        self._trainer, self._context, self._say = trainer, trainer.context, trainer.context.console.say
+        self._options = trainer.context.config.cfg.weight_sync
+        self._sends_adapter = self._options.weight_sync_mode == "adapter"
+        self.likely_causes = _CAUSES + (_ADAPTER_CAUSES if self._sends_adapter else "")
+        with self._context.world.sync_errors("Opening the client"):
+            self._vllm = Vllm(server)
+        self._sender = SENDERS[str(self._options.weight_sync_mode)](trainer, self._vllm)
+        self._version: int | None = None  # of the weights that the server has, if they are this run's
+        self._latest: Callable[[], Sampled] | None = None  # waits for the requests that were submitted last
+        self._generator: PolicyGenerator | None = None
+        self._context.world.watchdog.note("the wait for the server")
+        self._model = on_main(self._context, self._connect)
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> Callable[[], Sampled]:
+        if self._latest:
+            self._latest()
+        losses = 0
+
+        def recover(error: ServerLost) -> None:
+            nonlocal losses
+            self._version, losses = None, losses + 1
+            if losses == MOST_LOSSES:
+                raise UserError(f"The server was lost {losses} times over the same prompts. See its log. {error}")
+            self._say(f"Warning: {error} It will be given the current weights, and its requests are repeated.")
+            self._model = on_main(self._context, self._connect)
+
+        def start() -> Callable[[], Sampled]:
+            while self._version != self._trainer.step:
+                try:
+                    self._update()
+                except ServerLost as error:
+                    recover(error)
+            version = self._version
+            return start_on_main(self._context, lambda: Sampled(self._generate(requests, sampling), version))
+
+        first = start()
+
+        @functools.cache
+        def wait() -> Sampled:
+            result = first
+            while True:
+                try:
+                    return result()
+                except ServerLost as error:
+                    recover(error)
+                    result = start()
+
+        self._latest = wait
+        return wait
+
+    def close(self) -> None:
+        """Only rank 0 has anything to do. The run may be failing, so this is no collective, and raises nothing."""
+        if not self._context.world.is_main:
+            return
+        url = self._vllm.server.url
+        if self._generator:
+            self._generator.close()
+        if was_cut_off := self._vllm.may_be_paused:
+            try:
+                self._vllm.resume()
+            except RequestFailed as error:
+                self._say(f"Warning: the server may still be paused. POST {self._vllm.url('/resume')}. {error}")
+        try:
+            self._sender.close()
+        except (UserError, OSError) as error:
+            self._say(f"Warning: the weights that were sent to the server could not be removed: {error}")
+        if self._sends_adapter:
+            return
+        if was_cut_off:
+            self._say(f"Warning: an update was cut off, so {url} may hold a mixture of weights. Restart it.")
+        elif self._version is not None:
+            self._say(f"{url} keeps the weights of step {self._version}, under its old name, until it restarts.")
+
+    def _connect(self) -> ServedModel:
+        """On rank 0: wait for the server, and check that it suits the run."""
+        vllm = self._vllm
+        label, vllm.label = vllm.wait_until_up(self._options.server_wait_minutes, self._say), None
+        model = vllm.served_model()
+        faults = list(server_checks.lacks(self._context, vllm.settings(), model))
+        if self._sends_adapter and label.startswith(_WHOLE_WEIGHTS):
+            faults.append("An earlier run has replaced its weights, so it lacks the adapter's base. Restart it.")
+        if faults:
+            raise UserError(" ".join([f"{vllm.server.url} cannot serve this run.", *faults]))
+        self._sender.connect()
+        return model
+
+    def _update(self) -> None:
+        step, vllm = self._trainer.step, self._vllm
+        label = f"{'megatron_mpo adapter' if self._sends_adapter else _WHOLE_WEIGHTS} {step} {uuid.uuid4().hex[:8]}"
+        self._sender.prepare()
+        on_main(self._context, vllm.noticing_loss()(lambda: vllm.begin_update(label)))
+        self._sender.send()
+        on_main(self._context, vllm.noticing_loss()(vllm.resume))
+        self._version = step
+
+    def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Outcome]:
+        """On rank 0, in a thread."""
+        model = replace(self._model, name=self._sender.adapter_name or self._model.name)
+        generator = PolicyGenerator(self._vllm.server, model, self._context.preprocessor, sampling, say=self._say)
+        self._generator = generator
+        try:
+            with self._vllm.noticing_loss():
+                outcomes = generator.attempt(requests)
+        finally:
+            generator.close()
+        self._vllm.confirm_label()
+        return outcomes

@@ -1,0 +1,220 @@
+"""The ways in which a run's weights reach vLLM. In each, a rank holds about one shard of the model at a time."""
+
+import concurrent.futures
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import shutil
+import socket
+import urllib.parse
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from megatron_mpo.errors import UserError
+from megatron_mpo.generation.vllm import ServerLost, Vllm
+from megatron_mpo.training.exporting import export_for_vllm, export_safetensors, stream_weights
+from megatron_mpo.training.online.main_rank import in_thread, on_main
+from megatron_mpo.training.trainer import Trainer
+
+T = TypeVar("T")
+
+
+class WeightSender(ABC):
+    """`prepare` and `send` are collectives. The other methods are for rank 0."""
+
+    adapter_name: str | None = None  # the model to ask the server for, if it is not the one that it started with
+
+    def __init__(self, trainer: Trainer, vllm: Vllm) -> None:
+        self._trainer, self._context, self._vllm = trainer, trainer.context, vllm
+
+    def connect(self) -> None:  # noqa: B027
+        """Begin with a server that is new to this run, or has restarted."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Do what needs no pause."""
+
+    @abstractmethod
+    def send(self) -> None:
+        """Give the paused server the policy's weights."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def _on_main(self, work: Callable[[], T]) -> T:
+        return on_main(self._context, self._vllm.noticing_loss()(work))
+
+
+class _ThroughFolder(WeightSender):
+    def __init__(self, trainer: Trainer, vllm: Vllm) -> None:
+        super().__init__(trainer, vllm)
+        cfg = self._context.config.cfg
+        save, shared = cfg.checkpoint.save, cfg.weight_sync.weight_sync_dir
+        # Runs may share --weight-sync-dir. One that resumes must find what it left there when it was killed.
+        run = hashlib.sha256(bytes(Path(save).resolve())).hexdigest() if save else uuid.uuid4().hex
+        root = Path(str(shared or save)).resolve() / f"server-weights-{run[:12]}"
+        self._root = self._folder = self._context.world.all_gather(root)[0]
+
+    def prepare(self) -> None:
+        world = self._context.world
+        with world.sync_errors(f"Clearing {self._root}"):
+            if world.is_main:
+                self._clear()
+        # A name is never used twice, so that no cache, of a file system or of the server, can hold older weights.
+        self._folder = self._root / f"step-{self._trainer.step}-{world.all_gather(uuid.uuid4().hex[:8])[0]}"
+        self._write()
+
+    def close(self) -> None:
+        self._clear()
+
+    @abstractmethod
+    def _write(self) -> None: ...
+
+    def _load(self, route: str, body: dict[str, Any]) -> None:
+        try:
+            with self._vllm.noticing_loss():
+                self._vllm.call(route, body)
+        except ServerLost:
+            raise
+        except UserError as error:
+            raise UserError(
+                f"The server could not load {self._folder}. It must serve the same model, and see that folder under "
+                f"the same path: see --weight-sync-dir. {error}"
+            ) from None
+
+    def _clear(self) -> None:
+        if self._root.exists():
+            shutil.rmtree(self._root)
+
+
+class DiskSender(_ThroughFolder):
+    def _write(self) -> None:
+        export_for_vllm(self._trainer, self._folder)
+
+    def send(self) -> None:
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
+        self._on_main(lambda: self._load("/collective_rpc", body))
+
+
+class AdapterSender(_ThroughFolder):
+    """An adapter's folder stays until the next is written, because the server may drop it and read it again."""
+
+    def __init__(self, trainer: Trainer, vllm: Vllm) -> None:
+        super().__init__(trainer, vllm)
+        if (adapter := self._context.weights.adapter) and adapter.whole.rules:
+            raise UserError("vLLM takes no adapter that has modules which train whole. Use --weight-sync-mode disk.")
+
+    def connect(self) -> None:
+        self.adapter_name = None
+
+    def _write(self) -> None:
+        export_safetensors(self._trainer, self._folder)
+
+    def send(self) -> None:
+        def replace() -> None:
+            self._unload()
+            self._load("load_lora_adapter", {"lora_name": self._folder.name, "lora_path": str(self._folder)})
+            self.adapter_name = self._folder.name
+
+        self._on_main(replace)
+
+    def close(self) -> None:
+        super().close()
+        with contextlib.suppress(ServerLost), self._vllm.noticing_loss():  # a lost server has lost the adapter too
+            self._unload()
+
+    def _unload(self) -> None:
+        if self.adapter_name:
+            self._vllm.call("unload_lora_adapter", {"lora_name": self.adapter_name})
+            self.adapter_name = None
+
+
+class NcclSender(WeightSender):
+    """Rank 0 broadcasts to the server's workers, in a group that only vLLM's own code can form."""
+
+    def __init__(self, trainer: Trainer, vllm: Vllm) -> None:
+        super().__init__(trainer, vllm)
+        self._group: Any = None
+        with self._context.world.sync_errors("Looking for vLLM"):
+            if self._context.world.is_main and not importlib.util.find_spec("vllm"):
+                raise UserError(
+                    "--weight-sync-mode nccl needs the server's version of vllm installed here too. Install it, or use "
+                    "--weight-sync-mode disk."
+                )
+
+    def connect(self) -> None:
+        from vllm.distributed.weight_transfer.nccl_common import trainer_init
+
+        self.close()
+        address, port = _rendezvous(self._vllm.server.url)
+        size = 1 + self._vllm.call("/get_world_size")["world_size"]
+        info = {"master_address": address, "master_port": port, "world_size": size}
+        body = {"init_info": info | {"rank_offset": 1, "packed": False}}
+        self._group = self._with_server("/init_weight_transfer_engine", body, lambda: trainer_init(info))
+
+    def send(self) -> None:
+        self._on_main(lambda: self._vllm.call("/start_weight_update", {}))
+        for shard in stream_weights(self._trainer, receivers=[0], for_vllm=True):
+            self._on_main(functools.partial(self._send_shard, shard))
+        self._on_main(lambda: self._vllm.call("/finish_weight_update", {}))
+
+    def close(self) -> None:
+        if self._group:
+            self._group.destroy()  # this also ends a broadcast that waits for a dead server
+            self._group = None
+
+    def _send_shard(self, shard: dict[str, Tensor]) -> None:
+        device, group = self._context.world.device, self._group
+
+        def broadcast() -> None:
+            module = torch.get_device_module(device)
+            for tensor in shard.values():
+                group.broadcast(tensor.to(device), src=0, stream=module.current_stream())
+                module.synchronize()
+
+        info = {
+            "names": list(shard),
+            "dtype_names": [str(each.dtype).removeprefix("torch.") for each in shard.values()],
+            "shapes": [list(each.shape) for each in shard.values()],
+        }
+        self._with_server("/update_weights", {"update_info": info}, broadcast)
+
+    def _with_server(self, route: str, body: dict[str, Any], collective: Callable[[], T]) -> T:
+        """The request and our side of its collective each block until the other is done, or for ever if it fails."""
+        device = self._context.world.device
+
+        def our_side() -> T:
+            torch.get_device_module(device).set_device(device)  # each thread has its own
+            try:
+                return collective()
+            except RuntimeError as error:
+                raise UserError(f"NCCL failed between rank 0 and the server: {error}") from error
+
+        ours, theirs = in_thread(our_side), in_thread(lambda: self._vllm.call(route, body))
+        both: list[concurrent.futures.Future[Any]] = [ours, theirs]
+        done, waiting = concurrent.futures.wait(both, self._vllm.server.timeout, concurrent.futures.FIRST_EXCEPTION)
+        if waiting:
+            self.close()
+        for future in done:
+            future.result()
+        if waiting:
+            raise UserError(f"{self._vllm.url(route)} and its NCCL transfer did not finish within --timeout.")
+        return ours.result()
+
+
+SENDERS: dict[str, type[WeightSender]] = {"disk": DiskSender, "adapter": AdapterSender, "nccl": NcclSender}
+
+
+def _rendezvous(url: str) -> tuple[str, int]:
+    """This machine's address on its route to the server, and a free port there. Nothing is sent."""
+    parts = urllib.parse.urlsplit(url)
+    with socket.socket(type=socket.SOCK_DGRAM) as route, socket.socket() as listener:
+        route.connect((parts.hostname, parts.port or 80))
+        listener.bind((route.getsockname()[0], 0))
+        return listener.getsockname()

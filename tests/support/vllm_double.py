@@ -1,0 +1,194 @@
+"""A stand-in for vLLM in its development mode, on loopback. It samples text prompts with transformers' model."""
+
+import contextlib
+import http.server
+import json
+import multiprocessing.connection
+import sys
+import threading
+import time
+import types
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+import torch
+
+from tests.support import models, oracle
+
+
+class Refusal(Exception):
+    pass
+
+
+class Double(http.server.ThreadingHTTPServer):
+    """`before[route]` lists what to call at the next requests to that route: None, or a function of the double."""
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}/v1"
+        self.processor = oracle.load_processor(folder)
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        self.lock, self.log, self.before, self.down_until = threading.Lock(), [], {}, 0.0
+        self.card = {"id": str(folder), "owned_by": "vllm", "max_model_len": 512}
+        self.variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True}
+        self.config = {
+            "model_config": {"logprobs_mode": "raw_logprobs"},
+            "device_config": {"device_type": "cuda"},
+            "lora_config": {"max_lora_rank": 16, "enable_tower_connector_lora": True},
+            "weight_transfer_config": {"backend": "nccl"},
+        }
+        self.restart()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def restart(self, seconds=0.0):
+        self.model, self.adapters = oracle.load_model(self.folder), {}
+        self.label, self.is_paused, self.group, self.is_updating = "default", False, None, False
+        self.down_until = time.monotonic() + seconds
+
+    def answer(self, route, body):
+        if hook := (self.before.get(route) or [None]).pop(0):
+            hook(self)
+        if time.monotonic() < self.down_until:
+            raise ConnectionError
+        self.log.append(route)
+        return getattr(self, "on_" + route.replace("/", "_").partition("?")[0])(**body)
+
+    def on_v1_models(self):
+        return {"data": [self.card]}
+
+    def on_server_info(self):
+        return {"vllm_config": self.config, "vllm_env": self.variables}
+
+    def on_weight_info(self):
+        return {"weight_version": self.label}
+
+    def on_update_weight_version(self, new_version):
+        self.label = new_version
+
+    def on_pause(self):
+        self.is_paused = True
+
+    def on_resume(self):
+        self.is_paused = False
+
+    def on_collective_rpc(self, method, kwargs):
+        folder = Path(kwargs["weights_path"])
+        assert method == "reload_weights" and list(folder.parent.iterdir()) == [folder]
+        self._load(models.read_tensors(folder))
+
+    def on_v1_load_lora_adapter(self, lora_name, lora_path):
+        import peft
+
+        assert self.is_paused and not self.adapters
+        self.adapters[lora_name] = peft.PeftModel.from_pretrained(oracle.load_model(self.folder), lora_path)
+
+    def on_v1_unload_lora_adapter(self, lora_name):
+        if not self.adapters.pop(lora_name, None):
+            raise Refusal(404)
+
+    def on_get_world_size(self):
+        return {"world_size": 1}
+
+    def on_init_weight_transfer_engine(self, init_info):
+        address = init_info.pop("master_address"), init_info.pop("master_port")
+        assert address[0] == "127.0.0.1" and init_info == {"rank_offset": 1, "world_size": 2, "packed": False}
+        for _ in range(1000):
+            with contextlib.suppress(ConnectionRefusedError):
+                self.group = multiprocessing.connection.Client(address)
+                return
+            time.sleep(0.01)
+
+    def on_start_weight_update(self):
+        assert self.group and not self.is_updating
+        self.is_updating = True
+
+    def on_update_weights(self, update_info):
+        assert self.is_updating
+        for name, dtype, shape in zip(*(update_info[key] for key in ("names", "dtype_names", "shapes")), strict=True):
+            data = bytearray(self.group.recv_bytes())
+            self._load({name: torch.frombuffer(data, dtype=getattr(torch, dtype)).view(shape)})
+
+    def on_finish_weight_update(self):
+        self.is_updating = False
+
+    def _load(self, tensors):
+        assert self.is_paused
+        for name, tensor in tensors.items():  # vLLM takes Qwen3-VL's experts only as they were released
+            self.model.get_parameter(name).data.copy_(tensor.transpose(1, 2) if ".experts." in name else tensor)
+
+    @torch.no_grad()
+    def on_v1_chat_completions(self, model, messages, max_tokens, temperature, seed, stop_token_ids, **_):
+        assert not self.is_paused
+        if not (policy := self.model if model == self.card["id"] else self.adapters.get(model)):
+            raise Refusal(404)
+        text = self.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        prompt, tokens, logprobs, rng = self.tokenizer.encode(text), [], [], torch.Generator().manual_seed(seed)
+        is_processed = self.config["model_config"]["logprobs_mode"] == "processed_logprobs"
+        while len(tokens) < max_tokens and not set(tokens) & set(stop_token_ids):
+            logits = policy(input_ids=torch.tensor([prompt + tokens])).logits[0, -1]
+            scaled = logits / (temperature or 1)
+            tokens.append(int(scaled.softmax(0).multinomial(1, generator=rng) if temperature else logits.argmax()))
+            logprobs.append({"logprob": float((scaled if is_processed else logits).log_softmax(0)[tokens[-1]])})
+        choice = {"message": {"content": self.tokenizer.decode(tokens)}, "token_ids": tokens}
+        choice |= {"finish_reason": "stop" if tokens[-1] in stop_token_ids else "length"}
+        return self.edit({"prompt_token_ids": prompt, "choices": [choice | {"logprobs": {"content": logprobs}}]})
+
+    def edit(self, reply):
+        return reply
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+        try:
+            with self.server.lock:
+                status, reply = 200, self.server.answer(self.path[1:], body)
+        except Refusal as refusal:
+            status, reply = refusal.args[0], {"error": "refused"}
+        except (ConnectionError, EOFError):
+            return
+        with contextlib.suppress(ConnectionError):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(content := json.dumps(reply).encode())))
+            self.end_headers()
+            self.wfile.write(content)
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+def refuse(status):
+    def hook(_):
+        raise Refusal(status)
+
+    return hook
+
+
+class _Group:
+    """What vLLM's `trainer_init` returns, with a socket in place of NCCL."""
+
+    def __init__(self, info):
+        with multiprocessing.connection.Listener((info["master_address"], info["master_port"])) as listener:
+            self._connection = listener.accept()
+
+    def broadcast(self, tensor, src, stream):
+        assert src == 0 and tensor.is_contiguous()  # NCCL reads straight from its pointer
+        self._connection.send_bytes(tensor.numpy().tobytes())
+
+    def destroy(self):
+        pass
+
+
+def install_transport():
+    """On a rank: stand in for the part of the package vllm that a trainer imports."""
+    path = ["vllm", "distributed", "weight_transfer", "nccl_common"]
+    for name in (".".join(path[:count]) for count in range(1, 5)):
+        sys.modules[name] = module = types.ModuleType(name)
+        module.__spec__ = ModuleSpec(name, None)
+    module.trainer_init = _Group

@@ -1,0 +1,172 @@
+"""Online runs on a stand-in for vLLM. The stand-in's log-probs equal the trainer's only if it has the right weights."""
+
+import itertools
+import re
+import time
+
+import pytest
+
+from megatron_mpo import UserError, train
+from megatron_mpo.objectives.mismatch import GAP
+from tests.support import rows, runs, vllm_double
+from tests.support.ranks import on_ranks, outcomes
+from tests.support.vllm_double import Double, refuse
+
+CHAT, PAUSE, RESUME = "v1/chat/completions", "pause?mode=wait", "resume"
+PER_STEP = 4  # requests
+
+
+def checksum(text, row):
+    return sum(text.encode()) % 17
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    data = rows.write_jsonl(tmp_path / "a.jsonl", [{"prompt": [rows.user(word)]} for word in rows.WORDS[:6]])
+
+    def make(double, **options):
+        fixed = {"server": double.url, "save": tmp_path / "run", "tensorboard": False, "retries": 0}
+        fixed |= {"rewards": [f"{__name__}:checksum"], "num_generations": 2, "max_new_tokens": 2}
+        fixed |= {"global_batch_size": 2, "train_iters": 3, "lr": 1e-2, "lr_warmup_iters": 0}
+        return runs.config(double.folder, data, "grpo_online", **fixed | options)
+
+    return make
+
+
+def _train(cfg):
+    from megatron_mpo.generation import vllm
+
+    vllm.POLL_SECONDS = 0.05
+    vllm_double.install_transport()
+    train(cfg)
+
+
+def assert_followed(run, steps=3):
+    lines = runs.steps_of(run)
+    assert len(lines) == steps and all(line[GAP] < 1e-4 and line["grad_norm"] > 0 for line in lines)
+    assert not list(run.glob("server-weights*"))
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "options", "update"),
+    [
+        ("qwen3_vl_moe", 2, {"ep": 2, "export_shard_gb": 3e-4}, "collective_rpc"),
+        ("qwen3", 1, {"lora_rank": 2, "temperature": 0.7}, "v1/load_lora_adapter"),
+        ("qwen3_vl_moe", 2, {"pp": 2, "weight_sync_mode": "nccl", "export_shard_gb": 3e-4}, "finish_weight_update"),
+    ],
+    ids=["disk", "adapter", "nccl"],
+)
+def test_the_server_follows_the_policy_through_a_death_and_an_unseen_restart(
+    model, ranks, options, update, config, checkpoint, tmp_path, capsys
+):
+    with Double(checkpoint(model)) as double:
+        double.config["model_config"]["logprobs_mode"] = "processed_logprobs"
+        # It dies in step 2, and in step 3 it restarts between two requests. Each of those steps is sampled twice.
+        double.before[CHAT] = [None] * PER_STEP + [lambda it: it.restart(seconds=0.5)]
+        double.before[RESUME] = [None] * 3 + [lambda it: it.before.update({CHAT: [None, Double.restart]})]
+        on_ranks(ranks, _train, config(double, concurrency=1, **options))
+    assert_followed(tmp_path / "run")
+    control = [route for route in double.log if route in (PAUSE, update, RESUME)]
+    assert control == [PAUSE, update, RESUME] * 5 and not double.adapters
+    said = capsys.readouterr().out
+    assert "Waiting up to 10 minutes" in said and "it has restarted" in said
+    assert ("keeps the weights of step 2" in said) == ("lora_rank" not in options)
+
+
+def test_the_next_round_is_sampled_while_this_one_trains(config, checkpoint, tmp_path):
+    def until_step_1_is_logged(double):
+        for _ in range(3000):
+            if (tmp_path / "run/metrics.jsonl").exists() and runs.steps_of(tmp_path / "run"):
+                return
+            time.sleep(0.01)
+        raise vllm_double.Refusal(403)
+
+    with Double(checkpoint("qwen3")) as double:
+        double.before[CHAT] = [None] * PER_STEP + [until_step_1_is_logged]
+        on_ranks(1, _train, config(double, max_staleness=1, max_logprob_gap=100))
+    lines = runs.steps_of(tmp_path / "run")
+    assert [line["sampling/staleness"] for line in lines] == [0, 1, 1]
+    assert lines[0][GAP] < 1e-4 < 1e-2 < lines[1][GAP]  # one step moves the policy that far
+    phases = [route for route, _ in itertools.groupby(each for each in double.log if each in (CHAT, PAUSE))]
+    assert phases == [PAUSE, CHAT] * 2 and double.log.count(CHAT) == 3 * PER_STEP
+
+
+def test_a_wait_longer_than_the_ranks_time_out_is_no_hang(config, checkpoint):
+    with Double(checkpoint("qwen3")) as double:
+        double.down_until = float("inf")
+        results = outcomes(2, _wait_briefly, config(double))
+    assert {each.error for each in results} == {results[0].error} and "--server-wait-minutes" in results[0].error
+    assert not any("no progress" in each.output for each in results)
+
+
+def _wait_briefly(cfg):
+    """The ranks' time-out is short only during the wait, since a busy machine would exceed it elsewhere."""
+    from datetime import timedelta
+    from types import SimpleNamespace
+
+    from megatron_mpo.compat import CPU
+    from megatron_mpo.generation.client import Server
+    from megatron_mpo.generation.vllm import Vllm
+    from megatron_mpo.parallel.world import join_world
+    from megatron_mpo.training.online.main_rank import on_main
+
+    with join_world(CPU) as world:
+        vllm, timeout = Vllm(Server.of(cfg)), timedelta(seconds=4)
+        world.all_gather(None)
+        hasty = world.for_a_thread(timeout)
+        with hasty.watchdog.watching():
+            on_main(SimpleNamespace(world=hasty, timeout=timeout), lambda: vllm.wait_until_up(5 / 60, print))
+
+
+def _errors(configs):
+    def error(cfg):
+        with pytest.raises(UserError) as caught:
+            _train(cfg)
+        return str(caught.value)
+
+    return [error(cfg) for cfg in configs]
+
+
+def test_everything_that_the_server_lacks_is_named_at_the_start(config, checkpoint):
+    with Double(checkpoint("qwen3_vl-tied")) as double:
+        double.before["weight_info"] = [refuse(404)]
+        double.label, double.variables, double.card["max_model_len"] = "megatron_mpo weights 9", {}, 16
+        double.config |= {"weight_transfer_config": None, "device_config": {"device_type": "cpu"}}
+        double.config["lora_config"]["enable_tower_connector_lora"] = False
+        options = {}, {"served_model_name": "other"}, {"lora_rank": 2, "temperature": 0.5}, {"weight_sync_mode": "nccl"}
+        ((no_routes, name, adapter, nccl),) = on_ranks(1, _errors, [config(double, **each) for each in options])
+        turns = [rows.user(word) for word in rows.WORDS[:6]]
+        longest = max(len(double.on_v1_chat_completions(**_greedy(double, turn))["prompt_token_ids"]) for turn in turns)
+    assert "VLLM_SERVER_DEV_MODE=1" in no_routes and f"but {double.folder}" in name
+    for flag in ("processed_logprobs", "LORA_UPDATING=1", "--enable-tower-connector-lora", "An earlier run"):
+        assert flag in adapter
+    assert "--weight-transfer-config" in nccl and "tied output layer" in nccl and "--logprobs-mode" not in nccl
+    assert f"--max-model-len {longest + 2} " in nccl and PAUSE not in double.log
+
+
+def _greedy(double, turn):
+    return dict(model=double.card["id"], messages=[turn], max_tokens=1, temperature=0, seed=0, stop_token_ids=[])  # noqa: C408
+
+
+def test_no_server_gives_log_probs_between_the_temperature_and_top_p(config, checkpoint):
+    with Double(checkpoint("qwen3")) as double, pytest.raises(UserError, match="set --temperature or --top-p to 1"):
+        runs.open_and_close(config(double, temperature=0.7, top_p=0.9))
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "said"),
+    [
+        ({"collective_rpc": [refuse(500)]}, "could not load .*--weight-sync-dir", "a mixture of weights"),
+        ({RESUME: [refuse(500)] * 2}, "resume answered 500", "may still be paused. POST"),
+        ({CHAT: [Double.restart] * 12}, "lost 3 times", "its requests are repeated"),
+        ({"prompt_token_ids": None}, "does not give the prompt's token ids. A training run", "keeps the weights"),
+    ],
+    ids=["load", "resume", "restarts", "ids"],
+)
+def test_a_failure_says_in_what_state_it_leaves_the_server(fault, error, said, config, checkpoint, tmp_path):
+    with Double(checkpoint("qwen3")) as double:
+        double.before, double.edit = fault, lambda reply: reply | {name: None for name in reply if name in fault}
+        (result,) = outcomes(1, _train, config(double))
+    assert re.search(error, result.error or result.crash) and said in result.output
+    assert double.is_paused == (RESUME in fault) and not list(tmp_path.glob("run/server-weights*"))
