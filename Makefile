@@ -4,7 +4,7 @@ TORCH := torch==2.14.1 torchvision==0.29.1
 FLOORS := torch==2.11.0 torchvision==0.26.0 transformers==5.17.0 megatron-core==0.16.1
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: docs demo example test test-quick test-newest test-oldest test-slurm lint bench gpu-trace gpu-check gpu-test
+.PHONY: docs demo example test test-quick test-newest test-oldest test-slurm test-vllm lint bench gpu-trace gpu-check gpu-test
 
 demo: .venv/ready
 	.venv/bin/python -m examples.demo
@@ -33,6 +33,10 @@ test-oldest: .venv-oldest/ready
 # It needs Debian's slurm-wlm and munge, and root.
 test-slurm: .venv/ready
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest tests/slurm/on_a_real_slurm.py
+
+# VLLM is the `vllm` command of an environment of its own. docs/servers.md has the build that was tested.
+test-vllm: .venv/ready
+	VLLM='$(VLLM)' OMP_NUM_THREADS=1 .venv/bin/python -m pytest -rP tests/vllm/on_a_real_vllm.py
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -4,24 +4,27 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_mpo.cli import to_mla
+from megatron_mpo.cli import for_vllm, to_mla
 from megatron_mpo.cli.options import Parser, bounded, refuse_several_ranks
 from megatron_mpo.config import Config
 from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
 from megatron_mpo.config.overrides import override
 from megatron_mpo.errors import UserError
 
+_OWN_PARSERS = {"to-mla": to_mla.run, "for-vllm": for_vllm.run}
+
 
 def run(arguments: Sequence[str]) -> None:
-    if list(arguments[:1]) in (["to-mla"], ["to_mla"]):
-        to_mla.run(arguments[1:])
+    if arguments and (own := _OWN_PARSERS.get(arguments[0].replace("_", "-"))):
+        own(arguments[1:])
         return
     parser = Parser("convert-checkpoint", __doc__)
     parser.add_argument(
         "action",
-        choices=("import", "export", "verify", "to-mla"),
+        choices=("import", "export", "verify", *_OWN_PARSERS),
         help="import: Hugging Face to Megatron. export: the reverse. verify: compare their tensors, and this package's "
-        "log-probs with transformers'. to-mla: convert attention to MLA; see `convert-checkpoint to-mla --help`.",
+        "log-probs with transformers'. to-mla: convert attention to MLA. for-vllm: copy into the form that vLLM loads. "
+        "Those two have a --help of their own.",
     )
     parser.add_argument(
         "--hf-path", metavar="DIR", help="A Hugging Face folder. import and verify also take a Hub name."
@@ -57,8 +60,8 @@ def run(arguments: Sequence[str]) -> None:
         help="The base model to merge a LoRA run's adapter into. Without it, export writes the adapter alone.",
     )
     parsed = parser.parse(arguments)
-    if parsed.action == "to-mla":
-        raise UserError("Put to-mla before its options.")
+    if parsed.action in _OWN_PARSERS:
+        raise UserError(f"Put {parsed.action} before its options.")
     if parsed.action == "import" and parsed.hf_model:
         if parsed.hf_path:
             raise UserError("For import, --hf-model is another name for --hf-path. Give one of them.")

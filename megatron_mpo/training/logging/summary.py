@@ -109,6 +109,8 @@ def run_summary(
         and (advice := serving.advice(preprocessor, cfg.dataset, edited))
     ):
         lines["Serving"] = "; ".join(advice)
+    if obstacle := serving.vllm_obstacle(config, weights.pretrained):
+        lines["vLLM"] = obstacle
     return lines | {"Output": _outputs(config, weights, has_cap=bool(preprocessor.media.edited_files))}
 
 
