@@ -3,6 +3,7 @@
 import difflib
 
 from megatron_mpo.config.schema import ObjectiveConfig
+from megatron_mpo.config.user_code import FORMS
 from megatron_mpo.errors import UserError
 from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.objectives.draft import DraftObjective
@@ -10,6 +11,7 @@ from megatron_mpo.objectives.grpo import GrpoObjective
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.objectives.preference import PreferenceObjective
 from megatron_mpo.objectives.unpaired import UnpairedObjective
+from megatron_mpo.objectives.user_losses import is_users
 
 KINDS: tuple[type[Objective], ...] = (
     PreferenceObjective,
@@ -23,13 +25,16 @@ KIND_OF = {name: kind for kind in KINDS for name in kind.terms}
 
 def choose_objective(options: ObjectiveConfig, *, has_teacher: bool = False) -> Objective:
     names = options.loss_types
+    kind_of = KIND_OF | dict.fromkeys(filter(is_users, names), PreferenceObjective)
     for name in names:
-        if name not in KIND_OF:
+        if name not in kind_of:
             close = difflib.get_close_matches(name, KIND_OF, n=1)
             hint = f" Did you mean {close[0]}?" if close else ""
-            raise UserError(f"--loss-types has no {name}.{hint} The losses are {', '.join(KIND_OF)}.")
+            raise UserError(
+                f"--loss-types has no {name}.{hint} The losses are {', '.join(KIND_OF)}. Name your own as {FORMS}."
+            )
         if names.count(name) > 1:
             raise UserError(f"--loss-types lists {name} twice. List it once, and set its weight with --loss-weights.")
-        if KIND_OF[name] is not KIND_OF[names[0]]:
+        if kind_of[name] is not kind_of[names[0]]:
             raise UserError(f"--loss-types cannot mix {names[0]} with {name}: they are different kinds of training.")
-    return KIND_OF[names[0]](options, has_teacher=has_teacher)
+    return kind_of[names[0]](options, has_teacher=has_teacher)

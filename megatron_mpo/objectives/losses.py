@@ -59,13 +59,15 @@ LIKE_DPO = ("rejected", "reference", "beta", "ld_alpha")
 
 
 def loss(*uses: str) -> Callable[[Formula], Formula]:
-    """Register a loss under its function's name, with the options and inputs that it uses.
+    """Declare the options and inputs that a loss uses. A user's loss without this decorator uses `LIKE_DPO`.
 
     An input that no selected loss uses is not built, and an option that none uses is refused.
     """
 
     def register(formula: Formula) -> Formula:
-        LOSSES[formula.__name__] = Loss(formula, frozenset(uses))
+        vars(formula)["uses"] = uses
+        if formula.__module__ == __name__:  # a user's loss never takes a built-in one's name
+            LOSSES[formula.__name__] = Loss(formula, frozenset(uses))
         return formula
 
     return register

@@ -35,15 +35,20 @@ class Objective(ABC):
             )
         self.options = options
         self.weights = dict(zip(names, weights, strict=True))
-        self.uses = frozenset().union(*(self.terms[name] for name in names))
+        self.uses = frozenset().union(*map(self.uses_of, names))
         self.has_teacher = has_teacher
+
+    @classmethod
+    def uses_of(cls, term: str) -> frozenset[str]:
+        return cls.terms[term]
 
     @property
     def needs_reference(self) -> bool:
         return "reference" in self.uses
 
     def __str__(self) -> str:
-        return " + ".join(f"{weight:g} {name}" for name, weight in self.weights.items())
+        """It goes into exports, so a user's loss is named without its folder."""
+        return " + ".join(f"{weight:g} {name.rpartition('/')[2]}" for name, weight in self.weights.items())
 
     def temperatures(self, micro_batch: PackedBatch) -> Tensor | None:
         """The softmax temperature for each supervised token, or None for 1 everywhere."""

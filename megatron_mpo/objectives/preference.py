@@ -8,25 +8,35 @@ from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.errors import UserError
-from megatron_mpo.objectives.losses import LOSSES, Pairs, gap
+from megatron_mpo.objectives.losses import LOSSES, Loss, Pairs, gap
 from megatron_mpo.objectives.objective import ShiftedObjective
+from megatron_mpo.objectives.user_losses import is_users, user_loss
 from megatron_mpo.records import Scores, Wanted
 
 _ALWAYS = frozenset({"truncate_responses", "share_prompt"})
+CHOSEN_LONGER, LONGER_PREFERRED = "lengths/chosen_longer", "lengths/longer_preferred"
+
+
+def _uses(loss: Loss) -> frozenset[str]:
+    return loss.uses | _ALWAYS | ({"use_weighting"} if "rejected" in loss.uses else set())
 
 
 class PreferenceObjective(ShiftedObjective):
     """Maps a micro-batch's scores to per-example metrics. `loss` is trained on, and all are averaged and logged."""
 
-    terms: ClassVar = {
-        name: loss.uses | _ALWAYS | ({"use_weighting"} if "rejected" in loss.uses else set())
-        for name, loss in LOSSES.items()
-    }
+    terms: ClassVar = {name: _uses(loss) for name, loss in LOSSES.items()}
 
     def __init__(self, options: ObjectiveConfig, *, has_teacher: bool = False) -> None:
         super().__init__(options, has_teacher=has_teacher)
         if "exo_pair" in self.weights and not options.label_smoothing:
             raise UserError("exo_pair needs a --label-smoothing above 0, such as 0.001.")
+        self._losses = {name: user_loss(name) if is_users(name) else LOSSES[name] for name in self.weights}
+        self.can_fail = any(map(is_users, self.weights))
+        self._failure: UserError | None = None
+
+    @classmethod
+    def uses_of(cls, term: str) -> frozenset[str]:
+        return _uses(user_loss(term)) if is_users(term) else cls.terms[term]
 
     @property
     def wanted(self) -> Wanted:
@@ -49,12 +59,24 @@ class PreferenceObjective(ShiftedObjective):
             options=self.options,
         )
         scale = _wpo_weights(policy) if self.options.use_weighting else 1
-        terms = {name: scale * LOSSES[name].formula(pairs) for name in self.weights}
+        terms = {name: scale * self._term(name, pairs) for name in self.weights}
         return {
             "loss": torch.stack([weight * terms[name] for name, weight in self.weights.items()]).sum(0),
             **{f"loss/{name}": term for name, term in terms.items()},
             **self._metrics(pairs, True if ties is None else ~ties),
         }
+
+    def raise_if_failed(self) -> None:
+        """Raise the error of a user's loss. Until then its term is NaN, so that the ranks can finish their schedule."""
+        if self._failure:
+            raise self._failure
+
+    def _term(self, name: str, pairs: Pairs) -> Tensor:
+        try:
+            return self._losses[name].formula(pairs)
+        except UserError as error:
+            self._failure = self._failure or error
+            return pairs.logps.sum(1) + torch.nan
 
     def mean_reward(self, means: Mapping[str, float]) -> float:
         return (means["rewards/chosen"] + means["rewards/rejected"]) / 2
@@ -79,6 +101,7 @@ class PreferenceObjective(ShiftedObjective):
             rewards = pairs.rewards
         else:
             rewards = pairs.logps / pairs.lengths * (self.options.beta if "beta" in self.uses else 1)
+        longer = gap(pairs.lengths).sign()  # in the two shares below, a tie counts as a half
         return {
             "logps/chosen": pairs.logps[:, 0],
             "logps/rejected": pairs.logps[:, 1],
@@ -87,6 +110,8 @@ class PreferenceObjective(ShiftedObjective):
             "rewards/rejected": rewards[:, 1],
             "rewards/margins": gap(rewards),
             "rewards/accuracies": (gap(rewards) > 0) & sides_differ,
+            CHOSEN_LONGER: (1 + longer) / 2,
+            LONGER_PREFERRED: (1 + longer * gap(rewards).sign()) / 2,
         }
 
 

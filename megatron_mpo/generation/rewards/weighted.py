@@ -1,16 +1,14 @@
 """The weighted sum of rewards that --rewards names: the built-in ones, and the user's own functions."""
 
-import importlib
 import json
 import math
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from megatron_mpo.config.schema import GenerationConfig
+from megatron_mpo.config.user_code import FORMS, import_function
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.rewards.answers import answer_reward, truths_of
 from megatron_mpo.generation.rewards.boxes import iou_reward, true_boxes
@@ -46,7 +44,7 @@ class Rewards:
 
     @classmethod
     def parse(cls, specs: Sequence[str], *, answer_column: str, format_pattern: str) -> "Rewards":
-        """Parse --rewards. Each spec is answer, iou, format or MODULE:FUNCTION, optionally followed by =WEIGHT."""
+        """Parse --rewards. Each spec is answer, iou, format or a user's function, optionally followed by =WEIGHT."""
         try:
             pattern = re.compile(format_pattern)
         except re.error as error:
@@ -96,13 +94,7 @@ class Rewards:
         return {"reward": total, "rewards": values} if values else {}
 
 
-def _imported(path: str) -> Reward:
-    module, _, name = path.rpartition(":") if ":" in path else path.rpartition(".")
-    if not module:
-        raise UserError(f"There is no reward {path}. Name answer, iou, format, or your own as MODULE:FUNCTION.")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        return getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError) as error:
-        raise UserError(f"The reward {path} cannot be imported: {error}") from None
+def _imported(name: str) -> Reward:
+    if not re.search(r".[:.]", name):
+        raise UserError(f"There is no reward {name}. Name answer, iou, format, or your own as {FORMS}.")
+    return import_function(name, kind="reward")
