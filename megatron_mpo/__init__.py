@@ -1,29 +1,104 @@
-"""Post-training of vision-language models on megatron-core."""
+"""Post-training of vision-language models on megatron-core.
+
+torch takes seconds to import, so each function imports it only after its first checks.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
 
 from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.rewards.answers import answer_reward
+from megatron_mpo.training.callbacks import Callback, Event, Result
 
 __version__ = "0.1.0"
-__all__ = ["Config", "UserError", "answer_reward", "register_mla", "train"]
+__all__ = [
+    "Config",
+    "Event",
+    "Result",
+    "UserError",
+    "answer_reward",
+    "evaluate",
+    "export_checkpoint",
+    "import_checkpoint",
+    "register_mla",
+    "train",
+]
+
+Examples = Iterable[Mapping[str, Any]]
+"""A `datasets.Dataset` or a list of examples, with the columns that a file would have. Images may be PIL's."""
+Folder = str | os.PathLike[str]
 
 
-def train(cfg: Config) -> None:
+def train(
+    cfg: Config,
+    callbacks: Sequence[Callback] = (),
+    *,
+    train_dataset: Examples | None = None,
+    eval_dataset: Examples | None = None,
+) -> Result:
     """Run the job that `cfg` describes, on torchrun's or srun's ranks, or else alone. `cfg` is left as it was.
+
+    Each callback is called with an `Event` after every step, evaluation and save. `train_dataset` and `eval_dataset`
+    take the place of --data-path and --valid-data-path.
 
     Raises:
         UserError: an option, a file or the run itself needs the user's attention.
     """
     from megatron_mpo.config.checks import check_config
-    from megatron_mpo.data.readers.sources import check_locations
+    from megatron_mpo.jobs.calling import running_job
+
+    check_config(cfg, needs_data=train_dataset is None)
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise UserError("callbacks must be a list of functions, each of which takes a megatron_mpo.Event.")
+    with running_job(cfg, train_dataset=train_dataset, eval_dataset=eval_dataset) as with_data:
+        from megatron_mpo.training.launch import launch
+
+        return launch(with_data, callbacks)
+
+
+def evaluate(cfg: Config, output: Folder, *, eval_dataset: Examples | None = None) -> dict[str, Any]:
+    """Do what `megatron-mpo eval` does, and return the metrics. `eval_dataset` takes the place of --valid-data-path."""
+    from megatron_mpo.jobs.calling import running_job
+
+    with running_job(cfg, eval_dataset=eval_dataset) as with_data:
+        from megatron_mpo.jobs.evaluate import evaluate as run
+
+        return run(with_data, output)
+
+
+def import_checkpoint(
+    hf_path: Folder, megatron_path: Folder, *, keys: Literal["hf", "megatron"] = "hf", max_shard_gb: float | None = None
+) -> Path:
+    """Do what `megatron-mpo convert-checkpoint import` does, in one process, and return `megatron_path`."""
+    _convert("import", os.fspath(hf_path), megatron_path, keys=keys, max_shard_gb=max_shard_gb)
+    return Path(megatron_path).expanduser()
+
+
+def export_checkpoint(
+    megatron_path: Folder,
+    hf_path: Folder,
+    *,
+    merge_into: Folder | None = None,
+    hf_model: Folder | None = None,
+    max_shard_gb: float | None = None,
+) -> Path:
+    """Do what `megatron-mpo convert-checkpoint export` does, in one process, and return `hf_path`."""
+    target = Path(hf_path).expanduser()
+    base, model = (None if each is None else os.fspath(each) for each in (merge_into, hf_model))
+    _convert("export", str(target), megatron_path, merge_into=base, hf_model=model, max_shard_gb=max_shard_gb)
+    return target
+
+
+def _convert(action: str, hf_path: str, megatron_path: Folder, **options: Any) -> None:
     from megatron_mpo.versions import check_versions
 
     check_versions()
-    check_config(cfg)
-    check_locations(cfg.dataset)
-    from megatron_mpo.training.launch import launch  # torch takes seconds to import, so it comes after those checks
+    from megatron_mpo.jobs.convert import Conversion
 
-    launch(cfg)
+    print(Conversion(action=action, hf_path=hf_path, megatron_path=Path(megatron_path).expanduser(), **options).run())
 
 
 def register_mla() -> None:

@@ -7,9 +7,10 @@ from pathlib import Path
 from megatron_mpo.checkpoint import folders, native, native_folder
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
 from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, download, has_weights
-from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, TRACKER, WeightStore
+from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, TRACKER, WeightStore, read_json
 from megatron_mpo.errors import UserError
 
+BEST = "best_checkpoint.json"
 _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 
 
@@ -132,9 +133,10 @@ def record_checkpoint(run: Path, step: int) -> None:
 
 
 def prune(run: Path, *, keep: int) -> None:
-    """Delete all but the latest `keep` checkpoints."""
+    """Delete all but the latest `keep` checkpoints, and the best."""
     _remove_partial(run)
-    for path in list(checkpoints(run).values())[:-keep]:
+    best = read_json(run / BEST).get("checkpoint") if (run / BEST).is_file() else None
+    for path in (each for each in list(checkpoints(run).values())[:-keep] if each.name != best):
         path.rename(folders.staging_path(path))  # so that a half-deleted folder is never taken for a checkpoint
     _remove_partial(run)
 

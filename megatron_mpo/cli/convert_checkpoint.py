@@ -6,9 +6,6 @@ from pathlib import Path
 
 from megatron_mpo.cli import for_vllm, to_mla
 from megatron_mpo.cli.options import Parser, bounded, refuse_several_ranks
-from megatron_mpo.config import Config
-from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
-from megatron_mpo.config.overrides import override
 from megatron_mpo.errors import UserError
 
 _OWN_PARSERS = {"to-mla": to_mla.run, "for-vllm": for_vllm.run}
@@ -72,21 +69,10 @@ def run(arguments: Sequence[str]) -> None:
         raise UserError(f"{parsed.action} needs --megatron-path.")
     refuse_several_ranks("convert-checkpoint")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from megatron_mpo.checkpoint.locate import native_checkpoint
-
-    cfg = Config()
-    override(cfg, {"hf_model": parsed.hf_model} if parsed.hf_model else {})
-    sources = (parsed.megatron_path, parsed.merge_into) if parsed.hf_model else ()
-    is_native = any(native_checkpoint(str(each)) for each in sources if each)
-    reject_or_reset_ignored(Job("convert-checkpoint", cfg, arguments=vars(parsed), has_native_checkpoint=is_native))
     from megatron_mpo.jobs import convert, verify
 
-    if parsed.action == "import" and parsed.keys == "megatron":
-        print(convert.import_native(parsed.hf_path, parsed.megatron_path, shard_gb=parsed.max_shard_gb))
-    elif parsed.action == "import":
-        print(convert.import_model(parsed.hf_path, parsed.megatron_path))
-    elif parsed.action == "export":
-        options = {"shard_gb": parsed.max_shard_gb, "base": parsed.merge_into, "hf_model": parsed.hf_model}
-        print(convert.export_model(parsed.megatron_path, Path(parsed.hf_path), **options))
-    else:
+    conversion = convert.Conversion(**vars(parsed))
+    if parsed.action == "verify":
         print(verify.verify_model(parsed.hf_path, parsed.megatron_path, parsed.hf_model))
+    else:
+        print(conversion.run())

@@ -69,7 +69,9 @@ def _complain_of_the_rest(cfg: Config, parsed: argparse.Namespace, complaints: C
 
 def _dry_run(cfg: Config, parsed: argparse.Namespace) -> str:
     from megatron_mpo.jobs.plan.report import dry_run
+    from megatron_mpo.training.metric_names import check_best_metric
 
+    check_best_metric(cfg)
     return dry_run(
         cfg, gpus=parsed.world_size, recipe_gpus=GPU_COUNTS.get(parsed.recipe, 1), **estimate_options(parsed)
     )

@@ -1,5 +1,7 @@
 """Convert between Hugging Face folders and Megatron checkpoints, one tensor or shard at a time."""
 
+import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,9 @@ from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.checkpoint.rules import Chunk, Shape
 from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, EXPORT_NOTE, WeightStore, read_json
 from megatron_mpo.compat import CPU
-from megatron_mpo.config.ignored import MEDIA_OPTIONS
-from megatron_mpo.config.overrides import read_yaml
-from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.config.ignored import MEDIA_OPTIONS, Job, reject_or_reset_ignored
+from megatron_mpo.config.overrides import override, read_yaml
+from megatron_mpo.config.schema import Config, DatasetConfig
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import open_huggingface
 from megatron_mpo.models.families import read_model
@@ -23,8 +25,46 @@ from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT, BASE_NAME, Adapte
 from megatron_mpo.models.lora.sites import all_sites
 from megatron_mpo.models.lora.whole import WholeWeights
 from megatron_mpo.models.opening import native_form, open_model, under_native_keys
+from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.world import World, join_world
 from megatron_mpo.training.logging.metrics import CONFIG
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion:
+    """The arguments of `convert-checkpoint`, from the command line or from Python. Making one checks them."""
+
+    action: str
+    hf_path: str
+    megatron_path: Path
+    hf_model: str | None = None
+    keys: str | None = None
+    max_shard_gb: float | None = None
+    merge_into: str | None = None
+
+    def __post_init__(self) -> None:
+        if world_size() > 1:
+            raise UserError("A conversion runs in one process, and not among the ranks of a job.")
+        if self.keys not in (None, "hf", "megatron"):
+            raise UserError(f"keys cannot be {self.keys!r}. Give hf or megatron.")
+        if self.max_shard_gb is not None and not 0 < self.max_shard_gb < math.inf:
+            raise UserError(f"max_shard_gb cannot be {self.max_shard_gb}. Give a number above 0.")
+        cfg = Config()
+        override(cfg, {"hf_model": self.hf_model} if self.hf_model else {})
+        sources = (self.megatron_path, self.merge_into) if self.hf_model else ()
+        is_native = any(locate.native_checkpoint(str(each)) for each in sources if each)
+        reject_or_reset_ignored(Job("convert-checkpoint", cfg, arguments=vars(self), has_native_checkpoint=is_native))
+
+    def run(self) -> str:
+        """Import or export, and return a line to print."""
+        if self.action == "export":
+            target, base = Path(self.hf_path), self.merge_into
+            return export_model(
+                self.megatron_path, target, shard_gb=self.max_shard_gb, base=base, hf_model=self.hf_model
+            )
+        if self.keys == "megatron":
+            return import_native(self.hf_path, self.megatron_path, shard_gb=self.max_shard_gb)
+        return import_model(self.hf_path, self.megatron_path)
 
 
 def import_model(name: str, target: Path) -> str:

@@ -11,6 +11,7 @@ from megatron_mpo.parallel.layout import Layout
 
 @contextlib.contextmanager
 def model_parallel(layout: Layout, *, seed: int, timeout: timedelta) -> Iterator[None]:
+    parallel_state.destroy_model_parallel()  # what an earlier run left, if it was interrupted in the call below
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tensor,
         pipeline_model_parallel_size=layout.pipeline,

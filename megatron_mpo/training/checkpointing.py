@@ -72,6 +72,8 @@ def snapshot(trainer: Trainer) -> Snapshot:
         "step": trainer.step,  # with the data's fingerprint and the config, it fixes the schedule and the next batch
         "updates": trainer.optimizer.updates,
         "guard": trainer.guard.state_dict(),
+        "diagnostics": trainer.diagnostics.state_dict(),
+        resume.HELD_OUT: trainer.context.data.valid.fingerprint,
         "objective": trainer.objective.state_dict(),
         **trainer.source.state_dict(),
         resume.WHOLE_GROUPS: resume.keeps_groups_whole(weights.resume_from),
@@ -99,6 +101,7 @@ def restore(trainer: Trainer, checkpoint: DistributedStore) -> None:
     trainer.optimizer.set_updates(manifest["updates"])
     trainer.objective.load_state_dict(manifest["objective"])
     trainer.guard.load_state_dict(manifest.get("guard", {}))
+    trainer.diagnostics.load_state_dict(manifest.get("diagnostics", {}))
     trainer.step = manifest["step"]
     if manifest["ranks"] != world.size:
         return  # the RNGs stay as seeded. No result depends on them: the data has its own, and dropout is 0
@@ -106,6 +109,17 @@ def restore(trainer: Trainer, checkpoint: DistributedStore) -> None:
         if checkpoint.tensor_info(name) == TensorInfo(tuple(state.shape), state.dtype):
             checkpoint.fill([Chunk(name, (0,), state)])
             (torch.cuda if name.endswith("cuda") else torch).set_rng_state(state)
+
+
+def rewind_weights(trainer: Trainer, path: Path) -> None:
+    """Put the weights of one of the run's checkpoints back, to export them. The trainer cannot train on from there."""
+    checkpoint, world = DistributedStore(path), trainer.context.world
+    world.watchdog.note(f"the loading of {path}")
+    checkpoint.verify(world)
+    trainer.optimizer.gather_weights()  # or a gather that is under way would write over them
+    with world.sync_errors(f"Reading {path}"):
+        trainer.policy.load(checkpoint)
+    trainer.step = checkpoint.manifest["step"]
 
 
 def change_of_rate(trainer: Trainer, checkpoint: DistributedStore) -> str | None:

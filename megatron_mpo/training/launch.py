@@ -2,25 +2,29 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from megatron_mpo.compat import Platform, prepare_megatron
+from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
 from megatron_mpo.launcher import adopt_slurm_variables
+from megatron_mpo.training.callbacks import Callback, Result
 from megatron_mpo.training.context import open_context
-from megatron_mpo.versions import check_transformer_engine
+from megatron_mpo.training.held_out_set import HeldOutSet
+from megatron_mpo.training.megatron_setup import with_megatron
+from megatron_mpo.training.metric_names import check_best_metric
 
 if TYPE_CHECKING:
     from megatron_mpo.training.trainer import Trainer
 
 
-def launch(cfg: Config) -> None:
+def launch(cfg: Config, callbacks: Sequence[Callback] = ()) -> Result:
     started = time.monotonic()
+    check_best_metric(cfg)
     with open_trainer(cfg) as trainer:
         from megatron_mpo.training.loop import train_and_export
 
-        train_and_export(trainer, started=started)
+        return train_and_export(trainer, started=started, callbacks=callbacks)
 
 
 @contextlib.contextmanager
@@ -28,17 +32,14 @@ def open_trainer(cfg: Config) -> Iterator["Trainer"]:
     """Join the ranks, check the data, and build the models and the optimizer, resumed if the options say so."""
     adopt_slurm_variables()
     with open_context(cfg, Platform.detect()) as context:
-        if context.config.spec.transformer_engine:
-            check_transformer_engine()
-        prepare_megatron(context.config.platform)
-        from megatron_mpo.parallel.groups import model_parallel
-        from megatron_mpo.training import checkpointing
-        from megatron_mpo.training.gpu_kernels import gpu_kernels
-        from megatron_mpo.training.online.opening import generating
-        from megatron_mpo.training.trainer import Trainer
+        if cfg.validation.best_metric:
+            sources = HeldOutSet(context).by_source()
+            check_best_metric(cfg, [name for name, indices in sources.items() if indices and len(sources) > 1])
+        with with_megatron(context):
+            from megatron_mpo.training import checkpointing
+            from megatron_mpo.training.online.opening import generating
+            from megatron_mpo.training.trainer import Trainer
 
-        spec = context.config.spec
-        with model_parallel(spec.layout, seed=cfg.train.seed, timeout=context.timeout), gpu_kernels(context):
             trainer = Trainer(context)
             if context.weights.resume_from:
                 checkpointing.restore(trainer, context.weights.resume_from)

@@ -1,53 +1,94 @@
 """The training loop: step, log, save, evaluate, and at the end export."""
 
 import contextlib
+from collections.abc import Sequence
+from pathlib import Path
 
+from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.loader import Batch
-from megatron_mpo.errors import NoBatch
+from megatron_mpo.errors import NoBatch, UserError
+from megatron_mpo.training import checkpointing, resume
 from megatron_mpo.training.batches import load_batches
+from megatron_mpo.training.best import BestCheckpoint
+from megatron_mpo.training.callbacks import Callback, Callbacks, Result
 from megatron_mpo.training.evaluation import evaluate
 from megatron_mpo.training.exporting import export_results
 from megatron_mpo.training.guards import check_lost
 from megatron_mpo.training.logging.metrics import RunLog, open_log
 from megatron_mpo.training.logging.progress import describe_evaluation, training_progress
 from megatron_mpo.training.measuring import StepMeter, profiling
+from megatron_mpo.training.metric_names import no_such_metric
 from megatron_mpo.training.preflight import EXPORTS
 from megatron_mpo.training.saving import Saver
 from megatron_mpo.training.stopping import SIGNALS, StopRequests
 from megatron_mpo.training.trainer import SKIPPED_STEP, Trainer
 from megatron_mpo.training.weight_watch import WeightWatch
 
+EARLY_STOP, CALLBACK, FAILED_CALLBACK = "--early-stopping-patience", "a callback", "a callback's exception"
+"""The first two end a run as its last step does. After any other stop it waits to be resumed."""
 
-def train_and_export(trainer: Trainer, *, started: float) -> None:
+
+def train_and_export(trainer: Trainer, *, started: float, callbacks: Sequence[Callback] = ()) -> Result:
     """`started` is when the run began, by `time.monotonic`."""
     context = trainer.context
-    cfg, console = context.config.cfg, context.console
-    stops = StopRequests(cfg, context.world, started=started)
+    cfg, console, resumed = context.config.cfg, context.console, context.weights.resume_from
+    stops, listeners = StopRequests(cfg, context.world, started=started), Callbacks(callbacks, context.world)
+    if resumed and (doubt := resume.doubt_about_best(resumed, cfg, held_out=context.data.valid.fingerprint)):
+        console.say(f"Warning: {doubt}.")
     with open_log(context.config, context.world, step=trainer.step) as log:
         log.skipped(context.data.left_out(cfg.dataset))
-        with stops.catching_signals(), Saver(trainer) as saver:
-            stopped_by = _Loop(trainer, log, saver, stops).run()
-    if skipped := trainer.guard.summary():
-        console.say(skipped)
-    if stopped_by:
-        waits = any(getattr(cfg.checkpoint, name) for name in EXPORTS)
-        later = ", and the export waits for the last step" if waits else ""
-        advice = f"Resume with --load {cfg.checkpoint.save}{later}"
-        if not cfg.checkpoint.save_optim:
-            advice = "The weights are saved, but with --no-save-optim the run cannot resume"
-        console.say(f"Stopped by {stopped_by}. {advice}.")
-        return
-    for line in export_results(trainer):
+        best = BestCheckpoint(cfg, context.world, step=trainer.step)
+        loop = _Loop(trainer, log, stops, best, listeners)
+        with stops.catching_signals(), loop.saver:
+            stopped_by = loop.run()
+    for line in filter(None, (trainer.guard.summary(), best.describe())):
         console.say(line)
+    listeners.raise_if_failed()
+    step, export = trainer.step, None
+    if stopped_by in (None, EARLY_STOP, CALLBACK):
+        if stopped_by:
+            console.say(f"Ended by {stopped_by}, after step {step} of {context.steps}.")
+        export = _export(trainer, best)
+    else:
+        console.say(f"Stopped by {stopped_by}. {_how_to_resume(cfg.checkpoint)}.")
+    return Result(step, log.latest(), loop.checkpoint, best.path, export, stopped_by)
+
+
+def _export(trainer: Trainer, best: BestCheckpoint) -> Path | None:
+    cfg = trainer.context.config.cfg
+    if not (path := cfg.checkpoint.export_hf or cfg.checkpoint.export_adapter or cfg.checkpoint.export_megatron):
+        return None
+    if cfg.validation.load_best_model_at_end:
+        if not best.path:
+            raise UserError(
+                f"No checkpoint in {cfg.checkpoint.save} has a finite held-out {cfg.validation.best_metric}, so none "
+                "is the best. To export the last step, resume without --load-best-model-at-end."
+            )
+        if best.step != trainer.step:
+            checkpointing.rewind_weights(trainer, best.path)
+    for line in export_results(trainer):
+        trainer.context.console.say(line)
+    return Path(path)
+
+
+def _how_to_resume(options: CheckpointConfig) -> str:
+    if not options.save_optim:
+        return "The weights are saved, but with --no-save-optim the run cannot resume"
+    later = ", and the export waits for the last step" if any(getattr(options, name) for name in EXPORTS) else ""
+    return f"Resume with --load {options.save}{later}"
 
 
 class _Loop:
-    def __init__(self, trainer: Trainer, log: RunLog, saver: Saver, stops: StopRequests) -> None:
-        self._trainer, self._log, self._saver, self._stops = trainer, log, saver, stops
+    def __init__(
+        self, trainer: Trainer, log: RunLog, stops: StopRequests, best: BestCheckpoint, callbacks: Callbacks
+    ) -> None:
+        self._trainer, self._log, self._stops, self._best, self._callbacks = trainer, log, stops, best, callbacks
         self._context, self._cfg = trainer.context, trainer.context.config.cfg
         self._say, self._watchdog = trainer.context.console.say, trainer.context.world.watchdog
         self._lost: list[Problem] = []  # from the step that is being loaded
+        self.saver, resumed = Saver(trainer, self._saved), trainer.context.weights.resume_from
+        self.checkpoint = resumed.path if resumed else None  # the latest
 
     def run(self) -> str | None:
         """Take the steps that are left. Returns what stopped the run before its end, if anything did."""
@@ -57,13 +98,15 @@ class _Loop:
         owes_evaluation = self._evaluation_is_due() and self._log.lacks_evaluation if step else False
         if (owes_evaluation or (step == 0 and self._cfg.validation.eval_at_start)) and (stop := self._evaluate()):
             return stop
+        if stop := self._reason_to_end():
+            return stop
         if step == self._context.steps and self._cfg.checkpoint.most_recent_k:  # an earlier attempt may have failed it
             (batch,) = load_batches(self._context, [self._trainer.source.next(step)], self._skip)
             self._prune_after_last(batch)
         try:
             return self._take_steps()
         except NoBatch:  # the steps so far need not be lost
-            self._saver.save()
+            self.saver.save()
             raise
 
     def _take_steps(self) -> str | None:
@@ -80,17 +123,11 @@ class _Loop:
                 profile_step()
                 show(trainer.step, values)
                 watch.add(values)
-                self._saver.after_step(is_finite="grad_norm" in values)
+                self.saver.after_step(is_finite="grad_norm" in values)
 
-                is_last = trainer.step == context.steps
-                stop = None if is_last else self._stops.after_step(trainer.step)
-                if is_last or stop or _is_due(trainer.step, self._cfg.checkpoint.save_interval):
-                    self._saver.save()
-                if self._evaluation_is_due() and (signal := self._evaluate()):
-                    self._saver.save()
-                    stop = signal
-                if is_last or stop:
-                    self._finish(batch, watch, has_time=stop not in SIGNALS.values())
+                stop = self._save_and_evaluate()
+                if stop or trainer.step == context.steps:
+                    self._finish(batch, watch, has_time=stop not in (*SIGNALS.values(), FAILED_CALLBACK))
                     return stop
                 self._watchdog.note(f"step {trainer.step + 1}")
                 del batch  # or its pixels would stay in memory while the rest of the next step's are decoded
@@ -109,11 +146,43 @@ class _Loop:
             detail = f"step {trainer.step} was skipped, because {trainer.guard.fault}"
             self._log.skipped(Problem(each.file, each.line, "skipped step", detail) for each in batch.examples)
             self._say(f"Warning: {detail}.")
-        self._log.training(trainer.step, values)
+        line = self._log.training(trainer.step, values)
+        for warning in trainer.diagnostics.warnings(trainer.step, values, batch.num_examples):
+            self._say(f"Warning: {warning}.")
+        self._callbacks.notify("step", trainer.step, line)
         return values
 
+    def _save_and_evaluate(self) -> str | None:
+        """Do what is due after a step, and return the reason to stop there, if there is one."""
+        step = self._trainer.step
+        is_last = step == self._context.steps
+        stop = None if is_last else self._stops.after_step(step)
+        if is_last or stop or self._reason_to_end() or _is_due(step, self._cfg.checkpoint.save_interval):
+            self.saver.save()
+        if self._evaluation_is_due() and not self._callbacks.failure:
+            stop = self._evaluate() or stop
+        if stop not in SIGNALS.values():  # a signal leaves no time for an export
+            stop = self._reason_to_end() or stop
+        if stop:
+            self.saver.save()
+        return stop
+
+    def _reason_to_end(self) -> str | None:
+        if self._callbacks.failure:
+            return FAILED_CALLBACK
+        if self._trainer.step >= self._context.steps:
+            return None
+        if self._best.has_stalled:
+            return EARLY_STOP
+        return CALLBACK if self._callbacks.want_stop else None
+
+    def _saved(self, step: int, checkpoint: Path) -> None:
+        self.checkpoint = checkpoint
+        self._best.record()
+        self._callbacks.notify("save", step, checkpoint=checkpoint)
+
     def _finish(self, batch: Batch, watch: WeightWatch, *, has_time: bool) -> None:
-        self._saver.wait()
+        self.saver.wait()
         if has_time and self._cfg.checkpoint.most_recent_k:
             self._prune_after_last(batch)
         if reason := watch.why_unchanged():
@@ -122,12 +191,12 @@ class _Loop:
     def _prune_after_last(self, batch: Batch) -> None:
         """No later step will show that the last checkpoint is sound, so one more forward pass does."""
         if self._trainer.confirm_finite(batch):
-            self._saver.prune()
+            self.saver.prune()
 
     def _evaluation_is_due(self) -> bool:
         step = self._trainer.step
-        is_time = step == self._context.steps or _is_due(step, self._cfg.validation.eval_interval)
-        return is_time and len(self._context.data.valid) > 0
+        is_last = step == self._context.steps or self._callbacks.want_stop
+        return (is_last or _is_due(step, self._cfg.validation.eval_interval)) and len(self._context.data.valid) > 0
 
     def _evaluate(self) -> str | None:
         """Returns the signal that cut it short, if one did. A resumed run then evaluates again."""
@@ -140,8 +209,15 @@ class _Loop:
         check_lost(lost, len(self._context.data.valid), self._cfg.train, which="the held-out")
         for problem in lost:
             self._skip(problem)
-        self._log.evaluation(step, values)
+        line = self._log.evaluation(step, values)
         self._say(describe_evaluation(step, values))
+        if (metric := self._cfg.validation.best_metric) and metric not in values:
+            self.saver.save()
+            raise no_such_metric(metric, values)
+        if self._best.add(step, values):
+            self.saver.save()
+            self._best.record()  # it may have been saved before it was evaluated
+        self._callbacks.notify("evaluation", step, line)
         return None
 
     def _skip(self, problem: Problem) -> None:

@@ -37,7 +37,8 @@ FIXED = (
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all", "loss_scale": "default"}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt")) | {"on_policy": False}
 _SAME_EXAMPLES = {"data_path", "valid_data_path", "media_root", "data_cache_path", "num_workers", "on_bad_row"}
-WHOLE_GROUPS, HAS_OPTIMIZER = "whole_groups", "has_optimizer"  # keys of the manifest
+_CHANGE_EVALUATIONS = {"eval_iters", "rewards", "max_new_tokens", "answer_column", "format_pattern"}
+WHOLE_GROUPS, HAS_OPTIMIZER, HELD_OUT = "whole_groups", "has_optimizer", "held_out"  # keys of the manifest
 
 
 def find_checkpoint(options: CheckpointConfig) -> DistributedStore | None:
@@ -146,6 +147,24 @@ def changed_data_options(checkpoint: DistributedStore, cfg: Config) -> str:
         f"{flag(name)} was {before} and is {now}"
         for name, before, now in changed_options(checkpoint, cfg)
         if SECTION_OF[name] == "dataset" and name not in _SAME_EXAMPLES
+    )
+
+
+def doubt_about_best(checkpoint: DistributedStore, cfg: Config, *, held_out: str) -> str | None:
+    """Why the run's best checkpoint may not be the best of all its steps. `held_out` is that data's fingerprint."""
+    if not cfg.validation.best_metric:
+        return None
+    if not cfg.checkpoint.save or Path(cfg.checkpoint.save).resolve() != checkpoint.path.resolve().parent:
+        return f"the evaluations in {checkpoint.path.parent} count towards neither the best checkpoint nor the patience"
+    options = (name for name, *_ in changed_options(checkpoint, cfg))
+    changed = [flag(name) for name in options if SECTION_OF[name] == "objective" or name in _CHANGE_EVALUATIONS]
+    if checkpoint.manifest.get(HELD_OUT, held_out) != held_out:
+        changed.append("the held-out examples")
+    if not changed:
+        return None
+    return (
+        f"the best checkpoint is chosen among evaluations from before and after the change of {' and '.join(changed)}. "
+        "To compare only the later ones, give a new --save"
     )
 
 

@@ -1,6 +1,7 @@
 """Write a run's checkpoints, at once or in the background, and prune the old ones."""
 
 import dataclasses
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -17,10 +18,13 @@ from megatron_mpo.training.trainer import Trainer
 
 
 class Saver:
-    """Every rank must make the same calls. Leaving its `with` block waits for a save that is under way."""
+    """Every rank must make the same calls. Leaving its `with` block waits for a save that is under way.
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, context = trainer, trainer.context
+    `on_saved` gets the step and the path of each checkpoint that is complete, before any other is pruned for it.
+    """
+
+    def __init__(self, trainer: Trainer, on_saved: Callable[[int, Path], None] = lambda *_: None) -> None:
+        self._trainer, self._on_saved, context = trainer, on_saved, trainer.context
         self._options, self._world, self._console = context.config.cfg.checkpoint, context.world, context.console
         self._latest, self._may_prune = trainer.step, True
         self._background = self._world.for_a_thread(context.timeout) if self._options.async_save else None
@@ -33,6 +37,8 @@ class Saver:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind:  # the ranks may be out of step
+            self._on_saved = lambda *_: None
         try:
             self.wait()
         except (UserError, RuntimeError) as error:
@@ -56,7 +62,11 @@ class Saver:
         if self._background:
             self._pending = self._pool.submit(self._on_host(snapshot).write, self._background, is_begun=is_begun)
         else:
-            self._console.say(f"Saved {snapshot.write(self._world, is_begun=is_begun)}")
+            self._report(snapshot.write(self._world, is_begun=is_begun))
+
+    def _report(self, checkpoint: Path) -> None:
+        self._console.say(f"Saved {checkpoint}")
+        self._on_saved(self._latest, checkpoint)
 
     def _begin_with_safetensors(self, checkpoint: Path) -> None:
         """Export into the checkpoint's staging folder, so that the two appear together or not at all."""
@@ -73,7 +83,7 @@ class Saver:
     def wait(self) -> None:
         if pending := self._pending:
             self._pending = None
-            self._console.say(f"Saved {pending.result()}")
+            self._report(pending.result())
 
     def after_step(self, *, is_finite: bool) -> None:
         """Report a background save that has ended, and prune once the latest checkpoint has led to a finite loss."""
@@ -84,7 +94,7 @@ class Saver:
         self._prune_if_safe()
 
     def prune(self) -> None:
-        """Keep --most-recent-k checkpoints. No save may be under way."""
+        """Keep --most-recent-k checkpoints, and the best. No save may be under way."""
         self._may_prune = False
         with self._world.sync_errors(f"Removing old checkpoints from {self._options.save}"):
             if self._world.is_main and self._options.most_recent_k:

@@ -12,6 +12,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.training.batches import OnSkip, load_batches, refuse_to_skip
 from megatron_mpo.training.context import TrainContext
+from megatron_mpo.training.diagnostics import Diagnostics
 from megatron_mpo.training.guards import Guard
 from megatron_mpo.training.online.sampler import Sampler
 from megatron_mpo.training.optimizer import Optimizer
@@ -28,7 +29,7 @@ class Trainer:
         self.task = TASKS[type(context.config.objective)](context)
         self.policy, self.objective = self.task.policy, self.task.objective
         self.optimizer = Optimizer(self.policy, cfg.optimizer, cfg.scheduler, steps=context.steps)
-        self.guard = Guard(cfg.train)
+        self.guard, self.diagnostics = Guard(cfg.train), Diagnostics(context)
         self.source: BatchSource = context.batch_source  # an online run puts its own here
         self.sampler: Sampler | None = None  # in a run that generates
 

@@ -351,6 +351,7 @@ _REPORTS = (
     Alias("--logging_steps", "--log-interval"),
     Alias("--eval_steps train.eval_interval", "--eval-interval"),
     Alias("--eval_on_start", "--eval-at-start"),
+    Alias("--early_stop_interval", "--early-stopping-patience", note="It counts evaluations"),
     Harmless("--eval_iters", "Every held-out example is evaluated", values="-1"),
     Refused(
         "--eval_iters",

@@ -81,16 +81,16 @@ def _table_rows(batches: Iterator[pa.RecordBatch]) -> Iterator[RawExample]:
 def _rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
     """A table gives each struct the fields of all the others, as nulls. In tools and their calls, those are dropped."""
     has_tools = any(name in str(batch.schema) for name in _OPEN_FIELDS)
-    return [_without_padding(row, False) for row in batch.to_pylist()] if has_tools else batch.to_pylist()
+    return [without_padding(row) for row in batch.to_pylist()] if has_tools else batch.to_pylist()
 
 
-def _without_padding(value: Any, is_open: bool) -> Any:
+def without_padding(value: Any, is_open: bool = False) -> Any:
     if isinstance(value, list):
-        return [_without_padding(item, is_open) for item in value]
+        return [without_padding(item, is_open) for item in value]
     if not isinstance(value, dict):
         return value
     fields = ((key, item) for key, item in value.items() if item is not None or not is_open)
-    return {key: _without_padding(item, is_open or key in _OPEN_FIELDS) for key, item in fields}
+    return {key: without_padding(item, is_open or key in _OPEN_FIELDS) for key, item in fields}
 
 
 def _text_rows(path: Path, stream: Any, known_columns: Collection[str]) -> Iterator[RawExample]:

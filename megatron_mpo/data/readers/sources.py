@@ -19,6 +19,7 @@ from megatron_mpo.data.readers.file_names import SUFFIXES, default_splits, is_da
 from megatron_mpo.data.readers.hub import HubDataset, hub_files
 from megatron_mpo.errors import UserError
 
+IN_MEMORY = "memory-v1"  # the cache's folder for examples that were given as Python objects, with its format version
 _META_BYTES = 2**22
 
 
@@ -59,6 +60,8 @@ def _sources(location: str, *, media_root: str | None, held_out: bool, download:
     if root and not root.is_dir():
         raise UserError(f"--media-root {root} is not a folder. Name the folder that media paths start from.")
     path = Path(location)
+    if path.is_file() and path.parent.parent.name == IN_MEMORY:
+        return [DataSource(path.stem, (path,), root or Path.cwd())]
     if path.is_file():
         meta = _read_meta(path)
         if meta is None:

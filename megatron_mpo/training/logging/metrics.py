@@ -48,12 +48,19 @@ class RunLog:
                 self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1 if step else 0)
         self.lacks_evaluation = world.all_gather(bool(lines) and json.loads(lines[-1]).get("step") == step)[0]
         """Whether the log ends with the step that the run starts after, and with no evaluation of it."""
+        self._latest = {key: _last_with(key, lines) for key in ("step", "eval/step")}
 
-    def training(self, step: int, values: Mapping[str, float]) -> None:
-        self._write(step, "step", values)
+    def latest(self) -> dict[str, float]:
+        """The lines of the latest step and of the latest evaluation as one, with the first rank's timings."""
+        return self._world.all_gather(self._latest["step"] | self._latest["eval/step"])[0]
 
-    def evaluation(self, step: int, values: Mapping[str, float]) -> None:
-        self._write(step, "eval/step", {f"eval/{name}": value for name, value in values.items()})
+    def training(self, step: int, values: Mapping[str, float]) -> dict[str, float]:
+        """Log a step, and return its line."""
+        return self._write(step, "step", values)
+
+    def evaluation(self, step: int, values: Mapping[str, float]) -> dict[str, float]:
+        """Log an evaluation, and return its line."""
+        return self._write(step, "eval/step", {f"eval/{name}": value for name, value in values.items()})
 
     def skipped(self, problems: Iterable[Problem]) -> None:
         lines = (json.dumps(dataclasses.asdict(problem)) + "\n" for problem in problems)
@@ -74,7 +81,7 @@ class RunLog:
         if self.wandb:
             self.wandb.close()
 
-    def _write(self, step: int, step_key: str, values: Mapping[str, float]) -> None:
+    def _write(self, step: int, step_key: str, values: Mapping[str, float]) -> dict[str, float]:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
         with self._world.sync_errors("Logging the metrics"):
             if self.wandb:
@@ -84,6 +91,8 @@ class RunLog:
                     file.write(json.dumps({step_key: step, **finite}) + "\n")
             for name, value in values.items() if self._events else ():
                 self._events.add_scalar(name, value, step)
+        self._latest[step_key] = {step_key: step, **values}
+        return self._latest[step_key]
 
     def _rewind(self, folder: Path, step: int) -> list[str]:
         """Move the metrics of the steps after `step`, which are to be repeated, to `SUPERSEDED`. Returns the rest."""
@@ -126,6 +135,20 @@ def open_log(config: ResolvedConfig, world: World, *, step: int) -> Iterator[Run
         with world.sync_errors("Starting Weights & Biases"):
             log.wandb = WandbLog(cfg, folder) if cfg.logger.wandb_project and world.is_main else None
         yield log
+
+
+def read_evaluations(run: Path, *, until: int) -> list[dict[str, float]]:
+    """The evaluations that a run has logged, up to that after the step `until`."""
+    lines = (run / METRICS).read_text(errors="replace").splitlines() if (run / METRICS).is_file() else []
+    return [_parsed(line) for line in lines if '"eval/step"' in line and _step_of(line) <= until]
+
+
+def _last_with(key: str, lines: list[str]) -> dict[str, float]:
+    return next((_parsed(line) for line in reversed(lines) if f'"{key}"' in line), {})
+
+
+def _parsed(line: str) -> dict[str, float]:
+    return {name: math.nan if value is None else value for name, value in json.loads(line).items()}
 
 
 def _step_of(line: str) -> float:

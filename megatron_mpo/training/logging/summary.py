@@ -15,6 +15,7 @@ from megatron_mpo.kernels.tiling import tiles_for
 from megatron_mpo.resolve import ResolvedConfig
 from megatron_mpo.training import resume, serving
 from megatron_mpo.training.logging.metrics import SKIPPED
+from megatron_mpo.training.preflight import EXPORTS
 from megatron_mpo.training.run_weights import RunWeights
 
 
@@ -48,6 +49,8 @@ def config_summary(config: ResolvedConfig) -> dict[str, str]:
             f"{draft.arch.layers} layers, reading the target's layers {list(draft.target_layer_ids)}; blocks of "
             f"{draft.slots} tokens; mask token {mask}; Markov head: {draft.markov_type or 'none'}"
         )
+    if cfg.validation.best_metric:
+        lines["Best"] = _best(cfg)
     if harmless := cfg.command_line.harmless:
         lines["No effect"] = ", ".join(harmless)
     return lines
@@ -143,6 +146,18 @@ def _schedule(cfg: Config) -> str:
     own = ", ".join(f"{part} {peak:g}" for part, peak in peaks.items() if peak is not None)
     length = f" over {cfg.scheduler.lr_decay_iters:,} steps" if cfg.scheduler.lr_decay_iters else ""
     return f"{cfg.optimizer.lr:g}{own and f' ({own})'}, {cfg.scheduler.lr_decay_style}{length}"
+
+
+def _best(cfg: Config) -> str:
+    options = cfg.validation
+    said = f"the {'highest' if options.prefers_greater else 'lowest'} held-out {options.best_metric}"
+    if cfg.checkpoint.save:
+        said += "; its checkpoint is kept"
+    if any(getattr(cfg.checkpoint, name) for name in EXPORTS):
+        said += f"; the export is of the {'best' if options.load_best_model_at_end else 'last'} step"
+    if options.early_stopping_patience:
+        said += f"; early stopping with a patience of {options.early_stopping_patience}"
+    return said
 
 
 def _reference(config: ResolvedConfig) -> str:

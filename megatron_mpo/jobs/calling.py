@@ -1,0 +1,64 @@
+"""Start a job from a process that may run others before and after it, such as a notebook's."""
+
+import contextlib
+import gc
+import sys
+import threading
+import traceback
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Any
+
+from megatron_mpo.config import Config
+from megatron_mpo.config.overrides import override
+from megatron_mpo.data.readers.sources import check_locations
+from megatron_mpo.errors import UserError
+from megatron_mpo.launcher import adopt_slurm_variables
+from megatron_mpo.versions import check_versions
+
+_OPTION_OF = {"train_dataset": "data_path", "eval_dataset": "valid_data_path"}
+_RUNNING = threading.Lock()
+
+
+@contextlib.contextmanager
+def running_job(cfg: Config, **datasets: Iterable[Any] | None) -> Iterator[Config]:
+    """Yield `cfg`, or a copy that names files with the examples of `datasets`. Afterwards, free the job's memory."""
+    check_versions()
+    check_locations(cfg.dataset)
+    given = {name: examples for name, examples in datasets.items() if examples is not None}
+    for name in given:
+        if getattr(cfg.dataset, _OPTION_OF[name]):
+            raise UserError(f"Give {name} or cfg.dataset.{_OPTION_OF[name]}, not both.")
+    if not _RUNNING.acquire(blocking=False):
+        raise UserError(
+            "This process is already training or evaluating, and Megatron has one set of process groups. "
+            "Wait for that call to return, or use another process."
+        )
+    try:
+        yield _with_files(cfg, given) if given else cfg
+    except UserError as error:
+        # A notebook keeps the latest traceback, whose variables would keep the models.
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+    finally:
+        _RUNNING.release()
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            gc.collect()  # DDP's hooks tie the models into cycles
+            torch.cuda.empty_cache()
+
+
+def _with_files(cfg: Config, datasets: dict[str, Iterable[Any]]) -> Config:
+    from megatron_mpo.compat import Platform
+    from megatron_mpo.data.readers.in_memory import store_examples
+    from megatron_mpo.parallel.world import join_world
+
+    cfg = cfg.editable_copy()
+    adopt_slurm_variables()
+    with join_world(Platform.detect(), timedelta(minutes=cfg.train.distributed_timeout_minutes)) as world:
+        for name, examples in datasets.items():
+            file = store_examples(examples, name, cache=cfg.dataset.data_cache_path, world=world)
+            override(cfg, {_OPTION_OF[name]: file})
+    return cfg

@@ -1,0 +1,73 @@
+"""The keys that a run's evaluations will have, so that a wrong --metric-for-best-model is refused before any work."""
+
+import difflib
+import re
+from collections.abc import Collection
+
+from megatron_mpo.config import Config
+from megatron_mpo.errors import UserError
+from megatron_mpo.objectives.distillation import DistillationObjective
+from megatron_mpo.objectives.draft import DraftObjective
+from megatron_mpo.objectives.objective import Objective
+from megatron_mpo.objectives.preference import CHOSEN_LONGER, LONGER_PREFERRED
+from megatron_mpo.records import Wanted
+from megatron_mpo.resolve.resolved import make_objective
+
+_SIDES = ("logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected")
+_BY_DATA = {
+    Wanted.CHOSEN: ("logps/chosen",),
+    Wanted.PAIRS: (
+        *_SIDES,
+        "logps/accuracies",
+        "rewards/margins",
+        "rewards/accuracies",
+        CHOSEN_LONGER,
+        LONGER_PREFERRED,
+    ),
+    Wanted.UNPAIRED: (*_SIDES, "rewards/mean"),
+    Wanted.REWARDED: (
+        *("reward", "reward_std", "frac_reward_zero_std", "clip_ratio"),
+        *("completions/mean_length", "completions/clipped_ratio"),
+    ),
+}
+
+
+def check_best_metric(cfg: Config, sources: Collection[str] | None = None) -> None:
+    """`sources` names those that have metrics of their own. Until they are known, any name passes."""
+    if not (metric := cfg.validation.best_metric) or not (cfg.dataset.valid_data_path or cfg.dataset.valid_fraction):
+        return
+    names, key = evaluation_keys(cfg), re.sub(r"(?<=accept_rate/)\d+$", "N", metric)
+    if sources is None:
+        key = re.sub(r"^sources/[^/]+/", "", key)
+    if key not in {*names, *(f"sources/{source}/{name}" for source in sources or () for name in names)}:
+        raise no_such_metric(metric, [*names, *(f"sources/{source}/KEY" for source in sources or ())])
+
+
+def no_such_metric(metric: str, names: Collection[str]) -> UserError:
+    hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(metric, names, n=1))
+    if "generated/" in metric and not any("generated/" in name for name in names):
+        hint = " An evaluation generates only with --rewards."
+    elif metric.startswith("sources/"):
+        hint = " A source has metrics of its own only where several are evaluated."
+    return UserError(
+        f"This run's evaluations have no {metric}.{hint} Give --metric-for-best-model one of: {', '.join(names)}."
+    )
+
+
+def evaluation_keys(cfg: Config) -> list[str]:
+    keys = [] if cfg.online.on_policy else _keys_of_loss(make_objective(cfg))
+    if rewards := [each.partition("=")[0] for each in cfg.generation.rewards]:
+        generated = ["reward", *(f"rewards/{name}/mean" for name in rewards), "mean_length", "clipped_ratio"]
+        keys += [f"generated/{name}" for name in (["accuracy", *generated] if "answer" in rewards else generated)]
+    return keys
+
+
+def _keys_of_loss(objective: Objective) -> list[str]:
+    keys = ["loss", *(f"loss/{name}" for name in objective.weights)]
+    if isinstance(objective, DraftObjective):
+        return [*keys, "accept_rate", "accept_rate/N", "tau"] if objective.needs_teacher else keys
+    if isinstance(objective, DistillationObjective):
+        return [*keys, "nll"]
+    if objective.wanted is Wanted.REWARDED and objective.needs_reference:
+        keys.append("kl")
+    return [*keys, *_BY_DATA[objective.wanted]]
