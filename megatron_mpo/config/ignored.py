@@ -14,6 +14,7 @@ from megatron_mpo.config.schema import (
     ObjectiveConfig,
     OnlineConfig,
     PeftConfig,
+    ValidationConfig,
     WeightSyncConfig,
 )
 from megatron_mpo.config.section import flag
@@ -108,8 +109,22 @@ _MEDIA = (
 )
 _HF_MODEL = Rule(["hf_model"], lambda job: not job.has_native_checkpoint, "no checkpoint is a native Megatron one")
 _TRAINING = (
+    Rule(["greater_is_better"], lambda job: not job.cfg.validation.best_metric, "there is no --metric-for-best-model"),
     Rule(
-        ["eval_interval", "eval_at_start", "eval_iters"],
+        ["early_stopping_threshold"],
+        lambda job: not job["early_stopping_patience"],
+        "there is no --early-stopping-patience",
+        default_passes=True,
+    ),
+    Rule(["early_stopping_patience"], lambda job: not job["eval_interval"], "there is no --eval-interval"),
+    Rule(["load_best_model_at_end"], lambda job: not job["save"], "there is no --save"),
+    Rule(
+        ["metric_for_best_model"],
+        lambda job: not (job["save"] or job["early_stopping_patience"]),
+        "there is no --save or --early-stopping-patience",
+    ),
+    Rule(
+        ValidationConfig.model_fields,
         lambda job: not (job["valid_data_path"] or job["valid_fraction"]),
         "there is no --valid-data-path or --valid-fraction",
     ),

@@ -8,7 +8,7 @@ from pathlib import Path
 from megatron_mpo.data.cache import upkeep
 from megatron_mpo.errors import UserError
 
-_KINDS = {"rows": "Examples", "scores": "Reference scores", "mock": "Mock examples"}
+_KINDS = {"rows": "Examples", "scores": "Reference scores", "mock": "Mock examples", "memory": "Examples from Python"}
 
 
 def describe(root: Path) -> dict[str, str]:

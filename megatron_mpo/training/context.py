@@ -27,6 +27,7 @@ from megatron_mpo.resolve.resolved import reserved_tokens, wanted_from_files
 from megatron_mpo.resolve.sources import MODELS, config_source
 from megatron_mpo.resolve.teacher import check_reference, check_teacher
 from megatron_mpo.training import resume
+from megatron_mpo.training.best import has_stopped_early
 from megatron_mpo.training.logging.summary import run_summary
 from megatron_mpo.training.preflight import check_can_finish, check_existing_exports, check_has_reference
 from megatron_mpo.training.run_lock import lock_run
@@ -89,7 +90,8 @@ def open_context(cfg: Config, platform: Platform, *, is_training: bool = True) -
         if is_training:
             check_warmup(cfg, steps)
             with world.sync_errors("Reading the exports"):
-                check_existing_exports(cfg.checkpoint, steps_left=steps - weights.steps_done)
+                is_over = has_stopped_early(cfg, step=weights.steps_done)
+                check_existing_exports(cfg.checkpoint, steps_left=0 if is_over else steps - weights.steps_done)
             console.facts(run_summary(config, weights, preprocessor, data, steps))
         world.watchdog.note("the loading of the weights")
         for store in filter(None, (*weights.read_only.values(), weights.resume_from)):

@@ -14,6 +14,7 @@ from tests.support.ranks import on_ranks, run_command
 def test_the_demo_learns_from_the_pictures(tmp_path):
     result = run_command([sys.executable, "-m", "examples.demo", tmp_path], timeout=550)
     assert result.returncode == 0, result.stderr
+    assert "step 300/300" in result.stdout and "Warning:" not in result.stdout
     before, after, swapped = map(float, re.findall(r"^  (?:before|after).* ([\d.]+)%$", result.stdout, re.MULTILINE))
     assert after >= 90
     assert 40 < before < 60 and 40 < swapped < 60

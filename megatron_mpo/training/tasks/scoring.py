@@ -2,7 +2,9 @@
 
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from torch import nn
 
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.models.head import FinalStates
@@ -13,7 +15,7 @@ from megatron_mpo.records import LossOutput, PackedBatch, Scores
 from megatron_mpo.training.building import build_policy
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.reference import cached_reference, live_reference
-from megatron_mpo.training.tasks.task import AnObjective, StepFunctions, Task
+from megatron_mpo.training.tasks.task import AnObjective, RankMetrics, StepFunctions, Task
 
 
 class _ScoringTask(Task[AnObjective]):
@@ -42,6 +44,13 @@ class _ScoringTask(Task[AnObjective]):
 
 
 class PreferenceTask(_ScoringTask[PreferenceObjective]):
+    def forward_backward(self, stages: Sequence[nn.Module], batch: Batch, *, step: int) -> RankMetrics:
+        metrics = super().forward_backward(stages, batch, step=step)
+        if self.objective.can_fail:  # a user's loss, which only the last pipeline stage has run
+            with self.context.world.sync_errors("The loss"):
+                self.objective.raise_if_failed()
+        return metrics
+
     def prepare(self, batch: Batch, *, step: int) -> StepFunctions:
         mean_length = None
         if self.objective.options.calculate_per_token_loss:
