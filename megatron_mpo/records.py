@@ -324,3 +324,11 @@ class MetricSums:
     def means(self, examples: int) -> dict[str, float]:
         """The metrics, if the units are those of `examples` examples. A metric whose count is 0 is 0."""
         return {name: value / (self.counts.get(name, examples) or 1) for name, value in self.sums.items()}
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A response that an evaluation has generated, with its metrics under the keys `generated/...`."""
+
+    text: str
+    metrics: dict[str, float]

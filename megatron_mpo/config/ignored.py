@@ -375,8 +375,14 @@ _EVALUATING = (
         lambda job: job["on_policy"],
         "with --on-policy, eval reads only prompts and computes no loss",
     ),
-    Rule(LAYOUT_OPTIONS, lambda job: job["on_policy"], "each rank generates with a whole model", harmless=True),
+    Rule(
+        [name for name in LAYOUT_OPTIONS if name != "transformer_impl"],  # `resolve` has set that one by now
+        lambda job: job["on_policy"],
+        "each rank generates with a whole model",
+        harmless=True,
+    ),
     Rule(sorted(SECTION_OF.keys() - EVAL_OPTIONS - {*_OF_AN_ADAPTER}), lambda job: True, "only training reads it"),
+    Rule(["load"], lambda job: True, "eval takes a run's checkpoint as --pretrained-checkpoint, or as --lora-adapter"),
     Rule(_OF_AN_ADAPTER, lambda job: not job["lora_adapter"], "there is no --lora-adapter"),
     Rule(
         ["server", "served_model_name", "timeout", "retries", "num_generations", "top_logprobs"],

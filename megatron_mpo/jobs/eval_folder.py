@@ -16,9 +16,8 @@ from megatron_mpo.config.section import flag
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.cache.files import write_atomically
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.generator import RolloutFields
 from megatron_mpo.jobs.journal import Journal, open_journal
-from megatron_mpo.records import MetricSums
+from megatron_mpo.records import Generated, MetricSums
 from megatron_mpo.resolve import ResolvedConfig
 from megatron_mpo.resolve.sources import MODELS
 from megatron_mpo.training.context import TrainContext
@@ -27,7 +26,6 @@ from megatron_mpo.training.logging.metrics import CONFIG, SKIPPED
 
 JOURNAL, EXAMPLES, METRICS = "journal.jsonl", "examples.jsonl", "metrics.json"
 MODEL, REFERENCE = "model", "reference"  # who has generated a response
-_KEPT = ("text", "token_ids", "finish_reason", "reward", "rewards")  # of a response
 _WEIGHTS = (*MODELS, "hf_model", "lora_adapter")
 _DATA, _PATHS = ("data_path", "valid_data_path"), ("media_root", "chat_template", "data_cache_path")
 _MAY_CHANGE = (
@@ -45,12 +43,12 @@ class EvalFolder:
     def __init__(self, path: Path, context: TrainContext, journal: Journal | None) -> None:
         self.path, self._context, self._journal = path, context, journal
         self.scores: dict[int, MetricSums] = {}
-        self.responses: dict[str, dict[int, RolloutFields]] = {MODEL: {}, REFERENCE: {}}
+        self.responses: dict[str, dict[int, Generated]] = {MODEL: {}, REFERENCE: {}}
         self.lost: list[Problem] = []  # examples whose media have gone bad since they were checked
         for record in context.world.all_gather(list(journal.records()) if journal else [])[0]:
             self.scores |= {int(index): MetricSums(**sums) for index, sums in record.get("scores", {}).items()}
             for who, responses in self.responses.items():
-                responses |= {int(index): response for index, response in record.get(who, {}).items()}
+                responses |= {int(index): Generated(**fields) for index, fields in record.get(who, {}).items()}
         with context.world.sync_errors(f"Writing to {path}"):
             if journal:
                 (path / METRICS).unlink(missing_ok=True)  # it says that the other files are complete
@@ -59,12 +57,11 @@ class EvalFolder:
 
     def add_scores(self, scores: Mapping[int, MetricSums]) -> None:
         self.scores |= scores
-        self._record("scores", {index: vars(sums) for index, sums in scores.items()})
+        self._record("scores", scores)
 
-    def add_responses(self, who: str, responses: Mapping[int, RolloutFields]) -> None:
-        kept = {index: {name: response[name] for name in _KEPT} for index, response in responses.items()}
-        self.responses[who] |= kept
-        self._record(who, kept)
+    def add_responses(self, who: str, responses: Mapping[int, Generated]) -> None:
+        self.responses[who] |= responses
+        self._record(who, responses)
 
     def skip(self, lost: list[Problem]) -> None:
         """List these examples with those that the check of the data left out. A resumed job tries them again."""
@@ -83,10 +80,10 @@ class EvalFolder:
         self._write_lines(EXAMPLES, lines)
         write_atomically(self.path / METRICS, f"{json.dumps(summary, indent=2)}\n".encode())
 
-    def _record(self, kind: str, results: Mapping[int, Any]) -> None:
+    def _record(self, kind: str, results: Mapping[int, MetricSums | Generated]) -> None:
         with self._context.world.sync_errors(f"Writing to {self.path}"):
             if self._journal:
-                self._journal.add(str(self._journal.lines), [{kind: results}])
+                self._journal.add(str(self._journal.lines), [{kind: {n: vars(each) for n, each in results.items()}}])
 
     def _write_lines(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         write_atomically(self.path / name, "".join(f"{json.dumps(record)}\n" for record in records).encode())
@@ -117,8 +114,7 @@ def _settings(context: TrainContext, held_out: HeldOutSet) -> dict[str, Any]:
     for index in held_out.prompts if context.config.generates else ():  # a reward may read any column
         examples.update(repr(data.catalog.original(index).text).encode())
     return {
-        # Only those that are set, so that an option which a later release adds changes nothing.
-        **{flag(name): value for name, value in options.items() if value is not None},
+        **{flag(name): value for name, value in options.items()},
         **{f"the weights of {flag(name)}": store.fingerprint[:16] for name, store in context.weights.read_only.items()},
         "the examples": examples.hexdigest()[:16],
     }

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from megatron_mpo.generation.generator import RolloutFields
 from megatron_mpo.jobs import intervals
 from megatron_mpo.jobs.eval_folder import MODEL, REFERENCE
-from megatron_mpo.records import MetricSums
+from megatron_mpo.records import Generated, MetricSums
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.evaluation import loss_metrics
 from megatron_mpo.training.held_out_set import HeldOutSet
@@ -32,7 +31,7 @@ class Results:
         context: TrainContext,
         held_out: HeldOutSet,
         scores: Mapping[int, MetricSums],
-        responses: Mapping[str, Mapping[int, RolloutFields]],
+        responses: Mapping[str, Mapping[int, Generated]],
     ) -> None:
         self._context, self._held_out, self._scores, self._responses = context, held_out, scores, responses
         self._sources = {name: own for name, each in held_out.by_source().items() if (own := self._done(each))}
@@ -47,7 +46,7 @@ class Results:
                 line |= _for_json(self._metrics([index]))
                 for who, prefix in _PREFIXES.items():
                     for response in self._generated(who, [index]).values():
-                        line[f"{prefix}generated/text"] = response["text"]
+                        line[f"{prefix}generated/text"] = response.text
                 yield line
 
     def summary(self) -> dict[str, Any]:
@@ -85,7 +84,7 @@ class Results:
         responses = {who: self._generated(who, indices) for who in _PREFIXES}
         for key, (of_mean, of_difference) in _INTERVALS.items():
             values = {
-                who: {n: value for n, each in own.items() if (value := generated_metrics([each]).get(key)) is not None}
+                who: {n: each.metrics[key] for n, each in own.items() if key in each.metrics}
                 for who, own in responses.items()
             }
             for who, prefix in _PREFIXES.items():
@@ -94,7 +93,7 @@ class Results:
             if paired := [own - values[REFERENCE][n] for n, own in values[MODEL].items() if n in values[REFERENCE]]:
                 yield f"difference/{key}", paired, of_difference
 
-    def _generated(self, who: str, indices: list[int]) -> dict[int, RolloutFields]:
+    def _generated(self, who: str, indices: list[int]) -> dict[int, Generated]:
         return self._held_out.responses_to(indices, self._responses[who])
 
     def _done(self, indices: list[int]) -> list[int]:

@@ -52,12 +52,12 @@ def opening_facts(context: TrainContext, held_out: HeldOutSet, folder: EvalFolde
 def result_table(summary: Mapping[str, Any], output: Path) -> Iterator[str]:
     """Every metric with its interval, and then the main ones of each source, if there are several."""
     metrics, intervals, sources = summary["metrics"], summary.get("intervals", {}), summary["sources"]
-    width = max(map(len, [*metrics, *sources]), default=0)
+    width = max(map(len, metrics), default=0)
     for key, value in metrics.items():
         interval = f"  {CONFIDENCE:.0%} interval {' to '.join(map(_shown, intervals[key]))}" if key in intervals else ""
         yield f"{key:<{width}}  {_shown(value):>10}{interval}"
     if len(sources) > 1:
-        keys = [key for key in _BY_SOURCE if key in metrics]
+        keys, width = [key for key in _BY_SOURCE if key in metrics], max(map(len, sources))
         yield "\n" + " " * width + "".join(f"{title:>20}" for title in ("examples", *keys))
         for name, source in sources.items():
             cells = [f"{source['examples']:,}", *(_shown(source["metrics"].get(key)) for key in keys)]

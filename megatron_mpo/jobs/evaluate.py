@@ -1,5 +1,6 @@
 """The eval command: score stored weights on held-out examples, with no optimizer."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
 from megatron_mpo.data.readers.sources import check_locations
+from megatron_mpo.generation.prompts import check_prompts
 from megatron_mpo.jobs.eval_folder import check_output, open_folder
 from megatron_mpo.jobs.eval_summary import opening_facts, result_table
 from megatron_mpo.launcher import adopt_slurm_variables
@@ -14,7 +16,6 @@ from megatron_mpo.training.context import open_context
 from megatron_mpo.training.guards import check_lost
 from megatron_mpo.training.held_out_set import HeldOutSet
 from megatron_mpo.training.megatron_setup import with_megatron
-from megatron_mpo.training.online.groups import check_prompts
 from megatron_mpo.versions import check_versions
 
 
@@ -33,8 +34,12 @@ def evaluate(cfg: Config, output: str | os.PathLike[str]) -> dict[str, Any]:
     adopt_slurm_variables()
     with open_context(cfg, Platform.detect(), is_training=False) as context:
         held_out, world = HeldOutSet(context), context.world
-        if context.config.generates:
-            check_prompts(context)
+        with world.sync_errors("Checking the prompts"):
+            data, share = (
+                dataclasses.replace(context.data, train=context.data.valid),
+                slice(world.rank, None, world.size),
+            )
+            check_prompts(data, context.config.cfg, context.preprocessor, share=share)
         with open_folder(output, context, held_out) as folder:
             context.console.facts(opening_facts(context, held_out, folder))
             with with_megatron(context):

@@ -7,9 +7,9 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 import numpy as np
 from torch import nn
 
-from megatron_mpo.generation.generator import RolloutFields, Sampling
+from megatron_mpo.generation.generator import Sampling
 from megatron_mpo.objectives.objective import Objective
-from megatron_mpo.records import Example, MetricSums
+from megatron_mpo.records import Example, Generated, MetricSums
 from megatron_mpo.training.batches import OnSkip, load_batches, refuse_to_skip
 from megatron_mpo.training.held_out_set import HeldOutSet
 from megatron_mpo.training.online.held_out import generate_held_out, generated_metrics
@@ -28,7 +28,7 @@ def evaluate(
     """
     context, cfg, held_out = trainer.context, trainer.context.config.cfg, HeldOutSet(trainer.context)
     scores: dict[int, MetricSums] = {}
-    generated: dict[int, RolloutFields] = {}
+    generated: dict[int, Generated] = {}
     if not cfg.online.on_policy:
         trainer.optimizer.gather_weights()
         with contextlib.closing(score(trainer.task, trainer.optimizer.stages, held_out.batches, on_skip)) as batches:

@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
+from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.data.readers.file_names import is_data_file
 from megatron_mpo.data.readers.sources import DataSource
 from megatron_mpo.training.context import TrainContext
@@ -21,8 +24,11 @@ class HeldOutSet:
         self.indices: list[int] = valid[: batches and batches * size].tolist()
         self.batches = [self.indices[start : start + size] for start in range(0, len(self.indices), size)]
 
-        firsts: dict[int, int] = {}
-        keys = catalog.summaries["prompt_key"][self.indices].tolist()
+        firsts: dict[tuple[int, int], int] = {}
+        summaries = catalog.summaries[self.indices]
+        # A branched chat's `prompt_key` covers only the turns before its first branch, so its other turns count too.
+        rest = np.where(summaries["traits"] & int(Trait.BRANCHED), summaries["checksum"], 0)
+        keys = zip(summaries["prompt_key"].tolist(), rest.tolist(), strict=True)
         # For each example, the first one with the same prompt. Only that one gets a generated response.
         self._first = {index: firsts.setdefault(key, index) for index, key in zip(self.indices, keys, strict=True)}
         self.prompts = list(firsts.values())

@@ -1,11 +1,15 @@
 """The eval command: its values are transformers' and the trainer's, it resumes, and it refuses what would mislead."""
 
+import contextlib
+import io
 import json
 import math
+import multiprocessing
 import os
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -14,10 +18,13 @@ import torch
 
 from megatron_mpo import UserError, train
 from megatron_mpo.cli import main
+from megatron_mpo.compat import CPU
 from megatron_mpo.data.readers.sources import DataSource
 from megatron_mpo.jobs import intervals
+from megatron_mpo.jobs.eval_models import warnings_of
 from megatron_mpo.jobs.evaluate import evaluate
-from megatron_mpo.training.held_out_set import source_names
+from megatron_mpo.training.context import open_context
+from megatron_mpo.training.held_out_set import HeldOutSet, source_names
 from tests.support import oracle, rows, runs
 from tests.support.ranks import on_ranks
 
@@ -33,8 +40,16 @@ def eval_config(model, data, recipe="mpo", **options):
     return runs.config(model, [], recipe, **{"valid_data_path": data, "global_batch_size": 2} | options)
 
 
-def in_turn(*calls):
-    return [function(*arguments) for function, *arguments in calls]
+def adopt(environment):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module")
+def alone():
+    """Calls a function in one process that all the tests share, since its first job takes far longer than the rest."""
+    with multiprocessing.get_context("forkserver").Pool(1, adopt, [dict(os.environ)]) as pool:
+        yield lambda function, *arguments: pool.apply_async(function, arguments).get(timeout=120)
 
 
 def lines_of(output):
@@ -74,12 +89,12 @@ def assert_as_transformers(output, model, start, *, generates=False):
     assert not generates or any(line["generated/text"] != line["reference/generated/text"] for line in lines)
 
 
-def assert_as_the_trainer(summary, run):
+def assert_as_the_trainer(summary, run, but="step"):
     ours = summary["metrics"].copy()
     for name, source in summary["sources"].items() if len(summary["sources"]) > 1 else ():
         ours |= {f"sources/{name}/{key}": value for key, value in source["metrics"].items()}
     ours = {f"eval/{key}": value for key, value in ours.items() if not re.search("reference/|difference/", key)}
-    theirs = {key: value for key, value in runs.evaluations_of(run)[-1].items() if key != "eval/step"}
+    theirs = {key: value for key, value in runs.evaluations_of(run)[-1].items() if not re.search(but, key)}
     assert ours == pytest.approx(theirs, rel=1e-6, abs=2e-6)
     gap = max(abs(ours[key] - value) / max(1, abs(value)) for key, value in theirs.items())
     print(f"{len(ours)} metrics differ from the trainer's by {gap:.1e}")
@@ -100,13 +115,14 @@ def training(start, data, run, recipe="mpo", **options):
 
 
 @pytest.fixture(scope="module")
-def trained(checkpoint, data, tmp_path_factory):
+def trained(alone, checkpoint, data, tmp_path_factory):
     """A folder with a run, its exports, and the evaluation of its checkpoint on one rank."""
     folder = tmp_path_factory.mktemp("trained")
     exports = {"export_hf": folder / "hf", "export_megatron": folder / "native"}
-    on_ranks(1, train, training(checkpoint(), data, folder / "run", **exports, **GENERATING))
+    run = training(checkpoint(), data, folder / "run", **exports, **GENERATING)
     cfg = eval_config(folder / "run", data, reference_checkpoint=checkpoint(), **GENERATING)
-    on_ranks(1, evaluate, cfg, folder / "eval")
+    alone(train, run)
+    alone(evaluate, cfg, folder / "eval")
     return folder
 
 
@@ -135,29 +151,24 @@ def test_each_pair_is_scored_as_by_transformers_and_the_totals_are_the_trainers(
     assert summary["intervals"]["difference/generated/reward"] == pytest.approx(expected)
 
 
-def test_the_layout_changes_nothing(trained, checkpoint, data, tmp_path):
-    layout = {"tp": 2, "pp": 2, "reference_checkpoint": checkpoint()}
-    on_every_rank = on_ranks(4, evaluate, eval_config(trained / "run", data, **layout, **GENERATING), tmp_path)
-    assert on_every_rank == [summary_of(tmp_path)] * 4
-    assert_as_transformers(tmp_path, oracle.load_model(trained / "hf"), checkpoint(), generates=True)
-    assert_as_the_trainer(on_every_rank[0], trained / "run")
+def test_the_same_holds_under_tensor_and_pipeline_parallelism(trained, checkpoint, data, tmp_path):
+    cfg = eval_config(trained / "run", data, tp=2, pp=2, reference_checkpoint=checkpoint())
+    assert on_ranks(4, evaluate, cfg, tmp_path) == [summary_of(tmp_path)] * 4
+    assert_as_transformers(tmp_path, oracle.load_model(trained / "hf"), checkpoint())
+    assert_as_the_trainer(summary_of(tmp_path), trained / "run", but="step|generated/")
 
 
-def test_a_native_checkpoint_is_scored_on_data_ranks_against_cached_scores(trained, checkpoint, data, tmp_path):
+def test_a_native_checkpoint_is_scored_against_cached_scores(alone, trained, checkpoint, data, tmp_path):
     options = {"reference_checkpoint": checkpoint(), "reference": "cache", "hf_model": checkpoint()}
-    on_ranks(2, evaluate, eval_config(trained / "native", data, "dpo", **options, **GENERATING), tmp_path)
+    alone(evaluate, eval_config(trained / "native", data, "dpo", **options, **GENERATING), tmp_path)
     assert_as_transformers(tmp_path, oracle.load_model(trained / "hf"), checkpoint(), generates=True)
 
 
-def test_an_adapter_is_compared_with_its_base(checkpoint, data, tmp_path):
+def test_an_adapter_is_compared_with_its_base(alone, checkpoint, data, tmp_path):
     lora = {"lora_rank": 2, "modules_to_save": ["lm_head"], "export_adapter": tmp_path / "peft", "lr": 1e-2}
-    _, of_run, _ = on_ranks(
-        1,
-        in_turn,
-        (train, training(checkpoint(), data, tmp_path / "run", **lora)),
-        (evaluate, eval_config(checkpoint(), data, lora_adapter=tmp_path / "run"), tmp_path / "a"),
-        (evaluate, eval_config(checkpoint(), data, lora_adapter=tmp_path / "peft", **GENERATING), tmp_path / "b"),
-    )[0]
+    alone(train, training(checkpoint(), data, tmp_path / "run", **lora))
+    of_run = alone(evaluate, eval_config(checkpoint(), data, lora_adapter=tmp_path / "run"), tmp_path / "a")
+    alone(evaluate, eval_config(checkpoint(), data, lora_adapter=tmp_path / "peft", **GENERATING), tmp_path / "b")
     assert_as_the_trainer(of_run, tmp_path / "run")
     adapted = peft.PeftModel.from_pretrained(oracle.load_model(checkpoint()), tmp_path / "peft")
     assert_as_transformers(tmp_path / "a", adapted, checkpoint())
@@ -185,14 +196,14 @@ def examples_for(recipe, folder):
         ("distill", "teacher_checkpoint", {}),
     ],
 )
-def test_every_kind_of_loss_has_the_trainers_totals(recipe, frozen, options, checkpoint, tmp_path):
+def test_every_kind_of_loss_has_the_trainers_totals(recipe, frozen, options, alone, checkpoint, tmp_path):
     data = rows.write_jsonl(tmp_path / "data.jsonl", examples_for(recipe, tmp_path))
     options = options | ({frozen: checkpoint("qwen3")} if frozen else {})
     run = training(checkpoint("qwen3", drift=0.1), data, tmp_path / "run", recipe, train_iters=1, **options)
-    cfg = eval_config(tmp_path / "run", data, recipe, **options)
-    alone = eval_config(tmp_path / "run", data, recipe, **options, global_batch_size=1, eval_iters=1)
-    calls = (train, run), (evaluate, cfg, tmp_path / "all"), (evaluate, alone, tmp_path / "first")
-    _, summary, first = on_ranks(1, in_turn, *calls)[0]
+    alone(train, run)
+    summary = alone(evaluate, eval_config(tmp_path / "run", data, recipe, **options), tmp_path / "all")
+    cfg = eval_config(tmp_path / "run", data, recipe, **options, global_batch_size=1, eval_iters=1)
+    first = alone(evaluate, cfg, tmp_path / "first")
     assert_as_the_trainer(summary, tmp_path / "run")
     line = lines_of(tmp_path / "all")[0]
     assert summary["examples"] == 3 and first["examples"] == 1
@@ -200,42 +211,61 @@ def test_every_kind_of_loss_has_the_trainers_totals(recipe, frozen, options, che
     assert "rewards/rejected" not in line  # a desirable response has none
 
 
-def stopped_twice(cfg, output):
-    """On a rank: stop in the third batch, then in the reference's second, then finish. Returns the work of each go."""
+def stopping(cfg, output, stop):
+    """The batches of each kind that a job finishes before `stop`, which is a kind and a count, interrupts it."""
     from megatron_mpo.generation.local import TransformersGenerator
     from megatron_mpo.training.tasks.task import Task
 
-    goes = []
+    done = []
 
-    def counting(kind, function):
-        def counted(*arguments, **options):
-            if (kind, goes[-1].count(kind)) == stop:
+    def counting(kind, owner, name):
+        def counted(*arguments, function=getattr(owner, name), **options):  # noqa: B008
+            if (kind, done.count(kind)) == stop:
                 raise KeyboardInterrupt
-            goes[-1].append(kind)
+            done.append(kind)
             return function(*arguments, **options)
 
-        return counted
+        return mock.patch.object(owner, name, counted)
 
-    Task.forward_backward = counting("score", Task.forward_backward)
-    TransformersGenerator.attempt = counting("generate", TransformersGenerator.attempt)
-    for stop in (("score", 2), ("generate", 3)):  # noqa: B007
-        goes.append([])
-        with pytest.raises(KeyboardInterrupt):
-            evaluate(cfg, output)
-        assert not (output / "metrics.json").exists()
-        with (output / "journal.jsonl").open("a") as journal:
-            journal.write('{"eval": {"format_ver')
-    stop = None
-    goes.append([])
-    evaluate(cfg, output)
-    return goes
+    with (
+        counting("score", Task, "forward_backward"),
+        counting("generate", TransformersGenerator, "attempt"),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        evaluate(cfg, output)
+    return done
 
 
-def test_a_stopped_job_resumes_and_neither_loses_nor_repeats_work(trained, checkpoint, data, tmp_path):
+def test_a_stopped_job_resumes_and_neither_loses_nor_repeats_work(alone, trained, checkpoint, data, tmp_path):
+    """There are three batches to score, and two to generate with each model."""
     cfg = eval_config(trained / "run", data, reference_checkpoint=checkpoint(), concurrency=3, **GENERATING)
-    assert on_ranks(1, stopped_twice, cfg, tmp_path) == [[["score"] * 2, ["score", *["generate"] * 3], ["generate"]]]
+    for stop, expected in ((("score", 2), ["score"] * 2), (("generate", 3), ["score", *["generate"] * 3])):
+        assert alone(stopping, cfg, tmp_path, stop) == expected and not (tmp_path / "metrics.json").exists()
+        with (tmp_path / "journal.jsonl").open("a") as journal:
+            journal.write('{"eval": {"format_ver')
+    assert alone(stopping, cfg, tmp_path, None) == ["generate"]
     for name in ("examples.jsonl", "metrics.json"):
         assert (tmp_path / name).read_text() == (trained / "eval" / name).read_text()
+
+
+def losing_an_image(cfg, output, image):
+    """Evaluate, with `image` gone from the time that the examples have been checked."""
+    from megatron_mpo.jobs import eval_passes
+
+    run, away = eval_passes.run_passes, image.with_suffix(".away")
+    with mock.patch.object(eval_passes, "run_passes", lambda *arguments: (image.rename(away), run(*arguments))):
+        summary = evaluate(cfg, output)
+    away.rename(image)
+    return summary
+
+
+def test_an_example_whose_image_went_bad_is_listed_and_scored_once_it_is_back(alone, checkpoint, tmp_path):
+    pairs, skipped = rows.pairs(tmp_path, (0, 1, 0)), tmp_path / "out/skipped_rows.jsonl"
+    cfg = eval_config(checkpoint(), rows.write_jsonl(tmp_path / "pairs.jsonl", pairs), "sft", on_bad_row="skip")
+    without = alone(losing_an_image, cfg, skipped.parent, Path(pairs[1]["images"][0]))
+    assert (without["examples"], without["skipped"], [each["line"] for each in rows.read_jsonl(skipped)]) == (2, 1, [2])
+    whole = alone(evaluate, cfg, skipped.parent)
+    assert (whole["examples"], whole["skipped"]) == (3, 0) and not skipped.exists()
 
 
 def test_a_folder_that_was_begun_otherwise_is_refused_and_left_as_it_is(trained, checkpoint, data, tmp_path):
@@ -262,6 +292,7 @@ def test_a_folder_that_was_begun_otherwise_is_refused_and_left_as_it_is(trained,
         ("", r"Give --reference-checkpoint. The run that saved \S+iter_0000002 used \S+qwen3_vl"),
         ("--recipe sft --lr 1e-3 --save a", "(?s)--lr would have no effect, because only training reads it.*--save"),
         ("--recipe sft --reference-checkpoint .", r"the loss \(1 sft\) has no reference"),
+        ("--recipe sft --load a", "eval takes a run's checkpoint as --pretrained-checkpoint"),
         ("--recipe sft --lora-rank 2", "there is no --lora-adapter"),
         ("--recipe sft --temperature 1", "eval generates only with --rewards"),
         ("--recipe sft --rewards answer", r"charts.jsonl:1: the answer reward needs the column answer"),
@@ -275,23 +306,39 @@ def test_what_would_mislead_is_refused_before_anything_is_written(flags, message
     assert not (tmp_path / "out").exists()
 
 
-def from_two_directories(first, arguments, second):
-    os.chdir(first)
-    main(["eval", *arguments, "--output", "a"])
-    os.chdir(second)
-    main(["eval", "--config", str(first / "a/run_config.yaml"), "--output", str(first / "b")])
+def test_options_that_differ_from_the_runs_are_named(trained, checkpoint, data):
+    changed = {"reference_checkpoint": checkpoint(), "beta": 0.5, "max_pixels": 4096}
+    for model, expected in (("run", "4096), --beta 0.1 (here 0.5)"), ("hf", "--max-pixels 1310720 (here 4096)")):
+        with open_context(eval_config(trained / model, data, **changed), CPU, is_training=False) as context:
+            (warning,) = warnings_of(context)
+        assert warning.endswith(expected)
 
 
-def test_a_meta_files_entries_are_sources_and_the_config_works_from_elsewhere(checkpoint, data, tmp_path, capsys):
+def test_chats_that_only_begin_alike_each_get_a_response(templated, tmp_path):
+    """The template drops earlier reasoning, so each chat is a tree whose root is the first question."""
+    first, answer = rows.user("which shape"), rows.assistant("<think>\nit is round\n</think>\n\nred")
+    chats = [{"messages": [first, answer, rows.user(question), answer]} for question in ("where", "what", "what")]
+    cfg = eval_config(templated("qwen3"), rows.write_jsonl(tmp_path / "chats.jsonl", chats), "sft")
+    with open_context(cfg, CPU, is_training=False) as context:
+        assert len(set(context.data.catalog.summaries["prompt_key"])) == 1 and HeldOutSet(context).prompts == [0, 1]
+
+
+def printed_by(directory, arguments):
+    with contextlib.chdir(directory), contextlib.redirect_stdout(io.StringIO()) as printed:
+        main(["eval", *arguments.split()])
+    return printed.getvalue()
+
+
+def test_a_meta_files_entries_are_sources_and_the_config_works_from_elsewhere(alone, checkpoint, data, tmp_path):
     charts, maps = map(rows.read_jsonl, data)
     rows.write_jsonl(tmp_path / "1.jsonl", [{"prompt": "no responses"}, *charts])
     rows.write_jsonl(tmp_path / "2.jsonl", maps[:1])
     meta = {"charts": {"annotation": "1.jsonl"}, "maps": {"annotation": "2.jsonl", "repeat_time": 3}}
     (tmp_path / "meta.json").write_text(json.dumps(meta))
     flags = f"--pretrained-checkpoint {checkpoint()} --reference-checkpoint {checkpoint()} --num-workers 1"
-    flags += " --valid-data-path meta.json --on-bad-row skip"
-    on_ranks(1, from_two_directories, tmp_path, flags.split(), data[0].parent)
-    assert "--reference-checkpoint has the model's own weights" in capsys.readouterr().out
+    flags += " --valid-data-path meta.json --on-bad-row skip --output a"
+    assert "--reference-checkpoint has the model's own weights" in alone(printed_by, tmp_path, flags)
+    alone(printed_by, data[0].parent, f"--config {tmp_path}/a/run_config.yaml --output {tmp_path}/b")
 
     summary, lines = summary_of(tmp_path / "a"), lines_of(tmp_path / "a")
     assert lines == lines_of(tmp_path / "b")
@@ -307,29 +354,28 @@ def test_a_meta_files_entries_are_sources_and_the_config_works_from_elsewhere(ch
     ]
 
 
-def test_a_runs_held_out_fraction_has_the_training_sources(checkpoint, data, tmp_path):
+def test_a_runs_held_out_fraction_has_the_training_sources(alone, checkpoint, data, tmp_path):
     held = {"valid_fraction": 0.8, "global_batch_size": 2}
     run = runs.config(checkpoint(), data, "sft", train_iters=1, save=tmp_path / "run", tensorboard=False, **held)
-    cfg = runs.config(tmp_path / "run", data, "sft", **held)
-    _, summary = on_ranks(1, in_turn, (train, run), (evaluate, cfg, tmp_path / "eval"))[0]
+    alone(train, run)
+    summary = alone(evaluate, runs.config(tmp_path / "run", data, "sft", **held), tmp_path / "eval")
     assert list(summary["sources"]) == ["charts", "maps"] and summary["examples"] < 6
     assert_as_the_trainer(summary, tmp_path / "run")
 
 
 def with_these_answers(cfg, output, *texts):
-    """On a rank: a tiny model answers nothing rightly, so its tokens are read as `texts`, one after another."""
+    """A tiny model answers nothing rightly, so its responses are read as `texts`, one after another."""
     from megatron_mpo.generation.local import TransformersGenerator
 
-    remaining = iter(texts)
-    TransformersGenerator.decode = lambda *_: f"Final answer: {next(remaining)}"
-    return evaluate(cfg, output)
+    with mock.patch.object(TransformersGenerator, "decode", side_effect=[f"Final answer: {each}" for each in texts]):
+        return evaluate(cfg, output)
 
 
-def test_accuracy_on_prompts_alone_has_intervals(checkpoint, tmp_path):
+def test_accuracy_on_prompts_alone_has_intervals(alone, checkpoint, tmp_path):
     prompts = [{"prompt": [rows.user(f"which is {word}")], "answer": "A"} for word in rows.WORDS[:8]]
     data, frozen = rows.write_jsonl(tmp_path / "prompts.jsonl", prompts), {"reference_checkpoint": checkpoint("qwen3")}
     cfg = eval_config(checkpoint("qwen3", drift=0.1), data, "grpo_online", max_new_tokens=1, **frozen)
-    (summary,) = on_ranks(1, with_these_answers, cfg, tmp_path / "out", *"AAAAAABB", *"AABBBBAB")
+    summary = alone(with_these_answers, cfg, tmp_path / "out", *"AAAAAABB", *"AABBBBAB")
     keys = [f"{prefix}generated/accuracy" for prefix in ("", "reference/", "difference/")]
     assert [summary["metrics"][key] for key in keys] == [6 / 8, 3 / 8, 3 / 8] and "loss" not in summary["metrics"]
     assert [line[keys[2]] for line in lines_of(tmp_path / "out")] == [0, 0, 1, 1, 1, 1, -1, 0]

@@ -4,12 +4,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, bad_examples_error
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.errors import UserError
 from megatron_mpo.generation.generator import Outcome, Request, RolloutFields, Sampling
 from megatron_mpo.generation.prompts import Prompt, read_prompt
 from megatron_mpo.generation.rewards.weighted import Rewards
@@ -82,24 +79,6 @@ class GroupSampler:
 
 def prompt_at(context: TrainContext, index: int) -> Prompt:
     return read_prompt(context.data.catalog, index, context.config.cfg.dataset, context.preprocessor)
-
-
-def check_prompts(context: TrainContext) -> None:
-    """Refuse now what would stop the run at some later step: a missing ground truth, or a bad prompt for a teacher."""
-    cfg, data, world = context.config.cfg, context.data, context.world
-    is_online = cfg.online.on_policy and context.config.is_training
-    with world.sync_errors("Checking the prompts"):
-        rewards, has_teacher = Rewards.of(cfg.generation), is_online and context.config.teacher
-        trained = data.train.usable(data.train.indices) if is_online else data.train.indices[:0]
-        indices = np.union1d(trained, data.valid.indices) if rewards.reads_truth or has_teacher else trained[:0]
-        for index in indices[world.rank :: world.size].tolist():
-            try:
-                prompt = prompt_at(context, index)
-                if has_teacher and (theirs := prompt.reader.teachers_prompt(prompt.columns)):
-                    context.preprocessor(theirs)
-            except BadExample as fault:
-                raise UserError(f"{data.catalog.problem(index, fault)}. Fix the example.") from None
-            rewards.check(prompt.for_rewards, prompt.origin)
 
 
 def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
