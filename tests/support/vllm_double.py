@@ -33,7 +33,7 @@ class Double(http.server.ThreadingHTTPServer):
         self.variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True}
         self.config = {
             "model_config": {"logprobs_mode": "raw_logprobs"},
-            "device_config": {"device_type": "cuda"},
+            "parallel_config": {"worker_cls": "vllm.v1.worker.gpu_worker.Worker"},
             "lora_config": {"max_lora_rank": 16, "enable_tower_connector_lora": True},
             "weight_transfer_config": {"backend": "nccl"},
         }

@@ -132,7 +132,8 @@ def test_everything_that_the_server_lacks_is_named_at_the_start(config, checkpoi
     with Double(checkpoint("qwen3_vl-tied")) as double:
         double.before["weight_info"] = [refuse(404)]
         double.label, double.variables, double.card["max_model_len"] = "megatron_mpo weights 9", {}, 16
-        double.config |= {"weight_transfer_config": None, "device_config": {"device_type": "cpu"}}
+        double.config["weight_transfer_config"] = None
+        double.config["parallel_config"]["worker_cls"] = "vllm.v1.worker.cpu_worker.CPUWorker"
         double.config["lora_config"]["enable_tower_connector_lora"] = False
         options = {}, {"served_model_name": "other"}, {"lora_rank": 2, "temperature": 0.5}, {"weight_sync_mode": "nccl"}
         ((no_routes, name, adapter, nccl),) = on_ranks(1, _errors, [config(double, **each) for each in options])

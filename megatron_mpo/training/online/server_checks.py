@@ -18,7 +18,7 @@ def lacks(context: TrainContext, settings: dict[str, Any], model: ServedModel) -
         yield from _logprobs(context, config["model_config"]["logprobs_mode"])
     if mode == "adapter":
         yield from _lora(context, config["lora_config"], settings["vllm_env"])
-    elif config["device_config"]["device_type"] == "cpu" and context.config.spec.arch.tied:
+    elif config["parallel_config"]["worker_cls"].endswith("CPUWorker") and context.config.spec.arch.tied:
         yield "On a CPU, vLLM does not update a tied output layer. Train with --lora-rank, or serve on a GPU."
     if mode == "nccl" and (config["weight_transfer_config"] or {}).get("backend") != "nccl":
         yield """--weight-sync-mode nccl needs the server's --weight-transfer-config '{"backend": "nccl"}'."""

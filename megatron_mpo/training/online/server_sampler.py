@@ -111,7 +111,10 @@ class ServerSampler(Sampler):
         vllm = self._vllm
         label, vllm.label = vllm.wait_until_up(self._options.server_wait_minutes, self._say), None
         model = vllm.served_model()
-        faults = list(server_checks.lacks(self._context, vllm.settings(), model))
+        try:
+            faults = list(server_checks.lacks(self._context, vllm.settings(), model))
+        except KeyError as error:
+            faults = [f"Unlike that of vLLM 0.32, its /server_info has no {error}, so its settings cannot be checked."]
         if self._sends_adapter and label.startswith(_WHOLE_WEIGHTS):
             faults.append("An earlier run has replaced its weights, so it lacks the adapter's base. Restart it.")
         if faults:
