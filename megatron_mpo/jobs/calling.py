@@ -46,7 +46,7 @@ def running_job(cfg: Config, **datasets: Iterable[Any] | None) -> Iterator[Confi
     finally:
         _RUNNING.release()
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-            gc.collect()  # DDP's hooks tie the models into cycles
+            gc.collect()  # at once, since the caller may want the GPU for something else
             torch.cuda.empty_cache()
 
 

@@ -1,6 +1,8 @@
 """Megatron's process groups for a layout."""
 
 import contextlib
+import gc
+import itertools
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -8,10 +10,14 @@ from megatron.core import parallel_state, tensor_parallel
 
 from megatron_mpo.parallel.layout import Layout
 
+_JOBS = itertools.count()  # of this process
+
 
 @contextlib.contextmanager
 def model_parallel(layout: Layout, *, seed: int, timeout: timedelta) -> Iterator[None]:
-    parallel_state.destroy_model_parallel()  # what an earlier run left, if it was interrupted in the call below
+    if next(_JOBS):
+        parallel_state.destroy_model_parallel()  # an earlier job may have been interrupted in the call below
+        gc.collect()  # DDP's hooks tie its models into cycles
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tensor,
         pipeline_model_parallel_size=layout.pipeline,

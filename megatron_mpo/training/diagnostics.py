@@ -16,7 +16,7 @@ from megatron_mpo.training.context import TrainContext
 FEWEST_STEPS, FEWEST_EXAMPLES = 10, 64  # that a trend is judged on
 SIGMAS = 4  # the tests are repeated at every step, so chance gets many tries
 FALL_NATS, FALL_SHARE = 1.0, 0.1  # of a response's log-prob. Most healthy DPO runs lose a little
-BIASED, WHOLLY_BIASED = 0.7, 0.95  # the share of pairs that length alone ranks correctly
+UNBIASED, BIASED, WHOLLY_BIASED = 0.6, 0.7, 0.95  # the share of pairs that length alone ranks correctly
 ROUNDING = {"fp32": 1e-3, "bf16": 2e-2}  # how far two computations of a log-prob may differ, as a share of it
 _SIDES = ("chosen", "rejected")
 
@@ -32,6 +32,7 @@ class Diagnostics:
         self._level = "rewards" if {"reference", "beta"} <= self._objective.uses else "logps"
         self._first: list[list[float]] = []  # `_levels` of the run's first steps
         self._warned: list[str] = []
+        self._seen, self._longer = 0, 0.0  # pairs since the start or the resume, and those with a longer chosen side
 
     def state_dict(self) -> dict[str, Any]:
         return {"warned": self._warned, f"first {self._level}": self._first}
@@ -44,6 +45,7 @@ class Diagnostics:
         if "rewards/chosen" not in metrics or "grad_norm" not in metrics:  # another kind of training, or no update
             return
         self._recent.append((examples, metrics))
+        self._seen, self._longer = self._seen + examples, self._longer + examples * metrics.get(CHOSEN_LONGER, 0)
         if len(self._first) < self._window:
             self._first.append(self._levels(metrics))
         found = {
@@ -111,28 +113,33 @@ class Diagnostics:
         )
 
     def _length(self) -> str | None:
+        """The labels are judged on all the steps so far, and the policy, which changes, on the latest."""
+        which, overall = "longer" if self._longer > self._seen / 2 else "shorter", self._longer / self._seen
         seen = sum(examples for examples, _ in self._recent)
         labels, policy = (
             sum(examples * metrics[key] for examples, metrics in self._recent) / seen
             for key in (CHOSEN_LONGER, LONGER_PREFERRED)
         )
-        which = "longer" if labels > 0.5 else "shorter"
         if which == "shorter":
-            labels, policy = 1 - labels, 1 - policy
-        count = min(seen, self._distinct_examples)  # a second epoch is no new evidence
-        if labels >= WHOLLY_BIASED and _is_above(labels, BIASED - 0.1, count):
+            overall, labels, policy = 1 - overall, 1 - labels, 1 - policy
+        if overall >= WHOLLY_BIASED and self._is_above(overall, UNBIASED, self._seen):
             evidence = "so the policy need learn nothing else"
         # A policy that ranks by content follows length no more often than the labels do. Halfway from there to always,
         # it is wrong on most of the pairs in which length misleads.
-        elif labels >= BIASED and policy >= (1 + labels) / 2 and _is_above(policy, labels, count):
-            evidence = f"and the policy prefers the {which} one in {policy:.0%}, even where that is the rejected one"
+        elif overall >= BIASED and policy >= (1 + labels) / 2 and self._is_above(policy, labels, seen):
+            evidence = f"and of late the policy prefers the {which} one in {policy:.0%}, even where that is rejected"
         else:
             return None
         return (
-            f"length alone explains the preference. The chosen response is the {which} one in {labels:.0%} of the last "
-            f"{seen:,} pairs, {evidence}. Unless you want {which} responses, add pairs that go the other way, or try "
-            "--ld-alpha 0.5 or the loss sigmoid_norm. `megatron-mpo check-data` reports on the lengths"
+            f"length alone explains the preference. The chosen response is the {which} one in {overall:.0%} of "
+            f"{self._seen:,} pairs, {evidence}. Unless you want {which} responses, add pairs that go the other way, or "
+            "try --ld-alpha 0.5 or the loss sigmoid_norm. `megatron-mpo check-data` reports on the lengths"
         )
+
+    def _is_above(self, share: float, rate: float, pairs: int) -> bool:
+        """Whether `share` of some pairs is too many for a true `rate` to have given by chance."""
+        count = min(pairs, self._distinct_examples)  # a second epoch is no new evidence
+        return share - rate > SIGMAS * math.sqrt(max(0.0, rate * (1 - rate)) / count)
 
 
 def _starts_as_reference(context: TrainContext) -> bool:
@@ -151,8 +158,3 @@ def _fall(before: Sequence[float], after: Sequence[float]) -> float:
     fall = statistics.fmean(before) - statistics.fmean(after)
     error = math.sqrt(sum(statistics.variance(each) / len(each) for each in (before, after)))
     return fall if fall > SIGMAS * error else 0.0
-
-
-def _is_above(share: float, rate: float, count: int) -> bool:
-    """Whether `share` of `count` trials is too many for a true `rate` to have given by chance."""
-    return share - rate > SIGMAS * math.sqrt(rate * (1 - rate) / count)

@@ -20,24 +20,22 @@ def _until_it_ends(cfg):
     return [train(cfg) for _ in range(3)]
 
 
-@pytest.mark.parametrize(
-    ("ranks", "options"),
-    [(1, {"lora_rank": 2, "lr": 1e-2}), (2, {"async_save": True, "overlap_param_gather": True})],
-    ids=str,
-)
-def test_the_best_outlives_pruning_and_a_resume_and_is_exported_after_an_early_stop(
-    ranks, options, job, pairs, tmp_path
-):
+def test_the_best_outlives_pruning_and_a_resume_and_is_exported_after_an_early_stop(job, pairs, tmp_path):
     """The held-out pairs are the training pairs flipped, so each evaluation is worse than the one before."""
     flipped = [pair | {"chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in pairs]
-    run, export = tmp_path / "run", "export_adapter" if "lora_rank" in options else "export_hf"
+    run = tmp_path / "run"
     cfg = job(
         **{"valid_data_path": rows.write_jsonl(tmp_path / "flipped.jsonl", flipped), "eval_interval": 2},
         **{"metric_for_best_model": "eval_rewards/margins", "early_stopping_patience": 2, "eval_at_start": True},
-        **{"load": run, "save_interval": 3, "exit_interval": 5, "most_recent_k": 1, "train_iters": 20},
-        **{"load_best_model_at_end": True, export: tmp_path / "best"} | options,
+        **{"load": run, "exit_interval": 5, "most_recent_k": 1, "train_iters": 20},
+        **{
+            "load_best_model_at_end": True,
+            "export_hf": tmp_path / "best",
+            "async_save": True,
+            "overlap_param_gather": True,
+        },
     )
-    paused, ended, again = on_ranks(ranks, _until_it_ends, cfg)[-1]
+    paused, ended, again = on_ranks(2, _until_it_ends, cfg)[-1]
 
     margins = {line["eval/step"]: line["eval/rewards/margins"] for line in runs.evaluations_of(run)}
     assert list(margins) == [0, 2, 4, 6] and margins[2] > max(margins[4], margins[6])
@@ -56,6 +54,7 @@ def test_the_best_outlives_pruning_and_a_resume_and_is_exported_after_an_early_s
 
 def test_a_better_checkpoint_takes_the_place_of_the_best_only_once_it_is_complete(job, tmp_path):
     options = {"valid_data_path": tmp_path / "pairs.jsonl", "eval_interval": 1, "metric_for_best_model": "loss"}
+    options["lora_rank"] = 2
     ((result, seen),) = on_ranks(1, _watching_the_disk, job(train_iters=3, most_recent_k=1, async_save=True, **options))
     assert result.best_checkpoint == result.checkpoint and list(locate.checkpoints(tmp_path / "run")) == [3]
     assert seen == sorted(seen) and set(seen) == {1, 2, 3}

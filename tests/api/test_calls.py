@@ -1,6 +1,7 @@
 """`train` from Python: its result, its callbacks, data in memory, and many calls in one process."""
 
 import concurrent.futures
+import gc
 import io
 import json
 import os
@@ -55,7 +56,7 @@ def _stop_then_fail(stopped, failing):
 
 
 def test_one_ranks_callback_sees_the_run_and_its_stop_or_its_exception_ends_all_ranks(job, tmp_path):
-    options = {"valid_data_path": tmp_path / "pairs.jsonl", "eval_interval": 2}
+    options = {"valid_data_path": tmp_path / "pairs.jsonl", "eval_interval": 2, "lora_rank": 2}
     stopped = job(train_iters=9, save_interval=2, export_hf=tmp_path / "hf", **options)
     failing = job("failing", train_iters=3, load=tmp_path / "failing", export_hf=tmp_path / "later", **options)
     (first, _, _), (result, seen, resumed) = on_ranks(2, _stop_then_fail, stopped, failing)
@@ -82,6 +83,8 @@ def _after_other_runs(others, cfg):
     with pytest.raises(UserError, match="already training"):
         train(others[0], callbacks=[lambda _: train(cfg)])
     keys = [[name for name in train(other).metrics if name.startswith("eval/")] for other in others]
+    gc.collect()
+    assert not [each for each in gc.get_objects() if type(each) is torch.nn.Parameter]
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         return keys, thread.submit(train, cfg).result()
 

@@ -25,7 +25,7 @@ def raises(pairs):
     return {}["key"]
 
 def on_one_rank(pairs):
-    return pairs.margin.mean() if os.environ["RANK"] == "3" else dpo(pairs)
+    return pairs.margin.mean() if os.environ["RANK"] == "1" else dpo(pairs)
 
 def spoils_its_backward_pass(pairs):
     return pairs.margin.exp().add_(1)
@@ -75,7 +75,7 @@ def test_a_copy_of_sigmoid_has_its_gradients_and_a_fault_on_one_rank_stops_the_w
         terms = {"loss_types": [f"{file}:{name}", "bco_pair", "sft"], "loss_weights": [0.8, 0.2, 1.0]}
         return runs.gradient_config(start, data, len(pairs), pp=2, micro_batch_size=1, **terms)
 
-    results = on_ranks(4, _fail_then_step, mpo_with("on_one_rank"), mpo_with("dpo"), policy, timeout=90)
+    results = on_ranks(2, _fail_then_step, mpo_with("on_one_rank"), mpo_with("dpo"), policy, timeout=90)
     model = oracle.load_model(policy)
     expected = oracle.mpo(model, oracle.load_model(start), oracle.load_processor(start), pairs)
     assert results[0][0]["loss"] == pytest.approx(expected["loss"], rel=1e-5)

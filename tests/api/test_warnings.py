@@ -32,7 +32,7 @@ def test_pairs_whose_chosen_side_is_always_longer_warn_once_across_a_resume(job,
     data = rows.write_jsonl(tmp_path / "long.jsonl", [{"prompt": "what is", **each} for each in sides])
     cfg = job(data=data, global_batch_size=32, train_iters=2, exit_interval=1, load=tmp_path / "run")
     (warning,) = warnings_of(_each, cfg, cfg)
-    assert warning.startswith(LENGTH) and "the longer one in 100% of the last 32 pairs" in warning
+    assert warning.startswith(LENGTH) and "the longer one in 100% of 32 pairs" in warning
 
 
 def test_dpo_on_nearly_equal_responses_that_the_model_had_learnt_warns_that_both_fall(job, tmp_path):
