@@ -1,5 +1,6 @@
 """Imported once by the process that every rank is forked from, because imports take far longer than a test."""
 
+import gc
 import importlib
 
 import pyarrow
@@ -34,3 +35,4 @@ for name in (
 families()
 pyarrow.array([0])
 Image.init()
+gc.freeze()  # a collection in a rank would walk, and so copy, all of this
