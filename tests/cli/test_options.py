@@ -108,7 +108,7 @@ def test_no_two_sections_share_an_options_name():
 @pytest.fixture
 def command(checkpoint, tmp_path, monkeypatch):
     """Runs `train` here, where loading a weight or starting Megatron would be a failure."""
-    monkeypatch.setattr("megatron_mpo.training.launch.prepare_megatron", lambda _: pytest.fail("it was not refused"))
+    monkeypatch.setattr("megatron_mpo.training.launch.with_megatron", lambda _: pytest.fail("it was not refused"))
     data = rows.write_jsonl(tmp_path / "pairs.jsonl", rows.pairs(tmp_path, [0]))
 
     def run(line, model="qwen3_vl", ranks=1):
