@@ -12,7 +12,7 @@ OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 setup(
     packages=sorted({*find_packages(include=["megatron_mpo*"]), "megatron_mpo.recipes"}),
     package_dir={"megatron_mpo.recipes": "recipes"},
-    package_data={"megatron_mpo": ["py.typed"]},
+    package_data={"megatron_mpo": ["py.typed"], "megatron_mpo.jobs.report_page": ["templates/*"]},
     ext_modules=[
         Pybind11Extension(
             "megatron_mpo.kernels._cpu",

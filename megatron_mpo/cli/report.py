@@ -1,4 +1,4 @@
-"""Plot the loss terms, rewards, accuracy, gradient norm and throughput of one or several runs."""
+"""Plot the metrics of one or several runs, or with --html write a page about runs and evaluations."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -11,21 +11,43 @@ from megatron_mpo.errors import UserError
 def run(arguments: Sequence[str]) -> None:
     parser = Parser("report", __doc__)
     parser.add_argument(
-        "runs", nargs="+", type=Path, metavar="RUN", help="A run's --save folder, or its metrics.jsonl."
+        "runs",
+        nargs="+",
+        type=Path,
+        metavar="RUN",
+        help="A run's --save folder, or its metrics.jsonl. With --html, also the --output folder of eval.",
+    )
+    parser.add_argument(
+        "--html",
+        action="store_true",
+        help="Write one page that needs no network: the curves, the options that differ, results by source, skipped "
+        "examples, and each evaluation's worst examples. An --output that ends in .html implies it.",
     )
     parser.add_argument(
         "--output",
         type=Path,
         metavar="FILE",
-        help="The PNG, SVG or PDF file to write. (default: report.png in the first run's folder)",
+        help="The PNG, SVG, PDF or HTML file to write. (default: report.png or report.html in the first RUN's folder)",
     )
     parsed = parser.parse(arguments)
-    output = parsed.output or (parsed.runs[0] if parsed.runs[0].is_dir() else parsed.runs[0].parent) / "report.png"
+    folder = parsed.runs[0] if parsed.runs[0].is_dir() else parsed.runs[0].parent
+    output = parsed.output or folder / ("report.html" if parsed.html else "report.png")
+    if output.suffix == ".html":
+        from megatron_mpo.jobs.report_page.page import write_page
+
+        write_page(parsed.runs, output)
+    elif parsed.html:
+        raise UserError(f"With --html, --output {output} must end in .html.")
+    else:
+        _write_picture(parsed.runs, output)
+    print(f"Wrote {output}")
+
+
+def _write_picture(runs: Sequence[Path], output: Path) -> None:
     if output.suffix not in (".png", ".svg", ".pdf"):
-        raise UserError(f"--output {output} must end in .png, .svg or .pdf.")
+        raise UserError(f"--output {output} must end in .png, .svg or .pdf, or in .html for a page.")
     if importlib.util.find_spec("matplotlib") is None:
         raise UserError("Plotting needs matplotlib. Install the package's extra: pip install '.[report]'")
     from megatron_mpo.jobs.report import write_report
 
-    write_report(parsed.runs, output)
-    print(f"Wrote {output}")
+    write_report(runs, output)

@@ -42,7 +42,7 @@ def length_bias(selection: Selection, *, listed: int) -> Iterator[str]:
         if accuracy >= BIASED_ACCURACY and excess > BIASED_DEVIATIONS * math.sqrt(longer + shorter):
             side, sign = ("longer", 1) if longer > shorter else ("shorter", -1)
             where = "the data" if part == slice(None) else name
-            biased = np.unique(indices[part][sign * gaps > 0])
+            biased = _distinct(indices[part][sign * gaps > 0])
             warnings.append(
                 f"WARNING: in {where}, always choosing the {side} response is {accuracy:.0%} right, so the model may "
                 "learn length in place of quality. Balance the lengths, or see --ld-alpha."
@@ -54,7 +54,7 @@ def length_bias(selection: Selection, *, listed: int) -> Iterator[str]:
 def contradictions(selection: Selection, wanted: Wanted, *, listed: int) -> Iterator[str]:
     """Pairs that another pair reverses, or unpaired responses that have both labels, under one prompt and its media."""
     catalog, summaries = selection.catalog, selection.catalog.summaries
-    indices = np.union1d(selection.train.indices, selection.valid.indices)
+    indices = _distinct(np.concatenate([selection.train.indices, selection.valid.indices]))
     total = len(indices)
     if wanted is Wanted.PAIRS:  # sides that have prompts or images of their own compare those, and not the responses
         indices = indices[summaries["shared"][indices]]
@@ -84,12 +84,14 @@ def contradictions(selection: Selection, wanted: Wanted, *, listed: int) -> Iter
 
 def leaked_prompts(selection: Selection, *, listed: int) -> Iterator[str]:
     """The held-out examples whose prompt, with its media, is also trained on."""
-    train, valid = np.unique(selection.train.indices), np.unique(selection.valid.indices)
+    train, valid = _distinct(selection.train.indices), _distinct(selection.valid.indices)
     if not (len(train) and len(valid)):
         return
     keys = selection.catalog.summaries["prompt_key"]
     trained, firsts = np.unique(keys[train], return_index=True)
-    leaked = valid[np.isin(keys[valid], trained)]
+    places = np.searchsorted(trained, keys[valid]).clip(max=len(trained) - 1)
+    is_leaked = trained[places] == keys[valid]
+    leaked, partners = valid[is_leaked], train[firsts[places[is_leaked]]]
     count = f"{len(leaked):,} of {len(valid):,} held-out examples have a prompt and media that are also trained on"
     if not len(leaked):
         yield f"{count}."
@@ -98,8 +100,12 @@ def leaked_prompts(selection: Selection, *, listed: int) -> Iterator[str]:
         f"WARNING: {count} (distinct prompts: {len(np.unique(keys[leaked])):,}), so the held-out metrics will flatter "
         "the model. Remove them, or split by prompt with --valid-fraction."
     )
-    partners = train[firsts[np.searchsorted(trained, keys[leaked])]]
     yield from _first(selection.catalog, leaked, "has the prompt of", partners, listed=listed)
+
+
+def _distinct(indices: np.ndarray) -> np.ndarray:
+    """As `np.unique`, which is much slower on millions of indices."""
+    return np.flatnonzero(np.bincount(indices))
 
 
 def _mirrors(keys: np.ndarray, sides: np.ndarray) -> np.ndarray:

@@ -1,7 +1,5 @@
 """Plot the metrics.jsonl of one or several runs."""
 
-import collections
-import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -14,17 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from megatron_mpo.errors import UserError
+from megatron_mpo.jobs.curves import PANELS, Curves, read_curves
 
-Curves = dict[str, list[tuple[int, float]]]
-
-PANELS = {  # each panel's title, and a pattern for the metrics that it shows
-    "Loss": r"loss",
-    "Loss terms": r"loss/.*|kl",
-    "Rewards": r"rewards/(chosen|rejected|margins)|reward",
-    "Accuracy": r"(rewards|logps)/accuracies|accept_rate",
-    "Gradient norm": r"grad_norm",
-    "Tokens per second": r"tokens_per_second",
-}
 _DASHES = ("-", "--", ":", "-.")
 
 
@@ -37,31 +26,10 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         raise UserError(f"Writing {output} failed: {error}") from error
 
 
-def read_curves(run: Path) -> Curves:
-    """Read each metric's (step, value) points. A last line that is still being written is skipped."""
-    path, curves = run / "metrics.jsonl" if run.is_dir() else run, collections.defaultdict(list)
-    try:
-        lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error}") from None
-    for number, line in enumerate(lines, start=1):
-        try:
-            values = json.loads(line)
-            step = values["eval/step" if "eval/step" in values else "step"]
-            for name, value in values.items():
-                curves[name].append((step, math.nan if value is None else float(value)))
-        except (ValueError, LookupError, TypeError, AttributeError):
-            if line.endswith("\n"):
-                raise UserError(f"{path}:{number} is not a line of metrics.") from None
-    if not curves:
-        raise UserError(f"{path} has no steps yet.")
-    return dict(curves)
-
-
 @matplotlib.rc_context({"text.parse_math": False})  # a name may have dollar signs
 def draw(runs: Mapping[str, Curves]) -> Figure:
     """Plot training metrics as a running mean over the faint raw values, and held-out metrics as dots."""
-    metrics = dict.fromkeys(name for curves in runs.values() for name in curves)
+    metrics = dict.fromkeys(name.removeprefix("eval/") for curves in runs.values() for name in curves)
     panels = {title: [name for name in metrics if re.fullmatch(pattern, name)] for title, pattern in PANELS.items()}
     panels = {title: names for title, names in panels.items() if names}
     if not panels:

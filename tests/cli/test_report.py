@@ -29,6 +29,14 @@ def test_each_run_has_its_values_in_each_panel(tmp_path):
     assert (tmp_path / "one/report.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_an_online_runs_metrics_are_drawn(tmp_path):
+    step = {"step": 1, "reward": 0.1, "rewards/answer/mean": 0.2, "entropy": 0.3, "sampling/staleness": 0.4}
+    held_out = {"eval/step": 1, "eval/generated/accuracy": 0.5, "eval/sources/a/generated/accuracy": 0.6}
+    figure = draw({"run": read_curves(rows.write_jsonl(tmp_path / "metrics.jsonl", [step, held_out]))})
+    drawn = {axes.get_title(): {line.get_ydata()[0] for line in axes.lines} for axes in figure.axes}
+    assert drawn == {"Rewards": {0.1, 0.2}, "Accuracy": {0.5}, "Entropy": {0.3}, "Sampling": {0.4}}
+
+
 def test_a_runs_name_is_not_drawn_as_mathematics(tmp_path):
     curves = read_curves(write_run(tmp_path / "run", 1))
     (legend,) = draw({"lr$1e-6$": curves, "other": curves}).legends

@@ -75,11 +75,11 @@ def measured_workload(config: ResolvedConfig) -> Workload:
 
 def _with_longest_responses(prompts: list[EncodedExample], config: ResolvedConfig) -> list[EncodedExample]:
     """The most that an online step trains on: distinct responses of --max-new-tokens, in the most pairs if paired."""
-    options, examples = config.cfg.generation, []
+    options, examples = config.cfg.generation, list[EncodedExample]()
     for number, (prompt,) in enumerate(prompts):
         ids = range(number * options.num_generations, (number + 1) * options.num_generations)
         groups = [tuple(np.broadcast_to(np.int32(each), options.max_new_tokens) for each in ids)]
         if config.objective.wanted is Wanted.PAIRS:
-            groups = list(itertools.combinations(groups[0], 2))[: config.cfg.pairs.max_pairs]
+            groups = [*itertools.islice(itertools.combinations(groups[0], 2), config.cfg.pairs.max_pairs)]
         examples += [(dataclasses.replace(prompt, responses=group),) for group in groups]
     return examples

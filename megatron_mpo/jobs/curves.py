@@ -1,0 +1,42 @@
+"""Read a run's metrics.jsonl as curves, for the reports."""
+
+import collections
+import json
+import math
+from pathlib import Path
+
+from megatron_mpo.errors import UserError
+
+Curves = dict[str, list[tuple[int, float]]]
+
+PANELS = {  # each panel's title, and a pattern for the metrics that it shows
+    "Loss": r"loss",
+    "Loss terms": r"loss/.*|kl",
+    "Rewards": r"rewards/(chosen|rejected|margins)|(generated/)?(reward|rewards/.*/mean)",
+    "Accuracy": r"(rewards|logps)/accuracies|accept_rate|generated/accuracy",
+    "Entropy": r"entropy",
+    "Sampling": r"sampling/.*",
+    "Gradient norm": r"grad_norm",
+    "Tokens per second": r"tokens_per_second",
+}
+
+
+def read_curves(run: Path) -> Curves:
+    """Read each metric's (step, value) points. A last line that is still being written is skipped."""
+    path, curves = run / "metrics.jsonl" if run.is_dir() else run, collections.defaultdict(list)
+    try:
+        lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+    for number, line in enumerate(lines, start=1):
+        try:
+            values = json.loads(line)
+            step = values["eval/step" if "eval/step" in values else "step"]
+            for name, value in values.items():
+                curves[name].append((step, math.nan if value is None else float(value)))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            if line.endswith("\n"):
+                raise UserError(f"{path}:{number} is not a line of metrics.") from None
+    if not curves:
+        raise UserError(f"{path} has no steps yet.")
+    return dict(curves)

@@ -1,0 +1,115 @@
+"""Lay out a metric's curves as SVG paths, thinned so that every spike stays."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_mpo.jobs.report_page.results import Results
+
+SPANS, MEAN_SPANS = 200, 50  # of a curve, each of which keeps its lowest and highest point, or gives its mean
+LOG_RANGE = 30  # a curve that rises this many times above its median gets a log scale
+
+
+@dataclass(frozen=True)
+class Series:
+    run: int
+    label: str
+    is_held_out: bool
+    points: str  # "x,y x,y ...", in percent of the plot from its top left
+    means: str
+    readings: list[str]  # for each point
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    series: list[Series]
+    x_ticks: list[tuple[float, str]]  # each with its place in percent
+    y_ticks: list[tuple[float, str]]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class _Axis:
+    low: float
+    high: float
+    is_log: bool = False
+
+    @classmethod
+    def of_values(cls, values: np.ndarray) -> "_Axis":
+        is_log = bool(values.min() > 0 and values.max() > LOG_RANGE * np.median(values))
+        low, high = np.log10([values.min(), values.max()]) if is_log else (values.min(), values.max())
+        margin = (high - low) / 20 or abs(high) / 10 or 1
+        return cls(low - margin, high + margin, is_log)
+
+    def place(self, values: np.ndarray) -> np.ndarray:
+        return 100 * ((np.log10(values) if self.is_log else values) - self.low) / (self.high - self.low)
+
+    def ticks(self, *, least_gap: float = 0) -> list[tuple[float, str]]:
+        """A few round values, each as its place and its label."""
+        rough = max((self.high - self.low) / 5, least_gap, 0.5 if self.is_log else 0)
+        unit = 10.0 ** math.floor(math.log10(rough))
+        gap = next(
+            unit * each for each in ((10,) if self.is_log and unit < 1 else (1, 2, 5, 10)) if unit * each >= rough
+        )
+        values = gap * np.arange(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)
+        values = 10**values if self.is_log else values
+        return [(round(place, 1), f"{value:,g}") for place, value in zip(self.place(values), values, strict=True)]
+
+
+def number(value: object) -> str:
+    """Four significant digits, or a whole count."""
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return "not finite"
+    if isinstance(value, tuple):
+        return "{} ({} to {})".format(*map(number, value))
+    if not isinstance(value, int | float):
+        return str(value)
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def chart(title: str, key: str, runs: Sequence[Results]) -> Chart:
+    """The chart of `key` in training and held out, for each run that has it."""
+    curves, notes = [], []
+    for index, run in enumerate(runs):
+        for name in (name for name in (key, f"eval/{key}") if name in run.curves):
+            label = f"{run.name}, {'training' if name == key else 'held out'}"
+            points = np.array(run.curves[name], float)
+            if not (is_finite := np.isfinite(points[:, 1])).all():
+                first = points[~is_finite][0, 0]
+                notes.append(f"{label}: {np.count_nonzero(~is_finite):,} not finite, first at step {first:,.0f}")
+            if is_finite.any():
+                curves.append((index, label, name != key, points[is_finite]))
+    if not curves:
+        return Chart(title, [], [], [], notes)
+    every = np.concatenate([points for *_, points in curves])
+    across, up = _Axis(0, max(1, every[:, 0].max(), *(run.steps for run in runs))), _Axis.of_values(every[:, 1])
+
+    def placed(points: np.ndarray) -> str:
+        places = zip(across.place(points[:, 0]), 100 - up.place(points[:, 1]), strict=True)
+        return " ".join(f"{x:.1f},{y:.1f}" for x, y in places)
+
+    series = []
+    for index, label, is_held_out, points in sorted(curves, key=lambda curve: curve[2]):
+        kept, means = _extremes(points), np.array([span.mean(0) for span in _spans(points, MEAN_SPANS)])
+        readings = [f"{number(value)} at step {step:,.0f}" for step, value in kept.tolist()]
+        series.append(Series(index, label, is_held_out, placed(kept), placed(means), readings))
+    return Chart(
+        title + (" (log scale)" if up.is_log else ""),
+        series,
+        across.ticks(least_gap=max(1, across.high / 4)),
+        up.ticks(),
+        notes,
+    )
+
+
+def _spans(points: np.ndarray, most: int) -> list[np.ndarray]:
+    return np.array_split(points, min(most, len(points)))
+
+
+def _extremes(points: np.ndarray) -> np.ndarray:
+    """The first and last of `points` [points, 2], and the lowest and highest of each span, in order of step."""
+    extremes = (span[[span[:, 1].argmin(), span[:, 1].argmax()]] for span in _spans(points, SPANS))
+    return np.unique(np.concatenate([points[[0, -1]], *extremes]), axis=0)

@@ -1,0 +1,117 @@
+"""Put the page together."""
+
+import base64
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from megatron_mpo.console import Console, printable
+from megatron_mpo.errors import UserError
+from megatron_mpo.jobs.curves import PANELS
+from megatron_mpo.jobs.report_page.charts import Chart, chart, number
+from megatron_mpo.jobs.report_page.results import BY_SOURCE, CONFIG, Results, read_results, split_source
+from megatron_mpo.jobs.report_page.worst import MARGIN, REWARD, worst_examples
+
+_HEADLINES = ("generated/accuracy", REWARD, "rewards/accuracies", "loss")  # what best says how well a model does
+_FIRST_COLUMNS = ("examples", *_HEADLINES[:-1], "logps/accuracies", MARGIN, "loss")
+
+
+def write_page(paths: Sequence[Path], output: Path) -> None:
+    found = [read_results(path, name) for name, path in _named(paths).items()]
+    runs, evaluations = [each for each in found if each.is_run], [each for each in found if not each.is_run]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": number, "count": "{:,}".format}
+    script = environment.get_template("page.js").render()
+    page = environment.get_template("page.html").render(
+        found=runs + evaluations,
+        runs=runs,
+        charts=_charts(runs),
+        scores=_scores(runs + evaluations),
+        options={title: _options(each) for title, each in (("runs", runs), ("evaluations", evaluations)) if each},
+        worst=[_worst(each) for each in evaluations],
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    try:
+        output.write_bytes(page.encode(errors="backslashreplace"))  # a file's name may not be UTF-8
+    except OSError as error:
+        raise UserError(f"Writing {output} failed: {error}") from error
+
+
+def _named(paths: Sequence[Path]) -> dict[str, Path]:
+    """Name each path by the part that it does not share with the others."""
+    absolute = [Path(os.path.normpath(path.absolute())) for path in paths]
+    absolute = [path.parent if path.name == "metrics.jsonl" else path for path in absolute]
+    root = os.path.commonpath([path.parent for path in absolute])
+    return {os.path.relpath(whole, root): path for whole, path in zip(absolute, paths, strict=True)}
+
+
+def _charts(runs: Sequence[Results]) -> dict[str, list[Chart]]:
+    names = dict.fromkeys(name for run in runs for name in run.curves)
+    keys = dict.fromkeys(name.removeprefix("eval/") for name in names if not name.startswith(BY_SOURCE))
+    first = [key for key in _FIRST_COLUMNS if key in keys]
+    first += [key for pattern in PANELS.values() for key in keys if re.fullmatch(pattern, key) and key not in first]
+    headline = next((key for key in _HEADLINES if f"eval/{key}" in names), None)
+    by_source = {
+        name.removeprefix("eval/"): split_source(name, run.curves)
+        for run in runs
+        for name in run.curves
+        if name.startswith(BY_SOURCE)
+    }
+    return {
+        "main": [chart(key, key, runs) for key in first],
+        f"Held-out {headline} by source": [
+            chart(source, name, runs) for name, (source, key) in by_source.items() if key == headline
+        ],
+        "Other metrics": [chart(key, key, runs) for key in keys if key not in (*first, "step")],
+    }
+
+
+def _scores(found: Sequence[Results]) -> dict[str, Any]:
+    """A row for each source and folder, with the rows of one source together."""
+    sources = dict.fromkeys([None, *(source for each in found for source in each.scores)])
+    rows = [(source, each, each.scores[source]) for source in sources for each in found if source in each.scores]
+    keys = dict.fromkeys(key for *_, metrics in rows for key in metrics)
+    return {"rows": rows, "columns": list(dict.fromkeys([*(key for key in _FIRST_COLUMNS if key in keys), *keys]))}
+
+
+def _options(found: Sequence[Results]) -> dict[str, Any]:
+    known = [each for each in found if each.options]
+    values = {name: [each.options.get(name) for each in known] for result in known for name in result.options}
+    return {
+        "known": known,
+        "unknown": [each for each in found if not each.options],
+        "different": {name: row for name, row in values.items() if len(set(row)) > 1},
+        "common": {name: row[0] for name, row in values.items() if len(set(row)) == 1},
+    }
+
+
+def _worst(evaluation: Results) -> dict[str, Any]:
+    ranking, shown, reasons = worst_examples(evaluation.folder), [], list[str]()
+    if ranking.examples:
+        from megatron_mpo.jobs.report_page.contents import find_contents  # torch takes seconds to import
+
+        contents, reasons = find_contents(evaluation.folder, ranking.examples)
+        shown = list(zip(ranking.examples, contents, strict=True))
+    if reasons:
+        hidden = sum(content is None for _, content in shown)
+        reasons = [
+            f"The text of {hidden} of these {len(shown)} examples is not shown.",
+            *reasons,
+            f"If files have only moved, correct their paths in {evaluation.folder / CONFIG}, and run report again.",
+        ]
+        Console(shown=True).say(f"warning: {evaluation.folder}: {' '.join(reasons)}")
+    return {"evaluation": evaluation, "ranking": ranking, "shown": shown, "reasons": reasons}

@@ -1,0 +1,121 @@
+"""Read what a run or an evaluation left in its folder."""
+
+import collections
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from megatron_mpo.errors import UserError
+from megatron_mpo.jobs.curves import Curves, read_curves
+
+CONFIG = "run_config.yaml"
+BY_SOURCE = "eval/sources/"
+SKIPPED_LISTED = 20  # for each cause
+_Parsed = TypeVar("_Parsed")
+Metrics = dict[str, Any]  # each a number, or a number with the two ends of its confidence interval
+
+
+@dataclass(frozen=True)
+class Results:
+    name: str  # short, and different from those of the page's other folders
+    folder: Path
+    is_run: bool
+    step: int | None  # of a run's last evaluation
+    curves: Curves
+    scores: dict[str | None, Metrics]  # held-out, by source, and under None for all sources together
+    options: dict[str, str]  # as section.option
+    skipped: list[tuple[str, int, list[str]]]  # each cause, with its count and its first examples
+
+    @property
+    def steps(self) -> int:
+        return self.curves["step"][-1][0] if "step" in self.curves else 0
+
+
+def read_results(path: Path, name: str) -> Results:
+    """`path` is a run's folder or its metrics.jsonl, or an evaluation's folder."""
+    folder = path if path.is_dir() else path.parent
+    if is_run := not (path / "metrics.json").is_file():
+        if (path / "journal.jsonl").is_file():
+            raise UserError(f"{path} holds an evaluation that has not finished. Run its eval command again.")
+        curves = read_curves(path)
+        step = curves["eval/step"][-1][0] if "eval/step" in curves else None
+        scores = _last_scores(curves, step)
+    else:
+        curves, step, scores = {}, None, _read(path / "metrics.json", _evaluated_scores)
+    options = _read(folder / CONFIG, _options) if (folder / CONFIG).is_file() else {}
+    return Results(name, folder, is_run, step, curves, scores, options, _skipped(folder / "skipped_rows.jsonl"))
+
+
+def read_lines(path: Path, parse: Callable[[dict[str, Any]], _Parsed]) -> Iterator[_Parsed]:
+    """Parse each line of a JSON Lines file. A last line that is still being written is skipped."""
+    try:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            for number, line in enumerate(file, start=1):
+                try:
+                    yield parse(json.loads(line))
+                except (ValueError, LookupError, TypeError, AttributeError) as error:
+                    if line.endswith("\n"):
+                        raise UserError(f"{path}:{number} is damaged: {error!r}") from None
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+
+
+def split_source(name: str, curves: Curves) -> tuple[str, str]:
+    """The source and the key in eval/sources/SOURCE/KEY. Both may have slashes, but the key is also logged alone."""
+    parts = name.removeprefix(BY_SOURCE).split("/")
+    cut = next((n for n in range(1, len(parts)) if "/".join(["eval", *parts[n:]]) in curves), len(parts) - 1)
+    return "/".join(parts[:cut]), "/".join(parts[cut:])
+
+
+def _read(path: Path, parse: Callable[[bytes], _Parsed]) -> _Parsed:
+    try:
+        return parse(path.read_bytes())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
+        raise UserError(f"{path} cannot be read: {error!r}") from None
+
+
+def _last_scores(curves: Curves, step: int | None) -> dict[str | None, Metrics]:
+    scores: dict[str | None, Metrics] = collections.defaultdict(dict)
+    for name, points in curves.items():
+        if name.startswith("eval/") and name != "eval/step" and points[-1][0] == step:
+            source, key = split_source(name, curves) if name.startswith(BY_SOURCE) else (None, name[len("eval/") :])
+            scores[source][key] = points[-1][1]
+    return dict(scores)
+
+
+def _evaluated_scores(content: bytes) -> dict[str | None, Metrics]:
+    summary = json.loads(content)
+    if summary["format_version"] != 1:
+        raise ValueError(f"it has format version {summary['format_version']}. Upgrade megatron_mpo")
+    parts = {None: summary, **summary["sources"]}
+    return {source: _with_intervals(part) for source, part in parts.items()}
+
+
+def _with_intervals(part: dict[str, Any]) -> Metrics:
+    metrics = {"examples": part["examples"], **part["metrics"]}
+    return metrics | {key: (metrics[key], low, high) for key, (low, high) in part.get("intervals", {}).items()}
+
+
+def _options(content: bytes) -> dict[str, str]:
+    return {
+        f"{title}.{name}": value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        for title, section in yaml.safe_load(content).items()
+        if isinstance(section, dict)
+        for name, value in section.items()
+    }
+
+
+def _skipped(path: Path) -> list[tuple[str, int, list[str]]]:
+    def parse(problem: dict[str, Any]) -> tuple[str, str]:
+        return str(problem["cause"]), f"{problem['file']}:{problem['line']}: {problem['detail']}"
+
+    counts, listed = collections.Counter[str](), collections.defaultdict(list)
+    for cause, text in read_lines(path, parse) if path.is_file() else ():
+        counts[cause] += 1
+        if counts[cause] <= SKIPPED_LISTED:
+            listed[cause].append(text)
+    return [(cause, count, listed[cause]) for cause, count in counts.most_common()]
