@@ -4,7 +4,7 @@ TORCH := torch==2.14.1 torchvision==0.29.1
 FLOORS := torch==2.11.0 torchvision==0.26.0 transformers==5.17.0 megatron-core==0.16.1
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: docs demo example test test-quick test-newest test-oldest test-slurm test-vllm lint bench gpu-trace gpu-check gpu-test
+.PHONY: docs demo example test test-quick test-newest test-oldest test-browser test-slurm test-vllm lint bench gpu-trace gpu-check gpu-test
 
 demo: .venv/ready
 	.venv/bin/python -m examples.demo
@@ -29,6 +29,11 @@ test-newest: .venv-newest/ready
 test-oldest: .venv-oldest/ready
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest --numprocesses 2 --dist worksteal \
 		tests/faults/test_data.py tests/data/test_media.py $(PARITY_TESTS)
+
+# It needs chromium on PATH.
+test-browser: .venv/ready
+	.venv/bin/pip install --quiet playwright
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest tests/browser/in_chromium.py
 
 # It needs Debian's slurm-wlm and munge, and root.
 test-slurm: .venv/ready

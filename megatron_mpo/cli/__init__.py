@@ -23,7 +23,7 @@ COMMANDS = {
     "recipes": "List the recipes.",
     "plan": "Suggest parallel layouts for a model and a number of GPUs.",
     "cache": "Show the size of the data cache, and prune it.",
-    "report": "Plot the metrics of one or several runs.",
+    "report": "Plot the metrics of runs, or write a page with their results and worst examples.",
 }
 _SECONDS_FOR_FIRST_RANK = 20
 
