@@ -8,11 +8,12 @@ from setuptools import find_packages, setup
 
 # torch's Linux wheels use GNU OpenMP too, so the kernels share torch's threads. Apple's compiler has no OpenMP.
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+TEMPLATES = "megatron_mpo.jobs.report_page.templates"
 
 setup(
-    packages=sorted({*find_packages(include=["megatron_mpo*"]), "megatron_mpo.recipes"}),
+    packages=sorted({*find_packages(include=["megatron_mpo*"]), "megatron_mpo.recipes", TEMPLATES}),
     package_dir={"megatron_mpo.recipes": "recipes"},
-    package_data={"megatron_mpo": ["py.typed"], "megatron_mpo.jobs.report_page": ["templates/*"]},
+    package_data={"megatron_mpo": ["py.typed"], TEMPLATES: ["page.*"]},
     ext_modules=[
         Pybind11Extension(
             "megatron_mpo.kernels._cpu",
