@@ -51,10 +51,11 @@ def _complain_of_the_rest(cfg: Config, parsed: argparse.Namespace, complaints: C
         cfg.reset(option)
     if not cfg.checkpoint.pretrained_checkpoint:
         return
+    options_are_wrong = bool(complaints)
     with complaints.collecting():
         check_locations(cfg.dataset)
-    if not complaints:
-        return  # the run resolves its options next
+    if not options_are_wrong:
+        return  # a mistyped path alone need not wait for torch, and otherwise the run resolves its options next
     from megatron_mpo.compat import Platform
     from megatron_mpo.parallel.layout import world_size
     from megatron_mpo.resolve import resolve
