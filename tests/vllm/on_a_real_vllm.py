@@ -1,0 +1,188 @@
+"""`make test-vllm`: what this package writes, served by a real vLLM, against transformers. It prints the gaps."""
+
+import json
+import re
+import threading
+import time
+import urllib.request
+from pathlib import Path
+from unittest import mock
+
+import peft
+import pytest
+import torch
+
+from megatron_mpo import train
+from megatron_mpo.cli import main
+from megatron_mpo.objectives.mismatch import GAP
+from tests.support import models, oracle, rows, runs
+from tests.support.ranks import on_ranks
+from tests.vllm.serving import Vllm
+
+pytestmark = pytest.mark.timeout(1800)
+TOLERANCE = 1e-3  # of a token's log-prob, in fp32
+FAST = {"lr": 3e-3, "lr_warmup_iters": 0, "lr_decay_style": "constant", "global_batch_size": 4}
+ANSWERS = ["the shape is red and round", "a small blue square is left of the large", "green", "what is in the colour"]
+
+
+def checksum(text, row):
+    return sum(text.encode()) % 17
+
+
+def command(*words):
+    on_ranks(1, main, [str(word) for word in words], timeout=600)
+
+
+def trained(source, data, recipe, **options):
+    on_ranks(1, train, runs.config(source, data, recipe, **FAST | options), timeout=1200)
+
+
+def tiny(folder, name):
+    """With sizes that vLLM's kernels take."""
+    with mock.patch.dict(models.TEXT, head_dim=64, hidden_size=64, intermediate_size=96, num_hidden_layers=5):
+        return models.save(folder, name)
+
+
+@pytest.fixture(autouse=True)
+def _no_proxy(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Pairs with no image, one and two. No image needs resizing, which Pillow and torchvision do differently."""
+    folder, pairs = tmp_path_factory.mktemp("data"), []
+    for number, sizes in enumerate([[(64, 96)], [], [(96, 32), (64, 64)], [(128, 64)]]):
+        images = [str(rows.noise_image(folder / f"{number}-{n}.png", size, number)) for n, size in enumerate(sizes)]
+        sides = {"chosen": [rows.assistant(ANSWERS[number])], "rejected": [rows.assistant("blue")]}
+        pairs.append({"prompt": [rows.user(f"which {rows.WORDS[number]}", len(images))], "images": images, **sides})
+    return rows.write_jsonl(folder / "pairs.jsonl", pairs)
+
+
+def sample(server, files, data, output, *options):
+    paths = "--pretrained-checkpoint", files, "--data-path", data, "--output", output
+    command("sample-rollouts", *paths, "--server", server.url, "--num-workers", 1, *options)
+    return rows.read_jsonl(output)
+
+
+@torch.no_grad()
+def scored(model, files, record, rollout):
+    """A rollout's tokens, and transformers' log-probs [tokens, vocabulary]. It is cut at any token for an image."""
+    processor = oracle.load_processor(files)
+    inputs, start = oracle.encode(processor, record, "chosen")
+    tokens = rollout["token_ids"]
+    media = [
+        place for place, token in enumerate(tokens) if token in (processor.image_token_id, processor.video_token_id)
+    ]
+    tokens = torch.tensor(tokens[: min(media, default=len(tokens))]).long()
+    inputs["input_ids"] = torch.cat([inputs["input_ids"][0, :start], tokens])[None]
+    inputs["mm_token_type_ids"] = (inputs["input_ids"] == processor.image_token_id).long()
+    del inputs["attention_mask"]
+    return tokens, model(**inputs).logits[0, start - 1 : -1].log_softmax(1)
+
+
+def gap(what, model, files, records):
+    differences = []
+    for record in records:
+        for rollout in record["rollouts"]:
+            tokens, logprobs = scored(model, files, record, rollout)
+            differences.append(
+                logprobs.gather(1, tokens[:, None])[:, 0] - torch.tensor(rollout["logprobs"][: len(tokens)])
+            )
+    differences = torch.cat(differences).abs()
+    print(f"GAP {what}: at most {differences.max():.1e} over {len(differences)} tokens")
+    return float(differences.max())
+
+
+def test_an_export_an_adapter_and_online_training(data, tmp_path):
+    export, adapter, some = tmp_path / "export", tmp_path / "adapter", ("-n", 2, "--max-new-tokens", 8)
+    trained(tiny(tmp_path / "source", "qwen3_vl"), data, "mpo", train_iters=1, export_hf=export)
+    trained(export, data, "mpo", train_iters=3, lora_rank=4, export_adapter=adapter)
+    flags = "--enable-lora", "--enable-tower-connector-lora", "--lora-modules", f"adapter={adapter}"
+    flags += "--logprobs-mode", "processed_logprobs"
+    with Vllm(export, tmp_path, *flags, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as server:
+        first = oracle.load_model(export)
+        assert gap("export", first, export, sample(server, export, data, tmp_path / "a", *some)) < TOLERANCE
+        records = sample(server, export, data, tmp_path / "b", *some, "--served-model-name", "adapter")
+        adapted = peft.PeftModel.from_pretrained(oracle.load_model(export), adapter)
+        assert gap("adapter", adapted, export, records) < TOLERANCE < 0.1 < gap("without it", first, export, records)
+
+        def online(name, **options):
+            options |= {"rewards": ["tests.vllm.on_a_real_vllm:checksum"], "num_generations": 4, "max_new_tokens": 8}
+            options |= {"server": server.url, "save": tmp_path / name, "tensorboard": False, "temperature": 0.8}
+            trained(export, data, "grpo_online", train_iters=5, **options)
+            gaps = [line[GAP] for line in runs.steps_of(tmp_path / name)]
+            print(f"GAP online, {name}: mean by step", *(f"{each:.1e}" for each in gaps))
+            assert len(gaps) == 5 and max(gaps) < TOLERANCE
+
+        def kill_after_step_2():
+            metrics = tmp_path / "disk/metrics.jsonl"
+            while not is_over.wait(0.05):
+                if metrics.exists() and metrics.read_text().count("\n") >= 2:
+                    server.kill()
+                    server.start()
+                    return
+
+        online("lora", lora_rank=4)
+        is_over, killer = threading.Event(), threading.Thread(target=kill_after_step_2)
+        killer.start()
+        try:
+            online("disk")
+        finally:
+            is_over.set()
+            killer.join()
+        assert server.log.read_text().count("Application startup complete") == 2
+        assert gap("from the first weights", first, export, sample(server, export, data, tmp_path / "c", *some)) > 0.1
+
+
+@pytest.mark.parametrize(("name", "rank", "cached"), [("qwen3_vl", 40, 128), ("qwen3_vl_moe", 100, 256)])
+def test_an_mla_model(name, rank, cached, data, tmp_path):
+    """The second is too wide to cache as a latent, and has experts as transformers 5 saves them."""
+    model = served = tmp_path / "mla"
+    paths = "--hf-path", tiny(tmp_path / "source", name), "--data-path", data, "--output", model
+    command("convert-checkpoint", "to-mla", *paths, "--kv-lora-rank", rank, "--rope-pairs", 4, "--num-workers", 1)
+    if "moe" in name:
+        command("convert-checkpoint", "for-vllm", "--hf-path", model, "--output", served := tmp_path / "served")
+    with Vllm(served, tmp_path) as server:
+        records = sample(server, served, data, tmp_path / "a", "-n", 2, "--max-new-tokens", 8)
+    assert gap(f"MLA {name}", oracle.load_model(model), model, records) < TOLERANCE
+    assert f"caches {cached} numbers" in server.log.read_text()
+
+
+@pytest.mark.parametrize("recipe", ["dspark", "dflash"])
+def test_a_draft(recipe, data, tmp_path):
+    """The target learns its answers by heart. The draft half learns them, so that some proposals fail."""
+    target, report = tmp_path / "target", tmp_path / "report.json"
+    draft = served = tmp_path / "draft"
+    trained(tiny(tmp_path / "source", "qwen3_vl"), data, "sft", train_iters=30, export_hf=target)
+    shape = {"draft_num_layers": 1, "block_size": 3, "target_layer_ids": [1, 3]}
+    trained(target, data, recipe, train_iters=5, **shape, export_hf=draft)
+    if recipe == "dflash":
+        command("convert-checkpoint", "for-vllm", "--hf-path", draft, "--output", served := tmp_path / "served")
+    greedy = "--temperature", 0, "--max-new-tokens", 32
+    paths = "--pretrained-checkpoint", target, "--draft", draft, "--data-path", data, "--output", report
+    command("eval-draft", *paths, *greedy, "--num-workers", 1)
+
+    speculation = json.dumps({"method": "dspark", "model": str(served), "num_speculative_tokens": 3})
+    runner = {
+        "TRITON_INTERPRET": "1",
+        "VLLM_USE_V2_MODEL_RUNNER": "1",
+        "path": [Path(__file__).parent / "triton_on_cpu"],
+    }
+    with Vllm(target, tmp_path, "--speculative-config", speculation, **runner) as server:
+        records = sample(server, target, data, tmp_path / "a", "-n", 1, *greedy)
+        time.sleep(1)  # the counters follow the replies
+        with urllib.request.urlopen(server.url.replace("/v1", "/metrics")) as reply:
+            metrics = reply.read().decode()
+    model = oracle.load_model(target)
+    for record in records:
+        tokens, logprobs = scored(model, target, record, record["rollouts"][0])
+        assert torch.equal(tokens, logprobs.argmax(1))
+
+    def counted(name):
+        return [round(float(each)) for each in re.findall(rf"(?m)^vllm:spec_decode_num_{name}_total\S* (\S+)", metrics)]
+
+    (rounds,), accepted, ours = counted("drafts"), counted("accepted_tokens_per_pos"), json.loads(report.read_text())
+    expected = [round(rate * ours["rounds"]) for rate in ours["acceptance_by_slot"]]
+    print(f"GAP {recipe}: {rounds} rounds accept {accepted} by slot. eval-draft: {ours['rounds']} accept {expected}")
+    assert (rounds, accepted) == (ours["rounds"], expected) and 0 < sum(accepted) < 3 * rounds

@@ -1,0 +1,71 @@
+"""Start and kill a real vLLM on loopback. The variable VLLM names its command."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+import tomllib
+from pathlib import Path
+
+from tests.support.ranks import ROOT, free_port
+
+VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+VARIABLES |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_SERVER_DEV_MODE": "1", "TRITON_INTERPRET": "0"}
+# On a CPU, a seeded request whose prefill is chunked kills the engine.
+FLAGS = """--dtype float32 --enforce-eager --max-model-len 512 --max-num-seqs 8 --max-num-batched-tokens 512
+    --no-enable-chunked-prefill --kv-cache-memory-bytes 100000000 --gpu-memory-utilization 0.05 --skip-mm-profiling
+    --limit-mm-per-prompt {"image":2,"video":0}""".split()  # noqa: SIM905
+
+
+class Vllm:
+    def __init__(self, model, scratch, *flags, path=(), **variables):
+        command = Path(os.environ.get("VLLM", "")).absolute()
+        assert command.is_file() and command.name == "vllm", "Give the command: make test-vllm VLLM=path/to/vllm"
+        self.port, self.log = free_port(), scratch / "vllm.log"
+        self.url = f"http://127.0.0.1:{self.port}/v1"
+        self._command = ["bash", ROOT / "examples/launch/serve_vllm.sh", "--port", self.port, *FLAGS, *flags]
+        self._variables = os.environ | VARIABLES | variables | {"MODEL": str(model)}
+        self._variables["PATH"] = f"{command.parent}{os.pathsep}{os.environ['PATH']}"
+        self._variables["PYTHONPATH"] = os.pathsep.join(map(str, [_as_if_installed(scratch / "site"), *path]))
+        self._variables["VLLM_CACHE_ROOT"] = str(scratch.parent / "vllm-cache")
+
+    def __enter__(self):
+        self.start()
+        try:
+            deadline = time.monotonic() + 600
+            while not self._listens():
+                assert self._process.poll() is None and time.monotonic() < deadline, self.log.read_text()[-6000:]
+                time.sleep(0.5)
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        with self.log.open("a") as log:
+            options = {"env": self._variables, "cwd": self.log.parent, "start_new_session": True}
+            self._process = subprocess.Popen(list(map(str, self._command)), stdout=log, stderr=log, **options)
+
+    def kill(self):
+        if self._process.returncode is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+def _as_if_installed(folder):
+    """What `pip install --no-deps` would add to vLLM's environment: the package, and its entry points."""
+    (metadata := folder / "megatron_mpo-0.dist-info").mkdir(parents=True)
+    (folder / "megatron_mpo").symlink_to(ROOT / "megatron_mpo")
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: megatron-mpo\nVersion: 0\n")
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    entries = (f"[{group}]\n{name} = {target}\n" for group, own in groups.items() for name, target in own.items())
+    (metadata / "entry_points.txt").write_text("".join(entries))
+    return folder
