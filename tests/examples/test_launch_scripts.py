@@ -67,6 +67,8 @@ def test_mpo_on_mmpr_and_serving_its_export(launch, checkpoint, tmp_path):
     served = launch("serve_vllm.sh", MODEL=tmp_path / "out/export").splitlines()
     size = oracle.load_processor(checkpoint()).image_processor.size
     assert json.loads(served[-1]) == {"min_pixels": size["shortest_edge"], "max_pixels": 1280 * 32 * 32}
+    assert served[-4:-2] == ["--chat-template-content-format", "openai"]
+    assert launch("serve_vllm.sh", MODEL=checkpoint()).split()[-1] == "openai"  # it has no megatron_mpo.json
     (tmp_path / "megatron_mpo.json").write_text("{}")  # as a text model's has no sizes
     assert launch("serve_vllm.sh", MODEL=tmp_path).split() == ["serve", str(tmp_path), "--host", "127.0.0.1"]
 
