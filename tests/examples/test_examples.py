@@ -53,7 +53,7 @@ def test_the_gpu_check_goes_on_past_a_failure_and_reports_it(tmp_path, monkeypat
 
 def online_grpo(folder):
     online.prepare(folder)
-    return online.train(folder, "grpo_online", seed=0)
+    return online.train(folder, "grpo_online", seed=0, eval_at_start=True)
 
 
 def test_online_grpo_raises_the_accuracy_of_generated_answers(tmp_path):
