@@ -23,8 +23,8 @@ from benchmarks import harness, workloads
 from megatron_mpo.compat import CPU, prepare_megatron
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.balancing import Limits, plan_micro_batches
-from megatron_mpo.data.dataset import Sources, select_examples
 from megatron_mpo.data.prefix_tree import Branch, Prompt, Unit, tokens_of, units_of
+from megatron_mpo.data.selecting import Sources, select_examples
 from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.models.families import read_model
 from megatron_mpo.parallel.world import join_world

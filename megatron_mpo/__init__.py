@@ -64,7 +64,7 @@ def evaluate(cfg: Config, output: Folder, *, eval_dataset: Examples | None = Non
     from megatron_mpo.jobs.calling import running_job
 
     with running_job(cfg, eval_dataset=eval_dataset) as with_data:
-        from megatron_mpo.jobs.evaluate import evaluate as run
+        from megatron_mpo.jobs.evaluation.evaluate import evaluate as run
 
         return run(with_data, output)
 

@@ -1,7 +1,9 @@
 """The errors that are shown without a traceback."""
 
+import difflib
 import errno
 import re
+from collections.abc import Iterable
 
 _OUT_OF_MEMORY = re.compile(r"(?i)out of memory|not enough memory|can(?:'t|not) allocate memory|bad_alloc")
 
@@ -16,6 +18,11 @@ class RankError(UserError):
 
 class NoBatch(UserError):
     """The next step's examples cannot be had. Every rank raises it, between two steps, so the run can still save."""
+
+
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, with its leading space, if one of `known` is close to `typed`."""
+    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(typed, list(known), n=1))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

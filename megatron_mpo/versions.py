@@ -29,7 +29,7 @@ def check_versions(names: Iterable[str] = ("torch", "transformers", "megatron-co
 
 
 def check_transformer_engine() -> None:
-    """Its floor is that of megatron-core 0.21. Earlier ones still work with the releases that they came with."""
+    """Refuse a Transformer Engine that is too old for megatron-core 0.21. Earlier ones set no floor."""
     if (_release_of("megatron-core") or "0") in SpecifierSet(">=0.21"):
         check_versions(["transformer-engine"])
 

@@ -35,7 +35,7 @@ def watching_layers(device: FakeDevice) -> Iterator[None]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     from megatron_mpo.models.draft.layers import DraftLayer
-    from megatron_mpo.models.vision.qwen3_vl import Block
+    from megatron_mpo.models.vision.patch_transformer import Block
 
     kinds = TransformerLayer, DraftLayer, Block, GradientCheckpointingLayer
     running: list[_Pass] = []

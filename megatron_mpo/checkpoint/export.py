@@ -123,7 +123,7 @@ def export_on_ranks(
 @contextlib.contextmanager
 def _staged_on_ranks(target: Path, world: World, action: str) -> Iterator[tuple[Path, bool]]:
     """Yield the folder that becomes `target`, and whether this rank sees it: it may be on the first node's own disk."""
-    marker = folders.staging_path(target) / world.all_gather(uuid.uuid4().hex)[0]
+    marker = folders.staging_path(target) / world.broadcast(uuid.uuid4().hex)
     try:
         with world.sync_errors(action):
             if world.is_main:

@@ -12,7 +12,7 @@ from megatron_mpo.parallel.world import World
 
 
 class Gatherer:
-    """Every rank makes one with its own chunks of `tensors`, and makes the same calls."""
+    """Assembles whole tensors. Every rank makes one with its own chunks of `tensors`, and makes the same calls."""
 
     def __init__(self, chunks: Iterable[Chunk], tensors: Mapping[str, TensorInfo], world: World) -> None:
         self._local = {(chunk.name, chunk.offsets): chunk.data for chunk in chunks}

@@ -70,11 +70,9 @@ def download(name: str, *, weights: bool = True) -> Path:
         raise UserError(f"{name} is not a folder, and could not be downloaded from the Hub: {reason}") from error
 
 
-def write_safetensors(
-    folder: Path, tensors: Mapping[str, TensorInfo], read: Callable[[str], Tensor], *, shard_bytes: int = SHARD_BYTES
-) -> None:
+def write_safetensors(folder: Path, tensors: Mapping[str, TensorInfo], read: Callable[[str], Tensor]) -> None:
     """Write the shards and their index, holding one shard at a time. `read` is called in the order of `tensors`."""
-    shards = plan_shards(tensors, shard_bytes)
+    shards = plan_shards(tensors, SHARD_BYTES)
     for file, names in shards.items():
         save_tensors(folder / file, {name: read(name) for name in names})
     write_index(folder, shards, tensors)

@@ -70,7 +70,10 @@ def native_checkpoint(name: str) -> Path | None:
 
 
 def _has_safetensors(folder: Path) -> bool:
-    """They win over the tracker file and the iteration without weights that ms-swift writes beside them."""
+    """Whether the folder holds a Hugging Face model or a PEFT adapter.
+
+    Those win over the tracker file and the iteration without weights that ms-swift writes beside them.
+    """
     return has_weights(folder) or (folder / ADAPTER_CONFIG).is_file()
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megatron_mpo.cli.options import ConfigParser
 from megatron_mpo.config.checks import check_evaluation
-from megatron_mpo.config.ignored import EVAL_OPTIONS
+from megatron_mpo.config.option_groups import EVAL_OPTIONS
 from megatron_mpo.config.schema import SECTION_OF
 
 _HELPS = {
@@ -43,6 +43,6 @@ def run(arguments: Sequence[str]) -> None:
     )
     cfg, parsed = parser.parse_config(arguments)
     check_evaluation(cfg)  # before the seconds that torch takes to import
-    from megatron_mpo.jobs.evaluate import evaluate
+    from megatron_mpo.jobs.evaluation.evaluate import evaluate
 
     evaluate(cfg, parsed.output)

@@ -1,7 +1,6 @@
 """Read a command line's arguments, ours and other trainers', into options. A wrong one does not stop the reading."""
 
 import dataclasses
-import difflib
 import re
 import sys
 import typing
@@ -19,7 +18,7 @@ from megatron_mpo.config.complaints import Complaints
 from megatron_mpo.config.overrides import leaf_name, override
 from megatron_mpo.config.schema import FIELDS, SECTION_OF, CommandLine
 from megatron_mpo.config.section import flag
-from megatron_mpo.errors import UserError
+from megatron_mpo.errors import UserError, did_you_mean
 
 
 class OptionReader:
@@ -106,8 +105,9 @@ class OptionReader:
 
 
 def no_such_option(typed: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(typed.replace("_", "-"), list(known), n=1)
-    return f"There is no option {typed}. " + (f"Did you mean {close[0]}?" if close else "--help lists the options.")
+    return f"There is no option {typed}." + (
+        did_you_mean(typed.replace("_", "-"), known) or " --help lists the options."
+    )
 
 
 def kinds_of(field: FieldInfo) -> list[Any]:

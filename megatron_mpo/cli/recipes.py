@@ -1,7 +1,6 @@
 """List the recipes."""
 
 import contextlib
-import difflib
 import runpy
 import sys
 import traceback
@@ -12,7 +11,7 @@ from pydantic import ValidationError
 
 from megatron_mpo import recipes
 from megatron_mpo.config import Config
-from megatron_mpo.errors import UserError
+from megatron_mpo.errors import UserError, did_you_mean
 
 BUILT_IN: dict[str, Callable[[], Config]] = {
     name.removesuffix("_config"): each for name, each in vars(recipes).items() if name.endswith("_config")
@@ -43,7 +42,7 @@ def load_recipe(name: str) -> Config:
     path, _, chosen = name.rpartition(":") if ".py:" in name else (name, "", "")
     if not path.endswith(".py"):
         if name not in BUILT_IN:
-            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, BUILT_IN, n=1))
+            hint = did_you_mean(name, BUILT_IN)
             raise UserError(f"There is no recipe {name}.{hint} `megatron-mpo recipes` lists them.")
         return BUILT_IN[name]()
     if not Path(path).is_file():

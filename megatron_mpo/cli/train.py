@@ -17,8 +17,8 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.checks import contradictions
 from megatron_mpo.config.complaints import Complaints
 from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
-from megatron_mpo.launcher import adopt_slurm_variables
 from megatron_mpo.recipes.released import GPU_COUNTS
+from megatron_mpo.slurm import adopt_slurm_variables
 
 
 def run(arguments: Sequence[str]) -> None:

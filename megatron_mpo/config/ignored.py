@@ -5,10 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_mpo.config.complaints import Complaints
+from megatron_mpo.config.option_groups import (
+    CORRECTION_OPTIONS,
+    DECODING_OPTIONS,
+    EVAL_OPTIONS,
+    LAYOUT_OPTIONS,
+    MEDIA_OPTIONS,
+    VIDEO_OPTIONS,
+)
 from megatron_mpo.config.schema import (
     SECTION_OF,
     Config,
-    DatasetConfig,
     DraftConfig,
     GenerationConfig,
     ObjectiveConfig,
@@ -19,32 +26,12 @@ from megatron_mpo.config.schema import (
 )
 from megatron_mpo.config.section import flag
 
-IMAGE_OPTIONS = ("min_pixels", "max_pixels")
-VIDEO_OPTIONS = ("video_max_pixels", "video_fps", "video_max_frames")
-MEDIA_OPTIONS = (*IMAGE_OPTIONS, *VIDEO_OPTIONS)
 _FREEZE_VISION = ("freeze_vision_model", "freeze_vision_projection")
 _FREEZE = (*_FREEZE_VISION, "freeze_language_model")
 _PART_RATES = ("vision_lr", "projector_lr")
 _MOMENT_TYPES = ("exp_avg_dtype", "exp_avg_sq_dtype")
 _OFF_AT_ZERO = ("min_lr", "label_smoothing", "moe_aux_loss_coeff", "simpo_gamma", "lora_dropout", *_PART_RATES)
-LAYOUT_OPTIONS = (
-    *(name for name in SECTION_OF if name.endswith(("_parallel_size", "_pipeline_stage"))),
-    *("sequence_parallel", "transformer_impl", "micro_batch_size", "prefetch_gb", "flash_attention_impl"),
-    *("overlap_p2p_comm", "tp_comm_overlap", "moe_router_fusion", "moe_enable_deepep"),
-)
-"""The options for how a forward pass is divided and computed. They change its result only by rounding."""
-_CORRECTION = ("vllm_importance_sampling_correction", "vllm_importance_sampling_clip_max")
-_DECODING = ("temperature", "top_p", "concurrency")
 _OF_AN_ADAPTER = ("lora_rank", "lora_alpha")
-EVAL_OPTIONS = frozenset(
-    {
-        *(*DatasetConfig.model_fields, *ObjectiveConfig.model_fields, *LAYOUT_OPTIONS, *_DECODING),
-        *("pretrained_checkpoint", "hf_model", "reference_checkpoint", "teacher_checkpoint", "lora_adapter"),
-        *("precision", "global_batch_size", "eval_iters", "seed", "distributed_timeout_minutes", "max_lost_fraction"),
-        *("rewards", "answer_column", "format_pattern", "max_new_tokens", "on_policy"),
-    }
-) - {"mock_data", "data_weights", "shuffle", "pairs_per_prompt", "loss_decay_gamma", *_CORRECTION}
-"""The options that `eval` reads."""
 
 
 @dataclass(frozen=True)
@@ -332,7 +319,7 @@ _GENERATING_IN_TRAINING = (
     Rule(["max_resample_times"], lambda job: not job["dynamic_sample"], "there is no --dynamic-sample"),
     Rule(["dynamic_sample", "max_resample_times"], lambda job: "gkd" in job["loss_types"], "gkd reads no rewards"),
     Rule(["log_prompts"], lambda job: not job["save"], "there is no --save"),
-    Rule(_CORRECTION[1:], lambda job: not job[_CORRECTION[0]], "the correction is turned off"),
+    Rule(CORRECTION_OPTIONS[1:], lambda job: not job[CORRECTION_OPTIONS[0]], "the correction is turned off"),
     Rule(["weight_sync_dir"], lambda job: job["weight_sync_mode"] == "nccl", "--weight-sync-mode nccl writes no files"),
     Rule(
         ["served_model_name", "timeout", "retries", "max_staleness", *WeightSyncConfig.model_fields],
@@ -342,7 +329,7 @@ _GENERATING_IN_TRAINING = (
     ),
     _ONLY_PROMPTS,
     Rule(
-        [*_SAMPLING, *_CORRECTION, "max_pairs", *OnlineConfig.model_fields.keys() - {"on_policy"}],
+        [*_SAMPLING, *CORRECTION_OPTIONS, "max_pairs", *OnlineConfig.model_fields.keys() - {"on_policy"}],
         lambda job: not job["on_policy"],
         "the run trains on stored responses. The recipes grpo_online, mpo_online and distill_online sample their own",
     ),
@@ -361,7 +348,7 @@ _EVALUATING = (
     *_REWARDS,
     Rule(["data_path"], lambda job: not job["valid_fraction"], "eval reads --valid-data-path, or a --valid-fraction"),
     Rule(["top_p"], lambda job: not job["temperature"], "--temperature is 0", default_passes=True),
-    Rule(_DECODING, lambda job: not job["rewards"], "eval generates only with --rewards"),
+    Rule(DECODING_OPTIONS, lambda job: not job["rewards"], "eval generates only with --rewards"),
     Rule(
         ["max_new_tokens"],
         lambda job: not (job["rewards"] or "max_new_tokens" in job.loss_uses),

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import random
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,11 @@ from PIL import Image
 
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.cache import upkeep
-from megatron_mpo.data.dataset import Sources
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.readers.sources import find_sources
+from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import write_atomically
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Wanted
 
@@ -44,10 +44,8 @@ def with_mock_examples(
     with world.sync_errors("Writing the mock examples"), upkeep.writing(folder):
         if os.environ.get("LOCAL_RANK", "0") == "0" and not path.exists():
             folder.mkdir(parents=True, exist_ok=True)
-            staging = folder / f".{uuid.uuid4().hex}"  # nodes may share the folder
             examples = _examples(folder, preprocessor, options, wanted, count=STEPS * batch)
-            staging.write_text("".join(f"{json.dumps(example)}\n" for example in examples))
-            staging.replace(path)
+            write_atomically(path, "".join(f"{json.dumps(example)}\n" for example in examples).encode())
     return dataclasses.replace(
         sources, train=[find_sources(str(path), media_root=None, held_out=False, download=False)]
     )

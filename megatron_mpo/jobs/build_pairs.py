@@ -15,11 +15,11 @@ from PIL import Image
 
 from megatron_mpo.checkpoint.store import write_json
 from megatron_mpo.config import Config
-from megatron_mpo.data.cache.files import write_atomically
 from megatron_mpo.data.formats.rollouts import read_rollouts
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import PIXEL_LIMITS
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import write_atomically
 from megatron_mpo.generation.client import Server
 from megatron_mpo.generation.generator import Generator, Request, Sampling
 from megatron_mpo.generation.pairs import ranked_pairs

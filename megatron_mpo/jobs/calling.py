@@ -13,7 +13,7 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override
 from megatron_mpo.data.readers.sources import check_locations
 from megatron_mpo.errors import UserError
-from megatron_mpo.launcher import adopt_slurm_variables
+from megatron_mpo.slurm import adopt_slurm_variables
 from megatron_mpo.versions import check_versions
 
 _OPTION_OF = {"train_dataset": "data_path", "eval_dataset": "valid_data_path"}

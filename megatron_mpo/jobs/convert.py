@@ -15,13 +15,15 @@ from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.checkpoint.rules import Chunk, Shape
 from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, EXPORT_NOTE, WeightStore, read_json
 from megatron_mpo.compat import CPU
-from megatron_mpo.config.ignored import MEDIA_OPTIONS, Job, reject_or_reset_ignored
+from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
+from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.config.overrides import override, read_yaml
 from megatron_mpo.config.schema import Config, DatasetConfig
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import open_huggingface
 from megatron_mpo.models.families import read_model
-from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT, BASE_NAME, Adapter, Merger, export_for_peft
+from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT, BASE_NAME, Adapter, export_for_peft
+from megatron_mpo.models.lora.merging import AdapterMerger
 from megatron_mpo.models.lora.sites import all_sites
 from megatron_mpo.models.lora.whole import WholeWeights
 from megatron_mpo.models.opening import native_form, open_model, under_native_keys
@@ -166,7 +168,7 @@ def _merge(source: DistributedStore, name: str, hf_model: str | None, target: Pa
     base.store.edited_files = edited | source.manifest.get("edited_files", {})
     adapter = Adapter.open(str(source.path), all_sites(arch, base.table.rules), WholeWeights.of(arch, base.table.rules))
     tensors = {each: source.read(each) for each in source.tensors}
-    merger, infos = Merger(adapter, base), base.table.trained_in(next(iter(tensors.values())).dtype)
+    merger, infos = AdapterMerger(adapter, base), base.table.trained_in(next(iter(tensors.values())).dtype)
 
     export = Export(source=base.store, tensors=infos, note=source.manifest["note"], shard_bytes=shard_bytes)
     export.write(target, lambda name: merger.merged(name, tensors, infos[name].dtype))

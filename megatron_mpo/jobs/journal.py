@@ -110,7 +110,7 @@ class Journal:
         if changed := [name for name in names if settings.get(name) != self.settings.get(name)]:
             before, now = settings.get(changed[0]), self.settings.get(changed[0])
             raise UserError(
-                f"{self._file.name} was begun with {changed[0]} {before}, not {now}. "
+                f"{self._file.name} was started with {changed[0]} {before}, not {now}. "
                 "Restore that setting, or name another --output."
             )
         return key, lines

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from megatron_mpo.config import Config
-from megatron_mpo.config.ignored import MEDIA_OPTIONS
-from megatron_mpo.data.media.tiles import TiledProcessor
+from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.client import Client, Server
 from megatron_mpo.generation.generator import Generator, Request, Sampling
@@ -44,8 +43,7 @@ def sample_rollouts(cfg: Config, output: Path) -> None:
     settings |= data.cfg.dataset.model_dump(include={*MEDIA_OPTIONS, "template_plain_rows", "rename_columns"})
     chat_options = data.cfg.dataset.model_dump(include={"system_prompt", "chat_template_kwargs"}, exclude_none=True)
     settings |= chat_options | ({"chat_template": data.preprocessor.key[:16]} if cfg.dataset.chat_template else {})
-    if isinstance(media := data.preprocessor.media, TiledProcessor):
-        settings |= media.settings  # the cap that holds, since a recipe's --max-pixels does not
+    settings |= data.preprocessor.media.sampling_settings
     generator = start_generator() if (server := Server.of(data.cfg)) else None  # it is checked before a file is begun
     served = generator.model.root if isinstance(generator, ServerGenerator) else None
     with open_journal(output, "sampling", settings, served_weights=served) as journal:

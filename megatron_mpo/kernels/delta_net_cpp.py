@@ -9,21 +9,21 @@ from megatron_mpo.kernels import cpp
 
 
 class Convolution(torch.autograd.Function):
-    """Takes rows [tokens, channels], float32 taps [width, channels], and `Forks.windows`."""
+    """Takes inputs [tokens, channels], float32 weight [width, channels], and `Forks.windows`."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, taps: Tensor, windows: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, taps, windows)
-        cpp.run("convolution", rows.float(), taps, windows, None, out := taps.new_empty(rows.shape), None)
-        return out.to(rows.dtype)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, windows: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, weight, windows)
+        cpp.run("convolution", inputs.float(), weight, windows, None, out := weight.new_empty(inputs.shape), None)
+        return out.to(inputs.dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        rows, taps, windows = ctx.saved_tensors
-        grad_rows, grad_taps = taps.new_zeros(rows.shape), torch.zeros_like(taps)
-        cpp.run("convolution", rows.float(), taps, windows, cpp.rows(grad), grad_rows, grad_taps)
-        return grad_rows.to(rows.dtype), grad_taps, None
+        inputs, weight, windows = ctx.saved_tensors
+        grad_inputs, grad_weight = weight.new_zeros(inputs.shape), torch.zeros_like(weight)
+        cpp.run("convolution", inputs.float(), weight, windows, cpp.rows(grad), grad_inputs, grad_weight)
+        return grad_inputs.to(inputs.dtype), grad_weight, None
 
 
 class DeltaRule(torch.autograd.Function):

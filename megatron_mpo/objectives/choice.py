@@ -1,10 +1,8 @@
 """Choose the objective, and so the kind of training, from the losses that --loss-types names."""
 
-import difflib
-
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.config.user_code import FORMS
-from megatron_mpo.errors import UserError
+from megatron_mpo.errors import UserError, did_you_mean
 from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.objectives.draft import DraftObjective
 from megatron_mpo.objectives.grpo import GrpoObjective
@@ -28,8 +26,7 @@ def choose_objective(options: ObjectiveConfig, *, has_teacher: bool = False) -> 
     kind_of = KIND_OF | dict.fromkeys(filter(is_users, names), PreferenceObjective)
     for name in names:
         if name not in kind_of:
-            close = difflib.get_close_matches(name, KIND_OF, n=1)
-            hint = f" Did you mean {close[0]}?" if close else ""
+            hint = did_you_mean(name, KIND_OF)
             raise UserError(
                 f"--loss-types has no {name}.{hint} The losses are {', '.join(KIND_OF)}. Name your own as {FORMS}."
             )

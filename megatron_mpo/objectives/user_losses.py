@@ -18,7 +18,7 @@ def is_users(name: str) -> bool:
 
 
 def user_loss(name: str) -> Loss:
-    """Its formula raises `UserError` for whatever is wrong with the user's function."""
+    """Wrap a user's function as a loss term, whose formula raises `UserError` for whatever is wrong with it."""
     formula = import_function(name, kind="loss")
     uses = frozenset(getattr(formula, "uses", LIKE_DPO))
     if unknown := uses - _USABLE:

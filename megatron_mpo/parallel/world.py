@@ -48,6 +48,14 @@ class World:
         self.watchdog.note()
         return values
 
+    def broadcast(self, value: T) -> T:
+        """Give every rank the first rank's picklable value."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, group=self.group, group_src=0)
+            self.watchdog.note()
+        return values[0]
+
     def interleave(self, own: list[T]) -> list[T]:
         """Put together a list of which each rank holds the entries `[rank::size]`."""
         by_rank = self.all_gather(own)

@@ -20,7 +20,7 @@ class AdapterSizes:
 
 
 def adapter_sizes(peft: PeftConfig, arch: Architecture, trains: Callable[[str], bool]) -> AdapterSizes:
-    """Both parts are empty for a run without LoRA."""
+    """Count the parameters that LoRA adds and trains. A run without LoRA has none."""
     added: dict[str, int] = collections.Counter()
     if not (adapter := choose_adapter(peft, arch, rules_with_one_expert(arch), trains)):
         return AdapterSizes(added, frozenset())

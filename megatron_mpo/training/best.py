@@ -11,7 +11,7 @@ from pathlib import Path
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.config import Config
 from megatron_mpo.config.sections.validation import ValidationConfig
-from megatron_mpo.data.cache.files import write_atomically
+from megatron_mpo.files import write_atomically
 from megatron_mpo.parallel.world import World
 from megatron_mpo.training.logging.metrics import read_evaluations
 
@@ -19,7 +19,10 @@ FORMAT_VERSION = 1
 
 
 class BestCheckpoint:
-    """Of a run that starts after `step`. Every rank must make the same calls. Without a metric it does nothing."""
+    """Tracks the best checkpoint by a held-out metric, if the run names one.
+
+    The run starts after `step`. Every rank must make the same calls.
+    """
 
     def __init__(self, cfg: Config, world: World, *, step: int) -> None:
         self._options, self._world = cfg.validation, world
@@ -30,7 +33,7 @@ class BestCheckpoint:
         if self._options.best_metric and self._run:
             with world.sync_errors(f"Reading {self._run}"):
                 found = (_logged_scores(cfg, step), locate.checkpoints(self._run)) if world.is_main else ({}, {})
-            self._scores, on_disk = world.all_gather(found)[0]
+            self._scores, on_disk = world.broadcast(found)
             self._saved = [each for each in self._scores if each in on_disk]
             self.record()
 
@@ -64,7 +67,7 @@ class BestCheckpoint:
                 found = {"step": step, "metric": self._options.best_metric, "value": self._value(step)}
                 named = {"format_version": FORMAT_VERSION, "checkpoint": locate.checkpoint_path(self._run, step).name}
                 write_atomically(file, json.dumps(named | found).encode())
-        self.step = self._world.all_gather(step)[0]
+        self.step = self._world.broadcast(step)
 
     def describe(self) -> str | None:
         if not self.step:

@@ -42,7 +42,9 @@ class Result:
 
 
 class Callbacks:
-    """Every rank must make the same calls, though each may have other callbacks, or none.
+    """Calls the user's callbacks, and shares their failures among the ranks.
+
+    Every rank must make the same calls, though each may have other callbacks, or none.
 
     An exception is held until `raise_if_failed`, so that the ranks stay in step and the run can save first.
     """

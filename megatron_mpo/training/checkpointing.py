@@ -16,7 +16,7 @@ from megatron_mpo.checkpoint.distributed import STATE, DistributedStore, write_c
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.config import Config
-from megatron_mpo.config.ignored import MEDIA_OPTIONS
+from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.config.overrides import override
 from megatron_mpo.config.schema import SchedulerConfig
 from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT

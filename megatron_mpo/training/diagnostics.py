@@ -22,7 +22,7 @@ _SIDES = ("chosen", "rejected")
 
 
 class Diagnostics:
-    """Every rank has one, in the same state."""
+    """Warns once of each known failure of preference training. All ranks have the same state."""
 
     def __init__(self, context: TrainContext) -> None:
         self._cfg, self._objective = context.config.cfg, context.config.objective

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from megatron_mpo.checkpoint.export import Export, Fetch, export_on_ranks, is_export, other_weights
 from megatron_mpo.checkpoint.gathering import Gatherer
-from megatron_mpo.models.lora.adapter import Merger, export_for_peft, holds_adapter
+from megatron_mpo.models.lora.adapter import export_for_peft, holds_adapter
+from megatron_mpo.models.lora.merging import AdapterMerger
 from megatron_mpo.models.opening import under_native_keys
 from megatron_mpo.models.vllm_form import VllmForm
 from megatron_mpo.training import checkpointing, serving
@@ -23,7 +24,7 @@ def export_results(trainer: Trainer) -> Iterator[str]:
     gather = _gatherer(trainer)
     for name, path in paths.items():
         world.watchdog.note(f"the export to {path}")
-        exists = world.all_gather(is_export(path))[0]
+        exists = world.broadcast(is_export(path))
         if name == "export_adapter":
             _export_adapter(trainer, gather, path, exists=exists)
         else:
@@ -115,7 +116,7 @@ def _fetch(trainer: Trainer, gather: Gatherer, export: Export) -> Fetch:
     weights = trainer.context.weights
     if not weights.adapter:
         return lambda wanted: gather(wanted).__getitem__
-    merger = Merger(weights.adapter, weights.pretrained)
+    merger = AdapterMerger(weights.adapter, weights.pretrained)
 
     def fetch(wanted: Sequence[Sequence[str]]) -> Callable[[str], Tensor]:
         values = gather([merger.needs(names) for names in wanted])

@@ -15,7 +15,7 @@ RECENT_LOSSES, FEWEST_LOSSES = 100, 5
 
 
 class Guard:
-    """Every rank has one, in the same state."""
+    """Counts lost examples and skipped steps, and stops the run at their limits. All ranks have the same state."""
 
     def __init__(self, options: TrainConfig) -> None:
         self._options = options
@@ -64,9 +64,9 @@ class Guard:
         self.skipped_steps, self.fault = self.skipped_steps + 1, fault
 
     def summary(self) -> str | None:
-        counts = {"examples whose media went bad": self.lost_examples, "steps": self.skipped_steps}
-        skipped = ", and ".join(f"{what}: {count:,}" for what, count in counts.items() if count)
-        return f"Skipped during the run, {skipped}." if skipped else None
+        counts = {"step{}": self.skipped_steps, "example{} with unreadable media": self.lost_examples}
+        parts = [f"{count:,} {what.format('s' if count > 1 else '')}" for what, count in counts.items() if count]
+        return f"The run skipped {' and '.join(parts)}." if parts else None
 
 
 def check_lost(lost: Collection[Problem], total: int, options: TrainConfig, *, which: str) -> None:

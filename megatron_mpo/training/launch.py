@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
-from megatron_mpo.launcher import adopt_slurm_variables
+from megatron_mpo.slurm import adopt_slurm_variables
 from megatron_mpo.training.callbacks import Callback, Result
 from megatron_mpo.training.context import open_context
 from megatron_mpo.training.held_out_set import HeldOutSet

@@ -1,11 +1,10 @@
 """The keys that a run's evaluations will have, so that a wrong --metric-for-best-model is refused before any work."""
 
-import difflib
 import re
 from collections.abc import Collection
 
 from megatron_mpo.config import Config
-from megatron_mpo.errors import UserError
+from megatron_mpo.errors import UserError, did_you_mean
 from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.objectives.draft import DraftObjective
 from megatron_mpo.objectives.objective import Objective
@@ -44,7 +43,7 @@ def check_best_metric(cfg: Config, sources: Collection[str] | None = None) -> No
 
 
 def no_such_metric(metric: str, names: Collection[str]) -> UserError:
-    hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(metric, names, n=1))
+    hint = did_you_mean(metric, names)
     if "generated/" in metric and not any("generated/" in name for name in names):
         hint = " An evaluation generates only with --rewards."
     elif metric.startswith("sources/"):

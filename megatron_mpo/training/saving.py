@@ -18,7 +18,9 @@ from megatron_mpo.training.trainer import Trainer
 
 
 class Saver:
-    """Every rank must make the same calls. Leaving its `with` block waits for a save that is under way.
+    """Writes and prunes a run's checkpoints.
+
+    Every rank must make the same calls. Leaving its `with` block waits for a save that is under way.
 
     `on_saved` gets the step and the path of each checkpoint that is complete, before any other is pruned for it.
     """

@@ -37,7 +37,7 @@ class SelfTest:
     remedy: str
     function: Callable[..., Tensor]  # of random tensors
     shapes: Sequence[tuple[int, ...]]  # of those tensors
-    twin: Callable[..., Tensor] | None = None  # for the CPU, if `function` cannot run there
+    on_cpu: Callable[..., Tensor] | None = None  # for the CPU, if `function` cannot run there
     has_gradient: bool = True
     tolerance: float = TOLERANCE
 
@@ -46,7 +46,7 @@ class SelfTest:
         generator = torch.Generator().manual_seed(0)
         inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in self.shapes]
         actual = self._outcomes(self.function, [each.to(device) for each in inputs])
-        expected = self._outcomes(self.twin or self.function, [each.float() for each in inputs])
+        expected = self._outcomes(self.on_cpu or self.function, [each.float() for each in inputs])
         return max(map(relative_error, actual, expected))
 
     def _outcomes(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
@@ -102,7 +102,7 @@ def self_tests(spec: ModelSpec) -> Iterator[SelfTest]:
             "Pass --no-gradient-accumulation-fusion",
             functools.partial(_accumulated_twice, spec),
             [(48, 64), (48, 32)],
-            twin=lambda inputs, upstream: 2 * upstream.T @ inputs,
+            on_cpu=lambda inputs, upstream: 2 * upstream.T @ inputs,
             has_gradient=False,
         )
 
@@ -124,7 +124,7 @@ def attention_test(head_size: int, *, causal: bool) -> SelfTest:
 
 
 def delta_net_tests(shape: DeltaNet) -> Iterator[SelfTest]:
-    """A tree and a lone sample, none of whose runs is whole chunks. The decay is slow, so that the states matter."""
+    """A tree and a lone sample, whose lengths are no multiples of the chunk size. A slow decay makes states matter."""
     segments = Segments.of([200, 2, 67, 31], (range(0), range(70), range(70), range(0)), causal=True)
 
     def scan(query: Tensor, key: Tensor, value: Tensor, a: Tensor, b: Tensor) -> Tensor:

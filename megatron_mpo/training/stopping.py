@@ -14,7 +14,10 @@ SIGNALS = {signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C"}
 
 
 class StopRequests:
-    """Every rank must make the same calls, and all get the same answer. `started` is by `time.monotonic`."""
+    """Tells all ranks when the run should stop.
+
+    Every rank must make the same calls. `started` is by `time.monotonic`.
+    """
 
     def __init__(self, cfg: Config, world: World, *, started: float) -> None:
         self._cfg, self._world, self._started = cfg, world, started

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -262,12 +261,6 @@ def test_files_cached_one_by_one_are_read_offline_with_a_warning(hub, monkeypatc
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.warns(UserWarning, match="If their download was interrupted"):
         assert questions("owner/pairs/en:test") == ["english/held.jsonl"]
-
-
-def test_without_the_datasets_package_the_error_says_to_install_it(hub, monkeypatch):
-    monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(UserError, match="pip install datasets"):
-        files_of("owner/pairs")
 
 
 @pytest.mark.parametrize("location", ["data/typo", "data/typo/more", "absent/a.jsonl", "absent/folder/a.jsonl"])

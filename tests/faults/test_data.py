@@ -62,7 +62,7 @@ def test_a_resumed_run_has_the_same_limit_on_recent_examples(job, media, saved_s
 def test_a_run_may_be_allowed_to_lose_more_and_counts_what_it_lost(job, media, tmp_path, capsys):
     cfg = job(on_bad_row="skip", max_lost_fraction=1)
     on_ranks(1, partial(train_with, after_step=2), cfg, media.rename, tmp_path / "away")
-    count = int(capsys.readouterr().out.partition("examples whose media went bad: ")[2].partition(".")[0])
+    count = int(capsys.readouterr().out.partition("The run skipped ")[2].partition(" example")[0])
     assert 12 <= count <= 16  # all of the last three steps, and any of the one that was being decoded
 
 

@@ -285,7 +285,7 @@ def test_a_bounded_number_of_bad_steps_is_skipped_on_all_ranks(factor, fault, la
         on_ranks(2, train_with_bad_steps, job(max_skipped_steps=1, **options), {6: factor, 8: factor})
     on_ranks(2, train_with_bad_steps, job(max_skipped_steps=2, **options), {8: factor})
 
-    assert "Skipped during the run, steps: 2." in capsys.readouterr().out
+    assert "The run skipped 2 steps." in capsys.readouterr().out
     assert [line["step"] for line in runs.steps_of(run) if "skipped" in line] == [6, 8]
     assert sum("step 6 was skipped" in each["detail"] for each in rows.read_jsonl(run / "skipped_rows.jsonl")) == 4
     five, six, nine = (read_weights(run / f"iter_000000{step}") for step in (5, 6, 9))

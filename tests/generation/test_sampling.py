@@ -121,7 +121,7 @@ def test_a_restart_loses_and_repeats_nothing(command, prompts, tmp_path):
     for left in (whole, b"".join(lines[:2]), b"".join(lines[:2]) + lines[2][:70], lines[0][:3]):
         output.write_bytes(left)
         assert command("sample-rollouts", data, "-n", 2).read_bytes() == whole
-    with pytest.raises(SystemExit, match="begun with num_rollouts 2, not 3"):
+    with pytest.raises(SystemExit, match="started with num_rollouts 2, not 3"):
         command("sample-rollouts", data, "-n", 3)
     output.write_bytes(b'{"mine": 1}')
     with pytest.raises(SystemExit, match="not written by this command"):

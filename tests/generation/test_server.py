@@ -103,7 +103,7 @@ def test_sampling_does_not_go_on_with_other_weights_under_the_same_name(double, 
     options, double.root = (*double.options, "--served-model-name", "policy"), "exports/round-1"
     whole = command("sample-rollouts", data, *options).read_text()
     double.root = "exports/round-2"
-    with pytest.raises(SystemExit, match="begun with served_weights exports/round-1, not exports/round-2"):
+    with pytest.raises(SystemExit, match="started with served_weights exports/round-1, not exports/round-2"):
         command("sample-rollouts", data, *options)
     double.root = None
     assert command("sample-rollouts", data, *options).read_text() == whole

@@ -20,9 +20,9 @@ from megatron_mpo import UserError, train
 from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
 from megatron_mpo.data.readers.sources import DataSource
-from megatron_mpo.jobs import intervals
-from megatron_mpo.jobs.eval_models import warnings_of
-from megatron_mpo.jobs.evaluate import evaluate
+from megatron_mpo.jobs.evaluation import intervals
+from megatron_mpo.jobs.evaluation.evaluate import evaluate
+from megatron_mpo.jobs.evaluation.models import warnings_of
 from megatron_mpo.training.context import open_context
 from megatron_mpo.training.held_out_set import HeldOutSet, source_names
 from tests.support import oracle, rows, runs
@@ -250,10 +250,10 @@ def test_a_stopped_job_resumes_and_neither_loses_nor_repeats_work(alone, trained
 
 def losing_an_image(cfg, output, image):
     """Evaluate, with `image` gone from the time that the examples have been checked."""
-    from megatron_mpo.jobs import eval_passes
+    from megatron_mpo.jobs.evaluation import passes
 
-    run, away = eval_passes.run_passes, image.with_suffix(".away")
-    with mock.patch.object(eval_passes, "run_passes", lambda *arguments: (image.rename(away), run(*arguments))):
+    run, away = passes.run_passes, image.with_suffix(".away")
+    with mock.patch.object(passes, "run_passes", lambda *arguments: (image.rename(away), run(*arguments))):
         summary = evaluate(cfg, output)
     away.rename(image)
     return summary
@@ -273,9 +273,9 @@ def test_a_folder_that_was_begun_otherwise_is_refused_and_left_as_it_is(trained,
     relabelled = [rows.write_jsonl(tmp_path / "charts.jsonl", [r | {"answer": 1} for r in rows.read_jsonl(data[0])])]
     same = {"model": trained / "run", "data": data, "reference_checkpoint": checkpoint(), **GENERATING}
     for change, message in (
-        ({"beta": 0.2}, "begun with --beta 0.1, not 0.2"),
-        ({"model": checkpoint(drift=0.1)}, "begun with the weights of --pretrained-checkpoint"),
-        ({"data": [*relabelled, data[1]]}, "begun with the examples"),
+        ({"beta": 0.2}, "started with --beta 0.1, not 0.2"),
+        ({"model": checkpoint(drift=0.1)}, "started with the weights of --pretrained-checkpoint"),
+        ({"data": [*relabelled, data[1]]}, "started with the examples"),
     ):
         with pytest.raises(UserError, match=message):
             evaluate(eval_config(**same | change), output)

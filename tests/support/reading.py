@@ -7,9 +7,9 @@ import torch
 
 from megatron_mpo.compat import CPU
 from megatron_mpo.config.schema import DatasetConfig
-from megatron_mpo.data.dataset import Sources, select_examples
 from megatron_mpo.data.packing import collate
 from megatron_mpo.data.prefix_tree import units_of
+from megatron_mpo.data.selecting import Sources, select_examples
 from megatron_mpo.models.families import read_model
 from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import Wanted

@@ -9,8 +9,9 @@ import torch
 from megatron_mpo import UserError, train
 from megatron_mpo.jobs import convert
 from megatron_mpo.models.families import read_model
-from megatron_mpo.models.lora.adapter import Adapter, Merger, Settings
+from megatron_mpo.models.lora.adapter import Adapter, Settings
 from megatron_mpo.models.lora.dropout import dropout_mask
+from megatron_mpo.models.lora.merging import AdapterMerger
 from megatron_mpo.models.lora.whole import WholeWeights
 from megatron_mpo.models.weights import weight_rules
 from tests.support import models, oracle, rows, runs
@@ -146,7 +147,7 @@ def test_whole_modules_have_pefts_names_however_the_base_is_stored(checkpoint):
     whole = WholeWeights.of(arch, rules).choose(["lm_head"], lambda _: True)
     assert whole.modules == ["model.language_model.embed_tokens", "lm_head"]
     assert set(whole.tensors.values()) == {"decoder.embed_tokens.weight"}
-    merger = Merger(Adapter(Settings(1, 1), [], whole=whole), None)
+    merger = AdapterMerger(Adapter(Settings(1, 1), [], whole=whole), None)
     assert merger.needs(["decoder.embed_tokens.weight", "output.weight", "decoder.norm.weight"]) == list(whole.tensors)
 
 

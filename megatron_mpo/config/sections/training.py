@@ -37,9 +37,10 @@ class TrainConfig(Section):
     distributed_timeout_minutes: PositiveFloat = 30
     """Minutes that a rank waits for the others before the run fails."""
     max_lost_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
-    """Under --on-bad-row skip, save and stop if the media of over this share of recent examples go bad in mid-run."""
+    """With --on-bad-row skip, save and stop if more than this fraction of recent examples have unreadable media."""
     max_skipped_steps: NonNegativeInt = 0
-    """Steps of the whole run to skip when their loss or gradient is not finite, or spikes. One more stops the run."""
+    """Maximum number of steps to skip for a loss spike, or a loss or gradient that is not finite. The next one stops
+    the run."""
     loss_spike_factor: Annotated[float, Field(gt=1)] | None = None
     """Treat a loss over this many times the highest of the last 100 steps like one that is not finite."""
 
@@ -139,7 +140,7 @@ class ObjectiveConfig(Section):
     mask_truncated: bool = False
     """Leave rollouts that hit the length limit out of GRPO's loss. Their rewards still count in their groups."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
-    """Whose rewards' standard deviation divides GRPO's advantages: the group's, the step's, or none, as in Dr. GRPO."""
+    """Divide GRPO's advantages by the standard deviation of the group's rewards, of the step's, or by nothing."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """Whether GRPO's probability ratio is each token's own, or the geometric mean over its rollout, as in GSPO."""
     use_bias_correction_kl: bool = False

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_mpo.data.cache import files
+from megatron_mpo.data.cache.columns import token_checksum
 from megatron_mpo.data.cache.files import CacheFile, Checked
 from megatron_mpo.data.cache.originals import Original
 from megatron_mpo.data.cache.traits import Trait, traits_of
@@ -115,7 +116,7 @@ def _encode(
     else:
         encoded = [each for sample in samples for each in preprocessor.encode(sample)]
         example, keys = tuple(each.sample for each in encoded), tuple(each.key for each in encoded)
-        key, checksum = keys[0], zlib.crc32(repr(keys).encode(), files.token_checksum(example))
+        key, checksum = keys[0], zlib.crc32(repr(keys).encode(), token_checksum(example))
     prompts = [prompt_tokens(sample, preprocessor.media) for sample in example for _ in sample.responses or [None]]
     sides = [sum(len(sample.responses[number]) for sample, number in side) for side in sides_of(example)]
     lengths = (prompts[0], sum(prompts[1:])), (sum(sides[:1]), sum(sides[1:]))
@@ -137,7 +138,7 @@ def _as_stored(samples: tuple[Sample, ...], preprocessor: Preprocessor, stored: 
     encoded = [each for sample in samples for each in preprocessor.encode(sample, grids)]
     example = tuple(each.sample for each in encoded)
     found, expected = (
-        (files.token_checksum(each), [(sample.media, sample.teacher and sample.teacher.media) for sample in each])
+        (token_checksum(each), [(sample.media, sample.teacher and sample.teacher.media) for sample in each])
         for each in (example, stored)
     )
     return encoded if found == expected else None

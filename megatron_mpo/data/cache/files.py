@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import uuid
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,9 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from megatron_mpo.data.cache import originals, upkeep
+from megatron_mpo.data.cache.columns import SAMPLE, read_sample, sample_columns, token_checksum
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import FETCH_FAILED
-from megatron_mpo.records import EncodedExample, EncodedSample, Media, Rollout
+from megatron_mpo.files import write_atomically
+from megatron_mpo.records import EncodedExample
 
 FORMAT_VERSION = 2  # it names the cache's folder: raise it with any change to how an example is read or encoded
 ABSENT = "absent"  # the stamp of a file that does not exist
@@ -33,46 +34,12 @@ _SUMMARY_FIELDS: list[Any] = [
 ]
 SUMMARY = np.dtype([*_SUMMARY_FIELDS, ("traits", "<u4")])
 _SUMMARY_V1 = np.dtype([*_SUMMARY_FIELDS, ("traits", "u1")])
-_FILE = pa.struct([("path", pa.string()), ("content", pa.large_binary())])
-_MEDIA = pa.struct(
-    [
-        ("kind", pa.string()),
-        ("files", pa.list_(_FILE)),
-        ("fps", pa.float64()),
-        ("clip", pa.list_(pa.float64())),
-        ("grid", pa.list_(pa.int32())),
-        ("min_pixels", pa.int64()),
-        ("max_pixels", pa.int64()),
-        ("checksum", pa.uint32()),
-    ]
-)
-_ARRAYS = {"prompt": "prompt", "learnt": "supervised_indices", "frame_places": "frame_indices"}  # column: field
-_ROLLOUT_ARRAYS = {"logprobs": np.float32, "top_token_ids": np.int32, "top_logprobs": np.float32}
-_ROLLOUT = pa.struct(
-    [
-        ("reward", pa.float64()),
-        ("truncated", pa.bool_()),
-        ("temperature", pa.float64()),
-        *((name, pa.large_binary()) for name in _ROLLOUT_ARRAYS),
-    ]
-)
-_SAMPLE_FIELDS = [
-    *((name, pa.binary()) for name in _ARRAYS),
-    ("responses", pa.list_(pa.binary())),
-    ("media", pa.list_(_MEDIA)),
-    ("rollouts", pa.list_(_ROLLOUT)),
-    ("is_desirable", pa.bool_()),
-    ("context_indices", pa.list_(pa.binary())),
-    ("continues", pa.list_(pa.bool_())),
-    ("time_steps", pa.list_(pa.float64())),
-]
-_SAMPLE = pa.struct([*_SAMPLE_FIELDS, ("teacher", pa.struct(_SAMPLE_FIELDS))])
 _SCHEMA = pa.schema(
     [
         ("summary", pa.binary(SUMMARY.itemsize)),
         ("cause", pa.string()),
         ("detail", pa.string()),
-        ("samples", pa.list_(_SAMPLE)),
+        ("samples", pa.list_(SAMPLE)),
         ("crc", pa.uint32()),
         ("original", originals.ARROW_TYPE),  # null, and never read, unless the indexer keeps originals
     ]
@@ -125,16 +92,6 @@ def write_cache_file(
 def in_version_1(path: Path) -> Path:
     """Where format version 1 kept the examples of a cache file."""
     return path.parents[2] / "rows-v1" / path.parent.name / path.name
-
-
-def write_atomically(path: Path, content: Any) -> None:
-    """Write through a temporary file, because other jobs may be reading or writing the same cache."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}")
-    try:
-        temporary.write_bytes(content)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def stamp(path: str | Path) -> str:
@@ -206,33 +163,10 @@ class CacheFile:
     def load(self, index: int) -> EncodedExample:
         if (samples := self._table["samples"][index].as_py()) is None:
             raise self.problem(index)
-        example = tuple(map(_read_sample, samples))
+        example = tuple(map(read_sample, samples))
         if token_checksum(example) != self._table["crc"][index].as_py():
             raise OSError(f"{self.path} is damaged. Remove it, and it will be rebuilt")
         return example
-
-
-def token_checksum(example: EncodedExample) -> int:
-    samples = [*example, *(each.teacher for each in example if each.teacher)]
-    arrays = (
-        array
-        for each in samples
-        for array in (each.prompt, each.supervised_indices, each.frame_indices, *each.responses)
-    )
-    checksum = zlib.crc32(
-        b"|".join(array.tobytes() for array in arrays) + repr([each.grids for each in samples]).encode()
-    )
-    for value in (
-        value for each in example for rollout in each.rollouts for value in _rollout_columns(rollout).values()
-    ):
-        checksum = zlib.crc32(value if isinstance(value, bytes) else repr(value).encode(), checksum)
-    for each in example:  # an example without these keeps its checksum of version 1, and so its reference scores
-        if each.continues or each.is_desirable is not None:
-            extras = each.is_desirable, each.continues, [indices.tolist() for indices in each.context_indices]
-            checksum = zlib.crc32(repr(extras).encode(), checksum)
-    if any(time_steps := [each.time_steps for each in samples]):
-        checksum = zlib.crc32(repr(time_steps).encode(), checksum)
-    return checksum
 
 
 def _digest(stamps: Iterable[str]) -> str:
@@ -242,55 +176,4 @@ def _digest(stamps: Iterable[str]) -> str:
 def _outcome_columns(outcome: EncodedExample | BadExample) -> dict[str, Any]:
     if isinstance(outcome, BadExample):
         return {"cause": outcome.cause, "detail": outcome.detail}
-    return {"samples": [_sample_columns(sample) for sample in outcome], "crc": token_checksum(outcome)}
-
-
-def _sample_columns(sample: EncodedSample) -> dict[str, Any]:
-    def media_columns(media: Media) -> dict[str, Any]:
-        return {**vars(media), "files": [{"path" if isinstance(f, str) else "content": f} for f in media.files]}
-
-    return {
-        **{column: getattr(sample, field).tobytes() for column, field in _ARRAYS.items()},
-        "responses": [response.tobytes() for response in sample.responses],
-        "media": [
-            {**media_columns(media), "grid": grid} for media, grid in zip(sample.media, sample.grids, strict=True)
-        ],
-        "rollouts": list(map(_rollout_columns, sample.rollouts)),
-        "is_desirable": sample.is_desirable,
-        "context_indices": [indices.tobytes() for indices in sample.context_indices],
-        "continues": sample.continues,
-        "time_steps": sample.time_steps,
-        **({"teacher": _sample_columns(sample.teacher)} if sample.teacher else {}),
-    }
-
-
-def _rollout_columns(rollout: Rollout) -> dict[str, Any]:
-    values = {field.name: getattr(rollout, field.name) for field in _ROLLOUT}
-    return {name: value.tobytes() if isinstance(value, np.ndarray) else value for name, value in values.items()}
-
-
-def _read_rollout(columns: dict[str, Any], response: bytes) -> Rollout:
-    arrays = {name: np.frombuffer(columns[name], kind) for name, kind in _ROLLOUT_ARRAYS.items() if columns[name]}
-    shaped = {name: each.reshape(len(response) // 4, -1) for name, each in arrays.items() if name.startswith("top_")}
-    fields: dict[str, Any] = columns | arrays | shaped
-    return Rollout(**fields)
-
-
-def _read_sample(columns: dict[str, Any]) -> EncodedSample:
-    def media(each: dict[str, Any]) -> Media:
-        files = tuple(file["path"] or file["content"] for file in each["files"])
-        clip = each["clip"] and tuple(each["clip"])
-        return Media(each["kind"], files, each["fps"], clip, *map(each.get, ("min_pixels", "max_pixels", "checksum")))
-
-    return EncodedSample(
-        **{field: np.frombuffer(columns[column], np.int32) for column, field in _ARRAYS.items()},
-        responses=tuple(np.frombuffer(response, np.int32) for response in columns["responses"]),
-        media=tuple(map(media, columns["media"])),
-        grids=tuple(tuple(each["grid"]) for each in columns["media"]),
-        rollouts=tuple(map(_read_rollout, columns["rollouts"], columns["responses"])),
-        teacher=_read_sample(columns["teacher"]) if columns.get("teacher") else None,
-        is_desirable=columns.get("is_desirable"),
-        context_indices=tuple(np.frombuffer(each, np.int32) for each in columns.get("context_indices", ())),
-        continues=tuple(columns.get("continues", ())),
-        time_steps=tuple(columns.get("time_steps", ())),
-    )
+    return {"samples": [sample_columns(sample) for sample in outcome], "crc": token_checksum(outcome)}

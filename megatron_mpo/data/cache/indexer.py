@@ -24,6 +24,7 @@ from megatron_mpo.data.readers.columns import ANNOTATIONS, COLUMNS
 from megatron_mpo.data.readers.containers import RawExample, column_name, read_examples
 from megatron_mpo.data.readers.sources import DataSource
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import write_atomically
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Wanted
 
@@ -82,7 +83,7 @@ class Indexer:
 
     def _ranks_sharing_cache(self) -> tuple[int, int]:
         """This rank's index among the ranks that see the same cache folder, and how many they are."""
-        marker_folder = self._root / f".{self._world.all_gather(uuid.uuid4().hex)[0]}"
+        marker_folder = self._root / f".{self._world.broadcast(uuid.uuid4().hex)}"
         own = marker_folder / str(self._world.rank)
         with contextlib.suppress(OSError):  # a warm cache may be read-only or full. A write that matters will say so.
             marker_folder.mkdir(parents=True, exist_ok=True)
@@ -124,7 +125,7 @@ class Indexer:
             self._world.watchdog.note()
             count += 1
         with upkeep.writing(folder):
-            files.write_atomically(folder / _COUNT_FILE, str(count).encode())
+            write_atomically(folder / _COUNT_FILE, str(count).encode())
 
     def _run(self, jobs: Iterator[Job]) -> None:
         if (workers := worker_count(self._options)) == 1:

@@ -9,8 +9,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from megatron_mpo.data.cache.files import write_atomically
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import write_atomically
 from megatron_mpo.records import Example
 
 FORMAT_VERSION = 1  # it is part of the folder's name

@@ -1,8 +1,9 @@
-"""Images and video at their own aspect ratio, as grids of patches with M-RoPE positions: Qwen3-VL's way."""
+"""Images and video at their own aspect ratio, as grids of patches with M-RoPE positions."""
 
 import contextlib
 import functools
 import zlib
+from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from megatron_mpo.config.ignored import MEDIA_OPTIONS
+from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media import images
@@ -25,10 +26,7 @@ from megatron_mpo.records import Grid, Media
 
 
 class GridProcessor(MediaProcessor):
-    """Its pixels are [patches, values], listed in the squares that the projector merges.
-
-    A family whose video is not Qwen3-VL's overrides `video_max_pixels`, `frame_size` and `video_layout`.
-    """
+    """Its pixels are [patches, values], listed in the squares that the projector merges."""
 
     options = MEDIA_OPTIONS
     position_axes = 3
@@ -70,31 +68,17 @@ class GridProcessor(MediaProcessor):
         return MediaLayout(image, image, (1, height // self._patch, width // self._patch), zlib.crc32(content))
 
     @property
+    @abstractmethod
     def video_max_pixels(self) -> int | None:
         """The most pixels of a video's sampled frames together."""
-        return self._cap("video_max_pixels", self.videos.size["longest_edge"])
 
+    @abstractmethod
     def frame_size(self, *, count: int, height: int, width: int) -> tuple[int, int]:
         """The height and the width that the video processor gives each of `count` frames."""
-        from transformers.models.qwen3_vl import video_processing_qwen3_vl  # it needs torchvision
 
-        processor, factor, most = self.videos, self.token_side, self.video_max_pixels
-        assert most
-        least = min(processor.size["shortest_edge"], most)
-        if getattr(processor, "cap_pixels_per_frame", False):
-            most = count * max(min(processor.max_video_tokens * factor**2, most // count), int(least * 1.05))
-        return video_processing_qwen3_vl.smart_resize(
-            count, height, width, processor.temporal_patch_size, factor, least, most
-        )
-
+    @abstractmethod
     def video_layout(self, grid: Grid, frames: Frames, checksum: int) -> MediaLayout:
-        """The processor's time stamps and markers, for frames that are one token each."""
-        start, _, video, end = self._markers
-        metadata = transformers.video_utils.VideoMetadata(
-            total_num_frames=len(frames.seconds), fps=1, frames_indices=list(frames.seconds)
-        )
-        header = {"video_grid_thw": torch.tensor([[grid[0], self.merge, self.merge]]), "video_metadata": [metadata]}
-        return MediaLayout(start + video + end, self._processor.replace_video_token(header, 0), grid, checksum)
+        """The text and the positions that a video's frames become."""
 
     def known_layout(self, media: Media, grid: Grid) -> MediaLayout | None:
         image = self._markers[1]
@@ -160,10 +144,6 @@ class GridProcessor(MediaProcessor):
     @functools.cached_property
     def _markers(self) -> list[str]:
         return self.tokenizer.convert_ids_to_tokens(self.marker_ids)
-
-    @functools.cached_property
-    def _processor(self) -> Any:
-        return transformers.Qwen3VLProcessor(self._images, self.tokenizer, self.videos)
 
     def _load_video_processor(self) -> Any:
         processor = super()._load_video_processor()

@@ -17,9 +17,9 @@ from torch import Tensor
 from megatron_mpo.compat.pillow import allow_images_up_to
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data import limits
-from megatron_mpo.data.chat import load_tokenizer
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.images import name_of
+from megatron_mpo.data.tokenizer import load_tokenizer
 from megatron_mpo.errors import UserError
 from megatron_mpo.records import Grid, Media
 
@@ -93,6 +93,11 @@ class MediaProcessor(ABC):
     def cache_key(self) -> object:
         """What shapes tokens or pixels, apart from the files in `folder`. Its repr is hashed."""
         return self.settings
+
+    @property
+    def sampling_settings(self) -> dict[str, Any]:
+        """What a rollouts file records in place of the options as they were given."""
+        return {}
 
     @property
     def edited_files(self) -> dict[str, dict[str, Any]]:

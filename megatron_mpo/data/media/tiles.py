@@ -80,6 +80,10 @@ class TiledProcessor(MediaProcessor):
         return edited
 
     @property
+    def sampling_settings(self) -> dict[str, Any]:
+        return self.settings  # the cap that holds, since a recipe's --max-pixels does not
+
+    @property
     def pixel_format(self) -> object:
         normalisation = list(self.images.image_mean), list(self.images.image_std)
         return type(self).__name__, self.tile, self._patches_a_side, self.merge, normalisation

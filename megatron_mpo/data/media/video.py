@@ -33,7 +33,7 @@ class Frames:
 def decode_video(
     media: Media, sample: FrameSampler, *, default_fps: float, resize: Resize = lambda frame, _: frame
 ) -> Frames:
-    """Only one frame at a time is held at its own size."""
+    """Decode, sample and resize a video's frames. Only one at a time is held at its own size."""
     if media.kind == "video":
         return _from_file(media, sample, resize)
     fps = media.fps or default_fps

@@ -4,7 +4,6 @@
 would lose their line numbers and the spelling of their numbers, and would stop at the first bad example.
 """
 
-import importlib.util
 import re
 import tempfile
 import warnings
@@ -44,11 +43,6 @@ class HubDataset:
 
 def hub_files(dataset: HubDataset, *, held_out: bool, download: bool) -> tuple[Path, ...]:
     """The split's files in the Hub cache, sorted by name. Without `download`, only their names in the repository."""
-    if importlib.util.find_spec("datasets") is None:
-        raise UserError(
-            f"The data {dataset} does not exist here, and reading it from the Hugging Face Hub needs the datasets "
-            "package. Check the path, or run: pip install datasets"
-        )
     try:
         snapshot = Path(
             huggingface_hub.snapshot_download(dataset.repository, repo_type="dataset", allow_patterns=_CARD)

@@ -9,7 +9,7 @@ from megatron_mpo.config.gpus import Gpu
 from megatron_mpo.config.overrides import override, to_yaml
 from megatron_mpo.config.section import flag
 from megatron_mpo.config.tuned import for_job
-from megatron_mpo.data.dataset import Sources
+from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.plan import tables
 from megatron_mpo.jobs.plan.estimate import GIB, Estimate

@@ -60,7 +60,7 @@ class Search:
         raise next(iter(refusals), UserError(f"The parallel sizes that were given do not divide {self.gpus} GPUs."))
 
     def ranked(self, estimates: Iterable[Estimate], workload: Workload, gpu: Gpu, gpu_gib: float) -> list[Estimate]:
-        """Those that fit, fastest first, with the virtual stages that help the best of them."""
+        """The estimates that fit, fastest first, with the virtual stages that help the best of them."""
 
         def fastest_first(estimates: Iterable[Estimate]) -> list[Estimate]:
             fitting = (each for each in estimates if each.fits(gpu_gib))

@@ -9,8 +9,8 @@ import numpy as np
 
 from megatron_mpo.data.balancing import Load
 from megatron_mpo.data.batch_source import FileBatchSource
-from megatron_mpo.data.dataset import Sources
 from megatron_mpo.data.prefix_tree import units_of
+from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.job_data import check_examples
 from megatron_mpo.models.pipeline import IMAGE_SHARE, LABEL_SHARE

@@ -14,7 +14,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families import llama, qwen2
 from megatron_mpo.models.families.family import Family
-from megatron_mpo.models.rope import Rotary, geometric_frequencies
+from megatron_mpo.models.vision.patch_transformer import vision_fields
 from megatron_mpo.models.vision.windowed import WindowedVision
 from megatron_mpo.records import Grid
 
@@ -43,21 +43,12 @@ def _vision(config: Any, text: Architecture) -> WindowedVision:
         raise UserError(f"the vision encoder's hidden_act {config.hidden_act} is not supported, only silu.")
     if not (window := config.window_size // config.spatial_merge_size // config.patch_size):
         raise UserError(f"the vision encoder's window_size {config.window_size} is less than one token's pixels.")
-    theta = (getattr(config, "rope_parameters", None) or {}).get("rope_theta", 10000.0)
-    frequencies = geometric_frequencies(theta, config.hidden_size // config.num_heads // 2)
     return WindowedVision(
-        depth=config.depth,
-        hidden=config.hidden_size,
-        ffn=config.intermediate_size,
-        heads=config.num_heads,
-        patch=(config.in_channels, config.temporal_patch_size, config.patch_size, config.patch_size),
-        merge=config.spatial_merge_size,
-        output_size=text.hidden,
+        **vision_fields(config, output_size=text.hidden),
         backbone_prefix="model.visual",
         projector_prefix="model.visual.merger",
         window=window,
         full_blocks=tuple(number for number in range(config.depth) if number in config.fullatt_block_indexes),
-        rotary=Rotary(frequencies * 2, axes=(0,) * len(frequencies) + (1,) * len(frequencies)),
     )
 
 

@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from megatron_mpo.data.media.grids import GridProcessor
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families import qwen3_5_text, qwen3_vl
 from megatron_mpo.models.families.family import Family
@@ -49,5 +48,9 @@ def released_config(name: str) -> dict[str, Any] | None:
 
 
 FAMILY = Family(
-    ("qwen3_5", "qwen3_5_moe"), describe, GridProcessor, released_config=released_config, native=qwen3_5_text.native
+    ("qwen3_5", "qwen3_5_moe"),
+    describe,
+    qwen3_vl.StampedGrids,
+    released_config=released_config,
+    native=qwen3_5_text.native,
 )

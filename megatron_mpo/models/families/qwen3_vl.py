@@ -7,17 +7,23 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+import transformers
+
 from megatron_mpo.checkpoint.native_keys import Place
 from megatron_mpo.checkpoint.rules import Rule
 from megatron_mpo.data.media.grids import GridProcessor
+from megatron_mpo.data.media.processor import MediaLayout
+from megatron_mpo.data.media.video import Frames
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families import qwen3
 from megatron_mpo.models.families.family import Family
 from megatron_mpo.models.native_keys import NativeForm, in_list, in_module
-from megatron_mpo.models.rope import Rotary, geometric_frequencies
 from megatron_mpo.models.vision.encoder import VisionSpec
+from megatron_mpo.models.vision.patch_transformer import vision_fields
 from megatron_mpo.models.vision.qwen3_vl import Qwen3Vision
+from megatron_mpo.records import Grid
 
 
 def describe(config: Any) -> Architecture:
@@ -56,22 +62,46 @@ def _vision(config: Any, text: Architecture, deepstack: tuple[int, ...]) -> Qwen
         raise UserError(
             "deepstack_visual_indexes must list blocks of the vision encoder in order, at most one for a decoder layer."
         )
-    theta = (getattr(config, "rope_parameters", None) or {}).get("rope_theta", 10000.0)
-    frequencies = geometric_frequencies(theta, config.hidden_size // config.num_heads // 2)
     return Qwen3Vision(
-        depth=config.depth,
-        hidden=config.hidden_size,
-        ffn=config.intermediate_size,
-        heads=config.num_heads,
-        patch=(config.in_channels, config.temporal_patch_size, config.patch_size, config.patch_size),
-        merge=config.spatial_merge_size,
-        output_size=text.hidden,
+        **vision_fields(config, output_size=text.hidden),
         backbone_prefix="model.visual",
         projector_prefix="model.visual",
         position_side=math.isqrt(config.num_position_embeddings),
         deepstack_blocks=deepstack,
-        rotary=Rotary(frequencies * 2, axes=(0,) * len(frequencies) + (1,) * len(frequencies)),
     )
+
+
+class StampedGrids(GridProcessor):
+    """Each pair of a video's frames follows a time stamp in the text. The checkpoint's cap on pixels is a video's."""
+
+    @property
+    def video_max_pixels(self) -> int | None:
+        return self._cap("video_max_pixels", self.videos.size["longest_edge"])
+
+    def frame_size(self, *, count: int, height: int, width: int) -> tuple[int, int]:
+        from transformers.models.qwen3_vl import video_processing_qwen3_vl  # it needs torchvision
+
+        processor, factor, most = self.videos, self.token_side, self.video_max_pixels
+        assert most
+        least = min(processor.size["shortest_edge"], most)
+        if getattr(processor, "cap_pixels_per_frame", False):
+            most = count * max(min(processor.max_video_tokens * factor**2, most // count), int(least * 1.05))
+        return video_processing_qwen3_vl.smart_resize(
+            count, height, width, processor.temporal_patch_size, factor, least, most
+        )
+
+    def video_layout(self, grid: Grid, frames: Frames, checksum: int) -> MediaLayout:
+        """The processor's time stamps and markers, for frames that are one token each."""
+        start, _, video, end = self._markers
+        metadata = transformers.video_utils.VideoMetadata(
+            total_num_frames=len(frames.seconds), fps=1, frames_indices=list(frames.seconds)
+        )
+        header = {"video_grid_thw": torch.tensor([[grid[0], self.merge, self.merge]]), "video_metadata": [metadata]}
+        return MediaLayout(start + video + end, self._processor.replace_video_token(header, 0), grid, checksum)
+
+    @functools.cached_property
+    def _processor(self) -> Any:
+        return transformers.Qwen3VLProcessor(self._images, self.tokenizer, self.videos)
 
 
 _MEGATRON_NAMES = {
@@ -138,7 +168,7 @@ def released_config(name: str) -> dict[str, Any] | None:
 FAMILY = Family(
     ("qwen3_vl", "qwen3_vl_moe"),
     describe,
-    GridProcessor,
+    StampedGrids,
     converts_to_mla=True,
     released_config=released_config,
     native=native,

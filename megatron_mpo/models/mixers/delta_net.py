@@ -38,10 +38,10 @@ class DeltaNet(TokenMixer):
         projections = [StoredTensor(f"{module}.in_proj_qkv.weight", (channels, arch.hidden), self.convolved)]
         for x, width in zip("zba", widths, strict=True):
             projections.append(StoredTensor(f"{module}.in_proj_{x}.weight", (width, arch.hidden)))
-        taps = StoredTensor(f"{module}.conv1d.weight", (channels, 1, self.convolution_width), self.convolved)
+        weight = StoredTensor(f"{module}.conv1d.weight", (channels, 1, self.convolution_width), self.convolved)
         return {
             "linear_qkv.weight": Rule(tuple(projections), dim=0),
-            "conv_weight": Rule((taps,), dim=0),
+            "conv_weight": Rule((weight,), dim=0),
             **{name: split(f"{module}.{name}", self.value_heads, dim=0) for name in ("A_log", "dt_bias")},
             "norm_weight": whole(f"{module}.norm.weight", self.value_size),
             "linear_proj.weight": split(f"{module}.out_proj.weight", arch.hidden, self.convolved[2], dim=1),

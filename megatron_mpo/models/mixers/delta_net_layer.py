@@ -56,14 +56,14 @@ class DeltaNetLayer(nn.Module):
         out = rms_norm(out, gain, self.config.layernorm_epsilon).flatten(1) * F.silu(gate)
         return self.linear_proj(out.unsqueeze(1))
 
-    def _mix(self, forks: Forks, qkv: Tensor, g: Tensor, beta: Tensor, taps: Tensor) -> Tensor:
+    def _mix(self, forks: Forks, qkv: Tensor, g: Tensor, beta: Tensor, weight: Tensor) -> Tensor:
         """The convolution and the recurrence. Under context parallelism, a rank runs some heads over all tokens."""
         ranks = self.config.context_parallel_size
         if ranks > 1:
-            qkv, taps = self._by_context_rank(qkv, dim=1), self._by_context_rank(taps, dim=0)
-            taps = taps.chunk(ranks)[parallel_state.get_context_parallel_rank()]
+            qkv, weight = self._by_context_rank(qkv, dim=1), self._by_context_rank(weight, dim=0)
+            weight = weight.chunk(ranks)[parallel_state.get_context_parallel_rank()]
             (qkv,), (g, beta) = context_parallel.scatter_heads(qkv), context_parallel.scatter_heads(g, beta)
-        query, key, value = causal_convolution(qkv, taps, forks).split([each // ranks for each in self.convolved], 1)
+        query, key, value = causal_convolution(qkv, weight, forks).split([each // ranks for each in self.convolved], 1)
         query, key = (each.unflatten(1, (-1, self.shape.key_size)) for each in (query, key))
         out = gated_delta_rule(query, key, value.unflatten(1, (-1, self.shape.value_size)), g, beta, forks)
         return context_parallel.heads_to_tokens(out) if ranks > 1 else out

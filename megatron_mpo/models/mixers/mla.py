@@ -60,9 +60,9 @@ class Latent(TokenMixer):
 
     def configure(self, attention_spec: Any) -> None:
         from megatron_mpo.models.mixers.attention_core import PackedAttention
-        from megatron_mpo.models.mixers.mla_layers import DeepSeekAttention
+        from megatron_mpo.models.mixers.mla_layers import LatentSelfAttention
 
-        attention_spec.module, attention_spec.params = DeepSeekAttention, attention_spec.params | {"latent": self}
+        attention_spec.module, attention_spec.params = LatentSelfAttention, attention_spec.params | {"latent": self}
         parts = attention_spec.submodules
         parts.core_attention = PackedAttention
         parts.linear_q_down_proj = parts.linear_kv_down_proj = parts.linear_q_proj  # column-parallel in either back end

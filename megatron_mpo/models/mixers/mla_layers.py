@@ -51,7 +51,7 @@ class BottleneckAttention(PackedAttention):
         return torch.cat(queries, dim=3).flatten(1, 2), torch.cat([plain, rotary], dim=2), value
 
 
-class DeepSeekAttention(MLASelfAttention):
+class LatentSelfAttention(MLASelfAttention):
     """Megatron's MLA layer, with our own computation of queries, keys and values.
 
     Megatron's method derives the tokens' positions itself, which is wrong for a second response to a shared prompt.
@@ -60,7 +60,7 @@ class DeepSeekAttention(MLASelfAttention):
 
     def __init__(self, config: TransformerConfig, *, latent: Latent, **options: Any) -> None:
         super().__init__(config, **options)
-        self.latent, self.core_attention = latent, _DeepSeekCore(config, latent)
+        self.latent, self.core_attention = latent, _LatentCore(config, latent)
         # Megatron would add these under `qk_layernorm`, but then also sums the query norm's gradient, which is
         # already complete, over the tensor-parallel ranks.
         self.kv_layernorm = Norm(config, latent.rank, LATENT_NORM_EPSILON)
@@ -88,7 +88,7 @@ class DeepSeekAttention(MLASelfAttention):
         return tensor_parallel.scatter_to_sequence_parallel_region(whole) if self.config.sequence_parallel else whole
 
 
-class _DeepSeekCore(PackedAttention):
+class _LatentCore(PackedAttention):
     """An attention core that applies RoPE only to the last coordinates of each head."""
 
     def __init__(self, config: TransformerConfig, latent: Latent) -> None:

@@ -1,30 +1,33 @@
 """Qwen3-VL's vision encoder. Unlike transformers' own, it attends to all images in one call and waits for no GPU."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from megatron_mpo.kernels.activations import gelu_tanh
-from megatron_mpo.kernels.attention import segment_attention
-from megatron_mpo.kernels.rotary import rotate
-from megatron_mpo.models.rope import Angles, Rotary, RotaryEmbedding
-from megatron_mpo.models.vision.encoder import Recompute, VisionEncoder, VisionSpec
+from megatron_mpo.models.rope import RotaryEmbedding
+from megatron_mpo.models.vision.encoder import Recompute, VisionEncoder
+from megatron_mpo.models.vision.patch_transformer import (
+    NORM_EPSILON,
+    Block,
+    PatchEncoder,
+    PatchProjection,
+    PatchVision,
+    patch_places,
+    run_block,
+)
 from megatron_mpo.records import Grid, Segments
-
-NORM_EPSILON = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen3Vision(VisionSpec):
+class Qwen3Vision(PatchVision):
     position_side: int  # of the square of learned position embeddings
     deepstack_blocks: tuple[int, ...]  # whose outputs DeepStack projects and adds to the decoder's first layers
-    rotary: Rotary
+
+    saved_in_mlp = 2
 
     @property
     def injections(self) -> int:
@@ -39,37 +42,15 @@ class Qwen3Vision(VisionSpec):
         )
 
     def make_encoder(self) -> VisionEncoder:
-        return Qwen3Encoder(self)
-
-    def saved_values(self, *, backbone_trains: bool, recompute: Recompute) -> float:
-        values = (1 + self.injections) * 4 * self.hidden  # in the projector
-        if not backbone_trains:
-            return values
-        attention = (4 if recompute == "selective" else 5) * self.hidden
-        block = self.hidden if recompute == "full" else 4 * self.hidden + attention + 2 * self.ffn
-        return values + self.depth * block + math.prod(self.patch)
+        return Qwen3Encoder(self, backbone=Backbone(self), projector=Projector(self))
 
 
-class Qwen3Encoder(VisionEncoder):
-    backbone: "Backbone"
-    projector: "Projector"
-
-    def __init__(self, spec: Qwen3Vision) -> None:
-        super().__init__()
-        self.spec, self.backbone, self.projector = spec, Backbone(spec), Projector(spec)
-
+class Qwen3Encoder(PatchEncoder):
     def encode(self, pixels: Tensor, grids: Sequence[Grid]) -> list[Tensor]:
         return self.backbone(pixels, grids)
 
     def project(self, states: list[Tensor]) -> Tensor:
         return self.projector(states)
-
-    def blank(self) -> tuple[Tensor, Grid]:
-        side = self.spec.merge
-        return torch.zeros(side * side, math.prod(self.spec.patch)), (1, side, side)
-
-    def set_recompute(self, recompute: Recompute) -> None:
-        self.backbone.recompute = recompute
 
 
 class Backbone(nn.Module):
@@ -99,18 +80,6 @@ class Backbone(nn.Module):
         return [*deepstack, hidden]
 
 
-class PatchProjection(nn.Module):
-    """A linear map of each patch. transformers has it as a Conv3d, which can be ten times slower."""
-
-    def __init__(self, spec: VisionSpec, *, bias: bool = True) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(spec.hidden, *spec.patch))
-        self.bias = nn.Parameter(torch.empty(spec.hidden)) if bias else None
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return F.linear(pixels, self.weight.flatten(1), self.bias)
-
-
 class PositionEmbedding(nn.Module):
     """Learned positions, interpolated bilinearly to each image's grid."""
 
@@ -120,43 +89,6 @@ class PositionEmbedding(nn.Module):
 
     def forward(self, corners: Tensor, shares: Tensor) -> Tensor:
         return F.embedding_bag(corners, self.weight.float(), per_sample_weights=shares, mode="sum")
-
-
-class Block(nn.Module):
-    norm1: nn.Module
-    norm2: nn.Module
-
-    def __init__(self, spec: VisionSpec) -> None:
-        super().__init__()
-        width, self.heads = spec.hidden, spec.heads
-        self.norm1, self.norm2 = nn.LayerNorm(width, NORM_EPSILON), nn.LayerNorm(width, NORM_EPSILON)
-        self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)})
-        self.mlp = nn.ModuleDict({"linear_fc1": nn.Linear(width, spec.ffn), "linear_fc2": nn.Linear(spec.ffn, width)})
-
-    def forward(
-        self, hidden: Tensor, angles: Angles, segments: Segments, *, recompute_attention: bool = False
-    ) -> Tensor:
-        inputs = self.attn["qkv"](self.norm1(hidden)).unflatten(1, (3, self.heads, -1)), angles, segments
-        attended = checkpoint(_attend, *inputs, use_reentrant=False) if recompute_attention else _attend(*inputs)
-        hidden = hidden + self.attn["proj"](attended)
-        return hidden + self.feed_forward(self.norm2(hidden))
-
-    def feed_forward(self, hidden: Tensor) -> Tensor:
-        return self.mlp["linear_fc2"](gelu_tanh(self.mlp["linear_fc1"](hidden)))
-
-
-def run_block(block: nn.Module, hidden: Tensor, angles: Angles, segments: Segments, recompute: Recompute) -> Tensor:
-    recompute = recompute if torch.is_grad_enabled() else None
-    if recompute == "full":
-        return checkpoint(block, hidden, angles, segments, use_reentrant=False)
-    return block(hidden, angles, segments, recompute_attention=recompute == "selective")
-
-
-def _attend(qkv: Tensor, angles: Angles, segments: Segments) -> Tensor:
-    """[patches, hidden] from [patches, 3, heads, head size]."""
-    query, key, value = qkv.unbind(1)
-    scale = query.shape[-1] ** -0.5
-    return segment_attention(rotate(query, *angles), rotate(key, *angles), value, segments, scale=scale).flatten(1)
 
 
 class Projector(nn.Module):
@@ -182,15 +114,6 @@ class Merger(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = self.norm(hidden.view(-1, *self.norm.normalized_shape)).view(-1, self.square)
         return self.linear_fc2(F.gelu(self.linear_fc1(hidden)))
-
-
-def patch_places(grid: Grid, merge: int) -> Tensor:
-    """[patches, 2]: each patch's row and column."""
-    frames, rows, columns = grid
-    places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))
-    # The processor lists patches square by square.
-    places = places.view(rows // merge, merge, columns // merge, merge, 2).transpose(1, 2).reshape(-1, 2)
-    return places.repeat(frames, 1)
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,32 +9,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_mpo.models.rope import Rotary, RotaryEmbedding
-from megatron_mpo.models.vision.encoder import Recompute, RMSNorm, VisionEncoder, VisionSpec
-from megatron_mpo.models.vision.qwen3_vl import NORM_EPSILON, Block, PatchProjection, patch_places, run_block
+from megatron_mpo.models.rope import RotaryEmbedding
+from megatron_mpo.models.vision.encoder import Recompute, RMSNorm, VisionEncoder
+from megatron_mpo.models.vision.patch_transformer import (
+    NORM_EPSILON,
+    Block,
+    PatchEncoder,
+    PatchProjection,
+    PatchVision,
+    patch_places,
+    run_block,
+)
 from megatron_mpo.records import Grid, Segments
 
 
 @dataclass(frozen=True, kw_only=True)
-class WindowedVision(VisionSpec):
+class WindowedVision(PatchVision):
     window: int  # its side in feature tokens
     full_blocks: tuple[int, ...]  # those that attend to a whole frame
-    rotary: Rotary
+
+    saved_in_mlp = 4
 
     @property
     def cache_key(self) -> str:
         return repr((self.depth, self.heads, self.patch, self.merge, self.window, self.full_blocks, self.rotary))
 
     def make_encoder(self) -> VisionEncoder:
-        return WindowedEncoder(self)
-
-    def saved_values(self, *, backbone_trains: bool, recompute: Recompute) -> float:
-        values = 4 * self.hidden  # in the projector
-        if not backbone_trains:
-            return values
-        attention = (4 if recompute == "selective" else 5) * self.hidden
-        block = self.hidden if recompute == "full" else 4 * self.hidden + attention + 4 * self.ffn
-        return values + self.depth * block + math.prod(self.patch)
+        return WindowedEncoder(self, backbone=Backbone(self), projector=Merger(self))
 
     @property
     def per_patch(self) -> int:
@@ -46,25 +47,12 @@ class WindowedVision(VisionSpec):
         return frames * 2 * self.hidden * (full * math.prod(sides) ** 2 + (self.depth - full) * in_windows)
 
 
-class WindowedEncoder(VisionEncoder):
-    backbone: "Backbone"
-
-    def __init__(self, spec: WindowedVision) -> None:
-        super().__init__()
-        self.spec, self.backbone, self.projector = spec, Backbone(spec), Merger(spec)
-
+class WindowedEncoder(PatchEncoder):
     def encode(self, pixels: Tensor, grids: Sequence[Grid]) -> list[Tensor]:
         return [self.backbone(pixels, grids)]
 
     def project(self, states: list[Tensor]) -> Tensor:
         return self.projector(states[0])[:, None]
-
-    def blank(self) -> tuple[Tensor, Grid]:
-        side = self.spec.merge
-        return torch.zeros(side * side, math.prod(self.spec.patch)), (1, side, side)
-
-    def set_recompute(self, recompute: Recompute) -> None:
-        self.backbone.recompute = recompute
 
 
 class Backbone(nn.Module):
@@ -100,7 +88,7 @@ class Backbone(nn.Module):
 
 
 class GatedBlock(Block):
-    """Qwen3-VL's block, with RMSNorm and SwiGLU."""
+    """The block with RMSNorm and SwiGLU."""
 
     def __init__(self, spec: WindowedVision) -> None:
         super().__init__(spec)

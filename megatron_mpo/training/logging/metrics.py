@@ -46,13 +46,13 @@ class RunLog:
                 from torch.utils.tensorboard import SummaryWriter
 
                 self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1 if step else 0)
-        self.lacks_evaluation = world.all_gather(bool(lines) and json.loads(lines[-1]).get("step") == step)[0]
+        self.lacks_evaluation = world.broadcast(bool(lines) and json.loads(lines[-1]).get("step") == step)
         """Whether the log ends with the step that the run starts after, and with no evaluation of it."""
         self._latest = {key: _last_with(key, lines) for key in ("step", "eval/step")}
 
     def latest(self) -> dict[str, float]:
         """The lines of the latest step and of the latest evaluation as one, with the first rank's timings."""
-        return self._world.all_gather(self._latest["step"] | self._latest["eval/step"])[0]
+        return self._world.broadcast(self._latest["step"] | self._latest["eval/step"])
 
     def training(self, step: int, values: Mapping[str, float]) -> dict[str, float]:
         """Log a step, and return its line."""

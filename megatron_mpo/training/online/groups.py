@@ -26,7 +26,7 @@ class Group:
 
 
 class GroupSampler:
-    """Every rank makes the same calls, and gets the same groups."""
+    """Samples and rewards a group of rollouts for each prompt. All ranks make the same calls."""
 
     def __init__(self, context: TrainContext, sampler: Sampler, sampling: Sampling, *, group_size: int) -> None:
         self._context, self._sampler, self._sampling, self._group_size = context, sampler, sampling, group_size

@@ -9,7 +9,7 @@ from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.generation.generator import Request, Sampling
 from megatron_mpo.generation.hf_model import model_of_tensors
 from megatron_mpo.generation.local import TransformersGenerator
-from megatron_mpo.models.lora.adapter import Merger
+from megatron_mpo.models.lora.merging import AdapterMerger
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.exporting import stream_weights
@@ -44,7 +44,10 @@ class StoredSampler(Sampler):
         self._context, infos = context, weights.table.trained_in(context.config.spec.dtype)
         with context.world.sync_errors(f"Reading {weights.store.path}"):
             if adapter and context.weights.adapter:
-                merger, values = Merger(context.weights.adapter, weights), {n: adapter.read(n) for n in adapter.tensors}
+                merger, values = (
+                    AdapterMerger(context.weights.adapter, weights),
+                    {n: adapter.read(n) for n in adapter.tensors},
+                )
                 tensors = {name: merger.merged(name, values, info.dtype) for name, info in infos.items()}
             else:
                 tensors = {name: weights.store.read(name) for name in infos}

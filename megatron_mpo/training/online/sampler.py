@@ -14,7 +14,7 @@ class Sampled:
 
 
 class Sampler(ABC):
-    """Every rank makes the same calls, and gets the same results or the same `UserError`."""
+    """Generates rollouts from the policy. All ranks make the same calls, and get the same results or `UserError`."""
 
     likely_causes: str  # of log-probs that differ from the trainer's, as sentences for the user
 

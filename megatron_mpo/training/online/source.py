@@ -13,8 +13,8 @@ import numpy as np
 
 from megatron_mpo.data.batch_source import BatchSource
 from megatron_mpo.data.cache.catalog import Problem
-from megatron_mpo.data.cache.files import write_atomically
 from megatron_mpo.errors import NoBatch, RankError, UserError
+from megatron_mpo.files import write_atomically
 from megatron_mpo.generation.generator import Sampling
 from megatron_mpo.objectives import mismatch
 from megatron_mpo.records import Example, Wanted

@@ -59,7 +59,7 @@ class _ThroughFolder(WeightSender):
         # Runs may share --weight-sync-dir. One that resumes must find what it left there when it was killed.
         run = hashlib.sha256(bytes(Path(save).resolve())).hexdigest() if save else uuid.uuid4().hex
         root = Path(str(shared or save)).resolve() / f"server-weights-{run[:12]}"
-        self._root = self._folder = self._context.world.all_gather(root)[0]
+        self._root = self._folder = self._context.world.broadcast(root)
 
     def prepare(self) -> None:
         world = self._context.world
@@ -67,7 +67,7 @@ class _ThroughFolder(WeightSender):
             if world.is_main:
                 self._clear()
         # A name is never used twice, so that no cache, of a file system or of the server, can hold older weights.
-        self._folder = self._root / f"step-{self._trainer.step}-{world.all_gather(uuid.uuid4().hex[:8])[0]}"
+        self._folder = self._root / f"step-{self._trainer.step}-{world.broadcast(uuid.uuid4().hex[:8])}"
         self._write()
 
     def close(self) -> None:

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from megatron_mpo.checkpoint import folders, locate
-from megatron_mpo.config.ignored import EVAL_OPTIONS, LAYOUT_OPTIONS
+from megatron_mpo.config.option_groups import EVAL_OPTIONS, LAYOUT_OPTIONS
 from megatron_mpo.config.overrides import override, to_yaml
 from megatron_mpo.config.section import flag
 from megatron_mpo.data.cache.catalog import Problem
-from megatron_mpo.data.cache.files import write_atomically
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import write_atomically
 from megatron_mpo.jobs.journal import Journal, open_journal
 from megatron_mpo.records import Generated, MetricSums
 from megatron_mpo.resolve import ResolvedConfig
@@ -45,7 +45,7 @@ class EvalFolder:
         self.scores: dict[int, MetricSums] = {}
         self.responses: dict[str, dict[int, Generated]] = {MODEL: {}, REFERENCE: {}}
         self.lost: list[Problem] = []  # examples whose media have gone bad since they were checked
-        for record in context.world.all_gather(list(journal.records()) if journal else [])[0]:
+        for record in context.world.broadcast(list(journal.records()) if journal else []):
             self.scores |= {int(index): MetricSums(**sums) for index, sums in record.get("scores", {}).items()}
             for who, responses in self.responses.items():
                 responses |= {int(index): Generated(**fields) for index, fields in record.get(who, {}).items()}
@@ -97,7 +97,7 @@ def check_output(path: Path) -> None:
 
 @contextlib.contextmanager
 def open_folder(path: Path, context: TrainContext, held_out: HeldOutSet) -> Iterator[EvalFolder]:
-    """Open the folder, unless it was begun with other settings or another job is writing to it."""
+    """Open the folder, unless it was started with other settings or another job is writing to it."""
     with contextlib.ExitStack() as stack:
         journal = None
         with context.world.sync_errors(f"Writing to {path}"):

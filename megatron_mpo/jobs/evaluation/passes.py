@@ -6,8 +6,8 @@ import gc
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.generation.generator import Sampling
-from megatron_mpo.jobs.eval_folder import MODEL, REFERENCE, EvalFolder
-from megatron_mpo.jobs.eval_models import objective_state, reference_weights
+from megatron_mpo.jobs.evaluation.folder import MODEL, REFERENCE, EvalFolder
+from megatron_mpo.jobs.evaluation.models import objective_state, reference_weights
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.evaluation import score

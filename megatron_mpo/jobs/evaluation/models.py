@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.store import EXPORT_NOTE, WeightStore, read_json
-from megatron_mpo.config.ignored import MEDIA_OPTIONS
+from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.models.weights import Weights

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_mpo.jobs.eval_folder import EXAMPLES, METRICS, EvalFolder
-from megatron_mpo.jobs.eval_models import has_running_shift, objective_state, reference_weights, warnings_of
-from megatron_mpo.jobs.intervals import CONFIDENCE
+from megatron_mpo.jobs.evaluation.folder import EXAMPLES, METRICS, EvalFolder
+from megatron_mpo.jobs.evaluation.intervals import CONFIDENCE
+from megatron_mpo.jobs.evaluation.models import has_running_shift, objective_state, reference_weights, warnings_of
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.held_out_set import HeldOutSet
 from megatron_mpo.training.logging.metrics import SKIPPED

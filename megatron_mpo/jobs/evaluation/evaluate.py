@@ -7,16 +7,14 @@ from typing import Any
 
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
-from megatron_mpo.data.readers.sources import check_locations
 from megatron_mpo.generation.prompts import check_prompts
-from megatron_mpo.jobs.eval_folder import check_output, open_folder
-from megatron_mpo.jobs.eval_summary import opening_facts, result_table
-from megatron_mpo.launcher import adopt_slurm_variables
+from megatron_mpo.jobs.evaluation.folder import check_output, open_folder
+from megatron_mpo.jobs.evaluation.summary import opening_facts, result_table
+from megatron_mpo.slurm import adopt_slurm_variables
 from megatron_mpo.training.context import open_context
 from megatron_mpo.training.guards import check_lost
 from megatron_mpo.training.held_out_set import HeldOutSet
 from megatron_mpo.training.megatron_setup import with_megatron
-from megatron_mpo.versions import check_versions
 
 
 def evaluate(cfg: Config, output: str | os.PathLike[str]) -> dict[str, Any]:
@@ -28,8 +26,6 @@ def evaluate(cfg: Config, output: str | os.PathLike[str]) -> dict[str, Any]:
         UserError: an option, a file or the folder needs the user's attention.
     """
     output = Path(output).expanduser()
-    check_versions()
-    check_locations(cfg.dataset)
     check_output(output)
     adopt_slurm_variables()
     with open_context(cfg, Platform.detect(), is_training=False) as context:
@@ -43,8 +39,8 @@ def evaluate(cfg: Config, output: str | os.PathLike[str]) -> dict[str, Any]:
         with open_folder(output, context, held_out) as folder:
             context.console.facts(opening_facts(context, held_out, folder))
             with with_megatron(context):
-                from megatron_mpo.jobs.eval_passes import run_passes
-                from megatron_mpo.jobs.eval_results import Results
+                from megatron_mpo.jobs.evaluation.passes import run_passes
+                from megatron_mpo.jobs.evaluation.results import Results
 
                 run_passes(context, held_out, folder)
             check_lost(folder.lost, len(held_out.indices), context.config.cfg.train, which="the held-out")
@@ -53,7 +49,7 @@ def evaluate(cfg: Config, output: str | os.PathLike[str]) -> dict[str, Any]:
                 if world.is_main:
                     results = Results(context, held_out, folder.scores, folder.responses)
                     folder.finish(results.lines(), summary := results.summary())
-        summary = world.all_gather(summary)[0]
+        summary = world.broadcast(summary)
         for line in result_table(summary, output):
             context.console.say(line)
     return summary

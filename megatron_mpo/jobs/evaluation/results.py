@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from megatron_mpo.jobs import intervals
-from megatron_mpo.jobs.eval_folder import MODEL, REFERENCE
+from megatron_mpo.jobs.evaluation import intervals
+from megatron_mpo.jobs.evaluation.folder import MODEL, REFERENCE
 from megatron_mpo.records import Generated, MetricSums
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.evaluation import loss_metrics

@@ -1,0 +1,166 @@
+"""Select the examples that a run trains and evaluates on: sample, blend and split them."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.data.cache.catalog import Catalog
+from megatron_mpo.data.cache.indexer import Indexer, renames_of
+from megatron_mpo.data.dataset import Dataset, Selection, room_needed, token_counts
+from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.data.readers.sources import DataSource, find_sources
+from megatron_mpo.data.shuffling import permutation
+from megatron_mpo.errors import UserError
+from megatron_mpo.parallel.world import World
+from megatron_mpo.records import Wanted
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The data sources that each entry of --data-path and --valid-data-path resolves to."""
+
+    train: list[list[DataSource]]
+    valid: list[list[DataSource]]
+
+    @classmethod
+    def find(cls, options: DatasetConfig, *, download: bool = True) -> "Sources":
+        """Resolve the locations in `options`. Without `download`, a Hub dataset's files are only named."""
+        renames_of(options)  # report a mistake in --rename-columns before any download
+        find = functools.partial(find_sources, media_root=options.media_root, download=download)
+        return cls(
+            [find(location, held_out=False) for location in options.data_path],
+            [find(location, held_out=True) for location in options.valid_data_path],
+        )
+
+
+def select_examples(
+    sources: Sources,
+    preprocessor: Preprocessor,
+    options: DatasetConfig,
+    world: World,
+    *,
+    wanted: Wanted,
+    seed: int,
+    keep_originals: bool = False,
+    whole_groups: bool = False,
+    reserved: int = 0,
+    advance: Callable[[int], None] = lambda _: None,
+) -> Selection:
+    """Index the sources, and choose the training and held-out examples. All ranks call this, and get the same result.
+
+    With `keep_originals`, the cache also holds each example as written in its file: see `Catalog.original`.
+    With `whole_groups`, an example is too long unless all its rollouts fit in one micro-batch.
+    Each example must leave `reserved` tokens of a micro-batch free.
+    """
+    active_sources = [source for location in (*sources.train, *sources.valid) for source in location if source.repeat]
+    catalog = Catalog(
+        active_sources,
+        Indexer(preprocessor, options, world, wanted=wanted, keep_originals=keep_originals, advance=advance),
+    )
+    if len(catalog.summaries) and (absent := renames_of(options).keys() - catalog.other_columns):
+        raise UserError(f"--rename-columns names the column {min(absent)}, which no example has. Check its spelling.")
+    splits_groups = wanted is not Wanted.PAIRS and not whole_groups
+    return _select(sources, options, catalog, wanted=wanted, seed=seed, splits_groups=splits_groups, reserved=reserved)
+
+
+def _select(
+    sources: Sources,
+    options: DatasetConfig,
+    catalog: Catalog,
+    *,
+    wanted: Wanted,
+    seed: int,
+    splits_groups: bool,
+    reserved: int,
+) -> Selection:
+    def sampled(location: list[DataSource]) -> np.ndarray:
+        repeated = [_repeat(catalog.indices_of(each), each.repeat, seed, each.name) for each in location if each.repeat]
+        indices = np.concatenate([np.zeros(0, np.int32), *repeated])
+        if len(indices) and (size := location[0].location_size):
+            return _repeat(indices, size / len(indices), seed, f"{location[0].name}#")
+        return indices
+
+    train, valid = [sampled(location) for location in sources.train], [sampled(location) for location in sources.valid]
+    selected, is_bad = np.zeros(len(catalog.summaries), bool), catalog.summaries["bad"]
+    for indices in (*train, *valid):
+        selected[indices] = True
+    fits, is_truncated = _fits(catalog, options, wanted, splits_groups=splits_groups, reserved=reserved)
+    usable = selected & ~is_bad & fits
+    train, valid = [indices[usable[indices]] for indices in train], [indices[usable[indices]] for indices in valid]
+
+    if options.valid_fraction and sum(map(len, train)):
+        held_out = _hold_out(catalog, np.concatenate(train), options.valid_fraction, seed)
+        train, valid = [indices[~np.isin(indices, held_out)] for indices in train], [*valid, held_out]
+    if options.data_weights:
+        train = _blend(train, options, seed)
+    return Selection(
+        catalog,
+        train=Dataset(catalog, np.concatenate([np.zeros(0, np.int32), *train]), options),
+        valid=Dataset(catalog, np.concatenate([np.zeros(0, np.int32), *valid]), options),
+        bad=np.flatnonzero(selected & is_bad),
+        too_long=np.flatnonzero(selected & ~is_bad & ~fits),
+        truncated=np.flatnonzero(usable & is_truncated),
+        splits_groups=splits_groups,
+        select_again=functools.partial(
+            _select, sources, options, wanted=wanted, seed=seed, splits_groups=splits_groups, reserved=reserved
+        ),
+        reserved=reserved,
+    )
+
+
+def _fits(
+    catalog: Catalog, options: DatasetConfig, wanted: Wanted, *, splits_groups: bool, reserved: int
+) -> np.ndarray:
+    """[2, examples]: whether each example fits in --seq-length, and whether its responses are truncated.
+
+    It works in blocks, to keep the temporary arrays small.
+    """
+    found = np.zeros((2, len(catalog.summaries)), bool)
+    for block in (slice(start, start + 2**16) for start in range(0, found.shape[1], 2**16)):
+        prompts, responses = token_counts(catalog, block, options)
+        lengths = prompts + responses.sum(1)
+        over = np.flatnonzero(lengths > options.seq_length)
+        lengths[over] = room_needed(catalog, block.start + over, options, splits_groups=splits_groups)[0]
+        found[0, block] = (lengths + reserved <= options.seq_length) & (responses[:, : wanted.sides] > 0).all(1)
+        found[1, block] = (responses != catalog.summaries["responses"][block]).any(1)
+    return found
+
+
+def _repeat(indices: np.ndarray, times: float, seed: int, name: str) -> np.ndarray:
+    """Repeat `indices` for the whole part of `times`, and add a seeded sample for the fractional part."""
+    if not len(indices) or times == 1:
+        return indices
+    whole, extra = divmod(round(len(indices) * times), len(indices))
+    sample = np.sort(permutation(len(indices), seed, "sample", Path(name).name)[:extra]) if extra else np.zeros(0, int)
+    return np.concatenate([np.tile(indices, whole), indices[sample]])
+
+
+def _hold_out(catalog: Catalog, indices: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """Choose a seeded `fraction` of the distinct prompts, and return all examples that have those prompts."""
+    indices = np.unique(indices)
+    keys = catalog.summaries["prompt_key"][indices]
+    prompts = np.unique(keys)
+    chosen = prompts[permutation(len(prompts), seed, "hold out")[: max(1, round(fraction * len(prompts)))]]
+    if len(chosen) == len(prompts):
+        raise UserError(
+            f"--valid-fraction {fraction:g} of {len(prompts)} prompts leaves none to train on. Lower it, or add data."
+        )
+    return indices[np.isin(keys, chosen)]
+
+
+def _blend(locations: list[np.ndarray], options: DatasetConfig, seed: int) -> list[np.ndarray]:
+    """Subsample or repeat each location to its share under --data-weights. The epoch keeps its length."""
+    assert options.data_weights is not None
+    per_weight = sum(map(len, locations)) / sum(options.data_weights)
+    blended = []
+    for number, (name, indices, weight) in enumerate(
+        zip(options.data_path, locations, options.data_weights, strict=True)
+    ):
+        if not len(indices):
+            raise UserError(f"--data-weights gives {name} a share, but it has no usable example. Fix or remove it.")
+        blended.append(_repeat(indices, weight * per_weight / len(indices), seed, f"blend {number}"))
+    return blended
