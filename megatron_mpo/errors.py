@@ -1,9 +1,10 @@
 """The errors that are shown without a traceback."""
 
+import contextlib
 import difflib
 import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 _OUT_OF_MEMORY = re.compile(r"(?i)out of memory|not enough memory|can(?:'t|not) allocate memory|bad_alloc")
 
@@ -16,8 +17,19 @@ class RankError(UserError):
     """A `UserError` that the other ranks do not have, so its own rank must print it."""
 
 
-class NoBatch(UserError):
-    """The next step's examples cannot be had. Every rank raises it, between two steps, so the run can still save."""
+class StopBetweenSteps(UserError):
+    """Every rank raises it, with the weights and the optimizer as the last step left them. So the run can save."""
+
+
+@contextlib.contextmanager
+def between_steps() -> Iterator[None]:
+    """Mark work that changes no weight, and whose `UserError` all ranks share unless it is a `RankError`."""
+    try:
+        yield
+    except (RankError, StopBetweenSteps):
+        raise
+    except UserError as error:
+        raise StopBetweenSteps(str(error)) from error
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

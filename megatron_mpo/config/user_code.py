@@ -34,6 +34,12 @@ def import_function(name: str, *, kind: str) -> Callable[..., Any]:
     return function
 
 
+def source_checksum(name: str) -> int:
+    """A checksum of the file that holds the user's function `name`. It does not cover what that file imports."""
+    module = sys.modules[import_function(name, kind="function").__module__]
+    return zlib.crc32(Path(file).read_bytes()) if (file := getattr(module, "__file__", None)) else 0
+
+
 @functools.cache  # by the text too, so that a later run in the same process sees an edit
 def _run_file(path: Path, text: bytes) -> types.ModuleType:
     module = types.ModuleType(f"{path.stem}_{zlib.crc32(bytes(path)):08x}")

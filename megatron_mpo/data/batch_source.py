@@ -26,6 +26,10 @@ class BatchSource(ABC):
         """The examples that `next` leaves out of `step`, because they have gone bad since the run began."""
         return []
 
+    def kept(self, step: int, loaded: int) -> int:
+        """How many of the files' examples `step` has read without fault, given that its batch has `loaded`."""
+        return loaded
+
     def review(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
         """See the metrics of `step` before it changes the weights, and return the source's own. It may stop the run."""
         return {}

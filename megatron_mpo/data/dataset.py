@@ -13,7 +13,7 @@ from megatron_mpo.data.cache.catalog import Catalog, Problem
 from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.shuffling import shuffle
-from megatron_mpo.errors import NoBatch, UserError
+from megatron_mpo.errors import StopBetweenSteps, UserError
 from megatron_mpo.records import EncodedExample, Example
 
 PROBLEMS_SHOWN = 5
@@ -124,7 +124,7 @@ class Selection:
                 )
 
 
-class BadExamples(NoBatch):
+class BadExamples(StopBetweenSteps):
     """The examples cannot be trained on."""
 
 

@@ -1,6 +1,7 @@
 """The routes by which a training run controls a vLLM server. It has them in its development mode."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,8 +24,8 @@ class Vllm(Client):
         self.label: str | None = None  # the last that was given to the server
         self.may_be_paused = False
 
-    def wait_until_up(self, minutes: float, say: Callable[[str], None]) -> str:
-        """Returns the label that the server has."""
+    def wait_until_up(self, minutes: float, say: Callable[[str], None], *, signalled: threading.Event) -> str:
+        """Wait for the server, unless the run is `signalled` to stop. Returns the label that the server has."""
         deadline, has_said = time.monotonic() + 60 * minutes, False
         while True:
             try:
@@ -42,7 +43,8 @@ class Vllm(Client):
             if not has_said:
                 has_said = True
                 say(f"Waiting up to {minutes:g} minutes for {self.server.url}.")
-            time.sleep(POLL_SECONDS)
+            if signalled.wait(POLL_SECONDS):
+                raise UserError(f"Stopped by a signal, while waiting for {self.server.url}.")
 
     def settings(self) -> dict[str, Any]:
         """How the server was started: its `vllm_config` and its `vllm_env`."""

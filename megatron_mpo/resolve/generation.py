@@ -17,8 +17,9 @@ def resolve_generation(cfg: Config, objective: Objective) -> None:
             complaints.add(message)
     complaints.raise_if_any()
     if cfg.generation.server and not cfg.weight_sync.weight_sync_mode:
-        is_plain_lora = cfg.peft.lora_rank and not cfg.peft.modules_to_save
-        cfg.weight_sync.set_default("weight_sync_mode", "adapter" if is_plain_lora else "disk")
+        # Only an online run compares log-probs, which would show an adapter on the wrong base or with a part dropped.
+        sends_adapter = cfg.online.on_policy and cfg.peft.lora_rank and not cfg.peft.modules_to_save
+        cfg.weight_sync.set_default("weight_sync_mode", "adapter" if sends_adapter else "disk")
 
 
 def _against_generating(cfg: Config, objective: Objective) -> Iterator[str]:

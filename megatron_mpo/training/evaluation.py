@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 import numpy as np
 from torch import nn
 
+from megatron_mpo.errors import between_steps
 from megatron_mpo.generation.generator import Sampling
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.records import Example, Generated, MetricSums
@@ -42,7 +43,8 @@ def evaluate(
             if should_stop():
                 return None
             prompts = held_out.prompts[start : start + PROMPTS_AT_ONCE]
-            generated |= generate_held_out(context, trainer.sampler, greedy, prompts, on_skip)
+            with between_steps():
+                generated |= generate_held_out(context, trainer.sampler, greedy, prompts, on_skip)
 
     def metrics(indices: list[int], *, is_all: bool = False) -> dict[str, float]:
         losses = loss_metrics(trainer.objective, scores, indices, keeps_empty=is_all)

@@ -7,7 +7,7 @@ from pathlib import Path
 from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.loader import Batch
-from megatron_mpo.errors import NoBatch, UserError
+from megatron_mpo.errors import StopBetweenSteps, UserError
 from megatron_mpo.training import checkpointing, resume
 from megatron_mpo.training.batches import load_batches
 from megatron_mpo.training.best import BestCheckpoint
@@ -33,7 +33,8 @@ def train_and_export(trainer: Trainer, *, started: float, callbacks: Sequence[Ca
     """`started` is when the run began, by `time.monotonic`."""
     context = trainer.context
     cfg, console, resumed = context.config.cfg, context.console, context.weights.resume_from
-    stops, listeners = StopRequests(cfg, context.world, started=started), Callbacks(callbacks, context.world)
+    stops = StopRequests(cfg, context.world, started=started, signalled=trainer.signalled)
+    listeners = Callbacks(callbacks, context.world)
     if resumed and (doubt := resume.doubt_about_best(resumed, cfg, held_out=context.data.valid.fingerprint)):
         console.say(f"Warning: {doubt}.")
     with open_log(context.config, context.world, step=trainer.step) as log:
@@ -105,7 +106,7 @@ class _Loop:
             self._prune_after_last(batch)
         try:
             return self._take_steps()
-        except NoBatch:  # the steps so far need not be lost
+        except StopBetweenSteps:  # the steps so far need not be lost
             self.saver.save()
             raise
 
@@ -138,7 +139,7 @@ class _Loop:
         meter.got_batch()
         trainer, lost = self._trainer, self._lost + self._trainer.source.lost(self._trainer.step + 1)
         self._lost.clear()
-        trainer.guard.admit(batch.num_examples, lost)
+        trainer.guard.admit(trainer.source.kept(trainer.step + 1, batch.num_examples), lost)
         for problem in lost:
             self._skip(problem)
         values = trainer.train_step(batch) | meter.end(batch)

@@ -16,11 +16,11 @@ SIGNALS = {signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C"}
 class StopRequests:
     """Tells all ranks when the run should stop.
 
-    Every rank must make the same calls. `started` is by `time.monotonic`.
+    Every rank must make the same calls. `started` is by `time.monotonic`, and a signal sets `signalled`.
     """
 
-    def __init__(self, cfg: Config, world: World, *, started: float) -> None:
-        self._cfg, self._world, self._started = cfg, world, started
+    def __init__(self, cfg: Config, world: World, *, started: float, signalled: threading.Event) -> None:
+        self._cfg, self._world, self._started, self._signalled = cfg, world, started, signalled
         self._received: str | None = None
 
     def signal(self) -> str | None:
@@ -48,6 +48,7 @@ class StopRequests:
 
     def _receive(self, number: int, _: Any) -> None:
         self._received = SIGNALS[signal.Signals(number)]
+        self._signalled.set()
         # A second Ctrl-C ends the process, even inside a collective. torchrun passes that one on as SIGTERM.
         for each in SIGNALS if number == signal.SIGINT else ():
             signal.signal(each, signal.SIG_DFL)

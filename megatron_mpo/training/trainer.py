@@ -1,6 +1,7 @@
 """The models and the optimizer of a run, and its training step."""
 
 import math
+import threading
 from collections.abc import Generator
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from megatron_mpo.compat.hooks import NonFiniteGradient
 from megatron_mpo.data.batch_source import BatchSource
 from megatron_mpo.data.loader import Batch
-from megatron_mpo.errors import UserError
+from megatron_mpo.errors import StopBetweenSteps, UserError
 from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.training.batches import OnSkip, load_batches, refuse_to_skip
 from megatron_mpo.training.context import TrainContext
@@ -32,6 +33,7 @@ class Trainer:
         self.guard, self.diagnostics = Guard(cfg.train), Diagnostics(context)
         self.source: BatchSource = context.batch_source  # an online run puts its own here
         self.sampler: Sampler | None = None  # in a run that generates
+        self.signalled = threading.Event()  # on this rank, so that a long wait can end early
 
     def batches(self, on_skip: OnSkip = refuse_to_skip) -> Generator[Batch, None, None]:
         """The batch of each step that is left."""
@@ -56,7 +58,11 @@ class Trainer:
             self.task.forward_backward(self.optimizer.stages, batch, step=self.step)
         )
         means = mean_metrics(by_rank, batch.num_examples)
-        means |= self.source.review(self.step, means)
+        try:
+            means |= self.source.review(self.step, means)
+        except StopBetweenSteps:
+            self.step -= 1  # it has not been taken
+            raise
         fault = _non_finite_loss(means, by_rank) or self.guard.spike(means["loss"])
         try:
             norm = math.nan if fault else self.optimizer.update()

@@ -338,3 +338,16 @@ def test_a_suggested_layout_fits_in_a_dry_run(capsys):
     assert capsys.readouterr().out.splitlines()[-1] == f"# {suggestion[-1]}" and "It fits" in suggestion[-1]
     with pytest.raises(SystemExit, match="No layout fits"):
         main(["plan", "--pretrained-checkpoint", "Qwen/Qwen3-VL-32B-Instruct", "--cards", "2"])
+
+
+def test_a_run_that_samples_by_itself_needs_room_for_the_whole_model():
+    options = {"on_policy": True, "rewards": ["answer"]}
+    alone = estimate(resolved("qwen3_vl_32b_mpo", **options), 1500)
+    with torch.device("meta"):
+        config = alone.config.model.config
+        weights = 2 * auto_class(config).from_config(config).num_parameters()
+    text, prompt = config.text_config, alone.workload.example.tokens - alone.workload.example.labels
+    cache = 32 * (prompt + 1024) * text.num_hidden_layers * 2 * text.num_key_value_heads * text.head_dim * 2
+    assert alone.sampler == pytest.approx(weights + cache) and not alone.fits(80)
+    served = resolved("qwen3_vl_32b_mpo", server="http://127.0.0.1:1/v1", save="run", **options)
+    assert estimate(served, 1500).sampler == 0

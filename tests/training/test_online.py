@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from megatron_mpo import UserError, train
+from megatron_mpo.checkpoint.store import read_json
 from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
 from megatron_mpo.generation.local import TransformersGenerator
@@ -163,19 +164,20 @@ def test_a_reward_that_raises_names_the_prompt_and_the_function_and_loses_no_ste
     assert [path.name for path in run.glob("iter_*")] == ["iter_0000001"]
 
 
-def train_with_stale_sampler(cfg):
+def train_with_sampler_going_wrong(cfg):
     from megatron_mpo.training.online import local_sampler
 
-    stale = models.read_tensors(Path(cfg.checkpoint.reference_checkpoint))
-    local_sampler.stream_weights = lambda *_, **__: [stale]
-    train(cfg)
+    other = models.read_tensors(Path(cfg.checkpoint.reference_checkpoint))
+    train(cfg, [lambda _: setattr(local_sampler, "stream_weights", lambda *_, **__: [other])])
 
 
-def test_a_sampler_with_other_weights_stops_the_run_before_any_update(checkpoint, tmp_path):
+def test_a_sampler_with_other_weights_stops_the_run_before_that_step_and_loses_no_other(checkpoint, tmp_path):
     options = SAMPLING | {"reference_checkpoint": checkpoint(drift=1.0), "save": tmp_path / "run"}
-    with pytest.raises(UserError, match=r"At step 1 the sampler's log-probs differ .* --max-logprob-gap 0.2"):
-        on_ranks(1, train_with_stale_sampler, runs.config(checkpoint(), prompts(tmp_path), "grpo_online", **options))
-    assert not list((tmp_path / "run").glob("iter_*"))
+    cfg = runs.config(checkpoint(), prompts(tmp_path), "grpo_online", global_batch_size=2, **options)
+    with pytest.raises(UserError, match=r"At step 2 the sampler's log-probs differ .* --max-logprob-gap 0.2"):
+        on_ranks(1, train_with_sampler_going_wrong, cfg)
+    (saved,) = (tmp_path / "run").glob("iter_*")
+    assert (saved.name, read_json(saved / "manifest.json")["prompt_batches_drawn"]) == ("iter_0000001", 1)
 
 
 def test_a_prompt_must_leave_room_for_a_pair_and_have_its_ground_truth(checkpoint, tmp_path):
@@ -209,3 +211,40 @@ def test_a_prompt_must_leave_room_for_a_pair_and_have_its_ground_truth(checkpoin
 def test_what_cannot_work_is_refused_with_the_reason(recipe, options, message, checkpoint):
     with pytest.raises(UserError, match=message):
         resolve(runs.config(checkpoint(), "prompts.jsonl", recipe, **options), CPU, world_size=1)
+
+
+def train_losing_images(cfg, images):
+    """The images go away after the first step."""
+    return train(cfg, [lambda event: [path.rename(path.with_suffix(".away")) for path in images if path.exists()]])
+
+
+def test_lost_prompts_count_against_prompts_and_a_resumed_run_samples_them_again(checkpoint, tmp_path):
+    start, data = online.terse(checkpoint(), tmp_path / "model"), prompts(tmp_path, [0] * 6 + [1, 1, 1, 0, 0, 0])
+    options = SAMPLING | {"num_generations": 12, "global_batch_size": 6, "shuffle": False, "on_bad_row": "skip"}
+    run, images = tmp_path / "run", sorted(tmp_path.glob("*.png"))
+    cfg = runs.config(start, data, "mpo_online", save=run, load=run, log_prompts=6, **options)
+    with pytest.raises(UserError, match="3 of the latest 12 examples have gone bad"):
+        on_ranks(1, train_losing_images, cfg, images)
+    for path in images:
+        path.with_suffix(".away").rename(path)
+    on_ranks(1, train, cfg)
+    assert [record["prompt"] for record in samples(run, 2)] == [row["prompt"] for row in rows.read_jsonl(data)[6:]]
+
+
+def test_a_held_out_image_that_goes_missing_is_skipped_by_generation_too(checkpoint, tmp_path):
+    held_out = rows.write_jsonl(tmp_path / "held_out.jsonl", rows.pairs(tmp_path, (1, 0)))
+    data = rows.write_jsonl(tmp_path / "pairs.jsonl", rows.pairs(tmp_path, (0, 0)))
+    options = {"valid_data_path": held_out, "rewards": LENGTH, "max_new_tokens": 2, "on_bad_row": "skip"}
+    cfg = runs.config(checkpoint(), data, save=tmp_path / "run", **options)
+    (result,) = on_ranks(1, train_losing_images, cfg, list(tmp_path.glob("*.png")))
+    assert result.metrics["eval/generated/mean_length"] == 2
+    assert [line["line"] for line in rows.read_jsonl(tmp_path / "run/skipped_rows.jsonl")] == [1]
+
+
+def test_a_reward_that_raises_in_an_evaluation_loses_no_step(checkpoint, tmp_path):
+    held_out = rows.write_jsonl(tmp_path / "held_out.jsonl", [{"question": "what", "asked": 0}])
+    options = SAMPLING | {"rewards": [f"{online.__name__}:inverse"], "valid_data_path": held_out, "eval_interval": 1}
+    data, run = prompts(tmp_path, [0, 0], asked=(1, 1)), tmp_path / "run"
+    with pytest.raises(UserError, match=r"held_out\.jsonl:1: the reward"):
+        on_ranks(1, train, runs.config(checkpoint(), data, "grpo_online", save=run, global_batch_size=1, **options))
+    assert [path.name for path in run.glob("iter_*")] == ["iter_0000001"]

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import threading
 import time
 
 import pytest
@@ -116,7 +117,10 @@ def _wait_briefly(cfg):
         world.all_gather(None)
         hasty = world.for_a_thread(timeout)
         with hasty.watchdog.watching():
-            on_main(SimpleNamespace(world=hasty, timeout=timeout), lambda: vllm.wait_until_up(5 / 60, print))
+            on_main(
+                SimpleNamespace(world=hasty, timeout=timeout),
+                lambda: vllm.wait_until_up(5 / 60, print, signalled=threading.Event()),
+            )
 
 
 def _errors(configs):

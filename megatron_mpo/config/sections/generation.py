@@ -82,8 +82,8 @@ class WeightSyncConfig(Section):
     """How a training run gives its weights to --server, which must be vLLM."""
 
     weight_sync_mode: Literal["disk", "adapter", "nccl"] | None = None
-    """Send the weights through a folder, as a LoRA adapter, or by vLLM's transfer engine over NCCL. By default a LoRA
-    run sends its adapter, and any other uses a folder."""
+    """Send the weights through a folder, as a LoRA adapter, or by vLLM's transfer engine over NCCL. By default an
+    online run with LoRA sends its adapter, and any other uses a folder."""
     weight_sync_dir: Location | None = None
     """Folder for the weights on their way to --server, which must see it under the same path. By default it is in
     --save."""

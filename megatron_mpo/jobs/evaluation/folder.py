@@ -13,6 +13,7 @@ from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.config.option_groups import EVAL_OPTIONS, LAYOUT_OPTIONS
 from megatron_mpo.config.overrides import override, to_yaml
 from megatron_mpo.config.section import flag
+from megatron_mpo.config.user_code import source_checksum
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import write_atomically
@@ -113,9 +114,11 @@ def _settings(context: TrainContext, held_out: HeldOutSet) -> dict[str, Any]:
     examples = hashlib.sha256(data.valid.fingerprint.encode() + data.valid.indices.tobytes())
     for index in held_out.prompts if context.config.generates else ():  # a reward may read any column
         examples.update(repr(data.catalog.original(index).text).encode())
+    functions = [*cfg.objective.loss_types, *(each.partition("=")[0] for each in cfg.generation.rewards)]
     return {
         **{flag(name): value for name, value in options.items()},
         **{f"the weights of {flag(name)}": store.fingerprint[:16] for name, store in context.weights.read_only.items()},
+        **{f"the code of {name}": source_checksum(name) for name in functions if ":" in name or "." in name},
         "the examples": examples.hexdigest()[:16],
     }
 

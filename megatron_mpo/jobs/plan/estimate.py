@@ -8,7 +8,7 @@ from megatron_mpo.config.gpus import GIB, Gpu
 from megatron_mpo.data.loader import DEVICE_PIXEL_BYTES
 from megatron_mpo.jobs.plan import activations
 from megatron_mpo.jobs.plan.activations import MicroBatchShape
-from megatron_mpo.jobs.plan.parameters import Counts, count_parameters, quantized_copy_bytes
+from megatron_mpo.jobs.plan.parameters import Counts, count_parameters, quantized_copy_bytes, whole_parameters
 from megatron_mpo.jobs.plan.timing import FAST, SLOW, StepTime, StepTimer
 from megatron_mpo.jobs.plan.workload import LARGEST_IMAGE, Workload
 from megatron_mpo.resolve.resolved import ResolvedConfig
@@ -51,7 +51,19 @@ class Estimate:
 
     @property
     def needed(self) -> float:
-        return max(rank.total for rank in self.ranks) * (1 + RESERVED_SHARE) + RESERVED_BYTES
+        peaks = (rank.total + max(0, self.sampler - rank.activations) for rank in self.ranks)
+        return max(peaks) * (1 + RESERVED_SHARE) + RESERVED_BYTES
+
+    @functools.cached_property
+    def sampler(self) -> float:
+        """The bytes that each rank needs to sample by itself, in place of activations: the whole model, and a cache."""
+        options, arch = self.config.cfg.generation, self.config.spec.arch
+        if options.server or not self.config.generates:
+            return 0
+        example, layers = self.workload.example, sum(not mixer.is_recurrent for mixer in arch.mixers)
+        tokens = options.concurrency * (example.tokens - example.labels + options.max_new_tokens)
+        cache = tokens * layers * 2 * arch.kv_heads * arch.head_size
+        return self.config.spec.dtype.itemsize * (whole_parameters(arch) + cache)
 
     def fits(self, gpu_gib: float) -> bool:
         return self.needed <= gpu_gib * GIB

@@ -1,12 +1,15 @@
 """Count the parameters that each rank holds and trains. The counts come from the weight table, and are exact."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.draft.weights import BORROWED, draft_rules
 from megatron_mpo.models.spec import ModelSpec
+from megatron_mpo.models.weights import weight_rules
 from megatron_mpo.models.work import rules_with_one_expert
 from megatron_mpo.parallel.layout import Layout
 from megatron_mpo.resolve.adapter_sizes import adapter_sizes
@@ -100,3 +103,10 @@ def _count(spec: ModelSpec, rank: int, sizes: Iterable[tuple[str, int]], trains:
             copies = arch.experts.count // layout.expert if arch.experts and ".experts." in name else 0
             counts["frozen" if not trains(name) else "experts" if copies else "dense"] += size * (copies or 1)
     return Counts(**counts)
+
+
+@functools.cache
+def whole_parameters(arch: Architecture) -> int:
+    """The parameters of the model when it is not split among ranks."""
+    shapes = {source.name: source.stored_shape for rule in weight_rules(arch, {}).values() for source in rule.sources}
+    return sum(map(math.prod, shapes.values()))

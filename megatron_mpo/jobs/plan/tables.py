@@ -13,6 +13,8 @@ def describe(estimate: Estimate, gpu: Gpu, gpu_gib: float) -> Iterator[str]:
     yield from _time_and_cost(estimate)
     yield f"Pipeline bubble: {estimate.step_times(gpu)[0].bubble:.0%} of a step"
     yield from _memory(estimate)
+    if estimate.sampler:
+        yield f"To sample without --server, each rank needs {estimate.sampler / GIB:.1f} GiB in place of activations."
     verdict = "fits" if estimate.fits(gpu_gib) else "does not fit"
     yield f"It {verdict}: {estimate.needed / GIB:.1f} GiB with reserves, on GPUs of {gpu_gib:g} GiB"
 

@@ -18,8 +18,6 @@ OLD_LOGPROBS = "old_logprobs"  # a rollout's field: the trainer's own log-probs 
 def examples_of(group: Group, context: TrainContext) -> list[Example]:
     """The examples of a group. They share one prompt and their common responses in the step's prefix tree."""
     wanted, prompt = context.config.objective.wanted, group.prompt.encoded
-    if wanted is Wanted.RESPONSES and (theirs := group.prompt.reader.teachers_prompt(group.prompt.columns)):
-        prompt = dataclasses.replace(prompt, teacher=context.preprocessor(theirs))
     (handle,) = context.data.train.examples(np.array([group.prompt.index]))
 
     def example(rollouts: Sequence[RolloutFields]) -> Example:

@@ -2,12 +2,12 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, bad_examples_error
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.generation.generator import Outcome, Request, RolloutFields, Sampling
+from megatron_mpo.generation.generator import Request, RolloutFields, Sampling
 from megatron_mpo.generation.prompts import Prompt, read_prompt
 from megatron_mpo.generation.rewards.weighted import Rewards
 from megatron_mpo.training.context import TrainContext
@@ -36,34 +36,41 @@ class GroupSampler:
         self, indices: Sequence[int], seeds: Sequence[int], on_skip: Callable[[Problem], None]
     ) -> Callable[[], list[Group]]:
         """Start to sample the catalog's examples `indices`. The result waits for the groups, and rewards them."""
-        prompts = [prompt_at(self._context, index) for index in indices]
-        requests = [
-            Request(each.sample, each.encoded, self._group_size, seed)
-            for each, seed in zip(prompts, seeds, strict=True)
-        ]
+        prompts = self._readable(indices, on_skip)
+        requests = [Request(each.sample, each.encoded, self._group_size, seeds[n]) for n, each in prompts.items()]
         wait = self._sampler.submit(requests, self._sampling)
 
         def groups() -> list[Group]:
-            sampled = wait()
-            found = self._usable(prompts, sampled.outcomes, seeds, on_skip)
+            sampled, found, faults = wait(), [], []
+            for prompt, request, outcome in zip(prompts.values(), requests, sampled.outcomes, strict=True):
+                if isinstance(outcome, BadExample):
+                    faults.append((prompt.index, outcome))
+                else:
+                    found.append(Group(prompt, outcome, request.seed))
+            self._skip(faults, on_skip)
             return self._rewarded(found, {"weight_version": sampled.version})
 
         return groups
 
-    def _usable(
-        self, prompts: list[Prompt], outcomes: list[Outcome], seeds: Sequence[int], on_skip: Callable[[Problem], None]
-    ) -> list[Group]:
-        groups, problems = [], []
-        for prompt, outcome, seed in zip(prompts, outcomes, seeds, strict=True):
-            if isinstance(outcome, BadExample):
-                problems.append(self._context.data.catalog.problem(prompt.index, outcome))
-            else:
-                groups.append(Group(prompt, outcome, seed))
+    def _readable(self, indices: Sequence[int], on_skip: Callable[[Problem], None]) -> dict[int, Prompt]:
+        """The prompts that all ranks can read, by their place in `indices`. Reading one may open its media."""
+        prompts, own = {}, {}
+        for place, index in enumerate(indices):
+            try:
+                prompts[place] = prompt_at(self._context, index)
+            except BadExample as fault:
+                own[place] = fault
+        faults = {place: fault for of_rank in self._context.world.all_gather(own) for place, fault in of_rank.items()}
+        self._skip([(indices[place], fault) for place, fault in faults.items()], on_skip)
+        return {place: prompt for place, prompt in prompts.items() if place not in faults}
+
+    def _skip(self, faults: list[tuple[int, BadExample]], on_skip: Callable[[Problem], None]) -> None:
+        """Apply --on-bad-row to faults, each with its example's index in the catalog."""
+        problems = [self._context.data.catalog.problem(index, fault) for index, fault in faults]
         if problems and self._context.config.cfg.dataset.on_bad_row == "error":
             raise bad_examples_error(problems[:PROBLEMS_SHOWN], len(problems))
         for problem in problems:
             on_skip(problem)
-        return groups
 
     def _rewarded(self, groups: list[Group], fields: RolloutFields) -> list[Group]:
         """One rank rewards each group, since a user's function may be slow, or answer differently each time."""
@@ -78,7 +85,12 @@ class GroupSampler:
 
 
 def prompt_at(context: TrainContext, index: int) -> Prompt:
-    return read_prompt(context.data.catalog, index, context.config.cfg.dataset, context.preprocessor)
+    """The prompt of the catalog's example `index`. In online distillation it holds any that the teacher has too."""
+    cfg = context.config.cfg
+    prompt = read_prompt(context.data.catalog, index, cfg.dataset, context.preprocessor)
+    if cfg.online.on_policy and context.config.teacher and (theirs := prompt.reader.teachers_prompt(prompt.columns)):
+        return replace(prompt, encoded=replace(prompt.encoded, teacher=context.preprocessor(theirs)))
+    return prompt
 
 
 def group_metrics(groups: Sequence[Group]) -> dict[str, float]:

@@ -1,11 +1,13 @@
 """Sample on the job's own ranks, each with a whole copy of the model as a transformers model."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.errors import UserError, is_out_of_memory
 from megatron_mpo.generation.generator import Request, Sampling
 from megatron_mpo.generation.hf_model import model_of_tensors
 from megatron_mpo.generation.local import TransformersGenerator
@@ -31,7 +33,7 @@ class LocalSampler(Sampler):
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> Callable[[], Sampled]:
         shards = stream_weights(self._trainer, receivers=range(min(self._context.world.size, len(requests))))
         tensors = {name: tensor for shard in shards for name, tensor in shard.items()}
-        with self._context.world.sync_errors("Sampling"):
+        with self._context.world.sync_errors("Sampling"), _explain_out_of_memory():
             model = _model_of(self._context, tensors) if tensors else None
         sampled = _sample(self._context, model, requests, sampling, version=self._trainer.step)
         return lambda: sampled
@@ -67,7 +69,20 @@ def _sample(
 ) -> Sampled:
     """A rank that gets no request needs no `model`."""
     world, size, own = context.world, context.config.cfg.generation.concurrency, []
-    with world.sync_errors("Sampling"):
+    with world.sync_errors("Sampling"), _explain_out_of_memory():
         if share := requests[world.rank :: world.size]:
             own = TransformersGenerator(model, context.preprocessor, sampling, batch_size=size).attempt(share)
     return Sampled(world.interleave(own), version)
+
+
+@contextlib.contextmanager
+def _explain_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            "A rank ran out of memory while it sampled, which takes a whole copy of the model and a KV cache. Lower "
+            f"--concurrency or --max-new-tokens, or train with a --server. ({str(error)[:400]})"
+        ) from error

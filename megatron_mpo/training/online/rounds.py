@@ -22,6 +22,7 @@ class Round:
     batches: list[list[Group]]  # one for each step of a pass over the round
     metrics: dict[str, float]  # of all the groups that were sampled, also those that were dropped
     lost: list[Problem] = dataclasses.field(default_factory=list)  # the prompts that could not be sampled
+    sampled: int = 0  # how many could
 
     def groups(self, step: int) -> list[Group]:
         return self.batches[(step - self.first_step) % len(self.batches)]

@@ -109,7 +109,8 @@ class ServerSampler(Sampler):
     def _connect(self) -> ServedModel:
         """On rank 0: wait for the server, and check that it suits the run."""
         vllm = self._vllm
-        label, vllm.label = vllm.wait_until_up(self._options.server_wait_minutes, self._say), None
+        label = vllm.wait_until_up(self._options.server_wait_minutes, self._say, signalled=self._trainer.signalled)
+        vllm.label = None
         model = vllm.served_model()
         try:
             faults = list(server_checks.lacks(self._context, vllm.settings(), model))

@@ -13,7 +13,7 @@ import numpy as np
 
 from megatron_mpo.data.batch_source import BatchSource
 from megatron_mpo.data.cache.catalog import Problem
-from megatron_mpo.errors import NoBatch, RankError, UserError
+from megatron_mpo.errors import StopBetweenSteps, between_steps
 from megatron_mpo.files import write_atomically
 from megatron_mpo.generation.generator import Sampling
 from megatron_mpo.objectives import mismatch
@@ -52,7 +52,9 @@ class OnlineBatchSource(BatchSource):
         self._groups = GroupSampler(self._context, sampler, sampling, group_size=size)
         self._round_steps = self._options.steps_per_generation * self._options.num_iterations
         self._drawn = 0  # the global batches of prompts that the rounds so far have used
+        self._drawn_before = 0  # the latest round
         self._round: Round | None = None
+        self._is_checked = True  # whether the gap between sampler and trainer has been judged in this round
         self._ahead: _Draw | None = None  # of the next round, under --max-staleness
         self._seconds = 0.0  # that the latest step has waited for its rollouts
         if checkpoint := self._context.weights.resume_from:
@@ -66,29 +68,30 @@ class OnlineBatchSource(BatchSource):
         if step <= self._trainer.step and not self._round:
             return []  # a resumed run no longer has the rollouts of its last step
         if not self._round or step >= self._round.first_step + self._round_steps:
-            try:
-                self._round = self._sample_round(step)
-            except RankError:
-                raise
-            except UserError as error:
-                raise NoBatch(str(error)) from error
+            with between_steps():
+                self._round, self._is_checked = self._sample_round(step), False
         self._seconds = time.perf_counter() - began
         return self._examples(self._round.groups(step))
 
     def lost(self, step: int) -> list[Problem]:
         return self._round.lost if self._round and step == self._round.first_step else []
 
+    def kept(self, step: int, loaded: int) -> int:
+        return self._round.sampled if self._round and step == self._round.first_step else 0
+
     def review(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
         assert self._round is not None
-        # In a round's later steps the policy has moved on, which is no fault.
-        if step == self._round.first_step and metrics.get(mismatch.GAP, 0) > self._options.max_logprob_gap:
-            raise UserError(self._describe_gap(step, metrics[mismatch.GAP]))
+        if mismatch.GAP in metrics and not self._is_checked:  # in a round's later steps the policy has moved on
+            if metrics[mismatch.GAP] > self._options.max_logprob_gap:
+                raise StopBetweenSteps(self._describe_gap(step, metrics[mismatch.GAP]))
+            self._is_checked = True
         versions = [rollout["weight_version"] for group in self._round.groups(step) for rollout in group.rollouts]
         staleness = {"sampling/staleness": step - 1 - min(versions)} if versions else {}
         return self._round.metrics | staleness | {"sampling_seconds": self._seconds}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._context.batch_source.state_dict() | {_DRAWN: self._drawn}
+        is_untouched = self._round and self._trainer.step < self._round.first_step  # a resumed run samples it again
+        return self._context.batch_source.state_dict() | {_DRAWN: self._drawn_before if is_untouched else self._drawn}
 
     def files(self) -> dict[str, bytes]:
         return {rounds.FILE: self._round.content} if self._round and self._trainer.step % self._round_steps else {}
@@ -117,8 +120,8 @@ class OnlineBatchSource(BatchSource):
             # The policy of the round's first step is the old policy, so a batch that only that step takes needs none.
             for batch in batches[0 if options.num_iterations > 1 else 1 :]:
                 self._record_old_logprobs(batch)
-        self._drawn = drawn
-        return Round(step, batches, group_metrics(sampled), lost)
+        self._drawn_before, self._drawn = self._drawn, drawn
+        return Round(step, batches, group_metrics(sampled), lost, len(sampled))
 
     def _draw(self, drawn: int) -> _Draw:
         """Start to sample the prompts that follow the first `drawn` global batches."""
