@@ -1,7 +1,9 @@
 """Online runs on a stand-in for vLLM. The stand-in's log-probs equal the trainer's only if it has the right weights."""
 
 import itertools
+import os
 import re
+import signal
 import threading
 import time
 
@@ -175,3 +177,25 @@ def test_a_failure_says_in_what_state_it_leaves_the_server(fault, error, said, c
         (result,) = outcomes(1, _train, config(double))
     assert re.search(error, result.error or result.crash) and said in result.output
     assert double.is_paused == (RESUME in fault) and not list(tmp_path.glob("run/server-weights*"))
+
+
+def _train_until_signalled(cfg):
+    from megatron_mpo.generation.vllm import Vllm
+
+    wait = Vllm.wait_until_up
+
+    def signal_and_wait(self, *arguments, **options):
+        if self.label:  # it has had weights, so it has died
+            os.kill(os.getpid(), signal.SIGTERM)
+        return wait(self, *arguments, **options)
+
+    Vllm.wait_until_up = signal_and_wait
+    train(cfg)
+
+
+def test_a_signal_ends_the_wait_for_a_dead_server_with_a_save(config, checkpoint, tmp_path):
+    with Double(checkpoint("qwen3")) as double:
+        double.before[CHAT] = [None] * PER_STEP + [lambda it: it.restart(seconds=60)]
+        with pytest.raises(UserError, match="Stopped by a signal, while waiting for"):
+            on_ranks(1, _train_until_signalled, config(double, concurrency=1), timeout=50)
+    assert [path.name for path in (tmp_path / "run").glob("iter_*")] == ["iter_0000001"]
