@@ -178,6 +178,7 @@ def _sampling_trainer(work: Workload, settings: dict[str, Any], **parts: Any) ->
 def _grpo_trainer(work: Workload, settings: dict[str, Any], reward: Any, group: int, **parts: Any) -> Any:
     import trl
 
+    parts["processing_class"].tokenizer.padding_side = "left"  # as GRPOTrainer requires
     arguments = trl.GRPOConfig(
         model_init_kwargs={"dtype": work.dtype},
         beta=GRPO_BETA,
