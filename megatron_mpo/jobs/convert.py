@@ -12,6 +12,7 @@ from megatron_mpo.checkpoint.distributed import DistributedStore, write_checkpoi
 from megatron_mpo.checkpoint.export import Export, is_export
 from megatron_mpo.checkpoint.huggingface import SHARD_BYTES, has_weights
 from megatron_mpo.checkpoint.native import NativeStore
+from megatron_mpo.checkpoint.peft import export_for_peft
 from megatron_mpo.checkpoint.rules import Chunk, Shape
 from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, EXPORT_NOTE, WeightStore, read_json
 from megatron_mpo.compat import CPU
@@ -22,7 +23,7 @@ from megatron_mpo.config.schema import Config, DatasetConfig
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import open_huggingface
 from megatron_mpo.models.families import read_model
-from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT, BASE_NAME, Adapter, export_for_peft
+from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT, BASE_NAME, Adapter
 from megatron_mpo.models.lora.merging import AdapterMerger
 from megatron_mpo.models.lora.sites import all_sites
 from megatron_mpo.models.lora.whole import WholeWeights

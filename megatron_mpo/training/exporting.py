@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megatron_mpo.checkpoint.export import Export, Fetch, export_on_ranks, is_export, other_weights
 from megatron_mpo.checkpoint.gathering import Gatherer
-from megatron_mpo.models.lora.adapter import export_for_peft, holds_adapter
+from megatron_mpo.checkpoint.peft import export_for_peft, holds_adapter
 from megatron_mpo.models.lora.merging import AdapterMerger
 from megatron_mpo.models.opening import under_native_keys
 from megatron_mpo.models.vllm_form import VllmForm

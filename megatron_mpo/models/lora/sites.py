@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from megatron_mpo.checkpoint.peft import EXPERT_STACKS
 from megatron_mpo.checkpoint.rules import Rule, Rules, StoredTensor
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 
-STACKS = {"linear_fc1": "gate_up_proj", "linear_fc2": "down_proj"}
-"""transformers holds all of a layer's experts in these two parameters, however they are stored."""
+_STACKS = dict(zip(("linear_fc1", "linear_fc2"), EXPERT_STACKS, strict=True))
 _PART_ALIASES = {"tower": "vision"}
 
 
@@ -51,7 +51,7 @@ def all_sites(arch: Architecture, rules: Rules) -> Iterator[Site]:
     for parameter, rule in rules.items():
         if found := re.fullmatch(r".*\.experts\.(\d+)\.(linear_fc\d)\.weight", parameter):
             mlp = arch.name_in_memory(rule.sources[0].name).partition(".experts.")[0]
-            yield Site(f"{mlp}.experts.{STACKS[found[2]]}", parameter, rule.sources, (int(found[1]), experts))
+            yield Site(f"{mlp}.experts.{_STACKS[found[2]]}", parameter, rule.sources, (int(found[1]), experts))
         elif parameter.removeprefix("vision.") in vision_weights or re.fullmatch(
             r"layers\..*\.linear_\w+\.weight", parameter
         ):
