@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from megatron_mpo.errors import UserError
 
 INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 2 * 10**9
+_MAPPED_BYTES = 8 * 2**20
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -43,15 +44,27 @@ class HuggingFaceStore(WeightStore):
                     self._file_of[name] = file
 
     def fill(self, chunks: Iterable[Chunk]) -> None:
-        # Map the file anew for each tensor, so that pages already read do not accumulate in memory.
-        for name, tensor_chunks in itertools.groupby(chunks, lambda chunk: chunk.name):
-            with _open(self._file_of[name]) as reader:
-                for chunk in tensor_chunks:
-                    chunk.data.copy_(reader.get_slice(name)[chunk.box])
+        for file, of_file in itertools.groupby(chunks, lambda chunk: self._file_of[chunk.name]):
+            for first in of_file:
+                _fill_from_one_mapping(file, itertools.chain([first], of_file))
 
     @functools.cached_property
     def fingerprint(self) -> str:
         return self.hash_first_rows()
+
+
+def _fill_from_one_mapping(file: Path, chunks: Iterator[Chunk]) -> None:
+    """Fill the next `_MAPPED_BYTES` of `chunks`.
+
+    The pages that were read stay in memory while the file is mapped, and mapping it again parses its whole header.
+    """
+    filled = 0
+    with _open(file) as reader:
+        for chunk in chunks:
+            chunk.data.copy_(reader.get_slice(chunk.name)[chunk.box])
+            filled += chunk.data.nbytes
+            if filled >= _MAPPED_BYTES:
+                return
 
 
 def has_weights(folder: Path) -> bool:

@@ -15,7 +15,7 @@ import torch
 from megatron_mpo.checkpoint import dcp
 from megatron_mpo.checkpoint.native_keys import KeyMap, Place, Places
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
-from megatron_mpo.checkpoint.store import WeightStore, read_json, refuse_tensors
+from megatron_mpo.checkpoint.store import ROWS_AT_ONCE, WeightStore, read_json, refuse_tensors
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 
@@ -29,7 +29,6 @@ _OTHER_KINDS = {
     r"model\.(.*\.)?decoder\.": f"is in the fsdp_dtensor format. {_SAVE_AGAIN}",
     r".*\.weight_w$": "was saved with singleton_local_shards. Save it again with a current Megatron.",
 }
-_TENSORS_A_ROUND = 64
 
 
 def open_reader(path: Path) -> dcp.Reader:
@@ -155,9 +154,9 @@ class NativeStore(WeightStore):
     def share_fingerprint(self, world: World) -> None:
         """A first row costs a whole stored chunk here, so the ranks take turns."""
         names, digest = sorted(self.tensors), hashlib.sha256()
-        for start in range(0, len(names), _TENSORS_A_ROUND * world.size):
+        for start in range(0, len(names), ROWS_AT_ONCE * world.size):
             with world.sync_errors(f"Reading {self.path}"):
-                own = names[start + _TENSORS_A_ROUND * world.rank :][:_TENSORS_A_ROUND]
-                rows = b"".join(map(self.first_row, own))
+                own = names[start + ROWS_AT_ONCE * world.rank :][:ROWS_AT_ONCE]
+                rows = self.first_rows(own)
             digest.update(b"".join(world.all_gather(rows)))
         self._fingerprint = digest.hexdigest()

@@ -22,6 +22,7 @@ MODEL_FILE_PATTERNS += ("modeling_*.py", "configuration_*.py", "tokenization_*.p
 ADAPTER_CONFIG = "adapter_config.json"
 EXPORT_NOTE = "megatron_mpo.json"
 TRACKER = "latest_checkpointed_iteration.txt"  # the same file name as in Megatron-LM
+ROWS_AT_ONCE = 64  # first rows that are read together, for a fingerprint
 _NOT_MODEL_FILES = ("*.index.json", "trainer_state.json", "*_results.json", EXPORT_NOTE, TRACKER)
 
 
@@ -48,16 +49,19 @@ class WeightStore(ABC):
 
     def hash_first_rows(self) -> str:
         """A hash of every tensor's name and first row."""
-        digest = hashlib.sha256()
-        for name in sorted(self.tensors):
-            digest.update(self.first_row(name))
+        names, digest = sorted(self.tensors), hashlib.sha256()
+        for start in range(0, len(names), ROWS_AT_ONCE):
+            digest.update(self.first_rows(names[start : start + ROWS_AT_ONCE]))
         return digest.hexdigest()
 
-    def first_row(self, name: str) -> bytes:
-        shape = self.tensors[name].shape
-        row = torch.empty(*[1] * (len(shape) - 1), *shape[-1:])
-        self.fill([Chunk(name, (0,) * row.ndim, row)])
-        return name.encode() + row.numpy().tobytes()
+    def first_rows(self, names: Iterable[str]) -> bytes:
+        rows = []
+        for name in names:
+            shape = self.tensors[name].shape
+            row = torch.empty(*[1] * (len(shape) - 1), *shape[-1:])
+            rows.append(Chunk(name, (0,) * row.ndim, row))
+        self.fill(rows)
+        return b"".join(row.name.encode() + row.data.numpy().tobytes() for row in rows)
 
     def verify(self, world: World) -> None:  # noqa: B027
         """Verify the files' checksums, if the format has any. The ranks split the work."""
