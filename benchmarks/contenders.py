@@ -1,6 +1,7 @@
 """Train on a workload with this package and with TRL, check that the first steps agree, and tabulate the speeds."""
 
 import contextlib
+import functools
 import importlib
 import io
 import math
@@ -190,6 +191,7 @@ def _grpo_trainer(work: Workload, settings: dict[str, Any], reward: Any, group: 
     return trl.GRPOTrainer(str(work.checkpoint), reward, args=arguments, **parts)
 
 
+@functools.cache
 def _gemm_rate(dtype: torch.dtype) -> float:
     """This machine's measured FLOP/s on a large square GEMM."""
     side = 8192 if DEVICE.type == "cuda" else 2048

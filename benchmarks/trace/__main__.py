@@ -15,12 +15,14 @@ from benchmarks.trace.operations import Fault
 from benchmarks.trace.report import Result
 from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.errors import UserError
+from megatron_mpo.models.families import families
 
 
 def in_a_fork(function: Callable[..., Any], *arguments: Any) -> Any:
     """Run `function` in a process of its own, which shares this one's patches and imports."""
     runtime.install()
     prepare_megatron(Platform.detect())
+    families()
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(function, *arguments).result()
 

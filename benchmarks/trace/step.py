@@ -78,12 +78,16 @@ def trace(cfg: Config, *, gpus: int, rank: int = 0) -> Trace:
 
 @contextlib.contextmanager
 def _as_one_of_many(rank: int) -> Iterator[None]:
-    """Read no weights, and agree with no other rank. The self-tests run, and are held to their shapes alone."""
+    """Read no weights, write only two steps' examples, and agree with no other rank.
+
+    The self-tests run, and are held to their shapes alone.
+    """
     prepare_megatron(Platform.detect())
     from megatron_mpo.training import self_tests
 
     with (
         mock.patch.object(locate, "open_weights", _NoWeights),
+        mock.patch("megatron_mpo.data.mock.STEPS", 2),
         mock.patch.object(world, "_gloo_group", lambda _: dist.new_group([rank])),
         mock.patch.object(self_tests, "relative_error", lambda a, b: 0.0 if a.shape == b.shape else math.inf),
     ):

@@ -16,7 +16,9 @@ register_mla()
 for module in (
     "megatron_mpo.training.loop",
     "megatron_mpo.training.launch",
+    "tests.support.runs",
     "accelerate",
+    "pytest",
     "torch.distributed.fsdp",
     "torch.utils.tensorboard",
 ):
