@@ -1,8 +1,8 @@
 """Read and write Hugging Face folders of safetensors, without holding the whole model in memory."""
 
+import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,27 +44,20 @@ class HuggingFaceStore(WeightStore):
                     self._file_of[name] = file
 
     def fill(self, chunks: Iterable[Chunk]) -> None:
-        for file, of_file in itertools.groupby(chunks, lambda chunk: self._file_of[chunk.name]):
-            for first in of_file:
-                _fill_from_one_mapping(file, itertools.chain([first], of_file))
+        # Pages that were read stay in memory while their file is mapped, but each mapping parses the whole header.
+        file, filled = None, 0
+        with contextlib.ExitStack() as mapping:
+            for chunk in chunks:
+                if self._file_of[chunk.name] != file or filled >= _MAPPED_BYTES:
+                    mapping.close()
+                    file, filled = self._file_of[chunk.name], 0
+                    reader = mapping.enter_context(_open(file))
+                chunk.data.copy_(reader.get_slice(chunk.name)[chunk.box])
+                filled += chunk.data.nbytes
 
     @functools.cached_property
     def fingerprint(self) -> str:
         return self.hash_first_rows()
-
-
-def _fill_from_one_mapping(file: Path, chunks: Iterator[Chunk]) -> None:
-    """Fill the next `_MAPPED_BYTES` of `chunks`.
-
-    The pages that were read stay in memory while the file is mapped, and mapping it again parses its whole header.
-    """
-    filled = 0
-    with _open(file) as reader:
-        for chunk in chunks:
-            chunk.data.copy_(reader.get_slice(chunk.name)[chunk.box])
-            filled += chunk.data.nbytes
-            if filled >= _MAPPED_BYTES:
-                return
 
 
 def has_weights(folder: Path) -> bool:
