@@ -15,6 +15,7 @@ from megatron_mpo.compat.platform import Platform
 # cpu.install() patches only the modules that have already been imported.
 _MODULES = (
     "megatron.core.distributed",
+    "megatron.core.models.gpt.experimental_attention_variant_module_specs",  # 0.21 imports it as it makes a config
     "megatron.core.models.gpt.gpt_layer_specs",
     "megatron.core.optimizer",
     "megatron.core.optimizer_param_scheduler",
