@@ -105,9 +105,10 @@ class OptionReader:
 
 
 def no_such_option(typed: str, known: Iterable[str]) -> str:
-    return f"There is no option {typed}." + (
-        did_you_mean(typed.replace("_", "-"), known) or " --help lists the options."
-    )
+    hint = did_you_mean(typed.replace("_", "-"), known)
+    if not hint and not typed.startswith("-"):
+        hint = " If it is a value, the flag before it takes no more."
+    return f"There is no option {typed}.{hint or ' --help lists the options.'}"
 
 
 def kinds_of(field: FieldInfo) -> list[Any]:

@@ -76,7 +76,7 @@ def test_their_spelling_gives_the_same_options_as_ours(theirs, ours, capsys):
         ("--tuner_type full --lora_rank 8", "--lora-rank turns LoRA on"),
         ("--target_modules all-linear all-router", "take no adapter"),
         ("--rpo_alpha 1", "the loss has one"),
-        ("--attention_backend flash stray", "no option stray"),
+        ("--attention_backend flash stray", "no option stray. If it is a value"),
         ("--learning_rat 1", "Did you mean --learning-rate?"),
     ],
 )
