@@ -18,6 +18,7 @@ test-quick: .venv/ready
 test: .venv/ready
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
 
+# What is repeated on other versions of the libraries. Most saving tests check only our own handling of files.
 PARITY_TESTS := tests/compat tests/models tests/release tests/jobs/test_conversion.py tests/jobs/test_stock_megatron.py tests/drafts/test_training.py \
 	$(addprefix tests/training/test_,gradients.py resume.py lora.py lora_options.py optimizer.py rollouts.py) \
 	$(addprefix tests/faults/test_saving.py::test_,a_bounded_number_of_bad_steps_is_skipped_on_all_ranks an_asynchronous_checkpoint_holds_its_own_step) \
