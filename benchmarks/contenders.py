@@ -4,8 +4,9 @@ import contextlib
 import functools
 import importlib
 import io
-import math
+import statistics
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ import transformers
 
 from benchmarks import harness
 from benchmarks.harness import DEVICE
+from benchmarks.profiles import Profile, StepClock
 from benchmarks.workloads import Workload, any_reward
 from megatron_mpo import Config, recipes
 from megatron_mpo.compat import Platform, prepare_megatron
@@ -28,12 +30,17 @@ COMPARED = {"mpo": ("logps/chosen", "logps/rejected"), "grpo": ("reward", "compl
 
 @dataclass(frozen=True)
 class Result:
-    seconds: float  # per step
+    step_seconds: list[float]  # of the timed steps, as are the tokens and the FLOPs
     memory: float  # peak MB
     first_step: dict[str, float]
-    tokens: float = math.nan  # per step
-    flops: float = math.nan  # per step
+    profiles: list[Profile]
+    step_tokens: Sequence[float] = ()
+    step_flops: Sequence[float] = ()
     sampling: float = 0.0  # of `seconds`
+
+    @property
+    def seconds(self) -> float:
+        return statistics.mean(self.step_seconds)
 
 
 def config(work: Workload, **options: Any) -> Config:
@@ -54,38 +61,42 @@ def ours(work: Workload, options: dict[str, Any]) -> Result:
     importlib.import_module("megatron_mpo.training.loop")  # before the peak is reset, as TRL's imports are
 
     harness.reset_peak()
-    values, tokens, flops = [], 0, 0.0
+    values, tokens, flops, clock = [], [], [], StepClock(steps=work.steps, profiled=work.profiled_steps)
     with contextlib.redirect_stdout(io.StringIO()), open_trainer(config(work, **options)) as trainer:
         count = FlopCount(trainer.context.config)
-        ends = [harness.now()]
+        clock.tick()
         for batch in trainer.batches():
             values.append(trainer.train_step(batch))
-            ends.append(harness.now())
-            if len(values) > work.steps - work.timed_steps:
-                tokens += batch.tokens
-                flops += count(batch.load).total
-    timed = work.timed_steps
-    sampling = sum(each.get("sampling_seconds", 0) for each in values[-timed:]) / timed
-    return Result(_seconds_per_step(work, ends), harness.peak(), values[0], tokens / timed, flops / timed, sampling)
+            clock.tick()
+            tokens.append(batch.tokens)
+            flops.append(count(batch.load).total)
+    timed = slice(len(clock.seconds) - work.timed_steps, len(clock.seconds))
+    sampling = statistics.mean(each.get("sampling_seconds", 0) for each in values[timed])
+    return Result(
+        clock.seconds[timed], harness.peak(), values[0], clock.profiles, tokens[timed], flops[timed], sampling
+    )
 
 
-def theirs(work: Workload, micro_batch: int) -> Result:
-    """Run TRL without its default gradient checkpointing, and with data loader workers where there are cores."""
+def theirs(work: Workload, micro_batch: int, use_liger: bool = False) -> Result:
+    """Run TRL without its default gradient checkpointing, and with data loader workers where there are cores.
+
+    Liger patches transformers for good, so a process must run it last.
+    """
     import datasets
     import trl  # noqa: F401  before the peak is reset
 
-    ends = []
+    clock = StepClock(steps=work.steps, profiled=work.profiled_steps)
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            ends.append(harness.now())
+            clock.tick()
 
         on_train_begin = on_step_end
 
     harness.reset_peak()
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", "`gradient_checkpointing` is deprecated|You are using 'rollout_func'")
+    warnings.filterwarnings("ignore", "`gradient_checkpointing` is deprecated|You are using 'rollout_func'|`use_liger")
     dataset = datasets.Dataset.from_list(work.examples)
     if work.examples[0]["images"]:
         dataset = dataset.cast_column("images", datasets.List(datasets.Image()))
@@ -101,6 +112,7 @@ def theirs(work: Workload, micro_batch: int) -> Result:
         "bf16": work.dtype == torch.bfloat16,
         "gradient_checkpointing": False,
         "dataloader_num_workers": 8 if DEVICE.type == "cuda" else 0,
+        "use_liger_kernel": use_liger,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": [],
@@ -113,12 +125,8 @@ def theirs(work: Workload, micro_batch: int) -> Result:
         trainer.train()
     trainer.accelerator.free_memory()
     sampling = sum(getattr(trainer, "sampling_seconds", [])[-work.timed_steps :]) / work.timed_steps
-    return Result(_seconds_per_step(work, ends), harness.peak(), trainer.state.log_history[0], sampling=sampling)
-
-
-def _seconds_per_step(work: Workload, ends: list[float]) -> float:
-    """`ends` has the time at which training began, and then that at which each step ended."""
-    return (ends[-1] - ends[-1 - work.timed_steps]) / work.timed_steps
+    first_step = trainer.state.log_history[0]
+    return Result(clock.seconds[-work.timed_steps :], harness.peak(), first_step, clock.profiles, sampling=sampling)
 
 
 def _dpo_trainer(work: Workload, settings: dict[str, Any], **parts: Any) -> Any:
@@ -208,13 +216,14 @@ def compare(title: str, work: Workload, variants: dict[str, dict[str, Any]], mic
         rivals[f"TRL, micro-batch size {size}"] = result = harness.isolated(theirs, work, size)
         if size == 1 and work.recipe == "mpo":  # otherwise TRL pools the sft term over the micro-batch's tokens
             for name in ("loss", "grad_norm"):
-                harness.check(f"TRL's {name}", result.first_step[name], expected[name], _tolerance(work))
+                harness.check(f"TRL's {name}", result.first_step[name], expected[name], tolerance(work))
     baseline = min((result.seconds for result in rivals.values()), default=next(iter(results.values())).seconds)
     rate, rows = _gemm_rate(work.dtype), []
     for name, result in (rivals | results).items():
         for metric in COMPARED[work.recipe]:
-            harness.check(f"{name}: {metric}", result.first_step[metric], expected[metric], _tolerance(work))
-        own = [f"{result.tokens / result.seconds:,.0f}", f"{result.flops / result.seconds / rate:.0%}"]
+            harness.check(f"{name}: {metric}", result.first_step[metric], expected[metric], tolerance(work))
+        tokens, flops = (sum(each) / sum(result.step_seconds) for each in (result.step_tokens, result.step_flops))
+        own = [f"{tokens:,.0f}", f"{flops / rate:.0%}"]
         shared = [f"{result.seconds:.2f}", f"{baseline / result.seconds:.2f}", f"{result.memory:,.0f}"]
         rows.append([name, *shared, *(own if name in results else ["", ""])])
     if micro_batches and not rivals:
@@ -224,5 +233,5 @@ def compare(title: str, work: Workload, variants: dict[str, dict[str, Any]], mic
     return harness.table(f"Step: {title}; {examples} in a step: {work.batch_size}", header, rows)
 
 
-def _tolerance(work: Workload) -> float:
+def tolerance(work: Workload) -> float:
     return 1e-4 if work.dtype == torch.float32 else 2e-2

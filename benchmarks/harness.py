@@ -1,5 +1,6 @@
 """Time and memory, measured the same way for every contender."""
 
+import collections
 import gc
 import importlib.util
 import math
@@ -47,6 +48,12 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
         work()
         times.append(now() - start)
     return statistics.median(times)
+
+
+def queued_seconds(work: Callable[[], object], repeats: int) -> float:
+    """The time of `work` when it is queued behind other work, as in a step, so that the host's share is hidden."""
+    work()
+    return median_seconds(lambda: collections.deque((work() for _ in range(repeats)), maxlen=0), 3) / repeats
 
 
 def reset_peak() -> float:

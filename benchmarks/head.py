@@ -57,16 +57,25 @@ def _liger() -> Loss:
     return lambda h, w, labels: loss(w, h.unflatten(0, (-1, RESPONSE_TOKENS)), labels.view(-1, RESPONSE_TOKENS))[0]
 
 
+def _cut_cross_entropy(**options: None) -> Loss:
+    from cut_cross_entropy import linear_cross_entropy
+
+    return lambda h, w, labels: _dpo(-linear_cross_entropy(h, w, labels, reduction="none", **options))
+
+
 def _ours(**options: int) -> Loss:
     return lambda hidden, weight, labels: _dpo(linear_logprobs(hidden, weight, labels, **options))
 
 
+CUT = "Cut Cross-Entropy, exact"
 FROZEN = "ours, frozen head (floor of two GEMMs)"
 CONTENDERS: dict[str, tuple[str, Callable[[], Loss]]] = {  # each with the package that it needs
     "eager torch": ("torch", lambda: _eager),
     "torch.compile": ("torch", lambda: torch.compile(_eager, dynamic=False)),
     "TRL's chunked head": ("trl", _trl),
     "Liger's fused DPO loss": ("liger_kernel", _liger),
+    # By default it drops the gradient of unlikely tokens, and its results are then not the same.
+    CUT: ("cut_cross_entropy", functools.partial(_cut_cross_entropy, filter_eps=None)),
     "ours": ("torch", _ours),
     "ours, no logits kept": ("torch", functools.partial(_ours, keep_bytes=0)),
     FROZEN: ("torch", _ours),
@@ -127,6 +136,9 @@ def run(size: Size, names: tuple[str, ...] = tuple(CONTENDERS)) -> str:
     for name in names:
         if not harness.installed(package := CONTENDERS[name][0]):
             rows.append([name, f"not run: {package} is not installed", "", "", ""])
+            continue
+        if name == CUT and DEVICE.type != "cuda":
+            rows.append([name, "not run: it needs a GPU", "", "", ""])
             continue
         seconds, floor, memory, results = harness.isolated(_measure, name, size)
         expected = expected or results

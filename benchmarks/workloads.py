@@ -17,7 +17,7 @@ from examples import random_models
 
 WORDS = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]  # one token each
 CPU_SEQ_LENGTH = 1664  # room for the longest pair
-GPU_SEQ_LENGTH = 4096  # the 2B model and its whole optimizer must fit on one GPU of 80 GB
+GPU_SEQ_LENGTH = 8192  # the 2B model and its whole optimizer must fit on one GPU of 80 GB
 ANSWERS = {1: (1, 1), 4: (2, 3), 12: (3, 4)}  # the chosen and the rejected answers that a prompt's pairs are made of
 
 
@@ -46,6 +46,9 @@ SHAPES = {
     ),
     "300M": _shape((24, 1024, 3072, 16, 8, 64, 12_288), (6, 256, 1024, 4), [1, 2, 3]),
     "2B": _shape((28, 2048, 6144, 16, 8, 128, 151_936), (24, 1024, 4096, 16), [5, 11, 17]),
+    "2B, a quarter deep": _shape((7, 2048, 6144, 16, 8, 128, 151_936), (6, 1024, 4096, 16), [1, 2, 4]),
+    # The released sizes of heads, and little enough else to send between ranks over loopback.
+    "small MoE": _shape((4, 512, 256, 8, 2, 128, 12_288), (2, 288, 1024, 4), [0], **_experts(8, 2, 256)),
     # The widths of 30B-A3B, whose vision encoder has heads of 72, with few layers and a quarter of the experts.
     "MoE": _shape((4, 2048, 768, 32, 4, 128, 151_936), (4, 1152, 4304, 16), [1], **_experts(32, 8, 768)),
 }
@@ -59,11 +62,12 @@ class Workload:
     steps: int
     dtype: torch.dtype
     recipe: Literal["mpo", "grpo", "grpo_online"] = "mpo"
+    profiled_steps: int = 0  # the last of `steps`, which are not timed
 
     @property
     def timed_steps(self) -> int:
         """The first step warms up, unless it is the only one."""
-        return max(1, self.steps - 1)
+        return max(1, self.steps - self.profiled_steps - 1)
 
     @property
     def examples(self) -> list[dict[str, Any]]:

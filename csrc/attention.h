@@ -1,4 +1,4 @@
-// Flash attention (arXiv:2307.08691) over the segments of a packed micro-batch, with shared prefixes read in place.
+// Flash attention (arXiv:2307.08691) over runs of queries and keys, as one variable-length call on a GPU takes them.
 // A vector's lanes are queries, so scores are [keys, queries], and a softmax needs no sum across lanes.
 #pragma once
 
@@ -20,20 +20,14 @@ struct Span {
   int64_t size() const { return stop - start; }
 };
 
-// Up to TILE queries of one segment, and the keys that they attend to: the prefix, and then the segment's own.
+// Up to TILE queries of one run, and the keys that they attend to.
 struct QueryTile {
-  Span queries, prefix, own;
+  Span queries, keys;
 
-  int64_t blocks() const { return pieces(prefix) + pieces(own); }
-
+  int64_t blocks() const { return (keys.size() + TILE - 1) / TILE; }
   Span block(int64_t number) const {
-    const bool in_prefix = number < pieces(prefix);
-    const Span whole = in_prefix ? prefix : own;
-    const int64_t start = whole.start + (in_prefix ? number : number - pieces(prefix)) * TILE;
-    return {start, std::min(start + TILE, whole.stop)};
+    return {keys.start + number * TILE, std::min(keys.start + (number + 1) * TILE, keys.stop)};
   }
-
-  static int64_t pieces(Span span) { return (span.size() + TILE - 1) / TILE; }
 };
 
 // Zeroed rows of TILE numbers, aligned to cache lines.
@@ -51,15 +45,15 @@ class Scratch {
 
 struct Attention {
   const float* query;        // [tokens, heads, size]
-  const float *key, *value;  // [kv_heads, tokens, size]
+  const float *key, *value;  // [kv_heads, key_tokens, size]
   std::vector<QueryTile> tiles;
-  int64_t tokens, heads, kv_heads, size;
+  int64_t tokens, key_tokens, heads, kv_heads, size;
   float scale;
   bool causal;
 
   MPO_INLINE int64_t at(int64_t token, int64_t head) const { return (token * heads + head) * size; }
   MPO_INLINE int64_t key_at(int64_t token, int64_t head) const {
-    return (head / (heads / kv_heads) * tokens + token) * size;
+    return (head / (heads / kv_heads) * key_tokens + token) * size;
   }
 
   // Copies a tile of [tokens, heads, size] to [size, queries], times `factor`.
@@ -135,7 +129,7 @@ struct AttentionBackward {
   const float *out, *grad;       // [tokens, heads, size]
   const float* lse;              // [heads, tokens]
   float* grad_query;             // [tokens, heads, size]
-  float *grad_key, *grad_value;  // [heads, tokens, size], zero at first
+  float *grad_key, *grad_value;  // [heads, key_tokens, size], zero at first
 
   int64_t tasks() const { return in.heads; }
 
@@ -164,7 +158,8 @@ struct AttentionBackward {
 
     for (int64_t number = 0; number < tile.blocks(); ++number) {
       const Span keys = tile.block(number);
-      const int64_t length = keys.size(), from = in.key_at(keys.start, head), to = (head * in.tokens + keys.start) * size;
+      const int64_t length = keys.size(), from = in.key_at(keys.start, head);
+      const int64_t to = (head * in.key_tokens + keys.start) * size;
       in.score<V>(scaled, tile.queries, keys, head, weights);
       Multiply<V, false>{{in.value + from, size, 1}, {upstream.data(), TILE}, {grad_scores.data(), TILE}, length, size, width}();
       for (int64_t j = 0; j < length; ++j) {

@@ -23,7 +23,7 @@ namespace {
 
 using Floats = py::array_t<float, py::array::c_style>;
 using Indices = py::array_t<int64_t, py::array::c_style>;
-using Segments = std::vector<std::array<int64_t, 3>>;  // each one's length, and its prefix's start and stop
+using Runs = std::vector<std::array<int64_t, 2>>;  // each one's numbers of queries and of keys
 
 void expect_shape(const py::array& array, const std::vector<py::ssize_t>& shape, const std::string& name) {
   if (std::vector<py::ssize_t>(array.shape(), array.shape() + array.ndim()) != shape)
@@ -71,43 +71,45 @@ void blend(const Runner& run, Floats q, Floats pull, Indices labels, Floats scal
   run(BlendRow{q.mutable_data(), pull.data(), labels.data(), scales.data(), rows, columns, first_column});
 }
 
-Attention describe(const Floats& query, const Floats& key, const Floats& value, const Segments& segments, float scale,
+Attention describe(const Floats& query, const Floats& key, const Floats& value, const Runs& runs, float scale,
                    bool causal) {
   const int64_t tokens = query.shape(0), heads = query.shape(1), size = query.shape(2), kv_heads = key.shape(0);
   expect_shape(query, {tokens, heads, size}, "query");
-  expect_shape(key, {kv_heads, tokens, size}, "key");
-  expect_shape(value, {kv_heads, tokens, size}, "value");
+  const int64_t key_tokens = key.shape(1);
+  expect_shape(key, {kv_heads, key_tokens, size}, "key");
+  expect_shape(value, {kv_heads, key_tokens, size}, "value");
   if (!kv_heads || heads % kv_heads || !size || size % HEAD_MULTIPLE)
     throw py::value_error("the heads have the wrong number or size");
   std::vector<QueryTile> tiles;
-  int64_t start = 0;
-  for (const auto& [length, prefix_start, prefix_stop] : segments) {
-    if (length < 0 || prefix_start < 0 || prefix_stop < prefix_start || start < prefix_stop)
-      throw py::value_error("a segment's prefix must lie before it");
-    for (int64_t first = start; first < start + length; first += TILE) {
-      const int64_t stop = std::min(first + TILE, start + length);
-      tiles.push_back({{first, stop}, {prefix_start, prefix_stop}, {start, causal ? stop : start + length}});
+  int64_t start = 0, key_start = 0;
+  for (const auto& [queries, keys] : runs) {
+    if (queries < 0 || keys < 0 || (causal && queries != keys))
+      throw py::value_error("a run's lengths must not be negative, and under a causal mask they must be equal");
+    for (int64_t first = start; keys && first < start + queries; first += TILE) {
+      const int64_t stop = std::min(first + TILE, start + queries);
+      tiles.push_back({{first, stop}, {key_start, causal ? stop : key_start + keys}});
     }
-    start += length;
+    start += queries, key_start += keys;
   }
-  if (start != tokens) throw py::value_error("the segments must cover the tokens");
-  return {query.data(), key.data(), value.data(), std::move(tiles), tokens, heads, kv_heads, size, scale, causal};
+  if (start != tokens || key_start != key_tokens) throw py::value_error("the runs must cover the tokens");
+  return {query.data(), key.data(), value.data(), std::move(tiles), tokens, key_tokens, heads, kv_heads,
+          size,         scale,      causal};
 }
 
 void attention(const Runner& run, Floats query, Floats key, Floats value, Floats out, Floats lse,
-               const Segments& segments, float scale, bool causal) {
-  const Attention in = describe(query, key, value, segments, scale, causal);
+               const Runs& runs, float scale, bool causal) {
+  const Attention in = describe(query, key, value, runs, scale, causal);
   expect_shape(out, {in.tokens, in.heads, in.size}, "out");
   expect_shape(lse, {in.heads, in.tokens}, "lse");
   run(AttentionForward{in, out.mutable_data(), lse.mutable_data()});
 }
 
 void attention_backward(const Runner& run, Floats query, Floats key, Floats value, Floats out, Floats lse, Floats grad,
-                        Floats grad_query, Floats grad_key, Floats grad_value, const Segments& segments, float scale,
+                        Floats grad_query, Floats grad_key, Floats grad_value, const Runs& runs, float scale,
                         bool causal) {
-  const Attention in = describe(query, key, value, segments, scale, causal);
+  const Attention in = describe(query, key, value, runs, scale, causal);
   for (const auto& each : {out, grad, grad_query}) expect_shape(each, {in.tokens, in.heads, in.size}, "out or grad");
-  for (const auto& each : {grad_key, grad_value}) expect_shape(each, {in.heads, in.tokens, in.size}, "a key's grad");
+  for (const auto& each : {grad_key, grad_value}) expect_shape(each, {in.heads, in.key_tokens, in.size}, "a key's grad");
   expect_shape(lse, {in.heads, in.tokens}, "lse");
   run(AttentionBackward{in, out.data(), grad.data(), lse.data(), grad_query.mutable_data(), grad_key.mutable_data(),
                         grad_value.mutable_data()});

@@ -9,14 +9,15 @@ A *unit* is a pair or a single response, as branches of the step's prefix trees:
 
 import dataclasses
 import enum
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from megatron_mpo.segments import Segments
 
 Message = dict[str, Any]
 """A chat turn whose `content` is a list of {"type": "text", "text": ...}, {"type": "image"} and {"type": "video"}."""
@@ -145,38 +146,6 @@ class Example:
     @property
     def origin(self) -> str:
         return f"{self.file}:{self.line}"
-
-
-@dataclass(frozen=True)
-class Segments:
-    """The attention pattern of a packed micro-batch: consecutive spans of tokens, each with an optional prefix.
-
-    A segment's keys are its prefix, which is a span of earlier tokens, and then its own tokens. A causal mask is
-    aligned to the bottom right, so a segment's last query lines up with its last key.
-    """
-
-    query_lengths: tuple[int, ...]
-    prefixes: tuple[range, ...]
-    key_lengths: tuple[int, ...]
-    cu_seqlens_q: Tensor  # [segments + 1] int32
-    cu_seqlens_k: Tensor  # [segments + 1] int32
-    key_indices: Tensor | None  # [sum of key_lengths] each key's token index; None if no segment has a prefix
-    causal: bool
-
-    @classmethod
-    def of(cls, lengths: Sequence[int], prefixes: Sequence[range] = (), *, causal: bool) -> Self:
-        prefixes = tuple(prefixes) or (range(0),) * len(lengths)
-        keys = tuple(len(prefix) + length for prefix, length in zip(prefixes, lengths, strict=True))
-        starts, key_starts = ([0, *itertools.accumulate(each)] for each in (lengths, keys))
-        key_indices = None
-        if any(prefixes):
-            spans = itertools.chain(*zip(prefixes, map(range, starts, starts[1:]), strict=True))
-            key_indices = torch.from_numpy(np.concatenate([np.arange(span.start, span.stop) for span in spans]))
-        cu_seqlens_q, cu_seqlens_k = torch.tensor([starts, key_starts], dtype=torch.int32)
-        return cls(tuple(lengths), prefixes, keys, cu_seqlens_q, cu_seqlens_k, key_indices, causal)
-
-    def to(self, device: torch.device) -> Self:
-        return _moved(self, device, "cu_seqlens_q", "cu_seqlens_k", "key_indices")
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Setting:
         if self.is_rehearsal:
             shape = "tiny MoE" if "MoE" in shape else "tiny"
         if not (folder := self.scratch / shape).exists():
+            torch.manual_seed(0)
             workloads.make_checkpoint(folder.with_suffix(".partial"), shape, torch.bfloat16).rename(folder)
         return folder
 

@@ -1,7 +1,8 @@
-"""Check each kernel against its formula in float64, or against its twin on the CPU."""
+"""Check each kernel against its formula in float64, or against its reference kernel on the CPU."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,31 +10,37 @@ from torch import Tensor
 from benchmarks import harness
 from benchmarks.gpu_check.checks import Check, NotRun, Setting, table_of
 from benchmarks.harness import DEVICE
-from megatron_mpo.compat import Platform, cuda, prepare_megatron
+from megatron_mpo.compat import Platform
 from megatron_mpo.errors import UserError
 from megatron_mpo.kernels import linear_logprobs
 from megatron_mpo.kernels.block_attention import BlockAttention, uses_flex
 from megatron_mpo.kernels.delta_rule import check_fla
+from megatron_mpo.kernels.flash import flash_attention
 from megatron_mpo.kernels.rotary import rotate
 from megatron_mpo.kernels.tiling import tiles_for
 from megatron_mpo.models.mixers.delta_net import DeltaNet
 
-HEAD_SIZES = {64: "2B's encoder", 72: "8B's encoder", 128: "Qwen3", 192: "DeepSeek-V3", 256: "Qwen3.5"}
+HEADS = {"2B's encoder": (64, 1), "8B's encoder": (72, 1), "2B": (128, 2), "DeepSeek-V3": (192, 1), "Qwen3.5": (256, 4)}
+"""Each model's size of heads, and its query heads for each key head."""
 
 
 def check(setting: Setting) -> Iterator[str]:
-    prepare_megatron(platform := Platform.detect())
     sizes = {"hidden": 64, "vocab": 1001} if setting.is_rehearsal else {"hidden": 2048, "vocab": 151_936}
     groups = {
         "head": functools.partial(_head, **sizes),
         "RoPE": _rope,
+        "fused passes": _fused,
         "experts": _experts,
         "delta net": _delta_net,
         "FlexAttention": _flex,
     }
-    for version in ("FA2", "FA3") if platform.has_flash_attention_3 else ("FA2",):
-        groups[f"attention, {version}"] = functools.partial(_attention, version)
     yield table_of("Checks of kernels", groups)
+
+
+def attention(_: Setting) -> Iterator[str]:
+    for version in Platform.detect().flash_attentions:
+        groups = {model: functools.partial(_attention, version, model) for model in HEADS}
+        yield table_of(f"Checks of attention on {version}", groups)
 
 
 def _random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -79,19 +86,29 @@ def _rope() -> Iterator[Check]:
         yield from _against_float64(f"RoPE, heads of {size}", ours, formula, [_random(500, 16, size)], (2**-8,) * 2)
 
 
-def _attention(version: str) -> Iterator[Check]:
-    from megatron_mpo.training.self_tests import TOLERANCE, attention_test
+def _attention(version: str, model: str) -> Iterator[Check]:
+    from megatron_mpo.training.self_tests import attention_test
 
-    with cuda.flash_attention(version):
-        for size, model in HEAD_SIZES.items():
-            test = attention_test(size, causal="encoder" not in model)
-            yield f"{test.name} ({model}), {version}", test.error(DEVICE, torch.bfloat16), TOLERANCE
+    size, group = HEADS[model]
+    with flash_attention(version):
+        yield from _self_tests([attention_test(size, causal="encoder" not in model, group=group)])
+
+
+def _self_tests(tests: Iterable[Any]) -> Iterator[Check]:
+    return ((test.name, test.error(DEVICE, torch.bfloat16), test.tolerance) for test in tests)
+
+
+def _fused() -> Iterator[Check]:
+    from megatron_mpo.training.self_tests import fused_tests
+
+    for width, size, is_encoder in ((2048, 128, False), (5120, 128, False), (1024, 64, True), (1152, 72, True)):
+        yield from _self_tests(fused_tests(width, size, is_encoder=is_encoder))
 
 
 def _experts() -> Iterator[Check]:
-    from megatron_mpo.training.self_tests import EXPERT_TESTS, TOLERANCE
+    from megatron_mpo.training.self_tests import EXPERT_TESTS, EXPERTS_ACCUMULATION_TEST
 
-    return ((test.name, test.error(DEVICE, torch.bfloat16), TOLERANCE) for test in EXPERT_TESTS)
+    return _self_tests([*EXPERT_TESTS, EXPERTS_ACCUMULATION_TEST])
 
 
 def _delta_net() -> Iterator[Check]:
@@ -103,7 +120,7 @@ def _delta_net() -> Iterator[Check]:
         except UserError as error:
             raise NotRun(error) from None
     shape = DeltaNet(key_heads=16, value_heads=32, key_size=128, value_size=128, convolution_width=4)
-    return ((test.name, test.error(DEVICE, torch.bfloat16), test.tolerance) for test in delta_net_tests(shape))
+    return _self_tests(delta_net_tests(shape))
 
 
 def _flex() -> Iterator[Check]:

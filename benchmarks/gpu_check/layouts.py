@@ -1,4 +1,8 @@
-"""Check each kind of parallelism on two GPUs, against the same steps on one. It is also the program of those ranks."""
+"""Check each kind of parallelism on two ranks over NCCL, against the same steps on one. It is the ranks' program too.
+
+With one GPU the ranks share it. NCCL refuses that on one host, so each rank is given a host's name of its own, and they
+talk over loopback.
+"""
 
 import contextlib
 import functools
@@ -7,7 +11,8 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -15,9 +20,11 @@ import torch
 import megatron_mpo
 from benchmarks import harness
 from benchmarks.gpu_check import speed
-from benchmarks.gpu_check.checks import Check, NotRun, Setting, table_of
+from benchmarks.gpu_check.checks import Check, Setting, table_of
 from megatron_mpo.config.overrides import override
 
+SHAPE, STEPS = "small MoE", 3
+RESUMED = "saved under TP2 after a step, resumed under EP2"
 LAYOUTS = {
     "DP2, overlapped": {"overlap_param_gather": True},
     "TP2 with SP": {"tensor_model_parallel_size": 2},
@@ -28,59 +35,79 @@ LAYOUTS = {
         "virtual_pipeline_model_parallel_size": 2,
         "overlap_p2p_comm": True,
     },
+    RESUMED: {"expert_model_parallel_size": 2, "recompute_granularity": "full"},
 }
 TOLERANCES = {"logps/chosen": 1e-3, "grad_norm": 3e-2}
 ALONE, SECONDS = "one rank", 150
+JOBS_AT_ONCE = 3  # on a GPU, where most of a job's time goes on imports and compilation
 
 
 def check(setting: Setting) -> Iterator[str]:
-    yield table_of(
-        "Checks of the MoE model's second step on two ranks", {"two ranks": functools.partial(_all, setting)}
-    )
+    setting.checkpoint(SHAPE)
+    names, jobs = list(LAYOUTS), 1 if setting.is_rehearsal else JOBS_AT_ONCE
+    logs = {name: setting.scratch / f"ranks-{number % jobs}.log" for number, name in enumerate(names)}
+    with contextlib.ExitStack() as stack:
+        first_ranks = [stack.enter_context(_two_ranks(setting, names[n::jobs], logs[names[n]])) for n in range(jobs)]
+        deadline = time.monotonic() + SECONDS
+        harness.isolated(_train, setting, ALONE)
+        while time.monotonic() < deadline and any(rank.poll() is None for rank in first_ranks):
+            time.sleep(0.2)
+    groups = {name: functools.partial(_compare, setting, name, logs[name]) for name in names}
+    yield table_of(f"Checks of step {STEPS} of the model {SHAPE!r} on two ranks, against one rank", groups)
 
 
 def _train(setting: Setting, name: str) -> None:
-    """Two steps, so that the second reads the weights that the first has updated."""
-    cfg = speed.mock_run(setting, "MoE", setting.scratch / name)
-    override(cfg, {"train_iters": 2, "lr_warmup_iters": 0, "lr": 1e-4, **LAYOUTS.get(name, {})})
-    with contextlib.redirect_stdout(io.StringIO()):
-        megatron_mpo.train(cfg)
+    """Several steps, so that the last reads weights which depend on the optimizer's state."""
+
+    def run(**options: object) -> None:
+        cfg = speed.mock_run(setting, SHAPE, setting.scratch / name)
+        schedule = {"train_iters": STEPS, "lr_warmup_iters": 0, "lr": 1e-4, "lr_decay_style": "constant"}
+        size = {} if setting.is_rehearsal else {"global_batch_size": 8, "seq_length": 4096, "num_workers": 2}
+        override(cfg, schedule | size | {"save_optim": True} | options)
+        with contextlib.redirect_stdout(io.StringIO()):
+            megatron_mpo.train(cfg)
+
+    if name == RESUMED:
+        run(tensor_model_parallel_size=2, exit_interval=1)
+        run(load=setting.scratch / name, **LAYOUTS[name])
+    else:
+        run(**LAYOUTS.get(name, {}))
 
 
-def _all(setting: Setting) -> Iterator[Check]:
-    if torch.cuda.device_count() == 1:
-        raise NotRun("it needs two GPUs")
-    harness.isolated(_train, setting, ALONE)
-    expected, failure = speed.metrics_of(setting.scratch / ALONE)[1], _on_two_ranks(setting)
-    for name in LAYOUTS:
-        if not (setting.scratch / name / "latest_checkpointed_iteration.txt").exists():
-            raise RuntimeError(f"{name} did not finish.\n{failure}")
-        found = speed.metrics_of(setting.scratch / name)[1]
-        for metric, limit in TOLERANCES.items():
-            yield f"{name}: {metric}", harness.relative_error(found[metric], expected[metric]), limit
+def _compare(setting: Setting, name: str, log: Path) -> Iterator[Check]:
+    marker = setting.scratch / name / "latest_checkpointed_iteration.txt"
+    if not marker.exists() or int(marker.read_text()) != STEPS:
+        raise RuntimeError(f"It did not finish within {SECONDS} s. Its ranks printed:\n{log.read_text()[-4000:]}")
+    found, expected = (speed.metrics_of(setting.scratch / each)[-1] for each in (name, ALONE))
+    for metric, limit in TOLERANCES.items():
+        yield f"{name}: {metric}", harness.relative_error(found[metric], expected[metric]), limit
 
 
-def _on_two_ranks(setting: Setting) -> str:
-    """Run all the layouts in turn, and return the end of what the ranks printed. No rank outlives this call."""
+@contextlib.contextmanager
+def _two_ranks(setting: Setting, names: Sequence[str], log: Path) -> Iterator[subprocess.Popen]:
+    """Start two ranks that run the layouts `names` in turn, and give the first. Neither outlives the block."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    command = [sys.executable, "-m", __name__, str(setting.scratch), *(["rehearsal"] if setting.is_rehearsal else [])]
-    with (log := setting.scratch / "ranks.log").open("w") as file:
-        environments = (os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01")
-        ranks = [subprocess.Popen(command, env=each, stdout=file, stderr=file) for each in environments]
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+    def environment(rank: str) -> dict[str, str]:
+        own = {"LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": "2"}
+        if torch.cuda.device_count() == 1:
+            own = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_HOSTID": f"rank{rank}", "NCCL_NET": "Socket"}
+        return os.environ | shared | own | {"RANK": rank}
+
+    command = [sys.executable, "-m", __name__, str(setting.scratch), str(int(setting.is_rehearsal)), *names]
+    with log.open("w") as file:
+        ranks = [subprocess.Popen(command, env=environment(rank), stdout=file, stderr=file) for rank in "01"]
         try:
-            ranks[0].wait(SECONDS)
-        except subprocess.TimeoutExpired:
-            file.write(f"The ranks were stopped after {SECONDS} s.\n")
+            yield ranks[0]
         finally:
             for rank in ranks:
                 rank.kill()
                 rank.wait()
-    return log.read_text()[-4000:]
 
 
 if __name__ == "__main__":
-    for layout in LAYOUTS:
-        _train(Setting(Path(sys.argv[1]), is_rehearsal=len(sys.argv) > 2), layout)
+    for layout in sys.argv[3:]:
+        _train(Setting(Path(sys.argv[1]), is_rehearsal=sys.argv[2] == "1"), layout)

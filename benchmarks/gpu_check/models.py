@@ -30,9 +30,9 @@ FP8_LOGPROBS, FP8_GRADIENT = 1e-2, 0.4  # enough to tell a wrong scale. Unlike b
 
 
 def check(setting: Setting) -> Iterator[str]:
-    for shape in ("2B", "MoE"):
-        groups = {f"{shape}, {layers}": functools.partial(_model, setting, shape, layers) for layers in LAYERS}
-        yield table_of(f"Checks of the {shape} model", groups)
+    for shape in ("2B, a quarter deep", "MoE"):
+        groups = {layers: functools.partial(_model, setting, shape, layers) for layers in LAYERS}
+        yield table_of(f"Checks of a step of the model {shape!r}", groups)
 
 
 def _transformers_step(work: Workload, dtype: torch.dtype) -> tuple[Tensor, dict[str, Tensor]]:
@@ -107,7 +107,7 @@ def _yardstick(setting: Setting, shape: str) -> tuple[_Expected, dict[str, float
 
 def _model(setting: Setting, shape: str, layers: str) -> Iterator[Check]:
     """In bf16, our gradient's error may be 1.5 times that of transformers in bf16."""
-    is_fp8, name = layers == "FP8", f"{shape}, {layers}"
+    is_fp8, name = layers == "FP8", layers
     if LAYERS[layers].get("transformer_impl") != "local" and not Platform.detect().has_transformer_engine:
         raise NotRun("it needs Transformer Engine")
     if is_fp8 and torch.cuda.get_device_capability() < (8, 9):

@@ -1,6 +1,7 @@
 """The timed sections: real runs beside the planner's estimates for them, and the benchmarks."""
 
 import contextlib
+import dataclasses
 import io
 import json
 import statistics
@@ -11,9 +12,9 @@ from pathlib import Path
 import torch
 
 import megatron_mpo
-from benchmarks import draft_head, harness, head, sharing, step
+from benchmarks import attention, contenders, harness, head, profiles, workloads
 from benchmarks.gpu_check.checks import Setting
-from benchmarks.workloads import GPU_SEQ_LENGTH
+from benchmarks.workloads import ANSWERS, GPU_SEQ_LENGTH, Lengths, Workload
 from megatron_mpo import recipes
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
@@ -25,7 +26,9 @@ from megatron_mpo.jobs.plan.workload import assumed_workload
 from megatron_mpo.resolve import resolve
 from megatron_mpo.resolve.flops import FlopCount
 
-STEPS, WARM_UP = 6, 2
+STEPS, WARM_UP = 5, 2
+PAIRS, TIMED_STEPS = 48, 2  # in a step beside TRL; for each number of pairs a prompt
+TRL_MICRO_BATCH = 4  # pairs
 
 
 def mock_run(setting: Setting, shape: str, save: Path) -> Config:
@@ -67,20 +70,67 @@ def _one_run(setting: Setting, shape: str) -> list[str]:
     return [f"{mean['step_seconds']:.2f}", seconds, f"{mean['tflops']:.0f}", rate, *memory, waiting]
 
 
+def attention_on_trees(setting: Setting) -> Iterator[str]:
+    scale, repeats = (50, 1) if setting.is_rehearsal else (1, attention.REPEATS)
+    yield attention.run(attention.patterns(scale), Platform.detect().flash_attentions, repeats)
+
+
 def heads(setting: Setting) -> Iterator[str]:
+    size = head.Size(8192, 2048, torch.bfloat16, repeats=5)
     if setting.is_rehearsal:
-        yield head.run(head.Size(512, 32, torch.float32, vocab=1001, repeats=1))
-        yield draft_head.run(head.Size(64, 32, torch.float32, vocab=1001, repeats=1))
-    else:
-        yield from head.run_all()
-        yield from draft_head.run_all()
+        size = head.Size(512, 32, torch.float32, vocab=1001, repeats=1)
+    yield head.run(size, tuple(name for name in head.CONTENDERS if name != "torch.compile"))  # that takes a minute
 
 
 def against_trl(setting: Setting) -> Iterator[str]:
-    checkpoint = setting.checkpoint("2B")
-    if setting.is_rehearsal:
-        yield from sharing.run_all("tiny", checkpoint, pairs=4, steps=2, dtype=torch.float32, scale=8)
-        yield from step.run_all(checkpoint, pairs=2, steps=2, dtype=torch.float32, scale=8)
-    else:
-        yield from sharing.run_all("2B", checkpoint, pairs=24, steps=3, dtype=torch.bfloat16)
-        yield from step.run_all(checkpoint, pairs=32, steps=4, dtype=torch.bfloat16)
+    """Whole steps of MPO on the 2B. Each contender is one run, which goes through the numbers of pairs a prompt."""
+    work = _rising_sharing(setting)
+    ours = harness.isolated(contenders.ours, work, {"seq_length": GPU_SEQ_LENGTH})
+    yield _steps_table("ours", work, ours, ours)
+    yield harness.table(
+        "Our costliest kernels at 1 pair a prompt", ["", "ms", "Launches"], ours.profiles[0].costliest(30)
+    )
+    # TRL's work does not depend on the sharing, so one profile tells all.
+    work = dataclasses.replace(work, steps=work.steps - work.profiled_steps + 1, profiled_steps=1)
+    for name, package in {"TRL": "trl", "TRL with Liger": "liger_kernel"}.items():
+        if not (harness.installed("trl") and harness.installed(package)):
+            yield f"{name} was not run: {package} is not installed.\n"
+        elif package == "liger_kernel" and harness.DEVICE.type == "cpu":
+            yield f"{name} was not run: it needs a GPU.\n"
+        else:
+            theirs = harness.isolated(contenders.theirs, work, TRL_MICRO_BATCH, package != "trl")
+            for metric in contenders.COMPARED["mpo"]:
+                found, expected = ours.first_step[metric], theirs.first_step[metric]
+                harness.check(f"Beside {name}, our {metric}", found, expected, contenders.tolerance(work))
+            yield _steps_table(name, work, theirs, ours)
+
+
+def _rising_sharing(setting: Setting) -> Workload:
+    """A step to warm up, then the timed steps of each number of pairs a prompt, then a step of each to profile."""
+    pairs, timed, scale = (12, 1, 16) if setting.is_rehearsal else (PAIRS, TIMED_STEPS, 1)
+    steps = {}
+    for per_prompt in ANSWERS:
+        path = setting.scratch / f"pairs-{per_prompt}.jsonl"
+        workloads.make_pairs(path, pairs * (timed + 2), Lengths().divided_by(scale), per_prompt=per_prompt)
+        lines = path.read_text().splitlines(keepends=True)
+        steps[per_prompt] = ["".join(lines[start : start + pairs]) for start in range(0, len(lines), pairs)]
+    order = [steps[1][0], *(step for each in steps.values() for step in each[1:-1]), *(x[-1] for x in steps.values())]
+    (data := setting.scratch / "pairs.jsonl").write_text("".join(order))
+    dtype = torch.float32 if setting.is_rehearsal else torch.bfloat16
+    return Workload(setting.checkpoint("2B"), data, pairs, len(order), dtype, profiled_steps=len(steps))
+
+
+def _steps_table(name: str, work: Workload, result: contenders.Result, ours: contenders.Result) -> str:
+    rows, timed = [], work.timed_steps // len(ANSWERS)
+    for number, per_prompt in enumerate(ANSWERS):
+        span = slice(number * timed, (number + 1) * timed)
+        seconds, our_seconds = (sum(each.step_seconds[span]) for each in (result, ours))
+        last = (
+            f"{sum(ours.step_flops[span]) / seconds / 1e12:.0f}" if result is ours else f"{seconds / our_seconds:.2f}"
+        )
+        row = [str(per_prompt), ", ".join(f"{each:.3f}" for each in result.step_seconds[span]), last]
+        kinds = result.profiles[number].by_kind().values() if number < len(result.profiles) else ()
+        rows.append(row + ([f"{each * 1e3:.0f}" for each in kinds] or [""] * len(profiles.KINDS)))
+    header = ["Pairs a prompt", "Seconds of each step", "TFLOP/s" if result is ours else "Our rate over this"]
+    title = f"MPO on the 2B, {work.batch_size} pairs a step: {name}, with a peak of {result.memory / 1024:.1f} GiB"
+    return harness.table(title, [*header, *(f"{kind}, ms" for kind in profiles.KINDS)], rows)

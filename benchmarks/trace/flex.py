@@ -33,7 +33,7 @@ def install(device: FakeDevice) -> None:
 
         @staticmethod
         def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-            flops = FLASH["_varlen_attn_backward"] * ctx.flops
+            flops = FLASH["_flash_attention_backward"] * ctx.flops
             device.record(Kernel("flex_attention_backward", 2 * size_of(ctx.saved_tensors), flops, "attention"))
             return *map(torch.empty_like, ctx.saved_tensors[:3]), None
 

@@ -12,7 +12,7 @@ from benchmarks.trace.events import Kernel
 
 Read = Callable[[Tensor], Tensor]
 GEMMS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm"}
-FLASH = {"_varlen_attn": 1.0, "_varlen_attn_backward": 2.5}  # the backward pass computes the scores again
+FLASH = {"_flash_attention_forward": 1.0, "_flash_attention_backward": 2.5}  # the latter computes the scores again
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "record_stream"}
 VIEWS_BY_NAME = {"_unsafe_view", "lift_fresh", "set_", "unsafe_split", "resize_"}
 _GATHERS = {"index_select", "embedding", "index", "gather"}  # they read only as much of their source as they write
@@ -47,7 +47,7 @@ def kernel_of(name: str, named: dict[str, Any], out: Any, read: Read) -> Kernel:
         left, right = [each for each in inputs if isinstance(each, Tensor) and each.is_floating_point()][-2:]
         return Kernel(name, moved, 2 * left.numel() * right.shape[-1], "GEMM")
     if name in FLASH:
-        queries, keys = (read(named[f"cu_seq_{x}"]).long().diff() for x in "qk")
+        queries, keys = (read(named[f"cum_seq_{x}"]).long().diff() for x in "qk")
         pairs = queries * keys - (queries * (queries - 1) // 2 if named.get("is_causal") else 0)
         _, heads, size = named["query"].shape
         return Kernel(name, moved, FLASH[name] * 4 * int(pairs.sum()) * heads * size, "attention")
@@ -77,7 +77,7 @@ def _check_flash(named: dict[str, Any], read: Read) -> None:
     sizes = {named[name].shape[-1] for name in ("query", "key", "value")}
     require(len(sizes) == 1 and max(sizes) % 8 == 0 and max(sizes) <= 256, f"flash attention has heads of {sizes}")
     for x, heads in (("q", named["query"]), ("k", named["key"])):
-        offsets = named[f"cu_seq_{x}"]
+        offsets = named[f"cum_seq_{x}"]
         require(offsets.dtype == torch.int32, f"flash attention needs int32 offsets, not {offsets.dtype}")
         require(read(offsets)[-1] == len(heads), "flash attention's offsets do not end with its tokens")
         require(read(offsets).diff().max() <= named[f"max_{x}"], "a segment is longer than flash attention is told")

@@ -16,13 +16,12 @@ from benchmarks.trace.operations import require
 
 def _pairs() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     """The owner and the name of each kernel, and its twin."""
-    from megatron_mpo.kernels import attention, head_triton, permutation_triton, rotary, rotary_triton
+    from megatron_mpo.kernels import flash, head_triton, permutation_triton, rotary, rotary_triton
 
-    yield attention, "_flash", attention._sdpa_per_segment
     yield rotary_triton, "apply_rope", rotary.torch_rope
-    for kernels in (head_triton.TritonTiles, permutation_triton.TritonRows):
+    for kernels in (flash.TorchFlash, head_triton.TritonTiles, permutation_triton.TritonRows):
         for name, method in list(vars(kernels).items()):
-            if callable(method):
+            if callable(method) and not name.startswith("_"):
                 yield kernels, name, getattr(kernels.__base__, name)
 
 

@@ -1,12 +1,10 @@
-"""Set up CUDA and its libraries for a run: the environment, flash attention, and Transformer Engine's buffers."""
+"""Set up CUDA and its libraries for a run: the environment, and Transformer Engine's buffers."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 
 import torch
-
-from megatron_mpo.errors import UserError
 
 
 def set_environment() -> None:
@@ -19,26 +17,6 @@ def set_environment() -> None:
     # NVIDIA's containers turn TF32 on, and Transformer Engine always asks for it. float32 must mean float32.
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-
-
-@contextlib.contextmanager
-def flash_attention(implementation: str) -> Iterator[None]:
-    """Have torch run this implementation of flash attention. FA2 is the one that it ships with."""
-    if implementation == "FA2":
-        yield
-        return
-    from torch.nn import attention
-
-    try:
-        attention.activate_flash_attention_impl(implementation)
-    except (ImportError, RuntimeError) as error:
-        raise UserError(
-            f"torch cannot load the flash attention {implementation}: {error}. Pass --flash-attention-impl FA2."
-        ) from error
-    try:
-        yield
-    finally:
-        attention.restore_flash_attention_impl()
 
 
 @contextlib.contextmanager

@@ -53,10 +53,11 @@ def set_router(layer_spec: Any, router: Callable[..., Any]) -> None:
 
 
 def set_swiglu(forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor, Tensor], Tensor]) -> None:
-    """Replace Megatron's SwiGLU kernels. They rely on torch.compile, and without it make a dozen passes over memory."""
+    """Replace Megatron's SwiGLU kernels. They compile again for a new length, and are a dozen passes uncompiled."""
     from megatron.core.fusions import fused_bias_swiglu
 
     fused_bias_swiglu.swiglu, fused_bias_swiglu.swiglu_back = forward, backward
+    fused_bias_swiglu._use_triton_swiglu = lambda *_: False  # 0.21's own
 
 
 def set_weight_gradient_gemm(add_gradient: Callable[[Tensor, Tensor, Tensor], None]) -> None:

@@ -1,5 +1,6 @@
 """Detect the device, the distributed backend and Transformer Engine. They are probed once, and then passed down."""
 
+import importlib.metadata
 import importlib.util
 import os
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from megatron_mpo.errors import UserError
 class Platform:
     device: torch.device
     has_transformer_engine: bool = False
-    has_flash_attention_3: bool = False  # it is installed, and this GPU is of the one generation that it runs on
+    flash_attentions: tuple[str, ...] = ("FA2",)  # those that are installed and run on this GPU, fastest first
     gpu_gib: float = 0.0  # the GPU's memory
 
     @classmethod
@@ -31,11 +32,8 @@ class Platform:
                 "or run on the CPU with CUDA_VISIBLE_DEVICES set to an empty string."
             )
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-        has_engine, has_flash_3 = (
-            importlib.util.find_spec(name) is not None for name in ("transformer_engine", "flash_attn_interface")
-        )
-        gpu = torch.cuda.get_device_properties(device)
-        return cls(device, has_engine, has_flash_3 and gpu.major == 9, gpu.total_memory / 2**30)
+        gpu, has_engine = torch.cuda.get_device_properties(device), importlib.util.find_spec("transformer_engine")
+        return cls(device, has_engine is not None, _flash_attentions(gpu.major), gpu.total_memory / 2**30)
 
     @property
     def is_gpu(self) -> bool:
@@ -48,6 +46,16 @@ class Platform:
     @property
     def default_precision(self) -> str:
         return "bf16" if self.is_gpu else "fp32"
+
+
+def _flash_attentions(generation: int) -> tuple[str, ...]:
+    """FA4 is for Hopper and Blackwell, FA3 is for Hopper, and FA2 comes with torch."""
+    names = []
+    if generation in (9, 10) and any(True for _ in importlib.metadata.distributions(name="flash-attn-4")):
+        names.append("FA4")
+    if generation == 9 and importlib.util.find_spec("flash_attn_interface"):
+        names.append("FA3")
+    return (*names, "FA2")
 
 
 CPU = Platform(torch.device("cpu"))

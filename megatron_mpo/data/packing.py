@@ -10,7 +10,8 @@ from torch import Tensor
 from megatron_mpo.data.media.processor import MediaProcessor
 from megatron_mpo.data.prefix_tree import Branch, Prompt, Unit, trees_of
 from megatron_mpo.data.prompts import expand_prompt
-from megatron_mpo.records import EncodedSample, PackedBatch, PackedRollouts, Segments
+from megatron_mpo.records import EncodedSample, PackedBatch, PackedRollouts
+from megatron_mpo.segments import Segments
 
 _NO_LABEL = -1
 

@@ -1,4 +1,4 @@
-"""SwiGLU and GELU for a CPU, each in one pass over memory."""
+"""SwiGLU and GELU, each in one pass over memory."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_mpo.kernels import cpp
+from megatron_mpo.kernels import cpp, gpu
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
@@ -19,8 +19,9 @@ def swiglu_backward(grad: Tensor, gate_and_up: Tensor) -> Tensor:
 
 
 def gelu_tanh(hidden: Tensor) -> Tensor:
-    """GELU's tanh approximation. On a CPU, torch's spends most of its time in an exact tanh."""
-    return _Gelu.apply(hidden) if cpp.supports(hidden.device) else F.gelu(hidden, approximate="tanh")
+    """GELU's tanh approximation. torch's spends much of its time in an exact tanh."""
+    is_fused = gpu.uses_triton(hidden) or cpp.supports(hidden.device)
+    return _Gelu.apply(hidden) if is_fused else F.gelu(hidden, approximate="tanh")
 
 
 class _Gelu(torch.autograd.Function):
@@ -38,6 +39,11 @@ class _Gelu(torch.autograd.Function):
 
 def _run(kernel: str, inputs: Tensor, grad: Tensor | None, *, columns: int) -> Tensor:
     """The activation of `inputs`, or given `grad` their gradient."""
+    if gpu.uses_triton(inputs):
+        from megatron_mpo.kernels.activations_triton import activate
+
+        activate(inputs, grad, out := inputs.new_empty(*inputs.shape[:-1], columns), gated=kernel == "swiglu")
+        return out
     out = inputs.new_empty(*inputs.shape[:-1], columns, dtype=torch.float32)
     cpp.run(kernel, cpp.rows(inputs), None if grad is None else cpp.rows(grad), cpp.rows(out))
     return out.to(inputs.dtype if grad is None else grad.dtype)

@@ -1,20 +1,19 @@
-"""Attention within the segments of a packed micro-batch. The cost is quadratic only in each segment's length."""
+"""Attention over the prefix trees of a packed micro-batch, in parts that read each key and value where it lies.
 
-import inspect
+One causal call covers each segment against itself. Then one call for each depth covers the nodes of that depth against
+their descendants in later segments. The parts' outputs are merged by their log-sum-exps. In the backward pass each
+part's kernel is given the merged output and log-sum-exp, which makes its gradients that part's share of the whole.
+"""
+
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
-from megatron_mpo.kernels import cpp
-from megatron_mpo.kernels.attention_cpp import HEAD_MULTIPLE, cpp_attention
-from megatron_mpo.kernels.prefix_attention import with_gathered_keys
-from megatron_mpo.records import Segments
-
-# Older releases of torch have no `enable_gqa`, and need as many key heads as query heads.
-_VARLEN_SUPPORTS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
+from megatron_mpo.kernels import gpu
+from megatron_mpo.kernels.flash import FlashKernel, kernel_for
+from megatron_mpo.segments import Segments
 
 
 def segment_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, *, scale: float) -> Tensor:
@@ -22,57 +21,70 @@ def segment_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segme
 
     The number of key and value heads must divide the number of query heads.
     """
-    on_cpp, size = cpp.supports(query.device), value.shape[2]
     # The fast kernels need one head size for all three, and padding with zeros changes no score.
-    padded = max(size, query.shape[2])
-    padded += -padded % HEAD_MULTIPLE if on_cpp else 0
+    size, padded = value.shape[2], max(value.shape[2], query.shape[2])
+    kernel = kernel_for(query.device, query.dtype, padded)
+    padded += -padded % kernel.head_multiple
     if not size == query.shape[2] == padded:
         query, key, value = (F.pad(heads, (0, padded - heads.shape[2])) for heads in (query, key, value))
-        return segment_attention(query, key, value, segments, scale=scale)[..., :size]
-    if on_cpp:
-        return cpp_attention(query, key, value, segments, scale)
-    attend = _flash if uses_flash(query.device, query.dtype, size) else _sdpa_per_segment
-    if attend is _flash and not _VARLEN_SUPPORTS_GQA and (group := query.shape[1] // key.shape[1]) > 1:
-        # Before any gathering, so that the tensors which the kernel saves are the gathered ones.
-        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
-    if segments.key_indices is None:
-        # A view of the values would keep queries and keys alive, and cuDNN has mishandled strides.
-        return attend(query, key, value.contiguous(), segments, scale)
-    return with_gathered_keys(attend, query, key, value, segments, scale)
+        return _InParts.apply(query, key, value, segments, scale, kernel)[..., :size]
+    return _InParts.apply(query, key, value, segments, scale, kernel)
 
 
-def kernel_name(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
-    if cpp.supports(device):
-        return "C++"
-    return "flash" if uses_flash(device, dtype, head_size) else "SDPA"
+class _InParts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, kernel: FlashKernel
+    ) -> Tensor:
+        out, lse = kernel.forward(query, key, value, segments.own, scale)
+        for part in segments.levels:
+            rows, keys = part.queries, part.keys
+            part_out, part_lse = kernel.forward(query[rows], key[keys], value[keys], part, scale)
+            _merge(out[rows], part_out, part.query_rows, lse[:, rows], part_lse)
+        ctx.save_for_backward(query, key, value, out, lse)
+        ctx.segments, ctx.scale, ctx.kernel = segments, scale, kernel
+        return out
 
-
-def uses_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    return device.type == "cuda" and dtype != torch.float32 and head_size % 8 == 0 and head_size <= 256
-
-
-def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
-    longest = max(segments.query_lengths), max(segments.key_lengths)
-    # Without a window torch may choose cuDNN, which builds and caches a plan for each new micro-batch shape.
-    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0) if segments.causal else (longest[1], longest[1])}
-    if query.shape[1] > key.shape[1]:
-        options["enable_gqa"] = True
-    out = varlen_attn(query, key, value, segments.cu_seqlens_q, segments.cu_seqlens_k, *longest, **options)
-    assert isinstance(out, Tensor)
-    return out
-
-
-def _sdpa_per_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
-    # Use split, whose backward pass makes one gradient tensor. Each slice would make its own, of the full length.
-    splits = query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
-    outputs = []
-    for q, k, v in zip(*splits, strict=True):
-        mask = None
-        if segments.causal and len(q) < len(k):  # is_causal would align to the top left
-            mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
-        q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-        out = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=segments.causal and mask is None, scale=scale, enable_gqa=True
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (query, key, value, out, lse), grad = ctx.saved_tensors, grad.contiguous()
+        grad_query, grad_key, grad_value = ctx.kernel.backward(
+            grad, query, key, value, out, lse, ctx.segments.own, ctx.scale
         )
-        outputs.append(out[0].transpose(0, 1))
-    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        for part in ctx.segments.levels:
+            rows, keys = part.queries, part.keys
+            shares = ctx.kernel.backward(
+                grad[rows], query[rows], key[keys], value[keys], out[rows], lse[:, rows].contiguous(), part, ctx.scale
+            )
+            _merge(grad_query[rows], shares[0], part.query_rows)
+            _merge(grad_key[keys], shares[1], part.key_rows)
+            _merge(grad_value[keys], shares[2], part.key_rows)
+            del shares  # before the next part's are allocated
+        return grad_query, grad_key, grad_value, None, None, None
+
+
+def _merge(
+    total: Tensor, part: Tensor, rows: Tensor, lse: Tensor | None = None, part_lse: Tensor | None = None
+) -> None:
+    if gpu.uses_triton(total):
+        from megatron_mpo.kernels.attention_triton import merge
+
+        merge(total, part, rows, lse, part_lse)
+    else:
+        torch_merge(total, part, rows, lse, part_lse)
+
+
+def torch_merge(total: Tensor, part: Tensor, rows: Tensor, lse: Tensor | None, part_lse: Tensor | None) -> None:
+    """Add `rows` of `part` to those of `total`, which are both [tokens, heads, size].
+
+    Given their log-sum-exps [heads, tokens], weight each by its share of the softmax, and update `lse` too.
+    """
+    added = part if len(rows) == len(part) else part.index_select(0, rows)
+    if lse is None or part_lse is None:
+        total.index_add_(0, rows, added)
+        return
+    own, other = lse.index_select(1, rows), part_lse.index_select(1, rows)
+    lse.index_copy_(1, rows, torch.logaddexp(own, other))
+    share = (other - own).sigmoid().T[..., None]
+    total.index_copy_(0, rows, total.index_select(0, rows).to(share).lerp_(added.to(share), share).to(total))

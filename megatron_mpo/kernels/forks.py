@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_mpo.records import Segments
+from megatron_mpo.segments import Segments
 
 CHUNK = 64  # the tokens that a chunked recurrence takes at once
 
@@ -48,7 +48,8 @@ class Forks:
     """
 
     def __init__(self, segments: Segments) -> None:
-        self._device = segments.cu_seqlens_q.device
+        assert len(segments.levels) <= 1, "a branch has no branches of its own here"
+        self._device = segments.own.cu_seqlens_q.device
         self.lengths: list[int] = []  # of the runs, in the order of their tokens
         self.parents: list[int | None] = []  # for each run, the run that it continues
         forks_at = {prefix.start: len(prefix) for prefix in segments.prefixes if prefix}

@@ -1,10 +1,13 @@
 """GEMMs that torch offers only in part: into float32 from half precision, and grouped by expert."""
 
+import itertools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from megatron_mpo.kernels import gpu
 
 _ALIGNMENT = 16  # bytes, of each row of a grouped GEMM's operands
 
@@ -62,4 +65,50 @@ def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     if more_outputs or more_inputs:
         padded = F.pad(rows, (0, more_inputs)), F.pad(weight, (0, more_inputs, 0, more_outputs))
         return grouped_linear(*padded, ends)[:, :outputs].contiguous()
-    return F.grouped_mm(rows.contiguous(), weight.contiguous().transpose(1, 2), offs=ends)
+    return F.grouped_mm(rows.contiguous(), (weight if weight.mT.is_contiguous() else weight.contiguous()).mT, offs=ends)
+
+
+def accumulating_linear(
+    rows: Tensor, weight: Tensor, *, bias: Tensor | None = None, ends: Tensor | None = None
+) -> Tensor:
+    """`F.linear`, or with `ends` `grouped_linear`, whose GEMM adds the weight's gradient to its float32 `main_grad`.
+
+    That is Megatron's `gradient_accumulation_fusion`. The weight must be under its DDP, and be used in no other way.
+    """
+    return _AccumulatingLinear.apply(rows, weight, bias, ends)
+
+
+class _AccumulatingLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows, ends)
+        ctx.weight = weight  # a saved tensor may come back without its attributes
+        return F.linear(rows, weight, bias) if ends is None else grouped_linear(rows, weight, ends)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, ends), weight, (for_rows, _, for_bias, _) = ctx.saved_tensors, ctx.weight, ctx.needs_input_grad
+        if ends is None:
+            grad_rows = grad @ weight if for_rows else None
+            add_weight_gradient(rows, grad, weight.main_grad)
+        else:
+            grad_rows = grouped_linear(grad, weight.mT, ends) if for_rows else None
+            _add_grouped_gradient(rows, grad, ends, weight.main_grad)
+        weight.grad_added_to_main_grad = True  # DDP then ignores the gradient below, which only has to wake its hook
+        return grad_rows, torch.empty_like(weight), grad.sum(0) if for_bias else None, None
+
+
+def _add_grouped_gradient(inputs: Tensor, grad: Tensor, ends: Tensor, main_grad: Tensor) -> None:
+    if gpu.uses_triton(inputs):
+        from megatron_mpo.kernels.gemm_triton import add_grouped_gradient
+
+        add_grouped_gradient(inputs, grad, ends, main_grad)
+    else:
+        torch_grouped_gradient(inputs, grad, ends, main_grad)
+
+
+def torch_grouped_gradient(inputs: Tensor, grad: Tensor, ends: Tensor, main_grad: Tensor) -> None:
+    """`add_weight_gradient` for each expert's rows."""
+    for buffer, (start, end) in zip(main_grad, itertools.pairwise([0, *ends.tolist()]), strict=True):
+        add_weight_gradient(inputs[start:end], grad[start:end], buffer)

@@ -1,28 +1,49 @@
-"""RMSNorm that keeps only its input for the backward pass."""
+"""RMSNorm and LayerNorm, with the residual connection before them. They keep only their input for the backward pass."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_mpo.kernels import cpp
+from megatron_mpo.kernels import cpp, gpu
 
 _PARTS = 64  # of the weight's gradient, each summed by one thread. A fixed number gives one result on any CPU count.
 
 
-def rms_norm(hidden: Tensor, weight: Tensor, eps: float, *, zero_centered: bool = False) -> Tensor:
-    """RMSNorm. torch's is one kernel on a GPU, but on a CPU a chain of operations that each save their input.
+class Residual(NamedTuple):
+    """The residual stream, and a sublayer's output that is still to be added to it. The next norm does that."""
+
+    hidden: Tensor
+    update: Tensor | None = None
+
+    def total(self) -> Tensor:
+        return self.hidden if self.update is None else self.hidden + self.update
+
+
+def add_and_norm(
+    stream: Residual, weight: Tensor, eps: float, *, bias: Tensor | None = None, zero_centered: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The stream's total and its norm: LayerNorm if there is a `bias`, and otherwise RMSNorm. One kernel on a GPU.
 
     With `zero_centered` the gain is 1 + `weight`. That sum is never rounded to bf16, which would lose most of `weight`.
     """
-    hidden = hidden.contiguous()  # a view of some attention heads would keep the whole projection alive
-    if cpp.supports(hidden.device):
-        return _RMSNorm.apply(hidden, 1 + weight.float() if zero_centered else weight, eps)
-    if zero_centered:
-        normed = F.rms_norm(hidden, weight.shape, None, eps)
-        return torch.addcmul(normed, normed, weight)
-    return F.rms_norm(hidden, weight.shape, weight, eps)
+    if gpu.uses_triton(weight):
+        from megatron_mpo.kernels.norm_triton import AddAndNorm
+
+        # A view of some attention heads would keep the whole projection alive.
+        hidden, update = (None if each is None else each.contiguous() for each in stream)
+        return AddAndNorm.apply(hidden, update, weight, bias, eps, zero_centered)
+    hidden, gain = stream.total().contiguous(), 1 + weight.float() if zero_centered else weight
+    if bias is not None:  # in bf16, torch would sum the gain's gradient in bf16 too
+        return hidden, F.layer_norm(hidden.float(), weight.shape, gain.float(), bias.float(), eps).to(hidden.dtype)
+    if cpp.supports(hidden.device):  # torch's is a chain of operations there, which each save their input
+        return hidden, _RMSNorm.apply(hidden, gain, eps)
+    return hidden, F.rms_norm(hidden.to(gain.dtype), weight.shape, gain, eps).to(hidden.dtype)
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float, *, zero_centered: bool = False) -> Tensor:
+    return add_and_norm(Residual(hidden), weight, eps, zero_centered=zero_centered)[1]
 
 
 class _RMSNorm(torch.autograd.Function):

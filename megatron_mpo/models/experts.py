@@ -15,7 +15,7 @@ from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor, nn
 
-from megatron_mpo.kernels.gemm import grouped_linear
+from megatron_mpo.kernels.gemm import accumulating_linear, grouped_linear
 from megatron_mpo.models.architecture import Experts
 from megatron_mpo.models.routing import IndexRouter
 from megatron_mpo.models.token_dispatch import Dispatch
@@ -24,12 +24,15 @@ from megatron_mpo.models.token_dispatch import Dispatch
 class GroupedLinear(nn.Module):
     """A linear layer of each of this rank's experts. Their matrices are one parameter, [experts, outputs, inputs]."""
 
-    def __init__(self, *shape: int, dtype: torch.dtype) -> None:
+    def __init__(self, *shape: int, config: TransformerConfig) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(shape, dtype=dtype))
+        self.weight = nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
+        self.fuses_accumulation = config.gradient_accumulation_fusion
         self.tp_group = parallel_state.get_expert_tensor_parallel_group()
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        if self.fuses_accumulation and self.weight.requires_grad:
+            return accumulating_linear(rows, self.weight, ends=ends)
         return grouped_linear(rows, self.weight, ends)
 
 
@@ -39,12 +42,12 @@ class GroupedMoE(nn.Module):
     def __init__(self, config: TransformerConfig, experts: Experts, pg_collection: Any) -> None:
         super().__init__()
         self.local_experts = count = experts.count // config.expert_model_parallel_size
-        hidden, ffn, dtype = config.hidden_size, experts.ffn // config.expert_tensor_parallel_size, config.params_dtype
+        hidden, ffn = config.hidden_size, experts.ffn // config.expert_tensor_parallel_size
         self.router = IndexRouter(config=config, experts=experts, pg_collection=pg_collection)
         self.experts = nn.ModuleDict(
             {
-                "linear_fc1": GroupedLinear(count, 2 * ffn, hidden, dtype=dtype),
-                "linear_fc2": GroupedLinear(count, hidden, ffn, dtype=dtype),
+                "linear_fc1": GroupedLinear(count, 2 * ffn, hidden, config=config),
+                "linear_fc2": GroupedLinear(count, hidden, ffn, config=config),
             }
         )
         self.shared_experts = None

@@ -5,6 +5,7 @@ import functools
 import re
 from typing import Any
 
+import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.fp8_utils import get_fp8_context
 from megatron.core.models.gpt import gpt_layer_specs
@@ -15,9 +16,10 @@ from torch import Tensor
 from megatron_mpo.compat.hooks import set_router, set_swiglu, set_weight_gradient_gemm
 from megatron_mpo.kernels import activations, cpp
 from megatron_mpo.kernels.gemm import add_weight_gradient
+from megatron_mpo.kernels.norm import Residual
 from megatron_mpo.models.experts import GroupedMoE
 from megatron_mpo.models.mixers.attention_core import AttentionInputs
-from megatron_mpo.models.modules import Norm
+from megatron_mpo.models.modules import ResidualNorm
 from megatron_mpo.models.routing import MaskRouter
 from megatron_mpo.models.spec import ModelSpec
 
@@ -27,6 +29,16 @@ _RENAMES = (
     (r"mlp\.linear_fc1\.layer_norm_(\w+)$", r"pre_mlp_layernorm.\1"),
     (r"experts\.(linear_fc\d)\.weight(\d+)$", r"experts.\2.\1.weight"),
 )
+
+
+class FusedLayer(TransformerLayer):
+    """Megatron's layer, with each residual connection left to the norm that follows it."""
+
+    def forward(self, stream: Residual, attention_inputs: AttentionInputs, **options: Any) -> Residual:
+        hidden, normed = self.input_layernorm(stream)
+        attended, _ = self.self_attention(normed, attention_mask=None, packed_seq_params=attention_inputs)
+        hidden, normed = self.pre_mlp_layernorm(Residual(hidden, attended))
+        return Residual(hidden, self.mlp(normed, **options)[0])
 
 
 def build_layer(
@@ -43,10 +55,11 @@ def build_layer(
             set_router(layer_spec, functools.partial(MaskRouter, experts=experts))
     else:
         layer_spec = gpt_layer_specs.get_gpt_layer_local_spec(**options)
-        layer_spec.submodules.input_layernorm = layer_spec.submodules.pre_mlp_layernorm = Norm
+        layer_spec.module = FusedLayer
+        layer_spec.submodules.input_layernorm = layer_spec.submodules.pre_mlp_layernorm = ResidualNorm
         if experts:  # Megatron's versions each pass other arguments to an MLP, so ours is put in afterwards
             layer_spec.submodules.mlp = IdentityOp
-    if cpp.supports(spec.platform.device):
+    if spec.platform.is_gpu or cpp.supports(spec.platform.device):
         set_swiglu(activations.swiglu, activations.swiglu_backward)
     set_weight_gradient_gemm(add_weight_gradient)
     arch.mixers[layer].configure(layer_spec.submodules.self_attention)
@@ -57,27 +70,36 @@ def build_layer(
 
 
 def run_layer(
-    layer: TransformerLayer, hidden: Tensor, attention_inputs: AttentionInputs, *, recompute: bool, **options: Any
-) -> Tensor:
+    layer: TransformerLayer, stream: Residual, attention_inputs: AttentionInputs, *, recompute: bool, **options: Any
+) -> Residual:
     """Run one layer, in FP8 if that is on. With `recompute`, only its input is kept for the backward pass.
 
     Each layer is recomputed on its own, so DeepStack's features never have to pass through a recomputed region.
     """
     fp8 = layer.config.fp8 is not None
 
-    def forward(hidden: Tensor) -> Tensor:
+    def forward(stream: Residual) -> Residual:
+        if isinstance(layer, FusedLayer):
+            return layer(stream, attention_inputs, **options)
         with get_fp8_context(layer.config, layer.layer_number - 1) if fp8 else contextlib.nullcontext():
-            return layer(hidden, attention_mask=None, packed_seq_params=attention_inputs, **options)[0]
+            return Residual(
+                layer(stream.total(), attention_mask=None, packed_seq_params=attention_inputs, **options)[0]
+            )
 
+    def recomputed(hidden: Tensor) -> Tensor:
+        return forward(Residual(hidden)).total()
+
+    if not (recompute and torch.is_grad_enabled()):
+        return forward(stream)
     # Recomputing from an input that needs no gradient would give the layer's parameters none either.
-    if not (recompute and hidden.requires_grad):
-        return forward(hidden)
+    if not (hidden := stream.total()).requires_grad:
+        return forward(Residual(hidden))
     if fp8:
         from megatron.core.extensions.transformer_engine import te_checkpoint
 
         group = parallel_state.get_tensor_model_parallel_group()
-        return te_checkpoint(forward, False, tensor_parallel.get_cuda_rng_tracker, group, hidden)
-    return tensor_parallel.checkpoint(forward, False, hidden)
+        return Residual(te_checkpoint(recomputed, False, tensor_parallel.get_cuda_rng_tracker, group, hidden))
+    return Residual(tensor_parallel.checkpoint(recomputed, False, hidden))
 
 
 def table_name(name: str, *, first_expert: int) -> str:

@@ -8,7 +8,7 @@ from megatron.core.tensor_parallel import VocabParallelEmbedding
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from megatron_mpo.kernels.norm import rms_norm
+from megatron_mpo.kernels.norm import Residual, add_and_norm, rms_norm
 
 
 class Norm(nn.Module):
@@ -23,6 +23,23 @@ class Norm(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return rms_norm(hidden, self.weight, self.eps, zero_centered=self.zero_centered)
+
+
+class ResidualNorm(Norm):
+    """The RMSNorm at the start of a sublayer, which also adds the output of the one before to the residual stream."""
+
+    def forward(self, stream: Residual) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return add_and_norm(stream, self.weight, self.eps, zero_centered=self.zero_centered)
+
+
+class Gain(Norm):
+    """The gain of an RMSNorm that another kernel applies.
+
+    It is a module because an overlapped parameter gather finishes only when the module that holds a weight is called.
+    """
+
+    def forward(self) -> Tensor:  # type: ignore[override]
+        return 1 + self.weight.float() if self.zero_centered else self.weight
 
 
 def vocab_parallel_embedding(config: TransformerConfig, *, vocab: int, width: int) -> Any:

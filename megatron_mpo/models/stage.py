@@ -10,10 +10,11 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.utils import make_viewless_tensor
 from torch import Tensor, nn
 
+from megatron_mpo.kernels.norm import Residual
 from megatron_mpo.models.head import FinalStates, Head
 from megatron_mpo.models.layers import build_layer, run_layer
 from megatron_mpo.models.mixers.attention_core import AttentionInputs
-from megatron_mpo.models.modules import Norm, vocab_parallel_embedding
+from megatron_mpo.models.modules import ResidualNorm, vocab_parallel_embedding
 from megatron_mpo.models.rope import RotaryEmbedding
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.models.vision.encoder import VisionEncoder, trains
@@ -45,13 +46,15 @@ class Stage(MegatronModule):
             self.embedding = vocab_parallel_embedding(config, vocab=arch.vocab, width=arch.hidden)
         self.vision: VisionEncoder | None = None
         if arch.vision and self.pre_process:
-            self.vision = arch.vision.build(dtype=spec.dtype, recompute=spec.recompute)
+            self.vision = arch.vision.build(
+                dtype=spec.dtype, recompute=spec.recompute, fuses_accumulation=spec.tuning.gradient_accumulation_fusion
+            )
         self.rope = RotaryEmbedding(arch.rotary)
         self.layers = nn.ModuleDict()  # keyed by global layer number, so that names do not depend on the layout
         for local_index, layer in enumerate(spec.stages[number]):
             self.layers[str(layer)] = build_layer(spec, config, layer=layer, local_index=local_index, vp_stage=vp_stage)
         if self.post_process:
-            self.final_layernorm = Norm(config, arch.hidden, arch.norm_epsilon)
+            self.final_layernorm = ResidualNorm(config, arch.hidden, arch.norm_epsilon)
             if arch.tied and self.pre_process:
                 self.head = Head(self.embedding.weight, arch.vocab)
             else:
@@ -79,18 +82,18 @@ class Stage(MegatronModule):
         cos, sin = self.rope(micro_batch.positions[:, local])
         attention_inputs = AttentionInputs(segments=micro_batch.segments, cos=cos, sin=sin)
         options = {"padding_mask": self._padding_mask(micro_batch, local)} if self.spec.moe_aux_loss_coeff else {}
-        aux_hidden_states = []
+        stream, aux_hidden_states = Residual(hidden), []
         for local_index, (number, layer) in enumerate(self.layers.items()):
             if int(number) - 1 in aux_layers:
-                aux_hidden_states.append(self._all_tokens(hidden))
-            hidden = run_layer(layer, hidden, attention_inputs, recompute=self.spec.recomputes(local_index), **options)
+                aux_hidden_states.append(self._all_tokens(stream.total()))
+            stream = run_layer(layer, stream, attention_inputs, recompute=self.spec.recomputes(local_index), **options)
             if local_index < len(deepstack):
-                hidden = hidden + deepstack[local_index]
+                stream = Residual(stream.total(), deepstack[local_index])
         if not self.post_process:
-            return make_viewless_tensor(hidden, requires_grad=True, keep_graph=True)
+            return make_viewless_tensor(stream.total(), requires_grad=True, keep_graph=True)
         span = _within(micro_batch.label_indices, local)
         indices = (micro_batch.label_indices[span] - local.start).to(hidden.device, non_blocking=True)
-        final = self._all_tokens(self.final_layernorm(hidden)).squeeze(1).index_select(0, indices)
+        final = self._all_tokens(self.final_layernorm(stream)[1]).squeeze(1).index_select(0, indices)
         return FinalStates(micro_batch, span, final, self.head, aux_hidden_states)
 
     def _embed(self, micro_batch: PackedBatch, local: slice) -> tuple[Tensor, list[Tensor]]:

@@ -34,6 +34,7 @@ def _slot_weights(mask: Tensor, gamma: float | None, dtype: torch.dtype = torch.
 def _block_terms(
     weights: Tensor,
     mask: Tensor,
+    slots: Tensor,
     head: CompareSlots,
     confidence: Tensor | None,
     alphas: dict[str, float],
@@ -42,9 +43,10 @@ def _block_terms(
 ) -> LossOutput:
     """The loss, and each block's metric sums and counts.
 
-    `weights` and `mask` are [blocks, slots]. `confidence` has one logit for each supervised slot.
+    `weights` and `mask` are [blocks, slots]. `slots` indexes the supervised ones in the flattened `mask`, and
+    `confidence` has a logit for each.
     """
-    slot_weights = weights.masked_select(mask)
+    slot_weights = weights.flatten().index_select(0, slots)
     compared = head(alphas.get("draft_ce", 0) * slot_weights, alphas.get("draft_l1", 0) * slot_weights)
     acceptance = (1 - compared.divergence / 2).clamp(0, 1)
     loss, values = compared.total, {"draft_ce": compared.nll, "draft_l1": compared.divergence}
@@ -53,7 +55,7 @@ def _block_terms(
         loss = loss + alphas["draft_confidence"] * (slot_weights * values["draft_confidence"]).sum()
 
     def by_slot(value: Tensor) -> Tensor:
-        return weights.new_zeros(mask.shape).masked_scatter(mask, value.detach())
+        return weights.new_zeros(mask.numel()).index_copy(0, slots, value.detach()).view_as(mask)
 
     sums = {f"loss/{name}": (weights * by_slot(values[name])).sum(1) for name in alphas}
     sums = {"loss": torch.stack([alpha * sums[f"loss/{name}"] for name, alpha in alphas.items()]).sum(0), **sums}
@@ -92,9 +94,10 @@ class DraftObjective(Objective):
 
         `like` is any tensor on the device that `head` runs on.
         """
-        mask = supervised(blocks.eval_mask, blocks.keep_mask).to(like.device, non_blocking=True)
+        mask = supervised(blocks.eval_mask, blocks.keep_mask)  # on the host, so that `nonzero` waits for no GPU
+        mask, slots = (each.to(like.device, non_blocking=True) for each in (mask, mask.flatten().nonzero()[:, 0]))
         weights = _slot_weights(mask, self.options.loss_decay_gamma)
-        terms = _block_terms(weights, mask, head, confidence, self.weights, has_teacher=self.needs_teacher)
+        terms = _block_terms(weights, mask, slots, head, confidence, self.weights, has_teacher=self.needs_teacher)
         example_indices = blocks.example_indices.to(like.device, non_blocking=True)
 
         def by_example(values: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -185,7 +188,8 @@ def dspark_loss(
     flat = mask.reshape(-1, mask.shape[-1])
     confidence = None if confidence_logits is None else confidence_logits[mask].to(dtype)
     weights = _slot_weights(flat, loss_decay_gamma, dtype)
-    terms = _block_terms(weights, flat, head, confidence, alphas, has_teacher=teacher_logits is not None)
+    indices = flat.flatten().nonzero()[:, 0]
+    terms = _block_terms(weights, flat, indices, head, confidence, alphas, has_teacher=teacher_logits is not None)
 
     def normalize(total: Tensor, name: str) -> Tensor:
         count = terms.counts[name].sum()

@@ -33,7 +33,7 @@ def resolve_tuning(cfg: Config, arch: Architecture, layout: Layout, platform: Pl
         _check_tensor_overlap(cfg, layout)
     return Tuning(
         gradient_accumulation_fusion=options.gradient_accumulation_fusion and not cfg.model.quantize,
-        flash_attention=options.flash_attention_impl or ("FA3" if platform.has_flash_attention_3 else "FA2"),
+        flash_attention=options.flash_attention_impl or platform.flash_attentions[0],
         overlap_p2p_comm=options.overlap_p2p_comm,
         moe_router_fusion=options.moe_router_fusion,
         moe_enable_deepep=options.moe_enable_deepep,

@@ -1,10 +1,12 @@
 """Set up the GPU kernels that a run's options choose, and test them before it relies on them."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
 from megatron_mpo.compat import cuda
 from megatron_mpo.errors import UserError
+from megatron_mpo.kernels.flash import flash_attention
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.self_tests import run_self_tests
 
@@ -23,22 +25,22 @@ def gpu_kernels(context: TrainContext) -> Iterator[None]:
 
 
 def _first_that_passes(context: TrainContext) -> contextlib.ExitStack:
-    """A flash attention that was chosen only because it is installed gives way to torch's own if it fails."""
-    chosen = context.config.spec.tuning.flash_attention
-    try:
-        return _tested(context, chosen)
-    except UserError as error:
-        if chosen == "FA2" or context.config.cfg.performance.flash_attention_impl:
-            raise
-        context.console.say(f"Warning: this run uses FA2 in place of {chosen}. {error}")
-        return _tested(context, "FA2")
+    """A flash attention that was chosen only because it is installed gives way to the next if it fails."""
+    asked_for = context.config.cfg.performance.flash_attention_impl
+    names = context.world.broadcast([asked_for] if asked_for else list(context.config.platform.flash_attentions))
+    for name, successor in itertools.pairwise(names):
+        try:
+            return _tested(context, name)
+        except UserError as error:
+            context.console.say(f"Warning: this run tries {successor} in place of {name}. {error}")
+    return _tested(context, names[-1])
 
 
-def _tested(context: TrainContext, flash_attention: str) -> contextlib.ExitStack:
-    """Activate `flash_attention` until the result is closed, and test the kernels of each of the run's models."""
+def _tested(context: TrainContext, name: str) -> contextlib.ExitStack:
+    """Activate the flash attention `name` until the result is closed, and test each model's kernels."""
     with contextlib.ExitStack() as stack:
         with context.world.sync_errors("Loading flash attention"):
-            stack.enter_context(cuda.flash_attention(flash_attention))
+            stack.enter_context(flash_attention(name))
         for spec in filter(None, (context.config.spec, context.config.teacher)):
             with context.world.sync_errors("Testing the kernels"):
                 run_self_tests(spec)

@@ -1,4 +1,4 @@
-"""Before a run relies on a kernel that only a GPU can run, compare it with its twin on the CPU.
+"""Before a run relies on a kernel that only a GPU can run, compare it with its reference kernel on the CPU.
 
 Each test takes milliseconds. It runs a function on the device in the run's dtype, and on the CPU in float32.
 """
@@ -10,25 +10,31 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
 from megatron_mpo.compat.hooks import set_weight_gradient_gemm
 from megatron_mpo.errors import UserError
+from megatron_mpo.kernels import activations
 from megatron_mpo.kernels.attention import segment_attention
 from megatron_mpo.kernels.convolution import causal_convolution
 from megatron_mpo.kernels.delta_rule import check_fla, gated_delta_rule, uses_fla
 from megatron_mpo.kernels.forks import Forks
-from megatron_mpo.kernels.gemm import add_weight_gradient, grouped_linear
+from megatron_mpo.kernels.gemm import accumulating_linear, add_weight_gradient, grouped_linear
+from megatron_mpo.kernels.norm import Residual, add_and_norm
 from megatron_mpo.kernels.permutation import permute, unpermute
+from megatron_mpo.kernels.rotary import split_heads
 from megatron_mpo.models.configs import decoder_config
 from megatron_mpo.models.mixers.delta_net import DeltaNet
 from megatron_mpo.models.modules import linear_options
 from megatron_mpo.models.spec import ModelSpec, Tuning
-from megatron_mpo.records import Segments
+from megatron_mpo.segments import Segments
 
 TOLERANCE = 2**-6  # a few roundings to bf16
+_OTHER_RELEASES = "Use other releases of torch and Triton"
+_NO_FUSION = "Pass --no-gradient-accumulation-fusion"
 
 
 @dataclass(frozen=True)
@@ -80,10 +86,15 @@ def _fault_of(test: SelfTest, spec: ModelSpec) -> str | None:
 
 
 def self_tests(spec: ModelSpec) -> Iterator[SelfTest]:
-    arch = spec.arch
-    yield attention_test(arch.head_size, causal=True)
+    arch, layout = spec.arch, spec.layout
+    # FA4 compiles a kernel for each size of group, so the test has that of this rank's heads.
+    kv_heads = max(1, arch.kv_heads // layout.tensor)
+    group = arch.heads // layout.tensor // math.lcm(kv_heads, layout.context)
+    yield attention_test(arch.head_size, causal=True, group=max(1, group))
+    yield from fused_tests(arch.hidden, arch.head_size, is_encoder=False)
     if arch.vision:
-        yield attention_test(arch.vision.hidden // arch.vision.heads, causal=False)
+        yield attention_test(size := arch.vision.hidden // arch.vision.heads, causal=False)
+        yield from fused_tests(arch.vision.hidden, size, is_encoder=True)
     for mixer in dict.fromkeys(arch.mixers):
         if isinstance(mixer, DeltaNet):
             if uses_fla(spec.platform.device, spec.dtype):
@@ -99,28 +110,58 @@ def self_tests(spec: ModelSpec) -> Iterator[SelfTest]:
     if spec.tuning.gradient_accumulation_fusion:
         yield SelfTest(
             "the fused accumulation of weight gradients",
-            "Pass --no-gradient-accumulation-fusion",
+            _NO_FUSION,
             functools.partial(_accumulated_twice, spec),
             [(48, 64), (48, 32)],
             on_cpu=lambda inputs, upstream: 2 * upstream.T @ inputs,
             has_gradient=False,
         )
+        if arch.experts and not spec.transformer_engine:
+            yield EXPERTS_ACCUMULATION_TEST
 
 
-def attention_test(head_size: int, *, causal: bool) -> SelfTest:
-    """A later response sees its whole prompt only if the mask ends at the bottom right, which torch does not promise.
-
-    There are short segments and long ones, because torch may pick its back end by their length.
-    """
-    prefixes = (range(0), range(200), range(200)) if causal else ()
-    segments = Segments.of([300, 2, 198], prefixes, causal=causal)
+def attention_test(head_size: int, *, causal: bool, group: int = 1) -> SelfTest:
+    """Two trees, the first three deep, so that a call has runs without keys and runs without queries."""
+    prefixes = (range(0), range(250), range(200), range(0), range(450, 480)) if causal else ()
+    segments = Segments.of([300, 2, 148, 41, 9], prefixes, causal=causal)
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return segment_attention(query, key, value, segments.to(query.device), scale=head_size**-0.5)
 
-    shapes = [(500, heads, head_size) for heads in ((4, 2, 2) if causal else (2, 2, 2))]
+    shapes = [(500, heads, head_size) for heads in (2 * group, 2, 2)]
     remedy = "Choose another --flash-attention-impl, or use another release of torch"
     return SelfTest(f"{'causal ' if causal else ''}attention with heads of {head_size}", remedy, attend, shapes)
+
+
+def fused_tests(width: int, head_size: int, *, is_encoder: bool) -> Iterator[SelfTest]:
+    """The passes between a layer's GEMMs, as Qwen3-VL's decoder or its vision encoder has them."""
+    angles = torch.arange(75.0)[:, None] * torch.linspace(0.01, 1, head_size // 2)
+
+    def norm(hidden: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return torch.stack(add_and_norm(Residual(hidden, update), weight, 1e-6, bias=bias))
+
+    def heads(mixed: Tensor, *gains: Tensor) -> Tensor:
+        cos, sin = angles.cos().to(mixed.device), angles.sin().to(mixed.device)
+        return torch.cat(split_heads(mixed, cos, sin, gains=(gains[0], gains[1]) if gains else None, eps=1e-6), dim=1)
+
+    def swiglu(inputs: Tensor, grad: Tensor) -> Tensor:
+        return torch.cat([activations.swiglu(inputs), activations.swiglu_backward(grad, inputs)], dim=1)
+
+    def swiglu_formula(inputs: Tensor, grad: Tensor) -> Tensor:
+        gate, up = inputs.chunk(2, dim=1)
+        return torch.cat([F.silu(gate) * up, torch.ops.aten.silu_backward(grad * up, gate), grad * F.silu(gate)], dim=1)
+
+    test, rows = functools.partial(SelfTest, remedy=_OTHER_RELEASES), [(75, width), (75, width)]
+    if is_encoder:
+        yield test(f"the residual and LayerNorm of {width}", function=norm, shapes=[*rows, (width,), (width,)])
+        yield test(f"RoPE on heads of {head_size}", function=heads, shapes=[(75, 2, 3, head_size)])
+        yield test("GELU", function=activations.gelu_tanh, shapes=rows[:1])
+    else:
+        yield test(f"the residual and RMSNorm of {width}", function=norm, shapes=[*rows, (width,)])
+        shapes = [(75, 2, 4, head_size), (head_size,), (head_size,)]
+        yield test(f"RMSNorm and RoPE on heads of {head_size}", function=heads, shapes=shapes)
+        shapes = [(75, 2 * width), (75, width)]
+        yield test("SwiGLU", function=swiglu, shapes=shapes, on_cpu=swiglu_formula, has_gradient=False)
 
 
 def delta_net_tests(shape: DeltaNet) -> Iterator[SelfTest]:
@@ -144,8 +185,20 @@ def delta_net_tests(shape: DeltaNet) -> Iterator[SelfTest]:
 
 
 def _grouped_gemm(rows: Tensor, weight: Tensor) -> Tensor:
+    return grouped_linear(rows, weight, _ends(rows.device))
+
+
+def _ends(device: torch.device) -> Tensor:
     """One expert gets no rows, and no other gets a multiple of 8."""
-    return grouped_linear(rows, weight, torch.tensor([13, 13, 74, 75], dtype=torch.int32).to(rows.device))
+    return torch.tensor([13, 13, 74, 75], dtype=torch.int32).to(device)
+
+
+def _experts_accumulated_twice(rows: Tensor, upstream: Tensor) -> Tensor:
+    weight = rows.new_zeros(4, upstream.shape[1], rows.shape[1]).requires_grad_()
+    vars(weight)["main_grad"] = main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    for _ in range(2):
+        torch.autograd.grad(accumulating_linear(rows, weight, ends=_ends(rows.device)), weight, upstream)
+    return main_grad
 
 
 def _permutation(tokens: Tensor, scales: Tensor, weights: Tensor) -> Tensor:
@@ -153,10 +206,16 @@ def _permutation(tokens: Tensor, scales: Tensor, weights: Tensor) -> Tensor:
     return unpermute(permute(tokens, slots) * scales, slots, weights.float())
 
 
-_OTHER_EXPERTS = "Use other releases of torch and Triton"
 EXPERT_TESTS = (
-    SelfTest("the experts' grouped GEMM", _OTHER_EXPERTS, _grouped_gemm, [(75, 64), (4, 32, 64)]),
-    SelfTest("the permutation of tokens", _OTHER_EXPERTS, _permutation, [(48, 72), (96, 72), (48, 2)]),
+    SelfTest("the experts' grouped GEMM", _OTHER_RELEASES, _grouped_gemm, [(75, 64), (4, 32, 64)]),
+    SelfTest("the permutation of tokens", _OTHER_RELEASES, _permutation, [(48, 72), (96, 72), (48, 2)]),
+)
+EXPERTS_ACCUMULATION_TEST = SelfTest(
+    "the experts' fused accumulation",
+    _NO_FUSION,
+    _experts_accumulated_twice,
+    [(75, 160), (75, 136)],
+    has_gradient=False,
 )
 
 

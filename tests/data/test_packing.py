@@ -14,6 +14,7 @@ from megatron_mpo.data.media.processor import TextOnly
 from megatron_mpo.data.packing import collate
 from megatron_mpo.data.prefix_tree import tokens_of, trees_of, units_of
 from megatron_mpo.records import EncodedSample, Media, Rollout
+from tests.support.trees import visible_keys
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=300)
 TEXT = TextOnly(None, None, None)
@@ -63,13 +64,7 @@ def test_a_plan_places_every_pair_once_within_the_limits(examples, share, limits
 def test_each_label_is_predicted_from_its_own_prompt_and_past_alone(examples, share, multiple):
     micro_batch = collate(units_of(examples, TEXT, sides=2, share=share), TEXT, sides=2, token_multiple=multiple)
     segments, tokens = micro_batch.segments, len(micro_batch.tokens)
-    key_indices = list(range(tokens)) if segments.key_indices is None else segments.key_indices.tolist()
-    key_spans = itertools.pairwise(segments.cu_seqlens_k.tolist())
-    seen = [
-        key_indices[start : stop - later]
-        for (start, stop), queries in zip(key_spans, segments.query_lengths, strict=True)
-        for later in reversed(range(queries))
-    ]
+    seen = [row.nonzero()[:, 0].tolist() for row in visible_keys(segments)]
     indices, labels = micro_batch.by_response(torch.stack([micro_batch.label_indices, micro_batch.labels])).flatten(
         1, 2
     )

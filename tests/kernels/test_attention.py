@@ -1,14 +1,12 @@
-"""Segment attention, against its formula in float64."""
-
-import weakref
+"""Attention in parts, against its formula in float64."""
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
-from megatron_mpo.kernels import attention, cpp
-from megatron_mpo.kernels.prefix_attention import with_gathered_keys
-from megatron_mpo.records import Segments
+from megatron_mpo.compat import Platform
+from megatron_mpo.kernels import attention, cpp, flash
+from megatron_mpo.segments import Segments
+from tests.support.trees import random_forest, visible_keys
 
 pytestmark = pytest.mark.anywhere
 DTYPES = [(torch.float32, 1e-5), (torch.bfloat16, 1.5e-2)]
@@ -38,40 +36,8 @@ def frames():
     return Segments.of([200, 4, 36], causal=False), owner[:, None] == owner
 
 
-def saving_whole_inputs(query, key, value, segments, scale):
-    """Saves for its backward pass what the GPU's kernel does."""
-    return checkpoint(
-        lambda *qkv: attention._sdpa_per_segment(*qkv, segments, scale), query, key, value, use_reentrant=True
-    )
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
-@pytest.mark.parametrize("kernel", [attention._sdpa_per_segment, saving_whole_inputs])
-def test_gathered_keys_give_the_same_and_their_copies_are_not_saved(kernel, dtype, tolerance):
-    segments, visible = shared_prompt()
-    torch.manual_seed(0)
-    inputs = [torch.randn(len(visible), heads, 16).to(dtype).requires_grad_() for heads in (4, 2, 2)]
-    exact, copies = [tensor.detach().double().requires_grad_() for tensor in inputs], []
-
-    def attend(query, key, value, *others):
-        copies.extend(weakref.ref(each.untyped_storage()) for each in (key, value))
-        return kernel(query, key, value, *others)
-
-    out, expected = with_gathered_keys(attend, *inputs, segments, 0.2), by_dense_mask(*exact, visible)
-    assert [copy() is None for copy in copies] == [kernel is saving_whole_inputs] * 2
-    upstream = torch.randn_like(out)
-    out.backward(upstream)
-    expected.backward(upstream.double())
-    gradient_errors = (error(ours.grad, theirs.grad) for ours, theirs in zip(inputs, exact, strict=True))
-    assert max(error(out, expected), *gradient_errors) < tolerance
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
-@pytest.mark.parametrize(
-    ("micro_batch", "kv_heads", "size"), [(shared_prompt, 2, 128), (shared_prompt, 4, 20), (frames, 4, 72)]
-)
-def test_attention_matches_a_dense_mask(micro_batch, kv_heads, size, dtype, tolerance, layer_device):
-    (segments, visible), device = micro_batch(), layer_device
+def largest_error(segments, visible, *, kv_heads, size, dtype, device):
+    """Over the output and the three gradients."""
     torch.manual_seed(0)
     inputs = [
         torch.randn(len(visible), heads, size).to(device, dtype).requires_grad_() for heads in (4, kv_heads, kv_heads)
@@ -83,26 +49,83 @@ def test_attention_matches_a_dense_mask(micro_batch, kv_heads, size, dtype, tole
     pairs = zip(
         torch.autograd.grad(out, inputs, upstream), torch.autograd.grad(expected, exact, upstream.double()), strict=True
     )
-    assert max(error(out, expected), *(error(*pair) for pair in pairs)) < tolerance
+    return max(error(out, expected), *(error(*pair) for pair in pairs))
 
 
-@pytest.mark.parametrize("supports_gqa", [True, False])
-def test_flash_attention_keeps_no_copy_of_a_prefix_on_any_torch(supports_gqa, monkeypatch):
-    (segments, visible), copies = shared_prompt(), []
+@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
+@pytest.mark.parametrize(
+    ("micro_batch", "kv_heads", "size"), [(shared_prompt, 2, 128), (shared_prompt, 4, 20), (frames, 4, 72)]
+)
+def test_attention_matches_a_dense_mask(micro_batch, kv_heads, size, dtype, tolerance, layer_device):
+    assert largest_error(*micro_batch(), kv_heads=kv_heads, size=size, dtype=dtype, device=layer_device) < tolerance
 
-    def varlen_attn(query, key, value, *_, scale, window_size, enable_gqa=False):
-        assert enable_gqa == supports_gqa == (key.shape[1] < query.shape[1])
-        copies.extend(weakref.ref(each.untyped_storage()) for each in (key, value))
-        return saving_whole_inputs(query, key, value, segments, scale)
 
+@pytest.mark.parametrize("depth", [1, 2, 3, 4])
+def test_each_query_meets_each_key_on_its_path_once_in_one_call_for_each_depth(depth):
+    for seed in range(25):
+        segments, visible = random_forest(seed, depth=depth, longest=6)
+        assert torch.equal(visible_keys(segments), visible.long())
+        assert len(segments.levels) == depth - 1
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
+@pytest.mark.parametrize(("depth", "seed"), [(2, 0), (3, 1), (4, 2), (4, 3)])
+def test_random_trees_match_a_dense_mask(depth, seed, dtype, tolerance, layer_device):
+    trees = random_forest(seed, depth=depth, longest=80 // depth)
+    assert largest_error(*trees, kv_heads=2, size=16, dtype=dtype, device=layer_device) < tolerance
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_parts_are_exact_in_float64(seed, monkeypatch):
     monkeypatch.setattr(cpp, "extension", lambda: None)
-    for name, value in {"uses_flash": lambda *_: True, "_VARLEN_SUPPORTS_GQA": supports_gqa}.items():
-        monkeypatch.setattr(attention, name, value)
-    monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
-    inputs = [torch.randn(len(visible), heads, 16, requires_grad=True) for heads in (4, 2, 2)]
-    out = attention.segment_attention(*inputs, segments, scale=0.2)
-    assert [copy() for copy in copies] == [None, None]
-    assert error(out, by_dense_mask(*(each.double() for each in inputs), visible)) < 1e-5
+    monkeypatch.setattr(flash, "_SCORES", 500)  # so that a run is several blocks
+    trees = random_forest(seed, depth=4, longest=20)
+    assert largest_error(*trees, kv_heads=2, size=8, dtype=torch.float64, device="cpu") < 1e-14
+
+
+class Careless(flash.FlashKernel):
+    """Writes NaN wherever a run is empty, and notes which memory it has read."""
+
+    def __init__(self):
+        self.read = set()
+
+    def forward(self, query, key, value, part, scale):
+        self.read |= {each.untyped_storage().data_ptr() for each in (query, key, value)}
+        out, lse = super().forward(query, key, value, part, scale)
+        return self.spoil(out, part.query_rows), self.spoil(lse.T, part.query_rows).T.contiguous()
+
+    def backward(self, grad, query, key, value, out, lse, part, scale):
+        self.read |= {each.untyped_storage().data_ptr() for each in (query, key, value)}
+        grads = super().backward(grad, query, key, value, out, lse, part, scale)
+        return tuple(map(self.spoil, grads, (part.query_rows, part.key_rows, part.key_rows)))
+
+    def spoil(self, tensor, rows):
+        return torch.full_like(tensor, torch.nan).index_copy(0, rows, tensor[rows])
+
+
+@pytest.mark.parametrize("is_triton", [False, True])
+def test_nothing_is_copied_and_what_a_kernel_writes_for_empty_runs_is_not_read(is_triton, device, monkeypatch):
+    kernel = Careless()
+    monkeypatch.setattr(attention, "kernel_for", lambda *_: kernel)
+    monkeypatch.setattr(attention.gpu, "uses_triton", lambda _: is_triton)
+    trees = random_forest(1, depth=3, longest=5)
+    assert all(0 in part.query_lengths and 0 in part.key_lengths for part in trees[0].levels)
+    assert largest_error(*trees, kv_heads=2, size=24, dtype=torch.float32, device=device) < 1e-5
+    assert len(kernel.read) == 3
+
+
+@pytest.mark.parametrize(
+    ("prefixes", "message"),
+    [
+        ([range(0), range(2), range(0), range(2)], "depth-first"),
+        ([range(0), range(0), range(4, 6), range(2)], "depth-first"),
+        ([range(0), range(1, 3), range(0), range(0)], "beginning of an earlier segment"),
+        ([range(0), range(5), range(0), range(0)], "beginning of an earlier segment"),
+    ],
+)
+def test_segments_that_are_no_trees_in_depth_first_order_are_refused(prefixes, message):
+    with pytest.raises(ValueError, match=message):
+        Segments.of([4] * 4, prefixes, causal=True)
 
 
 def test_the_cpu_kernel_keeps_sharp_scores_finite_and_a_nan_within_its_branch():
@@ -126,13 +149,18 @@ def test_the_cpu_kernel_gives_the_same_bits_on_any_number_of_threads(monkeypatch
     assert all(map(torch.equal, *results))
 
 
-@pytest.mark.parametrize("spans", [[(3, 0, 0)], [(2, 0, 0), (2, 0, 3)], [(5, 0, 0), (-1, 0, 0)]])
-def test_the_cpu_kernel_refuses_segments_that_would_read_out_of_bounds(spans):
+@pytest.mark.parametrize("runs", [[(3, 3)], [(2, 1), (2, 3)], [(5, 5), (-1, -1)], [(4, 4), (0, 1)]])
+def test_the_cpu_kernel_refuses_runs_that_would_read_out_of_bounds(runs):
     query, key, value, out = torch.zeros(4, 1, 16), *torch.zeros(2, 1, 4, 16), torch.zeros(4, 1, 16)
-    with pytest.raises(ValueError, match="segment"):
-        cpp.run("attention", query, key, value, out, torch.zeros(1, 4), spans, 1.0, True)
+    with pytest.raises(ValueError, match="run"):
+        cpp.run("attention", query, key, value, out, torch.zeros(1, 4), runs, 1.0, True)
 
 
 @pytest.mark.gpu
-def test_a_gpu_uses_flash_attention_in_bf16():
-    assert attention.uses_flash(torch.device("cuda", 0), torch.bfloat16, 128)
+@pytest.mark.parametrize("seed", range(4))
+def test_every_installed_flash_attention_matches_a_dense_mask_on_random_trees(seed):
+    trees = random_forest(seed, depth=4, longest=300)
+    for name in Platform.detect().flash_attentions:
+        with flash.flash_attention(name):
+            assert flash.kernel_for(torch.device("cuda"), torch.bfloat16, 128).name == name
+            assert largest_error(*trees, kv_heads=2, size=128, dtype=torch.bfloat16, device="cuda") < DTYPES[1][1]

@@ -11,7 +11,7 @@ from megatron_mpo.kernels import delta_rule
 from megatron_mpo.kernels.convolution import causal_convolution
 from megatron_mpo.kernels.forks import Forks
 from megatron_mpo.kernels.norm import rms_norm
-from megatron_mpo.records import Segments
+from megatron_mpo.segments import Segments
 
 pytestmark = pytest.mark.anywhere
 TREES = [(70, [5, 66, 1]), (2, [1, 3]), (0, [3, 2]), (1, [2]), (64, [1, 2])]  # a trunk's tokens, and each branch's

@@ -1,15 +1,24 @@
-"""RoPE, RMSNorm and the activations, against their formulas in float64."""
+"""The passes between the GEMMs, fused and unfused, against their formulas in float64."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron_mpo.kernels import activations, cpp, rotary, rotary_triton
-from megatron_mpo.kernels.norm import rms_norm
+from megatron_mpo.kernels import activations, cpp, gpu, rotary
+from megatron_mpo.kernels.norm import Residual, add_and_norm, rms_norm
 
 pytestmark = pytest.mark.anywhere
 each_dtype = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-8)])
+# Two roundings to bf16, where Triton's interpreter truncates.
+each_fused_dtype = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-7)])
 each_shape = pytest.mark.parametrize("shape", [(300, 3, 64), (5, 1, 74), (1, 6)], ids=str)
+
+
+@pytest.fixture(params=["unfused", "Triton"])
+def fused_device(request, device, monkeypatch):
+    """Without a GPU the Triton kernels run in its interpreter, and test_compilation.py compiles them."""
+    monkeypatch.setattr(gpu, "uses_triton", lambda _: request.param == "Triton")
+    return device
 
 
 def largest_error(ours, formula, *inputs):
@@ -45,7 +54,7 @@ def test_rope_is_a_complex_multiplication(heads, size, dtype, tolerance, layer_d
 @each_dtype
 @pytest.mark.parametrize(("heads", "size"), [(3, 72), (20, 128)])
 def test_rope_in_triton_is_too(heads, size, dtype, tolerance, device, monkeypatch):
-    monkeypatch.setattr(rotary, "_apply_rope", rotary_triton.apply_rope)
+    monkeypatch.setattr(gpu, "uses_triton", lambda _: True)
     assert rope_error(heads, size, dtype, device) < tolerance
 
 
@@ -59,6 +68,74 @@ def test_rms_norm(shape, dtype, tolerance, layer_device):
         return hidden * (hidden.square().mean(-1, keepdim=True) + 0.1).rsqrt() * weight
 
     assert largest_error(lambda *inputs: rms_norm(*inputs, 0.1), formula, hidden, weight) < tolerance
+
+
+def rms(hidden, gain):
+    return hidden * (hidden.square().mean(-1, keepdim=True) + 0.1).rsqrt() * gain
+
+
+@each_fused_dtype
+@pytest.mark.parametrize("shape", [(300, 3, 64), (37, 1152), (1, 6)], ids=str)
+@pytest.mark.parametrize("kind", ["RMSNorm", "zero-centered", "LayerNorm", "no update", "the norm alone"])
+def test_the_residual_connection_and_its_norm(kind, shape, dtype, tolerance, fused_device):
+    torch.manual_seed(0)
+    inputs = [torch.randn(each).to(fused_device, dtype) for each in (shape, shape, shape[-1:], shape[-1:])]
+    has_update = kind in ("RMSNorm", "zero-centered", "LayerNorm")
+
+    def ours(hidden, update, weight, bias=None):
+        stream = Residual(hidden, update) if has_update else Residual(hidden - update)
+        total, normed = add_and_norm(stream, weight, 0.1, bias=bias, zero_centered=kind == "zero-centered")
+        return normed if kind == "the norm alone" else torch.stack([total, normed])
+
+    def formula(hidden, update, weight, bias=None):
+        total, gain = hidden + update if has_update else hidden - update, weight + (kind == "zero-centered")
+        normed = rms(total, gain) if bias is None else rms(total - total.mean(-1, keepdim=True), gain) + bias
+        return normed if kind == "the norm alone" else torch.stack([total, normed])
+
+    assert largest_error(ours, formula, *inputs[: 3 + (kind == "LayerNorm")]) < tolerance
+
+
+def test_a_norm_gives_the_same_bits_whether_or_not_the_residual_is_fused_into_it(device, monkeypatch):
+    monkeypatch.setattr(gpu, "uses_triton", lambda _: True)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float16  # the interpreter truncates to bf16
+    hidden, update, weight = (torch.randn(each).to(device, dtype) for each in ((9, 2048), (9, 2048), 2048))
+    fused, apart = (add_and_norm(each, weight, 0.1) for each in (Residual(hidden, update), Residual(hidden + update)))
+    assert all(map(torch.equal, fused, apart))
+
+
+@each_fused_dtype
+@pytest.mark.parametrize(
+    ("group", "size", "has_norms"), [(4, 128, True), (7, 20, True), (3, 16, False), (1, 72, False)]
+)
+def test_the_split_of_the_heads_with_their_norms_and_rope(group, size, has_norms, dtype, tolerance, fused_device):
+    torch.manual_seed(0)
+    angles = 9 * torch.randn(11, size // 2, device=fused_device)
+    mixed, *gains = (torch.randn(each).to(fused_device, dtype) for each in ((11, 3, group + 2, size), size, size))
+    if group == 1:  # a vision encoder's projection has all queries, then all keys, then all values
+        mixed = mixed.transpose(1, 2)
+
+    def ours(mixed, *gains):
+        return torch.cat(rotary.split_heads(mixed, angles.cos(), angles.sin(), gains=gains or None, eps=0.1), 1)
+
+    def formula(mixed, *gains):
+        query, key, value = mixed[:, :, :group].flatten(1, 2), mixed[:, :, -2], mixed[:, :, -1]
+        heads = torch.cat(list(map(rms, (query, key), gains)) if gains else (query, key), 1)
+        rotated = torch.complex(*heads.chunk(2, 2)) * torch.exp(1j * angles.double())[:, None]
+        return torch.cat([torch.cat([rotated.real, rotated.imag], 2), value], 1)
+
+    assert largest_error(ours, formula, mixed, *(gains if has_norms else ())) < tolerance
+
+
+@each_fused_dtype
+@pytest.mark.parametrize("shape", [(3, 2, 2200), (1, 6)], ids=str)
+@pytest.mark.parametrize("scale", [1, 200])
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # the interpreter's sigmoid, whose result is right
+def test_the_activations_in_triton(scale, shape, dtype, tolerance, device, monkeypatch):
+    monkeypatch.setattr(gpu, "uses_triton", lambda _: True)
+    torch.manual_seed(0)
+    hidden = (scale * torch.randn(shape)).to(device, dtype)
+    assert largest_error(activations.gelu_tanh, lambda x: F.gelu(x, approximate="tanh"), hidden) < tolerance
+    assert largest_error(SwiGlu.apply, lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1], hidden) < tolerance
 
 
 @each_dtype

@@ -4,17 +4,20 @@ import gc
 import importlib
 
 import pyarrow
+import torch
 import transformers
 from PIL import Image
 
-from megatron_mpo.compat import Platform, prepare_megatron
+from megatron_mpo.compat import CPU, prepare_megatron
 from megatron_mpo.compat.huggingface import register_mla
 from megatron_mpo.models.families import families
 
-prepare_megatron(Platform.detect())
+# CUDA does not work in a child of a process that has initialised it, and importing Megatron on a GPU may do that.
+if not torch.cuda.is_available():
+    prepare_megatron(CPU)
+    importlib.import_module("megatron_mpo.training.loop")
 register_mla()
 for module in (
-    "megatron_mpo.training.loop",
     "megatron_mpo.training.launch",
     "tests.support.runs",
     "accelerate",

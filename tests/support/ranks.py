@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 from megatron_mpo import UserError
+from megatron_mpo.compat import Platform, prepare_megatron
 
 ROOT = Path(__file__).parents[2]
 _RESERVED = []
@@ -52,10 +53,11 @@ def _rank_main(rank, world, environment, folder, function, arguments):
     os.dup2(log.fileno(), 1)
     os.dup2(log.fileno(), 2)
     faulthandler.register(signal.SIGUSR1, log, chain=False)
-    if 0 < torch.cuda.device_count() < world:  # NCCL wants a card for each rank, but gloo lets them share one
-        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-        torch.distributed.init_process_group("gloo")
+    if 0 < torch.cuda.device_count() < world:  # NCCL lets ranks share a card if it takes them for separate hosts
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket")
     try:
+        if torch.cuda.is_available():
+            prepare_megatron(Platform.detect())
         outcome = Outcome(value=function(*arguments))
     except UserError as error:
         outcome = Outcome(error=str(error))

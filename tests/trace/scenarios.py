@@ -16,7 +16,7 @@ import torch.distributed as dist
 from benchmarks.trace import __main__ as trace
 from benchmarks.trace import cases, collectives, report, runtime
 from megatron_mpo.kernels import attention
-from megatron_mpo.records import Segments
+from megatron_mpo.segments import Segments
 
 # One rank, one pair a micro-batch and nothing recomputed: all that runs is the model's FLOPs.
 ALONE = ["--gpus", "1", "--tensor-model-parallel-size", "1", "--global-batch-size", "1"]

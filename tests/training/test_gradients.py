@@ -19,7 +19,7 @@ MOE = "qwen3_vl_moe-released"
 def case(model, ranks, *, images=MIXED, **options):
     words = [f"{name}{'' if value is True else value}" for name, value in options.items()]
     words += [f"images{''.join(map(str, images))}"] * (images != MIXED)
-    marks = [pytest.mark.anywhere] if ranks <= 2 and "pp" not in options else []  # gloo sends no CUDA tensors
+    marks = [pytest.mark.anywhere] if ranks <= 2 else []
     if ranks == 2 and model in ("qwen3_vl", "smolvlm", MOE):
         marks.append(pytest.mark.quick)
     return pytest.param(model, ranks, images, options, id="-".join([model, f"{ranks}ranks", *words]), marks=marks)

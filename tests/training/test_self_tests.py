@@ -7,17 +7,16 @@ import pytest
 import torch
 
 from megatron_mpo import UserError
+from megatron_mpo.kernels.flash import FlashKernel
 from tests.support import rows, runs
 from tests.support.ranks import on_ranks
 
 
-def _top_left_mask(query, key, value, segments, scale):
-    splits = query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
-    attend = torch.nn.functional.scaled_dot_product_attention
-    heads = ([each.transpose(0, 1) for each in parts] for parts in zip(*splits, strict=True))
-    return torch.cat(
-        [attend(*each, is_causal=segments.causal, scale=scale, enable_gqa=True) for each in heads], 1
-    ).transpose(0, 1)
+class _OwnLogSumExp(FlashKernel):
+    """A kernel whose backward pass works out the output and the log-sum-exp again, and ignores the merged ones."""
+
+    def backward(self, grad, query, key, value, out, lse, part, scale):
+        return super().backward(grad, query, key, value, *self.forward(query, key, value, part, scale), part, scale)
 
 
 def _overwrites(inputs, grad_output, main_grad):
@@ -25,8 +24,8 @@ def _overwrites(inputs, grad_output, main_grad):
 
 
 def _run(cfg, fault):
-    """Kernels that get bf16 stand for the GPU's, and those that get float32 for their twins."""
-    from megatron_mpo.kernels import attention, cpp
+    """Kernels that get bf16 stand for the GPU's, and those that get float32 for their references."""
+    from megatron_mpo.kernels import attention
     from megatron_mpo.training import self_tests
     from megatron_mpo.training.launch import open_trainer
 
@@ -37,10 +36,13 @@ def _run(cfg, fault):
             weight.register_hook(lambda grad: grad.index_fill(0, torch.tensor([1]), torch.nan))
         return grouped_linear(rows, weight, ends)
 
-    with open_trainer(cfg) as trainer, mock.patch.object(cpp, "extension", lambda: None):
+    with open_trainer(cfg) as trainer:
         spec = trainer.context.config.spec
-        attention.uses_flash = lambda _, dtype, __: dtype == torch.bfloat16
-        attention._flash = _top_left_mask if fault == "mask" else attention._sdpa_per_segment
+        if fault == "log-sum-exp":
+            attention.kernel_for = lambda _, dtype, __: _OwnLogSumExp() if dtype == torch.bfloat16 else FlashKernel()
+        if fault == "norm":
+            norm = self_tests.add_and_norm
+            self_tests.add_and_norm = lambda stream, gain, _, **kw: norm(stream, gain, 4.0 - gain.itemsize, **kw)
         if fault == "grouped":
             self_tests.grouped_linear = leaves_an_empty_group_unwritten
         if fault == "raises":
@@ -62,13 +64,14 @@ def cfg(checkpoint, tmp_path):
 
 def test_right_kernels_pass(cfg):
     names = on_ranks(2, _run, cfg(tp=2), None)[0]
-    assert len(names) == 5
+    assert len(names) == 12
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("mask", "causal attention"),
+        ("log-sum-exp", "causal attention"),
+        ("norm", "RMSNorm"),
         ("grouped", "grouped GEMM"),
         ("raises", "grouped GEMM.*TypeError"),
         ("accumulation", "--no-gradient-accumulation-fusion"),
@@ -87,14 +90,16 @@ def _with_a_missing_flash_attention(cfg, is_asked_for):
         config, said = trainer.context.config, []
         options = config.cfg.editable_copy()
         options.performance.flash_attention_impl = "FA3" if is_asked_for else None
-        spec = dataclasses.replace(config.spec, tuning=dataclasses.replace(config.spec.tuning, flash_attention="FA3"))
+        platform = dataclasses.replace(config.platform, flash_attentions=("FA4", "FA3", "FA2"))
+        spec = dataclasses.replace(config.spec, platform=platform)
         config = dataclasses.replace(config, cfg=options, spec=spec)
         _first_that_passes(dataclasses.replace(trainer.context, config=config, console=mock.Mock(say=said.append)))
         return said
 
 
-def test_a_broken_fa3_gives_way_to_fa2_unless_it_was_asked_for(cfg):
-    ((warning,),) = on_ranks(1, _with_a_missing_flash_attention, cfg(), False)
-    assert "uses FA2 in place of FA3" in warning
-    with pytest.raises(UserError, match="cannot load the flash attention FA3"):
+def test_a_broken_flash_attention_gives_way_to_the_next_unless_it_was_asked_for(cfg):
+    ((first, second),) = on_ranks(1, _with_a_missing_flash_attention, cfg(), False)
+    assert "tries FA3 in place of FA4" in first
+    assert "tries FA2 in place of FA3" in second
+    with pytest.raises(UserError, match="Cannot load the flash attention FA3"):
         on_ranks(1, _with_a_missing_flash_attention, cfg(), True)

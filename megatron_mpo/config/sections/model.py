@@ -65,10 +65,11 @@ class PerformanceConfig(Section):
     """Kernels, and the overlap of communication with computation. They change a result only by rounding."""
 
     gradient_accumulation_fusion: bool = True
-    """Have the decoder's GEMMs add each weight's gradient straight to its float32 buffer. It is tested at start-up."""
+    """Have each linear layer's GEMM add its weight's gradient straight to the float32 buffer, without rounding it to
+    bf16 first. It is tested at start-up."""
     flash_attention_impl: Literal["FA2", "FA3", "FA4"] | None = None
-    """The flash attention that torch runs on a GPU. By default FA3 on a Hopper GPU that has it installed, and otherwise
-    torch's own FA2. It is tested at start-up."""
+    """The version of flash attention on a GPU. By default the first of FA4, FA3 and torch's own FA2 that is installed
+    and passes its test at start-up."""
     overlap_p2p_comm: bool = False
     """Overlap the transfers between pipeline stages with computation. It needs virtual pipeline stages."""
     tp_comm_overlap: bool = False

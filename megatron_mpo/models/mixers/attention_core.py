@@ -12,7 +12,7 @@ from megatron_mpo.kernels.attention import segment_attention
 from megatron_mpo.kernels.forks import Forks
 from megatron_mpo.kernels.rotary import rotate
 from megatron_mpo.parallel import context_parallel
-from megatron_mpo.records import Segments
+from megatron_mpo.segments import Segments
 
 
 @dataclass(kw_only=True)
@@ -45,6 +45,10 @@ class PackedAttention(nn.Module):
     ) -> Tensor:
         inputs = packed_seq_params
         query, key, value = self.prepare(query.squeeze(1), key.squeeze(1), value.squeeze(1), inputs)
+        return self.attend(query, key, value.contiguous(), inputs)  # a view would keep the whole projection alive
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, inputs: AttentionInputs) -> Tensor:
+        """Attention for heads that have been prepared, each [tokens, heads, size]."""
         if self.is_context_parallel:
             query, key, value = context_parallel.tokens_to_heads(query, key, value)
         out = segment_attention(query, key, value, inputs.segments, scale=self.scale)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from megatron_mpo.checkpoint.rules import Rule, Rules, StoredTensor, split, whole
 from megatron_mpo.models.architecture import Architecture
@@ -14,6 +14,8 @@ from megatron_mpo.parallel.layout import Layout
 class GroupedQuery(TokenMixer):
     qk_norm: bool = False  # whether each head's queries and keys pass through an RMSNorm
     qkv_bias: bool = False
+
+    is_fused: ClassVar[bool] = True  # whether one kernel applies those norms and RoPE
 
     def _projected_heads(self, arch: Architecture) -> dict[str, int]:
         return {"q": arch.heads, "k": arch.kv_heads, "v": arch.kv_heads}
@@ -43,11 +45,15 @@ class GroupedQuery(TokenMixer):
 
     def configure(self, attention_spec: Any) -> None:
         from megatron_mpo.models.mixers.attention_core import PackedAttention
-        from megatron_mpo.models.modules import Norm
+        from megatron_mpo.models.mixers.gqa_layers import FusedAttention
+        from megatron_mpo.models.modules import Gain, Norm
 
         attention_spec.submodules.core_attention = PackedAttention
+        if self.is_fused:
+            attention_spec.module = FusedAttention
         if self.qk_norm:
-            attention_spec.submodules.q_layernorm = attention_spec.submodules.k_layernorm = Norm
+            norm = Gain if self.is_fused else Norm
+            attention_spec.submodules.q_layernorm = attention_spec.submodules.k_layernorm = norm
 
     def extra_activations(self, tokens: TokenCounts, *, queries: float, keys: float) -> float:
         return tokens.in_attention * (queries + keys) if self.qk_norm else 0
@@ -57,6 +63,8 @@ class GroupedQuery(TokenMixer):
 class GatedQuery(GroupedQuery):
     """GQA whose output is multiplied by the sigmoid of a gate. `q_proj` gives each head its query and then its gate."""
 
+    is_fused = False
+
     def _projected_heads(self, arch: Architecture) -> dict[str, int]:
         return super()._projected_heads(arch) | {"q": 2 * arch.heads}
 
@@ -64,7 +72,7 @@ class GatedQuery(GroupedQuery):
         return super().config_options(arch) | {"attention_output_gate": True}
 
     def configure(self, attention_spec: Any) -> None:
-        from megatron_mpo.models.mixers.gated_attention import GatedAttention
+        from megatron_mpo.models.mixers.gqa_layers import GatedAttention
 
         super().configure(attention_spec)
         attention_spec.module = GatedAttention
@@ -80,6 +88,8 @@ class Bottleneck(GroupedQuery):
 
     rank: int
     rope_pairs: tuple[tuple[int, ...], ...]  # for each key/value group, the pairs of coordinates that keep RoPE
+
+    is_fused = False
 
     def weight_rules(self, arch: Architecture, hf_layer: str) -> Rules:
         module, width = f"{hf_layer}.self_attn", arch.kv_heads * 2 * (arch.head_size - len(self.rope_pairs[0]))

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from megatron_mpo.checkpoint.rules import Rules, whole
-from megatron_mpo.kernels.norm import rms_norm
+from megatron_mpo.kernels.gemm import accumulating_linear
+from megatron_mpo.kernels.norm import Residual, add_and_norm, rms_norm
 from megatron_mpo.records import Grid, MediaShare
 
 PARTS = ("backbone", "projector")
@@ -75,10 +76,12 @@ class VisionSpec(ABC):
         """The multiply-adds of the backbone's blocks for an image or a video."""
         return math.prod(grid) * self.per_patch + self.attention_cost(grid)
 
-    def build(self, *, dtype: torch.dtype, recompute: Recompute) -> "VisionEncoder":
+    def build(self, *, dtype: torch.dtype, recompute: Recompute, fuses_accumulation: bool = False) -> "VisionEncoder":
         """Build the encoder on the host, with uninitialised weights."""
         encoder = _without_weights(self)
         for module in encoder.modules():
+            if isinstance(module, Linear):
+                module.fuses_accumulation = fuses_accumulation
             for name, parameter in list(module.named_parameters(recurse=False)):
                 module.register_parameter(name, nn.Parameter(torch.empty(parameter.shape, dtype=dtype)))
         encoder.dtype = dtype
@@ -189,6 +192,29 @@ class RMSNorm(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return rms_norm(hidden, self.weight, self.epsilon)
+
+
+class ResidualNorm(nn.Module):
+    """The norm at the start of a sublayer, which also adds the output of the one before to the residual stream."""
+
+    def __init__(self, width: int, epsilon: float, *, is_layer_norm: bool) -> None:
+        super().__init__()
+        self.weight, self.epsilon = nn.Parameter(torch.empty(width)), epsilon
+        self.bias = nn.Parameter(torch.empty(width)) if is_layer_norm else None
+
+    def forward(self, stream: Residual) -> tuple[Tensor, Tensor]:
+        return add_and_norm(stream, self.weight, self.epsilon, bias=self.bias)
+
+
+class Linear(nn.Linear):
+    """A linear layer of [patches, width], with Megatron's `gradient_accumulation_fusion`."""
+
+    fuses_accumulation = False
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if self.fuses_accumulation and self.weight.requires_grad:
+            return accumulating_linear(rows, self.weight, bias=self.bias)
+        return super().forward(rows)
 
 
 def trains(module: nn.Module) -> bool:

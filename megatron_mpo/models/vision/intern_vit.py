@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from megatron_mpo.kernels.attention import segment_attention
 from megatron_mpo.models.vision.encoder import Recompute, RMSNorm
 from megatron_mpo.models.vision.from_transformers import TransformersVision
-from megatron_mpo.records import Grid, Segments
+from megatron_mpo.records import Grid
+from megatron_mpo.segments import Segments
 
 _ATTENTION = "megatron_mpo_tiles"
 

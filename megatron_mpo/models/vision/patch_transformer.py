@@ -11,10 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron_mpo.kernels.activations import gelu_tanh
 from megatron_mpo.kernels.attention import segment_attention
-from megatron_mpo.kernels.rotary import rotate
+from megatron_mpo.kernels.norm import Residual
+from megatron_mpo.kernels.rotary import split_heads
 from megatron_mpo.models.rope import Angles, Rotary, geometric_frequencies
-from megatron_mpo.models.vision.encoder import Recompute, VisionEncoder, VisionSpec
-from megatron_mpo.records import Grid, Segments
+from megatron_mpo.models.vision.encoder import Linear, Recompute, ResidualNorm, VisionEncoder, VisionSpec
+from megatron_mpo.records import Grid
+from megatron_mpo.segments import Segments
 
 NORM_EPSILON = 1e-6
 
@@ -76,40 +78,39 @@ class PatchProjection(nn.Module):
 
 
 class Block(nn.Module):
-    norm1: nn.Module
-    norm2: nn.Module
+    has_layer_norms = True
 
     def __init__(self, spec: VisionSpec) -> None:
         super().__init__()
         width, self.heads = spec.hidden, spec.heads
-        self.norm1, self.norm2 = nn.LayerNorm(width, NORM_EPSILON), nn.LayerNorm(width, NORM_EPSILON)
-        self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)})
-        self.mlp = nn.ModuleDict({"linear_fc1": nn.Linear(width, spec.ffn), "linear_fc2": nn.Linear(spec.ffn, width)})
+        self.norm1, self.norm2 = (ResidualNorm(width, NORM_EPSILON, is_layer_norm=self.has_layer_norms) for _ in "12")
+        self.attn = nn.ModuleDict({"qkv": Linear(width, 3 * width), "proj": Linear(width, width)})
+        self.mlp = nn.ModuleDict({"linear_fc1": Linear(width, spec.ffn), "linear_fc2": Linear(spec.ffn, width)})
 
     def forward(
-        self, hidden: Tensor, angles: Angles, segments: Segments, *, recompute_attention: bool = False
-    ) -> Tensor:
-        inputs = self.attn["qkv"](self.norm1(hidden)).unflatten(1, (3, self.heads, -1)), angles, segments
+        self, stream: Residual, angles: Angles, segments: Segments, *, recompute_attention: bool = False
+    ) -> Residual:
+        hidden, normed = self.norm1(stream)
+        inputs = self.attn["qkv"](normed).unflatten(1, (3, self.heads, -1)), angles, segments
         attended = checkpoint(_attend, *inputs, use_reentrant=False) if recompute_attention else _attend(*inputs)
-        hidden = hidden + self.attn["proj"](attended)
-        return hidden + self.feed_forward(self.norm2(hidden))
+        hidden, normed = self.norm2(Residual(hidden, self.attn["proj"](attended)))
+        return Residual(hidden, self.feed_forward(normed))
 
     def feed_forward(self, hidden: Tensor) -> Tensor:
         return self.mlp["linear_fc2"](gelu_tanh(self.mlp["linear_fc1"](hidden)))
 
 
-def run_block(block: nn.Module, hidden: Tensor, angles: Angles, segments: Segments, recompute: Recompute) -> Tensor:
+def run_block(block: nn.Module, stream: Residual, angles: Angles, segments: Segments, recompute: Recompute) -> Residual:
     recompute = recompute if torch.is_grad_enabled() else None
     if recompute == "full":
-        return checkpoint(block, hidden, angles, segments, use_reentrant=False)
-    return block(hidden, angles, segments, recompute_attention=recompute == "selective")
+        return checkpoint(lambda hidden: block(Residual(hidden), angles, segments), stream.total(), use_reentrant=False)
+    return block(stream, angles, segments, recompute_attention=recompute == "selective")
 
 
 def _attend(qkv: Tensor, angles: Angles, segments: Segments) -> Tensor:
     """[patches, hidden] from [patches, 3, heads, head size]."""
-    query, key, value = qkv.unbind(1)
-    scale = query.shape[-1] ** -0.5
-    return segment_attention(rotate(query, *angles), rotate(key, *angles), value, segments, scale=scale).flatten(1)
+    query, key, value = split_heads(qkv.transpose(1, 2), *angles)
+    return segment_attention(query, key, value, segments, scale=query.shape[-1] ** -0.5).flatten(1)
 
 
 def patch_places(grid: Grid, merge: int) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_mpo.kernels.norm import Residual
 from megatron_mpo.models.rope import RotaryEmbedding
-from megatron_mpo.models.vision.encoder import Recompute, VisionEncoder
+from megatron_mpo.models.vision.encoder import Linear, Recompute, ResidualNorm, VisionEncoder
 from megatron_mpo.models.vision.patch_transformer import (
     NORM_EPSILON,
     Block,
@@ -19,7 +20,8 @@ from megatron_mpo.models.vision.patch_transformer import (
     patch_places,
     run_block,
 )
-from megatron_mpo.records import Grid, Segments
+from megatron_mpo.records import Grid
+from megatron_mpo.segments import Segments
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,13 +73,14 @@ class Backbone(nn.Module):
         frames = [rows * columns for count, rows, columns in grids for _ in range(count)]
         angles, segments = self.rope(places.T), Segments.of(frames, causal=False).to(pixels.device)
 
-        hidden = self.patch_embed["proj"](pixels) + self.pos_embed(corners, shares).to(pixels.dtype)
+        stream = Residual(self.patch_embed["proj"](pixels), self.pos_embed(corners, shares).to(pixels.dtype))
         deepstack = []
         for number, block in enumerate(self.blocks):
-            hidden = run_block(block, hidden, angles, segments, self.recompute)
+            stream = run_block(block, stream, angles, segments, self.recompute)
             if number in self.spec.deepstack_blocks:
-                deepstack.append(hidden)
-        return [*deepstack, hidden]
+                stream = Residual(stream.total())
+                deepstack.append(stream.hidden)
+        return [*deepstack, stream.total()]
 
 
 class PositionEmbedding(nn.Module):
@@ -108,12 +111,12 @@ class Merger(nn.Module):
     def __init__(self, spec: Qwen3Vision, *, norms_square: bool) -> None:
         super().__init__()
         self.square = spec.hidden * spec.merge**2
-        self.norm = nn.LayerNorm(self.square if norms_square else spec.hidden, NORM_EPSILON)
-        self.linear_fc1, self.linear_fc2 = nn.Linear(self.square, self.square), nn.Linear(self.square, spec.output_size)
+        self.norm = ResidualNorm(self.square if norms_square else spec.hidden, NORM_EPSILON, is_layer_norm=True)
+        self.linear_fc1, self.linear_fc2 = Linear(self.square, self.square), Linear(self.square, spec.output_size)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        hidden = self.norm(hidden.view(-1, *self.norm.normalized_shape)).view(-1, self.square)
-        return self.linear_fc2(F.gelu(self.linear_fc1(hidden)))
+        _, normed = self.norm(Residual(hidden.view(-1, len(self.norm.weight))))
+        return self.linear_fc2(F.gelu(self.linear_fc1(normed.view(-1, self.square))))
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_mpo.kernels.norm import Residual
 from megatron_mpo.models.rope import RotaryEmbedding
-from megatron_mpo.models.vision.encoder import Recompute, RMSNorm, VisionEncoder
+from megatron_mpo.models.vision.encoder import Linear, Recompute, RMSNorm, VisionEncoder
 from megatron_mpo.models.vision.patch_transformer import (
     NORM_EPSILON,
     Block,
@@ -20,7 +21,8 @@ from megatron_mpo.models.vision.patch_transformer import (
     patch_places,
     run_block,
 )
-from megatron_mpo.records import Grid, Segments
+from megatron_mpo.records import Grid
+from megatron_mpo.segments import Segments
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,21 +82,22 @@ class Backbone(nn.Module):
         order, back, positions = (x.to(device, non_blocking=True) for x in (order, order.argsort(), torch.cat(places)))
         in_windows, in_frames = (Segments.of(lengths, causal=False).to(device) for lengths in (windows, frames))
 
-        hidden, angles = self.patch_embed["proj"](pixels.index_select(0, order)), self.rope(positions.T)
+        stream, angles = Residual(self.patch_embed["proj"](pixels.index_select(0, order))), self.rope(positions.T)
         for number, block in enumerate(self.blocks):
             segments = in_frames if number in self.spec.full_blocks else in_windows
-            hidden = run_block(block, hidden, angles, segments, self.recompute)
-        return hidden.index_select(0, back)
+            stream = run_block(block, stream, angles, segments, self.recompute)
+        return stream.total().index_select(0, back)
 
 
 class GatedBlock(Block):
     """The block with RMSNorm and SwiGLU."""
 
+    has_layer_norms = False
+
     def __init__(self, spec: WindowedVision) -> None:
         super().__init__(spec)
-        self.norm1, self.norm2 = RMSNorm(spec.hidden, NORM_EPSILON), RMSNorm(spec.hidden, NORM_EPSILON)
-        self.mlp = nn.ModuleDict({f"{name}_proj": nn.Linear(spec.hidden, spec.ffn) for name in ("gate", "up")})
-        self.mlp["down_proj"] = nn.Linear(spec.ffn, spec.hidden)
+        self.mlp = nn.ModuleDict({f"{name}_proj": Linear(spec.hidden, spec.ffn) for name in ("gate", "up")})
+        self.mlp["down_proj"] = Linear(spec.ffn, spec.hidden)
 
     def feed_forward(self, hidden: Tensor) -> Tensor:
         return self.mlp["down_proj"](F.silu(self.mlp["gate_proj"](hidden)) * self.mlp["up_proj"](hidden))

@@ -9,8 +9,8 @@ from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.kernels import delta_rule
-from megatron_mpo.kernels.attention import kernel_name
 from megatron_mpo.kernels.block_attention import uses_flex
+from megatron_mpo.kernels.flash import kernel_for
 from megatron_mpo.kernels.tiling import tiles_for
 from megatron_mpo.resolve import ResolvedConfig
 from megatron_mpo.training import resume, serving
@@ -173,9 +173,7 @@ def _reference(config: ResolvedConfig) -> str:
 
 def _kernels(config: ResolvedConfig) -> str:
     spec, device = config.spec, config.platform.device
-    attention = kernel_name(device, spec.dtype, spec.arch.head_size)
-    if attention == "flash":
-        attention += f" ({spec.tuning.flash_attention})"
+    attention = kernel_for(device, spec.dtype, spec.arch.head_size).name
     if config.draft:
         attention += (
             f", the draft's by {'FlexAttention' if uses_flex(device, config.draft.arch.head_size) else 'masks'}"
