@@ -85,6 +85,10 @@ def theirs(work: Workload, micro_batch: int, use_liger: bool = False) -> Result:
     import datasets
     import trl  # noqa: F401  before the peak is reset
 
+    if use_liger:  # before the models are made, so that the reference has it too. TRL has a fused head of its own
+        from liger_kernel.transformers import apply_liger_kernel_to_qwen3_vl
+
+        apply_liger_kernel_to_qwen3_vl(fused_linear_cross_entropy=False)
     clock = StepClock(steps=work.steps, profiled=work.profiled_steps)
 
     class Clock(transformers.TrainerCallback):
@@ -96,7 +100,7 @@ def theirs(work: Workload, micro_batch: int, use_liger: bool = False) -> Result:
     harness.reset_peak()
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", "`gradient_checkpointing` is deprecated|You are using 'rollout_func'|`use_liger")
+    warnings.filterwarnings("ignore", "`gradient_checkpointing` is deprecated|You are using 'rollout_func'")
     dataset = datasets.Dataset.from_list(work.examples)
     if work.examples[0]["images"]:
         dataset = dataset.cast_column("images", datasets.List(datasets.Image()))
@@ -112,7 +116,6 @@ def theirs(work: Workload, micro_batch: int, use_liger: bool = False) -> Result:
         "bf16": work.dtype == torch.bfloat16,
         "gradient_checkpointing": False,
         "dataloader_num_workers": 8 if DEVICE.type == "cuda" else 0,
-        "use_liger_kernel": use_liger,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": [],

@@ -61,9 +61,9 @@ def _recipe(name: str, size: Size, task: _Task, layout: Layout) -> Recipe:
         cfg = task.base()
         override(cfg, {**task.options, **model, **layout.options})
         cfg.as_defaults()
-        return TunedConfig.of(cfg, layout.tuned.options, gpus=layout.gpus) if layout.tuned else cfg
+        return TunedConfig.of(cfg, {each.gpus: each.options for each in layout.tuned}) if layout.tuned else cfg
 
     config.__name__ = config.__qualname__ = f"{name}_config"
     config.__module__ = __package__  # where pickle finds it
-    config.__doc__ = f"{task.title} for {size.model}: {layout.tuned or layout}."
+    config.__doc__ = f"{task.title} for {size.model}: {layout.tuned[0] if layout.tuned else layout}."
     return config

@@ -16,7 +16,8 @@ class Layout:
     cp: int = 1
     ep: int = 1
     recompute: bool = False
-    tuned: "Layout | None" = None  # a faster one that leaves less memory: see `TunedConfig`
+    recomputed_layers: int | None = None  # by default all
+    tuned: tuple["Layout", ...] = ()  # faster ones that leave less memory, the first for `gpus`: see `TunedConfig`
 
     @property
     def options(self) -> dict[str, Any]:
@@ -30,6 +31,8 @@ class Layout:
             "context_parallel_size": self.cp,
             "expert_model_parallel_size": self.ep,
             "recompute_granularity": "full" if self.recompute else None,
+            "recompute_method": "block" if self.recomputed_layers else "uniform",
+            "recompute_num_layers": self.recomputed_layers,
             "overlap_grad_reduce": has_copies,
             "overlap_param_gather": has_copies,
         }
@@ -38,7 +41,7 @@ class Layout:
         sizes = {"TP": self.tp, "PP": self.pp, "VPP": self.vpp, "CP": self.cp, "EP": self.ep}
         parts = [f"{name}{size}" for name, size in sizes.items() if size > 1]
         if self.recompute:
-            parts.append("full recompute")
+            parts.append(f"{self.recomputed_layers} layers recomputed" if self.recomputed_layers else "full recompute")
         return ", ".join([f"{self.gpus} x 80 GB", *parts])
 
 
@@ -74,23 +77,33 @@ SIZES: dict[str, dict[str, Size]] = {
         ),
         "8b": Size(
             "Qwen/Qwen3-VL-8B-Instruct",
-            full=Layout(8, tp=4, tuned=Layout(8, tp=2, cp=2)),
+            full=Layout(8, tp=4, tuned=(Layout(8, tp=2, cp=2),)),
             lora=Layout(1, recompute=True),
             draft=Layout(8),
-            video=Layout(8, tp=4, recompute=True, tuned=Layout(8, tp=4, cp=2)),
+            video=Layout(8, tp=4, recompute=True, tuned=(Layout(8, tp=4, cp=2),)),
             mla=Layout(8, tp=2),
         ),
         "32b": Size(
             "Qwen/Qwen3-VL-32B-Instruct",
             full=Layout(32, tp=8),
-            lora=Layout(4, tp=4, recompute=True, tuned=Layout(4, tp=4)),
+            lora=Layout(4, tp=4, recompute=True, tuned=(Layout(4, tp=4),)),
             draft=Layout(8, tp=2),
-            mla=Layout(8, tp=8, tuned=Layout(8, tp=4)),
+            mla=Layout(8, tp=8, tuned=(Layout(8, tp=4),)),
         ),
         "30b_a3b": Size(
             "Qwen/Qwen3-VL-30B-A3B-Instruct",
-            full=Layout(16, tp=4, ep=8, recompute=True, tuned=Layout(16, tp=2, ep=8, recompute=True)),
-            lora=Layout(4, ep=4, recompute=True, tuned=Layout(4, tp=2, ep=4)),
+            full=Layout(
+                16,
+                tp=4,
+                ep=8,
+                recompute=True,
+                tuned=(
+                    Layout(16, tp=2, ep=8, recompute=True, recomputed_layers=36),
+                    Layout(32, tp=2, ep=8, recompute=True, recomputed_layers=16),
+                    Layout(64, tp=2, ep=8, recompute=True, recomputed_layers=4),
+                ),
+            ),
+            lora=Layout(4, ep=4, recompute=True, tuned=(Layout(4, tp=2, ep=4),)),
             draft=Layout(8, ep=8),
             video=Layout(16, tp=4, ep=8, recompute=True),
             mla=Layout(8, tp=2, ep=8),
@@ -98,7 +111,7 @@ SIZES: dict[str, dict[str, Size]] = {
         "235b_a22b": Size(
             "Qwen/Qwen3-VL-235B-A22B-Instruct",
             full=Layout(
-                128, tp=4, pp=8, ep=8, recompute=True, tuned=Layout(128, tp=4, pp=8, vpp=4, ep=8, recompute=True)
+                128, tp=4, pp=8, ep=8, recompute=True, tuned=(Layout(128, tp=4, pp=8, vpp=4, ep=8, recompute=True),)
             ),
             lora=Layout(16, tp=2, pp=2, ep=8, recompute=True),
             draft=Layout(16, tp=4, ep=16),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import harness
-from benchmarks.trace import cases, report, runtime, step
+from benchmarks.trace import cases, published, report, runtime, step
 from benchmarks.trace.operations import Fault
 from benchmarks.trace.report import Result
 from megatron_mpo.compat import Platform, prepare_megatron
@@ -37,7 +37,8 @@ def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         usage="python -m benchmarks.trace [NAME ...] [options] [--gpus N] [flags of train]",
         description=__doc__,
-        epilog=f"NAME is a recipe, or one of {', '.join(cases.SMALL)}. The default is {' '.join(cases.FULL_SIZE)}.",
+        epilog=f"NAME is a recipe, or one of {', '.join([*cases.SMALL, *published.RUNS])}. "
+        f"The default is {' '.join(cases.FULL_SIZE)}.",
         allow_abbrev=False,
     )
     parser.add_argument("--rank", type=int, default=0, help="The global rank to trace. (default: 0)")
@@ -53,6 +54,8 @@ def main(arguments: Sequence[str]) -> int:
         except (Fault, UserError) as error:
             faults[name] = str(error)
     harness.table(f"Rank {options.rank} on a modelled H100", ["", *results], report.rows(results))
+    for name in filter(published.RUNS.__contains__, results):
+        print(published.comparison(name, results[name]))
     for name, result in results.items() if options.kernels else ():
         print(f"{name}\n{report.costliest(result)}\n")
     for name, fault in faults.items():

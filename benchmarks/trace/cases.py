@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.trace import published
 from benchmarks.trace.model_files import write_model_files
 from megatron_mpo.cli.options import TRAINING_OPTIONS, ConfigParser
 from megatron_mpo.config import Config
@@ -28,6 +29,8 @@ SMALL_DEPTH = 3
 
 def configure(name: str, flags: Sequence[str], folder: Path) -> tuple[Config, int]:
     """The config of a recipe or a small case with `train`'s flags, and its GPUs. Model files go into `folder`."""
+    if name in published.RUNS:
+        return published.configure(name, folder), 1
     parser = ConfigParser("gpu-trace", "", only=TRAINING_OPTIONS)
     parser.add_argument("--gpus", type=int)
     cfg, parsed = parser.parse_config(["--recipe", recipe := SMALL.get(name, name), *flags])

@@ -146,7 +146,7 @@ class FakeDevice(TorchDispatchMode):
         require(all(isinstance(each, FakeTensor) for each in tensors), f"{kernel.__name__} has an operand on the host")
         pointers = tree_map_only(Tensor, lambda each: SimpleNamespace(dtype=each.dtype, data_ptr=each.data_ptr), args)
         compile_only(kernel, *pointers, **options | {"warmup": True})
-        self.record(Kernel(kernel.__name__, size_of(tensors)))
+        self.record(operations.triton_kernel(kernel.__name__, dict(zip(kernel.arg_names, args, strict=False))))
 
 
 def _is_shaped_by_values(name: str, named: dict[str, Any]) -> bool:

@@ -1,11 +1,14 @@
 """What a traced step did, and the time that a simple model of an H100 gives it."""
 
 import collections
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-HOST_SECONDS, SHORTEST_KERNEL = 10e-6, 2e-6  # to queue an operation; on the device
-FLOPS, PEAK_FLOPS, MEMORY_BANDWIDTH = 700e12, 989e12, 3e12
+HOST_SECONDS, VIEW_SECONDS = 10e-6, 10e-6  # to queue a kernel; for an operation that launches none
+SHORTEST_KERNEL = 2e-6
+MEMORY_BANDWIDTH = 3e12
 WITHIN_NODE, BETWEEN_NODES, GPUS_IN_A_NODE = 350e9, 50e9, 8
+VERSIONS = ("FA2", "FA4")  # of flash attention. One trace is timed under each
 
 
 @dataclass(frozen=True)
@@ -14,10 +17,10 @@ class Kernel:
     bytes: float  # read and written
     flops: float = 0.0
     kind: str = "other"  # or "GEMM", or "attention"
+    arithmetic: Mapping[str, float] = field(default_factory=dict)  # the seconds of its FLOPs, under each of `VERSIONS`
 
-    @property
-    def seconds(self) -> float:
-        return max(SHORTEST_KERNEL, self.flops / FLOPS, self.bytes / MEMORY_BANDWIDTH)
+    def seconds(self, version: str) -> float:
+        return max(SHORTEST_KERNEL, self.arithmetic.get(version, 0.0), self.bytes / MEMORY_BANDWIDTH)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,8 +99,9 @@ def add_up(events: list[Event]) -> Totals:
         if isinstance(event, Kernel):
             values["bytes"] += event.bytes
             values[f"flops/{event.kind}"] += event.flops
-            values[f"seconds/{event.kind}"] += event.seconds
-            values[f"kernel seconds/{event.name}"] += event.seconds
+            for version in VERSIONS:
+                values[f"seconds/{version}/{event.kind}"] += event.seconds(version)
+            values[f"kernel seconds/{event.name}"] += event.seconds(VERSIONS[0])
         elif isinstance(event, Collective):
             values[f"sent/{event.name} over {len(event.ranks)}"] += event.bytes
         elif isinstance(event, HostSync):
@@ -106,12 +110,12 @@ def add_up(events: list[Event]) -> Totals:
         if isinstance(event, Kernel | Collective):
             values["launches"] += 1
             values[f"launches/{event.name}"] += 1
-    values["time"], values["seconds/exposed collectives"] = _replay(events, view_seconds=0.0)
-    values["time with views"], _ = _replay(events, view_seconds=HOST_SECONDS)
+    for version in VERSIONS:
+        values[f"time/{version}"], values[f"seconds/{version}/exposed collectives"] = _replay(events, version)
     return totals
 
 
-def _replay(events: list[Event], *, view_seconds: float) -> tuple[float, float]:
+def _replay(events: list[Event], version: str) -> tuple[float, float]:
     """The seconds until host and device are both done, and those for which collectives hold up the compute stream."""
     host = device = exposed = 0.0
     group_is_free: dict[tuple[int, ...], float] = collections.defaultdict(float)
@@ -119,12 +123,12 @@ def _replay(events: list[Event], *, view_seconds: float) -> tuple[float, float]:
     for event in events:
         match event:
             case View():
-                host += view_seconds
+                host += VIEW_SECONDS
             case HostSync():
                 host = max(host, device)
             case Kernel():
                 host += HOST_SECONDS
-                device = max(host, device) + event.seconds
+                device = max(host, device) + event.seconds(version)
             case Collective(ranks=ranks):
                 host += HOST_SECONDS
                 ends[event] = group_is_free[ranks] = max(host, device, group_is_free[ranks]) + event.seconds

@@ -8,10 +8,17 @@ import torch
 from torch import Tensor
 
 from benchmarks.trace.device import FakeDevice
-from benchmarks.trace.events import Kernel
+from benchmarks.trace.events import VERSIONS, Kernel
 from benchmarks.trace.operations import require, size_of
+from megatron_mpo.jobs.plan.rates import attention_rate
 
 MODULE = "fla.ops.gated_delta_rule"
+
+
+def _kernel(name: str, moved: float, flops: float) -> Kernel:
+    """It is taken to run at FA2's rate for runs as short as its chunks."""
+    rate = attention_rate("FA2", head_size=128, keys=64, causal=False, backward=False)
+    return Kernel(name, moved, flops, "attention", dict.fromkeys(VERSIONS, flops / rate))
 
 
 def install(device: FakeDevice) -> None:
@@ -26,12 +33,12 @@ def install(device: FakeDevice) -> None:
             ctx.flops = 6 * value.shape[1] * state.numel()
             ctx.moved = size_of([*inputs, out, final]) + 2 * chunks * state.numel() * value.itemsize
             ctx.save_for_backward(*inputs)
-            device.record(Kernel("gated_delta_rule", ctx.moved, ctx.flops, "attention"))
+            device.record(_kernel("gated_delta_rule", ctx.moved, ctx.flops))
             return out, final
 
         @staticmethod
         def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-            device.record(Kernel("gated_delta_rule_backward", 3 * ctx.moved, 2 * ctx.flops, "attention"))
+            device.record(_kernel("gated_delta_rule_backward", 3 * ctx.moved, 2 * ctx.flops))
             return None, None, *map(torch.empty_like, ctx.saved_tensors)
 
     def chunk_gated_delta_rule(*inputs: Tensor, initial_state: Tensor | None, **options: Any) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
-"""A stand-in for FlexAttention, which only Inductor can run. Its FLOPs are those that its mask leaves."""
+"""A stand-in for FlexAttention, which only Inductor can run. Its mask sets its FLOPs, at flash attention's rate."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,7 @@ from torch import Tensor
 from torch.nn.attention import flex_attention
 
 from benchmarks.trace.device import FakeDevice
-from benchmarks.trace.events import Kernel
-from benchmarks.trace.operations import FLASH, require, size_of
+from benchmarks.trace.operations import attention_kernel, require, size_of
 
 SAMPLED_QUERIES = 64
 
@@ -26,15 +26,16 @@ def install(device: FakeDevice) -> None:
         @staticmethod
         def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, pairs: float) -> Tensor:
             out = torch.empty_like(query)
-            ctx.flops = 4 * pairs * query.shape[1] * query.shape[3]
+            _, heads, queries, size = query.shape
+            shape = {"runs": [(queries, pairs / queries)], "heads": heads, "size": size, "causal": False}
+            ctx.kernel = functools.partial(attention_kernel, **shape)
             ctx.save_for_backward(query, key, value, out)
-            device.record(Kernel("flex_attention", size_of([query, key, value, out]), ctx.flops, "attention"))
+            device.record(ctx.kernel("flex_attention", size_of([query, key, value, out]), backward=False))
             return out
 
         @staticmethod
         def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-            flops = FLASH["_flash_attention_backward"] * ctx.flops
-            device.record(Kernel("flex_attention_backward", 2 * size_of(ctx.saved_tensors), flops, "attention"))
+            device.record(ctx.kernel("flex_attention_backward", 2 * size_of(ctx.saved_tensors), backward=True))
             return *map(torch.empty_like, ctx.saved_tensors[:3]), None
 
     def attend(query: Tensor, key: Tensor, value: Tensor, *, block_mask: Any, **_: Any) -> Tensor:

@@ -90,6 +90,8 @@ def _write(folder: Path, **files: Settings) -> None:
 PROCESSORS: dict[str, Callable[[Path, Settings], None]] = {
     "internvl": _internvl,
     "qwen2_5_vl": _qwen2_5_vl,
+    "qwen2": lambda *_: None,
+    "qwen3": lambda *_: None,
     "qwen3_5": _qwen3_vl,
     "qwen3_vl": _qwen3_vl,
 }

@@ -1,6 +1,7 @@
 """What each operation costs, and the misuses that a GPU refuses but fake tensors let pass."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.trace.events import Kernel
+from benchmarks.trace.events import VERSIONS, Kernel
+from megatron_mpo.jobs.plan import rates
 
 Read = Callable[[Tensor], Tensor]
 GEMMS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm"}
@@ -45,12 +47,47 @@ def kernel_of(name: str, named: dict[str, Any], out: Any, read: Read) -> Kernel:
         moved *= 2  # they return nothing, and write about what they read
     if name in GEMMS:
         left, right = [each for each in inputs if isinstance(each, Tensor) and each.is_floating_point()][-2:]
-        return Kernel(name, moved, 2 * left.numel() * right.shape[-1], "GEMM")
+        rows, depth, columns, count = *left.shape[-2:], right.shape[-1], left.shape[:-2].numel()
+        if name == "_grouped_mm":  # the groups divide the rows, or for a weight's gradient the depth
+            count = len(named["offs"])
+            rows, depth = (rows / count, depth) if right.ndim == 3 else (rows, depth / count)
+        return gemm_kernel(name, moved, rows, columns, depth, count)
     if name in FLASH:
-        queries, keys = (read(named[f"cum_seq_{x}"]).long().diff() for x in "qk")
-        pairs = queries * keys - (queries * (queries - 1) // 2 if named.get("is_causal") else 0)
-        _, heads, size = named["query"].shape
-        return Kernel(name, moved, FLASH[name] * 4 * int(pairs.sum()) * heads * size, "attention")
+        runs = zip(*(read(named[f"cum_seq_{x}"]).diff().tolist() for x in "qk"), strict=True)
+        shape = {"heads": named["query"].shape[1], "size": named["query"].shape[2], "causal": named["is_causal"]}
+        return attention_kernel(name, moved, list(runs), backward=FLASH[name] > 1, **shape)
+    return Kernel(name, moved)
+
+
+def gemm_kernel(name: str, moved: float, rows: float, columns: float, depth: float, count: int) -> Kernel:
+    seconds = rates.gemm_seconds(rows, columns, depth, count=count)
+    return Kernel(name, moved, 2 * count * rows * columns * depth, "GEMM", dict.fromkeys(VERSIONS, seconds))
+
+
+def attention_kernel(
+    name: str, moved: float, runs: Sequence[tuple[int, float]], *, heads: int, size: int, causal: bool, backward: bool
+) -> Kernel:
+    """`runs` has each one's numbers of queries and of keys."""
+    flops, seconds = 0.0, dict.fromkeys(VERSIONS, 0.0)
+    for queries, keys in filter(all, runs):
+        seen = keys - causal * (queries - 1) / 2
+        per_query = (2.5 if backward else 1) * 4 * seen * heads * size
+        flops += queries * per_query
+        for version in VERSIONS:
+            rate = rates.attention_rate(version, head_size=size, keys=seen, causal=causal, backward=backward)
+            seconds[version] += math.ceil(queries / rates.QUERY_TILE) * rates.QUERY_TILE * per_query / rate
+    return Kernel(name, moved, flops, "attention", seconds)
+
+
+def triton_kernel(name: str, named: dict[str, Any]) -> Kernel:
+    """`named` holds the launch's arguments. A kernel moves each of its tensors once, but for those below."""
+    moved = size_of(named.values())
+    if name == "merge_kernel":  # it reads two tensors and writes one, and only in the rows that it is given
+        moved = 3 * len(named["rows"]) * size_of([named["total"][0]])
+    if name == "grouped_gradient_kernel":
+        experts, outputs, inputs = named["main_grad"].shape
+        moved += size_of([named["main_grad"]])
+        return gemm_kernel(name, moved, outputs, inputs, len(named["inputs"]) / experts, experts)
     return Kernel(name, moved)
 
 

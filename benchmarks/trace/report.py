@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from benchmarks.trace.events import PEAK_FLOPS, Totals
+from benchmarks.trace.events import VERSIONS, Totals
 from benchmarks.trace.step import Trace
 from megatron_mpo.config.gpus import GPUS
 from megatron_mpo.jobs.plan.estimate import GIB, Estimate
+from megatron_mpo.jobs.plan.rates import PEAK_FLOPS
 from megatron_mpo.jobs.plan.workload import Workload
 from megatron_mpo.resolve import ResolvedConfig
 
@@ -21,6 +22,7 @@ class Result:
 
     layout: str
     tokens: int
+    step_tokens: float  # on the mean rank
     micro_batches: float
     micro_batch: Totals
     step: Totals
@@ -36,13 +38,12 @@ class Result:
     def of(cls, trace: Trace, *, rank: int) -> Self:
         config, layout, flops = trace.config, trace.config.spec.layout, trace.model_flops
         example = trace.load.times(1 / trace.load.examples)
-        estimate = Estimate(
-            _for_micro_batches_of(trace), Workload(example, "the trace", branches=config.objective.wanted.sides)
-        )
+        estimate = Estimate(_for_micro_batches_of(trace), Workload(example, "the trace"))
         fast, _ = estimate.step_times(GPUS["H100"])
         return cls(
             layout=f"{layout}{', recomputed' if config.spec.recompute else ''}",
             tokens=trace.tokens,
+            step_tokens=trace.load.tokens / layout.world,
             micro_batches=trace.micro_batches,
             micro_batch=trace.micro_batch,
             step=trace.step,
@@ -61,12 +62,12 @@ class Result:
             return None
         return f"the planner has {self.planned_bytes / GIB:.1f} GiB, and the trace {self.peak_bytes / GIB:.1f}"
 
-    def seconds(self, time: str) -> float:
+    def seconds(self, version: str) -> float:
         """Of a step. A pipeline's other ranks are not traced, so the wait for them is the planner's."""
-        return self.step[time] * self.step_over_rank
+        return self.step[f"time/{version}"] * self.step_over_rank
 
-    def mfu(self, time: str) -> float:
-        return sum(self.model_flops.values()) / PEAK_FLOPS / self.seconds(time)
+    def mfu(self, version: str) -> float:
+        return sum(self.model_flops.values()) / PEAK_FLOPS / self.seconds(version)
 
 
 def _for_micro_batches_of(trace: Trace) -> ResolvedConfig:
@@ -77,7 +78,7 @@ def _for_micro_batches_of(trace: Trace) -> ResolvedConfig:
 
 
 def _milliseconds(result: Result) -> str:
-    kinds = ("GEMM", "attention", "other", "exposed collectives")
+    kinds = ("FA2/GEMM", "FA2/attention", "FA4/attention", "FA2/other", "FA2/exposed collectives")
     return ", ".join(f"{result.micro_batch[f'seconds/{kind}'] * 1e3:.0f}" for kind in kinds)
 
 
@@ -97,14 +98,18 @@ ROWS: dict[str, Callable[[Result], str]] = {
     "Launches a micro-batch": lambda result: f"{result.micro_batch['launches']:,.0f}",
     "Host waits a micro-batch": lambda result: f"{result.micro_batch['host waits']:.0f}",
     "GB moved a micro-batch": lambda result: f"{result.micro_batch['bytes'] / 1e9:,.0f}",
-    "ms a micro-batch: GEMM, attention, other, exposed collectives": _milliseconds,
+    "ms a micro-batch: GEMM, attention on FA2 and on FA4, other, exposed collectives": _milliseconds,
     "TFLOP a step, as run: GEMM, attention": lambda result: _tflop(result.step.under("flops/")),
     "Model TFLOP a step, on the mean rank": lambda result: _tflop(result.model_flops),
     "GB sent a step, by collective and ranks": _sent,
-    "Busy seconds a step (the planner's)": lambda result: f"{result.step['time']:.2f} ({result.planned_seconds:.2f})",
+    "Busy seconds a step on FA2 (the planner's)": lambda result: (
+        f"{result.step['time/FA2']:.2f} ({result.planned_seconds:.2f})"
+    ),
     "Pipeline bubble (with uneven stages)": lambda result: f"{result.bubble:.0%} ({result.idle:.0%})",
-    "MFU": lambda result: f"{result.mfu('time'):.1%}",
-    "MFU if views cost host time": lambda result: f"{result.mfu('time with views'):.1%}",
+    "Tokens a second and GPU on FA2, FA4": lambda result: ", ".join(
+        f"{result.step_tokens / result.seconds(each):,.0f}" for each in VERSIONS
+    ),
+    "MFU on FA2, FA4": lambda result: ", ".join(f"{result.mfu(each):.1%}" for each in VERSIONS),
 }
 
 

@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.trace import collectives, fla, flex
 from benchmarks.trace.device import FakeDevice
+from megatron_mpo.compat import platform
 from megatron_mpo.data.cache.upkeep import cache_root
 
 CAPABILITY = (9, 0)
@@ -33,6 +34,7 @@ def install() -> FakeDevice:
     _replace_cuda_module(device)
     _replace_tensor_plumbing(device)
     _replace_compilers(device)
+    platform.installed_flash_attentions = lambda generation: ("FA2",)  # the others have no fake kernels
     collectives.install(device)
     flex.install(device)
     fla.install(device)

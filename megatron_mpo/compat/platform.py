@@ -33,7 +33,7 @@ class Platform:
             )
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         gpu, has_engine = torch.cuda.get_device_properties(device), importlib.util.find_spec("transformer_engine")
-        return cls(device, has_engine is not None, _flash_attentions(gpu.major), gpu.total_memory / 2**30)
+        return cls(device, has_engine is not None, installed_flash_attentions(gpu.major), gpu.total_memory / 2**30)
 
     @property
     def is_gpu(self) -> bool:
@@ -48,7 +48,7 @@ class Platform:
         return "bf16" if self.is_gpu else "fp32"
 
 
-def _flash_attentions(generation: int) -> tuple[str, ...]:
+def installed_flash_attentions(generation: int) -> tuple[str, ...]:
     """FA4 is for Hopper and Blackwell, FA3 is for Hopper, and FA2 comes with torch."""
     names = []
     if generation in (9, 10) and any(True for _ in importlib.metadata.distributions(name="flash-attn-4")):

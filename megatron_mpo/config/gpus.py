@@ -15,16 +15,22 @@ class Gpu:
     memory_bandwidth: float  # bytes a second, as are the next two
     within_node: float  # that it sends over NVLink
     between_nodes: float  # with one network adapter for each GPU, as in a DGX
+    fa2_speed: float  # over an H100's. FA2 uses none of the instructions that make later GPUs fast
+    has_later_flash: bool  # whether FA3 or FA4 trains on it
 
 
-def _gpu(names: str, gib: float, tflops: float, *gigabytes: float) -> Gpu:
+def _gpu(
+    names: str, gib: float, tflops: float, *gigabytes: float, fa2_speed: float = 1, has_later_flash: bool = True
+) -> Gpu:
     memory, within, between = (each * 1e9 for each in gigabytes)
     rates = {"memory_bandwidth": memory, "within_node": within, "between_nodes": between}
-    return Gpu(names=names, memory_gib=gib, flops=tflops * 1e12, **rates)
+    return Gpu(
+        names=names, memory_gib=gib, flops=tflops * 1e12, fa2_speed=fa2_speed, has_later_flash=has_later_flash, **rates
+    )
 
 
 GPUS = {
-    "A100": _gpu(r"\bA100\b", 80, 312, 2039, 300, 25),
+    "A100": _gpu(r"\bA100\b", 80, 312, 2039, 300, 25, fa2_speed=0.6, has_later_flash=False),
     "H100": _gpu(r"\bH100\b.*(HBM3|SXM)", 80, 989, 3350, 450, 50),
     "H200": _gpu(r"\bH200$", 140, 989, 4800, 450, 50),
     "B200": _gpu(r"\bB200$", 178, 2250, 8000, 900, 50),

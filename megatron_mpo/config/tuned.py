@@ -1,4 +1,4 @@
-"""A recipe whose layout is tuned to one job, and which has a roomier layout for any other."""
+"""A recipe whose layout is tuned to some jobs, and which has a roomier layout for any other."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -34,38 +34,39 @@ _LEAST_GIB = 78  # of a GPU that is sold as 80 GB
 class TunedConfig(Config):
     """The fastest layout leaves little memory, and its sizes multiply to the job's ranks. So it is all or nothing."""
 
-    _gpus: int = PrivateAttr(default=0)
+    _tuned: Mapping[int, Mapping[str, Any]] = PrivateAttr(default_factory=dict)
     _general: Mapping[str, Any] = PrivateAttr(default_factory=dict)
 
     @classmethod
-    def of(cls, general: Config, tuned: Mapping[str, Any], *, gpus: int) -> Self:
-        """`general`, with the options `tuned` as its defaults for a job of `gpus` GPUs."""
-        cfg = cls(**dict(general.sections()))
-        cfg._gpus, cfg._general = gpus, {name: getattr(general.section_of(name), name) for name in tuned}
-        for name, value in tuned.items():
+    def of(cls, general: Config, tuned: Mapping[int, Mapping[str, Any]]) -> Self:
+        """`general`, with the same options for each number of GPUs in `tuned`. The first are its defaults."""
+        cfg, first = cls(**dict(general.sections())), next(iter(tuned.values()))
+        cfg._tuned, cfg._general = tuned, {name: getattr(general.section_of(name), name) for name in first}
+        for name, value in first.items():
             cfg.section_of(name).set_default(name, value)
         return cfg
 
     def as_defaults(self) -> Self:
         """A recipe that builds on this one keeps the tuned layout only if it has changed nothing that decides it."""
         if self._is_changed:
-            self._settle(keeps_tuned=False)
+            self._settle(self._general)
         return super().as_defaults()
 
     @property
     def _is_changed(self) -> bool:
         return any(name in self.section_of(name).model_fields_set for name in _DECIDE_THE_FIT)
 
-    def _settle(self, *, keeps_tuned: bool) -> None:
-        for name, value in () if keeps_tuned else self._general.items():
+    def _settle(self, layout: Mapping[str, Any]) -> None:
+        for name, value in layout.items():
             if name not in (section := self.section_of(name)).model_fields_set:
                 section.set_default(name, value)
-        self._general = {}
+        self._tuned, self._general = {}, {}
 
 
 def for_job(cfg: Config, *, gpus: int, gpu_gib: float) -> Config:
-    """An editable copy of `cfg`. It has the recipe's general layout, unless the job is the one that was tuned for."""
+    """An editable copy of `cfg`. It has the recipe's general layout, unless the job is one that was tuned for."""
     cfg = cfg.editable_copy()
     if isinstance(cfg, TunedConfig):
-        cfg._settle(keeps_tuned=gpus == cfg._gpus and gpu_gib >= _LEAST_GIB and not cfg._is_changed)
+        is_tuned = gpus in cfg._tuned and gpu_gib >= _LEAST_GIB and not cfg._is_changed
+        cfg._settle(cfg._tuned[gpus] if is_tuned else cfg._general)
     return cfg

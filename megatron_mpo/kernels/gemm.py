@@ -73,7 +73,7 @@ def accumulating_linear(
 ) -> Tensor:
     """`F.linear`, or with `ends` `grouped_linear`, whose GEMM adds the weight's gradient to its float32 `main_grad`.
 
-    That is Megatron's `gradient_accumulation_fusion`. The weight must be under its DDP, and be used in no other way.
+    That is Megatron's `gradient_accumulation_fusion`. The weight must be under its DDP, and have no other use.
     """
     return _AccumulatingLinear.apply(rows, weight, bias, ends)
 
@@ -95,8 +95,16 @@ class _AccumulatingLinear(torch.autograd.Function):
         else:
             grad_rows = grouped_linear(grad, weight.mT, ends) if for_rows else None
             _add_grouped_gradient(rows, grad, ends, weight.main_grad)
-        weight.grad_added_to_main_grad = True  # DDP then ignores the gradient below, which only has to wake its hook
-        return grad_rows, torch.empty_like(weight), grad.sum(0) if for_bias else None, None
+        return grad_rows, _placeholder_gradient(weight), grad.sum(0) if for_bias else None, None
+
+
+def _placeholder_gradient(weight: Any) -> Tensor | None:
+    """What wakes DDP's hook, which is told to ignore it. One is enough for a pass: autograd would add up several."""
+    weight.grad_added_to_main_grad, backward_pass = True, torch._C._current_graph_task_id()
+    if vars(weight).get("placeholder_given_in") == backward_pass:
+        return None
+    weight.placeholder_given_in = backward_pass
+    return torch.empty_like(weight)
 
 
 def _add_grouped_gradient(inputs: Tensor, grad: Tensor, ends: Tensor, main_grad: Tensor) -> None:

@@ -10,7 +10,7 @@ from megatron_mpo.kernels.permutation import TorchRows
 WARPS = 8
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["slots", "weights"])
 def spread_kernel(
     tokens: tl.tensor,
     slots: tl.tensor,
@@ -36,7 +36,7 @@ def spread_kernel(
             tl.store(dots + token * COPIES + copy, tl.sum(row * values))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["slots", "weights"])
 def collect_kernel(
     rows: tl.tensor,
     slots: tl.tensor,

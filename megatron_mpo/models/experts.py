@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from megatron_mpo.kernels.gemm import accumulating_linear, grouped_linear
 from megatron_mpo.models.architecture import Experts
 from megatron_mpo.models.routing import IndexRouter
-from megatron_mpo.models.token_dispatch import Dispatch
+from megatron_mpo.models.token_dispatch import through_experts
 
 
 class GroupedLinear(nn.Module):
@@ -58,8 +58,9 @@ class GroupedMoE(nn.Module):
     def forward(self, hidden: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
         """The output for [tokens, 1, hidden] states, and no bias."""
         weights, choices = self.router(hidden, padding_mask)
-        dispatch = Dispatch(choices, local_experts=self.local_experts)
-        rows = dispatch.send(hidden.squeeze(1))
-        rows = bias_swiglu_impl(self.experts["linear_fc1"](rows, dispatch.ends), None)
-        out = dispatch.combine(self.experts["linear_fc2"](rows, dispatch.ends), weights).unsqueeze(1)
+        out = through_experts(hidden.squeeze(1), choices, weights, self._run_experts, local_experts=self.local_experts)
+        out = out.unsqueeze(1)
         return out if self.shared_experts is None else out + self.shared_experts(hidden), None
+
+    def _run_experts(self, rows: Tensor, ends: Tensor) -> Tensor:
+        return self.experts["linear_fc2"](bias_swiglu_impl(self.experts["linear_fc1"](rows, ends), None), ends)

@@ -2,58 +2,67 @@
 
 Under expert tensor parallelism every slice of an expert counts as an expert of its own. One all-to-all each way then
 serves both kinds of parallelism, and the sum over a token's experts is also the sum over their slices.
+
+The tokens travel in two halves, so that one is on its way while the experts work on the other, in both passes.
 """
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor
 
 from megatron_mpo.kernels.permutation import permute, unpermute
+from megatron_mpo.parallel.exchange import Exchange
+
+RunExperts = Callable[[Tensor, Tensor], Tensor]
+"""Takes rows that are sorted by expert, and as int32 the row at which each of this rank's experts' rows end."""
 
 
-class Dispatch:
-    """The routes of one pass through an MoE layer. `choices` is [tokens, top k], and holds experts' numbers.
+def through_experts(
+    tokens: Tensor, choices: Tensor, weights: Tensor, run_experts: RunExperts, *, local_experts: int
+) -> Tensor:
+    """The weighted sum of each token's experts. `choices` holds their numbers, and is [tokens, top k] like `weights`.
 
     The host waits for the device once, to learn how many rows each rank exchanges. With one rank it never waits.
     """
+    group = parallel_state.get_expert_tensor_and_model_parallel_group()
+    if group.size() == 1:
+        slots, ends = _sort(choices, local_experts)
+        return unpermute(run_experts(permute(tokens, slots), ends), slots, weights)
 
-    ends: Tensor  # [this rank's experts] int32: where each one's rows end in what `send` returns
+    slices, first_half = parallel_state.get_expert_tensor_parallel_world_size(), len(tokens) // 2
+    destinations, count = _with_slices(choices, local_experts, slices).clone(), group.size() * local_experts
+    destinations[first_half:] += count  # so that one sort serves both halves
+    all_slots, ends = _sort(destinations, 2 * count)
+    all_slots[first_half:] -= first_half * destinations.shape[1]
+    dist.all_gather_into_tensor(all_ends := ends.new_empty(group.size() * len(ends)), ends, group=group)
+    counts = np.diff(all_ends.cpu().numpy().reshape(group.size(), -1), prepend=0)
+    counts = counts.reshape(group.size(), 2, group.size(), local_experts)  # [source, half, destination, its experts]
 
-    def __init__(self, choices: Tensor, *, local_experts: int) -> None:
-        self._group = parallel_state.get_expert_tensor_and_model_parallel_group()
-        self._slices, ranks = parallel_state.get_expert_tensor_parallel_world_size(), self._group.size()
-        destinations = _with_slices(choices, local_experts, self._slices)
-        in_order, order = destinations.flatten().sort(stable=True)
-        numbers = _numbers(max(len(order), ranks * local_experts), choices.device)
-        self._slots = torch.empty_like(order).scatter_(0, order, numbers).view_as(destinations)
-        self.ends = torch.searchsorted(in_order, numbers[: ranks * local_experts], right=True, out_int32=True)
-        self._counts: np.ndarray | None = None  # [source rank, destination rank, its experts] of rows
-        if ranks > 1:
-            all_ends = self.ends.new_empty(ranks * len(self.ends))
-            dist.all_gather_into_tensor(all_ends, self.ends, group=self._group)
-            self._counts = np.diff(all_ends.cpu().numpy().reshape(ranks, -1), prepend=0).reshape(ranks, ranks, -1)
+    halves = [first_half, len(tokens) - first_half]
+    slots, shares = all_slots.split(halves), (weights.repeat(1, slices) if slices > 1 else weights).split(halves)
+    there = []
+    for half, own in enumerate(tokens.split(halves)):
+        leaving, arriving = counts[group.rank(), half].sum(1), counts[:, half, group.rank()].sum(1)
+        there.append(Exchange(permute(own, slots[half]), group, leaving.tolist(), arriving.tolist()))
+    back = []
+    for half, exchange in enumerate(there):
+        ends, places = _sorted_by_expert(counts[:, half, group.rank()], tokens.device)
+        rows = unpermute(run_experts(permute(exchange.wait(), places), ends), places)
+        back.append(Exchange(rows, group, *reversed(exchange.splits)))
+    return torch.cat([unpermute(each.wait(), slots[half], shares[half]) for half, each in enumerate(back)])
 
-    def send(self, tokens: Tensor) -> Tensor:
-        """The rows of this rank's experts, sorted by expert."""
-        rows = permute(tokens, self._slots)
-        if self._counts is None:
-            return rows
-        arriving = self._counts[:, self._group.rank()]
-        self._splits = arriving.sum(1).tolist(), self._counts[self._group.rank()].sum(1).tolist()
-        rows = all_to_all(self._group, rows, *self._splits)
-        self.ends, self._local_slots = _sorted_by_expert(arriving, tokens.device)  # while the rows are in flight
-        return permute(rows, self._local_slots)
 
-    def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
-        """Return the experts' outputs to their tokens, and sum them with the routing `weights` [tokens, top k]."""
-        if self._counts is not None:
-            rows = all_to_all(self._group, unpermute(rows, self._local_slots), *reversed(self._splits))
-        return unpermute(rows, self._slots, weights.repeat(1, self._slices) if self._slices > 1 else weights)
+def _sort(destinations: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The row of each entry of `destinations` once they are sorted, and where the rows of each of `count` end."""
+    in_order, order = destinations.flatten().sort(stable=True)
+    numbers = _numbers(max(len(order), count), destinations.device)
+    slots = torch.empty_like(order).scatter_(0, order, numbers).view_as(destinations)
+    return slots, torch.searchsorted(in_order, numbers[:count], right=True, out_int32=True)
 
 
 @functools.lru_cache(maxsize=1)  # all the layers of a micro-batch need the same

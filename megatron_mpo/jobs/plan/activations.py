@@ -38,8 +38,6 @@ def layer_bytes(spec: ModelSpec, layer: int, micro_batch: MicroBatchShape) -> fl
     tokens = micro_batch.tokens / layout.context
     sp_tokens = micro_batch.tokens / layout.token_multiple  # between layers, where sequence parallelism splits them too
     values = 4 * arch.hidden * sp_tokens  # each norm's input and output
-    if arch.zero_centered_norms and spec.platform.is_gpu and not spec.transformer_engine:
-        values += 2 * arch.hidden * sp_tokens  # and its output before the gain
     counts = TokenCounts(in_attention=tokens, between_layers=sp_tokens)
     values += arch.mixers[layer].activations(arch, layout, counts, selective=spec.recompute == "selective")
     if not (experts := arch.experts) or not arch.is_sparse(layer):
@@ -50,13 +48,6 @@ def layer_bytes(spec: ModelSpec, layer: int, micro_batch: MicroBatchShape) -> fl
         + tokens * 3 * experts.shared_ffn / layout.tensor
     )
     return size * values + 4 * sp_tokens * experts.count
-
-
-def gathered_key_bytes(spec: ModelSpec, keys: float) -> float:
-    """One layer's keys and values, copied for each segment that reads them, and the gradients of the copies."""
-    arch, ranks = spec.arch, spec.layout.tensor * spec.layout.context
-    width = max(arch.kv_heads / ranks, 1) * arch.head_size
-    return keys * width * (4 * spec.dtype.itemsize + 4)  # one gradient at a time is also cast to float32
 
 
 def draft_bytes(spec: ModelSpec, draft: DraftShape, micro_batch: MicroBatchShape) -> tuple[float, float]:

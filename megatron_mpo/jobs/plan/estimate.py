@@ -85,7 +85,7 @@ class Estimate:
             gradients=4 * (counts.dense + counts.experts),
             optimizer=state * on_gpu * counts.updated(config.spec.layout),
             reference=size * frozen_model,
-            activations=_activations(config, rank, self._fullest, self.micro_batches, self.workload.branches),
+            activations=_activations(config, rank, self._fullest, self.micro_batches),
         )
 
 
@@ -102,9 +102,7 @@ def _full_micro_batch(config: ResolvedConfig, workload: Workload, *, examples: f
     return MicroBatchShape(tokens, image_tokens, tokens * example.labels / example.tokens, examples)
 
 
-def _activations(
-    config: ResolvedConfig, rank: int, micro_batch: MicroBatchShape, micro_batches: int, branches: int
-) -> float:
+def _activations(config: ResolvedConfig, rank: int, micro_batch: MicroBatchShape, micro_batches: int) -> float:
     """What is saved for the backward pass, and the larger of what one layer and the output layer need meanwhile."""
     spec, layout, pixels, head = config.spec, config.spec.layout, 0.0, 0.0
     working = max(activations.layer_bytes(spec, layer, micro_batch) for layer in (0, spec.arch.layers - 1))
@@ -130,7 +128,4 @@ def _activations(
         trains = config.trains("head.weight") and not config.cfg.peft.lora_rank
         tokens, models = micro_batch.supervised / layout.context, 2 if config.teacher else 1
         head = activations.head_bytes(spec, tokens, models=models, weight_trains=trains)
-    if config.shares_prompts:  # each branch after the first has its prompt's keys too
-        prompts = micro_batch.tokens - micro_batch.supervised
-        working += activations.gathered_key_bytes(spec, micro_batch.tokens + (branches - 1) * prompts)
     return pixels + total + max(working, head)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from megatron_mpo.compat import Platform
+from megatron_mpo.compat.platform import Platform, installed_flash_attentions
 from megatron_mpo.config import Config
 from megatron_mpo.config.gpus import GPUS_IN_A_NODE, Gpu
 from megatron_mpo.errors import UserError
@@ -30,9 +30,10 @@ VIRTUAL_SIZES, REFINED = (2, 3, 4), 16  # virtual stages are tried on this many 
 
 
 def planned_platform(cfg: Config, gpu_gib: float = 80) -> Platform:
-    """The platform to plan for: a GPU, with Transformer Engine if this machine has it or the options ask for it."""
+    """The platform to plan for: a GPU, with the libraries that this machine has or the options ask for."""
     asks_for_engine = cfg.model.transformer_impl == "transformer_engine" or cfg.model.precision == "fp8"
-    return Platform(torch.device("cuda"), asks_for_engine or Platform.detect().has_transformer_engine, gpu_gib=gpu_gib)
+    has_engine = asks_for_engine or Platform.detect().has_transformer_engine
+    return Platform(torch.device("cuda"), has_engine, installed_flash_attentions(generation=9), gpu_gib)
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def _time_and_cost(estimate: Estimate) -> Iterator[str]:
         length = f"for {steps:,} steps"
     else:
         steps, length = round(_MILLION / options.global_batch_size), "for a million examples"
-    yield f"Estimated time, not measured on any GPU, from {estimate.workload.origin}:"
+    yield f"Modelled time, with {estimate.config.spec.tuning.flash_attention}, from {estimate.workload.origin}:"
     yield f"{'GPU':>9}{'seconds a step':>20}{f'GPU-hours {length}':>36}"
     for name, gpu in GPUS.items():
         seconds = [time.seconds for time in estimate.step_times(gpu)]

@@ -1,19 +1,20 @@
 """Estimate the seconds of a step, from its FLOPs, the bytes that it moves and sends, and the kernels that it launches.
 
-The fast end takes the rates of the trace's time model (docs/gpu.md), and the slow end those of a mediocre cluster.
-Neither has been fitted to a GPU.
+The fast end takes the rates of the trace's time model, and the slow end those of a mediocre cluster.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from megatron_mpo.config.gpus import GPUS_IN_A_NODE, Gpu
 from megatron_mpo.data.balancing import Load
+from megatron_mpo.jobs.plan import rates as kernel_rates
 from megatron_mpo.jobs.plan.activations import MicroBatchShape, layer_bytes
 from megatron_mpo.jobs.plan.parameters import Counts
 from megatron_mpo.models import work
+from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.resolve.flops import FlopCount, Flops
 from megatron_mpo.resolve.resolved import ResolvedConfig
 
@@ -27,10 +28,9 @@ SPEED_OF_GEMMS = {"bf16": 1.0, "fp8": 1.3, "fp32": 1 / 15}
 
 @dataclass(frozen=True, kw_only=True)
 class Efficiency:
-    """Fractions of a GPU's peak rates."""
+    """Fractions of a GPU's peak rates, and for `compute` of the rates in rates.py."""
 
-    gemm: float
-    attention: float
+    compute: float
     memory: float
     within_node: float
     between_nodes: float
@@ -38,11 +38,9 @@ class Efficiency:
     busiest_experts: float  # their rank's tokens, over the mean
 
 
-FAST = Efficiency(
-    gemm=0.71, attention=0.71, memory=0.9, within_node=0.78, between_nodes=1, launch_seconds=1e-5, busiest_experts=1
-)
+FAST = Efficiency(compute=1, memory=0.9, within_node=0.78, between_nodes=1, launch_seconds=1e-5, busiest_experts=1)
 SLOW = Efficiency(
-    gemm=0.55, attention=0.3, memory=0.7, within_node=0.5, between_nodes=0.6, launch_seconds=3e-5, busiest_experts=1.3
+    compute=0.75, memory=0.7, within_node=0.5, between_nodes=0.6, launch_seconds=3e-5, busiest_experts=1.3
 )
 
 
@@ -69,7 +67,7 @@ class StepTimer:
         self._ranks = self._layout.tensor * self._layout.context  # that divide a micro-batch
 
     def __call__(self, gpu: Gpu, efficiency: Efficiency) -> StepTime:
-        layout, rates = self._layout, _Rates(gpu, efficiency, SPEED_OF_GEMMS[self._spec.precision])
+        layout, rates = self._layout, _Rates(gpu, efficiency, self._spec)
         stages = [self._stage(number, rates) for number in range(len(self._spec.stages))]
         ranks = [sum(stages[rank :: layout.pipeline]) for rank in range(layout.pipeline)]
         busy = pipeline_seconds(ranks, micro_batches=self._micro_batches, virtual=layout.virtual)
@@ -86,12 +84,13 @@ class StepTimer:
             for kind in dict.fromkeys(kinds)
         )
         again = 4 / 3 if self._config.draft and spec.recompute == "full" else 1  # a forward pass on top of three
-        seconds += again * rates.compute(self._count.other_model(load)) / self._ranks / len(spec.stages)
+        seconds += again * self._in_decoder(self._count.other_model(load), rates) / len(spec.stages)
         if number == 0:
             seconds += self._vision(rates)
         if number == len(spec.stages) - 1:
             logits = 4 * load.labels * spec.arch.vocab * (2 * self._count.forward_passes + 3)
-            seconds += (rates.compute(self._count.head(load)) + logits / rates.memory) / self._ranks
+            shape = load.labels / self._layout.context, spec.arch.vocab / self._layout.tensor, spec.arch.hidden
+            seconds += (self._count.head(load).gemm / rates.linear(*shape) + logits / rates.memory) / self._ranks
         if len(spec.stages) > 1 and not spec.tuning.overlap_p2p_comm:
             sent = spec.dtype.itemsize * load.tokens * spec.arch.hidden / self._layout.token_multiple
             seconds += (self._count.forward_passes + 1) * sent / rates.link(self._layout.world)
@@ -103,11 +102,10 @@ class StepTimer:
         recomputed = backward * is_recomputed
         forward = self._count.forward_passes + recomputed
         flops = self._count.layers(load, range(layer, layer + 1))
-        # Flash attention's backward pass computes the scores again.
-        attention = (recomputed + backward / 2) * 2 * work.in_mixers(arch, load, [layer])
-        flops += Flops(recomputed * 2 * load.tokens * work.per_token(arch, [layer]), attention)
+        in_mixer = 2 * work.in_mixers(arch, load, [layer])
+        flops = Flops(flops.gemm + recomputed * 2 * load.tokens * work.per_token(arch, [layer]), forward * in_mixer)
         saved = layer_bytes(spec, layer, MicroBatchShape(load.tokens, 0, 0, 0))
-        device = rates.compute(flops) / self._ranks
+        device = self._in_decoder(flops, rates, backward=backward * in_mixer, is_sparse=is_sparse)
         device += saved * (FORWARD_TRAFFIC * forward + BACKWARD_TRAFFIC * backward) / rates.memory
         passes = forward + bool(self._config.teacher) + backward
         device += self._collectives(layer, rates, passes)
@@ -115,6 +113,20 @@ class StepTimer:
             device *= rates.efficiency.busiest_experts
         launches = (SPARSE_LAUNCHES if is_sparse else DENSE_LAUNCHES) * (passes + backward)
         return max(device, launches * rates.efficiency.launch_seconds)
+
+    def _in_decoder(self, flops: Flops, rates: "_Rates", *, backward: float = 0.0, is_sparse: bool = False) -> float:
+        """A rank's seconds for `flops`, and for the backward pass of `backward` FLOPs of attention.
+
+        The GEMMs run at the rate of the MLP's, which are the most.
+        """
+        arch, layout, load = self._spec.arch, self._layout, self._load
+        rows, width, count = load.tokens / layout.context, arch.ffn / layout.tensor, 1
+        if is_sparse and arch.experts:
+            count, width = arch.experts.count // layout.expert, arch.experts.ffn / layout.expert_tensor
+            rows *= arch.experts.top_k * layout.expert_tensor / layout.tensor / count / (2 if layout.expert > 1 else 1)
+        shape = {"head_size": arch.head_size, "keys": load.attended / load.tokens, "causal": True}
+        seconds = flops.gemm / rates.linear(rows, 1.5 * width, arch.hidden, count=count)
+        return (seconds + rates.attention(flops.attention, backward, **shape)) / self._ranks
 
     def _collectives(self, layer: int, rates: "_Rates", passes: int) -> float:
         """The seconds for which a layer's collectives hold it up."""
@@ -126,7 +138,10 @@ class StepTimer:
         seconds += passes * rates.exchange(around_attention, layout.context, span=self._ranks)
         if is_sparse and arch.experts:
             routed, group = states / layout.tensor * arch.experts.top_k, layout.expert * layout.expert_tensor
-            seconds += passes * 2 * rates.exchange(routed * layout.expert_tensor, group, span=group)
+            each_way = rates.exchange(routed * layout.expert_tensor, group, span=group)
+            # Half of the tokens travel while the experts work on the other half.
+            in_experts = 6 * routed / size * arch.experts.ffn / rates.linear(4096, 4096, 4096)
+            seconds += passes * (2 * each_way - (0 if self._spec.transformer_engine else min(each_way, in_experts)))
         return seconds
 
     def _vision(self, rates: "_Rates") -> float:
@@ -137,12 +152,16 @@ class StepTimer:
         flops, trains = self._count.vision(load), self._config.trains("vision.backbone.") and not self._config.draft
         passes = self._count.forward_passes + 2 if trains else 1
         recomputed = trains and spec.recompute == "full"
-        seconds = rates.compute(dataclasses.replace(flops, attention=flops.attention * (1 + trains / 2 / passes)))
+        attention = 2 * sum(count * vision.attention_cost(grid) for grid, count in load.grids.items())
+        keys = attention / (4 * vision.hidden * vision.depth * load.patches)
+        seconds = flops.gemm * (1 + recomputed / passes) / rates.linear(share * load.patches, vision.ffn, vision.hidden)
+        shape = {"head_size": vision.hidden // vision.heads, "keys": keys, "causal": False}
+        seconds += rates.attention((passes - 2 * trains + recomputed) * attention, trains * attention, **shape)
         saved = spec.dtype.itemsize * load.patches * vision.saved_values(backbone_trains=True, recompute=None)
-        return share * (seconds / passes + saved * FORWARD_TRAFFIC / rates.memory) * (passes + recomputed)
+        return share * (seconds + saved * FORWARD_TRAFFIC / rates.memory * (passes + recomputed))
 
     def _update(self, counts: Counts, rates: "_Rates", micro_batch_seconds: float) -> float:
-        """The seconds to accumulate the experts' gradients, reduce all gradients, update, and gather the weights."""
+        """The seconds to reduce the gradients, update, and gather the weights."""
         layout, options = self._layout, self._config.cfg.optimizer
         size, stage_ranks = self._spec.dtype.itemsize, layout.world // layout.pipeline
         traffic = rates.exchange((4 + size) * counts.dense, layout.data * layout.context, span=stage_ranks)
@@ -151,23 +170,34 @@ class StepTimer:
             traffic = max(0.0, traffic - HIDDEN_SHARE * micro_batch_seconds)
         updated = counts.updated(layout)
         offloaded = options.optimizer_offload_fraction * updated if options.optimizer_cpu_offload else 0.0
-        accumulated = self._micro_batches * (8 + size) * counts.experts
-        return traffic + (UPDATE_BYTES * updated + accumulated) / rates.memory + offloaded / OFFLOADED_UPDATES
+        return traffic + UPDATE_BYTES * updated / rates.memory + offloaded / OFFLOADED_UPDATES
 
 
 @dataclass(frozen=True)
 class _Rates:
     gpu: Gpu
     efficiency: Efficiency
-    gemm_speed: float
+    spec: ModelSpec
 
     @property
     def memory(self) -> float:
         return self.gpu.memory_bandwidth * self.efficiency.memory
 
-    def compute(self, flops: Flops) -> float:
-        gemm, attention = self.efficiency.gemm * self.gemm_speed, self.efficiency.attention * min(self.gemm_speed, 1)
-        return (flops.gemm / gemm + flops.attention / attention) / self.gpu.flops
+    def linear(self, rows: float, outputs: float, inputs: float, *, count: int = 1) -> float:
+        """The FLOPs a second of `count` linear layers in one kernel, over the forward and the backward pass."""
+        rows = max(rows, 1)
+        shapes = (rows, outputs, inputs), (rows, inputs, outputs), (outputs, inputs, rows)
+        on_h100 = 6 * count * rows * outputs * inputs / sum(kernel_rates.gemm_seconds(*x, count=count) for x in shapes)
+        speed = SPEED_OF_GEMMS[self.spec.precision] * self.gpu.flops / kernel_rates.PEAK_FLOPS
+        return on_h100 * speed * self.efficiency.compute
+
+    def attention(self, forward: float, backward: float, **shape: Any) -> float:
+        """The seconds of `forward` FLOPs of attention, and of the backward pass of `backward` more."""
+        version = self.spec.tuning.flash_attention if self.gpu.has_later_flash else "FA2"
+        speed = self.gpu.fa2_speed if version == "FA2" else self.gpu.flops / kernel_rates.PEAK_FLOPS
+        speed *= min(SPEED_OF_GEMMS[self.spec.precision], 1) * self.efficiency.compute
+        rates = [speed * kernel_rates.attention_rate(version, backward=each, **shape) for each in (False, True)]
+        return forward / rates[0] + 2.5 * backward / rates[1]
 
     def link(self, span: int) -> float:
         """The bytes a second within a group whose ranks lie among `span` consecutive ones."""

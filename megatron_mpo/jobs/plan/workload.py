@@ -28,7 +28,6 @@ class Workload:
     example: Load  # a mean example, after what it shares with the others of its step
     origin: str  # of those lengths, for the report
     examples: int | None = None  # in an epoch
-    branches: int = 8  # of a prefix tree, for memory. A step may bring that many together by chance
 
 
 def assumed_workload(config: ResolvedConfig, tokens: int | None = None) -> Workload:
