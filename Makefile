@@ -2,9 +2,10 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= PYENV_VERSION=3.12 python3.12
 TORCH := torch==2.14.1 torchvision==0.29.1
 FLOORS := torch==2.11.0 torchvision==0.26.0 transformers==5.17.0 megatron-core==0.16.1
+PYTEST := -m pytest --numprocesses 2 --dist worksteal
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: docs demo example test test-quick test-newest test-oldest test-browser test-slurm test-vllm lint bench gpu-trace gpu-check gpu-test
+.PHONY: docs demo example test test-full test-quick test-newest test-oldest test-browser test-slurm test-vllm lint bench gpu-trace gpu-check gpu-test
 
 demo: .venv/ready
 	.venv/bin/python -m examples.demo
@@ -13,10 +14,10 @@ example: .venv/ready
 	.venv/bin/python -m examples.smolvlm_mpo $(if $(FASHION_MNIST),--data '$(FASHION_MNIST)')
 
 test-quick: .venv/ready
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist worksteal -m quick
+	OMP_NUM_THREADS=1 .venv/bin/python $(PYTEST) -m "quick and not slow"
 
 test: .venv/ready
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 .venv/bin/python $(PYTEST) -m "not slow"
 
 # What is repeated on other versions of the libraries. Most saving tests check only our own handling of files.
 PARITY_TESTS := tests/compat tests/models tests/release tests/jobs/test_conversion.py tests/jobs/test_stock_megatron.py tests/drafts/test_training.py \
@@ -26,10 +27,14 @@ PARITY_TESTS := tests/compat tests/models tests/release tests/jobs/test_conversi
 
 # Python 3.11 gets megatron-core 0.16, and 3.12 the newest that is supported.
 test-newest: .venv-newest/ready
-	OMP_NUM_THREADS=1 .venv-newest/bin/python -m pytest --numprocesses 2 --dist worksteal $(PARITY_TESTS)
+	OMP_NUM_THREADS=1 .venv-newest/bin/python $(PYTEST) -m versions tests/compat tests/release tests/training/test_gradients.py
+
+test-full: .venv/ready .venv-newest/ready
+	OMP_NUM_THREADS=1 .venv/bin/python $(PYTEST)
+	OMP_NUM_THREADS=1 .venv-newest/bin/python $(PYTEST) $(PARITY_TESTS)
 
 test-oldest: .venv-oldest/ready
-	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest --numprocesses 2 --dist worksteal \
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python $(PYTEST) \
 		tests/faults/test_data.py tests/data/test_media.py $(PARITY_TESTS)
 
 # It needs chromium on PATH.
@@ -57,6 +62,7 @@ docs: .venv/ready
 
 bench: .venv/ready
 	.venv/bin/pip install --quiet liger-kernel
+	.venv/bin/python -m benchmarks.attention
 	.venv/bin/python -m benchmarks.head
 	.venv/bin/python -m benchmarks.draft_head
 	.venv/bin/python -m benchmarks.step

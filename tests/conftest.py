@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 import sys
@@ -25,6 +26,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "anywhere: runs on the CPU, and with --gpu on the GPU")
     config.addinivalue_line("markers", "quick: part of `make test-quick`")
+    config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-full`")
+    config.addinivalue_line("markers", "slow_after(count): every case of the test but the first `count` is slow")
+    config.addinivalue_line("markers", "versions: repeated by `make test-newest` on the newest megatron-core")
     config.addinivalue_line("markers", "gpu: runs only with --gpu")
     if not config.getoption("--gpu"):
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
@@ -33,7 +37,14 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    cases_so_far = collections.Counter()
     for item in items:
+        if smoke := item.get_closest_marker("slow_after"):
+            cases_so_far[item.function] += 1
+            if cases_so_far[item.function] > smoke.args[0]:
+                item.add_marker("slow")
+        if item.nodeid.startswith(("tests/compat/", "tests/release/")):
+            item.add_marker("versions")
         if item.nodeid.startswith(QUICK_FILES):
             item.add_marker("quick")
 

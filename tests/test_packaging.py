@@ -4,7 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
+
+import pytest
 
 from tests.support import rows
 from tests.support.ranks import ROOT, run_command
@@ -12,11 +15,23 @@ from tests.support.ranks import ROOT, run_command
 EXTRAS = ("av", "torchvision", "modelopt", "matplotlib", "peft", "trl", "datasets")
 
 
-def test_the_wheel_trains_with_the_cpp_kernel_and_no_extras(checkpoint, tmp_path):
+def build(folder, *options):
     left_out = shutil.ignore_patterns(".*", "runs", "*.so", "*.egg-info", "build", "dist")
-    source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=left_out)
-    built = run_command([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source])
+    source = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=left_out)
+    built = run_command([sys.executable, "-m", "build", "--no-isolation", *options, "--outdir", folder, source])
     assert built.returncode == 0, built.stdout + built.stderr
+
+
+def test_the_sdist_has_the_kernels_source_and_the_recipes(tmp_path):
+    build(tmp_path, "--sdist")
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    assert {"recipes/generic.py", *(f"csrc/{each.name}" for each in (ROOT / "csrc").iterdir())} <= names
+
+
+@pytest.mark.slow
+def test_the_wheel_trains_with_the_cpp_kernel_and_no_extras(checkpoint, tmp_path):
+    build(tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
         names = wheel.namelist()

@@ -226,6 +226,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("kept", "changes", "ours", "harmless"), CASES.values(), ids=CASES)
+@pytest.mark.slow_after(1)
 def test_a_script_runs_after_the_changes_of_one_message(kept, changes, ours, harmless, words, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("WORLD_SIZE", "2")

@@ -124,6 +124,7 @@ def _sampled(made, threshold, count):
 
 
 @pytest.mark.parametrize("threshold", [0.0, 0.5])
+@pytest.mark.slow_after(1)
 def test_sampled_tokens_have_the_targets_frequencies(made, threshold, count=500):
     answers, submitted = on_ranks(1, _sampled, made, threshold, count)[0]
     every = torch.cartesian_prod(*[torch.arange(3)] * 3)

@@ -6,11 +6,27 @@ import numpy as np
 import pytest
 import torch
 
-from examples import fashion_mnist, online, smolvlm_mpo
-from tests.support import oracle, rows
+import megatron_mpo
+from examples import demo, fashion_mnist, online, smolvlm_mpo
+from tests.support import oracle, rows, runs
 from tests.support.ranks import on_ranks, run_command
 
 
+def _short_demo(folder):
+    """Its own options, but for the number of steps, and on one rank."""
+    demo.TRAINING_PAIRS, demo.HELD_OUT_PAIRS = 32, 16
+    demo.torchrun = lambda recipe, **options: megatron_mpo.train(
+        runs.config(None, None, recipe, **options | {"train_iters": 2})
+    )
+    return demo.main(folder)
+
+
+def test_the_demo_runs_from_its_pictures_to_its_report(tmp_path):
+    (results,) = on_ranks(1, _short_demo, tmp_path)
+    assert len(results) == 3 and len(runs.steps_of(tmp_path / "run")) == 2
+
+
+@pytest.mark.slow
 def test_the_demo_learns_from_the_pictures(tmp_path):
     result = run_command([sys.executable, "-m", "examples.demo", tmp_path], timeout=550)
     assert result.returncode == 0, result.stderr
@@ -25,16 +41,30 @@ def test_the_demo_learns_from_the_pictures(tmp_path):
     assert before < 1.5 and after >= 2
 
 
+@pytest.mark.slow
 def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
-    result = run_command([sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--output", tmp_path / "out.md"])
+    result = run_command(
+        [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--output", tmp_path / "out.md"], 550
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     report = (tmp_path / "out.md").read_text()
-    titles = re.findall(r"^(Checks|Head|Draft|Step|Measured)", report, re.MULTILINE)
-    assert titles == [*["Checks"] * 4, "Head", "Draft", *["Step"] * 7, "Measured", "Measured"]
-    assert report.count("| passed |") == 35 and report.count("not run: it ") == 5
+    titles = re.findall(r"^(Checks|Attention|Head|Measured|MPO)", report, re.MULTILINE)
+    assert titles == [*["Checks"] * 5, "Attention", "Head", "Measured", "Measured", "MPO", "MPO"]
+    assert report.count("| passed |") == 50 and "Not finished" not in report
 
 
-def test_the_gpu_check_goes_on_past_a_failure_and_reports_it(tmp_path, monkeypatch):
+def _rehearse(output, *sections):
+    from benchmarks.gpu_check import __main__ as gpu_check
+
+    return gpu_check.main(["--rehearse", "--output", str(output), "--sections", *sections])
+
+
+def test_the_gpu_checks_kernels_rehearse(tmp_path):
+    assert on_ranks(1, _rehearse, tmp_path / "out.md", "kernels", "attention", "attention-speed") == [0]
+    assert (tmp_path / "out.md").read_text().count("| passed |") == 30
+
+
+def _with_failures(output):
     from benchmarks.gpu_check import __main__ as gpu_check
     from benchmarks.gpu_check.checks import table_of
 
@@ -43,11 +73,15 @@ def test_the_gpu_check_goes_on_past_a_failure_and_reports_it(tmp_path, monkeypat
         "is off": lambda: [("is off", 0.5, 0.1)],
         "is right": lambda: [("is right", 0, 0)],
     }
-    sections = {"First": lambda _: [table_of("Checks", groups)], "Second": lambda _: [{}["key"]]}
-    monkeypatch.setattr(gpu_check, "SECTIONS", sections | {gpu_check.LAST_IN_THE_REPORT: lambda _: ["the end"]})
-    assert gpu_check.main(["--rehearse", "--output", str(tmp_path / "out.md")]) == 1
+    failing = {"first": lambda _: [table_of("Checks", groups)], "second": lambda _: [{}["key"]]}
+    gpu_check.STAGES = [failing, {"last": lambda _: [f"the report had {output.read_text().count('FAILED')} marks"]}]
+    return _rehearse(output, "first", "second", "last")
+
+
+def test_the_gpu_check_goes_on_past_a_failure_and_writes_its_report_as_it_goes(tmp_path):
+    assert on_ranks(1, _with_failures, tmp_path / "out.md") == [1]
     report = (tmp_path / "out.md").read_text()
-    for text in ("Failures in: First, Second", "ZeroDivisionError", "| FAILED |", "| passed |", "KeyError", "the end"):
+    for text in ("Failures in: first, second", "ZeroDivisionError", "| passed |", "KeyError", "had 3 marks"):
         assert text in report
 
 
@@ -56,6 +90,7 @@ def online_grpo(folder):
     return online.train(folder, "grpo_online", seed=0, eval_at_start=True)
 
 
+@pytest.mark.slow
 def test_online_grpo_raises_the_accuracy_of_generated_answers(tmp_path):
     ((before, after),) = on_ranks(1, online_grpo, tmp_path, timeout=550)
     assert before + 0.05 < after

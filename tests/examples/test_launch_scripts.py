@@ -82,6 +82,7 @@ def test_mpo_on_mmpr_and_serving_its_export(launch, checkpoint, tmp_path):
         ("slurm.sbatch", "export/config.json", "starting afresh"),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_script_runs(script, written, printed, launch, tmp_path):
     assert printed in launch(script, *TINY)
     assert (tmp_path / "out" / written).is_file()
@@ -94,6 +95,7 @@ def test_the_gpu_count_comes_from_gpus_or_its_older_name(gpus, cards, expected, 
     assert launch("video.sh", GPUS=gpus, CARDS=cards).strip() == expected
 
 
+@pytest.mark.slow
 def test_video(launch, tmp_path):
     frames = [rows.noise_image(tmp_path / f"{n}.png", (64, 64), n).name for n in range(4)]
     data = rows.write_jsonl(

@@ -101,6 +101,7 @@ def unbroken(checkpoint, tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_SEEDS", "3"))))
+@pytest.mark.slow_after(1)
 def test_a_run_that_is_hit_again_and_again_ends_as_the_unbroken_one(seed, unbroken, checkpoint, tmp_path):
     rng, is_lora = random.Random(seed), seed % 3 > 0
     line, (expected, seconds) = command(checkpoint(), tmp_path, is_lora), unbroken[is_lora]

@@ -27,6 +27,7 @@ def assert_same_weights(*folders):
 
 
 @pytest.mark.parametrize("policy", ["skip", "error"])
+@pytest.mark.slow_after(1)
 def test_a_run_that_loses_its_media_saves_and_stops_and_later_ends_as_the_unbroken_one(
     policy, job, media, saved_steps, tmp_path
 ):
@@ -154,6 +155,7 @@ def extra_megabytes(cfg):
     return read("VmHWM:") - before
 
 
+@pytest.mark.slow
 def test_five_minutes_of_1080p_video_train_in_under_a_gigabyte_of_memory(checkpoint, tmp_path):
     data = write_video(tmp_path / "a.mp4", (1920, 1080), 300)
     cfg = runs.config(checkpoint(), data, train_iters=1, seq_length=2**14, video_max_pixels=4096 * 2 * 32 * 32)
@@ -189,6 +191,7 @@ def test_an_image_that_the_storage_failed_to_deliver_is_read_again(number, check
 
 
 @pytest.mark.parametrize("model", ["qwen3_vl", "smolvlm", "idefics3"])
+@pytest.mark.slow_after(1)
 def test_images_train_without_torchvision(model, job, tmp_path):
     """transformers 5.17, which `make test-oldest` installs, hides its Auto class for image processors then."""
     assert importlib.util.find_spec("torchvision")

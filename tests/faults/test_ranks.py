@@ -24,6 +24,7 @@ train_with(pickle.loads(bytes.fromhex(sys.argv[1])), send, *signals, after_step=
 """
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_run_whose_rank_was_killed(job, tmp_path):
     cfg = pickle.dumps(job(save_interval=2, distributed_timeout_minutes=1)).hex()
     done = run_command(

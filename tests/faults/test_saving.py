@@ -149,6 +149,7 @@ def export_slowly(cfg, seconds):
 
 
 @pytest.mark.parametrize("lora_rank", [None, 2])
+@pytest.mark.slow_after(1)
 def test_the_ranks_share_an_export_that_takes_longer_than_the_time_out(lora_rank, job, checkpoint, tmp_path):
     options = {"model": MOE, "train_iters": 1, "lora_rank": lora_rank}
     on_ranks(1, train, job(export_hf=tmp_path / "alone", **options))
@@ -195,6 +196,7 @@ def test_a_longer_run_says_what_becomes_of_the_learning_rate(job, tmp_path, caps
 
 
 @pytest.mark.parametrize("options", [{}, {"async_save": True}, {"train_iters": 3}], ids=str)
+@pytest.mark.slow_after(1)
 def test_a_checkpoint_is_pruned_only_once_a_later_one_has_given_a_finite_loss(options, job, saved_steps, tmp_path):
     options = {"save_interval": 1, "most_recent_k": 1, "lr_decay_style": "constant", **options}
     on_ranks(1, train, job(exit_interval=2, **options))
@@ -277,6 +279,7 @@ def train_with_bad_steps(cfg, factors):
 @pytest.mark.parametrize(
     ("factor", "fault"), [(math.nan, "loss is nan"), (math.inf, "gradient is not finite"), (100, "--loss-spike-factor")]
 )
+@pytest.mark.slow_after(1)
 def test_a_bounded_number_of_bad_steps_is_skipped_on_all_ranks(factor, fault, layout, job, tmp_path, capsys):
     options, run = {"train_iters": 9, "loss_spike_factor": 5, "save_interval": 1, **layout}, tmp_path / "run"
     with pytest.raises(UserError, match=f"At step 6 the .*{fault}"):

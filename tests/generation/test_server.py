@@ -128,6 +128,7 @@ def test_log_probs_are_not_kept_at_another_temperature(double, command, data, ca
     assert "logprobs" not in record["rollouts"][0] and "Log-probs are not kept" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_real_server_gives_the_same_responses_as_local_sampling(
     command, data, checkpoint, tmp_path, monkeypatch, capsys
 ):

@@ -50,6 +50,7 @@ def _there_and_back(source, folder):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("model", FAMILIES)
+@pytest.mark.slow_after(8)
 def test_import_then_export_is_bit_exact_and_verifies(model, dtype, checkpoint, tmp_path):
     source = checkpoint(model, dtype=dtype, shards=3)
     (report,) = on_ranks(1, _there_and_back, source, tmp_path)
@@ -70,6 +71,7 @@ def test_import_then_export_is_bit_exact_and_verifies(model, dtype, checkpoint, 
         ("deepseek_v3-separate", 2, {"tp": 2, "ep": 2}),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_a_run_that_learns_nothing_exports_its_source_from_any_layout(model, ranks, options, checkpoint, tmp_path):
     source = checkpoint(model, dtype=torch.bfloat16, shards=2)
     # Plain text, because training on chats adds the template's end token to a generation config that lacks it.
@@ -167,6 +169,7 @@ def _convert_watching_memory(source, folder):
     ]
 
 
+@pytest.mark.slow
 def test_memory_follows_a_shard_and_not_the_model(checkpoint, tmp_path, monkeypatch):
     shutil.copytree(checkpoint("qwen3"), tmp_path / "small")
     monkeypatch.setattr(
@@ -179,6 +182,7 @@ def test_memory_follows_a_shard_and_not_the_model(checkpoint, tmp_path, monkeypa
     assert size > 600 and max(growth) < size / 3
 
 
+@pytest.mark.slow
 def test_the_tool_converts_from_the_command_line(checkpoint, tmp_path):
     tool = [sys.executable, "tools/convert_checkpoint.py"]
     for action, hf_path in (("import", checkpoint()), ("export", tmp_path / "hf"), ("verify", tmp_path / "hf")):

@@ -64,6 +64,12 @@ def test_every_recipe_fits_its_gpus():
     assert {name: each for name, each in needed.items() if each > 80} == {}
 
 
+def test_the_30b_recomputes_fewer_layers_on_more_gpus_and_still_fits():
+    found = [estimate(resolved("qwen3_vl_30b_a3b_mpo", gpus), 1500) for gpus in (16, 32, 64, 48)]
+    assert [sum(map(each.config.spec.recomputes, range(48))) for each in found] == [36, 16, 4, 48]
+    assert all(each.fits(79) for each in found)
+
+
 @pytest.mark.parametrize("size", SIZES)
 def test_a_recipes_state_is_what_the_tensors_of_transformers_model_come_to(size):
     """By hand: 2 bytes of weight, 2 of reference and 4 of gradient for each copy, and 12 of Adam's state in all."""
@@ -234,6 +240,7 @@ def _saved_and_estimated(cfg):
     ],
     ids=str,
 )
+@pytest.mark.slow_after(4)
 def test_activations_are_within_a_fifth_of_the_tensors_saved(model, ranks, options, checkpoint, tmp_path):
     data = rows.write_jsonl(
         tmp_path / "a.jsonl", rows.pairs(tmp_path, (2, 1, 3, 2) if models.sees_images(model) else (0,) * 4)
@@ -328,6 +335,7 @@ def test_the_plan_takes_its_lengths_and_its_steps_from_the_data(checkpoint, tmp_
     assert "GPU-hours for 9 steps" in report and all(name in report for name in ("A100", "H100", "H200", "B200"))
 
 
+@pytest.mark.slow
 def test_a_suggested_layout_fits_in_a_dry_run(capsys):
     common = ["--recipe", "qwen3_vl_30b_a3b_mpo", "--world-size", "32", "--gpu-memory-gb", "48"]
     main(["train", "--dry-run", *common, "--expert-model-parallel-size", "2"])

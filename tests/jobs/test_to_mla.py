@@ -184,6 +184,7 @@ def test_the_report_is_that_of_the_folder_as_transformers_loads_it(model, conver
             assert float(line.split()[3]) == pytest.approx(kl(*both).mean().item(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_it_loads_without_this_package_and_after_saving(convert, inputs, tmp_path):
     converted = convert()
     oracle.load_model(converted).save_pretrained(tmp_path / "saved")

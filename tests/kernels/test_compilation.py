@@ -18,19 +18,58 @@ def compile_all(capability):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from megatron_mpo.kernels import head_triton, permutation_triton, rotary_triton
+    from megatron_mpo.kernels import (
+        activations_triton,
+        attention_triton,
+        gemm_triton,
+        head_triton,
+        norm_triton,
+        permutation_triton,
+        rotary_triton,
+    )
 
     def source(kernel, types, constants):
+        """The kernel, and its options: those of `constants` that are no arguments of it."""
+        options = {"num_warps": head_triton.WARPS} | {key: constants[key] for key in constants if "num_" in key}
+        constants = {name: value for name, value in constants.items() if name not in options}
         signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
-        plain = ("first_column", "share", *constants, *(["rows"] if types.get("rows") == "i32" else []))
+        plain = (
+            "first_column",
+            "share",
+            "eps",
+            "lse_stride",
+            "part_lse_stride",
+            *constants,
+            *(["rows"] if types.get("rows") == "i32" else []),
+        )
         aligned = {(n,): [["tt.divisibility", 16]] for n, name in enumerate(kernel.arg_names) if name not in plain}
-        return ASTSource(kernel, signature, constants, aligned)
+        return ASTSource(kernel, signature, constants, aligned), options
 
     tile = {"labels": "*i64", "rows": "i32", "columns": "i32", "first_column": "i32"}
-    rope = {"source": "*bf16", "out": "*bf16", "token_stride": "i32", "head_stride": "i32"}
-    block, shape = {"BLOCK": head_triton.BLOCK}, {"DIRECTION": 1, "HEADS": 32, "HEAD_BLOCK": rotary_triton.HEAD_BLOCK}
+    block = {"BLOCK": head_triton.BLOCK}
+    tensors = "source out weight bias inputs hidden update total grad grad_total part"
+    layer = dict.fromkeys(tensors.split(), "*bf16") | {"rows": "i32", "eps": "fp32", "ends": "*i32"}
+
+    def rope(groups, heads, size, **absent):
+        strides = (groups * (heads + 2) * size, (heads + 2) * size, size)
+        names = [f"{side}_{axis}" for side in ("SOURCE", "OUT") for axis in ("TOKEN", "GROUP", "HEAD")]
+        shape = {"GROUPS": groups, "HEADS": heads, "PAIRS": size // 2, "DIRECTION": 1, "BLOCK": 64}
+        tile = {"ROWS": rotary_triton.TILE // 64, "num_warps": rotary_triton.WARPS}
+        return source(
+            rotary_triton.rope_kernel, layer, dict(zip(names, strides * 2, strict=True)) | shape | tile | absent
+        )
+
+    def norm_backward(width, center):
+        options = norm_triton._options(width, False) | {"CENTER": center, "STEPS": norm_triton.STEPS}
+        return source(norm_triton.norm_backward_kernel, layer, options)
+
     moved = dict.fromkeys(("tokens", "rows", "out"), "*bf16") | {"slots": "*i64"}
-    experts = {"COPIES": 8, "WIDTH": 7168, "BLOCK": 8192}  # DeepSeek-V3's, the widest
+    experts = {
+        "COPIES": 8,
+        "WIDTH": 7168,
+        "BLOCK": 8192,
+        "num_warps": permutation_triton.WARPS,
+    }  # DeepSeek-V3's, the widest
     sources = {
         "spread": source(permutation_triton.spread_kernel, moved, experts),
         "collect": source(permutation_triton.collect_kernel, moved, experts),
@@ -44,13 +83,32 @@ def compile_all(capability):
             )
             for kind in range(4)
         },
-        "decoder RoPE": source(rotary_triton.rope_kernel, rope, shape | {"PAIRS": 64, "PAIR_BLOCK": 64}),
-        "vision encoder RoPE": source(rotary_triton.rope_kernel, rope, shape | {"PAIRS": 36, "PAIR_BLOCK": 64}),
+        "decoder's RoPE": rope(8, 4, 128, inputs=None, sums=None),
+        "decoder's RoPE, backward": rope(8, 4, 128),
+        "vision encoder's RoPE": rope(16, 1, 72, weight=None, inputs=None, sums=None),
+        "norm": source(norm_triton.norm_kernel, layer, norm_triton._options(4096, False)),
+        "RMSNorm, backward": norm_backward(7168, False),
+        "LayerNorm, backward": norm_backward(1152, True),
+        **{
+            f"activation {gated}": source(
+                activations_triton.activation_kernel,
+                layer,
+                {"GATED": gated, "WIDTH": 4304, "BLOCK": activations_triton.BLOCK},
+            )
+            for gated in (False, True)
+        },
+        "merge": source(
+            attention_triton.merge_kernel,
+            layer | {"rows": "*i64", "lse_stride": "i32", "part_lse_stride": "i32"},
+            {"HEADS": 32, "SIZE": 128, "HEAD_BLOCK": attention_triton.TILE // 128, "SIZE_BLOCK": 128},
+        ),
+        "grouped GEMM": source(
+            gemm_triton.grouped_gradient_kernel, layer, {"OUTPUTS": 1536, "INPUTS": 2048} | gemm_triton.TILE
+        ),
     }
     usage = {}
-    for name, each in sources.items():
-        warps = (permutation_triton if name in ("spread", "collect") else head_triton).WARPS
-        built = triton.compile(each, GPUTarget("cuda", capability, 32), {"num_warps": warps})
+    for name, (each, options) in sources.items():
+        built = triton.compile(each, GPUTarget("cuda", capability, 32), options)
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             cubin.write(built.asm["cubin"])
             cubin.flush()
@@ -60,28 +118,20 @@ def compile_all(capability):
     return usage
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    """Compile in a subprocess, because this process has defined the kernels for Triton's interpreter."""
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
-    result = subprocess.run(
-        [sys.executable, __file__],
-        env={**environment, "PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
+@pytest.mark.parametrize("capability", ["90", "80", "100"])
+@pytest.mark.slow_after(1)
+def test_every_kernel_compiles_without_spills(capability, tmp_path):
+    """In a subprocess, because this process has defined the kernels for Triton's interpreter."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, __file__, capability]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
-
-
-@pytest.mark.parametrize("capability", ["80", "90", "100"])
-def test_every_kernel_compiles_without_spills(built, capability):
-    assert len(built[capability]) == 12
-    for name, usage in built[capability].items():
-        assert 0 < usage["REG"] <= 128, name
-        assert usage["STACK"] == usage["LOCAL"] == 0, name
+    built = json.loads(result.stdout)
+    assert len(built) == 20
+    assert {name: usage for name, usage in built.items() if usage["STACK"] or usage["LOCAL"]} == {}
+    # More registers would leave too few threads to hide the latency of memory, on which a GEMM does not wait.
+    assert {name: usage for name, usage in built.items() if not 0 < usage["REG"] <= 128 and "GEMM" not in name} == {}
 
 
 if __name__ == "__main__":
-    print(json.dumps({capability: compile_all(capability) for capability in (80, 90, 100)}))
+    print(json.dumps(compile_all(int(sys.argv[1]))))

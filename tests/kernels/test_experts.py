@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_mpo.kernels import gemm, permutation
+from megatron_mpo.kernels import gemm, gpu, permutation
 from megatron_mpo.kernels.permutation_triton import TritonRows
 
 pytestmark = pytest.mark.anywhere
@@ -57,6 +57,28 @@ def test_a_weights_gradient_is_added_without_rounding_to_bf16(device):
     main_grad = torch.ones(8, 24, device=device)
     gemm.add_weight_gradient(inputs, upstream, main_grad)
     torch.testing.assert_close(main_grad.double(), 1 + upstream.double().T @ inputs.double(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["dense", "experts", "experts in Triton"])
+def test_a_linear_layer_adds_its_weights_gradient_to_the_float32_buffer(kind, device, monkeypatch):
+    monkeypatch.setattr(gpu, "uses_triton", lambda _: "Triton" in kind)
+    dtype = (
+        torch.float16 if "Triton" in kind and device == "cpu" else torch.bfloat16
+    )  # the interpreter's dot has no bf16
+    counts = [150] if kind == "dense" else [70, 0, 1, 79]
+    ends = None if kind == "dense" else torch.tensor(counts, device=device).cumsum(0).int()
+    rows, upstream = (torch.randn(150, width, device=device).to(dtype) for width in (136, 24))
+    weight = torch.randn(len(counts), 24, 136, device=device).to(dtype).squeeze(0).requires_grad_()
+    weight.main_grad = torch.ones_like(weight, dtype=torch.float32)
+    rows.requires_grad_()
+    sum(gemm.accumulating_linear(rows, weight, ends=ends) for _ in range(2)).backward(upstream)
+    parts = list(zip(upstream.double().split(counts), rows.detach().double().split(counts), strict=True))
+    expected = 1 + 2 * torch.stack([grad.T @ inputs for grad, inputs in parts]).squeeze(0)
+    torch.testing.assert_close(weight.main_grad.double(), expected, rtol=1e-5, atol=1e-4)
+    assert weight.grad_added_to_main_grad and weight.grad is not None, "DDP's hook needs a gradient to ignore"
+    matrices = weight.detach().double().view(-1, 24, 136)
+    expected = 2 * torch.cat([grad @ matrix for (grad, _), matrix in zip(parts, matrices, strict=True)])
+    assert (rows.grad - expected).norm() < 2**-7 * expected.norm()
 
 
 def test_a_routers_logits_are_not_rounded_to_bf16(device):

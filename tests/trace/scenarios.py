@@ -12,10 +12,12 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import triton
 
+from benchmarks.attention import trees
 from benchmarks.trace import __main__ as trace
-from benchmarks.trace import cases, collectives, report, runtime
-from megatron_mpo.kernels import attention
+from benchmarks.trace import cases, collectives, report, runtime, step
+from megatron_mpo.kernels.attention import segment_attention
 from megatron_mpo.segments import Segments
 
 # One rank, one pair a micro-batch and nothing recomputed: all that runs is the model's FLOPs.
@@ -27,8 +29,8 @@ def on_gpu(*shape, dtype=torch.bfloat16):
 
 
 def flash(offsets=lambda each: each.cuda(), dtype=torch.bfloat16, size=64, tokens=8):
-    heads, starts = on_gpu(tokens, 2, size, dtype=dtype), offsets(Segments.of([3, 5], causal=True).cu_seqlens_q)
-    attention.varlen_attn(heads, heads, heads, starts, starts, 5, 5)
+    heads, starts = on_gpu(tokens, 2, size, dtype=dtype), offsets(Segments.of([3, 5], causal=True).own.cu_seqlens_q)
+    torch.ops.aten._flash_attention_forward(heads, heads, heads, starts, starts, 5, 5, 0.0, True, False)
 
 
 def grouped(ends, inputs=64):
@@ -96,20 +98,26 @@ class WaitsInBackward(torch.autograd.Function):
 
 def planted(name):
     """The error of a step, with a fault planted in the trainer."""
-    from megatron_mpo.kernels import rotary_triton
+    from megatron_mpo.kernels import flash
     from megatron_mpo.models import experts
     from megatron_mpo.models.mixers import attention_core
 
     def after(owner, attribute, change):
         function = getattr(owner, attribute)
-        return mock.patch.object(owner, attribute, lambda *args: change(function(*args)))
+        return mock.patch.object(owner, attribute, lambda *args, **options: change(function(*args, **options)))
 
     case, patch = {
-        "a wait in a dense layer": ("dense", after(attention_core, "rotate", lambda out: out * out.max().item())),
-        "a wait in a backward pass": ("dense", after(attention_core, "rotate", WaitsInBackward.apply)),
-        "a blocking upload": ("dense", after(attention_core, "rotate", lambda out: out * torch.ones(1).to(out))),
+        "a wait in a dense layer": (
+            "dense",
+            after(attention_core, "segment_attention", lambda out: out * out.max().item()),
+        ),
+        "a wait in a backward pass": ("dense", after(attention_core, "segment_attention", WaitsInBackward.apply)),
+        "a blocking upload": (
+            "dense",
+            after(attention_core, "segment_attention", lambda out: out * torch.ones(1).to(out)),
+        ),
         "a second wait in an MoE layer": ("moe", after(experts, "grouped_linear", lambda out: (out.cpu(), out)[1])),
-        "a kernel unlike its twin": ("dense", after(rotary_triton, "apply_rope", lambda out: out.float())),
+        "a kernel unlike its twin": ("dense", after(flash.TorchFlash, "forward", lambda out: (out[0], out[1].T))),
     }[name]
     with patch:
         return error_of(lambda: trace.trace_case(case, ALONE if case == "dense" else ["--global-batch-size", "8"]))
@@ -122,6 +130,42 @@ PLANTED = (
     "a second wait in an MoE layer",
     "a kernel unlike its twin",
 )
+
+
+def attention_memory():
+    """The most new bytes over those of the queries, in each pass, for a prompt of 8,000 with 16 answers of 512."""
+    with runtime.install() as device:
+        segments, found = trees(1, prompt=8000, answers=16, length=512).to(torch.device("cuda")), []
+        query, key, value, upstream = (on_gpu(16_192, heads, 128).requires_grad_() for heads in (32, 8, 8, 32))
+
+        def measured(function):
+            before = device.peak_bytes = device.live_bytes
+            result = function()
+            found.append((device.peak_bytes - before) / query.nbytes)
+            return result
+
+        out = measured(lambda: segment_attention(query, key, value, segments, scale=1.0))
+        measured(lambda: torch.autograd.grad(out, (query, key, value), upstream))
+        return found
+
+
+def compiled_at_each_length():
+    """How many Triton kernels exist after a step of the small MoE, and after each further one of other lengths."""
+    compiled, counts, whole_step = [], [], step._whole_step
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["key"])
+
+    def several_steps(trainer, device):
+        from megatron_mpo.training.batches import load_batches
+
+        examples = trainer.context.batch_source.next(1)
+        for batch in load_batches(trainer.context, [examples[:count] for count in (1, 3, 8)]):
+            trainer.train_step(batch)
+            counts.append(len(compiled))
+        return whole_step(trainer, device)
+
+    with mock.patch.object(step, "_whole_step", several_steps):
+        trace.trace_case("moe", [*ALONE[:4], "--expert-model-parallel-size", "1", "--global-batch-size", "8"])
+    return counts
 
 
 def exit_code_with(result):
@@ -146,6 +190,8 @@ def faults():
     return {
         "errors": trace.in_a_fork(operations) | {name: trace.in_a_fork(planted, name) for name in PLANTED},
         "alone": alone,
+        "attention's memory": trace.in_a_fork(attention_memory),
+        "compiled": trace.in_a_fork(compiled_at_each_length),
         "exit codes": [exit_code_with(alone), exit_code_with(underestimated)],
         "environment": environment(),
     }

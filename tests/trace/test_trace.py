@@ -2,11 +2,13 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 
 import pytest
 
+from benchmarks.trace import published
 from benchmarks.trace.events import (
     Collective,
     HostSync,
@@ -17,7 +19,7 @@ from benchmarks.trace.events import (
     add_up,
     with_micro_batches,
 )
-from tests.support.ranks import ROOT
+from tests.support.ranks import ROOT, run_command
 
 
 def run(scenario, folder):
@@ -29,15 +31,17 @@ def run(scenario, folder):
     return pickle.loads((folder / "out").read_bytes())
 
 
+@pytest.mark.slow
 def test_the_small_cases_have_no_fault_and_wait_once_in_each_pass_through_an_moe_layer(tmp_path):
     results = run("small_cases", tmp_path)
     assert {name: result.fault for name, result in results.items()} == dict.fromkeys(results)
-    # Three layers, each with two passes and, but for LoRA's recipe, a recomputation. A draft's loss waits once.
+    # Three layers, each with two passes and, but for LoRA's recipe, a recomputation.
     waits = {name: round(result.micro_batch["host waits"]) for name, result in results.items()}
-    assert waits == {"dense": 0, "moe": 9, "lora": 6, "draft": 1, "mla": 0, "delta_net": 0}
-    # Two matrices in three forward passes and two backward GEMMs. LoRA adds A and B, and needs no weight's gradient.
+    assert waits == {"dense": 0, "moe": 9, "lora": 6, "draft": 0, "mla": 0, "delta_net": 0}
+    # Two matrices for each half of the tokens, in three forward passes and for the inputs' gradient. LoRA adds A and B.
     grouped = {name: round(results[name].micro_batch["launches/_grouped_mm"]) for name in ("moe", "lora")}
-    assert grouped == {"moe": 3 * 2 * 5, "lora": 3 * 2 * (3 + 2 * 3)}
+    assert grouped == {"moe": 3 * 2 * 2 * 4, "lora": 3 * 2 * 2 * (3 + 2 * 3)}
+    assert round(results["moe"].micro_batch["launches/grouped_gradient_kernel"]) == 3 * 2 * 2
 
 
 MESSAGES = {
@@ -87,6 +91,10 @@ def test_each_planted_fault_is_caught_and_the_flops_are_those_counted_by_hand(tm
     assert errors.keys() == MESSAGES.keys()
     assert {name: error for name, error in errors.items() if MESSAGES[name] not in (error or "no error")} == {}
     assert found["exit codes"] == [0, 1], "a planner that is 11% off is a fault"
+    # Of that memory, the output is 1 times the queries', and the three gradients are 1.5 times.
+    forward, backward = found["attention's memory"]
+    assert 1 < forward < 1.5 and 1.5 < backward < 2.3
+    assert found["compiled"][0] > 10 and len(set(found["compiled"])) == 1, "a new length compiles nothing"
 
     assert alone.model_flops == pytest.approx({"GEMM": gemm, "attention": attention}, rel=1e-9)
     # Flash attention's backward pass computes the scores again, which is half a forward pass.
@@ -102,16 +110,26 @@ def test_each_planted_fault_is_caught_and_the_flops_are_those_counted_by_hand(tm
 
 
 def test_the_time_model_is_the_documented_one():
-    gemm, copy = Kernel("mm", 0, 700e9, "GEMM"), Kernel("copy", 6e9)  # 1 ms and 2 ms
+    gemm, copy = Kernel("mm", 0, 700e9, "GEMM", {"FA2": 1e-3}), Kernel("copy", 6e9)  # 1 ms and 2 ms
     within, between = Collective("all-reduce", (0, 7), 350e6, False), Collective("all-reduce", (0, 8), 150e6, True)
 
-    def milliseconds(*events, time="time"):
-        return pytest.approx(add_up(list(events))[time] * 1e3)
+    def milliseconds(*events):
+        return pytest.approx(add_up(list(events))["time/FA2"] * 1e3)
 
     assert milliseconds(gemm, copy, within) == 4.01
     assert milliseconds(between, gemm, Wait(between)) == 3.01, "the GEMM is hidden"
     assert milliseconds(gemm, HostSync("item"), *[Kernel("tiny", 1)] * 10) == 1.01 + 0.1 + 0.002
-    assert milliseconds(*[View()] * 500, gemm, time="time with views") == 5 + 1.01
+    assert milliseconds(*[View()] * 500, gemm) == 5 + 1.01
+
+
+@pytest.mark.parametrize("name", published.RUNS)
+@pytest.mark.slow
+def test_a_published_run_is_modelled_between_its_published_rate_and_a_bound(name):
+    """By hand: with LoRA a token costs 4 FLOPs for each of 7 billion weights. No run reaches 60% MFU."""
+    result = run_command(["env", "TRITON_INTERPRET=0", sys.executable, "-m", "benchmarks.trace", name])
+    assert result.returncode == 0, result.stderr
+    (on_fa2,) = re.findall(r"^\| Tokens a second.*?\| ([\d,]+), ", result.stdout, re.MULTILINE)
+    assert published.RUNS[name].tokens_a_second < int(on_fa2.replace(",", "")) < 0.6 * 989e12 / (4 * 7e9)
 
 
 def test_a_longer_step_repeats_the_middle_micro_batch_of_each_model():

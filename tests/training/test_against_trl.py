@@ -69,6 +69,7 @@ def test_each_loss_and_its_gradient_equal_those_of_a_padded_batch_in_trl(mix, ch
     ],
     ids=["mpo on two data ranks", "dpo on two tensor ranks"],
 )
+@pytest.mark.slow
 def test_a_run_from_the_command_line_follows_trl(model, recipe, flags, trl_options, checkpoint, tmp_path):
     pairs = rows.pairs(tmp_path, (1, 2, 1, 1) * 3 if model == "qwen3_vl" else [0] * 12)
     data, start = rows.write_jsonl(tmp_path / "pairs.jsonl", pairs), checkpoint(model)

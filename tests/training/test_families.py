@@ -63,6 +63,7 @@ def test_a_video_that_ranks_share_has_the_gradients_of_transformers(name, sampli
 
 
 @both
+@pytest.mark.slow_after(1)
 def test_two_steps_follow_trl_across_a_resume_on_another_layout(name, pairs, data, checkpoint, tmp_path):
     start, run = checkpoint(name), tmp_path / "run"
     trainer = trl_runs.trainer(
@@ -181,6 +182,7 @@ def test_to_mla_at_full_size_keeps_the_logits_and_its_import_is_verified(name, p
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @both
+@pytest.mark.slow
 def test_int8_replaces_the_decoders_tensors_under_their_stored_names(name, data, checkpoint, tmp_path):
     main(["quantize", *map(str, ("--pretrained-checkpoint", checkpoint(name), "--data-path", data)),
           "--output", str(tmp_path / "out"), "--format", "int8", "--num-workers", "1"])  # fmt: skip
@@ -194,6 +196,7 @@ RELEASED += [f"Qwen/Qwen2.5-VL-{each}-Instruct" for each in qwen2_5_vl._SIZES]
 
 
 @pytest.mark.parametrize("name", RELEASED)
+@pytest.mark.slow_after(3)
 def test_a_released_size_has_as_many_parameters_as_in_transformers(name):
     with configs_by_name() as find:
         model = read_model(find(name))

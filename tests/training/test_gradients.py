@@ -16,43 +16,49 @@ FROZEN_ENCODER = {"freeze_vision_model": True}
 MOE = "qwen3_vl_moe-released"
 
 
-def case(model, ranks, *, images=MIXED, **options):
+def case(model, ranks, *, images=MIXED, tier=None, **options):
+    """`tier` is "slow", or "versions" for a case that CI also runs on the newest megatron-core."""
     words = [f"{name}{'' if value is True else value}" for name, value in options.items()]
     words += [f"images{''.join(map(str, images))}"] * (images != MIXED)
     marks = [pytest.mark.anywhere] if ranks <= 2 else []
-    if ranks == 2 and model in ("qwen3_vl", "smolvlm", MOE):
+    if tier:
+        marks.append(getattr(pytest.mark, tier))
+    if ranks == 2 and tier != "slow" and model in ("qwen3_vl", "smolvlm", MOE):
         marks.append(pytest.mark.quick)
     return pytest.param(model, ranks, images, options, id="-".join([model, f"{ranks}ranks", *words]), marks=marks)
 
 
 CASES = [
-    *(
-        case(model, ranks, **options)
-        for model in ("qwen3_vl", "qwen3_vl-tied")
-        for ranks, options in [(1, {}), (2, {}), (2, {"tp": 2})]
-    ),
+    case("qwen3_vl", 1, tier="versions"),
+    case("qwen3_vl", 2, tier="slow"),
+    case("qwen3_vl", 2, tp=2, tier="slow"),
+    case("qwen3_vl-tied", 1, tier="slow"),
+    case("qwen3_vl-tied", 2),
+    case("qwen3_vl-tied", 2, tp=2, tier="versions"),
     # Packing and sharing
-    case("qwen3_vl", 1, micro_batch_size=1),
+    case("qwen3_vl", 1, micro_batch_size=1, tier="slow"),
     case("qwen3_vl", 1, seq_length=100),
-    case("qwen3_vl", 1, share_prompt=False),
-    case("qwen3_vl", 2, share_prompt=False, micro_batch_size=1),
+    case("qwen3_vl", 1, share_prompt=False, tier="slow"),
+    case("qwen3_vl", 2, share_prompt=False, micro_batch_size=1, tier="slow"),
     # Families
-    *(case(model, 2, tp=2) for model in ("llama-tied-old", "qwen2-old", "qwen3", "qwen3_vl-old")),
-    *(case(model, 1) for model in ("llama", "qwen3_vl_moe", "qwen3_moe-separate")),
+    *(case(model, 2, tp=2) for model in ("llama-tied-old", "qwen2-old")),
+    *(case(model, 2, tp=2, tier="slow") for model in ("qwen3", "qwen3_vl-old")),
+    *(case(model, 1, tier="slow") for model in ("llama", "qwen3_moe-separate")),
+    case("qwen3_vl_moe", 1),
     # Each parallelism alone
-    case("qwen3_vl", 2, tp=2, sp=True),
-    case("qwen3_vl", 4, tp=4),  # more ranks than key heads
-    case("qwen3_vl", 2, pp=2),
-    case("qwen3_vl-tied", 4, pp=4, micro_batch_size=2),  # 3 + 1 + 1 + 1 layers
-    case("qwen3_vl-tied", 2, pp=2, vpp=2, micro_batch_size=2),
-    case("qwen3", 2, pp=2, num_layers_in_last_pipeline_stage=1),
-    case("qwen3_vl", 2, cp=2),
+    case("qwen3_vl", 2, tp=2, sp=True, tier="versions"),
+    case("qwen3_vl", 4, tp=4, tier="versions"),  # more ranks than key heads
+    case("qwen3_vl", 2, pp=2, tier="slow"),
+    case("qwen3_vl-tied", 4, pp=4, micro_batch_size=2, tier="slow"),  # 3 + 1 + 1 + 1 layers
+    case("qwen3_vl-tied", 2, pp=2, vpp=2, micro_batch_size=2, tier="versions"),
+    case("qwen3", 2, pp=2, num_layers_in_last_pipeline_stage=1, tier="slow"),
+    case("qwen3_vl", 2, cp=2, tier="slow"),
     case("qwen3_vl", 4, cp=4),  # more ranks than key heads
-    case("qwen3_vl", 1, recompute="selective"),
-    case("qwen3_vl", 1, recompute="full"),
+    case("qwen3_vl", 1, recompute="selective", tier="versions"),
+    case("qwen3_vl", 1, recompute="full", tier="slow"),
     case(MOE, 2, ep=2),
-    case(MOE, 2, tp=2),
-    case(MOE, 2, tp=2, etp=1),
+    case(MOE, 2, tp=2, tier="versions"),
+    case(MOE, 2, tp=2, etp=1, tier="slow"),
     case(
         MOE,
         2,
@@ -63,59 +69,78 @@ CASES = [
         recompute_num_layers=2,
     ),
     case(MOE, 2, pp=2, vpp=2, overlap_p2p_comm=True, micro_batch_size=1),
-    case("qwen3_moe-separate-old", 4, ep=2),
+    case("qwen3_moe-separate-old", 4, ep=2, tier="slow"),
     # Ranks that have little or nothing to do
     case("qwen3_vl", 2, images=(2, 0), **OVERLAP),  # a data rank with only text
-    case(MOE, 4, images=(1, 0, 0), ep=2, **OVERLAP),  # and one with no rows at all
+    case(MOE, 4, images=(1, 0, 0), ep=2, **OVERLAP, tier="versions"),  # and one with no rows at all
     case("qwen3_vl", 4, images=(6,), cp=2, tp=2, sp=True),  # images cut by every shard; a rank with no supervised token
-    case("qwen3_vl", 2, images=(0, 1), cp=2, micro_batch_size=1, **OVERLAP),  # a context rank with no image
+    case(
+        "qwen3_vl", 2, images=(0, 1), cp=2, micro_batch_size=1, **OVERLAP, tier="versions"
+    ),  # a context rank with no image
     # Mixes
-    case("qwen3_vl-tied", 8, tp=2, sp=True, pp=2, cp=2, recompute="full", micro_batch_size=2),
-    case("qwen3_vl-tied", 8, tp=2, pp=2, vpp=2, recompute="selective", micro_batch_size=1, **OVERLAP),
-    case(MOE, 8, tp=2, pp=2, vpp=2, cp=2, ep=4, recompute="full", micro_batch_size=3, **OVERLAP),
-    case("qwen3_vl_moe-tied", 8, tp=2, cp=2, ep=2, etp=2, share_prompt=False),
+    case("qwen3_vl-tied", 8, tp=2, sp=True, pp=2, cp=2, recompute="full", micro_batch_size=2, tier="slow"),
+    case("qwen3_vl-tied", 8, tp=2, pp=2, vpp=2, recompute="selective", micro_batch_size=1, **OVERLAP, tier="slow"),
+    case(MOE, 8, tp=2, pp=2, vpp=2, cp=2, ep=4, recompute="full", micro_batch_size=3, **OVERLAP, tier="versions"),
+    case("qwen3_vl_moe-tied", 8, tp=2, cp=2, ep=2, etp=2, share_prompt=False, tier="slow"),
     # Latent attention
-    case("qwen3_vl-mla", 1),
-    case("qwen3_vl-mla", 2, tp=2, share_prompt=False, recompute="selective"),
-    case("qwen3_vl_moe-mla-released", 8, tp=2, pp=2, cp=2, ep=2, recompute="full", micro_batch_size=3),
-    case("llama-mla-tied", 4, cp=4),
+    case("qwen3_vl-mla", 1, tier="slow"),
+    case("qwen3_vl-mla", 2, tp=2, share_prompt=False, recompute="selective", tier="versions"),
+    case("qwen3_vl_moe-mla-released", 8, tp=2, pp=2, cp=2, ep=2, recompute="full", micro_batch_size=3, tier="slow"),
+    case("llama-mla-tied", 4, cp=4, tier="slow"),
     case("qwen3_moe-mla-separate", 2, ep=2, train_only_attention=True, **OVERLAP),
-    case("deepseek_v3-separate", 1, share_prompt=False),
-    case("deepseek_v3-separate", 2, tp=2, recompute="selective"),
-    case("deepseek_v3-separate", 8, tp=2, pp=2, cp=2, ep=2, recompute="full", micro_batch_size=3),
-    case("deepseek_v3-plain", 4, tp=2, ep=2, **OVERLAP),
-    case("deepseek_v3-dense", 2, tp=2),  # without experts, TP comes without SP
+    case("deepseek_v3-separate", 1, share_prompt=False, tier="slow"),
+    case("deepseek_v3-separate", 2, tp=2, recompute="selective", tier="versions"),
+    case("deepseek_v3-separate", 8, tp=2, pp=2, cp=2, ep=2, recompute="full", micro_batch_size=3, tier="slow"),
+    case("deepseek_v3-plain", 4, tp=2, ep=2, **OVERLAP, tier="slow"),
+    case("deepseek_v3-dense", 2, tp=2, tier="slow"),  # without experts, TP comes without SP
     # Frozen parts
     case("qwen3_vl", 2, tp=2, freeze_vision_model=True, recompute="full"),
     case("qwen3_vl", 2, freeze_vision_model=True, freeze_vision_projection=True, **OVERLAP),
-    case("qwen3_vl", 2, tp=2, sp=True, freeze_vision_projection=True),
+    case("qwen3_vl", 2, tp=2, sp=True, freeze_vision_projection=True, tier="slow"),
     case("qwen3_vl-tied", 4, pp=2, freeze_language_model=True, recompute="full"),
     # The replicated vision encoder, trained and frozen, where some rank has no image to encode
     *(
-        case(model, ranks, images=images, **layout, **frozen)
-        for model in ("smolvlm", "qwen3_vl")
-        for frozen in ({}, FROZEN_ENCODER)
-        for ranks, images, layout in [
-            (2, (1, 0, 2), {"tp": 2, "sp": True, "micro_batch_size": 1, **OVERLAP}),
-            (2, (1, 0, 2), {"cp": 2, "micro_batch_size": 1}),
-            (2, (1, 0, 2), {"pp": 2, "micro_batch_size": 2}),
-            (2, (2, 0), {"overlap_grad_reduce": True}),
-        ]
+        # Each layout is in `make test` twice: once with each model, and once with each state of the encoder.
+        case(model, ranks, images=images, **layout, **frozen, tier="slow" if (m + f + n) % 2 else None)
+        for m, model in enumerate(("smolvlm", "qwen3_vl"))
+        for f, frozen in enumerate(({}, FROZEN_ENCODER))
+        for n, (ranks, images, layout) in enumerate(
+            [
+                (2, (1, 0, 2), {"tp": 2, "sp": True, "micro_batch_size": 1, **OVERLAP}),
+                (2, (1, 0, 2), {"cp": 2, "micro_batch_size": 1}),
+                (2, (1, 0, 2), {"pp": 2, "micro_batch_size": 2}),
+                (2, (2, 0), {"overlap_grad_reduce": True}),
+            ]
+        )
     ),
-    case("smolvlm", 1),
+    case("smolvlm", 1, tier="slow"),
     case("idefics3-tied", 2, tp=2, recompute="full"),
-    case("idefics3", 4, tp=2, cp=2, **FROZEN_ENCODER, freeze_vision_projection=True),
-    case("idefics3", 2, freeze_vision_projection=True, recompute="selective"),
-    case("smolvlm-tied", 8, tp=2, sp=True, pp=2, vpp=2, cp=2, recompute="full", micro_batch_size=2, **OVERLAP),
+    case("idefics3", 4, tp=2, cp=2, **FROZEN_ENCODER, freeze_vision_projection=True, tier="slow"),
+    case("idefics3", 2, freeze_vision_projection=True, recompute="selective", tier="slow"),
+    case(
+        "smolvlm-tied",
+        8,
+        tp=2,
+        sp=True,
+        pp=2,
+        vpp=2,
+        cp=2,
+        recompute="full",
+        micro_batch_size=2,
+        **OVERLAP,
+        tier="slow",
+    ),
     # InternVL and Qwen2.5-VL, under the released names unless they have those in memory
     *(
-        case(model, 2, **options)
-        for model in ("internvl", "qwen2_5_vl-tied-flat")
-        for options in ({"tp": 2}, {"pp": 2, "recompute": "selective"}, {"cp": 2, "micro_batch_size": 1, **OVERLAP})
+        case(model, 2, **options, tier="slow" if (m + n) % 2 else None)
+        for m, model in enumerate(("internvl", "qwen2_5_vl-tied-flat"))
+        for n, options in enumerate(
+            ({"tp": 2}, {"pp": 2, "recompute": "selective"}, {"cp": 2, "micro_batch_size": 1, **OVERLAP})
+        )
     ),
-    case("internvl-moe-separate", 4, tp=2, sp=True, ep=2, recompute="full"),
+    case("internvl-moe-separate", 4, tp=2, sp=True, ep=2, recompute="full", tier="slow"),
     case("internvl-tied-memory", 2, images=(2, 0), **OVERLAP),
-    case("qwen2_5_vl-tied-flat", 4, tp=2, sp=True, cp=2, recompute="full"),
+    case("qwen2_5_vl-tied-flat", 4, tp=2, sp=True, cp=2, recompute="full", tier="slow"),
     case("qwen2_5_vl-memory", 2, images=(2, 0), **OVERLAP),
 ]
 
@@ -150,13 +175,40 @@ def is_trained(name, options):
 
 @pytest.mark.parametrize(("model", "ranks", "images", "options"), CASES)
 def test_every_gradient_matches_transformers(model, ranks, images, options, checkpoint, expected):
+    check_gradients(runs.one_step, model, ranks, images, options, checkpoint, expected)
+
+
+def _step_on_triton(*arguments):
+    from megatron_mpo.kernels import gpu
+
+    gpu.uses_triton = lambda _: True
+    return runs.one_step(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "options"),
+    [
+        ("qwen3_vl_moe", 1, {}),
+        ("qwen3_vl-tied", 2, {"tp": 2, "sp": True, "recompute": "selective"}),
+        ("qwen2_5_vl-tied-flat", 2, {"cp": 2, "recompute": "full"}),
+    ],
+    ids=str,
+)
+@pytest.mark.slow_after(1)
+def test_every_gradient_matches_on_the_gpus_fused_layers_in_tritons_interpreter(
+    model, ranks, options, checkpoint, expected
+):
+    check_gradients(_step_on_triton, model, ranks, (1, 0), options, checkpoint, expected)
+
+
+def check_gradients(step, model, ranks, images, options, checkpoint, expected):
     data, values, gradients = expected(
         model, images, tuple(each for each in options if each.startswith(("freeze", "train")))
     )
     gradients = {name: gradient for name, gradient in gradients.items() if is_trained(name, options)}
     cfg = runs.gradient_config(checkpoint(model), data, len(images), **options)
 
-    results = on_ranks(ranks, runs.one_step, cfg, checkpoint(model, drift=0.1))
+    results = on_ranks(ranks, step, cfg, checkpoint(model, drift=0.1))
 
     assert abs(values["rewards/chosen"]) + abs(values["rewards/rejected"]) > 0.01, "the policy must have moved"
     norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item()

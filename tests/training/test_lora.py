@@ -88,6 +88,7 @@ def expected(checkpoint, tmp_path_factory):
     ],
     ids=str,
 )
+@pytest.mark.slow_after(4)
 def test_every_gradient_matches_peft(model, ranks, options, expected, checkpoint):
     folder, data, values, gradients = expected(model, options.get("lora_targets"), "lora_adapter" in options)
     options = options | (
@@ -104,6 +105,7 @@ def test_every_gradient_matches_peft(model, ranks, options, expected, checkpoint
 
 
 @pytest.mark.parametrize("model", [MOE, "qwen3_moe-separate"])
+@pytest.mark.slow_after(1)
 def test_both_exports_score_as_the_last_evaluation_and_a_run_goes_on_from_either_form(model, checkpoint, tmp_path):
     source, pairs = checkpoint(model), rows.pairs(tmp_path, (1, 0, 2) if models.sees_images(model) else (0, 0, 0))
     data = rows.write_jsonl(tmp_path / "pairs.jsonl", pairs)

@@ -83,6 +83,7 @@ def test_an_adapters_config_records_its_dropout(checkpoint, examples):
     assert peft.get_peft_config(context.weights.adapter.config).lora_dropout == 0.2
 
 
+@pytest.mark.slow
 def test_tied_modules_resume_on_another_layout_and_export_as_they_were_evaluated(checkpoint, examples, tmp_path):
     source, (pairs, data) = checkpoint("qwen3_vl_moe-released-tied"), examples
     common = {"valid_data_path": data, "lr": 3e-3, "lr_warmup_iters": 0, "adam_eps": 1e-5, "bco_shift": "none"}

@@ -97,6 +97,7 @@ def test_an_online_step_of_mpo_is_the_offline_step_on_the_pairs_of_its_rollouts(
     ],
     ids=str,
 )
+@pytest.mark.slow_after(2)
 def test_the_sampler_follows_each_update_of_the_weights(model, recipe, ranks, options, checkpoint, tmp_path):
     start, run = online.terse(checkpoint(model), tmp_path / "model"), tmp_path / "run"
     data = prompts(tmp_path, (1, 0, 2) if models.sees_images(model) else (0, 0, 0))

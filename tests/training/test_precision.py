@@ -23,6 +23,7 @@ def overall_error(actual, expected):
     ],
     ids=["one rank", "tp2", "cp2", "ep2"],
 )
+@pytest.mark.slow_after(2)
 def test_bf16_gradients_are_as_accurate_as_those_of_transformers(model, ranks, options, checkpoint, tmp_path):
     pairs = rows.pairs(tmp_path, (1, 0, 3, 1, 0, 2) * 2)
     policy, reference = checkpoint(model, drift=0.1, dtype=torch.bfloat16), checkpoint(model, dtype=torch.bfloat16)

@@ -99,6 +99,7 @@ def test_experts_are_exported_one_by_one_in_fp8(checkpoint, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.slow_after(1)
 def test_aware_training_has_modelopts_gradient(scheme, ranks, options, checkpoint, tmp_path):
     source, pairs = checkpoint("qwen3_vl"), rows.pairs(tmp_path, (1, 0, 1))
     processor, reference, plain, rounded = oracle.load_processor(source), *(oracle.load_model(source) for _ in range(3))

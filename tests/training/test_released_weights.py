@@ -27,7 +27,20 @@ def _step_in_trl(model, pair, folder):
     return values | {"loss": loss.item(), "grad_norm": norm.item()}, gradients
 
 
+def test_the_log_probs_of_a_text_pair_are_those_of_transformers(tmp_path):
+    sides = {"chosen": [rows.assistant("Paris.")], "rejected": [rows.assistant("A fish.")]}
+    pair = {"prompt": [rows.user("What is the capital of France?", 0)], **sides, "images": []}
+    source = open_weights(SMOLVLM).path
+    model, processor = oracle.load_model(source), oracle.load_processor(source)
+    with torch.no_grad():
+        expected = [float(oracle.token_logprobs(model, processor, pair, side).sum()) for side in sides]
+    cfg = runs.gradient_config(SMOLVLM, rows.write_jsonl(tmp_path / "pair.jsonl", [pair]), 1, lora_rank=4)
+    ((values, _),) = on_ranks(1, runs.one_step, cfg, None)
+    assert [values[f"logps/{side}"] for side in sides] == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.mark.timeout(1500)
+@pytest.mark.slow
 def test_the_first_step_equals_trls_on_one_rank_and_under_pp2(tmp_path):
     source, capped = open_weights(SMOLVLM).path, tmp_path / "for-trl"
     capped.mkdir()

@@ -77,6 +77,7 @@ def test_a_resumed_run_equals_the_unbroken_one_bit_for_bit(model, ranks, options
     ],
     ids=["tp2 to dp2", "dp3 to pp2 vpp2", "pp2 to tp4", "ep2 to ep1", "tp2 to ep4 cp2", "from offload", "to offload"],
 )
+@pytest.mark.slow_after(2)
 def test_a_run_resumed_on_another_layout_agrees_within_rounding(model, first, second, job, tmp_path):
     on_ranks(1, train, job("whole", model))
     on_ranks(first[0], train_anywhere, job("moved", model, exit_interval=2, **first[1]))

@@ -69,6 +69,7 @@ def assert_same_step(results, model, values):
     ],
     ids=str,
 )
+@pytest.mark.slow_after(2)
 def test_grpo_has_the_formulas_gradient(ranks, options, checkpoint, tmp_path):
     policy, reference = oracle.load_model(checkpoint(drift=0.1)), oracle.load_model(checkpoint()).requires_grad_(False)
     processor, some, losses, clipped = oracle.load_processor(checkpoint()), sampled(tmp_path), [], []
@@ -121,6 +122,7 @@ def test_grpo_has_the_formulas_gradient(ranks, options, checkpoint, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.slow_after(2)
 def test_distillation_on_rollouts_has_the_formulas_gradient(stored, share, ranks, options, checkpoint, tmp_path):
     student, teacher = (
         oracle.load_model(checkpoint()),

@@ -36,6 +36,7 @@ def job(checkpoint, pairs, tmp_path):
     [(1, {}), (3, {"overlap_param_gather": True, "micro_batch_size": 1}), (4, {"pp": 2, "vpp": 2})],
     ids=["one rank", "dp3", "dp2 pp2 vpp2"],
 )
+@pytest.mark.slow_after(1)
 def test_held_out_rows_that_do_not_divide_score_as_the_export_does_in_transformers(
     ranks, options, job, checkpoint, tmp_path
 ):
@@ -223,6 +224,7 @@ def test_a_dead_rank_ends_every_other_with_a_lost_connection_after_the_steps_it_
     assert [line["step"] for line in runs.steps_of(tmp_path / "run")] == [1]
 
 
+@pytest.mark.slow
 def test_two_launchers_train_one_job_with_a_cache_each(job, checkpoint, tmp_path):
     on_ranks(1, train, job(save=tmp_path / "alone", export_hf=tmp_path / "alone-hf", adam_eps=1e-4))
     arguments = [

@@ -88,6 +88,7 @@ def with_and_without_sharing(cfg, policy):
     ],
     ids=str,
 )
+@pytest.mark.slow_after(4)
 def test_sharing_changes_no_gradient_or_metric(model, ranks, loss, options, is_split, checkpoint, expected):
     data, values, gradients, fewest = expected(model, **loss)
     cfg = runs.gradient_config(checkpoint(model), data, 10, on_bad_row="skip", **loss, **options)

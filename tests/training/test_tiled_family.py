@@ -150,6 +150,7 @@ def test_a_variant_that_would_be_misread_is_refused(file, change, message, model
         runs.open_and_close(runs.config(path.parent, data))
 
 
+@pytest.mark.slow
 def test_the_planner_offers_the_released_model_only_layouts_that_divide_its_nine_heads(capsys):
     main(["plan", "--pretrained-checkpoint", "HuggingFaceTB/SmolVLM-256M-Instruct", "--gpus", "6", "--top", "99"])
     layouts = [line.partition(":")[0] for line in capsys.readouterr().out.splitlines() if line.startswith("DP")]
