@@ -20,6 +20,7 @@ from benchmarks.workloads import Workload, any_reward
 from megatron_mpo import Config, recipes
 from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config.overrides import override
+from megatron_mpo.kernels.flash import kernel_for
 from megatron_mpo.resolve.flops import FlopCount
 from megatron_mpo.training.launch import open_trainer
 
@@ -37,6 +38,7 @@ class Result:
     step_tokens: Sequence[float] = ()
     step_flops: Sequence[float] = ()
     sampling: float = 0.0  # of `seconds`
+    attention: str = ""  # our kernel's name
 
     @property
     def seconds(self) -> float:
@@ -64,6 +66,7 @@ def ours(work: Workload, options: dict[str, Any]) -> Result:
     values, tokens, flops, clock = [], [], [], StepClock(steps=work.steps, profiled=work.profiled_steps)
     with contextlib.redirect_stdout(io.StringIO()), open_trainer(config(work, **options)) as trainer:
         count = FlopCount(trainer.context.config)
+        attention = kernel_for(DEVICE, work.dtype, trainer.context.config.spec.arch.head_size).name
         clock.tick()
         for batch in trainer.batches():
             values.append(trainer.train_step(batch))
@@ -73,7 +76,14 @@ def ours(work: Workload, options: dict[str, Any]) -> Result:
     timed = slice(len(clock.seconds) - work.timed_steps, len(clock.seconds))
     sampling = statistics.mean(each.get("sampling_seconds", 0) for each in values[timed])
     return Result(
-        clock.seconds[timed], harness.peak(), values[0], clock.profiles, tokens[timed], flops[timed], sampling
+        clock.seconds[timed],
+        harness.peak(),
+        values[0],
+        clock.profiles,
+        tokens[timed],
+        flops[timed],
+        sampling,
+        attention,
     )
 
 

@@ -17,7 +17,7 @@ from examples import random_models
 
 WORDS = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]  # one token each
 CPU_SEQ_LENGTH = 1664  # room for the longest pair
-GPU_SEQ_LENGTH = 8192  # the 2B model and its whole optimizer must fit on one GPU of 80 GB
+GPU_SEQ_LENGTH = 7168  # the 2B model and its whole optimizer must fit on one GPU of 80 GB
 ANSWERS = {1: (1, 1), 4: (2, 3), 12: (3, 4)}  # the chosen and the rejected answers that a prompt's pairs are made of
 
 

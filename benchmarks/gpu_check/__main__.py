@@ -59,6 +59,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--rehearse", action="store_true", help="Test this script at tiny sizes, with no time limit.")
     parser.add_argument("--minutes", type=float, default=9.5, help="The time limit. (default: 9.5)")
     parser.add_argument("--sections", nargs="+", choices=names, default=names, help="(default: all)")
+    parser.add_argument("--flash-attention-impl", choices=("FA2", "FA3", "FA4"), help="Use only this one.")
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-check.md"))
     options = parser.parse_args(arguments)
     if harness.DEVICE.type != "cuda" and not options.rehearse:
@@ -70,7 +71,7 @@ def main(arguments: list[str]) -> int:
         # So that FA4 compiles each kernel once, and not once in each process.
         os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
         os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", f"{scratch}/fa4")
-        setting = Setting(Path(scratch), options.rehearse)
+        setting = Setting(Path(scratch), options.rehearse, options.flash_attention_impl)
         stages = [[Job(name, each[name], setting) for name in each if name in options.sections] for each in STAGES]
         jobs = [job for stage in stages for job in stage]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import harness, workloads
+from megatron_mpo.compat import Platform
 
 FAILED = "FAILED"  # marks a failure wherever it stands in the report
 Check = tuple[str, float, float]  # its name, its relative error, and the error that is allowed
@@ -21,14 +22,24 @@ class NotRun(Exception):
 class Setting:
     scratch: Path
     is_rehearsal: bool
+    flash_attention: str | None = None  # by default a run chooses
+
+    @property
+    def options(self) -> dict[str, str]:
+        """For every run in bf16."""
+        return {"flash_attention_impl": self.flash_attention} if self.flash_attention else {}
+
+    @property
+    def flash_attentions(self) -> tuple[str, ...]:
+        """Those to check, torch's own first: a fault in another may spoil the process."""
+        return (self.flash_attention,) if self.flash_attention else Platform.detect().flash_attentions[::-1]
 
     def checkpoint(self, shape: str) -> Path:
         """A random model in bf16, made once for all sections. A rehearsal has a tiny one of the same kind."""
-        if self.is_rehearsal:
-            shape = "tiny MoE" if "MoE" in shape else "tiny"
+        made = ("tiny MoE" if "MoE" in shape else "tiny") if self.is_rehearsal else shape
         if not (folder := self.scratch / shape).exists():
             torch.manual_seed(0)
-            workloads.make_checkpoint(folder.with_suffix(".partial"), shape, torch.bfloat16).rename(folder)
+            workloads.make_checkpoint(folder.with_suffix(".partial"), made, torch.bfloat16).rename(folder)
         return folder
 
 

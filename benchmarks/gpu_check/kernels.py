@@ -10,7 +10,6 @@ from torch import Tensor
 from benchmarks import harness
 from benchmarks.gpu_check.checks import Check, NotRun, Setting, table_of
 from benchmarks.harness import DEVICE
-from megatron_mpo.compat import Platform
 from megatron_mpo.errors import UserError
 from megatron_mpo.kernels import linear_logprobs
 from megatron_mpo.kernels.block_attention import BlockAttention, uses_flex
@@ -37,8 +36,8 @@ def check(setting: Setting) -> Iterator[str]:
     yield table_of("Checks of kernels", groups)
 
 
-def attention(_: Setting) -> Iterator[str]:
-    for version in Platform.detect().flash_attentions:
+def attention(setting: Setting) -> Iterator[str]:
+    for version in setting.flash_attentions:
         groups = {model: functools.partial(_attention, version, model) for model in HEADS}
         yield table_of(f"Checks of attention on {version}", groups)
 

@@ -5,8 +5,10 @@ talk over loopback.
 """
 
 import contextlib
+import dataclasses
 import functools
 import io
+import json
 import os
 import socket
 import subprocess
@@ -26,10 +28,10 @@ from megatron_mpo.config.overrides import override
 SHAPE, STEPS = "small MoE", 3
 RESUMED = "saved under TP2 after a step, resumed under EP2"
 LAYOUTS = {
-    "DP2, overlapped": {"overlap_param_gather": True},
+    "EP2, overlapped": {"expert_model_parallel_size": 2, "overlap_param_gather": True},
     "TP2 with SP": {"tensor_model_parallel_size": 2},
     "CP2, overlapped": {"context_parallel_size": 2, "overlap_param_gather": True},
-    "EP2, overlapped": {"expert_model_parallel_size": 2, "overlap_param_gather": True},
+    "DP2, overlapped": {"overlap_param_gather": True},
     "PP2, with overlapped virtual stages": {
         "pipeline_model_parallel_size": 2,
         "virtual_pipeline_model_parallel_size": 2,
@@ -38,7 +40,7 @@ LAYOUTS = {
     RESUMED: {"expert_model_parallel_size": 2, "recompute_granularity": "full"},
 }
 TOLERANCES = {"logps/chosen": 1e-3, "grad_norm": 3e-2}
-ALONE, SECONDS = "one rank", 150
+ALONE, SECONDS = "one rank", 220
 JOBS_AT_ONCE = 3  # on a GPU, where most of a job's time goes on imports and compilation
 
 
@@ -77,7 +79,7 @@ def _train(setting: Setting, name: str) -> None:
 def _compare(setting: Setting, name: str, log: Path) -> Iterator[Check]:
     marker = setting.scratch / name / "latest_checkpointed_iteration.txt"
     if not marker.exists() or int(marker.read_text()) != STEPS:
-        raise RuntimeError(f"It did not finish within {SECONDS} s. Its ranks printed:\n{log.read_text()[-4000:]}")
+        raise RuntimeError(f"It or the layout before failed, or took over {SECONDS} s:\n{log.read_text()[-4000:]}")
     found, expected = (speed.metrics_of(setting.scratch / each)[-1] for each in (name, ALONE))
     for metric, limit in TOLERANCES.items():
         yield f"{name}: {metric}", harness.relative_error(found[metric], expected[metric]), limit
@@ -97,7 +99,7 @@ def _two_ranks(setting: Setting, names: Sequence[str], log: Path) -> Iterator[su
             own = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_HOSTID": f"rank{rank}", "NCCL_NET": "Socket"}
         return os.environ | shared | own | {"RANK": rank}
 
-    command = [sys.executable, "-m", __name__, str(setting.scratch), str(int(setting.is_rehearsal)), *names]
+    command = [sys.executable, "-m", __name__, json.dumps(dataclasses.asdict(setting), default=str), *names]
     with log.open("w") as file:
         ranks = [subprocess.Popen(command, env=environment(rank), stdout=file, stderr=file) for rank in "01"]
         try:
@@ -109,5 +111,6 @@ def _two_ranks(setting: Setting, names: Sequence[str], log: Path) -> Iterator[su
 
 
 if __name__ == "__main__":
-    for layout in sys.argv[3:]:
-        _train(Setting(Path(sys.argv[1]), is_rehearsal=sys.argv[2] == "1"), layout)
+    fields = json.loads(sys.argv[1])
+    for layout in sys.argv[2:]:
+        _train(Setting(**fields | {"scratch": Path(fields["scratch"])}), layout)

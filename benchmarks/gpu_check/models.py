@@ -113,7 +113,7 @@ def _model(setting: Setting, shape: str, layers: str) -> Iterator[Check]:
     if is_fp8 and torch.cuda.get_device_capability() < (8, 9):
         raise NotRun("this GPU has no FP8")
     expected, their_errors = _yardstick(setting, shape)
-    values, gradients = harness.isolated(_our_step, expected.work, LAYERS[layers])
+    values, gradients = harness.isolated(_our_step, expected.work, LAYERS[layers] | setting.options)
     logprobs = [values[metric] for metric in contenders.COMPARED["mpo"]]
     yield f"{name}: log-probs", harness.relative_error(logprobs, expected.logprobs), FP8_LOGPROBS if is_fp8 else 1e-3
     yield f"{name}: the policy against its identical reference", abs(values["rewards/margins"]), 0.0

@@ -5,10 +5,11 @@ import importlib
 import multiprocessing
 import os
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from benchmarks import harness
 from benchmarks.gpu_check.checks import FAILED, Setting
@@ -16,6 +17,7 @@ from megatron_mpo.compat import Platform, prepare_megatron
 
 Section = Callable[[Setting], Iterable[str]]
 UNFINISHED = "Not finished"
+STAGE_SHARE = 0.45  # of the whole time: the most for any stage but the last, so that one that hangs spares the others
 _SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -28,8 +30,12 @@ class Job:
         self._path.write_text(f"## {name}\n\n")
 
     @property
+    def is_over(self) -> bool:
+        return self._is_over.exists()
+
+    @property
     def text(self) -> str:
-        return self._path.read_text() + ("" if self._is_over.exists() else f"{UNFINISHED}.\n")
+        return self._path.read_text() + ("" if self.is_over else f"{UNFINISHED}.\n")
 
     def write(self, text: str) -> None:
         with self._path.open("a") as file:
@@ -59,24 +65,31 @@ def run_stages(stages: Sequence[Sequence[Job]], *, deadline: float, on_progress:
     processes = {job: _SPAWN.Process(target=_when_its_turn_comes, args=(job, turns[job])) for job in jobs}
     for process in processes.values():
         process.start()
+    allowance = STAGE_SHARE * (deadline - time.monotonic())
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))  # or the sections would be left running
     try:
-        for stage in stages:
-            if time.monotonic() > deadline:
-                break
-            for job in stage:
+        for stage in filter(None, stages):
+            end = deadline if jobs[-1] in stage else min(deadline, time.monotonic() + allowance)
+            for job in stage if time.monotonic() < end else ():
                 turns[job].set()
-            while any(processes[job].is_alive() for job in stage) and time.monotonic() < deadline:
+            while any(processes[job].is_alive() and not job.is_over for job in stage) and time.monotonic() < end:
                 on_progress()
                 time.sleep(0.5)
-            for job in (job for job in stage if processes[job].exitcode):
-                job.write(f"{FAILED}: its process ended with {processes[job].exitcode}.")
+            for job in stage:
+                if processes[job].exitcode and not job.is_over:
+                    job.write(f"{FAILED}: its process ended with {processes[job].exitcode}.")
+                _stop(processes.pop(job))
     finally:
         for process in processes.values():
-            with contextlib.suppress(ProcessLookupError):  # its group has ended, or has not been made yet
-                os.killpg(cast(int, process.pid), signal.SIGKILL)
-            process.kill()
-            process.join()
+            _stop(process)
         on_progress()
+
+
+def _stop(process: Any) -> None:
+    with contextlib.suppress(ProcessLookupError):  # its group has ended, or has not been made yet
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.join()
 
 
 def _when_its_turn_comes(job: Job, turn: Any) -> None:

@@ -13,7 +13,7 @@ import torch
 
 import megatron_mpo
 from benchmarks import attention, contenders, harness, head, profiles, workloads
-from benchmarks.gpu_check.checks import Setting
+from benchmarks.gpu_check.checks import Check, Setting, table_of
 from benchmarks.workloads import ANSWERS, GPU_SEQ_LENGTH, Lengths, Workload
 from megatron_mpo import recipes
 from megatron_mpo.compat import Platform
@@ -37,7 +37,7 @@ def mock_run(setting: Setting, shape: str, save: Path) -> Config:
     size = {"global_batch_size": 4, "seq_length": 128} if setting.is_rehearsal else {"global_batch_size": 24}
     options = {"mock_data": True, "train_iters": STEPS, "seq_length": GPU_SEQ_LENGTH, "precision": "bf16"}
     paths = {"pretrained_checkpoint": setting.checkpoint(shape), "data_cache_path": setting.scratch, "save": save}
-    override(cfg, options | size | paths | {"save_optim": False, "tensorboard": False})
+    override(cfg, options | size | paths | setting.options | {"save_optim": False, "tensorboard": False})
     return cfg
 
 
@@ -72,7 +72,8 @@ def _one_run(setting: Setting, shape: str) -> list[str]:
 
 def attention_on_trees(setting: Setting) -> Iterator[str]:
     scale, repeats = (50, 1) if setting.is_rehearsal else (1, attention.REPEATS)
-    yield attention.run(attention.patterns(scale), Platform.detect().flash_attentions, repeats)
+    for version in setting.flash_attentions:
+        yield attention.run(attention.patterns(scale), [version], repeats)
 
 
 def heads(setting: Setting) -> Iterator[str]:
@@ -85,8 +86,8 @@ def heads(setting: Setting) -> Iterator[str]:
 def against_trl(setting: Setting) -> Iterator[str]:
     """Whole steps of MPO on the 2B. Each contender is one run, which goes through the numbers of pairs a prompt."""
     work = _rising_sharing(setting)
-    ours = harness.isolated(contenders.ours, work, {"seq_length": GPU_SEQ_LENGTH})
-    yield _steps_table("ours", work, ours, ours)
+    ours = harness.isolated(contenders.ours, work, {"seq_length": GPU_SEQ_LENGTH} | setting.options)
+    yield _steps_table(f"ours, on {ours.attention}", work, ours, ours)
     yield harness.table(
         "Our costliest kernels at 1 pair a prompt", ["", "ms", "Launches"], ours.profiles[0].costliest(30)
     )
@@ -98,11 +99,23 @@ def against_trl(setting: Setting) -> Iterator[str]:
         elif package == "liger_kernel" and harness.DEVICE.type == "cpu":
             yield f"{name} was not run: it needs a GPU.\n"
         else:
-            theirs = harness.isolated(contenders.theirs, work, TRL_MICRO_BATCH, package != "trl")
-            for metric in contenders.COMPARED["mpo"]:
-                found, expected = ours.first_step[metric], theirs.first_step[metric]
-                harness.check(f"Beside {name}, our {metric}", found, expected, contenders.tolerance(work))
-            yield _steps_table(name, work, theirs, ours)
+            yield from _beside(name, work, ours, use_liger=package != "trl")
+
+
+def _beside(name: str, work: Workload, ours: contenders.Result, *, use_liger: bool) -> Iterator[str]:
+    def run() -> Iterator[Check]:
+        theirs = harness.isolated(contenders.theirs, work, TRL_MICRO_BATCH, use_liger)
+        timings.append(_steps_table(name, work, theirs, ours))
+        for metric in contenders.COMPARED["mpo"]:
+            yield (
+                metric,
+                harness.relative_error(ours.first_step[metric], theirs.first_step[metric]),
+                contenders.tolerance(work),
+            )
+
+    timings: list[str] = []
+    checks = table_of(f"Checks of our first step against {name}", {name: run})
+    yield from (*timings, checks)
 
 
 def _rising_sharing(setting: Setting) -> Workload:

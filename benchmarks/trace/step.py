@@ -17,7 +17,7 @@ from benchmarks.trace import collectives, runtime
 from benchmarks.trace.device import FakeDevice
 from benchmarks.trace.events import MicroBatchStart, Totals, add_up, with_micro_batches
 from benchmarks.trace.layers import watching_layers
-from benchmarks.trace.twins import comparing_with_twins
+from benchmarks.trace.references import comparing_with_references
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
@@ -72,7 +72,7 @@ def trace(cfg: Config, *, gpus: int, rank: int = 0) -> Trace:
         list(trainer.optimizer.state())  # Adam's moments, as from the second step on
         _report_a_loss(trainer)
         device.peak_bytes = device.live_bytes
-        with watching_layers(device), comparing_with_twins(device):
+        with watching_layers(device), comparing_with_references(device):
             return _whole_step(trainer, device)
 
 

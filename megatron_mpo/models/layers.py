@@ -59,7 +59,8 @@ def build_layer(
         layer_spec.submodules.input_layernorm = layer_spec.submodules.pre_mlp_layernorm = ResidualNorm
         if experts:  # Megatron's versions each pass other arguments to an MLP, so ours is put in afterwards
             layer_spec.submodules.mlp = IdentityOp
-    if spec.platform.is_gpu or cpp.supports(spec.platform.device):
+    # Transformer Engine's experts call these from compiled functions, which our kernels would break in pieces.
+    if cpp.supports(spec.platform.device) or (spec.platform.is_gpu and not (spec.transformer_engine and arch.experts)):
         set_swiglu(activations.swiglu, activations.swiglu_backward)
     set_weight_gradient_gemm(add_weight_gradient)
     arch.mixers[layer].configure(layer_spec.submodules.self_attention)

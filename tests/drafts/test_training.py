@@ -65,6 +65,7 @@ def expected(checkpoint, tmp_path_factory):
     ],
     ids=str,
 )
+@pytest.mark.slow_after(3)
 def test_every_gradient_is_the_papers(model, kind, ranks, options, expected, checkpoint):
     data, draft, values, gradients = expected(model, kind)
     results = on_ranks(

@@ -49,8 +49,8 @@ def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     report = (tmp_path / "out.md").read_text()
     titles = re.findall(r"^(Checks|Attention|Head|Measured|MPO)", report, re.MULTILINE)
-    assert titles == [*["Checks"] * 5, "Attention", "Head", "Measured", "Measured", "MPO", "MPO"]
-    assert report.count("| passed |") == 50 and "Not finished" not in report
+    assert titles == [*["Checks"] * 5, "Attention", "Head", "Measured", "Measured", "MPO", "MPO", "Checks"]
+    assert report.count("| passed |") == 52 and "Not finished" not in report
 
 
 def _rehearse(output, *sections):
@@ -128,6 +128,7 @@ def test_the_example_scores_the_class_names_as_one_sequence_at_a_time_does(check
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_smolvlm_example_runs_on_a_tiny_model_and_says_how_to_get_its_data(checkpoint, tmp_path):
     command = [sys.executable, "-m", "examples.smolvlm_mpo", "--data", tmp_path, "--output", tmp_path / "out"]
     with pytest.raises(SystemExit, match="apt-get install dataset-fashion-mnist"):

@@ -68,6 +68,7 @@ def test_a_run_may_be_allowed_to_lose_more_and_counts_what_it_lost(job, media, t
 
 
 @pytest.mark.parametrize("options", [{}, {"pairs_per_prompt": 2, "valid_fraction": 0.2}], ids=["plain", "grouped"])
+@pytest.mark.slow_after(1)
 def test_a_run_resumes_on_its_starting_selection_when_an_image_goes_and_comes_back(
     options, job, media, tmp_path, capsys
 ):

@@ -66,6 +66,7 @@ def stuck_in_a_driver():
     time.sleep(20)
 
 
+@pytest.mark.slow
 def test_past_the_time_out_each_rank_says_where_it_is_and_leaves_its_stack(job, tmp_path):
     cfg = job(distributed_timeout_minutes=0.25)
     waiting, stuck = outcomes(2, partial(train_with, after_step=2, rank=1), cfg, stuck_in_a_driver)

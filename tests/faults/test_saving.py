@@ -112,6 +112,7 @@ def test_a_second_job_on_a_folder_is_refused_and_a_dead_one_blocks_nothing(job, 
     assert len(runs.steps_of(tmp_path / "killed")) == 6
 
 
+@pytest.mark.slow
 def test_a_finished_run_writes_the_exports_that_are_missing_and_checks_the_others(job, tmp_path, capsys):
     outputs = {"export_hf": tmp_path / "model", "export_adapter": tmp_path / "adapter", "lora_rank": 2}
     cfg = job(**outputs)
@@ -235,6 +236,7 @@ def overlap_saves_with_steps(cfg):
     ("model", "ranks", "options"),
     [("qwen3_vl", 2, {"precision": "bf16", "overlap_param_gather": True}), (MOE, 4, {"pp": 2, "ep": 2})],
 )
+@pytest.mark.slow_after(1)
 def test_an_asynchronous_checkpoint_holds_its_own_step(model, ranks, options, job, saved_steps, tmp_path):
     options = {"model": model, "save_interval": 2, **options}
     on_ranks(ranks, overlap_saves_with_steps, job(async_save=True, export_hf=tmp_path / "out", **options))

@@ -186,6 +186,7 @@ def _planned_and_built(names):
 
 
 @pytest.mark.parametrize("size", SIZES)
+@pytest.mark.slow_after(2)
 def test_parameter_counts_are_those_of_the_model_built_for_each_rank(size):
     names = [name for name in GPU_COUNTS if re.match(f"{size}_(?!dpo|sft)", name)]  # those two have MPO's layouts
     for name, planned, built in on_ranks(1, _planned_and_built, names)[0]:

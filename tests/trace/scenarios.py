@@ -117,7 +117,7 @@ def planted(name):
             after(attention_core, "segment_attention", lambda out: out * torch.ones(1).to(out)),
         ),
         "a second wait in an MoE layer": ("moe", after(experts, "grouped_linear", lambda out: (out.cpu(), out)[1])),
-        "a kernel unlike its twin": ("dense", after(flash.TorchFlash, "forward", lambda out: (out[0], out[1].T))),
+        "a kernel unlike its reference": ("dense", after(flash.TorchFlash, "forward", lambda out: (out[0], out[1].T))),
     }[name]
     with patch:
         return error_of(lambda: trace.trace_case(case, ALONE if case == "dense" else ["--global-batch-size", "8"]))
@@ -128,7 +128,7 @@ PLANTED = (
     "a wait in a backward pass",
     "a blocking upload",
     "a second wait in an MoE layer",
-    "a kernel unlike its twin",
+    "a kernel unlike its reference",
 )
 
 

@@ -68,7 +68,7 @@ MESSAGES = {
     "a wait in a backward pass": "a dense layer's backward pass: item",
     "a blocking upload": "a dense layer's forward pass: a blocking copy",
     "a second wait in an MoE layer": "synchronisation 2 in an MoE layer's forward pass",
-    "a kernel unlike its twin": "its twin",
+    "a kernel unlike its reference": "its reference",
 }
 
 

@@ -55,6 +55,7 @@ def quantize(source, pairs, folder, *options):
 
 
 @pytest.mark.parametrize("scheme", modelopt.SCHEMES)
+@pytest.mark.slow_after(1)
 def test_the_export_drifts_as_the_report_says(scheme, checkpoint, tmp_path, capsys):
     pairs, processor = rows.pairs(tmp_path, (1, 0, 2) * 4), oracle.load_processor(checkpoint())
     folder = quantize(checkpoint(), pairs, tmp_path, "--format", scheme)

@@ -66,6 +66,7 @@ def expected(tiny, tmp_path_factory):
     ],
     ids=str,
 )
+@pytest.mark.slow_after(5)
 def test_every_gradient_matches_transformers(model, ranks, options, tiny, expected):
     data, values, gradients = expected(model)
     cfg = runs.gradient_config(tiny(model), data, 4, **options)

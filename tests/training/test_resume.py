@@ -49,6 +49,7 @@ def curve(run):
     ],
     ids=["one rank", "dp2 in bf16", "pp2 ep2"],
 )
+@pytest.mark.slow_after(1)
 def test_a_resumed_run_equals_the_unbroken_one_bit_for_bit(model, ranks, options, job, tmp_path):
     on_ranks(ranks, train, job("whole", model, export_hf=tmp_path / "whole-hf", **options))
     broken = job("broken", model, export_hf=tmp_path / "broken-hf", exit_interval=2, **options)
@@ -117,6 +118,7 @@ def _train_with_fault(cfg, fault):
 
 
 @pytest.mark.parametrize("fault", ["killed", "full disk"])
+@pytest.mark.slow_after(1)
 def test_a_failed_save_ends_the_job_and_leaves_the_last_checkpoint_whole(fault, job, tmp_path):
     cfg = job(save_interval=2, most_recent_k=1)
     results = outcomes(2, _train_with_fault, cfg, fault)

@@ -126,7 +126,7 @@ def _poisoned_step(cfg, where):
         trainer.train_step(next(batches))
         norm = trainer.policy.stages[0].final_layernorm
         if trainer.context.world.rank == 1 and where == "loss":
-            norm.register_forward_hook(lambda *args: args[2] * torch.nan)
+            norm.register_forward_hook(lambda _, __, out: (out[0], out[1] * torch.nan))
         elif trainer.context.world.rank == 1:
             norm.weight.register_hook(lambda grad: grad * torch.inf)
 
@@ -197,6 +197,7 @@ def _decoded_media(cfg):
 
 
 @pytest.mark.parametrize("layout", [{"cp": 2}, {"tp": 2}, {"tp": 2, "cp": 2}], ids=str)
+@pytest.mark.slow_after(1)
 def test_each_image_is_decoded_by_one_rank_of_the_first_stage(layout, job, pairs):
     decoded = on_ranks(8, _decoded_media, job(pp=2, save=None, **layout))
     assert all(decoded[:4]) and not any(decoded[4:])

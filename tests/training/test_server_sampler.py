@@ -60,6 +60,7 @@ def assert_followed(run, steps=3):
     ],
     ids=["disk", "adapter", "nccl"],
 )
+@pytest.mark.slow_after(1)
 def test_the_server_follows_the_policy_through_a_death_and_an_unseen_restart(
     model, ranks, options, update, config, checkpoint, tmp_path, capsys
 ):

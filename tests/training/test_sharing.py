@@ -135,6 +135,7 @@ def step_after_damaging(cfg, image):
 
 
 @pytest.mark.parametrize(("image", "lines"), [("0.png", [1, 3, 5, 6, 8]), ("copy.png", [7]), ("2.png", [10])])
+@pytest.mark.slow_after(1)
 def test_an_image_that_goes_bad_takes_its_own_examples_out_of_a_tree_and_no_others(image, lines, checkpoint, tmp_path):
     pairs, model = tangled_pairs(tmp_path), oracle.load_model(checkpoint())
     others = [row for line, row in enumerate(pairs, start=1) if line not in lines]

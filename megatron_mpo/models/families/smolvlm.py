@@ -1,6 +1,5 @@
 """SmolVLM, SmolVLM2 and Idefics3: a SigLIP encoder on square tiles, a pixel shuffle, and a Llama decoder."""
 
-import copy
 import dataclasses
 import functools
 import math
@@ -17,7 +16,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families import llama
 from megatron_mpo.models.families.family import Family
-from megatron_mpo.models.vision.from_transformers import TransformersVision
+from megatron_mpo.models.vision.from_transformers import TransformersVision, backbone_config
 from megatron_mpo.records import Grid, Media
 
 MOST_TILES_A_SIDE = 6  # the tokens that name a tile's row and column go no further
@@ -55,8 +54,7 @@ def _vision_modules(config: Any) -> tuple[nn.Module, nn.Module]:
     """SmolVLM2's classes are copies of these two."""
     from transformers.models.idefics3 import modeling_idefics3  # slow to import
 
-    vision = copy.deepcopy(config.vision_config)
-    vision.attention_dropout, vision._attn_implementation = 0.0, "sdpa"
+    vision = backbone_config(config)
     return modeling_idefics3.Idefics3VisionTransformer(vision), modeling_idefics3.Idefics3Connector(config)
 
 

@@ -1,15 +1,22 @@
 """The default vision encoder: transformers' own modules, for a family whose images are tiles of one size."""
 
+import copy
+import functools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
+from megatron_mpo.kernels.attention import segment_attention
 from megatron_mpo.models.vision.encoder import Recompute, VisionEncoder, VisionSpec, trains
 from megatron_mpo.records import Grid
+from megatron_mpo.segments import Segments
+
+_ATTENTION = "megatron_mpo_tiles"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,8 +66,34 @@ class TransformersEncoder(VisionEncoder):
         return torch.zeros(1, channels, merge * height, merge * width), (1, merge, merge)
 
     def set_recompute(self, recompute: Recompute) -> None:
-        """`selective` has nothing to do here: torch's fused attention keeps no matrix of scores."""
+        """`selective` has nothing to do here: flash attention keeps no matrix of scores."""
         self._recomputes = recompute == "full"
         if self._recomputes:
             self.backbone.gradient_checkpointing_enable({"use_reentrant": False})
             self.backbone.disable_input_require_grads()  # only reentrant checkpoints need that, and it thaws a backbone
+
+
+def backbone_config(config: Any) -> Any:
+    """A copy of the model's vision config, whose attention runs on the same kernel as the decoder's."""
+    transformers.AttentionInterface.register(_ATTENTION, _attend)
+    vision = copy.deepcopy(config.vision_config)
+    vision.attention_dropout, vision._attn_implementation = 0.0, _ATTENTION
+    return vision
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    """From [tiles, heads, tokens, size] to [tiles, tokens, heads, size].
+
+    transformers' SDPA may choose cuDNN, which builds a plan for each new number of tiles.
+    """
+    tiles, tokens = query.shape[0], query.shape[2]
+    query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+    attended = segment_attention(query, key, value, _segments(tiles, tokens, query.device), scale=scaling)
+    return attended.unflatten(0, (tiles, tokens)), None
+
+
+@functools.lru_cache(maxsize=1)  # for all the blocks of a pass
+def _segments(tiles: int, tokens: int, device: torch.device) -> Segments:
+    return Segments.of([tokens] * tiles, causal=False).to(device)

@@ -1,22 +1,14 @@
 """InternViT and its projector, from transformers' modules. A class token leads each tile's patches."""
 
-import copy
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-import transformers
 from torch import Tensor, nn
 
-from megatron_mpo.kernels.attention import segment_attention
 from megatron_mpo.models.vision.encoder import Recompute, RMSNorm
-from megatron_mpo.models.vision.from_transformers import TransformersVision
+from megatron_mpo.models.vision.from_transformers import TransformersVision, backbone_config
 from megatron_mpo.records import Grid
-from megatron_mpo.segments import Segments
-
-_ATTENTION = "megatron_mpo_tiles"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,33 +44,13 @@ def vision_modules(config: Any) -> tuple[nn.Module, nn.Module]:
         def forward(self, image_features: Tensor) -> Tensor:
             return super().forward(_pixel_shuffle(image_features[:, 1:], round(1 / config.downsample_ratio)))
 
-    vision = copy.deepcopy(config.vision_config)
-    vision.attention_dropout = vision.projection_dropout = vision.hidden_dropout_prob = 0.0
-    transformers.AttentionInterface.register(_ATTENTION, _attend)
-    vision._attn_implementation = _ATTENTION
+    vision = backbone_config(config)
+    vision.projection_dropout = vision.hidden_dropout_prob = 0.0
     backbone = modeling_internvl.InternVLVisionModel(vision)
     for name, module in list(backbone.named_modules()):
         if isinstance(module, modeling_internvl.InternVLVisionRMSNorm):  # it would keep float32 copies of its input
             backbone.set_submodule(name, RMSNorm(len(module.weight), module.variance_epsilon))
     return backbone, Projector(config)
-
-
-def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, **_: Any
-) -> tuple[Tensor, None]:
-    """From [tiles, heads, tokens, size] to [tiles, tokens, heads, size].
-
-    transformers' SDPA may choose cuDNN, which builds a plan for each new number of tiles.
-    """
-    tiles, tokens = query.shape[0], query.shape[2]
-    query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
-    attended = segment_attention(query, key, value, _segments(tiles, tokens, query.device), scale=scaling)
-    return attended.unflatten(0, (tiles, tokens)), None
-
-
-@functools.lru_cache(maxsize=1)  # for all the blocks of a pass
-def _segments(tiles: int, tokens: int, device: torch.device) -> Segments:
-    return Segments.of([tokens] * tiles, causal=False).to(device)
 
 
 def _pixel_shuffle(patches: Tensor, merge: int) -> Tensor:

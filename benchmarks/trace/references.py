@@ -1,4 +1,4 @@
-"""Check that each kernel which needs a GPU gives the shapes of its twin, whose values the CPU's tests check."""
+"""Check that each GPU kernel gives the shapes of its reference kernel, whose values the CPU's tests check."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from benchmarks.trace.operations import require
 
 
 def _pairs() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-    """The owner and the name of each kernel, and its twin."""
+    """The owner and the name of each kernel, and its reference."""
     from megatron_mpo.kernels import flash, head_triton, permutation_triton, rotary, rotary_triton
 
     yield rotary_triton, "apply_rope", rotary.torch_rope
@@ -26,26 +26,28 @@ def _pairs() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
 
 
 @contextlib.contextmanager
-def comparing_with_twins(device: FakeDevice) -> Iterator[None]:
-    """Run the twin too, on the meta device, the first time that a kernel gets inputs of some shapes."""
+def comparing_with_references(device: FakeDevice) -> Iterator[None]:
+    """Run the reference too, on the meta device, the first time that a kernel gets inputs of some shapes."""
     seen = set()
 
-    def compared(kernel: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
+    def compared(kernel: Callable[..., Any], reference: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(kernel)
         def both(*args: Any) -> Any:
             out = kernel(*args)
             if (key := (kernel, _shapes(args))) not in seen:
                 seen.add(key)
                 with device.on_host():
-                    expected = _shapes(twin(*tree_map_only(Tensor, _on_meta, args)))
-                require(_shapes(out) == expected, f"{kernel.__name__} gives {_shapes(out)}, and its twin {expected}")
+                    expected = _shapes(reference(*tree_map_only(Tensor, _on_meta, args)))
+                require(
+                    _shapes(out) == expected, f"{kernel.__name__} gives {_shapes(out)}, and its reference {expected}"
+                )
             return out
 
         return both
 
     with contextlib.ExitStack() as stack:
-        for owner, name, twin in _pairs():
-            stack.enter_context(mock.patch.object(owner, name, compared(getattr(owner, name), twin)))
+        for owner, name, reference in _pairs():
+            stack.enter_context(mock.patch.object(owner, name, compared(getattr(owner, name), reference)))
         yield
 
 
