@@ -29,8 +29,8 @@ PARITY_TESTS := tests/compat tests/models tests/release tests/jobs/test_conversi
 test-newest: .venv-newest/ready
 	OMP_NUM_THREADS=1 .venv-newest/bin/python $(PYTEST) -m versions tests/compat tests/release tests/training/test_gradients.py
 
-test-full: .venv/ready .venv-newest/ready
-	OMP_NUM_THREADS=1 .venv/bin/python $(PYTEST)
+test-full: test .venv-newest/ready
+	OMP_NUM_THREADS=1 .venv/bin/python $(PYTEST) -m slow
 	OMP_NUM_THREADS=1 .venv-newest/bin/python $(PYTEST) $(PARITY_TESTS)
 
 test-oldest: .venv-oldest/ready

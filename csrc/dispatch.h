@@ -55,7 +55,9 @@ struct Runner {
 #endif
     const int64_t tasks = kernel.tasks();
     pybind11::gil_scoped_release unlocked;
-#pragma omp parallel for num_threads(std::max(threads, 1)) schedule(static)
+    // Tasks may differ in size. They are dealt in chunks, so that a thread keeps to consecutive rows.
+    const int64_t chunk = std::max<int64_t>(1, tasks / (8 * std::max(threads, 1)));
+#pragma omp parallel for num_threads(std::max(threads, 1)) schedule(dynamic, chunk)
     for (int64_t task = 0; task < tasks; ++task) run(kernel, task);
   }
 };

@@ -73,27 +73,22 @@ void blend(const Runner& run, Floats q, Floats pull, Indices labels, Floats scal
 
 Attention describe(const Floats& query, const Floats& key, const Floats& value, const Runs& runs, float scale,
                    bool causal) {
-  const int64_t tokens = query.shape(0), heads = query.shape(1), size = query.shape(2), kv_heads = key.shape(0);
+  const int64_t tokens = query.shape(0), heads = query.shape(1), size = query.shape(2);
+  const int64_t key_tokens = key.shape(0), kv_heads = key.shape(1);
   expect_shape(query, {tokens, heads, size}, "query");
-  const int64_t key_tokens = key.shape(1);
-  expect_shape(key, {kv_heads, key_tokens, size}, "key");
-  expect_shape(value, {kv_heads, key_tokens, size}, "value");
+  for (const auto& each : {key, value}) expect_shape(each, {key_tokens, kv_heads, size}, "key or value");
   if (!kv_heads || heads % kv_heads || !size || size % HEAD_MULTIPLE)
     throw py::value_error("the heads have the wrong number or size");
-  std::vector<QueryTile> tiles;
+  Attention in{query.data(), key.data(), value.data(), {}, tokens, key_tokens, heads, kv_heads, size, scale, causal};
   int64_t start = 0, key_start = 0;
   for (const auto& [queries, keys] : runs) {
     if (queries < 0 || keys < 0 || (causal && queries != keys))
       throw py::value_error("a run's lengths must not be negative, and under a causal mask they must be equal");
-    for (int64_t first = start; keys && first < start + queries; first += TILE) {
-      const int64_t stop = std::min(first + TILE, start + queries);
-      tiles.push_back({{first, stop}, {key_start, causal ? stop : key_start + keys}});
-    }
+    if (queries && keys) in.runs.push_back({{start, start + queries}, {key_start, key_start + keys}});
     start += queries, key_start += keys;
   }
   if (start != tokens || key_start != key_tokens) throw py::value_error("the runs must cover the tokens");
-  return {query.data(), key.data(), value.data(), std::move(tiles), tokens, key_tokens, heads, kv_heads,
-          size,         scale,      causal};
+  return in;
 }
 
 void attention(const Runner& run, Floats query, Floats key, Floats value, Floats out, Floats lse,
@@ -109,10 +104,12 @@ void attention_backward(const Runner& run, Floats query, Floats key, Floats valu
                         bool causal) {
   const Attention in = describe(query, key, value, runs, scale, causal);
   for (const auto& each : {out, grad, grad_query}) expect_shape(each, {in.tokens, in.heads, in.size}, "out or grad");
-  for (const auto& each : {grad_key, grad_value}) expect_shape(each, {in.heads, in.key_tokens, in.size}, "a key's grad");
+  const int64_t slots = grad_key.shape(1);
+  if (slots != in.heads && slots != in.kv_heads) throw py::value_error("a key's grad has the wrong number of heads");
+  for (const auto& each : {grad_key, grad_value}) expect_shape(each, {in.key_tokens, slots, in.size}, "a key's grad");
   expect_shape(lse, {in.heads, in.tokens}, "lse");
   run(AttentionBackward{in, out.data(), grad.data(), lse.data(), grad_query.mutable_data(), grad_key.mutable_data(),
-                        grad_value.mutable_data()});
+                        grad_value.mutable_data(), slots});
 }
 
 void norm(const Runner& run, Floats hidden, Floats weight, Floats out, Floats scales, float epsilon) {

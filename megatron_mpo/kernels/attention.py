@@ -80,11 +80,16 @@ def torch_merge(total: Tensor, part: Tensor, rows: Tensor, lse: Tensor | None, p
 
     Given their log-sum-exps [heads, tokens], weight each by its share of the softmax, and update `lse` too.
     """
-    added = part if len(rows) == len(part) else part.index_select(0, rows)
-    if lse is None or part_lse is None:
-        total.index_add_(0, rows, added)
-        return
-    own, other = lse.index_select(1, rows), part_lse.index_select(1, rows)
-    lse.index_copy_(1, rows, torch.logaddexp(own, other))
-    share = (other - own).sigmoid().T[..., None]
-    total.index_copy_(0, rows, total.index_select(0, rows).to(share).lerp_(added.to(share), share).to(total))
+    if len(rows) < len(part):  # merge copies of those rows alone
+        chosen = total.index_select(0, rows), part.index_select(0, rows)
+        lses = [None if each is None else each.index_select(1, rows) for each in (lse, part_lse)]
+        torch_merge(*chosen, rows, *lses)
+        total.index_copy_(0, rows, chosen[0])
+        if lse is not None:
+            lse.index_copy_(1, rows, lses[0])  # type: ignore[arg-type]
+    elif lse is None or part_lse is None:
+        total += part
+    else:
+        share = (part_lse - lse).sigmoid().T[..., None]
+        lse.copy_(torch.logaddexp(lse, part_lse))
+        total.copy_(total.to(share).lerp_(part.to(share), share))

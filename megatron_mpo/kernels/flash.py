@@ -60,18 +60,14 @@ class FlashKernel:
             grad_q[:, :, rows] = grad_scores @ k[:, :, keys]
             grad_k[:, :, keys] += (grad_scores.mT @ q[:, :, rows]).sum(1, keepdim=True)
             grad_v[:, :, keys] += (weights.mT @ upstream[:, :, rows]).sum(1, keepdim=True)
-        return _by_token(grad, grad_q.flatten(0, 1), grad_k.squeeze(1), grad_v.squeeze(1))
+        grads = [each.flatten(0, 1).transpose(0, 1).to(grad.dtype).contiguous() for each in (grad_q, grad_k, grad_v)]
+        return grads[0], grads[1], grads[2]
 
 
 def _by_group(groups: int, *tensors: Tensor) -> Iterator[Tensor]:
     """Each as [key heads, heads of a group, tokens, size], in float32 at least."""
     for each in tensors:
         yield each.to(torch.promote_types(each.dtype, torch.float32)).transpose(0, 1).unflatten(0, (groups, -1))
-
-
-def _by_token(like: Tensor, *by_head: Tensor) -> Gradients:
-    query, key, value = (each.transpose(0, 1).to(like.dtype).contiguous() for each in by_head)
-    return query, key, value
 
 
 def _scores(query: Tensor, key: Tensor, part: Part, scale: float) -> Iterator[tuple[slice, slice, Tensor]]:
@@ -92,7 +88,7 @@ def _scores(query: Tensor, key: Tensor, part: Part, scale: float) -> Iterator[tu
 
 
 class CppFlash(FlashKernel):
-    """The kernel in csrc/attention.h. It computes in float32, on keys and values that are ordered by head."""
+    """The kernel in csrc/attention.h. It computes in float32."""
 
     name = "C++"
     head_multiple = 16
@@ -113,16 +109,16 @@ class CppFlash(FlashKernel):
         part: Part,
         scale: float,
     ) -> Gradients:
-        inputs, (_, heads, size), groups = self._inputs(query, key, value), query.shape, key.shape[1]
-        grad_query, (grad_key, grad_value) = torch.empty_like(inputs[0]), lse.new_zeros(2, heads, len(key), size)
-        results = grad_query, grad_key, grad_value
-        cpp.run("attention_backward", *inputs, out.float(), lse, grad.float(), *results, *self._pattern(part, scale))
-        if groups < heads:
-            grad_key, grad_value = (each.unflatten(0, (groups, -1)).sum(1) for each in (grad_key, grad_value))
-        return _by_token(grad, grad_query.transpose(0, 1), grad_key, grad_value)
+        inputs = self._inputs(query, key, value)
+        # A thread works on one key head of one run. A single key head is divided by query head, to keep them all busy.
+        shape = len(key), key.shape[1] if key.shape[1] > 1 else query.shape[1], key.shape[2]
+        grads = torch.empty_like(inputs[0]), lse.new_empty(shape), lse.new_empty(shape)
+        cpp.run("attention_backward", *inputs, out.float(), lse, grad.float(), *grads, *self._pattern(part, scale))
+        grad_key, grad_value = (each if shape == key.shape else each.sum(1, keepdim=True) for each in grads[1:])
+        return grads[0].to(grad.dtype), grad_key.to(grad.dtype), grad_value.to(grad.dtype)
 
-    def _inputs(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        return [each.float().contiguous() for each in (query, key.transpose(0, 1), value.transpose(0, 1))]
+    def _inputs(self, *heads: Tensor) -> list[Tensor]:
+        return [each.float().contiguous() for each in heads]
 
     def _pattern(self, part: Part, scale: float) -> tuple[Any, ...]:
         return list(zip(part.query_lengths, part.key_lengths, strict=True)), scale, part.causal

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import json
+import math
 import re
 
 import pytest
@@ -18,6 +19,7 @@ from megatron_mpo.config.gpus import GPUS
 from megatron_mpo.jobs.plan import activations
 from megatron_mpo.jobs.plan.estimate import GIB, Estimate
 from megatron_mpo.jobs.plan.parameters import count_parameters
+from megatron_mpo.jobs.plan.rates import attention_rate, gemm_seconds
 from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.jobs.plan.search import planned_platform
 from megatron_mpo.jobs.plan.timing import pipeline_seconds
@@ -276,11 +278,45 @@ def test_the_gpu_checks_steps_fit_on_one_gpu(seq_length):
 
 def test_a_steps_time_is_its_flops_at_a_plausible_rate_and_follows_the_gpu():
     """By hand: 8 FLOPs for each of the decoder's 6.9B weights and each token, and a quarter more for the rest."""
-    found = estimate(resolved("qwen3_vl_8b_mpo"), 1500)
+    found = estimate(resolved("qwen3_vl_8b_mpo", flash_attention_impl="FA4"), 1500)
     times = {name: [time.seconds for time in found.step_times(gpu)] for name, gpu in GPUS.items()}
     at_peak = 1.25 * 8 * 6.9e9 * 256 * 1500 / 8 / 989e12
     assert at_peak / 0.6 < times["H100"][0] < at_peak / 0.4 < times["H100"][1] < at_peak / 0.2
     assert sorted(times, key=times.get) == ["B200", "H200", "H100", "A100"]
+    on_fa2 = estimate(resolved("qwen3_vl_8b_mpo", flash_attention_impl="FA2"), 1500)
+    assert on_fa2.step_times(GPUS["H100"])[0].seconds > 1.05 * times["H100"][0]
+    assert on_fa2.step_times(GPUS["A100"])[0].seconds == times["A100"][0], "FA4 does not train on an A100"
+
+
+# TFLOP/s on an H100 at 512, 1k, 2k and 16k tokens, from the figures of arXiv:2407.08608.
+PUBLISHED_ATTENTION = [
+    ("FA2", 128, False, False, (309, 350, 362, 370)),
+    ("FA2", 128, False, True, (214, 260, 291, 322)),
+    ("FA2", 64, False, False, (282, 306, 318, 324)),
+    ("FA2", 64, True, False, (180, 229, 262, 299)),
+    ("FA2", 64, False, True, (198, 238, 264)),
+    ("FA2", 256, True, False, (208, 251, 278, 298)),
+    ("FA3", 128, False, False, (467, 565, 625, 648)),
+    ("FA3", 128, False, True, (316, 424, 501, 561)),
+    ("FA3", 64, False, False, (333, 392, 460, 497)),
+    ("FA3", 64, True, False, (197, 265, 371, 473)),
+    ("FA3", 64, False, True, (272, 363, 422)),
+    ("FA3", 256, False, False, (482, 639, 707, 756)),
+    ("FA3", 256, True, False, (286, 427, 537, 642)),
+]
+
+
+@pytest.mark.parametrize(("version", "size", "causal", "backward", "published"), PUBLISHED_ATTENTION)
+def test_attention_has_the_published_rates(version, size, causal, backward, published):
+    shape = {"head_size": size, "causal": causal, "backward": backward}
+    keys = (length / 2 if causal else length for length in (512, 1024, 2048, 16_384)[: len(published)])
+    assert [attention_rate(version, keys=each, **shape) / 1e12 for each in keys] == pytest.approx(published, rel=0.1)
+
+
+def test_a_gemm_is_slower_the_shallower_and_the_smaller_it_is():
+    shapes = (8192, 8192, 8192), (8192, 8192, 512), (1024, 1024, 512), (1024, 3, 512)
+    rates = [2 * math.prod(shape) / gemm_seconds(*shape) for shape in shapes]
+    assert rates == sorted(rates, reverse=True) and rates[0] < 798e12, "an H100's measured burst at the first shape"
 
 
 @pytest.mark.parametrize(

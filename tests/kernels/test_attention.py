@@ -54,7 +54,8 @@ def largest_error(segments, visible, *, kv_heads, size, dtype, device):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
 @pytest.mark.parametrize(
-    ("micro_batch", "kv_heads", "size"), [(shared_prompt, 2, 128), (shared_prompt, 4, 20), (frames, 4, 72)]
+    ("micro_batch", "kv_heads", "size"),
+    [(shared_prompt, 2, 128), (shared_prompt, 4, 20), (shared_prompt, 1, 16), (frames, 4, 72)],
 )
 def test_attention_matches_a_dense_mask(micro_batch, kv_heads, size, dtype, tolerance, layer_device):
     assert largest_error(*micro_batch(), kv_heads=kv_heads, size=size, dtype=dtype, device=layer_device) < tolerance
@@ -151,7 +152,7 @@ def test_the_cpu_kernel_gives_the_same_bits_on_any_number_of_threads(monkeypatch
 
 @pytest.mark.parametrize("runs", [[(3, 3)], [(2, 1), (2, 3)], [(5, 5), (-1, -1)], [(4, 4), (0, 1)]])
 def test_the_cpu_kernel_refuses_runs_that_would_read_out_of_bounds(runs):
-    query, key, value, out = torch.zeros(4, 1, 16), *torch.zeros(2, 1, 4, 16), torch.zeros(4, 1, 16)
+    query, key, value, out = torch.zeros(4, 1, 16), *torch.zeros(2, 4, 1, 16), torch.zeros(4, 1, 16)
     with pytest.raises(ValueError, match="run"):
         cpp.run("attention", query, key, value, out, torch.zeros(1, 4), runs, 1.0, True)
 

@@ -1,6 +1,6 @@
 """How long a GEMM or an attention kernel takes on an H100, by its shape. The planner and the trace both use these.
 
-docs/performance.md says where each figure is from. `python -m benchmarks.rates` measures them on your GPU.
+docs/time_model.md says where each figure is from. `python -m benchmarks.rates` measures them on your GPU.
 """
 
 import math
@@ -13,7 +13,8 @@ GEMM_TILE = 128, 256
 GEMM_EXTRA_DEPTH = 100  # starting a tile and storing it cost as much as this many more terms in each of its sums
 
 QUERY_TILE = 128
-CAUSAL_SPEED, CAUSAL_EXTRA_KEYS = 0.93, 100  # a masked kernel computes whole tiles on the diagonal
+# A masked kernel computes whole tiles on the diagonal. Heads above 128 have narrower ones.
+CAUSAL_SPEED, CAUSAL_EXTRA_KEYS = 0.93, 100
 
 
 def gemm_seconds(rows: float, columns: float, depth: float, *, count: float = 1) -> float:
@@ -55,5 +56,5 @@ def attention_rate(version: str, *, head_size: int, keys: float, causal: bool, b
     curves, padded = ATTENTION[version], head_size + -head_size % 32
     size = head_size if head_size in curves else min((each for each in curves if each >= padded), default=max(curves))
     curve = curves[size][backward]
-    rate = curve.tflops * 1e12 * keys / (keys + curve.extra_keys + causal * CAUSAL_EXTRA_KEYS)
+    rate = curve.tflops * 1e12 * keys / (keys + curve.extra_keys + causal * CAUSAL_EXTRA_KEYS * min(1, 128 / size))
     return rate * (CAUSAL_SPEED if causal else 1) * (1 if size == head_size else head_size / padded)
