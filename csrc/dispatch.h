@@ -55,9 +55,9 @@ struct Runner {
 #endif
     const int64_t tasks = kernel.tasks();
     pybind11::gil_scoped_release unlocked;
-    // Tasks may differ in size. They are dealt in chunks, so that a thread keeps to consecutive rows.
-    const int64_t chunk = std::max<int64_t>(1, tasks / (8 * std::max(threads, 1)));
-#pragma omp parallel for num_threads(std::max(threads, 1)) schedule(dynamic, chunk)
+    // Many tasks are equal rows, and each thread gets one span of them. Few may differ in size, and are dealt singly.
+    const int64_t workers = std::max(threads, 1), chunk = tasks < 128 * workers ? 1 : (tasks + workers - 1) / workers;
+#pragma omp parallel for num_threads(workers) schedule(dynamic, chunk)
     for (int64_t task = 0; task < tasks; ++task) run(kernel, task);
   }
 };

@@ -20,7 +20,7 @@ from megatron_mpo.resolve.resolved import ResolvedConfig
 
 # The next three are read from traces. A pass moves a multiple of the bytes that its layer saves.
 FORWARD_TRAFFIC, BACKWARD_TRAFFIC = 1.8, 3.0
-DENSE_LAUNCHES, SPARSE_LAUNCHES = 22, 34  # in a layer's forward pass. Its backward pass has about twice as many
+DENSE_LAUNCHES, SPARSE_LAUNCHES = 14, 44  # in a layer's forward pass. Its backward pass has about twice as many
 HIDDEN_SHARE = 0.3  # of a micro-batch's time, behind which DDP's overlapped traffic can hide
 UPDATE_BYTES, OFFLOADED_UPDATES = 46, 0.5e9  # moved for each parameter; parameters a second, over PCIe and on the CPU
 SPEED_OF_GEMMS = {"bf16": 1.0, "fp8": 1.3, "fp32": 1 / 15}
