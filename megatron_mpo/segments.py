@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_mpo.uploads import upload
+
 
 @dataclass(frozen=True)
 class Part:
@@ -55,7 +57,7 @@ class Part:
 
     def to(self, device: torch.device) -> Self:
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return dataclasses.replace(self, **{name: each.to(device, non_blocking=True) for name, each in tensors.items()})  # type: ignore[arg-type]
+        return dataclasses.replace(self, **{name: upload(each, device) for name, each in tensors.items()})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

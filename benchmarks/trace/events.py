@@ -4,7 +4,9 @@ import collections
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-HOST_SECONDS, VIEW_SECONDS = 10e-6, 10e-6  # to queue a kernel; for an operation that launches none
+from megatron_mpo.jobs.plan.rates import LAUNCH_SECONDS
+
+FAST_HOST = 10e-6, 10e-6  # seconds to queue a kernel, and for a view, on a host that has no Python to run
 SHORTEST_KERNEL = 2e-6
 MEMORY_BANDWIDTH = 3e12
 WITHIN_NODE, BETWEEN_NODES, GPUS_IN_A_NODE = 350e9, 50e9, 8
@@ -111,11 +113,14 @@ def add_up(events: list[Event]) -> Totals:
             values["launches"] += 1
             values[f"launches/{event.name}"] += 1
     for version in VERSIONS:
-        values[f"time/{version}"], values[f"seconds/{version}/exposed collectives"] = _replay(events, version)
+        values[f"time/{version}"], values[f"seconds/{version}/exposed collectives"] = _replay(
+            events, version, LAUNCH_SECONDS, 0
+        )
+        values[f"time/{version}, fast host"], _ = _replay(events, version, *FAST_HOST)
     return totals
 
 
-def _replay(events: list[Event], version: str) -> tuple[float, float]:
+def _replay(events: list[Event], version: str, launch_seconds: float, view_seconds: float) -> tuple[float, float]:
     """The seconds until host and device are both done, and those for which collectives hold up the compute stream."""
     host = device = exposed = 0.0
     group_is_free: dict[tuple[int, ...], float] = collections.defaultdict(float)
@@ -123,14 +128,14 @@ def _replay(events: list[Event], version: str) -> tuple[float, float]:
     for event in events:
         match event:
             case View():
-                host += VIEW_SECONDS
+                host += view_seconds
             case HostSync():
                 host = max(host, device)
             case Kernel():
-                host += HOST_SECONDS
+                host += launch_seconds
                 device = max(host, device) + event.seconds(version)
             case Collective(ranks=ranks):
-                host += HOST_SECONDS
+                host += launch_seconds
                 ends[event] = group_is_free[ranks] = max(host, device, group_is_free[ranks]) + event.seconds
         awaited = event.collective if isinstance(event, Wait) else event
         if isinstance(awaited, Collective) and (awaited is not event or not awaited.is_async):

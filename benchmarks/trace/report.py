@@ -110,6 +110,9 @@ ROWS: dict[str, Callable[[Result], str]] = {
         f"{result.step_tokens / result.seconds(each):,.0f}" for each in VERSIONS
     ),
     "MFU on FA2, FA4": lambda result: ", ".join(f"{result.mfu(each):.1%}" for each in VERSIONS),
+    "MFU if the host took 10 µs for an operation": lambda result: ", ".join(
+        f"{result.mfu(f'{each}, fast host'):.1%}" for each in VERSIONS
+    ),
 }
 
 

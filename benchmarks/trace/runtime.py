@@ -117,6 +117,7 @@ def _replace_tensor_plumbing(device: FakeDevice) -> None:
     torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor` then makes its result on the host, and uploads it
     torch.tensor, nn.Module.to = tensor, move
     torch.empty = lambda *args, pin_memory=False, **options: real_empty(*args, **options)
+    Tensor.pin_memory = lambda self: self
     FakeTensor.tolist = lambda self: self.cpu().tolist()
     FakeTensor.data_ptr = lambda self: 256 * self.untyped_storage()._cdata + self.storage_offset() * self.itemsize
 

@@ -3,6 +3,7 @@
 The sum is rounded to its dtype before the norm, so a layer gives the same result whether or not the two are fused.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 TILE = 2048  # values that a program holds at once, unless a row is longer
 VALUES_A_THREAD = 16
-STEPS = 16  # tiles for each program of the backward pass, which writes one partial sum of the weight's gradient
+STEPS = 8  # tiles for each program of the backward pass, which writes one partial sum of the weight's gradient
 
 
 @triton.jit
@@ -141,6 +142,7 @@ class AddAndNorm(torch.autograd.Function):
         return out, out if ctx.needs_input_grad[1] else None, for_weight, for_bias, None, None
 
 
+@functools.cache
 def _options(width: int, zero_centered: bool) -> dict[str, int]:
     block = triton.next_power_of_2(width)
     warps = min(16, max(block, TILE) // (32 * VALUES_A_THREAD))

@@ -21,6 +21,7 @@ from megatron_mpo.models.vision.encoder import VisionEncoder, trains
 from megatron_mpo.models.vision.replication import image_features
 from megatron_mpo.parallel import context_parallel
 from megatron_mpo.records import PackedBatch
+from megatron_mpo.uploads import upload
 
 
 class Stage(MegatronModule):
@@ -92,7 +93,7 @@ class Stage(MegatronModule):
         if not self.post_process:
             return make_viewless_tensor(stream.total(), requires_grad=True, keep_graph=True)
         span = _within(micro_batch.label_indices, local)
-        indices = (micro_batch.label_indices[span] - local.start).to(hidden.device, non_blocking=True)
+        indices = upload(micro_batch.label_indices[span] - local.start, hidden.device)
         final = self._all_tokens(self.final_layernorm(stream)[1]).squeeze(1).index_select(0, indices)
         return FinalStates(micro_batch, span, final, self.head, aux_hidden_states)
 
@@ -106,7 +107,7 @@ class Stage(MegatronModule):
         vision = self.spec.arch.vision
         if vision and self.vision and (micro_batch.media or trains(self.vision)):
             span = _within(micro_batch.image_indices, local)
-            indices = (micro_batch.image_indices[span] - local.start).to(hidden.device, non_blocking=True)
+            indices = upload(micro_batch.image_indices[span] - local.start, hidden.device)
             replacement, *additions = image_features(self.vision, vision, micro_batch.media, span).split(1, dim=1)
             hidden = hidden.index_copy(0, indices, replacement)
             deepstack = [torch.zeros_like(hidden).index_copy(0, indices, addition) for addition in additions]

@@ -113,23 +113,23 @@ def test_the_time_model_is_the_documented_one():
     gemm, copy = Kernel("mm", 0, 700e9, "GEMM", {"FA2": 1e-3}), Kernel("copy", 6e9)  # 1 ms and 2 ms
     within, between = Collective("all-reduce", (0, 7), 350e6, False), Collective("all-reduce", (0, 8), 150e6, True)
 
-    def milliseconds(*events):
-        return pytest.approx(add_up(list(events))["time/FA2"] * 1e3)
+    def milliseconds(*events, time="time/FA2, fast host"):
+        return pytest.approx(add_up(list(events))[time] * 1e3)
 
     assert milliseconds(gemm, copy, within) == 4.01
     assert milliseconds(between, gemm, Wait(between)) == 3.01, "the GEMM is hidden"
     assert milliseconds(gemm, HostSync("item"), *[Kernel("tiny", 1)] * 10) == 1.01 + 0.1 + 0.002
     assert milliseconds(*[View()] * 500, gemm) == 5 + 1.01
+    assert milliseconds(*[View(), Kernel("tiny", 1)] * 100, time="time/FA2") == 7.5 + 0.002
 
 
 @pytest.mark.parametrize("name", published.RUNS)
 @pytest.mark.slow
-def test_a_published_run_is_modelled_between_its_published_rate_and_a_bound(name):
-    """By hand: with LoRA a token costs 4 FLOPs for each of 7 billion weights. No run reaches 60% MFU."""
+def test_a_published_run_is_modelled_within_a_fifth(name):
     result = run_command(["env", "TRITON_INTERPRET=0", sys.executable, "-m", "benchmarks.trace", name])
     assert result.returncode == 0, result.stderr
     (on_fa2,) = re.findall(r"^\| Tokens a second.*?\| ([\d,]+), ", result.stdout, re.MULTILINE)
-    assert published.RUNS[name].tokens_a_second < int(on_fa2.replace(",", "")) < 0.6 * 989e12 / (4 * 7e9)
+    assert int(on_fa2.replace(",", "")) == pytest.approx(published.RUNS[name].tokens_a_second, rel=0.2)
 
 
 def test_a_longer_step_repeats_the_middle_micro_batch_of_each_model():

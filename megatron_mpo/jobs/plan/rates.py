@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 PEAK_FLOPS, MULTIPROCESSORS = 989e12, 132
 
-GEMM_FLOPS = 740e12  # sustained, on a product that is large in every dimension
+LAUNCH_SECONDS = 75e-6  # of the host, for each kernel of a step, with all the Python around it
+
+GEMM_FLOPS = 760e12  # sustained, on a product that is large in every dimension
 GEMM_TILE = 128, 256
 GEMM_EXTRA_DEPTH = 100  # starting a tile and storing it cost as much as this many more terms in each of its sums
 
@@ -42,11 +44,12 @@ _FA3 = {
 ATTENTION = {
     "FA2": {
         64: (Curve(326, 80), Curve(296, 250)),
+        72: (Curve(227, 100), Curve(198, 275)),
         128: (Curve(374, 100), Curve(329, 275)),
         256: (Curve(328, 90), Curve(329, 275)),
     },
     "FA3": _FA3,
-    "FA4": _FA3,
+    "FA4": _FA3 | {64: (Curve(460, 275), Curve(544, 450)), 72: (Curve(428, 200), Curve(428, 410))},
 }
 """By version and head size, the forward and the backward pass. The latter counts 2.5 times the former's FLOPs."""
 

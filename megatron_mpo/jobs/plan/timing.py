@@ -20,7 +20,8 @@ from megatron_mpo.resolve.resolved import ResolvedConfig
 
 # The next three are read from traces. A pass moves a multiple of the bytes that its layer saves.
 FORWARD_TRAFFIC, BACKWARD_TRAFFIC = 1.8, 3.0
-DENSE_LAUNCHES, SPARSE_LAUNCHES = 14, 44  # in a layer's forward pass. Its backward pass has about twice as many
+DENSE_LAUNCHES, SPARSE_LAUNCHES = 14, 30  # in a layer's forward pass. Its backward pass has about twice as many
+PARALLEL_LAUNCHES = 11  # more, where ranks share the layer
 HIDDEN_SHARE = 0.3  # of a micro-batch's time, behind which DDP's overlapped traffic can hide
 UPDATE_BYTES, OFFLOADED_UPDATES = 46, 0.5e9  # moved for each parameter; parameters a second, over PCIe and on the CPU
 SPEED_OF_GEMMS = {"bf16": 1.0, "fp8": 1.3, "fp32": 1 / 15}
@@ -38,9 +39,16 @@ class Efficiency:
     busiest_experts: float  # their rank's tokens, over the mean
 
 
-FAST = Efficiency(compute=1, memory=0.9, within_node=0.78, between_nodes=1, launch_seconds=1e-5, busiest_experts=1)
+FAST = Efficiency(
+    compute=1,
+    memory=0.9,
+    within_node=0.78,
+    between_nodes=1,
+    launch_seconds=kernel_rates.LAUNCH_SECONDS,
+    busiest_experts=1,
+)
 SLOW = Efficiency(
-    compute=0.75, memory=0.7, within_node=0.5, between_nodes=0.6, launch_seconds=3e-5, busiest_experts=1.3
+    compute=0.75, memory=0.7, within_node=0.5, between_nodes=0.6, launch_seconds=1e-4, busiest_experts=1.3
 )
 
 
@@ -111,8 +119,9 @@ class StepTimer:
         device += self._collectives(layer, rates, passes)
         if is_sparse and self._layout.expert > 1:
             device *= rates.efficiency.busiest_experts
-        launches = (SPARSE_LAUNCHES if is_sparse else DENSE_LAUNCHES) * (passes + backward)
-        return max(device, launches * rates.efficiency.launch_seconds)
+        is_shared = self._ranks > 1 or (is_sparse and self._layout.expert > 1)
+        launches = (SPARSE_LAUNCHES if is_sparse else DENSE_LAUNCHES) + is_shared * PARALLEL_LAUNCHES
+        return max(device, launches * (passes + backward) * rates.efficiency.launch_seconds)
 
     def _in_decoder(self, flops: Flops, rates: "_Rates", *, backward: float = 0.0, is_sparse: bool = False) -> float:
         """A rank's seconds for `flops`, and for the backward pass of `backward` FLOPs of attention.

@@ -22,6 +22,7 @@ from megatron_mpo.models.vision.patch_transformer import (
 )
 from megatron_mpo.records import Grid
 from megatron_mpo.segments import Segments
+from megatron_mpo.uploads import upload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +70,7 @@ class Backbone(nn.Module):
 
     def forward(self, pixels: Tensor, grids: Sequence[Grid]) -> list[Tensor]:
         geometry = zip(*(_geometry(grid, self.spec.merge, self.spec.position_side) for grid in grids), strict=True)
-        places, corners, shares = (torch.cat(parts).to(pixels.device, non_blocking=True) for parts in geometry)
+        places, corners, shares = (upload(torch.cat(parts), pixels.device) for parts in geometry)
         frames = [rows * columns for count, rows, columns in grids for _ in range(count)]
         angles, segments = self.rope(places.T), Segments.of(frames, causal=False).to(pixels.device)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from megatron_mpo.models.vision.encoder import VisionEncoder, VisionSpec, trains
 from megatron_mpo.records import MediaShare
+from megatron_mpo.uploads import upload
 
 
 def image_features(encoder: VisionEncoder, spec: VisionSpec, media: MediaShare | None, token_span: slice) -> Tensor:
@@ -34,7 +35,7 @@ def image_features(encoder: VisionEncoder, spec: VisionSpec, media: MediaShare |
     features = gather_from_sequence_parallel_region(features, tensor_parallel_output_grad=False, group=tensor)
     # Each context-parallel rank uses other tokens, so here the backward pass sums.
     features = gather_from_sequence_parallel_region(features, tensor_parallel_output_grad=True, group=context)
-    return features.index_select(0, media.feature_indices[token_span].to(features.device, non_blocking=True))
+    return features.index_select(0, upload(media.feature_indices[token_span], features.device))
 
 
 def sum_encoder_gradients(stages: Iterable[nn.Module]) -> None:

@@ -23,6 +23,7 @@ from megatron_mpo.models.vision.patch_transformer import (
 )
 from megatron_mpo.records import Grid
 from megatron_mpo.segments import Segments
+from megatron_mpo.uploads import upload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +80,7 @@ class Backbone(nn.Module):
             frames += [grid[1] * grid[2]] * grid[0]
             start += len(own_order)
         device, order = pixels.device, torch.cat(orders)
-        order, back, positions = (x.to(device, non_blocking=True) for x in (order, order.argsort(), torch.cat(places)))
+        order, back, positions = (upload(x, device) for x in (order, order.argsort(), torch.cat(places)))
         in_windows, in_frames = (Segments.of(lengths, causal=False).to(device) for lengths in (windows, frames))
 
         stream, angles = Residual(self.patch_embed["proj"](pixels.index_select(0, order))), self.rope(positions.T)
