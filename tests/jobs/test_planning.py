@@ -278,14 +278,22 @@ def test_the_gpu_checks_steps_fit_on_one_gpu(seq_length):
 
 def test_a_steps_time_is_its_flops_at_a_plausible_rate_and_follows_the_gpu():
     """By hand: 8 FLOPs for each of the decoder's 6.9B weights and each token, and a quarter more for the rest."""
-    found = estimate(resolved("qwen3_vl_8b_mpo", flash_attention_impl="FA4"), 1500)
+    long = {"tp": 2, "cp": 2, "seq_length": 16_384}  # so that the host keeps up
+    found = estimate(resolved("qwen3_vl_8b_mpo", flash_attention_impl="FA4", **long), 1500)
     times = {name: [time.seconds for time in found.step_times(gpu)] for name, gpu in GPUS.items()}
     at_peak = 1.25 * 8 * 6.9e9 * 256 * 1500 / 8 / 989e12
     assert at_peak / 0.6 < times["H100"][0] < at_peak / 0.4 < times["H100"][1] < at_peak / 0.2
     assert sorted(times, key=times.get) == ["B200", "H200", "H100", "A100"]
-    on_fa2 = estimate(resolved("qwen3_vl_8b_mpo", flash_attention_impl="FA2"), 1500)
+    on_fa2 = estimate(resolved("qwen3_vl_8b_mpo", flash_attention_impl="FA2", **long), 1500)
     assert on_fa2.step_times(GPUS["H100"])[0].seconds > 1.05 * times["H100"][0]
     assert on_fa2.step_times(GPUS["A100"])[0].seconds == times["A100"][0], "FA4 does not train on an A100"
+
+
+def test_short_micro_batches_take_the_hosts_time_on_any_gpu():
+    """By hand: 32 micro-batches through 28 layers, with 14 launches in each of four passes' worth, of 75 µs each."""
+    found = estimate(resolved("qwen3_vl_2b_mpo", micro_batch_size=1, freeze_vision_model=True), 500)
+    for gpu in ("H100", "B200"):
+        assert found.step_times(GPUS[gpu])[0].seconds == pytest.approx(32 * 28 * 14 * 4 * 75e-6, rel=0.1)
 
 
 # TFLOP/s on an H100 at 512, 1k, 2k and 16k tokens, from the figures of arXiv:2407.08608.
