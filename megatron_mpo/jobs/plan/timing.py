@@ -21,7 +21,7 @@ from megatron_mpo.resolve.resolved import ResolvedConfig
 # The next three are read from traces. A pass moves a multiple of the bytes that its layer saves.
 FORWARD_TRAFFIC, BACKWARD_TRAFFIC = 1.8, 3.0
 DENSE_LAUNCHES, SPARSE_LAUNCHES = 14, 30  # in a layer's forward pass. Its backward pass has about twice as many
-PARALLEL_LAUNCHES = 11  # more, where ranks share the layer
+PARALLEL_LAUNCHES, LORA_LAUNCHES = 11, 19  # more, where ranks share the layer, and where it has an adapter
 HIDDEN_SHARE = 0.3  # of a micro-batch's time, behind which DDP's overlapped traffic can hide
 UPDATE_BYTES, OFFLOADED_UPDATES = 46, 0.5e9  # moved for each parameter; parameters a second, over PCIe and on the CPU
 SPEED_OF_GEMMS = {"bf16": 1.0, "fp8": 1.3, "fp32": 1 / 15}
@@ -121,6 +121,7 @@ class StepTimer:
             device *= rates.efficiency.busiest_experts
         is_shared = self._ranks > 1 or (is_sparse and self._layout.expert > 1)
         launches = (SPARSE_LAUNCHES if is_sparse else DENSE_LAUNCHES) + is_shared * PARALLEL_LAUNCHES
+        launches += LORA_LAUNCHES if self._config.cfg.peft.lora_rank else 0
         return max(device, launches * (passes + backward) * rates.efficiency.launch_seconds)
 
     def _in_decoder(self, flops: Flops, rates: "_Rates", *, backward: float = 0.0, is_sparse: bool = False) -> float:
