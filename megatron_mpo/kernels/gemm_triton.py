@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = {"OUTPUT_BLOCK": 128, "INPUT_BLOCK": 128, "ROW_BLOCK": 64, "num_warps": 4, "num_stages": 3}
+TILE = {"OUTPUT_BLOCK": 128, "INPUT_BLOCK": 128, "ROW_BLOCK": 64, "num_warps": 8, "num_stages": 3}
 
 
 @triton.jit(do_not_specialize_on_alignment=["ends"])
