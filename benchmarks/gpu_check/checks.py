@@ -26,12 +26,12 @@ class Setting:
 
     @property
     def options(self) -> dict[str, str]:
-        """For every run in bf16."""
+        """The training options that select the chosen flash attention, if there is one."""
         return {"flash_attention_impl": self.flash_attention} if self.flash_attention else {}
 
     @property
     def flash_attentions(self) -> tuple[str, ...]:
-        """Those to check, torch's own first: a fault in another may spoil the process."""
+        """The versions of flash attention to check. FA2 is first, since a fault in another may spoil the process."""
         return (self.flash_attention,) if self.flash_attention else Platform.detect().flash_attentions[::-1]
 
     def checkpoint(self, shape: str) -> Path:
