@@ -36,7 +36,7 @@ A flag that has the name of one of [our options](options.md) is that option. Hyp
 switch can be followed by `true` or `false`. The flags below are for `train` and `plan`. Another command takes the
 aliases of its own options, but in `sample-rollouts` and `build-pairs`, `--model` is `--served-model-name`.
 Megatron-Bridge's `model.attention_backend=flash` is read as `--attention_backend flash`. Of a flag's rows, one with a
-value or a condition comes before one without. [Checkpoints](checkpoints.md) covers the weights.
+value or a condition comes before one without. [Conversion](conversion.md) covers the weights.
 
 ## Defaults that differ
 
