@@ -1,4 +1,4 @@
-"""Write a folder atomically, and never over existing files."""
+"""Write a folder atomically, by one job at a time, and never over existing files."""
 
 import contextlib
 import os
@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import locked
+
+_BEGUN: dict[Path, contextlib.ExitStack] = {}  # the lock of each folder, from `begin` to `finish` or `abandon`
 
 
 def check_vacant(target: Path, flag: str) -> None:
@@ -30,7 +33,11 @@ def staging_path(target: Path) -> Path:
 
 
 def begin(target: Path) -> Path:
-    """Create an empty staging folder for `target`. Any left by an earlier attempt is incomplete, and is removed."""
+    """Lock `target`, and create an empty staging folder for it. Any left by an earlier attempt is removed."""
+    if target not in _BEGUN:
+        lock = contextlib.ExitStack()
+        lock.enter_context(locked(target))
+        _BEGUN[target] = lock
     staging = staging_path(target)
     if staging.exists():
         shutil.rmtree(staging)
@@ -45,10 +52,14 @@ def finish(target: Path) -> None:
         flush(path)
     staging.rename(target)
     flush(target.parent)
+    _BEGUN.pop(target).close()
 
 
 def abandon(target: Path) -> None:
-    shutil.rmtree(staging_path(target), ignore_errors=True)  # the error that led here is the one to report
+    """Remove what this process has staged. If `begin` was refused, the staging folder is another job's, and stays."""
+    if target in _BEGUN:
+        with _BEGUN.pop(target):
+            shutil.rmtree(staging_path(target), ignore_errors=True)  # the error that led here is the one to report
 
 
 @contextlib.contextmanager
@@ -65,6 +76,7 @@ def staged(target: Path) -> Iterator[Path]:
     try:
         finish(target)
     except OSError as error:
+        _BEGUN.pop(target).close()
         raise UserError(
             f"The files are in {staging_path(target)}, which could not be renamed to {target}: {error}"
         ) from error

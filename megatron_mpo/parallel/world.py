@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 from megatron_mpo.compat.platform import Platform
 from megatron_mpo.errors import RankError, UserError
+from megatron_mpo.files import locked
 from megatron_mpo.parallel import rendezvous
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.watchdog import Watchdog
@@ -81,6 +83,15 @@ class World:
             failure, message = error, f"{action} failed: {error}"
         if first := next(filter(None, self.all_gather(message)), None):
             raise UserError(first) from failure
+
+    @contextlib.contextmanager
+    def locking(self, folder: str | Path | None) -> Iterator[None]:
+        """Create and lock a folder that the job fills in place, if it has one. If it is taken, all ranks raise."""
+        with contextlib.ExitStack() as stack:
+            with self.sync_errors(f"Writing to {folder}"):
+                if folder and self.is_main:
+                    stack.enter_context(locked(Path(folder), in_place=True))
+            yield
 
 
 @contextlib.contextmanager

@@ -31,7 +31,6 @@ from megatron_mpo.training import resume
 from megatron_mpo.training.best import has_stopped_early
 from megatron_mpo.training.logging.summary import run_summary
 from megatron_mpo.training.preflight import check_can_finish, check_existing_exports, check_has_reference
-from megatron_mpo.training.run_lock import lock_run
 from megatron_mpo.training.run_weights import RunWeights, open_run_weights
 from megatron_mpo.training.selection import Start, selection_of_run
 from megatron_mpo.training.serving import chat_files
@@ -71,7 +70,7 @@ def open_context(cfg: Config, platform: Platform, *, is_training: bool = True) -
     cfg = config.cfg
     preprocessor = config.model.preprocessor(cfg.dataset)
 
-    with join_world(platform, _timeout(cfg)) as world, lock_run(cfg.checkpoint.save, world):
+    with join_world(platform, _timeout(cfg)) as world, world.locking(cfg.checkpoint.save):
         world.watchdog.folder = Path(cfg.checkpoint.save) if cfg.checkpoint.save else None
         console = Console(shown=world.is_main)
         with world.sync_errors("Opening the weights"):

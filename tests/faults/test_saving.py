@@ -100,7 +100,7 @@ def test_a_second_job_on_a_folder_is_refused_and_a_dead_one_blocks_nothing(job, 
     first.start()
     try:
         wait_for(holding)
-        with pytest.raises(UserError, match=r"Another job is training in --save .*, as process \d+ on"):
+        with pytest.raises(UserError, match=r"Another job is writing .*run, as process \d+ on"):
             on_ranks(2, train, cfg)
     finally:
         go.touch()
