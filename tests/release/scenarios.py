@@ -12,7 +12,10 @@ import types
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from megatron_mpo.cli import main
+from tests.support import rows
 
 V1 = Path(__file__).parent / "v1"
 MODEL = "--pretrained-checkpoint model --num-workers 1"
@@ -52,6 +55,16 @@ SAMPLE = (
 BUILD_PAIRS = f"build-pairs {MODEL} --data-path rollouts.jsonl --output built.jsonl --method reward --max-pairs 2"
 EVAL_DRAFT = f"eval-draft {MODEL} --data-path pairs.jsonl --draft draft --temperature 0 --max-new-tokens 6"
 TIMINGS = ("step_seconds", "tokens_per_second", "data_wait_seconds", "tflops", "peak_memory_gb")
+
+
+def assert_same_curve(metrics, curve):
+    """Every released key is there, with its value unless it is a timing."""
+    for ours, released in zip(rows.read_jsonl(metrics), curve, strict=True):
+        assert released.keys() <= ours.keys()
+        compared = {key: value for key, value in released.items() if value is not None}
+        if released.get("step") == 1:  # the rewards are still rounding errors, whose order means nothing
+            compared.pop("rewards/accuracies", None)
+        assert {key: ours[key] for key in compared} == pytest.approx(compared, rel=1e-4, abs=1e-5)
 
 
 def run_in(folder, line):

@@ -1,4 +1,4 @@
-"""A program written against release 835be89 keeps working: every name that it could use is still there."""
+"""A program written against a release keeps working: every name that it could use is still there."""
 
 import inspect
 import json
@@ -13,9 +13,11 @@ from megatron_mpo.config.tuned import for_job
 from megatron_mpo.objectives.choice import KIND_OF
 from megatron_mpo.recipes.released import GPU_COUNTS
 from tests.release.scenarios import V1, flags_of
+from tests.release.scenarios_v2 import V2
 from tests.support.ranks import ROOT
 
 RELEASED = json.loads((V1 / "interface.json").read_text())
+LATEST = json.loads((V2 / "interface.json").read_text())
 OPTIONS = {f"{section}.{name}": value for section, each in RELEASED["options"].items() for name, value in each.items()}
 
 
@@ -66,3 +68,14 @@ def test_each_public_function_keeps_its_arguments_and_adds_only_optional_ones(na
 
 def test_the_public_error_is_an_exception():
     assert issubclass(megatron_mpo.UserError, Exception)
+
+
+@pytest.mark.parametrize("command", LATEST["commands"])
+def test_each_command_keeps_the_flags_of_the_latest_release(command):
+    assert LATEST["commands"][command].keys() - flags_of(command).keys() == set()
+
+
+def test_the_options_and_recipes_of_the_latest_release_keep_their_names():
+    now = megatron_mpo.Config().model_dump()
+    assert [name for section, names in LATEST["options"].items() for name in names if name not in now[section]] == []
+    assert [name for name in LATEST["recipes"] if not hasattr(recipes, name)] == []

@@ -32,13 +32,7 @@ def run(folder):
 
 
 def assert_follows_the_release(name, metrics):
-    """Every released key is there, with its value unless it is a timing."""
-    for ours, released in zip(rows.read_jsonl(metrics), PINNED["curves"][name], strict=True):
-        assert released.keys() <= ours.keys()
-        compared = {key: value for key, value in released.items() if value is not None}
-        if released.get("step") == 1:  # the rewards are still rounding errors, whose order means nothing
-            compared.pop("rewards/accuracies", None)
-        assert {key: ours[key] for key in compared} == pytest.approx(compared, rel=1e-4, abs=1e-5)
+    scenarios.assert_same_curve(metrics, PINNED["curves"][name])
 
 
 @pytest.mark.parametrize(("name", "wanted"), [("pairs", Wanted.PAIRS), ("chats", Wanted.CHOSEN)])

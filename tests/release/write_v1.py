@@ -3,8 +3,6 @@
 Copy this folder's modules into that checkout, and run `python -m tests.release.write_v1 FOLDER` there.
 """
 
-import inspect
-import json
 import os
 import shutil
 import sys
@@ -14,24 +12,15 @@ from pathlib import Path
 import tokenizers
 import transformers
 
-import megatron_mpo
-from megatron_mpo import recipes
-from megatron_mpo.cli import COMMANDS
-from megatron_mpo.kernels import linear_logprobs
 from megatron_mpo.models.families import read_architecture
-from megatron_mpo.objectives import dspark_loss
-from megatron_mpo.objectives.choice import KIND_OF
 from megatron_mpo.records import Wanted
 from tests.release import scenarios
+from tests.release.pinning import interface, write_json
 from tests.support import models, rows
 from tests.support.ranks import ROOT, on_ranks
 from tests.support.reading import Reading
 
 FAMILIES = ("qwen3_vl_moe", "qwen3_vl-mla", "qwen3_moe", "qwen2", "llama-tied", "deepseek_v3", "deepseek_v3-plain")
-
-
-def write_json(path, content):
-    path.write_text(json.dumps(content, separators=(",", ":")).replace('},"', '},\n"') + "\n")
 
 
 def write_inputs(folder):
@@ -53,32 +42,6 @@ def write_inputs(folder):
     rows.write_jsonl(Path("pairs.jsonl"), pairs)
     rows.write_jsonl(Path("chats.jsonl"), chats)
     os.chdir(ROOT)
-
-
-def interface():
-    defaults = megatron_mpo.Config().model_dump()
-
-    def changes(cfg):
-        return {
-            f"{section}.{name}": value
-            for section, options in cfg.model_dump().items()
-            for name, value in options.items()
-            if value != defaults[section][name]
-        }
-
-    functions = {"train": megatron_mpo.train, "register_mla": megatron_mpo.register_mla}
-    functions |= {"kernels.linear_logprobs": linear_logprobs, "objectives.dspark_loss": dspark_loss}
-    return {
-        "commands": {name: scenarios.flags_of(name) for name in (*COMMANDS, "convert-checkpoint to-mla")},
-        "tools": sorted(path.name for path in (ROOT / "tools").glob("*.py")),
-        "options": defaults,
-        "recipes": {name: changes(each()) for name, each in vars(recipes).items() if name.endswith("_config")},
-        "losses": list(KIND_OF),
-        "functions": {
-            name: [[p.name, p.kind.name, repr(p.default)] for p in inspect.signature(each).parameters.values()]
-            for name, each in functions.items()
-        },
-    }
 
 
 def write_long_group(folder, scratch):

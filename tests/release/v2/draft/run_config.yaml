@@ -1,0 +1,105 @@
+format_version: 1
+model:
+  precision: fp32
+  transformer_impl: local
+  tensor_model_parallel_size: 1
+  pipeline_model_parallel_size: 1
+  context_parallel_size: 1
+  recompute_granularity: null
+performance:
+  gradient_accumulation_fusion: true
+  tp_comm_overlap: false
+  prefetch_gb: 4.0
+train:
+  global_batch_size: 3
+  micro_batch_size: null
+  train_iters: 4
+  epochs: null
+  exit_interval: 2
+  exit_duration_in_mins: null
+  seed: 1234
+  distributed_timeout_minutes: 30.0
+  max_skipped_steps: 0
+  loss_spike_factor: null
+optimizer:
+  lr: 0.002
+  min_lr: 0.0
+  weight_decay: 0.0
+  clip_grad: 1.0
+  adam_beta1: 0.9
+  adam_beta2: 0.999
+  adam_eps: 0.0001
+  overlap_grad_reduce: false
+  overlap_param_gather: false
+scheduler:
+  lr_decay_style: cosine
+  lr_decay_iters: null
+  lr_warmup_iters: 0
+  lr_warmup_fraction: null
+dataset:
+  data_path:
+  - pairs.jsonl
+  mock_data: false
+  data_weights: null
+  valid_data_path: []
+  valid_fraction: 0.0
+  rename_columns: []
+  template_plain_rows: false
+  chat_template: null
+  chat_template_kwargs: null
+  system_prompt: null
+  loss_turns: all
+  loss_scale: default
+  media_root: null
+  allow_remote_media: false
+  shuffle: true
+  seq_length: 4096
+  truncate_responses: false
+  min_pixels: 1024
+  max_pixels: 1310720
+  video_max_pixels: 8388608
+  video_fps: null
+  video_max_frames: null
+  on_bad_row: error
+  data_cache_path: null
+  num_workers: 1
+objective:
+  loss_types:
+  - draft_ce
+  - draft_l1
+  - draft_confidence
+  loss_weights:
+  - 0.1
+  - 0.9
+  - 1.0
+  loss_decay_gamma: 4.0
+draft:
+  draft_num_layers: 1
+  draft_ffn_hidden_size: 32
+  block_size: 3
+  num_anchors: 512
+  target_layer_ids:
+  - 1
+  mask_token_id: 325
+  markov_rank: 4
+  markov_head_type: vanilla
+  confidence_head_with_markov: true
+online:
+  on_policy: false
+checkpoint:
+  pretrained_checkpoint: model
+  save: draft
+  save_interval: null
+  most_recent_k: 1
+  async_save: false
+  save_optim: true
+  save_safetensors: false
+  load: null
+  export_hf: null
+  export_megatron: null
+logger:
+  log_interval: 1
+  tensorboard: false
+  wandb_project: null
+profiling:
+  profile: false
