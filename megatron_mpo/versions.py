@@ -1,6 +1,7 @@
 """Refuse libraries that are too old or too new. pip does not, after an install with --no-deps."""
 
 import importlib.metadata
+import importlib.util
 from collections.abc import Iterable
 
 from packaging.specifiers import SpecifierSet
@@ -30,8 +31,21 @@ def check_versions(names: Iterable[str] = ("torch", "transformers", "megatron-co
 
 def check_transformer_engine() -> None:
     """Refuse a Transformer Engine that is too old for megatron-core 0.21. Earlier ones set no floor."""
-    if (_release_of("megatron-core") or "0") in SpecifierSet(">=0.21"):
+    if _has("megatron-core", ">=0.21"):
         check_versions(["transformer-engine"])
+
+
+def deep_ep_fault() -> str | None:
+    """Why megatron-core cannot use DeepEP, if it cannot."""
+    if not importlib.util.find_spec("deep_ep"):
+        return "it is not installed"
+    if _has("deep_ep", ">=2") and _has("megatron-core", "<0.21"):
+        return "DeepEP 2 needs megatron-core 0.21"
+    return None
+
+
+def _has(name: str, versions: str) -> bool:
+    return (version := _release_of(name)) is not None and version in SpecifierSet(versions)
 
 
 def _release_of(name: str) -> str | None:

@@ -10,6 +10,7 @@ import torch
 
 from megatron_mpo.compat import cuda
 from megatron_mpo.errors import UserError
+from megatron_mpo.versions import deep_ep_fault
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Platform:
     has_transformer_engine: bool = False
     flash_attentions: tuple[str, ...] = ("FA2",)  # those that are installed and run on this GPU, fastest first
     gpu_gib: float = 0.0  # the GPU's memory
+    capability: tuple[int, int] = (9, 0)  # the GPU's compute capability
+    deep_ep_fault: str | None = None  # why megatron-core cannot use DeepEP here
 
     @classmethod
     def detect(cls) -> Self:
@@ -33,7 +36,14 @@ class Platform:
             )
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         gpu, has_engine = torch.cuda.get_device_properties(device), importlib.util.find_spec("transformer_engine")
-        return cls(device, has_engine is not None, installed_flash_attentions(gpu.major), gpu.total_memory / 2**30)
+        return cls(
+            device,
+            has_transformer_engine=has_engine is not None,
+            flash_attentions=installed_flash_attentions(gpu.major),
+            gpu_gib=gpu.total_memory / 2**30,
+            capability=(gpu.major, gpu.minor),
+            deep_ep_fault=deep_ep_fault(),
+        )
 
     @property
     def is_gpu(self) -> bool:

@@ -1,6 +1,7 @@
 """Apply options from a YAML file or the command line to a config, and write a config as YAML."""
 
 import difflib
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,14 @@ from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 
 FORMAT_VERSION = 1
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 reads 010 as octal and 1:30 in base 60. Here they stay text, which is read as on the command line."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        is_odd_number = node.tag.endswith((":int", ":float")) and re.search(r"^[-+]?0[\d_]|:", str(node.value))
+        return node.value if is_odd_number else super().construct_object(node, deep)
 
 
 def override(cfg: Config, options: Mapping[str, Any]) -> None:
@@ -50,8 +59,8 @@ def leaf_name(path: str) -> str:
 def read_yaml(path: Path) -> dict[str, Any]:
     """Read a YAML file of sections, and return its options by leaf name."""
     try:
-        sections = yaml.safe_load(text := path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
+        sections = yaml.load(text := path.read_bytes(), _Loader) or {}
+    except (OSError, RecursionError, yaml.YAMLError) as error:
         raise UserError(f"--config {path} cannot be read: {error}") from None
     if name := repeated_key(text):
         raise UserError(f"{path} has {name} twice. Merge the two.")

@@ -2,7 +2,9 @@
 
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, PrivateAttr
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidatorFunctionWrapHandler, field_validator
+
+from megatron_mpo.config.sections.types import as_list
 
 
 class Section(BaseModel):
@@ -24,6 +26,16 @@ class Section(BaseModel):
     """Alternative options: setting the key's option clears the value's option, if that holds a default."""
 
     _frozen: bool = PrivateAttr(default=False)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _no_boolean_for_a_number(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """pydantic would take true, and so YAML's yes, for 1."""
+        result = validate(value)
+        for given, read in zip(as_list(value), as_list(result), strict=False) if isinstance(value, bool | list) else ():
+            if isinstance(given, bool) and type(read) in (int, float):
+                raise ValueError("it needs a number")
+        return result
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._assign(name, value)

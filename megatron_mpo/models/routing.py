@@ -78,7 +78,9 @@ class MaskRouter(IndexRouter):
             weights, choices = self._choose(flat)
             weights, chosen = torch.zeros_like(flat).scatter(1, choices, weights), _as_mask(choices, flat)
         if self._is_balancing(padding_mask):
-            weights = self._with_loss(weights, flat, chosen, padding_mask)
+            # For DeepEP, megatron-core 0.21's fused router gives the chosen experts' numbers in place of a mask.
+            mask = chosen if chosen.dtype == torch.bool else _as_mask(chosen.long(), flat)
+            weights = self._with_loss(weights, flat, mask, padding_mask)
         return weights, chosen
 
 

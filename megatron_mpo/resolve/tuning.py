@@ -1,5 +1,7 @@
 """Settle the options that change only speed and memory, and refuse those that cannot work in this run."""
 
+import os
+
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
 from megatron_mpo.config.checks import turn_on
@@ -31,6 +33,7 @@ def resolve_tuning(cfg: Config, arch: Architecture, layout: Layout, platform: Pl
         raise UserError("--moe-enable-deepep needs an --expert-model-parallel-size above 1.")
     if options.tp_comm_overlap:
         _check_tensor_overlap(cfg, layout)
+    _check_machine(cfg, platform)
     return Tuning(
         gradient_accumulation_fusion=options.gradient_accumulation_fusion and not cfg.model.quantize,
         flash_attention=options.flash_attention_impl or platform.flash_attentions[0],
@@ -64,6 +67,20 @@ def _check_recomputation(cfg: Config) -> None:
             f"--recompute-method uniform recomputes each layer on its own, and not {layers} together. Pass "
             f"--recompute-num-layers 1, or --recompute-method block to recompute only {layers} in each pipeline stage."
         )
+
+
+def _check_machine(cfg: Config, platform: Platform) -> None:
+    """The libraries would find these only after the data is checked, or after the weights have loaded."""
+    options, this_gpu = cfg.performance, "this one has {}.{}".format(*platform.capability)
+    if cfg.model.precision == "fp8" and platform.capability < (8, 9):
+        raise UserError(f"--precision fp8 needs a GPU of compute capability 8.9 or more, and {this_gpu}. Use bf16.")
+    if options.tp_comm_overlap and platform.capability < (9, 0) and os.environ.get("UB_SKIPMC") != "1":
+        raise UserError(
+            f"--tp-comm-overlap uses CUDA multicast, which needs a GPU of compute capability 9.0, and {this_gpu}. "
+            "Remove it, or set UB_SKIPMC=1 for Transformer Engine's slower way."
+        )
+    if options.moe_enable_deepep and platform.deep_ep_fault:
+        raise UserError(f"--moe-enable-deepep cannot use DeepEP: {platform.deep_ep_fault}.")
 
 
 def _check_tensor_overlap(cfg: Config, layout: Layout) -> None:

@@ -1,5 +1,6 @@
 """Precedence, spellings, and the message that each mistake gets."""
 
+import dataclasses
 import json
 import shutil
 import sys
@@ -12,7 +13,7 @@ from pydantic import ValidationError
 from megatron_mpo import Config, UserError, recipes
 from megatron_mpo.cli import COMMANDS, main, option_docs
 from megatron_mpo.cli.options import TRAINING_OPTIONS, ConfigParser
-from megatron_mpo.compat import CPU
+from megatron_mpo.compat import CPU, Platform
 from megatron_mpo.config.checks import check_config
 from megatron_mpo.config.ignored import RULES
 from megatron_mpo.config.schema import SECTION_OF
@@ -302,3 +303,39 @@ def test_help_and_the_list_of_recipes_import_nothing_slow(line):
     result = run_command([sys.executable, "-c", f"{block}; from megatron_mpo.cli import main; main()", *line.split()])
     assert result.returncode == 0, result.stderr
     assert ("qwen3_vl_235b_a22b_dspark" if line == "recipes" else "usage: megatron-mpo") in result.stdout
+
+
+def test_a_number_in_a_config_is_read_as_on_the_command_line(tmp_path):
+    (tmp_path / "a.yaml").write_text("train: {seed: 010}\noptimizer: {lr: 0.5}\ndataset: {shuffle: no}")
+    assert parse(f"--config {tmp_path}/a.yaml").model_dump() == parse("--seed 010 --lr 0.5 --no-shuffle").model_dump()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {train_iters: 1:30}", "cannot be '1:30'"),
+        ("train: {global_batch_size: yes}", "it needs a number"),
+        ("dataset: {data_weights: [1, true]}", "it needs a number"),
+        ("[" * 5000, "cannot be read"),
+    ],
+    ids=["base 60", "yes", "in a list", "nested"],
+)
+def test_what_yaml_would_turn_into_another_number_is_refused(text, message, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        parse(f"--config {tmp_path}/a.yaml")
+
+
+@pytest.mark.parametrize(
+    ("line", "machine", "message"),
+    [
+        ("--precision fp8", {"capability": (8, 0)}, r"8\.9 or more, and this one has 8\.0"),
+        ("--tensor-model-parallel-size 2 --sequence-parallel --tp-comm-overlap", {"capability": (8, 9)}, "multicast"),
+        ("--expert-model-parallel-size 2 --moe-enable-deepep", {"deep_ep_fault": "it is not installed"}, "installed"),
+    ],
+)
+def test_an_option_that_this_machine_cannot_run_is_refused_before_anything_loads(line, machine, message, checkpoint):
+    cfg = parse(f"--pretrained-checkpoint {checkpoint('qwen3_vl_moe')} --mock-data {line}")
+    hopper = Platform(torch.device("cuda"), has_transformer_engine=True, gpu_gib=80)
+    with pytest.raises(UserError, match=message):
+        resolve(cfg, dataclasses.replace(hopper, **machine), world_size=2)
