@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from megatron_mpo import UserError
 from megatron_mpo.data.formats.turns import text_of
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.readers.columns import COLUMNS, to_columns
@@ -54,3 +55,19 @@ def test_a_fault_inside_one_element_of_a_json_array_leaves_the_others_as_written
     with pytest.raises(BadExample, match="chosen twice"):
         to_columns(repeated.content, {})
     assert text_of(to_columns(number.content, {})["chosen"], "chosen") == "1e3"
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"teacher": "big"}, "has teacher, which nothing reads. Remove it"),
+        ({"repeat_times": 2}, "Did you mean repeat_time"),
+        ({"data_augment": True}, "no image is augmented"),
+    ],
+)
+def test_a_meta_file_is_refused_if_it_asks_for_something_that_is_not_done(extra, message, tmp_path):
+    (tmp_path / "a.jsonl").write_text(LINE, encoding="utf-8")
+    entry = {"annotation": "a.jsonl", "data_augment": False, "length": 1} | extra
+    (tmp_path / "meta.json").write_text(json.dumps({"a": entry}))
+    with pytest.raises(UserError, match=message):
+        find_sources(str(tmp_path / "meta.json"), media_root=None, held_out=False, download=True)

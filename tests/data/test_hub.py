@@ -18,6 +18,7 @@ from megatron_mpo.data.formats.turns import text_of
 from megatron_mpo.data.readers.columns import COLUMNS, to_columns
 from megatron_mpo.data.readers.containers import read_examples
 from megatron_mpo.data.readers.sources import find_sources
+from tests.support import rows
 from tests.support.reading import Reading
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:megatron_mpo")
@@ -122,6 +123,14 @@ def questions(location, **options):
     return [example["question"] for _, example in examples(location, **options)]
 
 
+def loaded_by_datasets(hub, folder, subset, split):
+    for name, content in hub.files.items():
+        (folder / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "clone" / name).write_bytes(content)
+    loaded = datasets.load_dataset(str(folder / "clone"), subset, split=split, cache_dir=str(folder / "arrow"))
+    return list(loaded["question"])
+
+
 @pytest.mark.parametrize(
     ("location", "held_out", "subset", "split"),
     [
@@ -134,13 +143,9 @@ def questions(location, **options):
 )
 def test_a_subset_and_split_give_what_load_dataset_does(location, held_out, subset, split, hub, tmp_path):
     hub.publish(SUBSET_FILES, SUBSETS)
-    for name, content in hub.files.items():
-        (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "clone" / name).write_bytes(content)
-    loaded = datasets.load_dataset(str(tmp_path / "clone"), subset, split=split, cache_dir=str(tmp_path / "arrow"))
-
-    assert questions(location, held_out=held_out) == list(loaded["question"])
-    assert hub.downloaded == ["README.md", *loaded["question"]]
+    expected = loaded_by_datasets(hub, tmp_path, subset, split)
+    assert questions(location, held_out=held_out) == expected
+    assert hub.downloaded == ["README.md", *expected]
 
 
 def test_the_default_subset_is_read_when_none_is_named(hub):
@@ -206,25 +211,39 @@ def test_a_split_of_parquet_shards_gives_the_tokens_of_the_same_local_file(hub, 
 
 
 @pytest.mark.parametrize(
-    ("names", "location", "held_out", "expected"),
-    [
-        (["train.jsonl", "train_extra.jsonl"], "owner/pairs", False, ["train.jsonl"]),
-        (["train.jsonl", "val.jsonl"], "owner/pairs:val", False, ["val.jsonl"]),
-        (["valid.jsonl", "test.jsonl"], "owner/pairs", True, ["test.jsonl"]),
-        (["data/a-00000-of-00001.jsonl"], "owner/pairs", False, ["data/a-00000-of-00001.jsonl"]),
-    ],
+    ("names", "held_out", "split"),
+    [(["train.jsonl", "train_extra.jsonl"], False, "train"), (["valid.jsonl", "test.jsonl"], True, "validation")],
 )
-def test_files_chosen_by_name_are_kept_with_a_warning_where_datasets_differs(names, location, held_out, expected, hub):
+def test_files_are_chosen_as_load_dataset_chooses_them_whatever_their_names_suggest(
+    names, held_out, split, hub, tmp_path
+):
     hub.publish(names)
-    with pytest.warns(UserWarning, match="chosen by file name"):
-        assert questions(location, held_out=held_out) == expected
+    assert questions("owner/pairs", held_out=held_out) == loaded_by_datasets(hub, tmp_path, None, split)
 
 
-def test_naming_the_default_subset_gives_the_files_of_load_dataset(hub):
-    hub.publish(["train.jsonl", "train_extra.jsonl"])
-    with pytest.warns(UserWarning, match="For those, write owner/pairs/default:train"):
-        files_of("owner/pairs:train")
-    assert questions("owner/pairs/default:train") == ["train.jsonl", "train_extra.jsonl"]
+@pytest.mark.parametrize("entry", ["data_files: ../own.jsonl", "data_files: TMP/own.jsonl", "data_dir: TMP"])
+def test_a_card_cannot_name_files_outside_its_repository(entry, hub, tmp_path):
+    (tmp_path / "own.jsonl").write_text("{}")
+    hub.publish(["a.jsonl"], f"\n- {{config_name: en, {entry.replace('TMP', str(tmp_path))}}}\n")
+    with pytest.raises(UserError, match="outside its repository"):
+        files_of("owner/pairs/en")
+
+
+@pytest.mark.parametrize("is_unpacked", [False, True], ids=["in the cache", "in a local folder"])
+def test_media_stay_inside_the_datasets_folder_or_the_media_root(is_unpacked, hub, checkpoint, tmp_path):
+    (tmp_path / "private").mkdir()
+    private = rows.noise_image(tmp_path / "private/a.png", (32, 32), 0)
+    ways = [{"image": str(private)}, {"image": f"file://{private}"}, {"image": "../" * 20 + str(private)}]
+    ways += [{"image": "a.png", "media_root": str(private.parent)}, {"image": "a.png"}]
+    lines = [json.dumps({"question": "a", "chosen": "b", "rejected": "c"} | each) for each in ways]
+    hub.files = {"train.jsonl": "\n".join(lines).encode(), "a.png": private.read_bytes()}
+    huggingface_hub.snapshot_download("owner/pairs", repo_type="dataset", local_dir="copy" if is_unpacked else None)
+    location = "copy/train.jsonl" if is_unpacked else "owner/pairs"
+
+    reading = Reading(checkpoint(), location, on_bad_row="skip")
+    assert reading.lines() == [5]
+    assert [f"{private}, outside its folder" in problem for problem in reading.problems] == [True] * 4
+    assert Reading(checkpoint(), location, media_root=private.parent).lines() == [1, 2, 3, 4, 5]
 
 
 def test_a_dry_run_names_the_files_and_downloads_only_the_card(hub):
@@ -254,13 +273,13 @@ def test_a_partly_cached_split_is_refused_offline(hub, monkeypatch):
         files_of("owner/pairs/en")
 
 
-def test_files_cached_one_by_one_are_read_offline_with_a_warning(hub, monkeypatch):
+def test_files_cached_one_by_one_are_refused_offline_because_some_may_be_missing(hub, monkeypatch):
     hub.publish(SUBSET_FILES, SUBSETS)
     for name in ("README.md", "english/held.jsonl"):
         huggingface_hub.hf_hub_download("owner/pairs", name, repo_type="dataset")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.warns(UserWarning, match="If their download was interrupted"):
-        assert questions("owner/pairs/en:test") == ["english/held.jsonl"]
+    with pytest.raises(UserError, match="may be missing"):
+        files_of("owner/pairs/en:test")
 
 
 @pytest.mark.parametrize("location", ["data/typo", "data/typo/more", "absent/a.jsonl", "absent/folder/a.jsonl"])

@@ -14,6 +14,7 @@ import torch
 import transformers
 from PIL import Image
 
+from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.images import decode_image
 from megatron_mpo.data.media.video import decode_video
 from megatron_mpo.records import Media
@@ -68,6 +69,12 @@ def test_tiny_and_thin_images_are_usable(size, checkpoint, tmp_path):
     assert (
         len(first["pixels"]) == 4 * (first["input_ids"] == oracle.load_processor(checkpoint()).image_token_id).sum() > 0
     )
+
+
+def test_an_image_too_thin_to_pad_is_refused_for_its_shape(tmp_path):
+    Image.new("L", (3_000_000, 1)).save(tmp_path / "a.png")
+    with pytest.raises(BadExample, match="is 3000000 x 1 pixels, too thin"):
+        decode_image(str(tmp_path / "a.png"))
 
 
 def test_a_pixel_cap_gives_what_the_processor_gives_with_it(checkpoint, tmp_path):

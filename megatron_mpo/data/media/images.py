@@ -44,7 +44,7 @@ def decode_image(file: str | bytes, content: bytes | None = None) -> Image.Image
     with media_errors(file):
         image = _open(file, content)
         image.load()
-        return _pad_thin(_to_rgb(ImageOps.exif_transpose(image)))
+        return _pad_thin(file, _to_rgb(ImageOps.exif_transpose(image)))
 
 
 def upright_fractions(
@@ -125,11 +125,12 @@ def _padded_size(size: tuple[int, int]) -> tuple[int, int]:
     return max(size[0], min_side), max(size[1], min_side)
 
 
-def _pad_thin(image: Image.Image) -> Image.Image:
+def _pad_thin(file: str | bytes, image: Image.Image) -> Image.Image:
     if (size := _padded_size(image.size)) == image.size:
         return image
     if size[0] * size[1] > limits.IMAGE_PIXELS:
-        raise Image.DecompressionBombError
+        detail = f"{name_of(file)} is {image.width} x {image.height} pixels, too thin to pad to {MAX_ASPECT_RATIO} to 1"
+        raise BadExample("past a limit", detail)
     canvas = Image.new("RGB", size, "white")
     canvas.paste(image)
     return canvas

@@ -2,8 +2,10 @@
 
 import base64
 import binascii
+import dataclasses
 import http.client
 import math
+import os
 import urllib.parse
 import urllib.request
 from dataclasses import dataclass, field
@@ -34,6 +36,7 @@ class MediaResolver:
     allow_remote: bool
     downloads: dict[str, bytes] = field(default_factory=dict)  # by URL; each is fetched once
     max_pixels: int | None = None  # of an image that has no limit of its own
+    bounds: tuple[Path, ...] = ()  # if there are any, a path must lie in one of these folders
 
     def of_example(self, example: Columns) -> "MediaResolver":
         """The resolver for one example.
@@ -44,7 +47,7 @@ class MediaResolver:
             return self
         if not isinstance(root := example["media_root"], str) or not root.isprintable():
             raise BadExample("wrong type", "media_root must be a folder's path")
-        return MediaResolver(self.root / root, self.allow_remote, self.downloads, self.max_pixels)
+        return dataclasses.replace(self, root=self.root / root)
 
     def listed(self, example: Columns, kind: str, value: Any) -> list[Media]:
         """Resolve the media in a column, which holds one or a list."""
@@ -105,7 +108,18 @@ class MediaResolver:
             return self.downloads[value]
         if scheme.startswith("file://"):
             value = urllib.parse.unquote(value[len("file://") :])
-        return str(self.root / portable(value.strip()))
+        path = self.root / portable(value.strip())
+        return self._within_bounds(path) if self.bounds else str(path)
+
+    def _within_bounds(self, path: Path) -> str:
+        # Links are not resolved: the files of the Hub's cache are links, and a dataset cannot bring any of its own.
+        plain = os.path.normpath(path)
+        if not any(Path(plain).is_relative_to(os.path.normpath(folder)) for folder in self.bounds):
+            advice = "To let it read another folder, give that as --media-root"
+            raise BadExample(
+                "media outside the dataset", f"this Hub dataset names {plain}, outside its folder. {advice}"
+            )
+        return plain
 
     def _fetch(self, url: str) -> bytes:
         shown = url.partition("?")[0]  # a query string may hold a signature

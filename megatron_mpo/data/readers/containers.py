@@ -17,12 +17,11 @@ import pyarrow.parquet as pq
 
 from megatron_mpo.data import limits
 from megatron_mpo.data.limits import BadExample
+from megatron_mpo.data.readers.tables import table_rows
 from megatron_mpo.errors import UserError
 
 _READ_CHARS = 2**20
 _HEADER_SEARCH_LINES = 50
-# The fields whose keys differ between examples.
-_OPEN_FIELDS = ("arguments", "parameters", "params", "args", "input", "tool_calls", "tools", "functions")
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _BETWEEN_LINES = " \t\r\n\ufeff\x1a"  # files that were joined keep their byte-order marks
 
@@ -49,12 +48,12 @@ def read_examples(path: Path, known_columns: Collection[str]) -> Iterator[RawExa
         with path.open("rb") as file:
             magic = file.peek(8)
             if magic.startswith(b"PAR1"):
-                yield from _table_rows(pq.ParquetFile(file).iter_batches(batch_size=64))
+                yield from _batch_rows(pq.ParquetFile(file).iter_batches(batch_size=64))
             elif magic.startswith(b"ARROW1"):
                 reader = pa.ipc.open_file(file)
-                yield from _table_rows(map(reader.get_batch, range(reader.num_record_batches)))
+                yield from _batch_rows(map(reader.get_batch, range(reader.num_record_batches)))
             elif magic.startswith(b"\xff\xff\xff\xff"):
-                yield from _table_rows(pa.ipc.open_stream(file))
+                yield from _batch_rows(pa.ipc.open_stream(file))
             elif magic.startswith(b"PK\x03\x04"):
                 raise UserError(f"{path} is a zip archive or a workbook. Unpack it, or save it as CSV.")
             else:
@@ -65,32 +64,17 @@ def read_examples(path: Path, known_columns: Collection[str]) -> Iterator[RawExa
         raise UserError(f"{path} cannot be read: {reason}. Check that the file is complete and readable.") from None
 
 
-def _table_rows(batches: Iterator[pa.RecordBatch]) -> Iterator[RawExample]:
+def _batch_rows(batches: Iterator[pa.RecordBatch]) -> Iterator[RawExample]:
     line = itertools.count(1)
     for batch in batches:
         for start in range(0, len(batch), 64):
             piece = batch.slice(start, 64)
             if piece.nbytes <= limits.EXAMPLE_BYTES:
-                yield from (RawExample(next(line), row, piece.nbytes // len(piece)) for row in _rows(piece))
+                yield from (RawExample(next(line), row, piece.nbytes // len(piece)) for row in table_rows(piece))
                 continue
             for row in (piece.slice(number, 1) for number in range(len(piece))):
                 fits = row.nbytes <= limits.EXAMPLE_BYTES
-                yield RawExample(next(line), _rows(row)[0] if fits else limits.example_too_large(), row.nbytes)
-
-
-def _rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
-    """A table gives each struct the fields of all the others, as nulls. In tools and their calls, those are dropped."""
-    has_tools = any(name in str(batch.schema) for name in _OPEN_FIELDS)
-    return [without_padding(row) for row in batch.to_pylist()] if has_tools else batch.to_pylist()
-
-
-def without_padding(value: Any, is_open: bool = False) -> Any:
-    if isinstance(value, list):
-        return [without_padding(item, is_open) for item in value]
-    if not isinstance(value, dict):
-        return value
-    fields = ((key, item) for key, item in value.items() if item is not None or not is_open)
-    return {key: without_padding(item, is_open or key in _OPEN_FIELDS) for key, item in fields}
+                yield RawExample(next(line), table_rows(row)[0] if fits else limits.example_too_large(), row.nbytes)
 
 
 def _text_rows(path: Path, stream: Any, known_columns: Collection[str]) -> Iterator[RawExample]:

@@ -6,7 +6,6 @@ would lose their line numbers and the spelling of their numbers, and would stop 
 
 import re
 import tempfile
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-from megatron_mpo.data.readers.file_names import SUFFIXES, default_splits, is_data_file, named_after, split_words
+from megatron_mpo.data.readers.file_names import SUFFIXES, default_splits, is_data_file
 from megatron_mpo.errors import UserError
 
 _CARD = "README.md"
@@ -66,42 +65,23 @@ def hub_files(dataset: HubDataset, *, held_out: bool, download: bool) -> tuple[P
         ) from error
 
 
-def _choose_files(dataset: HubDataset, snapshot: Path, *, held_out: bool) -> list[str]:
-    """The names of the split's files.
+def download_folder(file: Path) -> Path | None:
+    """The folder of the Hub dataset that `file` was downloaded from: in the cache, or by `hf download --local-dir`."""
+    file = file.absolute()
+    for folder in file.parents:
+        is_snapshot = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("datasets--")
+        if is_snapshot or (folder / ".cache/huggingface/download" / f"{file.relative_to(folder)}.metadata").is_file():
+            return folder
+    return None
 
-    Unless a subset is named, files named after the split come before what `datasets` says, with a warning where the
-    two differ. Earlier versions chose by name alone, and a command must keep training on the same examples.
-    """
+
+def _choose_files(dataset: HubDataset, snapshot: Path, *, held_out: bool) -> list[str]:
+    """The names of the split's files."""
     names = sorted(name for name in _list_repository(dataset, snapshot) if is_data_file(Path(name)))
     if not names:
         raise UserError(f"{dataset.repository} has no data files ({', '.join(SUFFIXES)}). Convert it to one of these.")
-    subsets = _read_subsets(snapshot)
     splits = [dataset.split] if dataset.split else default_splits(held_out=held_out)
-
-    if dataset.subset:
-        by_name = []
-    elif not dataset.split and not held_out and len(subsets) <= 1 and not split_words(names):
-        by_name = names
-    else:
-        by_name = named_after(splits, names)
-
-    try:
-        resolved = _resolve(dataset, subsets, splits, names)
-    except UserError as error:
-        if not by_name:
-            raise
-        warnings.warn(f"{error} Reading {_listed(by_name)}, chosen by file name.", stacklevel=2)
-        return by_name
-    if by_name and by_name != resolved:
-        explicit = f"{dataset}/{subsets.get_default_config_name() or 'default'}"
-        if dataset.split:
-            explicit += f":{dataset.split}"
-        warnings.warn(
-            f"{dataset}: reading {_listed(by_name)}, chosen by file name. load_dataset would read {_listed(resolved)}. "
-            f"For those, write {explicit}.",
-            stacklevel=2,
-        )
-    return by_name or resolved
+    return _resolve(dataset, _read_subsets(snapshot), splits, names)
 
 
 def _list_repository(dataset: HubDataset, snapshot: Path) -> list[str]:
@@ -109,12 +89,11 @@ def _list_repository(dataset: HubDataset, snapshot: Path) -> list[str]:
     try:
         tree = huggingface_hub.get_cached_repo_tree(dataset.repository, repo_type="dataset", revision=snapshot.name)
     except CachedRepoTreeNotFoundError:  # offline, and cached file by file, as `load_dataset` does it
-        warnings.warn(
-            f"The Hugging Face Hub cannot be reached, so {dataset} is read from the files in {snapshot}. If their "
-            "download was interrupted, examples are missing. Run once online to check.",
-            stacklevel=2,
-        )
-        return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+        raise UserError(
+            f"The Hugging Face Hub cannot be reached, and its cache has no list of {dataset.repository}'s files, so "
+            f"some of those in {snapshot} may be missing. Run `megatron-mpo check-data` once online, or name the "
+            "files themselves."
+        ) from None
     return [file.path for file in tree]
 
 
@@ -155,8 +134,10 @@ def _resolve(dataset: HubDataset, subsets: Any, splits: Sequence[str], names: Se
             (root / name).touch()
         base = (root / (entry.get("data_dir") or "")).as_posix()
         try:
+            _refuse_outside(dataset, [entry.get("data_dir") or ""])
             patterns = sanitize_patterns(entry["data_files"]) if "data_files" in entry else get_data_patterns(base)
             split = _choose_split(dataset, splits, available=list(map(str, patterns)), subsets=list(subsets))
+            _refuse_outside(dataset, patterns[split])
             files = DataFilesList.from_patterns(patterns[split], base_path=base)
         except FileNotFoundError as error:
             reason = str(error).replace(root.as_posix(), dataset.repository)
@@ -168,6 +149,12 @@ def _resolve(dataset: HubDataset, subsets: Any, splits: Sequence[str], names: Se
             f"The {split} split of {dataset} has no data files ({', '.join(SUFFIXES)}). Name another split."
         )
     return sorted({Path(file).relative_to(root).as_posix() for file in files})
+
+
+def _refuse_outside(dataset: HubDataset, paths: Sequence[str]) -> None:
+    for path in paths:
+        if path.startswith(("/", "~")) or ":" in path or ".." in path.split("/"):
+            raise UserError(f"The dataset card of {dataset} names {path}, which is outside its repository.")
 
 
 def _choose_split(dataset: HubDataset, splits: Sequence[str], *, available: list[str], subsets: list[str]) -> str:

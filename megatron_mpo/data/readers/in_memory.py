@@ -19,8 +19,8 @@ from PIL import Image
 
 from megatron_mpo.data.cache import upkeep
 from megatron_mpo.data.media.resolver import data_uri
-from megatron_mpo.data.readers.containers import without_padding
 from megatron_mpo.data.readers.sources import IN_MEMORY
+from megatron_mpo.data.readers.tables import without_padding
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 

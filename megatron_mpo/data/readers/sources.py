@@ -16,11 +16,12 @@ from megatron_mpo.config.complaints import Complaints
 from megatron_mpo.config.repeats import repeated_key
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.readers.file_names import SUFFIXES, default_splits, is_data_file, named_after, split_words
-from megatron_mpo.data.readers.hub import HubDataset, hub_files
-from megatron_mpo.errors import UserError
+from megatron_mpo.data.readers.hub import HubDataset, download_folder, hub_files
+from megatron_mpo.errors import UserError, did_you_mean
 
 IN_MEMORY = "memory-v1"  # the cache's folder for examples that were given as Python objects, with its format version
 _META_BYTES = 2**22
+_META_KEYS = ("annotation", "root", "repeat_time", "max_dynamic_patch", "length", "data_augment")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class DataSource:
     # N, if it was found by PATH#N: the examples to take from all of PATH's sources together
     location_size: int | None = dataclasses.field(default=None, compare=False)
     max_tiles: int | None = None  # of an image: a meta file's max_dynamic_patch
+    meta: Path | None = dataclasses.field(default=None, compare=False)  # the meta file that names it
+
+    def media_bounds(self, file: Path, media_root: str | None) -> tuple[Path, ...]:
+        """The folders that the media of `file` must lie in. There are none unless it came from the Hub."""
+        folder = download_folder(file) or (self.meta and download_folder(self.meta))
+        return tuple(Path(each).absolute() for each in (folder, media_root) if each) if folder else ()
 
 
 def find_sources(location: str, *, media_root: str | None, held_out: bool, download: bool) -> list[DataSource]:
@@ -156,6 +163,11 @@ def _read_meta(path: Path) -> dict[str, dict[str, Any]] | None:
 def _meta_source(meta: Path, name: str, entry: Any, media_root: Path | None) -> DataSource:
     if not isinstance(entry, dict) or not isinstance(entry.get("annotation"), str):
         raise UserError(f'{meta}: the entry {name} names no data file. Add "annotation": "PATH" to it.')
+    if unknown := sorted(map(str, entry.keys() - _META_KEYS)):
+        hint = did_you_mean(unknown[0], _META_KEYS) or " Remove it."
+        raise UserError(f"{meta}: the entry {name} has {unknown[0]}, which nothing reads.{hint}")
+    if entry.get("data_augment"):
+        raise UserError(f"{meta}: the entry {name} asks for data_augment, and no image is augmented. Set it to false.")
     try:
         repeat = float(entry.get("repeat_time", 1))
     except (TypeError, ValueError):
@@ -177,5 +189,5 @@ def _meta_source(meta: Path, name: str, entry: Any, media_root: Path | None) -> 
         )
     roots = [media_root / root] if media_root else [each / root for each in (base, *bases)]
     return DataSource(
-        name, (base / annotation,), next(filter(Path.is_dir, roots), roots[0]), repeat, max_tiles=max_tiles
+        name, (base / annotation,), next(filter(Path.is_dir, roots), roots[0]), repeat, max_tiles=max_tiles, meta=meta
     )
