@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
 from megatron_mpo.kernels.comparison import compare_tokens
@@ -27,14 +27,28 @@ class Head(nn.Module):
     def forward(self) -> Tensor:
         return self.weight
 
+    def sharded_like(self, other: "Head") -> Tensor:
+        """This frozen head's weight for the tokens of `other`'s shard. Their vocabularies may differ in padding."""
+        rows, ranks = len(other.weight), parallel_state.get_tensor_model_parallel_world_size()
+        if len(self.weight) == rows or ranks == 1:
+            return self.weight[:rows]
+        whole = tensor_parallel.gather_from_sequence_parallel_region(self.weight)
+        return whole[rows * parallel_state.get_tensor_model_parallel_rank() :][:rows].clone()
+
     def score(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         group = parallel_state.get_tensor_model_parallel_group()
         return score_tokens(hidden, self(), labels, vocab_size=self.vocab_size, group=group)
 
     def compare(
-        self, student: Factors, teacher: Factors | None, labels: Tensor, divergence: Divergence, *weights: Tensor
+        self,
+        student: Factors,
+        teacher: Factors | None,
+        labels: Tensor,
+        divergence: Divergence,
+        *weights: Tensor,
+        vocab_size: int | None = None,
     ) -> Comparison:
-        """Compute a student's per-token losses against the labels and a teacher.
+        """Compute a student's per-token losses against the labels and a teacher, over the first `vocab_size` rows.
 
         `weights` are two per-token tensors: one for the negative log-likelihood, and one for the divergence.
         """
@@ -45,7 +59,7 @@ class Head(nn.Module):
             nll_weights=weights[0],
             divergence_weights=weights[1],
             divergence=divergence,
-            vocab_size=self.vocab_size,
+            vocab_size=vocab_size or self.vocab_size,
             group=parallel_state.get_tensor_model_parallel_group(),
         )
 

@@ -58,6 +58,7 @@ class GrpoObjective(Objective):
         *,
         max_length: int,
         batch_std: float | None,
+        is_online: bool,
     ) -> LossOutput:
         """`batch_std` is the standard deviation of all the step's rewards, if --scale-rewards is batch."""
         assert micro_batch.rollouts is not None
@@ -71,6 +72,11 @@ class GrpoObjective(Objective):
 
         loss_mask = torch.arange(micro_batch.longest, device=tokens.device) < tokens[:, None, None]
         per_token = self._per_token(policy, reference, rollouts, advantages.float()[:, None, None], loss_mask)
+        if is_online and self.options.vllm_importance_sampling_correction:
+            weights = mismatch.log_weights(policy.logprobs, micro_batch).exp()
+            per_token["loss"] = per_token["loss"] * weights.clamp(max=self.options.vllm_importance_sampling_clip_max)
+        if reference is not None:
+            per_token["loss"] = per_token["loss"] + self.options.beta * per_token["kl"]
         by_token = {name: (value * loss_mask).sum((1, 2)) for name, value in per_token.items()}
         term = by_token.pop("loss") / (tokens.clamp(min=1) if self.term == "grpo_per_sequence" else 1)
         losses = {"loss": self.weights[self.term] * term, f"loss/{self.term}": term}
@@ -91,6 +97,7 @@ class GrpoObjective(Objective):
     def _per_token(
         self, policy: Scores, reference: Scores | None, rollouts: PackedRollouts, advantages: Tensor, loss_mask: Tensor
     ) -> dict[str, Tensor]:
+        """The clipped surrogate as `loss`, whether it was clipped, and with a reference the estimate of the KL."""
         options = self.options
         log_ratio = (policy.logprobs - mismatch.old_logprobs(policy.logprobs, rollouts)).where(loss_mask, 0)
         ratio = log_ratio.exp()
@@ -98,15 +105,11 @@ class GrpoObjective(Objective):
             ratio = (log_ratio.sum(2, keepdim=True) / loss_mask.sum(2, keepdim=True).clamp(min=1)).exp()
         unclipped, clipped = ratio * advantages, ratio.clamp(1 - options.clip_low, 1 + options.clip_high) * advantages
         values = {"loss": -torch.minimum(unclipped, clipped), "clip_ratio": clipped < unclipped}
-        if options.vllm_importance_sampling_correction:
-            weights = mismatch.log_weights(policy.logprobs, rollouts).exp()
-            values["loss"] = values["loss"] * weights.clamp(max=options.vllm_importance_sampling_clip_max)
         if reference is not None:
             to_reference = (reference.logprobs - policy.logprobs).where(loss_mask, 0)
             values["kl"] = to_reference.expm1() - to_reference
             if options.use_bias_correction_kl:
                 values["kl"] = values["kl"] * log_ratio.exp()
-            values["loss"] = values["loss"] + options.beta * values["kl"]
         return values
 
     def _tokens(self, micro_batch: PackedBatch) -> Tensor:

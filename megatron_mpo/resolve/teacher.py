@@ -9,9 +9,11 @@ from megatron_mpo.models.cache_key import architecture_key
 from megatron_mpo.models.families import ModelFiles, read_model
 
 
-def check_teacher(name: str, *, student: ModelFiles, source: str | None = None) -> None:
-    """`source` has the teacher's config, if that is not `name`."""
-    _check_inputs(f"--teacher-checkpoint {name}", read_model(model_files(source or name)), student, "the student")
+def check_teacher(name: str, *, student: ModelFiles, source: str | None = None) -> int:
+    """Returns how many rows of their vocabularies the two share. `source` has the teacher's config, or else `name`."""
+    teacher = read_model(model_files(source or name))
+    _check_inputs(f"--teacher-checkpoint {name}", teacher, student, "the student")
+    return min(teacher.arch.vocab, student.arch.vocab)
 
 
 def check_reference(name: str, *, policy: ModelFiles, source: str) -> None:
@@ -36,7 +38,13 @@ def check_reference(name: str, *, policy: ModelFiles, source: str) -> None:
 
 def _check_inputs(which: str, frozen: ModelFiles, trained: ModelFiles, trained_name: str) -> None:
     theirs, ours = (model.media_processor(DatasetConfig()) for model in (frozen, trained))
-    if frozen.arch.vocab != trained.arch.vocab or theirs.tokenizer.get_vocab() != ours.tokenizer.get_vocab():
+    if theirs.tokenizer.get_vocab() != (tokens := ours.tokenizer.get_vocab()):
         raise UserError(f"{which} has another vocabulary than {trained_name}. They must share a tokenizer.")
+    sizes, needed = (frozen.arch.vocab, trained.arch.vocab), max(tokens.values()) + 1
+    if sizes[0] != sizes[1] and min(sizes) < needed:
+        raise UserError(
+            f"{which} has a vocab_size of {sizes[0]}, and {trained_name} of {sizes[1]}. They may differ only in their "
+            f"padding, which follows the tokenizer's {needed} tokens."
+        )
     if trained.arch.vision and theirs.pixel_format != ours.pixel_format:
         raise UserError(f"{which} does not take images in the same form as {trained_name}.")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatron_mpo import UserError, train
-from tests.support import models, oracle, rows, runs
+from tests.support import models, online, oracle, rows, runs
 from tests.support.divergences import jensen_shannon
 from tests.support.ranks import on_ranks
 
@@ -41,6 +41,59 @@ def test_every_gradient_is_the_formulas(student, teacher, share, ranks, options,
     assert results[0][0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
     gradients = models.stored_form(student, oracle.gradients(learner))
     assert max(runs.relative_errors(runs.assemble(results, gradients), gradients).values()) < 1e-4
+
+
+def padded(source, folder, size):
+    model = oracle.load_model(source)
+    torch.manual_seed(0)
+    model.resize_token_embeddings(size, mean_resizing=False)
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("sizes", "ranks"), [((331, 384), 2), ((700, 331), 2), ((384, 331), 1)], ids=str)
+@pytest.mark.slow_after(2)
+def test_vocabularies_that_differ_in_padding_are_compared_over_the_rows_that_they_share(
+    sizes, ranks, checkpoint, tmp_path
+):
+    student = padded(checkpoint("qwen3"), tmp_path / "student", sizes[0])
+    teacher = padded(checkpoint("qwen3", drift=0.1), tmp_path / "teacher", sizes[1])
+    learner, frozen, pairs = oracle.load_model(student), oracle.load_model(teacher), rows.pairs(tmp_path, (0, 0))
+    processor, each = oracle.load_processor(student), []
+    for row in pairs:
+        shared = (distributions(model, processor, row)[:, :331].log_softmax(1) for model in (learner, frozen))
+        each.append(jensen_shannon(*shared, 0.3))
+    (loss := torch.cat(each).mean()).backward()
+    options = {"recipe": "distill", "teacher_checkpoint": teacher, "gkd_lambda": 0.3, "tp": ranks}
+    cfg = runs.gradient_config(student, rows.write_jsonl(tmp_path / "a.jsonl", pairs), 2, **options)
+
+    results = on_ranks(ranks, runs.one_step, cfg, None)
+
+    assert results[0][0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    gradients = oracle.gradients(learner)
+    assert max(runs.relative_errors(runs.assemble(results, gradients), gradients).values()) < 1e-4
+
+
+def test_a_student_may_sample_padding_that_its_teacher_lacks(checkpoint, tmp_path):
+    student = online.terse(padded(checkpoint("qwen3"), tmp_path / "student", 700), tmp_path / "terse")
+    options = {
+        "teacher_checkpoint": checkpoint("qwen3"),
+        "max_new_tokens": 5,
+        "log_prompts": 2,
+        "save": tmp_path / "run",
+    }
+    on_ranks(1, train, runs.config(student, online.prompts(tmp_path, [0, 0]), "distill_online", **options))
+    assert (
+        max(max(each["token_ids"]) for record in online.samples(tmp_path / "run") for each in record["rollouts"]) > 331
+    )
+    assert runs.steps_of(tmp_path / "run")[0]["sampling/sampling_logp_difference/mean"] < 1e-5
+
+
+def test_a_teacher_that_lacks_rows_of_the_tokenizer_is_refused_with_both_sizes(checkpoint, tmp_path):
+    teacher, data = padded(checkpoint("qwen3"), tmp_path / "teacher", 100), rows.write_jsonl(tmp_path / "a.jsonl", [{}])
+    with pytest.raises(UserError, match="vocab_size of 100, and the student of 331"):
+        runs.open_and_close(runs.config(checkpoint("qwen3"), data, "distill", teacher_checkpoint=teacher))
 
 
 def test_a_run_resumes_only_with_its_own_teacher(checkpoint, tmp_path):

@@ -1,5 +1,7 @@
 """Distillation towards a teacher's distribution at each supervised token, from a frozen model or stored top-k."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from megatron_mpo.data.loader import Batch
 from megatron_mpo.models.head import FinalStates
 from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.parallel import context_parallel
-from megatron_mpo.records import Comparison, LossOutput
+from megatron_mpo.records import Comparison, LossOutput, PackedBatch
 from megatron_mpo.training.building import build_frozen, build_policy
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.forward_backward import forward_only_pass
@@ -18,40 +20,51 @@ class DistillationTask(Task[DistillationObjective]):
     def __init__(self, context: TrainContext) -> None:
         super().__init__(context)
         self.policy, self.teacher = build_policy(context), None
+        self._shared_vocab = context.config.spec.arch.vocab  # the rows that the teacher has too
         if context.config.teacher and context.weights.teacher:
             self.teacher = build_frozen(context.config.teacher, context.weights.teacher)
+            self._shared_vocab = min(self._shared_vocab, context.config.teacher.arch.vocab)
+            if (last := self.teacher.stages[-1]).post_process:
+                self._teacher_head = last.head.sharded_like(self.policy.stages[-1].get_submodule("head"))
 
     def prepare(self, batch: Batch, *, step: int) -> StepFunctions:
-        def read(states: FinalStates) -> tuple[Tensor, Tensor]:
+        def read(states: FinalStates) -> Tensor:
             # If the teacher has its own prompt, the same response tokens are on different context-parallel ranks.
-            return states.all_hidden() if batch.teacher_micro_batches else states.hidden, states.head()
+            return states.all_hidden() if batch.teacher_micro_batches else states.hidden
 
-        teacher_outputs = (
-            forward_only_pass(self.teacher, batch.teacher_micro_batches or batch.micro_batches, read)
-            if self.teacher
-            else {}
-        )
+        teacher_states = {}
+        if self.teacher:
+            inputs = list(map(self._in_shared_vocab, batch.teacher_micro_batches or batch.micro_batches))
+            teacher_states = forward_only_pass(self.teacher, inputs, read)
 
         def terms(number: int, states: FinalStates) -> LossOutput:
             if self.teacher:
-                hidden, weight = teacher_outputs.pop(number)
+                hidden = teacher_states.pop(number)
                 comparison = self._compare_with_teacher(
-                    states, hidden[states.local_span] if batch.teacher_micro_batches else hidden, weight
+                    states, hidden[states.local_span] if batch.teacher_micro_batches else hidden
                 )
             else:
                 comparison = self._compare_with_top_k(states)
             divergences, nll = states.by_response(torch.stack([comparison.divergence, comparison.nll]))
             total = context_parallel.sum_for_one_loss(comparison.total[None])[0]
             output = self.objective(total, divergences=divergences, nll=nll, lengths=states.micro_batch.lengths)
-            return self.with_sampler_gap(output, states, -nll, is_tempered=False)
+            is_whole = self._shared_vocab == states.head.vocab_size
+            return self.with_sampler_gap(output, states, -nll if is_whole else None)
 
         tokens = sum(len(micro_batch.label_sources) for micro_batch in batch.micro_batches)
         return StepFunctions(batch.micro_batches.__getitem__, terms, self.sum_over_data_ranks(tokens))
 
-    def _compare_with_teacher(self, states: FinalStates, hidden: Tensor, weight: Tensor) -> Comparison:
-        labels, student = states.micro_batch.labels[states.local_span], [(states.hidden, states.head())]
+    def _in_shared_vocab(self, micro_batch: PackedBatch) -> PackedBatch:
+        """A student can sample a row of padding that the teacher lacks. The teacher then reads its own last row."""
+        return dataclasses.replace(micro_batch, tokens=micro_batch.tokens.clamp(max=self._shared_vocab - 1))
+
+    def _compare_with_teacher(self, states: FinalStates, hidden: Tensor) -> Comparison:
+        labels = states.micro_batch.labels[states.local_span].clamp(max=self._shared_vocab - 1)
+        student, teacher = [(states.hidden, states.head())], [(hidden, self._teacher_head)]
         weights = torch.zeros_like(labels), states.micro_batch.label_uses()[states.local_span]
-        return states.head.compare(student, [(hidden, weight)], labels, self.objective.divergence, *weights)
+        return states.head.compare(
+            student, teacher, labels, self.objective.divergence, *weights, vocab_size=self._shared_vocab
+        )
 
     def _compare_with_top_k(self, states: FinalStates) -> Comparison:
         assert states.micro_batch.rollouts is not None

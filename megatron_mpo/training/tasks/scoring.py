@@ -75,7 +75,12 @@ class GrpoTask(_ScoringTask[GrpoObjective]):
     def prepare(self, batch: Batch, *, step: int) -> StepFunctions:
         max_length = self.context.config.cfg.generation.max_new_tokens
         counted = sum(self.objective.denominators(each, max_length).sum() for each in batch.micro_batches)
-        loss = functools.partial(self.objective, max_length=max_length, batch_std=self._reward_std(batch))
+        loss = functools.partial(
+            self.objective,
+            max_length=max_length,
+            batch_std=self._reward_std(batch),
+            is_online=self.context.config.cfg.online.on_policy,
+        )
         return self._against_reference(batch, loss, self.sum_over_data_ranks(int(counted)))
 
     def _reward_std(self, batch: Batch) -> float | None:

@@ -78,16 +78,16 @@ class Task(ABC, Generic[AnObjective]):
         return metrics
 
     def with_sampler_gap(
-        self, output: LossOutput, states: FinalStates, logprobs: Tensor, *, is_tempered: bool
+        self, output: LossOutput, states: FinalStates, logprobs: Tensor | None, *, is_tempered: bool = False
     ) -> LossOutput:
-        """In an online run, add the metrics that compare the policy's `logprobs` with the sampler's."""
+        """In an online run, add the metrics that compare the policy with the sampler. `logprobs` may save a pass."""
         cfg, rollouts = self.context.config.cfg, states.micro_batch.rollouts
         if not (cfg.online.on_policy and rollouts):
             return output
-        if not is_tempered and cfg.generation.temperature != 1:
+        if logprobs is None or (not is_tempered and cfg.generation.temperature != 1):
             with torch.no_grad():
                 logprobs = states.scores(rollouts.temperatures).logprobs
-        sums = mismatch.metrics(logprobs, rollouts)
+        sums = mismatch.metrics(logprobs, states.micro_batch)
         counts = dict.fromkeys(sums, states.micro_batch.lengths.sum(1))
         return LossOutput(output.loss, output.sums | sums, output.counts | counts)
 
