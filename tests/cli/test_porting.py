@@ -10,6 +10,7 @@ from megatron_mpo.cli import main
 from megatron_mpo.cli.arguments import Argument
 from megatron_mpo.cli.options import DATA_OPTIONS, TRAINING_OPTIONS, ConfigParser, Parser
 from megatron_mpo.cli.porting import page
+from megatron_mpo.cli.porting.defaults import differing_defaults
 from megatron_mpo.cli.porting.rows import Alias, Harmless, Refused, Table
 from megatron_mpo.cli.porting.table import ROWS
 from megatron_mpo.config.schema import SECTION_OF
@@ -43,7 +44,8 @@ def parse(line):
         ("--rlhf_type dpo --loss_type ipo sft", "--recipe dpo --loss-types ipo sft"),
         ("--rpo_alpha 0.3 --rlhf_type dpo", "--recipe dpo --loss-types sigmoid sft --loss-weights 1 0.3"),
         ("--rpo_alpha 2 --loss_type hinge --loss_weights 3", "--loss-types hinge sft --loss-weights 3 2"),
-        ("--tuner_type lora --target_modules all-linear", "--lora-rank 8 --lora-alpha 32"),
+        ("--tuner_type lora --target_modules all-linear", "--lora-rank 8 --lora-alpha 32 --lora-targets all-linear"),
+        ("--rlhf_type kto", "--recipe kto"),
         ("--tuner_type lora --lora_rank 4 --target_modules a b", "--lora-rank 4 --lora-alpha 32 --lora-targets a b"),
         ("peft.dim=4 peft.target_modules=[a,b]", "--lora-rank 4 --lora-targets a b"),
         ("--decoder_first_pipeline_num_layers 3", "--num-layers-in-first-pipeline-stage 3"),
@@ -75,6 +77,7 @@ def test_their_spelling_gives_the_same_options_as_ours(theirs, ours, capsys):
         ("model.attention_dropout=0.1", "no dropout"),
         ("--tuner_type full --lora_rank 8", "--lora-rank turns LoRA on"),
         ("--target_modules all-linear all-router", "take no adapter"),
+        ("--recipe grpo --loss_type grpo", "write --loss-types grpo_per_sequence"),
         ("--rpo_alpha 1", "the loss has one"),
         ("--attention_backend flash stray", "no option stray. If it is a value"),
         ("--learning_rat 1", "Did you mean --learning-rate?"),
@@ -84,6 +87,36 @@ def test_a_refusal_says_what_to_write(line, message, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "8")
     with pytest.raises(UserError, match=f"^[^\n]*{message}[^\n]*$"):
         parse(line)
+
+
+def lacking(line):
+    """The flags that the command is told to add."""
+    return " ".join(re.findall(r"(?m)^  (--.*?)  ", differing_defaults(line.split(), parse(line)) or ""))
+
+
+def test_a_script_of_ms_swift_is_told_the_defaults_that_it_relies_on():
+    assert lacking("--recipe sft --model a --freeze_aligner false --warmup_ratio 0.1 --global_batch_size 8") == (
+        "--freeze-vision-model --calculate-per-token-loss --weight-decay 0.1 --adam-beta2 0.95"
+    )
+    line = "--rlhf_type dpo --tuner_type lora"
+    assert "--loss-turns last" in lacking(line) and "--lora-dropout 0.05" in lacking(line)
+    assert lacking(f"{line} {lacking(line)}") == lacking("--recipe sft --pretrained-checkpoint a") == ""
+
+
+@pytest.mark.parametrize("recipe", ["sft", "mpo"])
+def test_a_script_of_trl_has_trls_defaults_once_it_adds_what_it_is_told(recipe):
+    import trl
+
+    line = f"--recipe {recipe} --model_name_or_path a --lora_r 8"
+    cfg = parse(f"{line} {lacking(line)}")
+    theirs = (trl.SFTConfig if recipe == "sft" else trl.DPOConfig)(use_cpu=True, bf16=False)
+    assert (cfg.optimizer.lr, cfg.optimizer.weight_decay) == (theirs.learning_rate, theirs.weight_decay)
+    assert (cfg.optimizer.adam_beta2, cfg.train.epochs) == (theirs.adam_beta2, theirs.num_train_epochs)
+    assert (cfg.scheduler.lr_decay_style, cfg.scheduler.lr_warmup_iters) == (
+        theirs.lr_scheduler_type,
+        theirs.warmup_steps,
+    )
+    assert cfg.peft.lora_dropout == trl.ModelConfig().lora_dropout
 
 
 def test_other_commands_take_the_aliases_of_their_own_options_and_keep_their_released_flags():
@@ -187,8 +220,8 @@ CASES = {
         --save_safetensors true --no_save_optim true --no_save_rng true""",
         {"--max_length 256": "--seq-length 512"},
         """--recipe dpo --loss-types sigmoid sft --loss-weights 1 0.5 --beta 0.2 --pretrained-checkpoint {moe}
-        --lora-rank 2 --lora-alpha 8 --data-path {data} --valid-fraction 0.25 --global-batch-size 4
-        --lr 1e-2 --min-lr 1e-3 --lr-warmup-iters 0""",
+        --lora-rank 2 --lora-alpha 8 --lora-targets all-linear --data-path {data} --valid-fraction 0.25
+        --global-batch-size 4 --lr 1e-2 --min-lr 1e-3 --lr-warmup-iters 0""",
         ["--finetune true", "--no_save_rng true", "--sequence-parallel", "--moe-aux-loss-coeff"],
     ),
     "ms-swift: MPO under DeepSpeed": (

@@ -27,6 +27,7 @@ def _set_by(option: str, flag: str) -> Condition:
 
 
 ON_PAIRS = Condition("with a loss on pairs", _trains_on_pairs)
+ON_SFT = Condition("in SFT", lambda cfg: cfg.objective.loss_types == ["sft"])
 RESUMING = Condition("with `--load`", lambda cfg: cfg.checkpoint.load)
 WITH_LORA = Condition("with LoRA", lambda cfg: cfg.peft.lora_rank or cfg.peft.lora_adapter)
 EVALUATING = Condition("with held-out examples", lambda cfg: cfg.dataset.valid_data_path or cfg.dataset.valid_fraction)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from megatron_mpo.cli.porting.defaults import TRAINERS, Default
 from megatron_mpo.cli.porting.rows import Alias, Derived, Harmless, Refused, Row
 from megatron_mpo.cli.porting.table import ROWS, SWITCH, VARIABLES
 from megatron_mpo.config.ignored import RULES
@@ -40,23 +41,15 @@ value or a condition comes before one without. [Conversion](conversion.md) cover
 
 ## Defaults that differ
 
-Nothing warns of these. The last column gives the behaviour of Megatron-SWIFT, which is ms-swift's Megatron trainer.
+A command with the flags of Megatron-SWIFT, which is ms-swift's Megatron trainer, or with those of TRL begins by listing
+each of these that it leaves to a default which differs here.
 
-| | Here, in `sft`, `dpo` and `mpo` | Megatron-SWIFT | To get that |
-|---|---|---|---|
-| Vision encoder and projector | Trained, or adapted by LoRA | Frozen | `--freeze_vit true --freeze_aligner true` |
-| Examples in a step | 128 or 256 | 16 | `--global-batch-size 16` |
-| Weight decay | 0.05 | 0.1 | `--weight-decay 0.1` |
-| Adam's β₂ | 0.999 | 0.95 | `--adam-beta2 0.95` |
-| Warm-up | 5% of the steps | None | `--lr-warmup-iters 0` |
-| SFT's mean | Over examples | Over tokens | `--calculate-per-token-loss` |
-| Supervised turns of a pair's side | All | The last | `--loss-turns last` |
-| LoRA's dropout | 0 | 0.05 | `--lora-dropout 0.05`, whose [mask is a step's](memory.md#lora) |
-| Recomputation | None | Selective | `--recompute-granularity selective` |
-| Examples in a micro-batch | All that fit in `--seq-length` | 1 | `--micro-batch-size 1` |
-| Seed | 1234 | 42 | `--seed 42`, though the shuffle still differs |
-| Checkpoints | After the last step | Every 500 steps, with safetensors | `--save-interval 500 --save-safetensors` |
-| Names of models and data | The Hugging Face Hub's | ModelScope's | Download them, and give the folders |
+| Trainer | Its default | To get that |
+|---|---|---|
+{defaults}
+
+Megatron-SWIFT also recomputes attention, puts one example in a micro-batch, and looks names up on ModelScope. TRL's
+SFT also supervises the user's turns of a `messages` example. Neither has this trainer's shuffle, whatever the seed.
 
 In Megatron-LM, `--seq-length` is the length of each sample, and here it bounds a packed micro-batch. Its
 `--data-path 0.3 a 0.7 b` is `--data-path a b --data-weights 0.3 0.7`. Megatron-Bridge's recipes share their names with
@@ -90,7 +83,13 @@ def page() -> str:
             ((f"`{name}`", text) for name, text in VARIABLES.items()),
         ),
     ]
-    return "\n".join([_INTRODUCTION, *sections])
+    defaults = (_default(trainer.name, each) for trainer in TRAINERS for each in trainer.defaults)
+    return "\n".join([_INTRODUCTION.format(defaults="\n".join(defaults)), *sections])
+
+
+def _default(trainer: str, default: Default) -> str:
+    meaning = f"{default.meaning}, {default.when.words}" if default.when else default.meaning
+    return f"| {trainer} | {meaning[0].upper()}{meaning[1:]} | `{default}` |"
 
 
 def _section(title: str, text: str, heading: str, rows: Iterable[tuple[str, str]]) -> str:

@@ -138,12 +138,17 @@ _DATA = (
 
 _LOSS = (
     Alias("--rlhf_type", "--recipe dpo", values="dpo"),
-    Refused("--rlhf_type", "Write --recipe kto, whose loss has no KL estimate", values="kto"),
+    Alias("--rlhf_type", "--recipe kto", values="kto"),
     Refused("--rlhf_type", "Write --recipe dpo, and name the loss in --loss-types", values="simpo orpo cpo"),
     Refused("--rlhf_type", "Write --recipe grpo_online, and name the rewards in --rewards", values="grpo"),
     Refused("--rlhf_type", "Write --recipe distill_online, or --recipe distill for stored responses", values="gkd"),
     Refused("--rlhf_type", "No reward or value model is trained here. `megatron-mpo recipes` lists what is"),
-    Alias("--loss_type", "--loss-types grpo_per_sequence", values="grpo"),
+    Refused(
+        "--loss_type",
+        "In TRL and ms-swift that is a mean over each rollout, and here grpo is a mean over all tokens. For theirs, "
+        "write --loss-types grpo_per_sequence",
+        values="grpo",
+    ),
     Refused("--loss_type", "Its mean depends on the micro-batches. Write --loss-types dapo", values="bnpo"),
     Alias("--loss_type", "--loss-types"),
     Derived("--epsilon", "`--clip-low`, and also `--clip-high` unless that is given", derive=to.both_clips),
@@ -225,7 +230,7 @@ _TRAINED = (
     Alias("peft.alpha", "--lora-alpha"),
     Alias("peft.dropout", "--lora-dropout"),
     Alias("--lora_modules_to_save", "--modules-to-save"),
-    Harmless("--target_modules", "By default every linear layer that is not frozen is adapted", values="all-linear"),
+    Alias("--target_modules", "--lora-targets", values="all-linear"),
     Refused(
         "--target_modules",
         "Routers and embeddings take no adapter. Name only linear layers, or all-linear alone",
