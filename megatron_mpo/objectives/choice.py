@@ -34,4 +34,10 @@ def choose_objective(options: ObjectiveConfig, *, has_teacher: bool = False) -> 
             raise UserError(f"--loss-types lists {name} twice. List it once, and set its weight with --loss-weights.")
         if kind_of[name] is not kind_of[names[0]]:
             raise UserError(f"--loss-types cannot mix {names[0]} with {name}: they are different kinds of training.")
+    own, replaced = next(filter(is_users, names), None), options.replaced_loss
+    if own and replaced in KIND_OF and KIND_OF[replaced] is not PreferenceObjective:
+        raise UserError(
+            f"The loss {own} cannot take the place of {replaced}: a loss of your own is a loss on pairs, which is "
+            "another kind of training. To train on pairs, start from --recipe dpo, or online from --recipe mpo_online."
+        )
     return kind_of[names[0]](options, has_teacher=has_teacher)

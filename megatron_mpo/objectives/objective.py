@@ -46,6 +46,11 @@ class Objective(ABC):
     def needs_reference(self) -> bool:
         return "reference" in self.uses
 
+    @property
+    def comparable_metric(self) -> str:
+        """The held-out metric that ranks checkpoints by default. It measures against nothing that moves in a run."""
+        return "loss"
+
     def __str__(self) -> str:
         """It goes into exports, so a user's loss is named without its folder."""
         return " + ".join(f"{weight:g} {name.rpartition('/')[2]}" for name, weight in self.weights.items())
@@ -83,12 +88,16 @@ class ShiftedObjective(Objective):
         """The mean reward over all responses of all earlier steps."""
         return self._reward_sum / max(self._reward_count, 1)
 
+    @property
+    def has_running_shift(self) -> bool:
+        return "bco_shift" in self.uses and self.options.bco_shift == "running"
+
     @abstractmethod
     def mean_reward(self, means: Mapping[str, float]) -> float:
         """The mean reward over a step's responses, from its metrics."""
 
     def end_step(self, means: Mapping[str, float], examples: int) -> None:
-        if "bco_shift" in self.uses and self.options.bco_shift == "running":
+        if self.has_running_shift:
             self._reward_sum += examples * self.wanted.sides * self.mean_reward(means)
             self._reward_count += examples * self.wanted.sides
 

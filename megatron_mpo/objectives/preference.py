@@ -42,6 +42,12 @@ class PreferenceObjective(ShiftedObjective):
     def wanted(self) -> Wanted:
         return Wanted.PAIRS if "rejected" in self.uses else Wanted.CHOSEN
 
+    @property
+    def comparable_metric(self) -> str:
+        if not self.has_running_shift:
+            return "loss"
+        return "loss/sigmoid" if "sigmoid" in self.weights else "rewards/accuracies"
+
     def __call__(
         self, policy: Scores, reference: Scores | None, ties: Tensor | None = None, *, mean_length: float | None = None
     ) -> dict[str, Tensor]:

@@ -25,6 +25,10 @@ class UnpairedObjective(ShiftedObjective):
     def wanted(self) -> Wanted:
         return Wanted.UNPAIRED
 
+    @property
+    def comparable_metric(self) -> str:
+        return "loss/apo_zero_unpaired" if self.has_running_shift or "kto" in self.weights else "loss"
+
     def __call__(self, micro_batch: PackedBatch, policy: Scores, reference: Scores | None) -> LossOutput:
         assert reference is not None
         logps, is_desirable = policy.logprobs.sum((1, 2)), micro_batch.is_desirable
@@ -33,7 +37,7 @@ class UnpairedObjective(ShiftedObjective):
         scale = torch.where(is_desirable, self.options.desirable_weight, self.options.undesirable_weight)
         kto = (-sign * rewards).sigmoid()
         formulas = {"kto": kto, "apo_zero_unpaired": kto, "bco": -logsigmoid(sign * (rewards - self.shift))}
-        terms = {f"loss/{name}": scale * formulas[name] for name in self.weights}
+        terms = {f"loss/{name}": scale * formulas[name] for name in (*self.weights, "apo_zero_unpaired")}
         loss = torch.stack([weight * terms[f"loss/{name}"] for name, weight in self.weights.items()]).sum(0)
         sums, counts = {"loss": loss, **terms, "rewards/mean": rewards}, {}
         for side, mask in (("chosen", is_desirable), ("rejected", ~is_desirable)):

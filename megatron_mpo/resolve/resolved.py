@@ -132,6 +132,9 @@ def resolve(
     ignored = reject_or_reset_ignored(job)
     if is_training:
         resolve_generation(cfg, objective)
+        if cfg.validation.best_metric and not cfg.validation.metric_for_best_model:
+            metric = "generated/reward" if cfg.online.on_policy else objective.comparable_metric
+            cfg.validation.set_default("metric_for_best_model", metric)
     _resolve_for_model(cfg, model.arch, any_experts=job.has_experts or job.teacher_has_experts)
 
     ends = cfg.model.num_layers_in_first_pipeline_stage, cfg.model.num_layers_in_last_pipeline_stage

@@ -114,6 +114,12 @@ def test_a_loss_declares_what_it_uses_and_can_spoil_no_other(file, monkeypatch):
         values_of(f"{file}:dpo", "grpo")
 
 
+@pytest.mark.parametrize("recipe", ["grpo", "grpo_online", "kto", "distill", "dspark"])
+def test_a_loss_on_pairs_does_not_take_over_a_recipe_of_another_kind(recipe, file, checkpoint):
+    with pytest.raises(UserError, match=r"own_losses.py:dpo cannot take the place of .* --recipe mpo_online"):
+        runs.open_and_close(runs.config(checkpoint(), file, recipe, loss_types=[f"{file}:dpo", "sft"]))
+
+
 def test_a_reward_comes_from_a_file_that_imports_its_neighbour_and_is_read_again_once_edited(file):
     def reward():
         return Rewards.parse([f"{file}:score=2"], answer_column="answer", format_pattern="")("four", {}, "")["reward"]

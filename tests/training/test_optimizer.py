@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from megatron_mpo import UserError, train
+from megatron_mpo.config.checks import check_config
 from megatron_mpo.training import compact_adam
 from tests.support import models, oracle, rows, runs
 from tests.support.offload import train_anywhere
@@ -153,6 +154,16 @@ def test_narrow_moments_are_torchs_rounded_after_each_step(monkeypatch):
 
 def losses(run):
     return [line["loss"] for line in runs.steps_of(run)]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("adam_beta1", "exp-avg-dtype"), ("adam_beta2", "exp-avg-sq-dtype")])
+def test_a_decay_that_bf16_would_round_away_is_refused(name, dtype):
+    values = torch.arange(128, 256).bfloat16()  # every mantissa
+    assert ((0.999 * values.float()).bfloat16() == values).all() and ((0.99 * values.float()).bfloat16() < values).all()
+    accepted = BF16_MOMENTS | {"adam_beta1": 0.99, "adam_beta2": 0.99}
+    check_config(runs.config("model", "data", **accepted))
+    with pytest.raises(UserError, match=f"--{dtype} bf16 is too coarse .* 0.99, or --{dtype} fp32"):
+        check_config(runs.config("model", "data", **accepted | {name: 0.999}))
 
 
 def test_a_run_with_narrow_moments_resumes_exactly_and_follows_the_plain_one(job, tmp_path):

@@ -1,6 +1,7 @@
 """The options for the length of a run, its optimizer, its schedule and its loss."""
 
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     BeforeValidator,
@@ -9,10 +10,13 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
 )
 
-from megatron_mpo.config.section import Section
+from megatron_mpo.config.section import Section, flag
 from megatron_mpo.config.sections.types import Fraction, as_list
+
+MAX_BF16_BETA = 0.99  # bf16 rounds away a change of less than 0.2% to 0.4%
 
 
 class TrainConfig(Section):
@@ -77,10 +81,19 @@ class OptimizerConfig(Section):
     use_precision_aware_optimizer: bool = False
     """Store Adam's moments as --exp-avg-dtype and --exp-avg-sq-dtype. Each update is still computed in fp32."""
     exp_avg_dtype: Literal["fp32", "bf16"] = "fp32"
-    """Type of Adam's stored first moment, under --use-precision-aware-optimizer."""
+    """Type of Adam's stored first moment, under --use-precision-aware-optimizer. bf16 takes an --adam-beta1 of at
+    most 0.99."""
     exp_avg_sq_dtype: Literal["fp32", "bf16"] = "fp32"
-    """Type of Adam's stored second moment, under --use-precision-aware-optimizer. bf16 rounds away a slow decay, so
-    use it with an --adam-beta2 of at most 0.99."""
+    """Type of Adam's stored second moment, under --use-precision-aware-optimizer. bf16 takes an --adam-beta2 of at
+    most 0.99."""
+
+    def stalled_moments(self) -> Iterator[tuple[str, str]]:
+        """Yield each moment's type that would round its decay away, with the message for it."""
+        for dtype, name in (("exp_avg_dtype", "adam_beta1"), ("exp_avg_sq_dtype", "adam_beta2")):
+            beta = getattr(self, name)
+            if self.use_precision_aware_optimizer and getattr(self, dtype) == "bf16" and beta > MAX_BF16_BETA:
+                problem = f"{flag(dtype)} bf16 is too coarse for {flag(name)} {beta:g}: rounding would undo the decay"
+                yield dtype, f"{problem}. Pass {flag(name)} {MAX_BF16_BETA:g}, or {flag(dtype)} fp32."
 
 
 class SchedulerConfig(Section):
@@ -156,3 +169,15 @@ class ObjectiveConfig(Section):
     It is beta in TRL's GKDConfig, and not lmbda."""
     loss_decay_gamma: NonNegativeFloat = 4.0
     """A draft's loss weights position k of a block by exp(-k / this value). With 0, all positions weigh the same."""
+
+    _replaced_loss: str | None = PrivateAttr(default=None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "loss_types":
+            self._replaced_loss = next((term for term in self.loss_types if ":" not in term), self._replaced_loss)
+        super().__setattr__(name, value)
+
+    @property
+    def replaced_loss(self) -> str | None:
+        """A built-in term that `loss_types` held before, such as the recipe's. The other options were set for it."""
+        return self._replaced_loss
