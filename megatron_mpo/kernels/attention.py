@@ -80,14 +80,19 @@ def torch_merge(total: Tensor, part: Tensor, rows: Tensor, lse: Tensor | None, p
 
     Given their log-sum-exps [heads, tokens], weight each by its share of the softmax, and update `lse` too.
     """
-    if len(rows) < len(part):  # merge copies of those rows alone
-        chosen = total.index_select(0, rows), part.index_select(0, rows)
-        lses = [None if each is None else each.index_select(1, rows) for each in (lse, part_lse)]
-        torch_merge(*chosen, rows, *lses)
-        total.index_copy_(0, rows, chosen[0])
-        if lse is not None:
-            lse.index_copy_(1, rows, lses[0])  # type: ignore[arg-type]
-    elif lse is None or part_lse is None:
+    if len(rows) == len(part):
+        _merge_every_row(total, part, lse, part_lse)
+        return
+    merged = total.index_select(0, rows)
+    merged_lse, added_lse = (None if each is None else each.index_select(1, rows) for each in (lse, part_lse))
+    _merge_every_row(merged, part.index_select(0, rows), merged_lse, added_lse)
+    total.index_copy_(0, rows, merged)
+    if lse is not None and merged_lse is not None:
+        lse.index_copy_(1, rows, merged_lse)
+
+
+def _merge_every_row(total: Tensor, part: Tensor, lse: Tensor | None, part_lse: Tensor | None) -> None:
+    if lse is None or part_lse is None:
         total += part
     else:
         share = (part_lse - lse).sigmoid().T[..., None]

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import flex_attention
 
+from megatron_mpo.uploads import upload
+
 BLOCKS_PER_MASK = 32
 
 
@@ -27,7 +29,7 @@ class BlockAttention:
     ) -> None:
         self._spans, self._slots, self._context, self._device = (starts, anchors), slots, context, device
         self._flex = flex
-        first, anchor = (each.to(device, non_blocking=True) for each in self._spans)
+        first, anchor = (upload(each, device) for each in self._spans)
 
         def mask_mod(_batch: Any, _head: Any, query: Tensor, key: Tensor) -> Tensor:
             block = (query // slots).clamp(max=len(anchor) - 1)  # FlexAttention also passes padded indices

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.segments import Segments
+from megatron_mpo.uploads import upload
 
 CHUNK = 64  # the tokens that a chunked recurrence takes at once
 
@@ -28,7 +29,7 @@ class Runs:
     def of(cls, lengths: Sequence[int], device: torch.device) -> Self:
         bounds = torch.tensor([0, *itertools.accumulate(lengths)])
         chunks = [(run, start // CHUNK) for run, length in enumerate(lengths) for start in range(0, length, CHUNK)]
-        on_device = (each.to(device, non_blocking=True) for each in (bounds, torch.tensor(chunks)))
+        on_device = (upload(each, device) for each in (bounds, torch.tensor(chunks)))
         return cls(tuple(lengths), bounds, *on_device)
 
 
@@ -95,5 +96,5 @@ class Forks:
             windows = self.windows(width)
             rows = np.flatnonzero((windows[:, 0] < 0) | (np.diff(windows) != 1).any(1))
             arrays = rows, windows[rows].clip(min=0), windows[rows, :, None] >= 0
-            self._edges[width] = Edges(*(torch.from_numpy(each).to(self._device, non_blocking=True) for each in arrays))
+            self._edges[width] = Edges(*(upload(torch.from_numpy(each), self._device) for each in arrays))
         return self._edges[width]

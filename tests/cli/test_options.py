@@ -17,6 +17,7 @@ from megatron_mpo.compat import CPU, Platform
 from megatron_mpo.config.checks import check_config
 from megatron_mpo.config.ignored import RULES
 from megatron_mpo.config.schema import SECTION_OF
+from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.objectives.choice import KIND_OF
 from megatron_mpo.resolve import resolve
 from tests.support import models, rows, runs
@@ -334,8 +335,8 @@ def test_what_yaml_would_turn_into_another_number_is_refused(text, message, tmp_
         ("--expert-model-parallel-size 2 --moe-enable-deepep", {"deep_ep_fault": "it is not installed"}, "installed"),
     ],
 )
-def test_an_option_that_this_machine_cannot_run_is_refused_before_anything_loads(line, machine, message, checkpoint):
-    cfg = parse(f"--pretrained-checkpoint {checkpoint('qwen3_vl_moe')} --mock-data {line}")
+def test_an_option_that_this_machine_cannot_run_is_refused_before_anything_loads(line, machine, message):
+    cfg = parse(f"--recipe qwen3_vl_30b_a3b_mpo --seq-length 4096 {line}")
     hopper = Platform(torch.device("cuda"), has_transformer_engine=True, gpu_gib=80)
-    with pytest.raises(UserError, match=message):
-        resolve(cfg, dataclasses.replace(hopper, **machine), world_size=2)
+    with configs_by_name() as find, pytest.raises(UserError, match=message):
+        resolve(cfg, dataclasses.replace(hopper, **machine), world_size=16, find=find)

@@ -8,43 +8,42 @@ import sys
 import tempfile
 
 import pytest
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 
+from megatron_mpo.kernels import (
+    activations_triton,
+    attention_triton,
+    gemm_triton,
+    head_triton,
+    norm_triton,
+    permutation_triton,
+    rotary_triton,
+)
 from tests.support.ranks import ROOT
 
 
-def compile_all(capability):
-    """Compile each kernel, specialised for Qwen3-VL's sizes, and return its registers and spilled bytes."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    from megatron_mpo.kernels import (
-        activations_triton,
-        attention_triton,
-        gemm_triton,
-        head_triton,
-        norm_triton,
-        permutation_triton,
-        rotary_triton,
+def source(kernel, types, constants):
+    """The kernel, and its options: those of `constants` that are no arguments of it."""
+    options = {"num_warps": head_triton.WARPS} | {key: constants[key] for key in constants if "num_" in key}
+    constants = {name: value for name, value in constants.items() if name not in options}
+    signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
+    plain = (
+        "first_column",
+        "share",
+        "eps",
+        "lse_stride",
+        "part_lse_stride",
+        *constants,
+        *(["rows"] if types.get("rows") == "i32" else []),
     )
+    aligned = {(n,): [["tt.divisibility", 16]] for n, name in enumerate(kernel.arg_names) if name not in plain}
+    return ASTSource(kernel, signature, constants, aligned), options
 
-    def source(kernel, types, constants):
-        """The kernel, and its options: those of `constants` that are no arguments of it."""
-        options = {"num_warps": head_triton.WARPS} | {key: constants[key] for key in constants if "num_" in key}
-        constants = {name: value for name, value in constants.items() if name not in options}
-        signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
-        plain = (
-            "first_column",
-            "share",
-            "eps",
-            "lse_stride",
-            "part_lse_stride",
-            *constants,
-            *(["rows"] if types.get("rows") == "i32" else []),
-        )
-        aligned = {(n,): [["tt.divisibility", 16]] for n, name in enumerate(kernel.arg_names) if name not in plain}
-        return ASTSource(kernel, signature, constants, aligned), options
 
+def specialised_kernels():
+    """Each kernel for Qwen3-VL's sizes."""
     tile = {"labels": "*i64", "rows": "i32", "columns": "i32", "first_column": "i32"}
     block = {"BLOCK": head_triton.BLOCK}
     tensors = "source out weight bias inputs hidden update total grad grad_total part"
@@ -70,7 +69,7 @@ def compile_all(capability):
         "BLOCK": 8192,
         "num_warps": permutation_triton.WARPS,
     }  # DeepSeek-V3's, the widest
-    sources = {
+    return {
         "spread": source(permutation_triton.spread_kernel, moved, experts),
         "collect": source(permutation_triton.collect_kernel, moved, experts),
         "fold": source(head_triton.fold_kernel, tile, block),
@@ -106,8 +105,12 @@ def compile_all(capability):
             gemm_triton.grouped_gradient_kernel, layer, {"OUTPUTS": 1536, "INPUTS": 2048} | gemm_triton.TILE
         ),
     }
+
+
+def compile_all(capability):
+    """Each kernel's registers and spilled bytes."""
     usage = {}
-    for name, (each, options) in sources.items():
+    for name, (each, options) in specialised_kernels().items():
         built = triton.compile(each, GPUTarget("cuda", capability, 32), options)
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             cubin.write(built.asm["cubin"])
