@@ -7,7 +7,9 @@ from megatron_mpo.cli import sample_rollouts
 from megatron_mpo.cli.options import ConfigParser, inference_helps, refuse_several_ranks
 from megatron_mpo.config.schema import PairsConfig
 
-_FOR_ROLLOUTS_ONLY = {"num_generations", "rewards", "format_pattern", "top_logprobs", "teacher_checkpoint"}
+_FOR_ROLLOUTS_ONLY = {
+    *("num_generations", "rewards", "reward_timeout", "format_pattern", "top_logprobs", "teacher_checkpoint"),
+}
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -2,18 +2,27 @@
 
 import collections
 import contextlib
-import fcntl
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import locked
 from megatron_mpo.generation.prompts import Prompt
 
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A setting that earlier releases recorded in another form, such as a model's fingerprint."""
+
+    value: Any
+    accepts: Callable[[Any], bool]  # whether a recorded value stands for the same thing
 
 
 class Journal:
@@ -26,7 +35,9 @@ class Journal:
     def __init__(self, file: IO[bytes], field: str, settings: Mapping[str, Any], optional: Mapping[str, Any]) -> None:
         self._file, self._field, self._optional = file, field, optional
         known = {name: value for name, value in optional.items() if value is not None}
-        self.settings = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings, **known}))
+        given = {"format_version": FORMAT_VERSION, **settings, **known}
+        self._identities = {name: value for name, value in given.items() if isinstance(value, Identity)}
+        self.settings = json.loads(json.dumps(given, default=lambda identity: identity.value))
         self.done: set[str] = set()
         self.lines = 0
         file.seek(0)
@@ -106,6 +117,9 @@ class Journal:
                 self.settings.pop(name, None)
             elif value is None:  # this job does not know it
                 self.settings[name] = settings[name]
+        for name, identity in self._identities.items():
+            if name in settings and settings[name] != self.settings.get(name) and identity.accepts(settings[name]):
+                self.settings[name] = settings[name]
         names = sorted(settings | self.settings)
         if changed := [name for name in names if settings.get(name) != self.settings.get(name)]:
             before, now = settings.get(changed[0]), self.settings.get(changed[0])
@@ -120,11 +134,7 @@ class Journal:
 def open_journal(path: Path, field: str, settings: Mapping[str, Any], **optional: Any) -> Iterator[Journal]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a+b") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"Another job is writing {path}. Wait for it, or name another --output.") from None
+        with locked(path), path.open("a+b") as file:
             yield Journal(file, field, settings, optional)
     except OSError as error:
         raise UserError(f"Writing {path} failed: {error}") from error

@@ -23,7 +23,11 @@ class GenerationConfig(Section):
     """Reward functions to sum, each as NAME or NAME=WEIGHT. NAME is answer (the final answer matches
     --answer-column), iou (the overlap of its boxes with that column's), format (the response matches
     --format-pattern), or your own MODULE:FUNCTION or FILE.py:FUNCTION, which is called with the response's text and the
-    example's columns. A training run also applies them to greedy responses to the held-out prompts."""
+    example's columns, and returns a number, or None if it does not apply. A training run also applies them to greedy
+    responses to the held-out prompts."""
+    reward_timeout: PositiveFloat | None = None
+    """Seconds that one call of a reward function may take. A longer call stops the job, and a run saves first. By
+    default 300, or on several ranks half of --distributed-timeout-minutes if that is less."""
     answer_column: str | None = None
     """Column that holds each prompt's ground truth, or a field inside one, as in reward_model.ground_truth. By default
     it is the column named answer."""
@@ -33,7 +37,12 @@ class GenerationConfig(Section):
     top_logprobs: PositiveInt | None = None
     """How many of --teacher-checkpoint's likeliest tokens to store at each position. By default 20."""
     server: str | None = None
-    """Generate on an OpenAI-compatible server, such as http://localhost:8000/v1. OPENAI_API_KEY holds any key."""
+    """Generate on an OpenAI-compatible server, such as http://localhost:8000/v1. MEGATRON_MPO_API_KEY holds any
+    key."""
+    server_api: Literal["vllm", "openai"] = "vllm"
+    """The fields that --server takes. vllm is OpenAI's with token ids and more sampling options, as in vLLM and SGLang.
+    openai is for a server that has only OpenAI's: it gives text alone, by its own chat template and sampling
+    defaults."""
     served_model_name: str | None = None
     """The model's name on --server. By default it is --pretrained-checkpoint."""
     concurrency: Annotated[int, Field(ge=1, le=4096)] = 32
@@ -83,7 +92,7 @@ class WeightSyncConfig(Section):
 
     weight_sync_mode: Literal["disk", "adapter", "nccl"] | None = None
     """Send the weights through a folder, as a LoRA adapter, or by vLLM's transfer engine over NCCL. By default an
-    online run with LoRA sends its adapter, and any other uses a folder."""
+    online run with LoRA sends its adapter, if vLLM can apply it, and any other uses a folder."""
     weight_sync_dir: Location | None = None
     """Folder for the weights on their way to --server, which must see it under the same path. By default it is in
     --save."""
