@@ -37,6 +37,7 @@ class Export:
     tensors: Mapping[str, TensorInfo]
     note: Mapping[str, Any] | None = None  # of how they were trained
     shard_bytes: int = SHARD_BYTES
+    write_beside: Callable[[Path], None] = lambda folder: None  # adds what is no part of the model to its folder
 
     @functools.cached_property
     def shards(self) -> dict[str, list[str]]:
@@ -61,6 +62,7 @@ class Export:
         """Write all of it from this process."""
         with folders.staged(target) as staging:
             self.finish(staging, [self.write_shard(staging, file, read) for file in self.shards])
+            self.write_beside(staging)
 
 
 def write_note(folder: Path, note: Mapping[str, Any] | None) -> None:
@@ -118,6 +120,7 @@ def export_on_ranks(
         with world.sync_errors(action):
             if world.is_main:
                 export.finish(staging, [each for of_rank in by_rank for each in of_rank])
+                export.write_beside(staging)
 
 
 @contextlib.contextmanager

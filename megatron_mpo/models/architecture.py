@@ -60,6 +60,7 @@ class Architecture:
     saved_prefixes: tuple[tuple[str, str], ...] = ()
     max_positions: int | None = None  # beyond which transformers would rotate by other frequencies
     zero_centered_norms: bool = False  # whether a norm's gain is 1 + its weight
+    vllm_adapts: tuple[str, ...] = ("decoder",)  # the parts on which vLLM applies an adapter that is in PEFT's form
 
     @property
     def is_recurrent(self) -> bool:

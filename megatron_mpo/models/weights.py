@@ -74,22 +74,30 @@ class WeightTable:
         sizes = {name: info.nbytes // info.dtype.itemsize for name, info in self.tensors.items()}
         return sum(size for name, size in sizes.items() if name not in (*self.tied_weights.values(), *self.carried))
 
-    def trained_in(self, dtype: torch.dtype) -> dict[str, TensorInfo]:
+    def trained_in(self, dtype: torch.dtype, *, copied: Iterable[str] = ()) -> dict[str, TensorInfo]:
         """The tensors to export after training in `dtype`.
 
         Each keeps its source's dtype, or becomes float32 where that dtype would round the updates away. Float16 becomes
-        `dtype`, which holds all that training has. The carried tensors stay as they are.
+        `dtype`, which holds all that training has. The carried and the `copied` tensors stay as they are.
         """
         return {
             name: TensorInfo(
                 info.shape, dtype if info.dtype == torch.float16 else torch.promote_types(info.dtype, dtype)
             )
             for name, info in self.tensors.items()
-        } | {name: self.tensors[name] for name in self.carried}
+        } | {name: self.tensors[name] for name in (*self.carried, *copied)}
+
+    def rounded_in(self, dtype: torch.dtype) -> list[str]:
+        """The tensors whose stored values a model in `dtype` cannot hold."""
+        return [name for name, info in self.tensors.items() if torch.promote_types(info.dtype, dtype) != dtype]
 
     def chunks(self, shards: Iterable[Shard]) -> Iterator[Chunk]:
         """This rank's chunks of `tensors`, including the second copy of tied weights."""
-        for chunk in (chunk for shard in shards for chunk in shard.chunks()):
+        return self.with_tied(chunk for shard in shards for chunk in shard.chunks())
+
+    def with_tied(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """`chunks`, and the second copy of those that are of tied weights."""
+        for chunk in chunks:
             yield chunk
             if chunk.name in self.tied_weights:
                 yield chunk.renamed(self.tied_weights[chunk.name])

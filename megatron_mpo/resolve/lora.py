@@ -1,7 +1,7 @@
 """Resolve a run's LoRA options, against each other and against an adapter that it starts from."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from megatron_mpo.checkpoint import locate
@@ -36,11 +36,19 @@ def check_part_rates(options: OptimizerConfig, adapter: Adapter) -> None:
     trained = [*(site.parameter for site in adapter.sites), *adapter.whole.rules]
     for name, part in (("vision_lr", "vision.backbone."), ("projector_lr", "vision.projector.")):
         if getattr(options, name) and not any(each.startswith(part) for each in trained):
-            raise UserError(f"{flag(name)} would have no effect, because the adapter has no layer there. Remove it.")
+            raise UserError(
+                f"{flag(name)} would have no effect, because the adapter has no layer there. Remove it, or adapt that "
+                "part too, as --lora-targets all-linear does."
+            )
 
 
-def choose_adapter(peft: PeftConfig, arch: Architecture, rules: Rules, trains: Callable[[str], bool]) -> Adapter | None:
-    """The adapter that the run trains, if any. `trains` says by a weight's name whether it is left unfrozen."""
+def choose_adapter(
+    peft: PeftConfig, arch: Architecture, rules: Rules, trains: Callable[[str], bool], *, resumed: Collection[str] = ()
+) -> Adapter | None:
+    """The adapter that the run trains, if any. `trains` says by a weight's name whether it is left unfrozen.
+
+    `resumed` names the tensors of the checkpoint that it resumes from. Their sites take the place of the default.
+    """
     if not (peft.lora_rank and peft.lora_alpha):
         return None
     candidates, weights = all_sites(arch, rules), WholeWeights.of(arch, rules)
@@ -50,4 +58,5 @@ def choose_adapter(peft: PeftConfig, arch: Architecture, rules: Rules, trains: C
     whole = weights.choose(peft.modules_to_save or [], trains)
     if not (free := [site for site in candidates if trains(site.parameter) and site.parameter not in whole.rules]):
         raise UserError("--modules-to-save leaves no layer for LoRA. Name fewer modules, or remove --lora-rank.")
-    return Adapter(settings, choose_sites(free, peft.lora_targets), whole=whole)
+    begun = [] if peft.lora_targets else [site for site in free if f"{site.name}.lora_A.weight" in resumed]
+    return Adapter(settings, begun or choose_sites(free, peft.lora_targets), whole=whole)

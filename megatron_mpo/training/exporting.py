@@ -1,58 +1,52 @@
 """Write a run's exports after its last step, or check those that an earlier attempt finished."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from megatron_mpo.checkpoint.export import Export, Fetch, export_on_ranks, is_export, other_weights
+from megatron_mpo.checkpoint.export import Export, export_on_ranks, is_export, other_weights
 from megatron_mpo.checkpoint.gathering import Gatherer
 from megatron_mpo.checkpoint.peft import export_for_peft, holds_adapter
-from megatron_mpo.models.lora.merging import AdapterMerger
+from megatron_mpo.models.lora.merging import ADAPTER_FOLDER, AdapterMerger, describe_rounding
 from megatron_mpo.models.opening import under_native_keys
 from megatron_mpo.models.vllm_form import VllmForm
-from megatron_mpo.training import checkpointing, serving
+from megatron_mpo.training import checkpointing, serving, unrounded
 from megatron_mpo.training.preflight import EXPORTS
 from megatron_mpo.training.trainer import Trainer
 
 
 def export_results(trainer: Trainer) -> Iterator[str]:
-    """Write each export that is asked for, and yield a line to print for it."""
-    options, world = trainer.context.config.cfg.checkpoint, trainer.context.world
-    if not (paths := {name: Path(path) for name in EXPORTS if (path := getattr(options, name))}):
-        return
-    gather = _gatherer(trainer)
-    for name, path in paths.items():
+    """Write each export that is asked for, and yield the lines to print for it."""
+    context, world = trainer.context, trainer.context.world
+    for name in EXPORTS:
+        if not (given := getattr(context.config.cfg.checkpoint, name)):
+            continue
+        path = Path(given)
         world.watchdog.note(f"the export to {path}")
         exists = world.broadcast(is_export(path))
-        if name == "export_adapter":
-            _export_adapter(trainer, gather, path, exists=exists)
+        if name == "export_adapter" and context.weights.adapter:
+            _export_adapter(trainer, path, exists=exists)
+            remarks = [serving.adapter_advice(context.weights.adapter)]
         else:
-            export = _plan(trainer, native=name == "export_megatron")
-            with trainer.context.console.counting("Exporting", total=len(export.tensors), unit="tensors") as advance:
-                fetch = _fetch(trainer, gather, export)
-                export_on_ranks(export, path, world, fetch=fetch, only_compares=exists, advance=advance)
+            remarks = _export_model(trainer, path, native=name == "export_megatron", exists=exists)
         yield f"{path} already holds this run's export" if exists else f"Exported {path}"
-        if name == "export_adapter" and (adapter := trainer.context.weights.adapter):
-            yield serving.adapter_advice(adapter)
+        yield from remarks
 
 
 def export_safetensors(trainer: Trainer, target: Path) -> None:
     """Write what trains as it is now, in Hugging Face's format or PEFT's."""
-    gather, world = _gatherer(trainer), trainer.context.world
     if trainer.context.weights.adapter:
-        _export_adapter(trainer, gather, target, exists=False)
+        _export_adapter(trainer, target, exists=False)
     else:
-        export = _plan(trainer, native=False)
-        fetch = _fetch(trainer, gather, export)
-        export_on_ranks(export, target, world, fetch=fetch, only_compares=False, advance=lambda _: None)
+        _WholeModel(trainer).write(target)
 
 
 def export_for_vllm(trainer: Trainer, target: Path) -> None:
     """Write the whole model's tensors as they are now, with any adapter merged, for a running vLLM to load."""
-    export = _plan(trainer, native=False)
-    fetch = _for_vllm(trainer, _fetch(trainer, _gatherer(trainer), export))
-    export_on_ranks(export, target, trainer.context.world, fetch=fetch, only_compares=False, advance=lambda _: None)
+    _WholeModel(trainer, for_vllm=True).write(target)
 
 
 def stream_weights(
@@ -62,64 +56,77 @@ def stream_weights(
 
     It is a collective. The ranks that are not among `receivers` get empty shards.
     """
-    export, world = _plan(trainer, native=False), trainer.context.world
-    fetch = _fetch(trainer, _gatherer(trainer), export)
-    fetch = _for_vllm(trainer, fetch) if for_vllm else fetch
-    for names in export.shards.values():
-        read = fetch([names if rank in receivers else [] for rank in range(world.size)])
+    model, world = _WholeModel(trainer, for_vllm=for_vllm), trainer.context.world
+    for names in model.export.shards.values():
+        read = model.fetch([names if rank in receivers else [] for rank in range(world.size)])
         yield {name: read(name) for name in names if world.rank in receivers}
 
 
-def _for_vllm(trainer: Trainer, fetch: Fetch) -> Fetch:
-    form = VllmForm.of(trainer.context.config.spec.arch, trainer.context.weights.pretrained.table)
-
-    def in_form(wanted: Sequence[Sequence[str]]) -> Callable[[str], Tensor]:
-        read = fetch(wanted)
-        return lambda name: form.tensor(name, read(name))
-
-    return in_form
+def adapter_values(trainer: Trainer, *, receivers: Collection[int]) -> dict[str, Tensor]:
+    """The adapter's tensors as they are now. It is a collective, and ranks that are not among `receivers` get none."""
+    names = list(trainer.context.weights.initial.table.tensors)
+    return _gatherer(trainer)([names if rank in receivers else [] for rank in range(trainer.context.world.size)])
 
 
-def _gatherer(trainer: Trainer) -> Gatherer:
+class _WholeModel:
+    """The model that trains or, with LoRA, its base. Each rank merges the adapter into the tensors that it fetches."""
+
+    def __init__(self, trainer: Trainer, *, for_vllm: bool = False, in_fp32: bool = False) -> None:
+        self._world, config, weights = trainer.context.world, trainer.context.config, trainer.context.weights
+        self.weights = weights.pretrained if weights.adapter else weights.initial
+        dtype = torch.float32 if in_fp32 else config.spec.dtype
+        self.merger = AdapterMerger(weights.adapter, self.weights, dtype) if weights.adapter else None
+        self.export = Export(
+            source=self.weights.store,
+            tensors=self.merger.tensors if self.merger else unrounded.saved_tensors(trainer.context),
+            note=checkpointing.note(trainer),
+            shard_bytes=int(config.cfg.checkpoint.export_shard_gb * 1e9),
+        )
+        self._gather = _gatherer(trainer)
+        self._form = VllmForm.of(config.spec.arch, self.weights.table) if for_vllm else VllmForm(frozenset(), {})
+
+    def fetch(self, wanted: Sequence[Sequence[str]]) -> Callable[[str], Tensor]:
+        """A collective, as `export_on_ranks` takes it."""
+        merger = self.merger
+        values = self._gather([merger.needs(names) for names in wanted] if merger else wanted)
+        return lambda name: self._form.tensor(name, merger.merged(name, values) if merger else values[name])
+
+    def write(self, target: Path) -> None:
+        export_on_ranks(self.export, target, self._world, fetch=self.fetch, only_compares=False, advance=lambda _: None)
+
+
+def _export_model(trainer: Trainer, target: Path, *, native: bool, exists: bool) -> list[str]:
+    """Returns what to tell the user of it."""
     context = trainer.context
-    tensors = context.weights.initial.table.trained_in(context.config.spec.dtype)
-    return Gatherer(checkpointing.weight_chunks(trainer), tensors, context.world)
+    model = _WholeModel(trainer, in_fp32=context.config.cfg.peft.merge_in_fp32)
+    export = under_native_keys(model.export, context.config.model, model.weights.table) if native else model.export
+    if model.merger:
+        values = adapter_values(trainer, receivers=[0])
+        export = dataclasses.replace(
+            export, write_beside=lambda folder: _write_adapter(trainer, folder / ADAPTER_FOLDER, values)
+        )
+    with context.console.counting("Exporting", total=len(export.tensors), unit="tensors") as advance:
+        export_on_ranks(export, target, context.world, fetch=model.fetch, only_compares=exists, advance=advance)
+    return [describe_rounding(context.world.all_gather(model.merger.squares))] if model.merger and not exists else []
 
 
-def _export_adapter(trainer: Trainer, gather: Gatherer, target: Path, *, exists: bool) -> None:
-    weights, world = trainer.context.weights, trainer.context.world
-    assert weights.adapter
-    values = gather([list(weights.initial.table.tensors), *[[]] * (world.size - 1)])
+def _export_adapter(trainer: Trainer, target: Path, *, exists: bool) -> None:
+    adapter, world = trainer.context.weights.adapter, trainer.context.world
+    assert adapter
+    values = adapter_values(trainer, receivers=[0])
     with world.sync_errors(f"Writing {target}"):
         if world.is_main and not exists:
-            edited = weights.pretrained.store.edited_files
-            export_for_peft(target, weights.adapter.config, values, checkpointing.note(trainer), edited)
-        elif world.is_main and not holds_adapter(target, weights.adapter.config, values):
+            _write_adapter(trainer, target, values)
+        elif world.is_main and not holds_adapter(target, adapter.config, values):
             raise other_weights(target)
 
 
-def _plan(trainer: Trainer, *, native: bool) -> Export:
-    """The export of the whole model: the one that trains, or the base of a LoRA adapter."""
-    config, all_weights = trainer.context.config, trainer.context.weights
-    weights = all_weights.pretrained if all_weights.adapter else all_weights.initial
-    export = Export(
-        source=weights.store,
-        tensors=weights.table.trained_in(config.spec.dtype),
-        note=checkpointing.note(trainer),
-        shard_bytes=int(config.cfg.checkpoint.export_shard_gb * 1e9),
-    )
-    return under_native_keys(export, config.model, weights.table) if native else export
-
-
-def _fetch(trainer: Trainer, gather: Gatherer, export: Export) -> Fetch:
-    """The function that gathers tensors of `export`. With LoRA, each rank merges the adapter into those it gets."""
+def _write_adapter(trainer: Trainer, target: Path, values: dict[str, Tensor]) -> None:
     weights = trainer.context.weights
-    if not weights.adapter:
-        return lambda wanted: gather(wanted).__getitem__
-    merger = AdapterMerger(weights.adapter, weights.pretrained)
+    assert weights.adapter
+    edited = weights.pretrained.store.edited_files
+    export_for_peft(target, weights.adapter.config, values, checkpointing.note(trainer), edited)
 
-    def fetch(wanted: Sequence[Sequence[str]]) -> Callable[[str], Tensor]:
-        values = gather([merger.needs(names) for names in wanted])
-        return lambda name: merger.merged(name, values, export.tensors[name].dtype)
 
-    return fetch
+def _gatherer(trainer: Trainer) -> Gatherer:
+    return Gatherer(unrounded.weight_chunks(trainer), unrounded.saved_tensors(trainer.context), trainer.context.world)

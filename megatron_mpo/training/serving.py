@@ -1,12 +1,15 @@
 """What an export needs in order to be served as it was trained."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from megatron_mpo.checkpoint.store import read_json
+from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.chat import TEMPLATE_DATE
 from megatron_mpo.data.preprocessor import Preprocessor
-from megatron_mpo.models.lora.adapter import Adapter
+from megatron_mpo.models.families import ModelFiles
+from megatron_mpo.models.lora.adapter import VLLM_RANKS, Adapter
 from megatron_mpo.models.vllm_form import VllmForm
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.resolve import ResolvedConfig
@@ -14,8 +17,13 @@ from megatron_mpo.resolve import ResolvedConfig
 GENERATION_CONFIG = "generation_config.json"
 REQUEST_OPTIONS = ("system_prompt", "chat_template_kwargs")
 """No file of a model can hold these, so each request to a server must."""
-_VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # those that its --max-lora-rank takes, from its default up
 _CONVERT = "Serve the copy that `megatron-mpo convert-checkpoint for-vllm` makes"
+
+
+def limits_in_files(model: ModelFiles, note: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's processor files that must change to hold the pixel limits in an export's `note`, by name."""
+    limits = {name: value for name, value in note.items() if name in MEDIA_OPTIONS}
+    return model.media_processor(DatasetConfig(**limits)).edited_files if limits else {}
 
 
 def chat_files(preprocessor: Preprocessor) -> dict[str, Any]:
@@ -74,14 +82,15 @@ def adapter_flags(adapter: Adapter) -> str:
     flags, rank = ["--enable-lora"], adapter.settings.rank
     if adapter.adapts_vision:
         flags.append("--enable-tower-connector-lora")
-    if rank > _VLLM_RANKS[0]:
-        flags.append(f"--max-lora-rank {next((each for each in _VLLM_RANKS if each >= rank), rank)}")
+    if rank > VLLM_RANKS[0]:
+        flags.append(f"--max-lora-rank {next((each for each in VLLM_RANKS if each >= rank), rank)}")
     return " ".join(flags)
 
 
 def adapter_advice(adapter: Adapter) -> str:
-    if adapter.whole.rules:
-        return "vLLM takes no adapter that has modules which train whole. Serve it merged, as --export-hf writes it."
+    """How to serve `adapter` so that none of it is dropped."""
+    if obstacle := adapter.vllm_obstacle:
+        return f"{obstacle}. Serve it merged, as --export-hf writes it."
     advice = f"Serve it with vLLM's {adapter_flags(adapter)}."
     if adapter.adapts_vision:
         advice += " Otherwise, and always in SGLang, its part on the vision encoder is dropped."

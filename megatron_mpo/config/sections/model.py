@@ -91,14 +91,16 @@ class PeftConfig(Section):
     lora_alpha: PositiveFloat | None = None
     """LoRA's alpha: the adapter is scaled by alpha / rank. By default it is twice the rank."""
     lora_targets: Annotated[list[str], Field(min_length=1), BeforeValidator(as_list)] | None = None
-    """Layers to adapt: decoder, experts, vision (also spelled tower), or module names as in PEFT, such as q_proj, or as
-    in Megatron, such as linear_qkv. By default every linear layer that is not frozen."""
+    """Layers to adapt: all-linear, decoder, experts, vision (also spelled tower), or module names as in PEFT, such as
+    q_proj, or as in Megatron, such as linear_qkv. By default the decoder's layers on which vLLM applies an adapter."""
     lora_dropout: Fraction = 0.0
-    """Probability of dropping each input feature of an adapter. A step draws one mask for all its tokens."""
+    """Probability of dropping each input of an adapter, drawn for each token as in PEFT."""
     modules_to_save: Annotated[list[str], Field(min_length=1), BeforeValidator(as_list)] | None = None
     """Modules to train whole beside the adapter and to save with it, such as embed_tokens, lm_head or merger."""
     lora_adapter: Location | None = None
     """Start from this LoRA adapter: a PEFT folder, or a LoRA run's --save folder. The reference then includes it."""
+    merge_in_fp32: bool = False
+    """Export the merged model in float32. Rounding it to bf16 loses the adapter's smallest updates."""
 
 
 class DraftConfig(Section):

@@ -51,6 +51,23 @@ class GridProcessor(MediaProcessor):
         return found | {"min_pixels": self._min_pixels, "max_pixels": self._max_pixels}
 
     @property
+    def image_settings(self) -> dict[str, Any]:
+        size = {"shortest_edge": self._min_pixels, "longest_edge": self._max_pixels}
+        if all(self._images.size[name] == pixels for name, pixels in size.items()):
+            return {}
+        return {"size": size, "min_pixels": self._min_pixels, "max_pixels": self._max_pixels}  # these override `size`
+
+    @property
+    def video_settings(self) -> dict[str, Any]:
+        given = {"fps": self.dataset.video_fps, "max_frames": self.dataset.video_max_frames}
+        settings: dict[str, Any] = {name: value for name, value in given.items() if value}
+        if settings:
+            settings["num_frames"] = None  # it would override both
+        with contextlib.suppress(UserError):  # without a video processor, the run has had no video
+            settings |= self.video_size_settings()
+        return settings
+
+    @property
     def pixel_format(self) -> object:
         normalisation = list(self._images.image_mean), list(self._images.image_std)
         return "grids", self._patch, self._images.temporal_patch_size, self.merge, normalisation
@@ -71,6 +88,10 @@ class GridProcessor(MediaProcessor):
     @abstractmethod
     def video_max_pixels(self) -> int | None:
         """The most pixels of a video's sampled frames together."""
+
+    @abstractmethod
+    def video_size_settings(self) -> dict[str, Any]:
+        """The video processor's settings that hold it to `video_max_pixels`, if its own do not."""
 
     @abstractmethod
     def frame_size(self, *, count: int, height: int, width: int) -> tuple[int, int]:

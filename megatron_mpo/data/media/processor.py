@@ -14,6 +14,7 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
+from megatron_mpo.checkpoint.store import read_json
 from megatron_mpo.compat.pillow import allow_images_up_to
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data import limits
@@ -22,6 +23,10 @@ from megatron_mpo.data.media.images import name_of
 from megatron_mpo.data.tokenizer import load_tokenizer
 from megatron_mpo.errors import UserError
 from megatron_mpo.records import Grid, Media
+
+_IMAGE_FILE = "preprocessor_config.json"
+_VIDEO_FILE = "video_preprocessor_config.json"
+_BOTH_FILE = "processor_config.json"
 
 
 @dataclass(frozen=True)
@@ -101,7 +106,33 @@ class MediaProcessor(ABC):
 
     @property
     def edited_files(self) -> dict[str, dict[str, Any]]:
-        """The processor files that an export must change in order to be served as it was trained, by name."""
+        """The processor files that an export must change in order to be served as it was trained, by name.
+
+        transformers reads a processor's entry in processor_config.json if it has one, and otherwise its own file.
+        """
+        changes = {"image_processor": self.image_settings, "video_processor": self.video_settings}
+        if not any(changes.values()):
+            return {}
+        paths = (self.folder / name for name in (_BOTH_FILE, _IMAGE_FILE, _VIDEO_FILE))
+        stored = {path.name: read_json(path) for path in paths if path.is_file()}
+        files, both = dict(stored), stored.get(_BOTH_FILE, {})
+        if "video_fps" in self.options and "video_processor" not in both and _IMAGE_FILE in stored:
+            files.setdefault(_VIDEO_FILE, stored[_IMAGE_FILE])  # or video would take on the limits of images
+        for name, (entry, settings) in zip((_IMAGE_FILE, _VIDEO_FILE), changes.items(), strict=True):
+            if name in files:
+                files[name] = files[name] | settings
+            if entry in both:
+                files[_BOTH_FILE] = files[_BOTH_FILE] | {entry: both[entry] | settings}
+        return {name: content for name, content in files.items() if content != stored.get(name)}
+
+    @property
+    def image_settings(self) -> dict[str, Any]:
+        """The image processor's settings that the options change."""
+        return {}
+
+    @property
+    def video_settings(self) -> dict[str, Any]:
+        """The video processor's settings that the options change."""
         return {}
 
     @property

@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from megatron_mpo.checkpoint.store import read_json
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media import images
@@ -69,15 +68,8 @@ class TiledProcessor(MediaProcessor):
         return self.settings, type(self.images).__name__, self._patches_a_side, self.merge
 
     @property
-    def edited_files(self) -> dict[str, dict[str, Any]]:
-        if not self._capping:
-            return {}
-        edited = {}
-        if (path := self.folder / "preprocessor_config.json").is_file():
-            edited[path.name] = read_json(path) | self._capping
-        if (path := self.folder / "processor_config.json").is_file() and "image_processor" in (both := read_json(path)):
-            edited[path.name] = both | {"image_processor": both["image_processor"] | self._capping}
-        return edited
+    def image_settings(self) -> dict[str, Any]:
+        return self._capping
 
     @property
     def sampling_settings(self) -> dict[str, Any]:

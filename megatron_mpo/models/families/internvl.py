@@ -90,6 +90,11 @@ class DynamicTiles(TiledProcessor):
         super().__init__(folder, config, dataset, tile=vision.tile, patch=vision.patch[1], merge=vision.merge)
         self.dynamic_tile_pixels = self.tile**2
 
+    @property
+    def video_settings(self) -> dict[str, Any]:
+        given = {"fps": self.dataset.video_fps, "num_frames": self.dataset.video_max_frames}
+        return {name: value for name, value in given.items() if value}
+
     def checkpoint_max_tiles(self) -> int:
         size = self.images.size
         if (size["height"], size["width"]) != (self.tile, self.tile) or not self.images.do_resize:

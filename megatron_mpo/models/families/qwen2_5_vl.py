@@ -1,6 +1,7 @@
 """Qwen2.5-VL: Qwen2 with a windowed vision encoder and contiguous M-RoPE, in which a video's frames have real times."""
 
 import dataclasses
+import math
 import re
 from typing import Any
 
@@ -19,6 +20,7 @@ from megatron_mpo.models.vision.windowed import WindowedVision
 from megatron_mpo.records import Grid
 
 VIDEO_FPS = 2.0  # qwen-vl-utils samples at this rate, and the released processor files give none
+VIDEO_SHARE = 0.9  # of its max_video_tokens, which transformers' video processor gives to the frames
 
 
 def describe(config: Any) -> Architecture:
@@ -35,6 +37,7 @@ def describe(config: Any) -> Architecture:
         tied=config.tie_word_embeddings or text.tied,  # releases of transformers differ in where they write it
         rotary=dataclasses.replace(text.rotary, axes=axes),
         vision=_vision(config.vision_config, text),
+        vllm_adapts=("decoder", "vision"),
     )
 
 
@@ -65,11 +68,20 @@ class TimedGrids(GridProcessor):
     def video_max_pixels(self) -> int | None:
         return self.dataset.video_max_pixels
 
+    def video_size_settings(self) -> dict[str, Any]:
+        if not self.video_max_pixels:
+            return {}
+        processor = self.videos
+        tokens = math.ceil(self.video_max_pixels / (processor.temporal_patch_size * self.token_side**2 * VIDEO_SHARE))
+        if getattr(processor, "cap_pixels_per_frame", False) and processor.max_video_tokens <= tokens:
+            return {}
+        return {"cap_pixels_per_frame": True, "max_video_tokens": tokens}
+
     def frame_size(self, *, count: int, height: int, width: int) -> tuple[int, int]:
         processor, factor = self.videos, self.token_side
         least, most = processor.size["shortest_edge"], processor.size["longest_edge"]
         if getattr(processor, "cap_pixels_per_frame", False):
-            in_all = int(processor.max_video_tokens * factor**2 * 0.9) * processor.temporal_patch_size
+            in_all = int(processor.max_video_tokens * factor**2 * VIDEO_SHARE) * processor.temporal_patch_size
             most = max(min(most, in_all // count), int(least * 1.05))
         if self.video_max_pixels:
             most = min(most, max(1, self.video_max_pixels // count))

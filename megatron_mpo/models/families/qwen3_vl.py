@@ -50,6 +50,7 @@ def with_vision(
         tied=config.tie_word_embeddings,
         rotary=dataclasses.replace(text.rotary, axes=axes),
         vision=_vision(config.vision_config, text, deepstack),
+        vllm_adapts=("decoder", "experts", "vision"),
     )
 
 
@@ -77,6 +78,12 @@ class StampedGrids(GridProcessor):
     @property
     def video_max_pixels(self) -> int | None:
         return self._cap("video_max_pixels", self.videos.size["longest_edge"])
+
+    def video_size_settings(self) -> dict[str, Any]:
+        size, most = self.videos.size, self.video_max_pixels
+        if most == size["longest_edge"]:
+            return {}
+        return {"size": {"shortest_edge": min(size["shortest_edge"], most), "longest_edge": most}}
 
     def frame_size(self, *, count: int, height: int, width: int) -> tuple[int, int]:
         from transformers.models.qwen3_vl import video_processing_qwen3_vl  # it needs torchvision

@@ -47,6 +47,7 @@ def describe(config: Any) -> Architecture:
         prefix="model.text_model",
         tied=config.tie_word_embeddings,
         vision=encoder,
+        vllm_adapts=("decoder", "vision"),
     )
 
 

@@ -1,5 +1,6 @@
 """A LoRA adapter: its settings, its sites in the model, and the weights that it starts from."""
 
+import collections
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from megatron_mpo.models.lora.whole import WholeWeights
 from megatron_mpo.models.weights import Weights, WeightTable
 
 BASE_NAME, BASE_FINGERPRINT = "base_model_name_or_path", "base_fingerprint"  # keys of its config and its note
+VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # those that its --max-lora-rank takes, from its default up
 # The PEFT settings that may have any value. Any other, if it is on, changes what the adapter computes.
 _ALLOWED_SETTINGS = frozenset(
     {
@@ -92,24 +94,29 @@ class Adapter:
     def adapts_vision(self) -> bool:
         return any(site.part == "vision" for site in self.sites)
 
+    @property
+    def vllm_obstacle(self) -> str | None:
+        """Why vLLM cannot apply the whole of the adapter under any flags, if it cannot."""
+        if self.whole.rules:
+            return "vLLM takes no adapter that has modules which train whole"
+        if site := next((site for site in self.sites if not site.is_in_vllm), None):
+            where = {"vision": "vision encoder", "experts": "experts"}.get(site.part, site.name.rpartition(".")[2])
+            return f"vLLM cannot apply an adapter on this model's {where}"
+        stacks = collections.Counter(name.rpartition(".")[0] for name in self.config.get("target_parameters", ()))
+        if 1 in stacks.values():
+            return "vLLM takes an adapter on the experts only if it is on both gate_up_proj and down_proj"
+        if self.settings.rank > VLLM_RANKS[-1]:
+            return f"vLLM takes no adapter of a rank above {VLLM_RANKS[-1]}"
+        return None
+
     def other_base(self, base: WeightStore) -> str | None:
-        """Why the adapter that it starts from seems to have been trained on other weights than `base`, if it does."""
-        if not (store := self.initial_weights):
+        """A doubt about `base` that `check_base` cannot settle, since the stored adapter only names its own."""
+        if not (store := self.initial_weights) or _base_fingerprint(store):
             return None
         named = read_json(store.model_files / ADAPTER_CONFIG).get(BASE_NAME)
-        if isinstance(store, DistributedStore):
-            fingerprint = store.manifest.get("frozen", {}).get("pretrained_checkpoint")
-        else:
-            fingerprint = (
-                read_json(path).get(BASE_FINGERPRINT) if (path := store.path / EXPORT_NOTE).is_file() else None
-            )
-        if not fingerprint and named and named != self.base_name and has_weights(Path(named)):
-            fingerprint = HuggingFaceStore(Path(named)).fingerprint
-        if fingerprint:
-            where = f", those of {named}" if named else ""
-            return None if fingerprint == base.fingerprint else f"it was trained on other weights{where}"
-        is_same_name = not named or Path(named).name == Path(self.base_name or "").name
-        return None if is_same_name else f"it names {named} as its base, and nothing shows that to be the same weights"
+        if not named or has_weights(Path(named)) or Path(named).name == Path(self.base_name or "").name:
+            return None
+        return f"it names {named} as its base, and nothing shows that to be the same weights"
 
     def table(self, dtype: torch.dtype) -> WeightTable:
         rules = {
@@ -134,6 +141,9 @@ class Adapter:
             return RandomInit(spread=info.shape[-1] ** -0.5 if ".lora_A." in name else 0.0, uniform=True)
 
         origins = {name: origin(name, info) for name, info in table.tensors.items()}
+        for name, source in origins.items():
+            if isinstance(source, CopyFrom) and (stored := source.store.tensors[source.name]).dtype == torch.float32:
+                table.tensors[name] = stored
         return Weights(FreshStore(table.tensors, origins, {ADAPTER_CONFIG: self.config}, seed=seed), table)
 
     @property
@@ -155,3 +165,21 @@ class Adapter:
             **({"target_parameters": stacks} if stacks else {}),
             **({"modules_to_save": self.whole.modules} if self.whole.rules else {}),
         }
+
+
+def check_base(adapter: WeightStore, base: WeightStore) -> None:
+    """Refuse a base that the stored `adapter` was not trained on, by its record or by the folder that it names."""
+    named, fingerprint = read_json(adapter.model_files / ADAPTER_CONFIG).get(BASE_NAME), _base_fingerprint(adapter)
+    if not fingerprint and named and has_weights(Path(named)):
+        fingerprint = HuggingFaceStore(Path(named)).fingerprint
+    if fingerprint and base.fingerprint != fingerprint:
+        raise UserError(
+            f"The adapter {adapter.path} was not trained from the weights in {base.path}. "
+            f"Name its base model{f', which was in {named}' if named else ''}."
+        )
+
+
+def _base_fingerprint(adapter: WeightStore) -> str | None:
+    if isinstance(adapter, DistributedStore):
+        return adapter.manifest.get("frozen", {}).get("pretrained_checkpoint")
+    return read_json(path).get(BASE_FINGERPRINT) if (path := adapter.path / EXPORT_NOTE).is_file() else None

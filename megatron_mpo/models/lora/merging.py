@@ -1,7 +1,7 @@
-"""Merge a LoRA adapter into its base model's tensors."""
+"""Merge a LoRA adapter into its base model's tensors, and measure what rounding loses of it."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,16 +10,21 @@ from megatron_mpo.models.lora.adapter import Adapter
 from megatron_mpo.models.lora.sites import Site
 from megatron_mpo.models.weights import Weights
 
+ADAPTER_FOLDER = "adapter"  # inside a merged export
+
 
 class AdapterMerger:
-    """Adds an adapter to its base model, one tensor at a time."""
+    """Adds an adapter to its base model, one tensor at a time. `dtype` is that of the run, or float32 to widen all."""
 
-    def __init__(self, adapter: Adapter, base: Weights) -> None:
+    def __init__(self, adapter: Adapter, base: Weights, dtype: torch.dtype = torch.float32) -> None:
         self._scale, self._base, self._whole = adapter.settings.scale, base, adapter.whole
         self._sites: dict[str, list[Site]] = collections.defaultdict(list)
         for site in adapter.sites:
             for source in site.sources:
                 self._sites[source.name].append(site)
+        untouched = (name for name in base.table.rounded_in(dtype) if not self.needs([name]))
+        self.tensors = base.table.trained_in(dtype, copied=untouched)
+        self.squares = torch.zeros(2, dtype=torch.float64)  # sums so far: of the update, and of its rounding error
 
     def needs(self, names: Sequence[str]) -> list[str]:
         """The adapter's tensors that these of the base model are merged with."""
@@ -27,10 +32,25 @@ class AdapterMerger:
         matrices = [f"{site}.lora_{matrix}.weight" for site in sites for matrix in "AB"]
         return [*matrices, *(own for own in map(self._whole.name_of, names) if own in self._whole.tensors)]
 
-    def merged(self, name: str, adapter: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+    def merged(self, name: str, adapter: Mapping[str, Tensor], dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.tensors[name].dtype
         if (own := self._whole.name_of(name)) in self._whole.tensors:
             return adapter[own].to(dtype)
-        total = self._base.store.read(name)
+        base = self._base.store.read(name).to(dtype)
+        if not self._sites[name]:
+            return base
+        update = torch.zeros(base.shape)
         for site in self._sites[name]:
-            site.add_to(name, total := total.float(), adapter, self._scale)
-        return total.to(dtype)
+            site.add_to(name, update, adapter, self._scale)
+        merged = (base + update).to(dtype)
+        error = merged.to(torch.float32, copy=True).sub_(base).sub_(update)
+        self.squares += torch.stack([update.norm(), error.norm()]).double() ** 2
+        return merged
+
+
+def describe_rounding(squares: Iterable[Tensor]) -> str:
+    """A line on what a merged export has lost, from the `squares` of the mergers that shared its tensors."""
+    update, error = torch.stack(list(squares)).sum(0).sqrt().tolist()
+    share = f"{error / update if update else 0:.1%}"
+    line = f"Rounding the merged weights lost {share} of the LoRA update, by norm. {ADAPTER_FOLDER}/ holds all of it."
+    return line if share == "0.0%" else f"{line} Serve that, or merge with --merge-in-fp32."

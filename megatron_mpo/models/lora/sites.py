@@ -13,6 +13,9 @@ from megatron_mpo.models.architecture import Architecture
 
 _STACKS = dict(zip(("linear_fc1", "linear_fc2"), EXPERT_STACKS, strict=True))
 _PART_ALIASES = {"tower": "vision"}
+ALL_LINEAR = "all-linear"  # PEFT's target for every layer
+# Attention reads these weights without calling their layers: in vLLM 0.32 for DeepSeek, and in our MLA plug-in.
+_ABSORBED_IN_VLLM = (".kv_b_proj", ".kv_down_proj", ".kv_up_proj")
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,16 @@ class Site:
     parameter: str  # the weight table's name for the weight that holds the sources
     sources: tuple[StoredTensor, ...]
     expert: tuple[int, int] | None  # the expert's index, and the number of experts
+    vllm_adapts: tuple[str, ...]  # as in `Architecture`
 
     @property
     def part(self) -> str:
         return "vision" if self.parameter.startswith("vision.") else "experts" if self.expert else "decoder"
+
+    @property
+    def is_in_vllm(self) -> bool:
+        """Whether vLLM can apply an adapter here. For the vision encoder that takes a flag."""
+        return self.part in self.vllm_adapts and not self.name.endswith(_ABSORBED_IN_VLLM)
 
     def rules(self, rank: int) -> tuple[Rule, Rule]:
         """The weight rules for A and B, which are small enough for each rank to hold whole."""
@@ -51,26 +60,31 @@ def all_sites(arch: Architecture, rules: Rules) -> Iterator[Site]:
     for parameter, rule in rules.items():
         if found := re.fullmatch(r".*\.experts\.(\d+)\.(linear_fc\d)\.weight", parameter):
             mlp = arch.name_in_memory(rule.sources[0].name).partition(".experts.")[0]
-            yield Site(f"{mlp}.experts.{_STACKS[found[2]]}", parameter, rule.sources, (int(found[1]), experts))
+            name = f"{mlp}.experts.{_STACKS[found[2]]}"
+            yield Site(name, parameter, rule.sources, (int(found[1]), experts), arch.vllm_adapts)
         elif parameter.removeprefix("vision.") in vision_weights or re.fullmatch(
             r"layers\..*\.linear_\w+\.weight", parameter
         ):
             for source in rule.sources:
-                yield Site(arch.name_in_memory(source.name).removesuffix(".weight"), parameter, (source,), None)
+                name = arch.name_in_memory(source.name).removesuffix(".weight")
+                yield Site(name, parameter, (source,), None, arch.vllm_adapts)
 
 
 def choose_sites(sites: Iterable[Site], targets: Sequence[str] | None) -> list[Site]:
-    """Select the sites that `targets` name: a part of the model, as in PEFT a name's suffix, or a Megatron layer."""
+    """Select the sites that `targets` name: a part of the model, as in PEFT a name's suffix, or a Megatron layer.
+
+    The default is those that vLLM applies with no flag, or all of them where it would apply none.
+    """
     sites = list(sites)
     if targets is None:
-        return sites
+        return [site for site in sites if site.is_in_vllm and site.part != "vision"] or sites
     # As in PEFT, naming both gate_proj and up_proj selects the experts' fused gate_up_proj.
     aliases = (
         {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"} if {"gate_proj", "up_proj"} <= set(targets) else {}
     )
 
     def has_name(site: Site, target: str) -> bool:
-        return site.part == _PART_ALIASES.get(target, target) or f".{site.name}".endswith(
+        return _PART_ALIASES.get(target, target) in (site.part, ALL_LINEAR) or f".{site.name}".endswith(
             (f".{target}", f".{aliases.get(target)}")
         )
 
@@ -85,6 +99,8 @@ def choose_sites(sites: Iterable[Site], targets: Sequence[str] | None) -> list[S
 
     for target in targets:
         if not any(matches(site, target) for site in sites):
-            names = sorted({site.name.rpartition(".")[2] for site in sites} | {site.part for site in sites})
+            names = sorted(
+                {site.name.rpartition(".")[2] for site in sites} | {site.part for site in sites} | {ALL_LINEAR}
+            )
             raise UserError(f"--lora-targets {target} matches no trainable layer. Choose from: {', '.join(names)}.")
     return [site for site in sites if any(matches(site, target) for target in targets)]
