@@ -35,7 +35,7 @@ def run_all(checkpoint: Path, *, pairs: int, steps: int, dtype: torch.dtype, sca
     # The first run with the cache fills it, which is not timed. Its peak would count, so the second is the one shown.
     harness.isolated(ours, images, length | {"reference": "cache"})
     variants |= {"ours, warm --reference cache": length | {"reference": "cache"}}
-    variants |= {"ours, --lora-rank 16": length | {"lora_rank": 16}}
+    variants |= {"ours, LoRA on every linear layer": length | {"lora_rank": 16, "lora_targets": ["all-linear"]}}
     yield compare("an image in every prompt", images, variants, sizes)
     few = dataclasses.replace(text, batch_size=pairs)
     yield compare("text, with short prompts", few, {"ours": length}, (8, 16) if on_gpu else sizes)

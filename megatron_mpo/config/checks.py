@@ -44,6 +44,7 @@ def contradictions(cfg: Config) -> Iterator[tuple[str, str]]:
         yield "min_lr", f"--min-lr {cfg.optimizer.min_lr:g} is above --lr {cfg.optimizer.lr:g}."
     if cfg.scheduler.lr_decay_style == "WSD" and not cfg.scheduler.lr_wsd_decay_iters:
         yield "lr_decay_style", "--lr-decay-style WSD needs the length of its decay. Add --lr-wsd-decay-iters."
+    yield from cfg.optimizer.stalled_moments()
     yield from _longer_than_schedule(cfg.scheduler, cfg.train.train_iters)
 
 

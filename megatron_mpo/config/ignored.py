@@ -249,10 +249,11 @@ _TRAINING = (
     Rule(["moe_aux_loss_coeff"], lambda job: job["lora_rank"], "LoRA leaves the routers frozen", harmless=True),
     Rule(["moe_aux_loss_coeff"], lambda job: not job.has_experts, "{0.model} has no experts"),
     Rule(
-        ["lora_alpha", "lora_targets", "lora_dropout", "modules_to_save", "export_adapter"],
+        ["lora_alpha", "lora_targets", "lora_dropout", "modules_to_save", "export_adapter", "merge_in_fp32"],
         lambda job: not job["lora_rank"],
         "there is no --lora-rank",
     ),
+    Rule(["merge_in_fp32"], lambda job: not (job["export_hf"] or job["export_megatron"]), "there is no --export-hf"),
     Rule(
         ["lora_targets", "modules_to_save", *_FREEZE, "train_only_attention"],
         lambda job: job["lora_adapter"],
@@ -297,6 +298,7 @@ _TRAINING = (
     ),
 )
 _REWARDS = (
+    Rule(["reward_timeout"], lambda job: not job["rewards"], "there are no --rewards"),
     Rule(["format_pattern"], lambda job: not job.rewards("format"), "--rewards does not list format"),
     Rule(
         ["answer_column"],
@@ -322,7 +324,7 @@ _GENERATING_IN_TRAINING = (
     Rule(CORRECTION_OPTIONS[1:], lambda job: not job[CORRECTION_OPTIONS[0]], "the correction is turned off"),
     Rule(["weight_sync_dir"], lambda job: job["weight_sync_mode"] == "nccl", "--weight-sync-mode nccl writes no files"),
     Rule(
-        ["served_model_name", "timeout", "retries", "max_staleness", *WeightSyncConfig.model_fields],
+        ["server_api", "served_model_name", "timeout", "retries", "max_staleness", *WeightSyncConfig.model_fields],
         lambda job: not job["server"],
         "there is no --server",
         default_passes=True,
@@ -372,14 +374,14 @@ _EVALUATING = (
     Rule(["load"], lambda job: True, "eval takes a run's checkpoint as --pretrained-checkpoint, or as --lora-adapter"),
     Rule(_OF_AN_ADAPTER, lambda job: not job["lora_adapter"], "there is no --lora-adapter"),
     Rule(
-        ["server", "served_model_name", "timeout", "retries", "num_generations", "top_logprobs"],
+        ["server", "server_api", "served_model_name", "timeout", "retries", "num_generations", "top_logprobs"],
         lambda job: True,
         "eval generates one response to each prompt, on its own ranks. `megatron-mpo sample-rollouts` takes it",
     ),
 )
 _SERVER = (
     Rule(
-        ["served_model_name", "concurrency", "timeout", "retries"],
+        ["server_api", "served_model_name", "concurrency", "timeout", "retries"],
         lambda job: not job["server"],
         "there is no --server",
     ),

@@ -16,7 +16,8 @@ def architecture_key(arch: Architecture) -> str:
     fields = {name: repr(getattr(arch, name)) for name in (*sizes, "rotary", "pad_token_id", "prefix")}
     fields |= {"qk_norm": repr(gqa.qk_norm), "qkv_bias": repr(gqa.qkv_bias)}
     fields |= {"vision": arch.vision.cache_key if arch.vision else "None", "experts": repr(arch.experts)}
-    fields |= {"attention": _attention_key(arch), "passed_over": repr(arch.unused_prefixes)}
+    passed_over = () if arch.is_recurrent else arch.unused_prefixes  # format version 1 lists none for Qwen3.5
+    fields |= {"attention": _attention_key(arch), "passed_over": repr(passed_over)}
     later = {
         "zero_centered_norms": arch.zero_centered_norms,
         "gates_shared": arch.experts and arch.experts.gates_shared,

@@ -41,6 +41,11 @@ class FlopCount:
         has_reference = config.objective.needs_reference and config.cfg.objective.reference == "model"
         self.forward_passes = 2 if has_reference else 1
 
+    @property
+    def backbone_has_backward(self) -> bool:
+        """Whether the vision encoder's backbone trains, whole or through an adapter."""
+        return self._trains("vision.backbone.") or any(self._adapter_work(("vision.backbone.",)))
+
     def __call__(self, load: Load) -> Flops:
         layers = self.layers(load, range(self._arch.layers))
         return layers + self.vision(load) + self.head(load) + self.other_model(load)

@@ -11,6 +11,7 @@ from megatron_mpo.jobs.plan.activations import MicroBatchShape
 from megatron_mpo.jobs.plan.parameters import Counts, count_parameters, quantized_copy_bytes, whole_parameters
 from megatron_mpo.jobs.plan.timing import FAST, SLOW, StepTime, StepTimer
 from megatron_mpo.jobs.plan.workload import LARGEST_IMAGE, Workload
+from megatron_mpo.resolve.flops import FlopCount
 from megatron_mpo.resolve.resolved import ResolvedConfig
 
 RESERVED_BYTES, RESERVED_SHARE = 3 * GIB, 0.08  # for CUDA and NCCL; for allocator fragmentation
@@ -120,10 +121,8 @@ def _activations(config: ResolvedConfig, rank: int, micro_batch: MicroBatchShape
         rank + layout.pipeline * (n // layout.pipeline % layout.virtual)
         for n in range(min(in_flight, micro_batches * layout.virtual))
     )
-    total = sum(
-        activations.stage_bytes(spec, stage, micro_batch, backbone_trains=config.trains("vision.backbone."))
-        for stage in stages
-    )
+    backbone_trains = FlopCount(config).backbone_has_backward
+    total = sum(activations.stage_bytes(spec, stage, micro_batch, backbone_trains=backbone_trains) for stage in stages)
     if not later_ranks:
         trains = config.trains("head.weight") and not config.cfg.peft.lora_rank
         tokens, models = micro_batch.supervised / layout.context, 2 if config.teacher else 1

@@ -159,7 +159,7 @@ class StepTimer:
         if not (vision and (images := sum(load.grids.values()))):
             return 0.0
         share = math.ceil((whole := max(1, round(images))) / self._ranks) / whole  # of the busiest rank
-        flops, trains = self._count.vision(load), self._config.trains("vision.backbone.") and not self._config.draft
+        flops, trains = self._count.vision(load), self._count.backbone_has_backward
         passes = self._count.forward_passes + 2 if trains else 1
         recomputed = trains and spec.recompute == "full"
         attention = 2 * sum(count * vision.attention_cost(grid) for grid, count in load.grids.items())
