@@ -15,7 +15,12 @@ def run(arguments: Sequence[str]) -> None:
     add, count = parser.add_argument, bounded(int, 1)
     add("--hf-path", metavar="DIR", help="The model to convert. --pretrained-checkpoint is another name for it.")
     add("--output", required=True, type=Path, metavar="DIR", help="A new folder for the converted model.")
-    add("--kv-lora-rank", type=count, metavar="N", help="Size of the KV latent. By default it halves the KV cache.")
+    add(
+        "--kv-lora-rank",
+        type=count,
+        metavar="N",
+        help="Size of the KV latent. By default it halves transformers' KV cache. vLLM's shrinks only at lower ranks.",
+    )
     add(
         "--rope-pairs",
         type=count,

@@ -15,11 +15,11 @@ from vllm import ModelRegistry
 from vllm.distributed import get_tensor_model_parallel_rank, tensor_model_parallel_all_reduce
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.utils import extract_layer_index
 
-from megatron_mpo.compat.vllm_plugin import FAMILIES
+from megatron_mpo.compat.vllm_plugin import FAMILIES, shared_head_size
 
-HEAD_SIZES = (32, 64, 128, 256, 512)  # vLLM has a back end for each, on a GPU and on a CPU
 _logger = init_logger("vllm.megatron_mpo")
 
 
@@ -63,8 +63,7 @@ class LatentAttention(nn.Module):
         self.kv_up_proj = _Matrix(self.groups * sum(self.sizes), self.rank, dim=0)
         self.widths, self.is_split = [source.q_size, source.kv_size, source.kv_size], ranks > 1
 
-        needed = self.rank + self.rotary.numel()
-        self.shared_size = next((each for each in HEAD_SIZES if needed <= each < source.kv_size), None)
+        self.shared_size = shared_head_size(self.rank + self.rotary.numel(), key=source.kv_size)
         self.attn = source.attn
         if self.shared_size:
             del vllm_config.compilation_config.static_forward_context[name]
@@ -118,11 +117,10 @@ def __getattr__(name: str) -> Any:
     family, _, head = name.partition("MLA")
     if FAMILIES.get(family) != head:
         raise AttributeError(name)
-    source = ModelRegistry.models[family + head].load_model_cls()
+    # For these two, the registry of vLLM 0.36 has a wrapper around transformers' layers.
+    source = LlamaForCausalLM if family in ("Llama", "Qwen2") else ModelRegistry.models[family + head].load_model_cls()
 
     def __init__(self: Any, *, vllm_config: Any, prefix: str = "") -> None:
-        if vllm_config.lora_config:
-            raise ValueError("An MLA model takes no adapter here. Merge it, and start without --enable-lora.")
         source.__init__(self, vllm_config=vllm_config, prefix=prefix)
         decoder = self.get_language_model() if hasattr(self, "get_language_model") else self
         for layer in decoder.model.layers[decoder.model.start_layer : decoder.model.end_layer]:

@@ -18,6 +18,7 @@ from megatron_mpo.checkpoint.rules import TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore, read_json, write_json
 from megatron_mpo.compat import modeling_mla
 from megatron_mpo.compat.huggingface import MLA_MODULE, MLA_SUFFIX, auto_class, read_config, register_mla
+from megatron_mpo.compat.vllm_plugin import HEAD_SIZES, shared_head_size
 from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import model_inputs, response_logits
@@ -32,8 +33,8 @@ from megatron_mpo.records import EncodedSample, Wanted
 MOST_MEASURED = 64
 _MODEL_CARD = """# {name}
 
-A model with multi-head latent attention, converted by megatron_mpo. It caches {kept:,} numbers for each token and
-layer, where its source cached {before:,}. Straight after conversion it needs recovery training.
+A model with multi-head latent attention, converted by megatron_mpo. In transformers it caches {kept:,} numbers for each
+token and layer, where its source cached {before:,}. Straight after conversion it needs recovery training.
 
 Load it with `{auto}.from_pretrained(..., trust_remote_code=True)`, or after `megatron_mpo.register_mla()`.
 Never use the source's own model class: it only warns, drops the bottleneck, and computes something else.
@@ -64,6 +65,24 @@ class Sizes:
             raise UserError(f"With --rope-pairs {pairs}, give a --kv-lora-rank from 1 to {most}.")
         return cls(pairs, rank, mixer.qk_norm if balance is None else balance)
 
+    def cached(self, arch: Architecture) -> int:
+        """The numbers that a token takes in a layer's cache: the latent, and the keys that keep RoPE."""
+        return self.rank + 2 * self.pairs * arch.kv_heads
+
+    def savings(self, arch: Architecture) -> dict[str, str]:
+        """Lines on the cache that transformers and vLLM save, with the largest sizes that vLLM gains from."""
+        key, kept = arch.kv_heads * arch.head_size, self.cached(arch)
+
+        def saving(numbers: int) -> str:
+            return f"{numbers:,} numbers for each token and layer, from {2 * key:,}: {1 - numbers / key / 2:.1%} saved"
+
+        shared = shared_head_size(kept, key=key)
+        in_vllm = f"{saving(2 * (shared or key))}, on one GPU"
+        widest = max((size for size in HEAD_SIZES if size < key), default=0)
+        if not shared and (rank := widest - kept + self.rank) > 0:
+            in_vllm += f". --kv-lora-rank {rank} would save {1 - widest / key:.1%}, at a further cost in quality"
+        return {"Cache in transformers": saving(kept), "Cache in vLLM": in_vllm}
+
 
 def to_mla(
     cfg: Config, target: Path, *, samples: int, pairs: int | None, rank: int | None, balance: bool | None
@@ -73,6 +92,7 @@ def to_mla(
     source = read_model(locate.model_files(str(cfg.checkpoint.pretrained_checkpoint)))
     sizes = Sizes.of(source, pairs=pairs, rank=rank, balance=balance)
     data = usable_data("to-mla", cfg, Wanted.CHOSEN)
+    data.console.facts(sizes.savings(source.arch))
     data.console.facts(_convert(data, target, sizes, samples=samples))
 
 
@@ -98,10 +118,9 @@ def _convert(data: JobData, target: Path, sizes: Sizes, *, samples: int) -> dict
             tensors[output.replace("o_proj", f"kv_{name}_proj")] = matrix.to("cpu", dtype)
             getattr(converted[-1], f"kv_{name}_proj").weight.data = matrix.to(dtype).to(model.dtype)
 
-    before, kept = 2 * arch.kv_heads * arch.head_size, sizes.rank + 2 * sizes.pairs * arch.kv_heads
+    before, kept = 2 * arch.kv_heads * arch.head_size, sizes.cached(arch)
     _write(target, store, tensors, {"kv_lora_rank": sizes.rank, "mla_rope_pairs": pairs}, before=before, kept=kept)
     facts = {
-        "Cache": f"{kept:,} numbers for each token and layer, from {before:,}: {1 - kept / before:.1%} saved",
         "Calibration": "{:,} samples, with {:,} text and {:,} image tokens".format(
             len(calibration), *statistics[0].tokens
         ),

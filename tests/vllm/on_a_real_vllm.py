@@ -1,5 +1,6 @@
 """`make test-vllm`: what this package writes, served by a real vLLM, against transformers. It prints the gaps."""
 
+import base64
 import json
 import re
 import threading
@@ -15,7 +16,7 @@ import torch
 from megatron_mpo import train
 from megatron_mpo.cli import main
 from megatron_mpo.objectives.mismatch import GAP
-from tests.support import models, oracle, rows, runs
+from tests.support import models, oracle, qwen3_5, rows, runs
 from tests.support.ranks import on_ranks
 from tests.vllm.serving import Vllm
 
@@ -39,7 +40,18 @@ def trained(source, data, recipe, **options):
 
 def tiny(folder, name):
     """With sizes that vLLM's kernels take."""
-    with mock.patch.dict(models.TEXT, head_dim=64, hidden_size=64, intermediate_size=96, num_hidden_layers=5):
+    sizes = {"head_dim": 64, "hidden_size": 64, "intermediate_size": 96}
+    if name.startswith("qwen3_5"):
+        sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 4}
+        with mock.patch.dict(qwen3_5.TEXT, sizes), mock.patch.dict(qwen3_5.MOE, moe_intermediate_size=32):
+            return qwen3_5.save(folder, name)
+    latent = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    with mock.patch.dict(models.TEXT, sizes, num_hidden_layers=5), mock.patch.dict(models.DEEPSEEK, latent):
+        config = models.config_of(name)
+    if name == "qwen2_5_vl":
+        config.text_config.num_attention_heads = 2
+        config.text_config.rope_parameters["mrope_section"] = [4, 6, 6]
+    with mock.patch.object(models, "config_of", return_value=config):
         return models.save(folder, name)
 
 
@@ -94,10 +106,69 @@ def gap(what, model, files, records):
     return float(differences.max())
 
 
+def ask(server, model, image):
+    """A request as a user's program makes it. Returns the prompt's tokens, and the answer's with their log-probs."""
+    content = "which colour"
+    if image:
+        url = f"data:image/png;base64,{base64.b64encode(image.read_bytes()).decode()}"
+        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": content}]
+    body = {"model": model, "messages": [{"role": "user", "content": content}], "max_tokens": 8, "temperature": 0}
+    reply = server.post("/v1/chat/completions", body | {"logprobs": True, "return_token_ids": True, "ignore_eos": True})
+    (choice,) = reply["choices"]
+    return reply["prompt_token_ids"], choice["token_ids"], [each["logprob"] for each in choice["logprobs"]["content"]]
+
+
+@torch.no_grad()
+def logprobs_of(model, inputs, tokens):
+    """transformers' log-probs of `tokens` after the prompt in `inputs`."""
+    inputs = {name: each for name, each in inputs.items() if name != "attention_mask"}
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([tokens[:-1]])], dim=1)
+    if "mm_token_type_ids" in inputs:
+        inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, len(tokens) - 1))
+    return model(**inputs).logits[0, -len(tokens) :].log_softmax(1)[range(len(tokens)), tokens]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("qwen3_vl", "qwen2_5_vl", "internvl", "smolvlm", "idefics3", "qwen3_5-dense", "llama", "qwen2", "qwen3"),
+        *("qwen3_moe-separate", "internvl-moe-separate", "deepseek_v3-separate", "llama-mla", "qwen2-mla"),
+        *("qwen3_vl_moe-released", "qwen3_5-moe"),
+    ],
+)
+def test_a_default_adapter_is_served_whole_and_with_the_pixel_limits_of_training(name, tmp_path):
+    base, adapter = tiny(tmp_path / "base", name.removesuffix("-mla")), tmp_path / "adapter"
+    has_images = models.sees_images(name) or name.startswith("qwen3_5")
+    image = rows.noise_image(tmp_path / "large.png", (256, 256)) if has_images else None
+    row = {"prompt": [rows.user("which colour", int(has_images))], "images": [str(image)] if image else []}
+    row |= {"chosen": [rows.assistant(ANSWERS[1])], "rejected": [rows.assistant("blue")]}
+    data = rows.write_jsonl(tmp_path / "pair.jsonl", [row])
+    if name.endswith("-mla"):
+        paths = "--hf-path", base, "--data-path", data, "--output", (base := tmp_path / "mla")
+        command("convert-checkpoint", "to-mla", *paths, "--kv-lora-rank", 40, "--rope-pairs", 4, "--num-workers", 1)
+    limits = {"max_pixels": 64 * 64} if has_images else {}
+    trained(base, data, "sft", train_iters=3, lora_rank=4, export_adapter=adapter, export_hf=tmp_path / "hf", **limits)
+
+    with Vllm(base, tmp_path, ADAPTER=str(adapter)) as server:
+        prompt, tokens, found = ask(server, "adapter", image)
+    processor = oracle.load_processor(tmp_path / "hf")
+    turns = row["prompt"] if has_images else [oracle.as_text(turn) for turn in row["prompt"]]
+    text = processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    inputs = processor(text=[text], **({"images": [str(image)]} if image else {}), return_tensors="pt")
+    assert prompt == inputs["input_ids"][0].tolist()
+    assert not image or len(prompt) < oracle.encode(oracle.load_processor(base), row, "chosen")[1]
+    model = oracle.load_model(base)
+    without = (logprobs_of(model, inputs, tokens) - torch.tensor(found)).abs().max()
+    adapted = peft.PeftModel.from_pretrained(model, adapter)
+    difference = (logprobs_of(adapted, inputs, tokens) - torch.tensor(found)).abs().max()
+    print(f"GAP default adapter, {name}: at most {difference:.1e}, and {without:.1e} to the model without it")
+    assert difference < TOLERANCE < 0.1 < without
+
+
 def test_an_export_an_adapter_and_online_training(data, tmp_path):
     export, adapter, some = tmp_path / "export", tmp_path / "adapter", ("-n", 2, "--max-new-tokens", 8)
     trained(tiny(tmp_path / "source", "qwen3_vl"), data, "mpo", train_iters=1, export_hf=export)
-    trained(export, data, "mpo", train_iters=3, lora_rank=4, export_adapter=adapter)
+    trained(export, data, "mpo", train_iters=3, lora_rank=4, lora_targets=["all-linear"], export_adapter=adapter)
     flags = "--enable-lora", "--enable-tower-connector-lora", "--lora-modules", f"adapter={adapter}"
     flags += "--logprobs-mode", "processed_logprobs"
     with Vllm(export, tmp_path, *flags, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as server:
@@ -132,6 +203,7 @@ def test_an_export_an_adapter_and_online_training(data, tmp_path):
             is_over.set()
             killer.join()
         assert server.log.read_text().count("Application startup complete") == 2
+        server.post("/update_weight_version", {"new_version": "default"})  # or sampling refuses the replaced weights
         assert gap("from the first weights", first, export, sample(server, export, data, tmp_path / "c", *some)) > 0.1
 
 

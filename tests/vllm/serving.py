@@ -1,11 +1,14 @@
 """Start and kill a real vLLM on loopback. The variable VLLM names its command."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
 import time
 import tomllib
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 from tests.support.ranks import ROOT, free_port
@@ -44,6 +47,16 @@ class Vllm:
 
     def __exit__(self, *_):
         self.kill()
+
+    def post(self, route, body):
+        url, headers = self.url.removesuffix("/v1") + route, {"Content-Type": "application/json"}
+        try:
+            with urllib.request.urlopen(
+                urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=300
+            ) as reply:
+                return json.load(reply)
+        except urllib.error.HTTPError as error:
+            raise AssertionError(f"{error.read()}\n{self.log.read_text()[-6000:]}") from None
 
     def start(self):
         with self.log.open("a") as log:
