@@ -152,7 +152,7 @@ class Example:
 class PackedRollouts:
     """The recorded values of a micro-batch's rollouts. NaN marks a value that was not recorded."""
 
-    rewards: Tensor  # [units]
+    rewards: Tensor  # [units] float64
     group_rewards: Tensor  # [units, largest group] of all the example's rollouts, also those in other micro-batches
     is_first: Tensor  # [units] whether it is its example's first rollout
     truncated: Tensor  # [units] bool

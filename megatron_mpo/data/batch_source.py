@@ -34,6 +34,12 @@ class BatchSource(ABC):
         """See the metrics of `step` before it changes the weights, and return the source's own. It may stop the run."""
         return {}
 
+    def end_step(self, metrics: Mapping[str, float]) -> None:  # noqa: B027
+        """See the metrics of a step that has been taken or skipped."""
+
+    def check_result(self) -> None:  # noqa: B027
+        """Raise `UserError` on all ranks if the run, which has ended, has learned nothing from this source."""
+
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint's manifest must hold, beside the step, for a resumed run to get the same batches."""

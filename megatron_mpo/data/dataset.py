@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.cache.catalog import Catalog, Problem
 from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.data.limits import BadExample
+from megatron_mpo.data.overlap import Overlap
 from megatron_mpo.data.shuffling import shuffle
 from megatron_mpo.errors import StopBetweenSteps, UserError
 from megatron_mpo.records import EncodedExample, Example
@@ -81,9 +82,12 @@ class Selection:
     too_long: np.ndarray
     truncated: np.ndarray
     splits_groups: bool  # whether an example's rollouts need only fit in a micro-batch one at a time
-    select_again: Callable[[Catalog], "Selection"]  # by the same rules, from other summaries of the same files
+    select_again: Callable[..., "Selection"]  # by the same rules, from other summaries of the same files
     reserved: int = 0  # the tokens that each prompt must leave for responses that are yet to be sampled
     change_note: str = ""  # for a resumed run, how its examples differ from those that it began with
+    overlap: Overlap = dataclasses.field(default_factory=Overlap)
+    # For each entry of --data-path and --valid-data-path, the examples drawn from it, usable or not.
+    drawn: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def continuing(self, train: np.ndarray, valid: np.ndarray, *, fingerprint: str | None = None) -> "Selection":
         """Select the examples that a resumed run began with, passing over those that are now unusable."""
@@ -97,7 +101,7 @@ class Selection:
         return (self.catalog.problem(int(index)) for index in indices)
 
     def left_out(self, options: DatasetConfig) -> Iterator[Problem]:
-        """A problem for each example that is bad or too long."""
+        """A problem for each example that is bad, too long, or held out but also trained on."""
         yield from self.problems(self.bad)
         lengths, is_split = room_needed(self.catalog, self.too_long, options, splits_groups=self.splits_groups)
         for index, length, split in zip(self.too_long.tolist(), lengths.tolist(), is_split.tolist(), strict=True):
@@ -106,6 +110,8 @@ class Selection:
             if self.reserved:
                 detail += f" with the {self.reserved} that --max-new-tokens keeps for its responses"
             yield self.catalog.problem(index, BadExample("too long", detail))
+        for index in self.overlap.left_out.tolist():
+            yield self.catalog.problem(index, BadExample("trained on", self.overlap.DETAIL))
 
     def check(self, options: DatasetConfig) -> None:
         """Raise an error for bad examples if --on-bad-row says so, or if no example is left to use."""

@@ -100,7 +100,8 @@ def pack_rollouts(units: Sequence[Unit], *, sides: int) -> PackedRollouts:
             top_ids[span, :width], top_logprobs[span, :width] = branch.top_token_ids, branch.top_logprobs
 
     logprobs, sampler_logprobs = _nan(2, len(units), sides, max((branch.tokens for branch in branches), default=0))
-    rewards, group_rewards = _nan(len(units)), _nan(len(units), max((len(unit.group) for unit in units), default=0))
+    rewards = np.full(len(units), np.nan)  # float64, or large rewards would lose their differences
+    group_rewards = np.full((len(units), max((len(unit.group) for unit in units), default=0)), np.nan)
     truncated = np.zeros(len(units), bool)
     for row, unit in enumerate(units):
         rewards[row], truncated[row] = unit.rollouts[0].reward, unit.rollouts[0].truncated

@@ -160,8 +160,9 @@ class Preprocessor:
         return encoded, int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
 
     def open_thought(self, sample: EncodedSample) -> str:
-        """`<think>` if the prompt ends by opening the model's reasoning, and otherwise nothing."""
-        return "<think>" if self.chat.tokenizer.decode(sample.prompt[-16:]).rstrip().endswith("<think>") else ""
+        """`<think>` with the space after it, if the prompt ends by opening the model's reasoning, and else nothing."""
+        opening = re.search(r"<think>\s*\Z", self.chat.tokenizer.decode(sample.prompt[-16:]))
+        return opening[0] if opening else ""
 
     def contains_special_token(self, sample: Sample) -> bool:
         """Whether the sample's text contains a special token such as `<|im_end|>`, which is encoded as plain text."""

@@ -30,7 +30,9 @@ def counts(selection: Selection) -> str:
         "skipped as longer than --seq-length": len(selection.too_long),
     }
     total = f"{len(train.usable(train.indices)):,} examples to train on"
-    return "; ".join([total, *(f"{n:,} {what}" for what, n in others.items() if n)])
+    return "; ".join(
+        filter(None, [total, *(f"{n:,} {what}" for what, n in others.items() if n), selection.overlap.note])
+    )
 
 
 def unread_columns(selection: Selection, options: DatasetConfig) -> str:

@@ -21,7 +21,7 @@ from megatron_mpo.training import resume
 from megatron_mpo.training.logging.metrics import SKIPPED
 
 _UNCHANGED = Trait.CHAT | Trait.IMAGES | Trait.VIDEO | Trait.EMPTY | Trait.IDENTICAL
-_UNCHANGED |= Trait.STRAY_TAG | Trait.SPECIAL_TOKEN_IN_TEXT | Trait.LABEL_0
+_UNCHANGED |= Trait.STRAY_TAG | Trait.SPECIAL_TOKEN_IN_TEXT | Trait.LABEL_0 | Trait.NO_LOGPROBS
 
 
 def continued_selection(checkpoint: DistributedStore, cfg: Config, now: Selection, *, has_date: bool) -> Selection:

@@ -26,7 +26,11 @@ class DatasetConfig(Section):
     valid_data_path: Locations = Field(default_factory=list)
     """Held-out examples for evaluation, given in the same ways as --data-path."""
     valid_fraction: Fraction = 0.0
-    """Hold out this fraction of the training prompts for evaluation, each with all its examples."""
+    """Hold out this fraction of the training prompts for evaluation. Examples that share a prompt or an image stay on
+    one side."""
+    valid_shares: Literal["nothing", "images", "prompts"] = "nothing"
+    """What the held-out examples are meant to share with the training examples: nothing; images, to ask new questions
+    about them; or whole prompts, to score the training data itself. One that shares more is left out and listed."""
     rename_columns: Annotated[list[Annotated[str, Field(pattern="^[^=]+=[^=]*$")]], BeforeValidator(as_list)] = Field(
         default_factory=list
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_mpo.data.cache.files import SUMMARY, CacheFile, in_version_1
+from megatron_mpo.data.cache.files import SUMMARY, CacheFile, in_version
 from megatron_mpo.data.cache.indexer import Indexer
 from megatron_mpo.data.cache.originals import Original
 from megatron_mpo.data.limits import BadExample
@@ -59,11 +59,18 @@ class Catalog:
 
     def released_summaries(self) -> np.ndarray | None:
         """The summaries in the cache of format version 1, or None unless that has all the examples."""
-        paths = [in_version_1(path) for path, *_ in self._cache_files]
+        paths = [in_version(1, path) for path, *_ in self._cache_files]
         if not paths or not all(map(CacheFile.is_current, paths)):
             return None
         summaries = np.concatenate([CacheFile(path).summaries() for path in paths])
         return summaries if np.array_equal(summaries["line"], self.summaries["line"]) else None
+
+    def content_keys(self) -> tuple[np.ndarray, np.ndarray]:
+        """The offsets [examples + 1] of each example's `ContentKeys`, and those keys end to end."""
+        parts = [(np.zeros(1, np.int64), np.zeros(0, np.uint64))]
+        parts += [CacheFile(path).content_keys() for path, *_ in self._cache_files]
+        counts, keys = map(np.concatenate, zip(*parts, strict=True))
+        return counts.cumsum(), keys
 
     def span_of(self, source: DataSource) -> range:
         return range(*self._spans[source])

@@ -1,7 +1,7 @@
 """Check and tokenize the examples of one cache file.
 
-A file of format version 1 is never trusted, since some examples are now read differently. But where an example still
-gives the tokens stored there, and its images have not changed, they are not decoded again.
+A file of an earlier format version is never trusted, since each version reads some examples differently. But where an
+example still gives the tokens stored there, and its images have not changed, they are not decoded again.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ from pathlib import Path
 
 from megatron_mpo.data.cache import files
 from megatron_mpo.data.cache.columns import token_checksum
+from megatron_mpo.data.cache.content_keys import ContentKeys
 from megatron_mpo.data.cache.files import CacheFile, Checked
 from megatron_mpo.data.cache.originals import Original
 from megatron_mpo.data.cache.traits import Trait, traits_of
@@ -42,7 +43,7 @@ class Job:
 
 @dataclass(frozen=True)
 class _Stored:
-    """An example as version 1 stored it."""
+    """An example as an earlier version stored it."""
 
     example: EncodedExample
     prompt_key: int
@@ -54,6 +55,7 @@ def build_cache_file(job: Job, preprocessor: Preprocessor) -> None:
     seen: set[str] = set()
     preprocessor.forget_media()  # otherwise a file's stamp could be newer than its remembered layout
     checked, stored, checksum = [], _stored_examples(job), functools.cache(files_checksum)
+    content_keys = ContentKeys(job.reader.system_prompt)
     for raw in job.examples:
         try:
             columns = to_columns(raw.content, job.renames, seen=seen)
@@ -64,7 +66,8 @@ def build_cache_file(job: Job, preprocessor: Preprocessor) -> None:
             if columns.get("label") == 0 and samples[0].is_desirable is None:
                 traits |= Trait.LABEL_0
             summary, example = _encode(raw.line, samples, preprocessor, stored.get(raw.line), traits)
-            checked.append(Checked(summary, tuple(_with_checksums(each, checksum) for each in example), original))
+            example = tuple(_with_checksums(each, checksum) for each in example)
+            checked.append(Checked(summary, example, original, content_keys(samples)))
         except BadExample as problem:
             if isinstance(problem, UnreadFile) and isinstance(problem.file, str):
                 # Whatever stamp it had a moment ago, it is to be read again as soon as it is there.
@@ -93,8 +96,9 @@ def _with_checksums(sample: EncodedSample, checksum: Callable[[Sequence[str | by
 
 
 def _stored_examples(job: Job) -> dict[int, _Stored]:
-    """The usable examples in the job's file of version 1, by line. There are none if any of its media has changed."""
-    if not CacheFile.is_current(path := files.in_version_1(job.path)):
+    """The usable examples in the job's file of an earlier version, by line, unless its media have changed."""
+    earlier = (files.in_version(version, job.path) for version in range(files.FORMAT_VERSION - 1, 0, -1))
+    if not (path := next(filter(CacheFile.is_current, earlier), None)):
         return {}
     cache_file, stored = CacheFile(path), {}
     for index, summary in enumerate(cache_file.summaries()):

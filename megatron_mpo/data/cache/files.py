@@ -20,7 +20,7 @@ from megatron_mpo.data.media.resolver import FETCH_FAILED
 from megatron_mpo.files import write_atomically
 from megatron_mpo.records import EncodedExample
 
-FORMAT_VERSION = 2  # it names the cache's folder: raise it with any change to how an example is read or encoded
+FORMAT_VERSION = 3  # it names the cache's folder: raise it with any change to how an example is read or encoded
 ABSENT = "absent"  # the stamp of a file that does not exist
 
 _SUMMARY_FIELDS: list[Any] = [
@@ -41,6 +41,7 @@ _SCHEMA = pa.schema(
         ("detail", pa.string()),
         ("samples", pa.list_(SAMPLE)),
         ("crc", pa.uint32()),
+        ("content_keys", pa.list_(pa.uint64())),
         ("original", originals.ARROW_TYPE),  # null, and never read, unless the indexer keeps originals
     ]
 )
@@ -53,6 +54,7 @@ class Checked:
     summary: tuple[Any, ...]  # the fields of SUMMARY
     outcome: EncodedExample | BadExample
     original: originals.Original | None = None
+    content_keys: Sequence[int] = ()
 
 
 def write_cache_file(
@@ -68,6 +70,7 @@ def write_cache_file(
         {
             "summary": summary.tobytes(),
             "original": example.original and example.original.to_arrow(),
+            "content_keys": example.content_keys,
             **_outcome_columns(example.outcome),
         }
         for example, summary in zip(examples, summaries, strict=True)
@@ -89,9 +92,9 @@ def write_cache_file(
         write_atomically(path, sink.getvalue())
 
 
-def in_version_1(path: Path) -> Path:
-    """Where format version 1 kept the examples of a cache file."""
-    return path.parents[2] / "rows-v1" / path.parent.name / path.name
+def in_version(version: int, path: Path) -> Path:
+    """Where an earlier format version kept the examples of a cache file."""
+    return path.parents[2] / f"rows-v{version}" / path.parent.name / path.name
 
 
 def stamp(path: str | Path) -> str:
@@ -136,6 +139,11 @@ class CacheFile:
     def _stored_summaries(self) -> np.ndarray:
         is_v1 = self._table["summary"].type.byte_width == _SUMMARY_V1.itemsize
         return np.frombuffer(self._table["summary"].buffers()[1], _SUMMARY_V1 if is_v1 else SUMMARY, len(self._table))
+
+    def content_keys(self) -> tuple[np.ndarray, np.ndarray]:
+        """How many keys each example has, and all of them end to end."""
+        column = self._table["content_keys"]
+        return np.diff(column.offsets.to_numpy()), column.values.to_numpy().copy()
 
     def longest_responses(self, indices: np.ndarray) -> list[int]:
         """The tokens in each example's longest response, from Arrow's offsets alone."""

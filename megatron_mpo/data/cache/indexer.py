@@ -79,7 +79,8 @@ class Indexer:
         """The resolver for the media of one of a source's files."""
         max_pixels = (source.max_tiles or 0) * (self._preprocessor.media.dynamic_tile_pixels or 0)
         root = (source.media_root or file.parent).absolute()
-        return MediaResolver(root, self._options.allow_remote_media, max_pixels=max_pixels or None)
+        bounds = source.media_bounds(file, self._options.media_root)
+        return MediaResolver(root, self._options.allow_remote_media, max_pixels=max_pixels or None, bounds=bounds)
 
     def _ranks_sharing_cache(self) -> tuple[int, int]:
         """This rank's index among the ranks that see the same cache folder, and how many they are."""

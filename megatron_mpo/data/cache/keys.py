@@ -8,7 +8,7 @@ from megatron_mpo.data.cache.files import stamp
 from megatron_mpo.data.formats.reader import ExampleReader
 from megatron_mpo.records import Wanted
 
-# The hashed text is the same in format versions 1 and 2. Changing a character of it makes every user's cache a miss.
+# The hashed text is the same in every format version. Changing a character of it makes every user's cache a miss.
 _WANTED = {
     Wanted.PROMPTS: ("PROMPTS", "its prompt alone"),
     Wanted.CHOSEN: ("CHOSEN", "one response: a chat row's, or the chosen side of a pair"),
@@ -32,4 +32,6 @@ def folder_name(file: Path, reader: ExampleReader, renames: Mapping[str, str], p
         text += repr((reader.system_prompt, reader.template_arguments, reader.loss_turns))
     if reader.media.max_pixels:
         text += f"max_pixels={reader.media.max_pixels}"
+    if reader.media.bounds:
+        text += f"bounds={reader.media.bounds}"
     return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -30,6 +30,7 @@ class Trait(enum.IntFlag):
     CHAT = enum.auto()  # it went through the chat template
     OWN_TIMES = enum.auto()  # a video is a file, or has its own frame rate or clip
     LABEL_0 = enum.auto()
+    NO_LOGPROBS = enum.auto()
 
 
 DESCRIPTIONS = {
@@ -49,6 +50,7 @@ DESCRIPTIONS = {
     Trait.EMBEDDED: "with messages or media paths written inside a text",
     Trait.UNDESIRABLE: "labelled undesirable",
     Trait.LABEL_0: "with a label of 0, which is NOT taken to mean undesirable",
+    Trait.NO_LOGPROBS: "with rollouts that have no log-probs, which the starting weights score",
 }
 
 
@@ -82,6 +84,7 @@ def traits_of(samples: Sequence[Sample], encoded: Sequence[Encoded], preprocesso
         Trait.OWN_TIMES: any(each.kind == "video" or each.fps or each.clip for each in media),
         Trait.CHAT: not isinstance(samples[0].prompt, str),
         Trait.UNDESIRABLE: samples[0].is_desirable is False,
+        Trait.NO_LOGPROBS: any(each.reward is not None and each.logprobs is None for each in samples[0].rollouts),
     }
     return sum(trait for trait, applies in traits.items() if applies)
 

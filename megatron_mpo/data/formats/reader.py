@@ -102,6 +102,8 @@ class ExampleReader:
 
     def _with_rollouts(self, example: Columns) -> Sample:
         sample, (texts, rollouts) = self.prompt_alone(example), zip(*read_rollouts(example, self.wanted), strict=True)
+        if self.wanted is not Wanted.REWARDED:  # an example's checksum covers only what is trained on
+            rollouts = tuple(dataclasses.replace(each, reward=None) for each in rollouts)
         responses = texts if isinstance(sample.prompt, str) else tuple((turn("assistant", text),) for text in texts)
         return dataclasses.replace(sample, responses=responses, rollouts=rollouts)
 

@@ -48,20 +48,26 @@ def _rollout(fields: dict[str, Any], wanted: Wanted) -> Rollout:
         return values
 
     found: dict[str, Any] = {}
+    reward = _numbers(fields, "reward", 0)
     if wanted is Wanted.REWARDED:
-        reward, temperature = _numbers(fields, "reward", 0), _numbers(fields, "temperature", 0)
-        if reward is None:
+        if reward is None and not _is_abstention(fields):
             raise BadExample("missing field", "a rollout has no reward")
+        temperature = _numbers(fields, "temperature", 0)
         if temperature is not None and temperature <= 0:
             raise BadExample("wrong type", "a rollout's temperature must be above 0: a greedy response is not sampled")
-        found = {"reward": float(reward), "temperature": temperature and float(temperature)}
-        found["logprobs"] = per_token("logprobs", 1)
+        found = {"temperature": temperature and float(temperature), "logprobs": per_token("logprobs", 1)}
     if wanted is Wanted.TEACHER_TOP_K:
         found = {name: per_token(name, 2) for name in ("top_token_ids", "top_logprobs")}
         _check_teacher_top_k(*found.values())
     if any(found.get(name) is not None for name in ("logprobs", "top_logprobs")):
         found["prompt_checksum"] = fields.get("prompt_checksum")
-    return Rollout(truncated=FINISH_REASONS[reason], token_ids=token_ids, **found)
+    return Rollout(None if reward is None else float(reward), FINISH_REASONS[reason], token_ids=token_ids, **found)
+
+
+def _is_abstention(fields: dict[str, Any]) -> bool:
+    """Whether every reward function returned None for the rollout."""
+    parts = fields.get("rewards")
+    return isinstance(parts, dict) and bool(parts) and all(each is None for each in parts.values())
 
 
 def _check_teacher_top_k(ids: np.ndarray | None, logprobs: np.ndarray | None) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.readers.columns import parse_json
+from megatron_mpo.data.readers.tables import as_written
 
 _ARGUMENTS = ("arguments", "parameters", "params", "args", "input")
 _BESIDE_ARGUMENTS = {"name", "id", "call_id", "type", "index"}
@@ -23,7 +24,7 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
             raise BadExample("wrong type", f"each of tools must be a function with a name, not {tool!r:.60}")
         if isinstance(function.get("parameters"), str):  # as tables store it, to keep one type in the column
             tool = tool | {"function": function | {"parameters": parse_json(function["parameters"], "parameters")}}
-        tools.append(tool)
+        tools.append(as_written(tool, "tools"))
     return tools
 
 
@@ -43,6 +44,7 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
             arguments = parse_json(arguments or "{}", f"the arguments of the call of {name}")
         if not isinstance(arguments, dict):
             raise BadExample("wrong type", f"the arguments of the call of {name} must be an object")
+        arguments = as_written(arguments, f"the call of {name}")
         as_json(arguments, f"the arguments of the call of {name}")
         identifier = {"id": call["id"]} if call.get("id") else {}
         calls.append({**identifier, "type": "function", "function": {"name": name, "arguments": arguments}})
@@ -51,7 +53,7 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
 
 def as_json(value: Any, what: str) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False)
+        return json.dumps(as_written(value, what), ensure_ascii=False)
     except TypeError as error:  # a table may hold a date or bytes
         raise BadExample("wrong type", f"{what} must be JSON: {error}") from None
 

@@ -8,6 +8,7 @@ from megatron_mpo.data.formats.tools import as_json, read_calls
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import media_options
 from megatron_mpo.data.readers.columns import Number
+from megatron_mpo.data.readers.tables import TableNumber
 from megatron_mpo.records import Media, Message
 
 _ROLES = {
@@ -37,6 +38,8 @@ def text_of(value: Any, what: str) -> str:
     """The text of a string, or of a number as it was written. `what` names the value in errors."""
     if isinstance(value, Number):
         return value.text
+    if isinstance(value, TableNumber) and value == value:
+        return value.text(what)
     if isinstance(value, str | int | float) and not isinstance(value, bool) and value == value:
         return str(value)
     raise BadExample("wrong type", f"{what} must be text, not {value!r:.60}")

@@ -65,10 +65,10 @@ def run_summary(
     lines["Model"] = f"{_abbreviated(weights.pretrained.table.parameter_count)} parameters, {lines['Model']}"
     if isinstance(store := weights.pretrained.store, NativeStore):
         lines["Model"] += f"; a native Megatron checkpoint, with the config of {store.model_files}"
-    if any(name.startswith(config.spec.arch.unused_prefixes) for name in weights.pretrained.store.tensors):
-        lines["Model"] += "; its multi-token prediction layers are neither trained nor exported"
     if carried := weights.pretrained.table.carried:
         lines["Model"] += f"; its {len(carried)} multi-token prediction tensors are not trained, and exported unchanged"
+        if cfg.checkpoint.export_megatron:
+            lines["Model"] += ", but left out of --export-megatron"
     if weights.adapter:
         parts = ", ".join(dict.fromkeys(site.part for site in weights.adapter.sites))
         origin = f"from {cfg.peft.lora_adapter}" if cfg.peft.lora_adapter else "newly initialised"
@@ -77,9 +77,11 @@ def run_summary(
             f"{cfg.peft.lora_alpha:g}, on {parts}; {origin}"
         )
         if cfg.peft.lora_dropout:
-            lines["LoRA"] += f"; dropout {cfg.peft.lora_dropout:g}, with one mask for all the tokens of a step"
+            lines["LoRA"] += f"; dropout {cfg.peft.lora_dropout:g}"
         if modules := weights.adapter.whole.modules:
             lines["LoRA"] += f"; modules that train whole: {len(modules)}"
+        if config.is_training:
+            lines["Adapter"] = serving.adapter_advice(weights.adapter)
         if reason := weights.adapter.other_base(weights.pretrained.store):
             lines["Warning"] = f"--lora-adapter may not suit --pretrained-checkpoint: {reason}"
     lines["Data"] = statistics.counts(data)
@@ -195,13 +197,15 @@ def _outputs(config: ResolvedConfig, weights: RunWeights, *, has_cap: bool) -> s
     if not options.save_optim:
         named += "; checkpoints have no optimizer state, so the run cannot resume"
     exports_model = options.export_hf or options.export_megatron
-    saved = weights.pretrained if weights.adapter and exports_model else weights.initial
-    if (dtype := saved.store.new_dtype(saved.table.trained_in(config.spec.dtype))) == torch.float32:
+    merges = weights.adapter and exports_model
+    saved = weights.pretrained if merges else weights.initial
+    computed_in = torch.float32 if merges and config.cfg.peft.merge_in_fp32 else config.spec.dtype
+    if (dtype := saved.store.new_dtype(saved.table.trained_in(computed_in))) == torch.float32:
         named += "; weights in fp32, because the source's type would round the updates away"
     elif dtype:
         named += "; weights in bf16, as they are trained"
     if has_cap and not config.draft and (exports_model or not weights.adapter):
-        named += "; its image processor gets the cap on tiles"
+        named += "; its processor gets the run's limits on images and video"
     return named
 
 
