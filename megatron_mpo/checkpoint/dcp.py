@@ -105,8 +105,10 @@ class Reader:
             }
         except _MALFORMED as error:
             raise pickle.UnpicklingError(f"it is cut off, or no checkpoint's metadata ({error})") from None
-        if any(Path(name).name != name for name in {each.relative_path for each in self._locations.values()}):
+        names = sorted({each.relative_path for each in self._locations.values()})
+        if any(Path(name).name != name for name in names):
             raise pickle.UnpicklingError("it refers to files outside its folder")
+        self.files = [path for name in (".metadata", *names) if (path := folder / name).is_file()]
         self._files.set_up_storage_reader(metadata, False)
         self._bounds: dict[str, np.ndarray] = {}
         self.tensors = {name: TensorInfo(tuple(e.size), e.properties.dtype) for name, e in self._entries.items()}

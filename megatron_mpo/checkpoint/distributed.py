@@ -8,7 +8,7 @@ import io
 import json
 import pickle
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +52,12 @@ class DistributedStore(WeightStore):
         except pickle.UnpicklingError as error:
             raise self._damaged(f".metadata was not loaded, because {error}") from None
         self.tensors = {name: info for name, info in self._reader.tensors.items() if not name.startswith(STATE)}
+        self.weight_files, self._is_verified = self._reader.files, False
 
-    @property
-    def fingerprint(self) -> str:
-        return self.manifest["fingerprint"]
+    def released_fingerprints(self) -> Iterator[str]:
+        if "fingerprint" in self.manifest:
+            yield self.manifest["fingerprint"]
+        yield from super().released_fingerprints()
 
     def fill(self, chunks: Iterable[Chunk]) -> None:
         self._reader.fill(chunks)
@@ -67,7 +69,8 @@ class DistributedStore(WeightStore):
     def verify(self, world: World) -> None:
         with world.sync_errors(f"Reading {self.path}"):
             names = sorted(name for name in self.manifest["files"] if name.endswith(".distcp"))
-            self._check_files(names[world.rank :: world.size])
+            self._check_files([] if self._is_verified else names[world.rank :: world.size])
+        self._is_verified = True
 
     def _check_files(self, names: Iterable[str]) -> None:
         for name in names:

@@ -44,10 +44,6 @@ class FreshStore(WeightStore):
         self.path = self.model_files = Path("<fresh weights>")
         self.tensors, self._origins, self._files, self._seed = dict(tensors), origins, files, seed
 
-    @property
-    def fingerprint(self) -> str:
-        return f"fresh, from seed {self._seed}"
-
     def fill(self, chunks: Iterable[Chunk]) -> None:
         name, whole = None, torch.zeros(())
         for chunk in chunks:

@@ -1,7 +1,6 @@
 """Read and write Hugging Face folders of safetensors, without holding the whole model in memory."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,9 +26,9 @@ class HuggingFaceStore(WeightStore):
 
     def __init__(self, path: Path) -> None:
         self.path = self.model_files = path
-        self.tensors = {}
+        self.tensors, self.weight_files = {}, _weight_files(path)
         self._file_of: dict[str, Path] = {}
-        for file in _weight_files(path):
+        for file in self.weight_files:
             with _open(file) as reader:
                 for name in reader.keys():  # noqa: SIM118
                     stored = reader.get_slice(name)
@@ -54,10 +53,6 @@ class HuggingFaceStore(WeightStore):
                     reader = mapping.enter_context(_open(file))
                 chunk.data.copy_(reader.get_slice(chunk.name)[chunk.box])
                 filled += chunk.data.nbytes
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return self.hash_first_rows()
 
 
 def has_weights(folder: Path) -> bool:

@@ -3,7 +3,6 @@
 Only `.metadata` and the weights are read. The common state and every other pickle in the folder stay unopened.
 """
 
-import hashlib
 import itertools
 import pickle
 import re
@@ -15,9 +14,8 @@ import torch
 from megatron_mpo.checkpoint import dcp
 from megatron_mpo.checkpoint.native_keys import KeyMap, Place, Places
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
-from megatron_mpo.checkpoint.store import ROWS_AT_ONCE, WeightStore, read_json, refuse_tensors
+from megatron_mpo.checkpoint.store import WeightStore, read_json, refuse_tensors
 from megatron_mpo.errors import UserError
-from megatron_mpo.parallel.world import World
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)?optimizer\.|.*\._extra_state")
@@ -82,7 +80,7 @@ class NativeStore(WeightStore):
             self.remarks = (f"The multi-token prediction layers of {path} are left out.",)
         found = self._check(places)
         self.vocabulary_rows = {each.key: self._stored[each.key].shape[0] for each in found if each.is_vocabulary}
-        self._keys, self._fingerprint = KeyMap(found), ""
+        self._keys, self.weight_files = KeyMap(found), self._reader.files
         self.tensors = {
             source.name: TensorInfo(source.stored_shape, self._stored[place.key].dtype)
             for place in found
@@ -144,19 +142,3 @@ class NativeStore(WeightStore):
         for piece in pieces:
             within = tuple(offset - start for offset, start in zip(piece.offsets, starts, strict=True))
             piece.data.copy_(around[Chunk(key, within, piece.data).box])
-
-    @property
-    def fingerprint(self) -> str:
-        """The fingerprint that the same weights have in a Hugging Face folder."""
-        self._fingerprint = self._fingerprint or self.hash_first_rows()
-        return self._fingerprint
-
-    def share_fingerprint(self, world: World) -> None:
-        """A first row costs a whole stored chunk here, so the ranks take turns."""
-        names, digest = sorted(self.tensors), hashlib.sha256()
-        for start in range(0, len(names), ROWS_AT_ONCE * world.size):
-            with world.sync_errors(f"Reading {self.path}"):
-                own = names[start + ROWS_AT_ONCE * world.rank :][:ROWS_AT_ONCE]
-                rows = self.first_rows(own)
-            digest.update(b"".join(world.all_gather(rows)))
-        self._fingerprint = digest.hexdigest()

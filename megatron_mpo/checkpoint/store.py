@@ -1,16 +1,21 @@
 """The interface that Hugging Face folders, run checkpoints and native Megatron checkpoints share."""
 
+import functools
 import hashlib
-import json
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_mpo.checkpoint.identity import CachedHashes, Fingerprint, WeightHashes
+from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG as ADAPTER_CONFIG
+from megatron_mpo.checkpoint.model_files import read_json as read_json
+from megatron_mpo.checkpoint.model_files import write_files as write_files
+from megatron_mpo.checkpoint.model_files import write_json as write_json
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.compat.huggingface import MLA_MODULE
 from megatron_mpo.errors import UserError
@@ -19,10 +24,9 @@ from megatron_mpo.parallel.world import World
 # Everything a tokenizer, a processor or a server may need, but no weights or trainer state.
 MODEL_FILE_PATTERNS: tuple[str, ...] = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
 MODEL_FILE_PATTERNS += ("modeling_*.py", "configuration_*.py", "tokenization_*.py")  # copied, and never run
-ADAPTER_CONFIG = "adapter_config.json"
 EXPORT_NOTE = "megatron_mpo.json"
 TRACKER = "latest_checkpointed_iteration.txt"  # the same file name as in Megatron-LM
-ROWS_AT_ONCE = 64  # first rows that are read together, for a fingerprint
+_ROWS_AT_ONCE = 64
 _NOT_MODEL_FILES = ("*.index.json", "trainer_state.json", "*_results.json", EXPORT_NOTE, TRACKER)
 
 
@@ -34,46 +38,92 @@ class WeightStore(ABC):
     tensors: dict[str, TensorInfo]
     edited_files: Mapping[str, Any] = {}  # as `write_files` takes them; they replace the originals in a copy
     remarks: tuple[str, ...] = ()  # what is read otherwise than it is stored, for the user
+    weight_files: Sequence[Path] = ()  # none if the tensors are in memory
+    cache: str | None = None  # --data-cache-path, which keeps the weights' hashes
+    _hashes: WeightHashes | None = None
 
     @abstractmethod
     def fill(self, chunks: Iterable[Chunk]) -> None:
         """Copy stored values into each chunk's data."""
 
-    @property
-    @abstractmethod
-    def fingerprint(self) -> str:
-        """A short identifier of these weights, which does not depend on where they are stored."""
-
-    def share_fingerprint(self, world: World) -> None:  # noqa: B027
-        """Find `fingerprint` ahead of its use, if that is slow. The ranks split the work."""
-
-    def hash_first_rows(self) -> str:
-        """A hash of every tensor's name and first row."""
-        names, digest = sorted(self.tensors), hashlib.sha256()
-        for start in range(0, len(names), ROWS_AT_ONCE):
-            digest.update(self.first_rows(names[start : start + ROWS_AT_ONCE]))
-        return digest.hexdigest()
-
-    def first_rows(self, names: Iterable[str]) -> bytes:
-        rows = []
-        for name in names:
-            shape = self.tensors[name].shape
-            row = torch.empty(*[1] * (len(shape) - 1), *shape[-1:])
-            rows.append(Chunk(name, (0,) * row.ndim, row))
-        self.fill(rows)
-        return b"".join(row.name.encode() + row.data.numpy().tobytes() for row in rows)
-
     def verify(self, world: World) -> None:  # noqa: B027
         """Verify the files' checksums, if the format has any. The ranks split the work."""
 
+    @property
+    def fingerprint(self) -> str:
+        """The model's identity: every weight, the config and the tokenizer, wherever and however they are stored.
+
+        Record it whole, and compare with `has_fingerprint`.
+        """
+        return str(self._identity)
+
+    def has_fingerprint(self, recorded: str) -> bool:
+        """Whether this is the model whose `fingerprint` was `recorded`, by this release or an earlier one."""
+        return self.difference_from(recorded) is None
+
+    def difference_from(self, recorded: str) -> str | None:
+        """What this model has that the recorded one had not: "other weights", or "another config or tokenizer"."""
+        if parsed := Fingerprint.parse(recorded):
+            return self._identity.difference(parsed)
+        is_same = any(recorded in (each, each[:16]) for each in self.released_fingerprints())
+        return None if is_same else "other weights"
+
+    def released_fingerprints(self) -> Iterable[str]:
+        """What releases 835be89 and de7c3b7 recorded for these weights: a hash of each tensor's name and first row."""
+        names, digest = sorted(self.tensors), hashlib.sha256()
+        for start in range(0, len(names), _ROWS_AT_ONCE):
+            rows = []
+            for name in names[start : start + _ROWS_AT_ONCE]:
+                shape = self.tensors[name].shape
+                rows.append(Chunk(name, (0,) * len(shape), torch.empty((1,) * (len(shape) - 1) + shape[-1:])))
+            self.fill(rows)
+            digest.update(b"".join(row.name.encode() + row.data.numpy().tobytes() for row in rows))
+        return [digest.hexdigest()]
+
+    def share_fingerprint(self, world: World) -> None:
+        """Find `fingerprint` ahead of its use, with the ranks splitting the work. Every rank must call it."""
+        if self.weight_files:
+            self.digest(world)
+            with world.sync_errors(f"Reading {self.model_files}"):
+                identity = self._identity if world.is_main else None
+            vars(self)["_identity"] = world.broadcast(identity)
+
     def digest(self, world: World) -> str:
-        """A hash of every value, unlike `fingerprint`, which only samples them. The ranks split the work."""
-        names = sorted(self.tensors)[world.rank :: world.size]
-        local = {
+        """A hash of every stored value, and of nothing else. The ranks split the work, so every rank must call it."""
+        action = f"Reading {self.path}"
+        with world.sync_errors(action):
+            entry = self._cache_entry() if world.is_main else None
+        if not (hashes := world.broadcast(self._hashes or (entry and entry.read()))):
+            self.verify(world)
+            with world.sync_errors(action):
+                own = self._hash_tensors(sorted(self.tensors)[world.rank :: world.size])
+            by_tensor = {name: each for of_rank in world.all_gather(own) for name, each in of_rank.items()}
+            hashes = self._keep(by_tensor, entry)
+        self._hashes = hashes
+        return hashes.stored
+
+    @functools.cached_property
+    def _identity(self) -> Fingerprint:
+        entry = self._cache_entry()
+        hashes = self._hashes or (entry and entry.read()) or self._keep(self._hash_tensors(self.tensors), entry)
+        return Fingerprint.of(hashes.used, self.model_files)
+
+    def _hash_tensors(self, names: Iterable[str]) -> dict[str, str]:
+        return {
             name: hashlib.sha256(self.read(name).flatten().view(torch.uint8).numpy().data).hexdigest() for name in names
         }
-        hashes = sorted(pair for rank_hashes in world.all_gather(local) for pair in rank_hashes.items())
-        return hashlib.sha256(repr(hashes).encode()).hexdigest()
+
+    def _keep(self, by_tensor: Mapping[str, str], entry: CachedHashes | None) -> WeightHashes:
+        self._hashes = WeightHashes.of(by_tensor, self.model_files)
+        if entry:
+            entry.write(self._hashes)
+        return self._hashes
+
+    def _cache_entry(self) -> CachedHashes | None:
+        if not self.weight_files:
+            return None
+        config = path.read_bytes() if (path := self.model_files / "config.json").is_file() else None
+        return CachedHashes(self.cache, self.weight_files, form=(sorted(self.tensors.items()), config))
 
     def read(self, name: str) -> Tensor:
         info = self.tensors[name]
@@ -111,26 +161,3 @@ def refuse_tensors(where: str, names: Iterable[str], fault: str) -> None:
 def _in_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
     nested = {key: _in_dtype(value, dtype) for key, value in config.items() if isinstance(value, dict)}
     return {**config, **nested, **{key: dtype for key in ("dtype", "torch_dtype") if key in config}}
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} cannot be read: {error}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold a JSON object.")
-    return content
-
-
-def write_files(folder: Path, files: Mapping[str, Any]) -> None:
-    """Write each file by its name: a string as text, and anything else as JSON."""
-    for name, content in files.items():
-        if isinstance(content, str):
-            (folder / name).write_text(content, encoding="utf-8")
-        else:
-            write_json(folder / name, content)
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from megatron_mpo.config.code_identity import checksum_of_module, checksum_of_value
 from megatron_mpo.errors import UserError
 
 FORMS = "my.module:function or file.py:function"
@@ -20,13 +21,12 @@ def import_function(name: str, *, kind: str) -> Callable[..., Any]:
 
     A module may be in the working directory, and a file may import the modules beside it.
     """
-    source, _, attribute = name.rpartition(":" if ":" in name else ".")
-    path = Path(source).expanduser().resolve() if source.endswith(".py") else None
+    source, path = _source_of(name)
     if (folder := str(path.parent if path else Path.cwd())) not in sys.path:
         sys.path.append(folder)
     try:
         module = _run_file(path, path.read_bytes()) if path else importlib.import_module(source)
-        function = getattr(module, attribute)
+        function = getattr(module, name[len(source) + 1 :])
     except Exception as error:  # the user's module may raise anything
         raise UserError(f"The {kind} {name} cannot be imported: {describe_error(error)}") from error
     if not callable(function):
@@ -34,10 +34,33 @@ def import_function(name: str, *, kind: str) -> Callable[..., Any]:
     return function
 
 
-def source_checksum(name: str) -> int:
-    """A checksum of the file that holds the user's function `name`. It does not cover what that file imports."""
-    module = sys.modules[import_function(name, kind="function").__module__]
-    return zlib.crc32(Path(file).read_bytes()) if (file := getattr(module, "__file__", None)) else 0
+def source_checksum(name: str) -> str:
+    """The identity of the user's function `name`: its module, and all of the user's code that it imports.
+
+    A function of `__main__` stands only for itself and what it refers to, since the rest of a script or a notebook
+    changes with each run. The files are read on each call, so call it when the job starts.
+    """
+    function = import_function(name, kind="function")
+    source, path = _source_of(name)
+    module = _run_file(path, path.read_bytes()) if path else sys.modules[source]
+    return checksum_of_value(function) if source == "__main__" else checksum_of_module(module)
+
+
+def has_source_checksum(name: str, recorded: str | int) -> bool:
+    """Whether `name` is the code whose `source_checksum` was `recorded`.
+
+    Release de7c3b7 recorded a number: the CRC-32 of the one file that defines the function.
+    """
+    if isinstance(recorded, str):
+        return recorded == source_checksum(name)
+    file = getattr(sys.modules[import_function(name, kind="function").__module__], "__file__", None)
+    return recorded == (zlib.crc32(Path(file).read_bytes()) if file else 0)
+
+
+def _source_of(name: str) -> tuple[str, Path | None]:
+    """The module or file that `name` gives, and its path if it is a file."""
+    source = name.rpartition(":" if ":" in name else ".")[0]
+    return source, Path(source).expanduser().resolve() if source.endswith(".py") else None
 
 
 @functools.cache  # by the text too, so that a later run in the same process sees an edit

@@ -71,17 +71,14 @@ class Conversion:
 
 
 def import_model(name: str, target: Path) -> str:
-    """Write a Hugging Face model as a checkpoint of this package, and return a line to print.
-
-    The checkpoint keeps its source's fingerprint, so a run may resume with either as its starting weights.
-    """
+    """Write a Hugging Face model as a checkpoint of this package, and return a line to print."""
     folders.check_vacant(target, "--megatron-path")
     source = open_huggingface(name).store
-    tensors, metadata = source.tensors, {"fingerprint": source.fingerprint}
+    tensors = source.tensors
     shapes = [chunk for key, info in tensors.items() for chunk in _chunks(key, info.shape)]
     with join_world(CPU) as world:
         write_checkpoint(
-            target, shapes, world, tensors=tensors, source=source, metadata=metadata, extra_files={}, fetch=source.fill
+            target, shapes, world, tensors=tensors, source=source, metadata={}, extra_files={}, fetch=source.fill
         )
     return f"Wrote {len(tensors)} tensors to {target}"
 
@@ -163,8 +160,11 @@ def _merge(source: DistributedStore, name: str, hf_model: str | None, target: Pa
         {key: value for key, value in source.manifest["note"].items() if key in MEDIA_OPTIONS},
     )
     base = open_model(name, hf_model, model=model)
-    if base.store.fingerprint != source.manifest["frozen"]["pretrained_checkpoint"]:
-        raise UserError(f"{source.path} was not trained from the weights in --merge-into {name}. Name its base model.")
+    if difference := base.store.difference_from(source.manifest["frozen"]["pretrained_checkpoint"]):
+        raise UserError(
+            f"{source.path} was not trained from the weights in --merge-into {name}, which has {difference}. "
+            "Name its base model."
+        )
     edited = model.media_processor(DatasetConfig(**media_options)).edited_files
     base.store.edited_files = edited | source.manifest.get("edited_files", {})
     adapter = Adapter.open(str(source.path), all_sites(arch, base.table.rules), WholeWeights.of(arch, base.table.rules))

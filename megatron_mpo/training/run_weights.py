@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.store import WeightStore
-from megatron_mpo.config.schema import CheckpointConfig
+from megatron_mpo.config.schema import Config
 from megatron_mpo.models.draft.weights import fresh_draft
 from megatron_mpo.models.families import ModelFiles
 from megatron_mpo.models.lora.adapter import Adapter
@@ -47,7 +47,7 @@ class RunWeights:
 def open_run_weights(config: ResolvedConfig) -> RunWeights:
     cfg, arch, dtype = config.cfg, config.spec.arch, config.spec.dtype
     resume_from = resume.find_checkpoint(cfg.checkpoint)
-    initial = pretrained = _open(cfg.checkpoint, "pretrained_checkpoint", config.model)
+    initial = pretrained = _open(cfg, "pretrained_checkpoint", config.model)
     pretrained.store.edited_files = config.model.media_processor(cfg.dataset).edited_files
     if config.draft:
         initial = fresh_draft(config.draft, pretrained, dtype=dtype, seed=cfg.train.seed)
@@ -58,10 +58,12 @@ def open_run_weights(config: ResolvedConfig) -> RunWeights:
         if not config.is_training:  # as if a run had begun with a new adapter, and trained it to these values
             scored_adapter, adapter = adapter.initial_weights, dataclasses.replace(adapter, initial_weights=None)
         initial = adapter.start(pretrained.store, dtype, seed=cfg.train.seed)
-    teacher = _open(cfg.checkpoint, "teacher_checkpoint") if config.teacher else None
-    reference = _open(cfg.checkpoint, "reference_checkpoint") if cfg.checkpoint.reference_checkpoint else None
+    teacher = _open(cfg, "teacher_checkpoint") if config.teacher else None
+    reference = _open(cfg, "reference_checkpoint") if cfg.checkpoint.reference_checkpoint else None
     return RunWeights(pretrained, initial, adapter, teacher, reference, resume_from, scored_adapter)
 
 
-def _open(options: CheckpointConfig, option: str, model: ModelFiles | None = None) -> Weights:
-    return open_model(getattr(options, option), config_source(options, option), model=model)
+def _open(cfg: Config, option: str, model: ModelFiles | None = None) -> Weights:
+    weights = open_model(getattr(cfg.checkpoint, option), config_source(cfg.checkpoint, option), model=model)
+    weights.store.cache = cfg.dataset.data_cache_path
+    return weights
