@@ -56,6 +56,13 @@ def run(arguments: Sequence[str]) -> None:
         metavar="DIR",
         help="The base model to merge a LoRA run's adapter into. Without it, export writes the adapter alone.",
     )
+    parser.add_argument(
+        "--merge-in-fp32",
+        action="store_true",
+        default=None,
+        help="With --merge-into, write the merged model in float32. Rounding it to bf16 loses the adapter's smallest "
+        "updates.",
+    )
     parsed = parser.parse(arguments)
     if parsed.action in _OWN_PARSERS:
         raise UserError(f"Put {parsed.action} before its options.")

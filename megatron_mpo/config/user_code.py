@@ -27,7 +27,7 @@ def import_function(name: str, *, kind: str) -> Callable[..., Any]:
     try:
         module = _run_file(path, path.read_bytes()) if path else importlib.import_module(source)
         function = getattr(module, name[len(source) + 1 :])
-    except Exception as error:  # the user's module may raise anything
+    except (Exception, SystemExit) as error:  # the user's module may raise anything, or call sys.exit
         raise UserError(f"The {kind} {name} cannot be imported: {describe_error(error)}") from error
     if not callable(function):
         raise UserError(f"The {kind} {name} is of type {type(function).__name__}. Name a function.")

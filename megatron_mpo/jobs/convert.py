@@ -1,6 +1,7 @@
 """Convert between Hugging Face folders and Megatron checkpoints, one tensor or shard at a time."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,24 +14,25 @@ from megatron_mpo.checkpoint.export import Export, is_export
 from megatron_mpo.checkpoint.huggingface import SHARD_BYTES, has_weights
 from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.checkpoint.peft import export_for_peft
-from megatron_mpo.checkpoint.rules import Chunk, Shape
+from megatron_mpo.checkpoint.rules import Chunk, Shape, TensorInfo
 from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, EXPORT_NOTE, WeightStore, read_json
 from megatron_mpo.compat import CPU
 from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
-from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.config.overrides import override, read_yaml
-from megatron_mpo.config.schema import Config, DatasetConfig
+from megatron_mpo.config.schema import Config
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import open_huggingface
+from megatron_mpo.models.draft.shape import is_draft
 from megatron_mpo.models.families import read_model
-from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT, BASE_NAME, Adapter
-from megatron_mpo.models.lora.merging import AdapterMerger
+from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT, BASE_NAME, Adapter, check_base
+from megatron_mpo.models.lora.merging import ADAPTER_FOLDER, AdapterMerger, describe_rounding
 from megatron_mpo.models.lora.sites import all_sites
 from megatron_mpo.models.lora.whole import WholeWeights
 from megatron_mpo.models.opening import native_form, open_model, under_native_keys
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.world import World, join_world
 from megatron_mpo.training.logging.metrics import CONFIG
+from megatron_mpo.training.serving import limits_in_files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,7 @@ class Conversion:
     keys: str | None = None
     max_shard_gb: float | None = None
     merge_into: str | None = None
+    merge_in_fp32: bool | None = None
 
     def __post_init__(self) -> None:
         if world_size() > 1:
@@ -52,6 +55,8 @@ class Conversion:
             raise UserError(f"keys cannot be {self.keys!r}. Give hf or megatron.")
         if self.max_shard_gb is not None and not 0 < self.max_shard_gb < math.inf:
             raise UserError(f"max_shard_gb cannot be {self.max_shard_gb}. Give a number above 0.")
+        if self.merge_in_fp32 and not self.merge_into:
+            raise UserError("--merge-in-fp32 is for a merge. Give the adapter's base model as --merge-into.")
         cfg = Config()
         override(cfg, {"hf_model": self.hf_model} if self.hf_model else {})
         sources = (self.megatron_path, self.merge_into) if self.hf_model else ()
@@ -61,9 +66,13 @@ class Conversion:
     def run(self) -> str:
         """Import or export, and return a line to print."""
         if self.action == "export":
-            target, base = Path(self.hf_path), self.merge_into
             return export_model(
-                self.megatron_path, target, shard_gb=self.max_shard_gb, base=base, hf_model=self.hf_model
+                self.megatron_path,
+                Path(self.hf_path),
+                shard_gb=self.max_shard_gb,
+                base=self.merge_into,
+                hf_model=self.hf_model,
+                in_fp32=bool(self.merge_in_fp32),
             )
         if self.keys == "megatron":
             return import_native(self.hf_path, self.megatron_path, shard_gb=self.max_shard_gb)
@@ -89,15 +98,24 @@ def import_native(name: str, target: Path, *, shard_gb: float | None = None) -> 
     model = read_model(locate.model_files(name))
     native_form(model, "--keys megatron cannot be used")  # before any weights are downloaded
     weights = open_model(name, model=model)
-    source, tensors = weights.store, weights.table.tensors
     with join_world(CPU) as world:
-        source.verify(world)
-    export = Export(source=source, tensors=tensors, note=_note(source), shard_bytes=_bytes(shard_gb))
-    under_native_keys(export, model, weights.table).write(target, source.read)
+        weights.store.verify(world)
+    source = weights.store
+    export = under_native_keys(_whole_export(source, weights.table.tensors, shard_gb), model, weights.table)
+    export.write(target, source.read)
+    tensors = export.tensors
     remarks = list(source.remarks)
     if left_out := sorted(source.tensors.keys() - tensors.keys()):
         remarks.append(f"Left out {len(left_out)} tensors that are no part of the model, such as {left_out[0]}.")
     return "\n".join([*remarks, f"Wrote {len(tensors)} tensors under Megatron's keys to {target}"])
+
+
+def _whole_export(source: WeightStore, tensors: Mapping[str, TensorInfo], shard_gb: float | None) -> Export:
+    note = _note(source)
+    if isinstance(source, DistributedStore) and note and not is_draft(read_json(source.model_files / "config.json")):
+        # The checkpoints of releases 835be89 and de7c3b7 have the run's pixel limits in their note alone.
+        source.edited_files = limits_in_files(read_model(source.model_files), note)
+    return Export(source=source, tensors=tensors, note=note, shard_bytes=_bytes(shard_gb))
 
 
 def _note(source: WeightStore) -> dict[str, Any] | None:
@@ -123,7 +141,13 @@ def _chunks(name: str, shape: Shape) -> list[Chunk]:
 
 
 def export_model(
-    path: Path, target: Path, *, shard_gb: float | None = None, base: str | None = None, hf_model: str | None = None
+    path: Path,
+    target: Path,
+    *,
+    shard_gb: float | None = None,
+    base: str | None = None,
+    hf_model: str | None = None,
+    in_fp32: bool = False,
 ) -> str:
     """Write a run's checkpoint or a native one as a Hugging Face folder, and return a line to print.
 
@@ -133,47 +157,49 @@ def export_model(
     folders.check_vacant(target, "--hf-path")
     with join_world(CPU) as world:
         source = open_checkpoint(path, world, hf_model)
-    count, remarks = len(source.tensors), source.remarks
+    count, remarks = len(source.tensors), list(source.remarks)
     if not isinstance(source, DistributedStore) or (source.model_files / "config.json").exists():
         if base:
             raise UserError(f"--merge-into is for a run with LoRA, and {source.path} holds a whole model.")
-        export = Export(source=source, tensors=source.tensors, note=_note(source), shard_bytes=_bytes(shard_gb))
-        export.write(target, source.read)
+        _whole_export(source, source.tensors, shard_gb).write(target, source.read)
     elif base:
-        export = _merge(source, base, hf_model, target, _bytes(shard_gb))
-        count, remarks = len(export.tensors), export.source.remarks
+        count, remarks = _merge(source, base, hf_model, target, shard_bytes=_bytes(shard_gb), in_fp32=in_fp32)
     else:
-        tensors = {name: source.read(name) for name in source.tensors}
-        config, edited = read_json(source.model_files / ADAPTER_CONFIG), source.manifest.get("edited_files", {})
-        if BASE_NAME not in config:  # format version 1 has it only among the run's options
-            config[BASE_NAME] = locate.lasting_name(read_yaml(source.path / CONFIG)["pretrained_checkpoint"])
-        note = {**source.manifest["note"], BASE_FINGERPRINT: source.manifest["frozen"]["pretrained_checkpoint"]}
-        export_for_peft(target, config, tensors, note, edited)
+        _write_adapter(source, target, source.manifest.get("edited_files", {}))
     return "\n".join([*remarks, f"Wrote {count} tensors from {source.path} to {target}"])
 
 
-def _merge(source: DistributedStore, name: str, hf_model: str | None, target: Path, shard_bytes: int) -> Export:
-    """Write the adapter in `source`, merged into the model `name`. Returns what it has written."""
-    model = read_model(locate.model_files(locate.config_source(name, hf_model)))
-    arch, media_options = (
-        model.arch,
-        {key: value for key, value in source.manifest["note"].items() if key in MEDIA_OPTIONS},
-    )
-    base = open_model(name, hf_model, model=model)
-    if difference := base.store.difference_from(source.manifest["frozen"]["pretrained_checkpoint"]):
-        raise UserError(
-            f"{source.path} was not trained from the weights in --merge-into {name}, which has {difference}. "
-            "Name its base model."
-        )
-    edited = model.media_processor(DatasetConfig(**media_options)).edited_files
-    base.store.edited_files = edited | source.manifest.get("edited_files", {})
-    adapter = Adapter.open(str(source.path), all_sites(arch, base.table.rules), WholeWeights.of(arch, base.table.rules))
-    tensors = {each: source.read(each) for each in source.tensors}
-    merger, infos = AdapterMerger(adapter, base), base.table.trained_in(next(iter(tensors.values())).dtype)
+def _write_adapter(source: DistributedStore, target: Path, edited_files: Mapping[str, Any]) -> None:
+    config = read_json(source.model_files / ADAPTER_CONFIG)
+    if BASE_NAME not in config:  # format version 1 has it only among the run's options
+        config[BASE_NAME] = locate.lasting_name(read_yaml(source.path / CONFIG)["pretrained_checkpoint"])
+    note = {**source.manifest["note"], BASE_FINGERPRINT: source.manifest["frozen"]["pretrained_checkpoint"]}
+    export_for_peft(target, config, {name: source.read(name) for name in source.tensors}, note, edited_files)
 
-    export = Export(source=base.store, tensors=infos, note=source.manifest["note"], shard_bytes=shard_bytes)
-    export.write(target, lambda name: merger.merged(name, tensors, infos[name].dtype))
-    return export
+
+def _merge(
+    source: DistributedStore, name: str, hf_model: str | None, target: Path, *, shard_bytes: int, in_fp32: bool
+) -> tuple[int, list[str]]:
+    """Write the adapter in `source`, merged into the model `name`. Returns the number of tensors, and remarks."""
+    model, note = read_model(locate.model_files(locate.config_source(name, hf_model))), source.manifest["note"]
+    base = open_model(name, hf_model, model=model)
+    with join_world(CPU) as world:
+        base.store.verify(world)
+    check_base(source, base.store)
+    base.store.edited_files = limits_in_files(model, note) | source.manifest.get("edited_files", {})
+    rules = base.table.rules
+    adapter = Adapter.open(str(source.path), all_sites(model.arch, rules), WholeWeights.of(model.arch, rules))
+    in_fp32 = in_fp32 or read_yaml(source.path / CONFIG)["precision"] == "fp32"
+    merger = AdapterMerger(adapter, base, torch.float32 if in_fp32 else torch.bfloat16)
+    tensors = {each: source.read(each) for each in source.tensors}
+    Export(
+        source=base.store,
+        tensors=merger.tensors,
+        note=note,
+        shard_bytes=shard_bytes,
+        write_beside=lambda folder: _write_adapter(source, folder / ADAPTER_FOLDER, base.store.edited_files),
+    ).write(target, lambda each: merger.merged(each, tensors))
+    return len(merger.tensors), [*base.store.remarks, describe_rounding([merger.squares])]
 
 
 def open_checkpoint(path: Path, world: World, hf_model: str | None) -> WeightStore:

@@ -52,7 +52,8 @@ def open_run_weights(config: ResolvedConfig) -> RunWeights:
     if config.draft:
         initial = fresh_draft(config.draft, pretrained, dtype=dtype, seed=cfg.train.seed)
     scored_adapter = None
-    if adapter := choose_adapter(cfg.peft, arch, pretrained.table.rules, config.trains):
+    resumed = resume_from.tensors if resume_from else ()
+    if adapter := choose_adapter(cfg.peft, arch, pretrained.table.rules, config.trains, resumed=resumed):
         adapter = dataclasses.replace(adapter, base_name=locate.lasting_name(str(cfg.checkpoint.pretrained_checkpoint)))
         check_part_rates(cfg.optimizer, adapter)
         if not config.is_training:  # as if a run had begun with a new adapter, and trained it to these values

@@ -118,3 +118,8 @@ def default_target_layers(target: Architecture) -> list[int]:
     layers = range(lowest, target.layers - 1) or range(-1, target.layers - 1)[-2:]
     layers = layers[:-1] if len(layers) > DEFAULT_TARGET_LAYERS else layers
     return sorted({int(layer) for layer in np.linspace(layers[0], layers[-1], DEFAULT_TARGET_LAYERS)})
+
+
+def is_draft(config: Mapping[str, Any]) -> bool:
+    """Whether the content of a config.json describes a draft model."""
+    return "block_size" in config and "markov_rank" in config
