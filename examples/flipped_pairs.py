@@ -47,6 +47,7 @@ def find_flipped(folder: Path) -> None:
         pretrained_checkpoint=folder / "run",
         reference_checkpoint=folder / "start",
         valid_data_path=folder / "data/train.json",
+        valid_shares="prompts",
         data_cache_path=folder / "cache",
         output=folder / "eval",
     )

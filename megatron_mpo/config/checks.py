@@ -26,8 +26,8 @@ def check_evaluation(cfg: Config) -> None:
         raise UserError("Give the model to evaluate, or the base of --lora-adapter, with --pretrained-checkpoint.")
     if not (data.data_path if data.valid_fraction else data.valid_data_path):
         raise UserError(
-            "Give the examples with --valid-data-path. For those that a run held out, give its --data-path, "
-            "--valid-fraction and --seed."
+            "Give the examples with --valid-data-path. For those that a run held out with --valid-fraction, give "
+            "its --data-path."
         )
     if cfg.online.on_policy and not cfg.generation.rewards:
         raise UserError("With --on-policy, eval only generates and rewards responses. Give --rewards.")

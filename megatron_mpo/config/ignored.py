@@ -95,7 +95,14 @@ _MEDIA = (
     _unless_the_processor_reads("video_max_pixels", "{0.model} scales every frame to one tile"),
 )
 _HF_MODEL = Rule(["hf_model"], lambda job: not job.has_native_checkpoint, "no checkpoint is a native Megatron one")
+_VALID_SHARES = Rule(
+    ["valid_shares"],
+    lambda job: not (job["valid_data_path"] or job["valid_fraction"]),
+    "there is no --valid-data-path or --valid-fraction",
+    default_passes=True,
+)
 _TRAINING = (
+    _VALID_SHARES,
     Rule(["greater_is_better"], lambda job: not job.cfg.validation.best_metric, "there is no --metric-for-best-model"),
     Rule(
         ["early_stopping_threshold"],
@@ -348,7 +355,6 @@ _GENERATING_IN_TRAINING = (
 )
 _EVALUATING = (
     *_REWARDS,
-    Rule(["data_path"], lambda job: not job["valid_fraction"], "eval reads --valid-data-path, or a --valid-fraction"),
     Rule(["top_p"], lambda job: not job["temperature"], "--temperature is 0", default_passes=True),
     Rule(DECODING_OPTIONS, lambda job: not job["rewards"], "eval generates only with --rewards"),
     Rule(
@@ -359,7 +365,7 @@ _EVALUATING = (
     Rule(
         [
             *ObjectiveConfig.model_fields.keys() - {"loss_types", "loss_weights"},
-            *("teacher_checkpoint", "truncate_responses", "loss_scale", "loss_turns", "share_prompt"),
+            *("teacher_checkpoint", "truncate_responses", "loss_scale", "loss_turns", "share_prompt", "quantize"),
         ],
         lambda job: job["on_policy"],
         "with --on-policy, eval reads only prompts and computes no loss",
@@ -435,6 +441,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
         *_REWARDS,
         _HF_MODEL,
         _ONLY_PROMPTS,
+        _VALID_SHARES,
         # These are harmless, so that the command takes the run_config.yaml of any run.
         Rule(["max_new_tokens"], lambda job: not job["on_policy"], "the recipe is not online", harmless=True),
         Rule(["rewards"], lambda job: not job.generates, "the run would generate nothing", harmless=True),

@@ -27,6 +27,8 @@ SHORT_NAMES = {
 def config(checkpoint, data, recipe="mpo", **options):
     cfg = getattr(recipes, f"{recipe}_config")()
     defaults = {"pretrained_checkpoint": checkpoint, "data_path": data, "precision": "fp32", "num_workers": 1}
+    if options.get("valid_data_path", ()) == data:
+        defaults["valid_shares"] = "prompts"
     override(cfg, defaults | {SHORT_NAMES.get(name, name): value for name, value in options.items()})
     return cfg
 
