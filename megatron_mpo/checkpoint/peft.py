@@ -1,6 +1,5 @@
 """Read and write a LoRA adapter's tensors in PEFT's files, names and shapes."""
 
-import functools
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -105,7 +104,6 @@ class PeftStore(WeightStore):
         for chunk in chunks:
             chunk.data.copy_(self._values[chunk.name][chunk.box])
 
-    @functools.cached_property
-    def fingerprint(self) -> str:
+    def released_fingerprints(self) -> list[str]:
         with (self.path / ADAPTER_WEIGHTS).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return [hashlib.file_digest(file, "sha256").hexdigest()]

@@ -54,13 +54,16 @@ class Architecture:
     prefix: str = "model"  # of the decoder's tensors in a Hugging Face checkpoint
     vision: VisionSpec | None = None
     experts: Experts | None = None
-    unused_prefixes: tuple[str, ...] = ()  # of stored tensors that are no part of the model, such as MTP layers
-    carried_prefixes: tuple[str, ...] = ()  # of other such tensors, which checkpoints and exports keep as they are
+    unused_prefixes: tuple[str, ...] = ()  # of stored MTP layers, which checkpoints and exports only carry along
     # Modules that transformers saves under another name than they have in memory: that in memory, and the saved one.
     saved_prefixes: tuple[tuple[str, str], ...] = ()
     max_positions: int | None = None  # beyond which transformers would rotate by other frequencies
     zero_centered_norms: bool = False  # whether a norm's gain is 1 + its weight
     vllm_adapts: tuple[str, ...] = ("decoder",)  # the parts on which vLLM applies an adapter that is in PEFT's form
+
+    @property
+    def carried_prefixes(self) -> tuple[str, ...]:
+        return self.unused_prefixes
 
     @property
     def is_recurrent(self) -> bool:

@@ -36,9 +36,9 @@ class WeightTable:
     @classmethod
     def of(cls, arch: Architecture, store: WeightStore) -> Self:
         """Build the table for `store`, which must hold exactly the tensors that the config calls for."""
-        head, unused = arch.stored_names(store.tensors).get(HEAD, HEAD), (*arch.unused_prefixes, *arch.carried_prefixes)
+        head, unused = arch.stored_names(store.tensors).get(HEAD, HEAD), arch.unused_prefixes
         table = cls.checked(weight_rules(arch, store.tensors), store, unused_prefixes=unused, head=head)
-        carried = {name: info for name, info in store.tensors.items() if name.startswith(arch.carried_prefixes)}
+        carried = {name: info for name, info in store.tensors.items() if name.startswith(unused)}
         return replace(table, tensors=table.tensors | carried, carried=tuple(sorted(carried)))
 
     @classmethod

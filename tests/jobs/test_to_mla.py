@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+import types
 
 import peft
 import pytest
@@ -13,6 +14,7 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl
 
 from megatron_mpo.cli import main
 from megatron_mpo.jobs.mla_calibration import LayerStatistics
+from megatron_mpo.jobs.to_mla import Sizes
 from tests.support import models, oracle, rows
 from tests.support.divergences import kl
 from tests.support.ranks import run_command
@@ -164,6 +166,20 @@ def test_cached_generation_equals_an_uncached_pass_and_its_cache_is_smaller(atte
     cache = next(value for value in cached.values() if isinstance(value, transformers.Cache))
     numbers = sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
     assert numbers / (2 * 6 * (cached.sequences.shape[1] - 1)) == 22 + 2 * 3 * GROUPS < 2 * GROUPS * SIZE
+
+
+@pytest.mark.parametrize(
+    ("pairs", "rank", "in_transformers", "in_vllm"),
+    [
+        (8, 896, "50.0% saved", "from 2,048: 0.0% saved, on one GPU. --kv-lora-rank 384 would save 50.0%"),
+        (8, 384, "75.0% saved", "1,024 numbers for each token and layer, from 2,048: 50.0% saved"),
+        (4, 150, "89.6% saved", "512 numbers for each token and layer, from 2,048: 75.0% saved"),
+    ],
+)
+def test_the_saving_is_given_for_vllm_too(pairs, rank, in_transformers, in_vllm):
+    """vLLM stores the rank + 2 x pairs x groups numbers twice, padded to a head's size."""
+    lines = Sizes(pairs, rank, balance=False).savings(types.SimpleNamespace(kv_heads=8, head_size=128))
+    assert in_transformers in lines["Cache in transformers"] and in_vllm in lines["Cache in vLLM"]
 
 
 @pytest.mark.parametrize("model", ["qwen3_vl_moe-released-old", "qwen3_moe-separate", "qwen2-old", "llama-tied"])

@@ -112,6 +112,7 @@ def test_a_run_with_cached_reference_scores_exports_what_it_evaluated(name, opti
 def test_peft_loads_an_adapter_and_a_merge_keeps_the_sources_names(name, whole, pairs, data, checkpoint, tmp_path):
     start, run = checkpoint(name), tmp_path / "run"
     options = {"train_iters": 2, "lr": 3e-3, "lr_warmup_iters": 0, "bco_shift": "none", "valid_data_path": data}
+    options |= {"lora_targets": ["all-linear"]}
     options |= {"lora_rank": 2, "modules_to_save": whole, "export_adapter": tmp_path / "adapter", "save": run}
     on_ranks(1, train, runs.config(start, data, **options))
     command("convert-checkpoint", "export", "--megatron-path", run, "--hf-path", tmp_path / "hf", "--merge-into", start)

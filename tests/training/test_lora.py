@@ -11,7 +11,13 @@ import torch
 from safetensors.torch import load_file
 
 from megatron_mpo import UserError, train
+from megatron_mpo.config.schema import PeftConfig
 from megatron_mpo.jobs import convert
+from megatron_mpo.models.families import read_model
+from megatron_mpo.models.lora.unmerged import add_adapter
+from megatron_mpo.models.opening import open_model
+from megatron_mpo.resolve.lora import choose_adapter
+from megatron_mpo.training import serving
 from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks
 
@@ -91,9 +97,8 @@ def expected(checkpoint, tmp_path_factory):
 @pytest.mark.slow_after(4)
 def test_every_gradient_matches_peft(model, ranks, options, expected, checkpoint):
     folder, data, values, gradients = expected(model, options.get("lora_targets"), "lora_adapter" in options)
-    options = options | (
-        {"lora_adapter": folder / "start"} if "lora_adapter" in options else {"lora_rank": 3, "lora_alpha": 5}
-    )
+    fresh = {"lora_rank": 3, "lora_alpha": 5, "lora_targets": ["all-linear"]}
+    options = options | {"lora_adapter": folder / "start"} if "lora_adapter" in options else fresh | options
     results = on_ranks(
         ranks, _step_from, runs.gradient_config(checkpoint(model), data, 3, **options), folder / "policy"
     )
@@ -111,6 +116,7 @@ def test_both_exports_score_as_the_last_evaluation_and_a_run_goes_on_from_either
     data = rows.write_jsonl(tmp_path / "pairs.jsonl", pairs)
     common = {"valid_data_path": data, "lr": 3e-3, "lr_warmup_iters": 0, "bco_shift": "none"}
     first = common | {"lora_rank": 2, "train_iters": 3, "save": tmp_path / "run", "load": tmp_path / "run"}
+    first |= {"lora_targets": ["all-linear"]}
     on_ranks(2, train, runs.config(source, data, **first, exit_interval=2, ep=2))
     on_ranks(
         2, train, runs.config(source, data, **first, tp=2, export_hf=tmp_path / "hf", export_adapter=tmp_path / "peft")
@@ -156,6 +162,7 @@ def test_a_fresh_adapter_depends_on_the_seed_alone_and_spares_what_is_frozen(che
                 checkpoint(),
                 data,
                 lora_rank=4,
+                lora_targets=["all-linear"],
                 lr=0,
                 freeze_vision_model=True,
                 export_adapter=tmp_path / name,
@@ -170,6 +177,55 @@ def test_a_fresh_adapter_depends_on_the_seed_alone_and_spares_what_is_frozen(che
     for name, tensor in one.items():
         limit = 1 / math.sqrt(tensor.shape[1]) if "lora_A" in name else 0  # as PEFT draws them
         assert 0.9 * limit <= tensor.abs().max() <= limit and (not limit or not torch.equal(tensor, other[name]))
+
+
+def opened(model, **options):
+    """The adapter that a run of `model` would have."""
+    arch = read_model(model).arch
+    rules = open_model(str(model)).table.rules
+    return choose_adapter(PeftConfig(**{"lora_rank": 3, "lora_alpha": 5} | options), arch, rules, lambda _: True)
+
+
+ATTENTION, MLP = {"q_proj", "k_proj", "v_proj", "o_proj"}, {"gate_proj", "up_proj", "down_proj"}
+
+
+@pytest.mark.parametrize(
+    ("model", "layers", "obstacle"),
+    [
+        ("qwen3_vl", ATTENTION | MLP, None),
+        (MOE, ATTENTION | {"gate_up_proj", "down_proj"}, None),
+        ("qwen3_vl-mla", ATTENTION | MLP, "kv_down_proj"),
+        ("internvl", ATTENTION | MLP, "vision encoder"),
+        ("internvl-moe", ATTENTION, "experts"),
+        ("qwen3_moe-separate", ATTENTION | MLP, "experts"),  # one of its layers is dense
+        ("deepseek_v3-separate", {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"} | MLP, "kv_b_proj"),
+    ],
+)
+def test_the_default_targets_are_those_that_vllm_applies_with_no_flag(model, layers, obstacle, checkpoint):
+    """The layers are from vLLM's source. `make test-vllm` serves such adapters."""
+    default, everywhere = opened(checkpoint(model)), opened(checkpoint(model), lora_targets=["all-linear"])
+    assert {site.name.rpartition(".")[2] for site in default.sites} == layers
+    assert bool(default.config.get("target_parameters")) == (model == MOE)
+    assert serving.adapter_advice(default) == "Serve it with vLLM's --enable-lora."
+    assert (obstacle or "--enable-tower-connector-lora") in serving.adapter_advice(everywhere)
+
+
+def test_a_run_says_at_its_start_that_vllm_cannot_serve_its_targets(checkpoint, tmp_path, capsys):
+    data = rows.write_jsonl(tmp_path / "pairs.jsonl", rows.pairs(tmp_path, [0]))
+    runs.open_and_close(runs.config(checkpoint(MOE), data, lora_rank=2, lora_targets=["down_proj"]))
+    assert "only if it is on both gate_up_proj and down_proj" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("model", ["qwen3-tied", "qwen3_moe-separate", "deepseek_v3-separate", "qwen3-mla", MOE])
+@pytest.mark.slow_after(2)
+def test_an_unmerged_adapter_generates_as_pefts_does(model, checkpoint, tmp_path):
+    source = checkpoint(model)
+    theirs = pefts_adapter(source, tmp_path, modules_to_save=["post_attention_layernorm"])
+    adapter, ours = opened(source, lora_adapter=str(tmp_path)), oracle.load_model(source)
+    add_adapter(ours, adapter, {name: adapter.initial_weights.read(name) for name in adapter.initial_weights.tensors})
+    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    found, wanted = (each.generate(input_ids=torch.arange(20, 29)[None], **options).logits for each in (ours, theirs))
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

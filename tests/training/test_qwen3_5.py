@@ -194,7 +194,8 @@ def test_lora_has_the_gradients_of_peft(tiny, tmp_path):
         for name, parameter in policy.named_parameters()
         if parameter.requires_grad
     }
-    options = {"lora_rank": 3, "lora_alpha": 5, "tp": 2, "sp": True, "recompute": "selective"}
+    options = {"lora_rank": 3, "lora_alpha": 5, "lora_targets": ["all-linear"], "tp": 2, "sp": True}
+    options |= {"recompute": "selective"}
     cfg = runs.gradient_config(source, rows.write_jsonl(tmp_path / "pairs.jsonl", pairs), 4, **options)
     results = on_ranks(2, test_lora._step_from, cfg, tmp_path / "policy")
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from megatron_mpo import train
+from megatron_mpo import UserError, train
 from megatron_mpo.cli import main
 from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks
@@ -113,10 +113,9 @@ def test_an_adapter_names_its_base_and_is_not_taken_silently_for_another(checkpo
         tmp_path / "adapter", tmp_path / "peft", ignore=shutil.ignore_patterns("megatron_mpo.json")
     )
     for adapter in (tmp_path / "adapter", tmp_path / "run", of_peft):
-        for model, warns in ((checkpoint(), False), (checkpoint(drift=0.1), True)):
-            weights = runs.open_and_close(runs.config(model, tmp_path / "a.jsonl", lora_adapter=adapter)).weights
-            assert bool(weights.adapter.other_base(weights.pretrained.store)) == warns
-    assert "it was trained on other weights" in run(checkpoint(drift=0.1), lora_adapter=of_peft)
+        runs.open_and_close(runs.config(checkpoint(), tmp_path / "a.jsonl", lora_adapter=adapter))
+        with pytest.raises(UserError, match="was not trained from"):
+            runs.open_and_close(runs.config(checkpoint(drift=0.1), tmp_path / "a.jsonl", lora_adapter=adapter))
 
 
 @pytest.mark.parametrize(

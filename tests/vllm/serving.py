@@ -15,6 +15,7 @@ from tests.support.ranks import ROOT, free_port
 
 VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
 VARIABLES |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_SERVER_DEV_MODE": "1", "TRITON_INTERPRET": "0"}
+VARIABLES |= {"TORCHDYNAMO_DISABLE": "1"}  # or the first request waits minutes for a C++ compiler
 # On a CPU, a seeded request whose prefill is chunked kills the engine.
 FLAGS = """--dtype float32 --enforce-eager --max-model-len 512 --max-num-seqs 8 --max-num-batched-tokens 512
     --no-enable-chunked-prefill --kv-cache-memory-bytes 100000000 --gpu-memory-utilization 0.05 --skip-mm-profiling

@@ -31,7 +31,7 @@ def describe(config: Any) -> Architecture:
         mixers=tuple(mixers[kind] for kind in config.layer_types),
         experts=experts,
         zero_centered_norms=True,
-        carried_prefixes=("mtp.",),
+        unused_prefixes=("mtp.",),
     )
 
 

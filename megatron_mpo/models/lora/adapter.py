@@ -172,9 +172,9 @@ def check_base(adapter: WeightStore, base: WeightStore) -> None:
     named, fingerprint = read_json(adapter.model_files / ADAPTER_CONFIG).get(BASE_NAME), _base_fingerprint(adapter)
     if not fingerprint and named and has_weights(Path(named)):
         fingerprint = HuggingFaceStore(Path(named)).fingerprint
-    if fingerprint and base.fingerprint != fingerprint:
+    if fingerprint and (difference := base.difference_from(fingerprint)):
         raise UserError(
-            f"The adapter {adapter.path} was not trained from the weights in {base.path}. "
+            f"The adapter {adapter.path} was not trained from {base.path}, which has {difference}. "
             f"Name its base model{f', which was in {named}' if named else ''}."
         )
 
