@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatron_mpo.cli.options import Parser
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import locked, write_atomically
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -32,22 +33,26 @@ def run(arguments: Sequence[str]) -> None:
     parsed = parser.parse(arguments)
     folder = parsed.runs[0] if parsed.runs[0].is_dir() else parsed.runs[0].parent
     output = parsed.output or folder / ("report.html" if parsed.html else "report.png")
-    if output.suffix == ".html":
-        from megatron_mpo.jobs.report_page.page import write_page
-
-        write_page(parsed.runs, output)
-    elif parsed.html:
+    if parsed.html and output.suffix != ".html":
         raise UserError(f"With --html, --output {output} must end in .html.")
-    else:
-        _write_picture(parsed.runs, output)
+    with locked(output):
+        content = _render(parsed.runs, output)
+        try:
+            write_atomically(output.resolve(), content)
+        except OSError as error:
+            raise UserError(f"Writing {output} failed: {error}") from error
     print(f"Wrote {output}")
 
 
-def _write_picture(runs: Sequence[Path], output: Path) -> None:
+def _render(runs: Sequence[Path], output: Path) -> bytes:
+    if output.suffix == ".html":
+        from megatron_mpo.jobs.report_page.page import render_page
+
+        return render_page(runs)
     if output.suffix not in (".png", ".svg", ".pdf"):
         raise UserError(f"--output {output} must end in .png, .svg or .pdf, or in .html for a page.")
     if importlib.util.find_spec("matplotlib") is None:
         raise UserError("Plotting needs matplotlib. Install the package's extra: pip install '.[report]'")
-    from megatron_mpo.jobs.report import write_report
+    from megatron_mpo.jobs.report import render_picture
 
-    write_report(runs, output)
+    return render_picture(runs, output.suffix[1:])

@@ -5,9 +5,12 @@ import json
 import math
 from pathlib import Path
 
+import numpy as np
+
 from megatron_mpo.errors import UserError
 
 Curves = dict[str, list[tuple[int, float]]]
+LARGEST_DRAWN = 1e100  # an axis, with its margins and its ticks, would overflow long before a value does
 
 PANELS = {  # each panel's title, and a pattern for the metrics that it shows
     "Loss": r"loss",
@@ -31,12 +34,21 @@ def read_curves(run: Path) -> Curves:
     for number, line in enumerate(lines, start=1):
         try:
             values = json.loads(line)
-            step = values["eval/step" if "eval/step" in values else "step"]
+            if not 0 <= (step := int(values["eval/step" if "eval/step" in values else "step"])) < 2**53:
+                raise ValueError
             for name, value in values.items():
                 curves[name].append((step, math.nan if value is None else float(value)))
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
             if line.endswith("\n"):
                 raise UserError(f"{path}:{number} is not a line of metrics.") from None
     if not curves:
         raise UserError(f"{path} has no steps yet.")
     return dict(curves)
+
+
+def drawable(curve: list[tuple[int, float]]) -> np.ndarray:
+    """The curve as [points, 2], with NaN for the values that no axis can hold, and 0 for those that none can tell."""
+    points = np.array(curve, float)
+    size = np.abs(points[:, 1])
+    points[size > LARGEST_DRAWN, 1], points[size < 1 / LARGEST_DRAWN, 1] = math.nan, 0
+    return points

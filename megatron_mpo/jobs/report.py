@@ -1,5 +1,6 @@
 """Plot the metrics.jsonl of one or several runs."""
 
+import io
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -12,18 +13,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from megatron_mpo.errors import UserError
-from megatron_mpo.jobs.curves import PANELS, Curves, read_curves
+from megatron_mpo.jobs.curves import PANELS, Curves, drawable, read_curves
 
 _DASHES = ("-", "--", ":", "-.")
 
 
-def write_report(runs: Sequence[Path], output: Path) -> None:
-    """The report command. The suffix of `output` chooses the image format."""
-    figure = draw({str(run): read_curves(run) for run in runs})
-    try:
-        figure.savefig(output, dpi=100)
-    except OSError as error:
-        raise UserError(f"Writing {output} failed: {error}") from error
+def render_picture(runs: Sequence[Path], kind: str) -> bytes:
+    """The content of a file of the `kind` png, svg or pdf."""
+    draw({str(run): read_curves(run) for run in runs}).savefig(file := io.BytesIO(), format=kind, dpi=100)
+    return file.getvalue()
 
 
 @matplotlib.rc_context({"text.parse_math": False})  # a name may have dollar signs
@@ -48,11 +46,11 @@ def draw(runs: Mapping[str, Curves]) -> Figure:
             for name, style in zip(names, styles, strict=True):
                 style = {"color": f"C{number}", **style}
                 if name in curves:
-                    steps, values = np.array(curves[name]).T
+                    steps, values = drawable(curves[name]).T
                     axes.plot(steps, values, alpha=0.2, linewidth=0.7, **style)
                     axes.plot(steps, _running_mean(values), marker="." if len(steps) == 1 else "", **style)
                 if f"eval/{name}" in curves:
-                    axes.plot(*np.array(curves[f"eval/{name}"]).T, "o", color=style["color"], markeredgecolor="black")
+                    axes.plot(*drawable(curves[f"eval/{name}"]).T, "o", color=style["color"], markeredgecolor="black")
         if len(names) > 1:
             axes.legend(
                 [

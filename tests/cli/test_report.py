@@ -1,11 +1,14 @@
+import re
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 
 from megatron_mpo import train
 from megatron_mpo.cli import main
+from megatron_mpo.files import locked
 from megatron_mpo.jobs.report import draw, read_curves
 from tests.support import rows, runs
 from tests.support.ranks import on_ranks
@@ -35,6 +38,23 @@ def test_an_online_runs_metrics_are_drawn(tmp_path):
     figure = draw({"run": read_curves(rows.write_jsonl(tmp_path / "metrics.jsonl", [step, held_out]))})
     drawn = {axes.get_title(): {line.get_ydata()[0] for line in axes.lines} for axes in figure.axes}
     assert drawn == {"Rewards": {0.1, 0.2}, "Accuracy": {0.5}, "Entropy": {0.3}, "Sampling": {0.4}}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("losses", [(1e308, -1e308, 1.0), (1e-308, 1e-308, 1e308, 1e99), (5e-324, 0, 3e-323)], ids=str)
+def test_a_run_with_extreme_values_is_reported(losses, tmp_path):
+    rows.write_jsonl(tmp_path / "metrics.jsonl", [{"step": n + 1, "loss": each} for n, each in enumerate(losses)])
+    for name in ("curves.svg", "page.html"):
+        main(["report", str(tmp_path), "--output", str(tmp_path / name)])
+    count, page = sum(abs(each) == 1e308 for each in losses), (tmp_path / "page.html").read_text()
+    assert re.findall(r"(\d) beyond ±1e\+100", page) == [str(count)] * bool(count) and "nan," not in page
+
+
+def test_a_report_that_another_job_is_writing_is_refused(tmp_path):
+    output = write_run(tmp_path / "run", 1) / "report.html"
+    with locked(output), ThreadPoolExecutor() as pool, pytest.raises(SystemExit, match="is writing"):
+        pool.submit(main, ["report", "--html", str(output.parent)]).result()
+    assert not output.exists()
 
 
 def test_a_runs_name_is_not_drawn_as_mathematics(tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from megatron_mpo.jobs.curves import LARGEST_DRAWN, drawable
 from megatron_mpo.jobs.report_page.results import Results
 
 SPANS, MEAN_SPANS = 200, 50  # of a curve, each of which keeps its lowest and highest point, or gives its mean
@@ -76,10 +77,11 @@ def chart(title: str, key: str, runs: Sequence[Results]) -> Chart:
     for index, run in enumerate(runs):
         for name in (name for name in (key, f"eval/{key}") if name in run.curves):
             label = f"{run.name}, {'training' if name == key else 'held out'}"
-            points = np.array(run.curves[name], float)
+            points = drawable(run.curves[name])
             if not (is_finite := np.isfinite(points[:, 1])).all():
-                first = points[~is_finite][0, 0]
-                notes.append(f"{label}: {np.count_nonzero(~is_finite):,} not finite, first at step {first:,.0f}")
+                lost = np.array(run.curves[name])[~is_finite]
+                what = f"beyond ±{LARGEST_DRAWN:g} or not finite" if np.isfinite(lost[:, 1]).any() else "not finite"
+                notes.append(f"{label}: {len(lost):,} {what}, first at step {lost[0, 0]:,.0f}")
             if is_finite.any():
                 curves.append((index, label, name != key, points[is_finite]))
     if not curves:

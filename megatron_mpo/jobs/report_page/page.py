@@ -12,7 +12,6 @@ import jinja2
 from markupsafe import Markup
 
 from megatron_mpo.console import Console, printable
-from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.curves import PANELS
 from megatron_mpo.jobs.report_page.charts import Chart, chart, number
 from megatron_mpo.jobs.report_page.results import BY_SOURCE, CONFIG, Results, read_results, split_source
@@ -22,7 +21,7 @@ _HEADLINES = ("generated/accuracy", REWARD, "rewards/accuracies", "loss")  # wha
 _FIRST_COLUMNS = ("examples", *_HEADLINES[:-1], "logps/accuracies", MARGIN, "loss")
 
 
-def write_page(paths: Sequence[Path], output: Path) -> None:
+def render_page(paths: Sequence[Path]) -> bytes:
     found = [read_results(path, name) for name, path in _named(paths).items()]
     runs, evaluations = [each for each in found if each.is_run], [each for each in found if not each.is_run]
     environment = jinja2.Environment(
@@ -45,10 +44,7 @@ def write_page(paths: Sequence[Path], output: Path) -> None:
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    try:
-        output.write_bytes(page.encode(errors="backslashreplace"))  # a file's name may not be UTF-8
-    except OSError as error:
-        raise UserError(f"Writing {output} failed: {error}") from error
+    return page.encode(errors="backslashreplace")  # a file's name may not be UTF-8
 
 
 def _named(paths: Sequence[Path]) -> dict[str, Path]:
