@@ -11,6 +11,7 @@ from pathlib import Path
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.config import Config
 from megatron_mpo.config.sections.validation import ValidationConfig
+from megatron_mpo.errors import UserError
 from megatron_mpo.files import write_atomically
 from megatron_mpo.parallel.world import World
 from megatron_mpo.training.logging.metrics import read_evaluations
@@ -94,6 +95,11 @@ def has_stopped_early(cfg: Config, *, step: int) -> bool:
 def _logged_scores(cfg: Config, step: int) -> dict[int, float]:
     key = f"eval/{cfg.validation.best_metric}"
     lines = read_evaluations(Path(cfg.checkpoint.save), until=step) if cfg.checkpoint.save and step else []
+    if not cfg.validation.given("metric_for_best_model") and any(key not in line for line in lines):
+        raise UserError(
+            f"The earlier evaluations in {cfg.checkpoint.save} lack {cfg.validation.best_metric}, which ranks the "
+            "checkpoints by default. To go on ranking them as before, pass --metric-for-best-model loss."
+        )
     return {int(line["eval/step"]): _score(line[key], cfg.validation) for line in lines if key in line}
 
 

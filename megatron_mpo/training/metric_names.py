@@ -36,6 +36,8 @@ def check_best_metric(cfg: Config, sources: Collection[str] | None = None) -> No
     if not (metric := cfg.validation.best_metric) or not (cfg.dataset.valid_data_path or cfg.dataset.valid_fraction):
         return
     names, key = evaluation_keys(cfg), re.sub(r"(?<=accept_rate/)\d+$", "N", metric)
+    if names and not cfg.validation.metric_for_best_model:  # the default, which resolving chooses among them
+        return
     if sources is None:
         key = re.sub(r"^sources/[^/]+/", "", key)
     if key not in {*names, *(f"sources/{source}/{name}" for source in sources or () for name in names)}:
@@ -44,6 +46,8 @@ def check_best_metric(cfg: Config, sources: Collection[str] | None = None) -> No
 
 def no_such_metric(metric: str, names: Collection[str]) -> UserError:
     hint = did_you_mean(metric, names)
+    if not names:
+        return UserError("An online run ranks its checkpoints by the rewards of held-out prompts. Give --rewards.")
     if "generated/" in metric and not any("generated/" in name for name in names):
         hint = " An evaluation generates only with --rewards."
     elif metric.startswith("sources/"):
@@ -62,11 +66,12 @@ def evaluation_keys(cfg: Config) -> list[str]:
 
 
 def _keys_of_loss(objective: Objective) -> list[str]:
-    keys = ["loss", *(f"loss/{name}" for name in objective.weights)]
+    terms = [*objective.weights, *(["apo_zero_unpaired"] if objective.wanted is Wanted.UNPAIRED else [])]
+    keys = ["loss", *(f"loss/{name}" for name in dict.fromkeys(terms))]
     if isinstance(objective, DraftObjective):
         return [*keys, "accept_rate", "accept_rate/N", "tau"] if objective.needs_teacher else keys
     if isinstance(objective, DistillationObjective):
         return [*keys, "nll"]
-    if objective.wanted is Wanted.REWARDED and objective.needs_reference:
+    if "kto" in terms or (objective.wanted is Wanted.REWARDED and objective.needs_reference):
         keys.append("kl")
     return [*keys, *_BY_DATA[objective.wanted]]

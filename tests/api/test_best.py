@@ -10,8 +10,11 @@ import torch
 
 from megatron_mpo import UserError, export_checkpoint, train
 from megatron_mpo.checkpoint import locate
+from megatron_mpo.compat import CPU
 from megatron_mpo.config.sections.validation import ValidationConfig
-from megatron_mpo.training.best import _has_stalled
+from megatron_mpo.resolve import resolve
+from megatron_mpo.training.best import _has_stalled, has_stopped_early
+from megatron_mpo.training.metric_names import check_best_metric
 from tests.support import models, rows, runs
 from tests.support.ranks import on_ranks
 
@@ -26,6 +29,7 @@ def test_the_best_outlives_pruning_and_a_resume_and_is_exported_after_an_early_s
     run = tmp_path / "run"
     cfg = job(
         **{"valid_data_path": rows.write_jsonl(tmp_path / "flipped.jsonl", flipped), "eval_interval": 2},
+        valid_shares="prompts",
         **{"metric_for_best_model": "eval_rewards/margins", "early_stopping_patience": 2, "eval_at_start": True},
         **{"load": run, "exit_interval": 5, "most_recent_k": 1, "train_iters": 20},
         **{
@@ -54,10 +58,38 @@ def test_the_best_outlives_pruning_and_a_resume_and_is_exported_after_an_early_s
 
 def test_a_better_checkpoint_takes_the_place_of_the_best_only_once_it_is_complete(job, tmp_path):
     options = {"valid_data_path": tmp_path / "pairs.jsonl", "eval_interval": 1, "metric_for_best_model": "loss"}
-    options["lora_rank"] = 2
+    options |= {"lora_rank": 2, "valid_shares": "prompts"}
     ((result, seen),) = on_ranks(1, _watching_the_disk, job(train_iters=3, most_recent_k=1, async_save=True, **options))
     assert result.best_checkpoint == result.checkpoint and list(locate.checkpoints(tmp_path / "run")) == [3]
     assert seen == sorted(seen) and set(seen) == {1, 2, 3}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options", "metric"),
+    [
+        ("mpo", {}, "loss/sigmoid"),
+        ("mpo", {"bco_shift": "none"}, "loss"),
+        ("dpo", {}, "loss"),
+        ("dpo", {"loss_types": ["bco_pair"]}, "rewards/accuracies"),
+        ("kto", {}, "loss/apo_zero_unpaired"),
+        ("bco", {}, "loss/apo_zero_unpaired"),
+        ("grpo_online", {}, "generated/reward"),
+        ("mpo_online", {}, "generated/reward"),
+    ],
+)
+def test_the_default_metric_measures_against_nothing_that_moves(recipe, options, metric, checkpoint):
+    best = {"valid_fraction": 0.1, "eval_interval": 1, "early_stopping_patience": 1}
+    check_best_metric(cfg := runs.config(checkpoint(), "a.jsonl", recipe, **best, **options))
+    check_best_metric(cfg := resolve(cfg, CPU, world_size=1).cfg)
+    assert cfg.validation.best_metric == metric
+    assert cfg.validation.prefers_greater == (not metric.startswith("loss"))
+
+
+def test_a_resumed_run_whose_evaluations_lack_the_default_metric_says_what_to_pass(checkpoint, tmp_path):
+    rows.write_jsonl(tmp_path / "metrics.jsonl", [{"eval/step": 1, "eval/loss": 0.5, "eval/loss/bco": 0.5}])
+    best = {"valid_fraction": 0.1, "eval_interval": 1, "early_stopping_patience": 1, "save": tmp_path}
+    with pytest.raises(UserError, match="pass --metric-for-best-model loss"):
+        has_stopped_early(resolve(runs.config(checkpoint(), "a.jsonl", "bco", **best), CPU, world_size=1).cfg, step=1)
 
 
 def _watching_the_disk(cfg):
@@ -97,11 +129,14 @@ def test_the_patience_runs_out_when_that_of_transformers_does(threshold):
         ({"early_stopping_patience": 2}, "there is no --eval-interval"),
         ({"greater_is_better": True}, "there is no --metric-for-best-model"),
         ({"load_best_model_at_end": True, "name": None}, "there is no --save"),
-        ({"metric_for_best_model": "loss", "valid_data_path": []}, "there is no --valid-data-path"),
+        (
+            {"metric_for_best_model": "loss", "valid_data_path": [], "valid_shares": "nothing"},
+            "there is no --valid-data-path",
+        ),
     ],
 )
 def test_a_wrong_metric_or_a_useless_option_is_refused_before_the_run_begins(options, message, job, pairs, tmp_path):
     held_out = [tmp_path / "pairs.jsonl", rows.write_jsonl(tmp_path / "a.jsonl", pairs[:1])]
     with pytest.raises(UserError, match=message):
-        train(job(**{"valid_data_path": held_out} | options))
+        train(job(**{"valid_data_path": held_out, "valid_shares": "prompts"} | options))
     assert not (tmp_path / "run").exists()

@@ -18,20 +18,23 @@ class ValidationConfig(Section):
     """Evaluate on only the first this many global batches of the held-out examples. By default on all of them."""
     metric_for_best_model: Annotated[str, Field(min_length=1)] | None = None
     """Save a checkpoint whenever this held-out metric is the best so far, and spare the best from --most-recent-k.
-    It is a key of an evaluation, such as loss, rewards/accuracies or generated/accuracy."""
+    It is a key of an evaluation, such as rewards/accuracies or generated/accuracy. Where another option needs one, the
+    default is comparable between steps: loss/sigmoid under MPO, generated/reward online, and mostly loss."""
     greater_is_better: bool | None = None
     """Whether a higher --metric-for-best-model is better. By default it is, unless the metric is a loss, nll or kl."""
     load_best_model_at_end: bool = False
-    """Export the best checkpoint's weights, and not the last step's. The metric is loss unless one is named."""
+    """Export the best checkpoint's weights, and not the last step's."""
     early_stopping_patience: PositiveInt | None = None
-    """End the run after this many evaluations in a row that do not improve on the best. The metric is loss unless
-    --metric-for-best-model names one."""
+    """End the run after this many evaluations in a row that do not improve on the best."""
     early_stopping_threshold: NonNegativeFloat = 0.0
     """By how much an evaluation must beat the best, to count as an improvement for --early-stopping-patience."""
 
     @property
     def best_metric(self) -> str | None:
-        """The key that ranks the evaluations, without the prefix that logs and transformers give it."""
+        """The key that ranks the evaluations, without the prefix that logs and transformers give it.
+
+        Where none is named, resolving the config puts the objective's comparable metric in the place of `loss`.
+        """
         if name := self.metric_for_best_model:
             return name[len("eval/") :] if name.startswith(("eval/", "eval_")) else name
         return "loss" if self.load_best_model_at_end or self.early_stopping_patience else None
