@@ -8,6 +8,7 @@ import numpy as np
 from megatron_mpo.data.cache.catalog import Catalog
 from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.data.dataset import Selection
+from megatron_mpo.data.overlap import Keys, distinct
 from megatron_mpo.records import Wanted
 
 BIASED_ACCURACY = 0.7  # of a judge that sees only the lengths
@@ -42,7 +43,7 @@ def length_bias(selection: Selection, *, listed: int) -> Iterator[str]:
         if accuracy >= BIASED_ACCURACY and excess > BIASED_DEVIATIONS * math.sqrt(longer + shorter):
             side, sign = ("longer", 1) if longer > shorter else ("shorter", -1)
             where = "the data" if part == slice(None) else name
-            biased = _distinct(indices[part][sign * gaps > 0])
+            biased = distinct(indices[part][sign * gaps > 0])
             warnings.append(
                 f"WARNING: in {where}, always choosing the {side} response is {accuracy:.0%} right, so the model may "
                 "learn length in place of quality. Balance the lengths, or see --ld-alpha."
@@ -54,7 +55,7 @@ def length_bias(selection: Selection, *, listed: int) -> Iterator[str]:
 def contradictions(selection: Selection, wanted: Wanted, *, listed: int) -> Iterator[str]:
     """Pairs that another pair reverses, or unpaired responses that have both labels, under one prompt and its media."""
     catalog, summaries = selection.catalog, selection.catalog.summaries
-    indices = _distinct(np.concatenate([selection.train.indices, selection.valid.indices]))
+    indices = distinct(np.concatenate([selection.train.indices, selection.valid.indices]))
     total = len(indices)
     if wanted is Wanted.PAIRS:  # sides that have prompts or images of their own compare those, and not the responses
         indices = indices[summaries["shared"][indices]]
@@ -82,30 +83,28 @@ def contradictions(selection: Selection, wanted: Wanted, *, listed: int) -> Iter
     yield from _first(catalog, indices[later], "contradicts", indices[partners[later]], listed=listed)
 
 
-def leaked_prompts(selection: Selection, *, listed: int) -> Iterator[str]:
-    """The held-out examples whose prompt, with its media, is also trained on."""
-    train, valid = _distinct(selection.train.indices), _distinct(selection.valid.indices)
-    if not (len(train) and len(valid)):
+def overlapping(selection: Selection, *, listed: int) -> Iterator[str]:
+    """The held-out examples that are left out, each with a training example that has its prompt or an image of it."""
+    catalog, left_out, train = selection.catalog, selection.overlap.left_out, selection.train.indices
+    if not len(left_out):
+        if len(train) and len(selection.valid):
+            shares = selection.train.options.valid_shares
+            yield f"None of {len(selection.valid):,} overlaps with the training data, under --valid-shares {shares}."
         return
-    keys = selection.catalog.summaries["prompt_key"]
-    trained, firsts = np.unique(keys[train], return_index=True)
-    places = np.searchsorted(trained, keys[valid]).clip(max=len(trained) - 1)
-    is_leaked = trained[places] == keys[valid]
-    leaked, partners = valid[is_leaked], train[firsts[places[is_leaked]]]
-    count = f"{len(leaked):,} of {len(valid):,} held-out examples have a prompt and media that are also trained on"
-    if not len(leaked):
-        yield f"{count}."
-        return
-    yield (
-        f"WARNING: {count} (distinct prompts: {len(np.unique(keys[leaked])):,}), so the held-out metrics will flatter "
-        "the model. Remove them, or split by prompt with --valid-fraction."
-    )
-    yield from _first(selection.catalog, leaked, "has the prompt of", partners, listed=listed)
-
-
-def _distinct(indices: np.ndarray) -> np.ndarray:
-    """As `np.unique`, which is much slower on millions of indices."""
-    return np.flatnonzero(np.bincount(indices))
+    yield f"{selection.overlap.note}."
+    keys = Keys.of(catalog, train, left_out)
+    trained, shown = keys.among(train), keys.among(left_out[:listed])
+    trained = trained.among(trained.examples_with(shown.values))
+    for index in left_out[:listed]:
+        own = shown.among(index)
+        for what, values in (("the prompt", own.prompts().values), ("an image", own.values)):
+            if len(partners := trained.examples_with(values)):
+                yield f"  {catalog.where(index)} has {what} of {catalog.where(partners[0])}"
+                break
+        else:  # --data-weights has passed over its partner
+            yield f"  {catalog.where(index)}"
+    if len(left_out) > listed:
+        yield f"  and {len(left_out) - listed:,} more"
 
 
 def _mirrors(keys: np.ndarray, sides: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.cache.catalog import Catalog
 from megatron_mpo.data.cache.indexer import Indexer, renames_of
 from megatron_mpo.data.dataset import Dataset, Selection, room_needed, token_counts
+from megatron_mpo.data.overlap import Keys, KnownSplit, Overlap, distinct, find_overlap, hold_out
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.readers.sources import DataSource, find_sources
 from megatron_mpo.data.shuffling import permutation
@@ -76,15 +77,22 @@ def _select(
     seed: int,
     splits_groups: bool,
     reserved: int,
+    shares: str | None = None,
+    known: KnownSplit | None = None,
 ) -> Selection:
+    """`shares` takes the place of --valid-shares."""
+
     def sampled(location: list[DataSource]) -> np.ndarray:
         repeated = [_repeat(catalog.indices_of(each), each.repeat, seed, each.name) for each in location if each.repeat]
-        indices = np.concatenate([np.zeros(0, np.int32), *repeated])
+        indices = _joined(repeated)
         if len(indices) and (size := location[0].location_size):
             return _repeat(indices, size / len(indices), seed, f"{location[0].name}#")
         return indices
 
     train, valid = [sampled(location) for location in sources.train], [sampled(location) for location in sources.valid]
+    names = [f"--data-path {each}" for each in options.data_path] or ["--mock-data"] * len(train)
+    names += [f"--valid-data-path {each}" for each in options.valid_data_path]
+    drawn = dict(zip(names, (*train, *valid), strict=True))
     selected, is_bad = np.zeros(len(catalog.summaries), bool), catalog.summaries["bad"]
     for indices in (*train, *valid):
         selected[indices] = True
@@ -92,24 +100,42 @@ def _select(
     usable = selected & ~is_bad & fits
     train, valid = [indices[usable[indices]] for indices in train], [indices[usable[indices]] for indices in valid]
 
-    if options.valid_fraction and sum(map(len, train)):
-        held_out = _hold_out(catalog, np.concatenate(train), options.valid_fraction, seed)
-        train, valid = [indices[~np.isin(indices, held_out)] for indices in train], [*valid, held_out]
+    overlap = Overlap()
+    if options.valid_fraction or valid:
+        keys = Keys.of(catalog, *train, *valid).unshared(shares or options.valid_shares)
+        if options.valid_fraction and len(pool := distinct(_joined(train))):
+            held_out = hold_out(catalog, pool, keys, fraction=options.valid_fraction, seed=seed, known=known)
+            train, valid = [indices[~np.isin(indices, held_out)] for indices in train], [*valid, held_out]
+        overlap = find_overlap(catalog, keys, train=_joined(train), valid=_joined(valid), known=known)
+        valid = [indices[~np.isin(indices, overlap.left_out)] for indices in valid]
     if options.data_weights:
         train = _blend(train, options, seed)
     return Selection(
         catalog,
-        train=Dataset(catalog, np.concatenate([np.zeros(0, np.int32), *train]), options),
-        valid=Dataset(catalog, np.concatenate([np.zeros(0, np.int32), *valid]), options),
+        train=Dataset(catalog, _joined(train), options),
+        valid=Dataset(catalog, _joined(valid), options),
         bad=np.flatnonzero(selected & is_bad),
         too_long=np.flatnonzero(selected & ~is_bad & ~fits),
         truncated=np.flatnonzero(usable & is_truncated),
         splits_groups=splits_groups,
         select_again=functools.partial(
-            _select, sources, options, wanted=wanted, seed=seed, splits_groups=splits_groups, reserved=reserved
+            _select,
+            sources,
+            options,
+            wanted=wanted,
+            seed=seed,
+            splits_groups=splits_groups,
+            reserved=reserved,
+            shares=shares,
         ),
         reserved=reserved,
+        overlap=overlap,
+        drawn=drawn,
     )
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.int32), *parts])
 
 
 def _fits(
@@ -137,19 +163,6 @@ def _repeat(indices: np.ndarray, times: float, seed: int, name: str) -> np.ndarr
     whole, extra = divmod(round(len(indices) * times), len(indices))
     sample = np.sort(permutation(len(indices), seed, "sample", Path(name).name)[:extra]) if extra else np.zeros(0, int)
     return np.concatenate([np.tile(indices, whole), indices[sample]])
-
-
-def _hold_out(catalog: Catalog, indices: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """Choose a seeded `fraction` of the distinct prompts, and return all examples that have those prompts."""
-    indices = np.unique(indices)
-    keys = catalog.summaries["prompt_key"][indices]
-    prompts = np.unique(keys)
-    chosen = prompts[permutation(len(prompts), seed, "hold out")[: max(1, round(fraction * len(prompts)))]]
-    if len(chosen) == len(prompts):
-        raise UserError(
-            f"--valid-fraction {fraction:g} of {len(prompts)} prompts leaves none to train on. Lower it, or add data."
-        )
-    return indices[np.isin(keys, chosen)]
 
 
 def _blend(locations: list[np.ndarray], options: DatasetConfig, seed: int) -> list[np.ndarray]:

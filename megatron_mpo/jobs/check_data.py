@@ -27,7 +27,7 @@ def check_data(cfg: Config, *, decoded: int, listed: int) -> None:
         "Examples, with supervised tokens in [[ ]]": statistics.examples(selection, data.preprocessor, count=decoded),
         "Length bias, in tokens": pitfalls.length_bias(selection, listed=listed) if wanted is Wanted.PAIRS else (),
         "Contradictions": contradictions if wanted in (Wanted.PAIRS, Wanted.UNPAIRED) else (),
-        "Held-out prompts": pitfalls.leaked_prompts(selection, listed=listed),
+        "Held-out examples": pitfalls.overlapping(selection, listed=listed),
         "Bad examples": statistics.bad_examples(selection, each=listed),
     }
     for title, lines in sections.items():

@@ -4,19 +4,21 @@ import dataclasses
 import functools
 import io
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.config import Config
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error
+from megatron_mpo.data.overlap import Keys, Overlap, distinct
 from megatron_mpo.errors import UserError
 from megatron_mpo.training import guards, released_runs, resume
 
 FILE = "selection.npz"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 lacks the content keys and `is_by_prompt`
 _KEPT = ("checksum", "prompt_key", "bad")
+_KEYS = ("trained", "held_out", "overlapping")
 
 
 @dataclass(frozen=True)
@@ -25,24 +27,30 @@ class Start:
     valid: np.ndarray
     summaries: dict[str, np.ndarray]  # some fields of the whole catalog's
     note: str  # for a run of release 835be89, which of its examples are now read differently
+    keys: dict[str, np.ndarray]  # for `eval`, as `_content_keys` gives them; none in format version 1
+    is_by_prompt: bool  # whether the run began with a release that let held-out examples overlap with training
 
     @classmethod
-    def of(cls, data: Selection) -> Self:
+    def of(cls, data: Selection, *, is_by_prompt: bool) -> Self:
         summaries = {name: data.catalog.summaries[name] for name in _KEPT}
-        return cls(data.train.indices, data.valid.indices, summaries, data.change_note)
+        return cls(
+            data.train.indices, data.valid.indices, summaries, data.change_note, _content_keys(data), is_by_prompt
+        )
 
     @classmethod
     def read(cls, checkpoint: DistributedStore) -> Self:
         with np.load(checkpoint.path / FILE, allow_pickle=False) as stored:
-            if stored["format_version"] != FORMAT_VERSION:
+            if stored["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{checkpoint.path / FILE} is from a later release of megatron_mpo. Resume with that.")
             train, valid = (stored[name].cumsum(dtype=np.int32) for name in ("train", "valid"))
-            return cls(train, valid, {name: stored[name] for name in _KEPT}, str(stored["note"]))
+            summaries, keys = ({name: stored[name] for name in names if name in stored} for names in (_KEPT, _KEYS))
+            return cls(train, valid, summaries, str(stored["note"]), keys, bool(stored.get("is_by_prompt", True)))
 
     @functools.cached_property
     def content(self) -> bytes:
-        arrays = self.summaries | {"train": np.diff(self.train, prepend=0), "valid": np.diff(self.valid, prepend=0)}
-        np.savez_compressed(file := io.BytesIO(), format_version=FORMAT_VERSION, note=self.note, **arrays)  # type: ignore[arg-type]
+        arrays: dict[str, Any] = {"train": np.diff(self.train, prepend=0), "valid": np.diff(self.valid, prepend=0)}
+        arrays |= self.summaries | self.keys | {"note": self.note, "is_by_prompt": self.is_by_prompt}
+        np.savez_compressed(file := io.BytesIO(), format_version=FORMAT_VERSION, **arrays)
         return file.getvalue()
 
 
@@ -50,8 +58,10 @@ def selection_of_run(
     now: Selection, cfg: Config, checkpoint: DistributedStore | None, *, has_date: bool
 ) -> tuple[Selection, Start]:
     """What to train on, given what the files hold `now`. `has_date` is as `released_runs` takes it."""
-    if checkpoint and (checkpoint.path / FILE).is_file():
-        start = Start.read(checkpoint)
+    start = Start.read(checkpoint) if checkpoint and (checkpoint.path / FILE).is_file() else None
+    if is_by_prompt := start.is_by_prompt if start else checkpoint is not None:
+        now = _split_by_prompt(now)
+    if checkpoint and start:
         if (
             len(start.summaries["bad"]) == len(is_bad := now.catalog.summaries["bad"])
             and cfg.dataset.on_bad_row == "skip"
@@ -59,12 +69,34 @@ def selection_of_run(
             lost = start.valid[is_bad[start.valid]]
             guards.check_lost(list(now.problems(lost)), len(start.valid), cfg.train, which="the held-out")
         if start.note or now.train.fingerprint != checkpoint.manifest["data"]:
-            return _continued(now, cfg, checkpoint, start), start
+            continued = _continued(now, cfg, checkpoint, start)
+            return continued, dataclasses.replace(start, keys=start.keys or _content_keys(continued))
     elif checkpoint:
         now = released_runs.continued_selection(checkpoint, cfg, now, has_date=has_date)
     if not now.change_note:
         now.check(cfg.dataset)
-    return now, Start.of(now)
+    return now, Start.of(now, is_by_prompt=is_by_prompt)
+
+
+def _content_keys(data: Selection) -> dict[str, np.ndarray]:
+    """Of the training prompts and images, of the held-out prompts, and of the prompts left out for overlapping."""
+    train, valid, left_out = data.train.indices, data.valid.indices, data.overlap.left_out
+    keys = Keys.of(data.catalog, train, valid, left_out)
+    parts = keys.among(train), keys.among(valid).prompts(), keys.among(left_out).prompts()
+    return {name: distinct(part.values) for name, part in zip(_KEYS, parts, strict=True)}
+
+
+def _split_by_prompt(now: Selection) -> Selection:
+    """The split of releases 835be89 and de7c3b7. A run of theirs keeps it, so that its evaluations stay comparable."""
+    if not len(now.valid):
+        return now
+    data = now.select_again(now.catalog, shares="prompts")
+    train, valid = data.train.indices, data.valid.indices
+    keys = Keys.of(data.catalog, train, valid).unshared(data.train.options.valid_shares)
+    if not (count := len(keys.among(valid).examples_with(keys.among(train).values))):
+        return data
+    note = f"as when this run began, {count:,} held-out examples overlap with training. `eval` leaves them out"
+    return dataclasses.replace(data, overlap=Overlap(note=note))
 
 
 def _continued(now: Selection, cfg: Config, checkpoint: DistributedStore, start: Start) -> Selection:

@@ -119,8 +119,9 @@ def test_a_held_out_prompt_is_found_in_the_training_data_by_its_text_and_pixels(
     valid = rows.write_jsonl(tmp_path / "valid.jsonl", held_out)
     check(checkpoint, tmp_path, [PAIR | {"question": "<image>a"}, PAIR], "--valid-data-path", str(valid))
     output = capsys.readouterr().out
-    assert "WARNING: 1 of 3 held-out examples" in output and output.count("WARNING") == 1
+    assert "2 held-out examples left out for overlapping with training (1 by their prompt and 1 by an image" in output
     assert f"{valid}:2 has the prompt of {tmp_path / 'a.jsonl'}:2\n" in output
+    assert f"{valid}:3 has an image of {tmp_path / 'a.jsonl'}:1\n" in output
 
 
 @pytest.mark.parametrize(("recipe", "sides"), [("grpo_online", 1), ("mpo_online", 2), ("distill_online", 1)])

@@ -1,0 +1,94 @@
+"""Held-out examples share no prompt and no image with the training examples, whatever their files are called."""
+
+import random
+import shutil
+
+import numpy as np
+import pytest
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from megatron_mpo import UserError
+from megatron_mpo.data.media.resolver import data_uri
+from megatron_mpo.data.overlap import COMMON, Keys
+from tests.support import rows
+from tests.support.reading import Reading
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes a pair for each (question, *images). An image is a number, and each example has its own copy of it."""
+
+    def write(name, examples):
+        pairs = []
+        for line, (question, *images) in enumerate(examples):
+            files = [rows.noise_image(tmp_path / f"{name}-{line}-{each}.png", (32, 32), each) for each in images]
+            sides = {"chosen": [rows.assistant(f"red {line}")], "rejected": [rows.assistant("blue")]}
+            pairs.append({"prompt": [rows.user(question, len(images))], **sides, "images": list(map(str, files))})
+        return rows.write_jsonl(tmp_path / f"{name}.jsonl", pairs)
+
+    return write
+
+
+def sides(reading, examples):
+    return ([examples[line - 1] for line in reading.lines(part)] for part in ("train", "valid"))
+
+
+def test_a_fraction_keeps_all_the_questions_about_an_image_on_one_side(checkpoint, write):
+    examples = [(question, image) for image in range(10) for question in ("what", "where")]
+    examples += [("compare", 2 * n, 2 * n + 1) for n in range(3)]
+    data = write("a", examples)
+    for seed in range(4):
+        train, valid = sides(Reading(checkpoint(), data, valid_fraction=0.25, seed=seed), examples)
+        trained, held_out = ({image for _, *images in side for image in images} for side in (train, valid))
+        assert not trained & held_out and 6 <= len(valid) <= 10 and len(train + valid) == len(examples)
+
+
+def test_a_placeholder_stays_in_training_and_a_logo_ties_nothing(checkpoint, write):
+    examples = [("what", 1000, n) for n in range(COMMON + 1)] + [(f"what is {n}", 2000) for n in range(COMMON + 1)]
+    _, valid = sides(Reading(checkpoint(), write("a", examples), valid_fraction=0.1), examples)
+    assert len(valid) == 10 and {each[1] for each in valid} == {1000}
+
+
+def test_questions_about_one_image_are_split_only_if_that_is_meant(checkpoint, write):
+    data = write("a", [(word, 0) for word in rows.WORDS[:10]])
+    with pytest.raises(UserError, match=r"is 2 of 10 prompts, but .* groups of at least 10\..*--valid-shares images"):
+        Reading(checkpoint(), data, valid_fraction=0.2)
+    assert len(Reading(checkpoint(), data, valid_fraction=0.2, valid_shares="images").lines("valid")) == 2
+
+
+@pytest.mark.parametrize(
+    ("shares", "kept"), [("nothing", [1, 2]), ("images", [1, 2, 3, 4]), ("prompts", [*range(1, 7)])]
+)
+def test_a_held_out_file_loses_what_overlaps_and_lists_it(shares, kept, checkpoint, write):
+    data = write("a", [("what", 0), ("where", 1), ("why",)])
+    valid = write("b", [("what", 2), ("what",), ("which", 0), ("both", 3, 1), ("what", 0), ("why",)])
+    reading = Reading(checkpoint(), data, valid_data_path=valid, valid_shares=shares)
+    listed = [(each.line, each.cause) for each in reading.selection.left_out(reading.options)]
+    assert reading.lines("valid") == kept and listed == [(n, "trained on") for n in range(1, 7) if n not in kept]
+    assert len(reading.lines()) == 3
+
+
+def test_an_image_inside_the_file_is_the_same_image(checkpoint, write, tmp_path):
+    data, valid = write("a", [("what", 0)]), write("b", [("where", 0), ("where", 1)])
+    pairs = [
+        each | {"images": [data_uri((tmp_path / each["images"][0]).read_bytes())]} for each in rows.read_jsonl(valid)
+    ]
+    assert Reading(checkpoint(), data, valid_data_path=rows.write_jsonl(valid, pairs)).lines("valid") == [2]
+
+
+def test_a_copy_of_the_training_file_is_refused(checkpoint, write, tmp_path):
+    data = write("a", [("what", 0), ("why",)])
+    with pytest.raises(UserError, match=r"All 2 held-out examples overlap .*copy\.jsonl:1.*--valid-shares prompts"):
+        Reading(checkpoint(), data, valid_data_path=shutil.copy(data, tmp_path / "copy.jsonl"))
+
+
+@pytest.mark.parametrize("count", [1, 40, 2000])
+def test_the_groups_are_scipys_connected_components(count):
+    rng = random.Random(count)
+    examples = np.repeat(np.arange(count), 2)
+    values = np.array([rng.randrange(2 * count) for _ in examples])
+    graph = coo_array((np.ones(len(values)), (examples, count + values)), shape=(3 * count,) * 2)
+    labels = connected_components(graph, directed=False)[1][:count].tolist()
+    found = Keys(examples, values.astype(np.uint64), np.zeros(len(values), bool)).groups(np.arange(count), count)
+    assert found.tolist() == [labels.index(each) for each in labels]
