@@ -22,7 +22,19 @@ EVAL_OPTIONS = frozenset(
         *(*DatasetConfig.model_fields, *ObjectiveConfig.model_fields, *LAYOUT_OPTIONS, *DECODING_OPTIONS),
         *("pretrained_checkpoint", "hf_model", "reference_checkpoint", "teacher_checkpoint", "lora_adapter"),
         *("precision", "global_batch_size", "eval_iters", "seed", "distributed_timeout_minutes", "max_lost_fraction"),
-        *("rewards", "answer_column", "format_pattern", "max_new_tokens", "on_policy"),
+        *("rewards", "answer_column", "format_pattern", "max_new_tokens", "on_policy", "quantize", "reward_timeout"),
     }
 ) - {"mock_data", "data_weights", "shuffle", "pairs_per_prompt", "loss_decay_gamma", *CORRECTION_OPTIONS}
 """The options that `eval` reads."""
+PATH_OPTIONS = ("data_path", "valid_data_path", "media_root", "chat_template", "data_cache_path")
+RECORDED_OPTIONS = (
+    EVAL_OPTIONS.intersection({*DatasetConfig.model_fields, *ObjectiveConfig.model_fields})
+    | {"seed", "global_batch_size", "quantize", "on_policy", "rewards", "answer_column", "format_pattern"}
+    | {"max_new_tokens"}
+) - {*PATH_OPTIONS, "reference", "num_workers", "allow_remote_media"}
+"""The options that an export records, and that `eval` takes from a model's run. None may be a path or a key."""
+ACCEPTING_OPTIONS = ("max_skipped_fraction", "literal_media_tags", "keep_plain_rows", "train_empty_think")
+"""The options that let data pass a check, and change no token."""
+READING_OPTIONS = ("rename_columns", "on_bad_row", "min_reward", *ACCEPTING_OPTIONS)
+"""The recorded options that describe the run's own files, and no others."""
+SPLIT_OPTIONS = ("valid_fraction", "valid_shares")

@@ -11,20 +11,24 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import peft
 import pytest
 import scipy.stats
 import torch
+from safetensors.torch import load_file, save_file
 
 from megatron_mpo import UserError, train
 from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
 from megatron_mpo.data.readers.sources import DataSource
+from megatron_mpo.files import locked
 from megatron_mpo.jobs.evaluation import intervals
-from megatron_mpo.jobs.evaluation.evaluate import evaluate
-from megatron_mpo.jobs.evaluation.models import warnings_of
+from megatron_mpo.jobs.evaluation.evaluate import evaluate, open_evaluation
+from megatron_mpo.jobs.evaluation.models import changed_options
 from megatron_mpo.training.context import open_context
 from megatron_mpo.training.held_out_set import HeldOutSet, source_names
+from tests.release import scenarios, scenarios_v2
 from tests.support import oracle, rows, runs
 from tests.support.ranks import on_ranks
 
@@ -111,7 +115,7 @@ def data(tmp_path_factory):
 
 def training(start, data, run, recipe="mpo", **options):
     fixed = {"train_iters": 2, "lr": 3e-3, "lr_warmup_iters": 0, "global_batch_size": 2, "tensorboard": False}
-    return runs.config(start, data, recipe, valid_data_path=data, save=run, **fixed | options)
+    return runs.config(start, data, recipe, valid_data_path=data, valid_shares="prompts", save=run, **fixed | options)
 
 
 @pytest.fixture(scope="module")
@@ -191,7 +195,7 @@ def examples_for(recipe, folder):
     ("recipe", "frozen", "options"),
     [
         ("sft", None, {"calculate_per_token_loss": True}),
-        ("kto", "reference_checkpoint", {}),
+        ("kto", "reference_checkpoint", {"loss_types": ["apo_zero_unpaired"]}),
         ("grpo", "reference_checkpoint", {"micro_batch_size": 1}),
         ("distill", "teacher_checkpoint", {}),
     ],
@@ -275,7 +279,7 @@ def test_a_folder_that_was_begun_otherwise_is_refused_and_left_as_it_is(trained,
     for change, message in (
         ({"beta": 0.2}, "started with --beta 0.1, not 0.2"),
         ({"model": checkpoint(drift=0.1)}, "started with the weights of --pretrained-checkpoint"),
-        ({"data": [*relabelled, data[1]]}, "started with the examples"),
+        ({"data": [*relabelled, data[1]], "valid_shares": "prompts"}, "started with the examples"),
     ):
         with pytest.raises(UserError, match=message):
             evaluate(eval_config(**same | change), output)
@@ -289,7 +293,8 @@ def test_a_folder_that_was_begun_otherwise_is_refused_and_left_as_it_is(trained,
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", r"Give --reference-checkpoint. The run that saved \S+iter_0000002 used \S+qwen3_vl"),
+        ("--valid-shares nothing", r"All 3 held-out examples overlap with the training data"),
+        ("--on-policy", r"a function of your own.* Give --rewards tests.jobs.test_evaluate:checksum"),
         ("--recipe sft --lr 1e-3 --save a", "(?s)--lr would have no effect, because only training reads it.*--save"),
         ("--recipe sft --reference-checkpoint .", r"the loss \(1 sft\) has no reference"),
         ("--recipe sft --load a", "eval takes a run's checkpoint as --pretrained-checkpoint"),
@@ -302,16 +307,38 @@ def test_a_folder_that_was_begun_otherwise_is_refused_and_left_as_it_is(trained,
 def test_what_would_mislead_is_refused_before_anything_is_written(flags, message, trained, data, tmp_path):
     line = f"eval --pretrained-checkpoint {trained / 'run'} --valid-data-path {data[0]} --output {tmp_path / 'out'}"
     with pytest.raises(SystemExit, match=message):
-        main([*line.split(), "--num-workers", "1", *flags.split()])
+        shares = [] if "--valid-shares" in flags else ["--valid-shares", "prompts"]
+        main([*line.split(), "--num-workers", "1", *shares, *flags.split()])
     assert not (tmp_path / "out").exists()
 
 
-def test_options_that_differ_from_the_runs_are_named(trained, checkpoint, data):
+def test_options_that_differ_from_the_runs_hold_and_are_named(trained, checkpoint, data):
     changed = {"reference_checkpoint": checkpoint(), "beta": 0.5, "max_pixels": 4096}
-    for model, expected in (("run", "4096), --beta 0.1 (here 0.5)"), ("hf", "--max-pixels 1310720 (here 4096)")):
-        with open_context(eval_config(trained / model, data, **changed), CPU, is_training=False) as context:
-            (warning,) = warnings_of(context)
-        assert warning.endswith(expected)
+    for model in ("run", "hf"):
+        with open_evaluation(eval_config(trained / model, data, **changed)) as (context, record, _):
+            found = list(changed_options(context, record))
+        assert found == ["--beta 0.5 (the run's: 0.1)", "--max-pixels 4096 (the run's: 1310720)"]
+
+
+def test_a_model_that_differs_in_one_row_or_in_its_config_does_not_get_anothers_results(alone, checkpoint, tmp_path):
+    data = rows.write_jsonl(tmp_path / "pairs.jsonl", rows.pairs(tmp_path, (0,)))
+    alone(evaluate, eval_config(checkpoint("qwen3"), data, "sft"), tmp_path / "out")
+    row, rope = (shutil.copytree(checkpoint("qwen3"), tmp_path / name) for name in ("row", "rope"))
+    tensors = load_file(file := next(row.glob("*.safetensors")))
+    max(tensors.values(), key=torch.numel)[-1] += 1
+    save_file(tensors, file, {"format": "pt"})
+    (rope / "config.json").write_text(
+        json.dumps(json.loads((rope / "config.json").read_text()) | {"rms_norm_eps": 0.1})
+    )
+    for model in (row, rope):
+        with pytest.raises(UserError, match="started with the weights of --pretrained-checkpoint"):
+            evaluate(eval_config(model, data, "sft"), tmp_path / "out")
+
+
+def test_a_folder_that_another_job_is_writing_is_refused(alone, checkpoint, data, tmp_path):
+    with locked(tmp_path, in_place=True), pytest.raises(UserError, match="Another job is writing"):
+        alone(evaluate, eval_config(checkpoint(), data, "sft"), tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_chats_that_only_begin_alike_each_get_a_response(templated, tmp_path):
@@ -354,13 +381,96 @@ def test_a_meta_files_entries_are_sources_and_the_config_works_from_elsewhere(al
     ]
 
 
-def test_a_runs_held_out_fraction_has_the_training_sources(alone, checkpoint, data, tmp_path):
-    held = {"valid_fraction": 0.8, "global_batch_size": 2}
-    run = runs.config(checkpoint(), data, "sft", train_iters=1, save=tmp_path / "run", tensorboard=False, **held)
-    alone(train, run)
-    summary = alone(evaluate, runs.config(tmp_path / "run", data, "sft", **held), tmp_path / "eval")
-    assert list(summary["sources"]) == ["charts", "maps"] and summary["examples"] < 6
+@pytest.fixture(scope="module")
+def split_run(alone, checkpoint, tmp_path_factory):
+    """A run with options of its own, which holds out a fraction of two sources, and a file that partly overlaps."""
+    folder = tmp_path_factory.mktemp("split")
+    pairs = rows.pairs(folder, (1, 0, 1, 0, 0, 0, 1, 0), seed=2)
+    pairs += [pairs[n] | {"prompt": [rows.user("again", 1)]} for n in (0, 2, 6)]
+    pairs.append(pairs[1] | {"prompt": [rows.user("long " * 200)]})
+    files = [rows.write_jsonl(folder / f"{name}.jsonl", part) for name, part in (("a", pairs[:6]), ("b", pairs[6:]))]
+    options = {"valid_fraction": 0.4, "seed": 7, "seq_length": 160, "beta": 0.3, "system_prompt": "be brief"}
+    options |= {"loss_types": ["hinge", "bco_pair"], "loss_weights": [0.7, 0.2], "max_pixels": 4096}
+    options |= {"train_iters": 2, "lr": 3e-3, "lr_warmup_iters": 0, "global_batch_size": 2, "tensorboard": False}
+    places = {"media_root": folder, "save": folder / "run", "export_hf": folder / "hf"}
+    alone(train, runs.config(checkpoint(), files, **options, **places))
+    return folder
+
+
+def test_a_checkpoint_and_an_export_are_scored_as_their_run_did_with_no_option(alone, split_run, checkpoint, tmp_path):
+    alone(printed_by, tmp_path, f"--pretrained-checkpoint {split_run}/run --num-workers 1 --output run")
+    flags = f"--pretrained-checkpoint {split_run}/hf --reference-checkpoint {checkpoint()} --num-workers 1"
+    alone(printed_by, split_run, f"{flags} --data-path a.jsonl b.jsonl --output {tmp_path}/hf")
+    for name in ("run", "hf"):
+        assert_as_the_trainer(summary_of(tmp_path / name), split_run / "run")
+    note = (split_run / "hf/megatron_mpo.json").read_text()
+    assert not re.search(rf"{split_run.name}|{checkpoint().parent.name}|jsonl|again", note)
+
+
+def held_out_by(cfg):
+    with open_evaluation(cfg) as (context, _, origin):
+        return sorted(map(context.data.catalog.where, context.data.valid.indices)), origin
+
+
+def test_another_seed_length_and_loss_find_the_same_split(split_run):
+    files = [split_run / "a.jsonl", split_run / "b.jsonl"]
+    held_out = np.load(split_run / "run/iter_0000002/selection.npz")["valid"].cumsum()
+    expected = sorted(f"{files[index // 6]}:{index % 6 + 1}" for index in held_out)
+    other = {"valid_fraction": 0.4, "seed": 1, "seq_length": 4096, "system_prompt": "be long"}
+    for model in ("run", "hf"):
+        assert held_out_by(runs.config(split_run / model, files, "sft", **other))[0] == expected
+    with pytest.raises(UserError, match="does not show which of these examples its run held out"):
+        held_out_by(runs.config(split_run / "hf", files, "sft", valid_fraction=0.5))
+
+
+def test_a_held_out_file_is_checked_against_what_the_run_trained_on(split_run, tmp_path):
+    pairs = [*rows.read_jsonl(split_run / "a.jsonl"), *rows.read_jsonl(split_run / "b.jsonl")][:-1]
+    pairs = [each | {"prompt": [rows.user("a new question", 1)]} if each["images"] else each for each in pairs]
+    valid = rows.write_jsonl(tmp_path / "valid.jsonl", pairs)
+    held_out = np.load(split_run / "run/iter_0000002/selection.npz")["valid"].cumsum()
+    found, origin = held_out_by(eval_config(split_run / "run", valid, "sft", system_prompt="be long"))
+    assert found == sorted(f"{valid}:{index + 1}" for index in held_out) and "left out" in origin
+    assert "give --data-path to check" in held_out_by(eval_config(split_run / "hf", valid, "sft"))[1]
+    checked = eval_config(split_run / "hf", valid, "sft", data_path=split_run / "a.jsonl")
+    assert held_out_by(checked)[0] == sorted(f"{valid}:{line}" for line in (7, 8, 11))
+
+
+@pytest.mark.parametrize("release", [scenarios.V1, scenarios_v2.V2], ids=["835be89", "de7c3b7"])
+def test_a_released_checkpoint_has_its_split_and_a_released_export_is_refused(release, tmp_path):
+    with contextlib.chdir(scenarios_v2.copy_inputs(tmp_path)):
+        found, origin = held_out_by(runs.config(release / "full", [], "sft"))
+        index = np.load(scenarios_v2.V2 / "full/iter_0000002/selection.npz")["valid"].item()  # the same in both
+        assert found == [f"pairs.jsonl:{index + 1}"] and "the run's own split" in origin
+        with pytest.raises(UserError, match="does not show which"):
+            held_out_by(runs.config(scenarios_v2.V2 / "export", "pairs.jsonl", "sft", valid_fraction=0.2))
+
+
+def test_an_adapter_is_scored_under_its_own_template_and_only_on_its_base(alone, checkpoint, data, tmp_path):
+    template = tmp_path / "own.jinja"
+    template.write_text("red " + oracle.load_processor(checkpoint()).chat_template)
+    lora = {"lora_rank": 2, "chat_template": template, "export_adapter": tmp_path / "peft", "train_iters": 1}
+    alone(train, training(checkpoint(), data, tmp_path / "run", "sft", **lora))
+    template.unlink()
+    for name in ("run", "peft"):
+        summary = alone(
+            evaluate, eval_config(checkpoint(), data, "sft", lora_adapter=tmp_path / name), tmp_path / name[0]
+        )
+        assert_as_the_trainer(summary, tmp_path / "run")
+        with pytest.raises(UserError, match="was not trained from the weights in"):
+            held_out_by(eval_config(checkpoint(drift=0.1), data, "sft", lora_adapter=tmp_path / name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["int8", "fp8"])
+def test_a_model_that_trained_quantized_is_scored_so(scheme, alone, checkpoint, tmp_path):
+    """At a rate of 0, and with one batch of data, the run and `eval` calibrate fp8 alike."""
+    data = rows.write_jsonl(tmp_path / "pairs.jsonl", rows.pairs(tmp_path, (0, 0)))
+    alone(train, training(checkpoint("qwen3"), data, tmp_path / "run", "sft", quantize=scheme, lr=0))
+    summary = alone(evaluate, eval_config(tmp_path / "run", data, "sft"), tmp_path / "a")
     assert_as_the_trainer(summary, tmp_path / "run")
+    flags = "--pretrained-checkpoint run --num-workers 1 model.quantize=null --output b"
+    alone(printed_by, tmp_path, flags)
+    assert abs(summary_of(tmp_path / "b")["metrics"]["loss"] - summary["metrics"]["loss"]) > 1e-4
 
 
 def with_these_answers(cfg, output, *texts):

@@ -2,22 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 import glob
 import hashlib
 import json
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from megatron_mpo.checkpoint import folders, locate
-from megatron_mpo.config.option_groups import EVAL_OPTIONS, LAYOUT_OPTIONS
-from megatron_mpo.config.overrides import override, to_yaml
+from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.config import Config
+from megatron_mpo.config.option_groups import ACCEPTING_OPTIONS, EVAL_OPTIONS, LAYOUT_OPTIONS
+from megatron_mpo.config.overrides import override, read_yaml, to_yaml
 from megatron_mpo.config.section import flag
-from megatron_mpo.config.user_code import source_checksum
+from megatron_mpo.config.user_code import has_source_checksum, source_checksum
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.errors import UserError
-from megatron_mpo.files import write_atomically
-from megatron_mpo.jobs.journal import Journal, open_journal
+from megatron_mpo.files import LOCK, write_atomically
+from megatron_mpo.jobs.journal import Identity, Journal, open_journal
 from megatron_mpo.records import Generated, MetricSums
 from megatron_mpo.resolve import ResolvedConfig
 from megatron_mpo.resolve.sources import MODELS
@@ -32,6 +36,7 @@ _DATA, _PATHS = ("data_path", "valid_data_path"), ("media_root", "chat_template"
 _MAY_CHANGE = (
     *(*_WEIGHTS, *_DATA, *_PATHS, *LAYOUT_OPTIONS),  # what the paths hold is compared in their place
     *("reference", "concurrency", "num_workers", "distributed_timeout_minutes", "on_bad_row", "max_lost_fraction"),
+    *("reward_timeout", "valid_shares", *ACCEPTING_OPTIONS),
 )
 
 
@@ -92,42 +97,77 @@ class EvalFolder:
 
 def check_output(path: Path) -> None:
     folders.check_writable(path, "--output")
-    if path.is_dir() and any(path.iterdir()) and not (path / JOURNAL).is_file():
+    if path.is_dir() and any(each.name != LOCK for each in path.iterdir()) and not (path / JOURNAL).is_file():
         raise UserError(f"--output {path} is not empty, and holds no evaluation to resume. Name a new folder.")
 
 
 @contextlib.contextmanager
 def open_folder(path: Path, context: TrainContext, held_out: HeldOutSet) -> Iterator[EvalFolder]:
     """Open the folder, unless it was started with other settings or another job is writing to it."""
-    with contextlib.ExitStack() as stack:
+    with context.world.locking(path), contextlib.ExitStack() as stack:
         journal = None
         with context.world.sync_errors(f"Writing to {path}"):
             if context.world.is_main:
-                journal = stack.enter_context(open_journal(path / JOURNAL, "eval", _settings(context, held_out)))
+                settings, optional = _settings(context, held_out, path), _optional_settings(context)
+                journal = stack.enter_context(open_journal(path / JOURNAL, "eval", settings, **optional))
         yield EvalFolder(path, context, journal)
 
 
-def _settings(context: TrainContext, held_out: HeldOutSet) -> dict[str, Any]:
+def _value(cfg: Config, option: str) -> Any:
+    return getattr(cfg.section_of(option), option)
+
+
+def _options(cfg: Config) -> dict[str, Any]:
+    return {name: _value(cfg, name) for name in sorted(EVAL_OPTIONS.difference(_MAY_CHANGE))}
+
+
+def _settings(context: TrainContext, held_out: HeldOutSet, path: Path) -> dict[str, Any]:
     """All that the results depend on, apart from rounding. The keys are part of the journal's format version 1."""
     cfg, data = context.config.cfg, context.data
-    options = {name: getattr(cfg.section_of(name), name) for name in sorted(EVAL_OPTIONS.difference(_MAY_CHANGE))}
     examples = hashlib.sha256(data.valid.fingerprint.encode() + data.valid.indices.tobytes())
     for index in held_out.prompts if context.config.generates else ():  # a reward may read any column
         examples.update(repr(data.catalog.original(index).text).encode())
     functions = [*cfg.objective.loss_types, *(each.partition("=")[0] for each in cfg.generation.rewards)]
+    weights = {name: _identity(cfg, name, store, path) for name, store in context.weights.read_only.items()}
     return {
-        **{flag(name): value for name, value in options.items()},
-        **{f"the weights of {flag(name)}": store.fingerprint[:16] for name, store in context.weights.read_only.items()},
-        **{f"the code of {name}": source_checksum(name) for name in functions if ":" in name or "." in name},
+        **{flag(name): value for name, value in _options(cfg).items()},
+        **{f"the weights of {flag(name)}": identity for name, identity in weights.items()},
+        **{
+            f"the code of {name}": Identity(source_checksum(name), functools.partial(has_source_checksum, name))
+            for name in functions
+            if ":" in name or "." in name
+        },
         "the examples": examples.hexdigest()[:16],
     }
+
+
+def _optional_settings(context: TrainContext) -> dict[str, Any]:
+    """What a journal of an earlier release may lack: the options at their defaults, and the model's other files."""
+    cfg, folder = context.config.cfg, context.config.model.folder
+    files = sorted(file for pattern in ("*processor*.json", "generation_config.json") for file in folder.glob(pattern))
+    return {
+        flag(name): value
+        for name, value in _options(cfg).items()
+        if value is not None and value == cfg.section_of(name).default(name)
+    } | {"the weights' processor and generation configs": zlib.crc32(b"".join(map(Path.read_bytes, files)))}
+
+
+def _identity(cfg: Config, option: str, store: WeightStore, path: Path) -> Identity:
+    def accepts(recorded: str) -> bool:
+        # Release de7c3b7 recorded 16 characters, from a sample of the weights. Unless the folder that it read has been
+        # moved, that folder has to be the same too.
+        before = read_yaml(path / CONFIG).get(option) if len(recorded) == 16 and (path / CONFIG).is_file() else None
+        is_another = before and Path(before).is_dir() and before != locate.lasting_name(_value(cfg, option))
+        return not is_another and store.has_fingerprint(recorded)
+
+    return Identity(store.fingerprint, accepts)
 
 
 def _portable_yaml(config: ResolvedConfig) -> str:
     """The options, with paths that hold in any working directory."""
     cfg = config.cfg.editable_copy()
     for names, portable in ((_WEIGHTS, locate.lasting_name), (_PATHS, lambda path: Path(path).absolute())):
-        override(cfg, {name: portable(value) for name in names if (value := getattr(cfg.section_of(name), name))})
+        override(cfg, {name: portable(value) for name in names if (value := _value(cfg, name))})
     override(cfg, {name: list(map(_portable_location, getattr(cfg.dataset, name))) for name in _DATA})
     return to_yaml(cfg, omit=config.ignored)
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import gc
+from collections.abc import Mapping
 
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.generation.generator import Sampling
 from megatron_mpo.jobs.evaluation.folder import MODEL, REFERENCE, EvalFolder
-from megatron_mpo.jobs.evaluation.models import objective_state, reference_weights
+from megatron_mpo.jobs.evaluation.models import reference_weights
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.evaluation import score
@@ -17,21 +18,23 @@ from megatron_mpo.training.online.local_sampler import StoredSampler
 from megatron_mpo.training.tasks import TASKS
 
 
-def run_passes(context: TrainContext, held_out: HeldOutSet, folder: EvalFolder) -> None:
+def run_passes(context: TrainContext, held_out: HeldOutSet, folder: EvalFolder, state: Mapping[str, float]) -> None:
+    """`state` is the objective's, or empty."""
     weights = context.weights
     if not context.config.cfg.online.on_policy:
-        _score(context, [batch for batch in held_out.batches if not folder.scores.keys() >= set(batch)], folder)
+        left = [batch for batch in held_out.batches if not folder.scores.keys() >= set(batch)]
+        _score(context, left, folder, state)
     if context.config.generates:
         _generate(context, held_out, folder, MODEL, weights.pretrained, weights.scored_adapter)
         if reference := reference_weights(weights):
             _generate(context, held_out, folder, REFERENCE, reference, None)
 
 
-def _score(context: TrainContext, batches: list[list[int]], folder: EvalFolder) -> None:
+def _score(context: TrainContext, batches: list[list[int]], folder: EvalFolder, state: Mapping[str, float]) -> None:
     if not batches:
         return
     task, lost = TASKS[type(context.config.objective)](context), list[Problem]()
-    if state := objective_state(context):
+    if state:
         task.objective.load_state_dict(state)
     context.world.watchdog.note("the scoring")
     with (

@@ -60,7 +60,7 @@ class Results:
         return {
             "format_version": FORMAT_VERSION,
             **everything,
-            "skipped": len(context.data.bad) + len(context.data.too_long) + lost,
+            "skipped": len(context.data.bad) + len(context.data.too_long) + len(context.data.overlap.left_out) + lost,
             "weights": {name: str(store.path.absolute()) for name, store in context.weights.read_only.items()},
             "sources": sources,
         }

@@ -6,15 +6,25 @@ from typing import Any
 
 from megatron_mpo.jobs.evaluation.folder import EXAMPLES, METRICS, EvalFolder
 from megatron_mpo.jobs.evaluation.intervals import CONFIDENCE
-from megatron_mpo.jobs.evaluation.models import has_running_shift, objective_state, reference_weights, warnings_of
+from megatron_mpo.jobs.evaluation.models import (
+    changed_options,
+    has_running_shift,
+    objective_state,
+    reference_weights,
+    warnings_of,
+)
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.held_out_set import HeldOutSet
 from megatron_mpo.training.logging.metrics import SKIPPED
+from megatron_mpo.training.run_record import RunRecord
 
 _BY_SOURCE = ("loss", "rewards/accuracies", "rewards/margins", "generated/accuracy", "generated/reward")
 
 
-def opening_facts(context: TrainContext, held_out: HeldOutSet, folder: EvalFolder) -> dict[str, str]:
+def opening_facts(
+    context: TrainContext, held_out: HeldOutSet, folder: EvalFolder, record: RunRecord | None, origin: str
+) -> dict[str, str]:
+    """`origin` says where the examples come from."""
     config, cfg, weights, data = context.config, context.config.cfg, context.weights, context.data
     facts = {"Model": f"{config.spec.arch.name} from {weights.pretrained.store.path}"}
     if weights.scored_adapter:
@@ -23,17 +33,22 @@ def opening_facts(context: TrainContext, held_out: HeldOutSet, folder: EvalFolde
         facts["Reference"] = str(reference.store.path) + ("" if weights.reference else ", without the adapter")
     if weights.teacher:
         facts["Teacher"] = str(weights.teacher.store.path)
+    if record:
+        facts["Options"] = "; ".join([f"those of the run, from {record.path}", *changed_options(context, record)])
+    if scheme := cfg.model.quantize:
+        facts["Quantized"] = f"the decoder is fake-quantized to {scheme} for the loss. As in a run, not for generation"
     facts["Ranks"] = (
         f"{context.world.size} x {config.platform.device.type}, {config.spec.layout}, {config.spec.precision}"
     )
     if not cfg.online.on_policy:
         facts["Loss"] = str(config.objective)
     if has_running_shift(context):
-        shift = "the run's" if objective_state(context) else "0, since these weights record none"
+        shift = "the run's" if objective_state(context, record) else "0, since these weights record none"
         facts["Loss"] += f"; BCO's shift is {shift}"
     counts = {"truncated": data.truncated, "skipped as bad": data.bad, "skipped as too long": data.too_long}
     facts["Data"] = f"{len(set(held_out.indices)):,} examples"
     facts["Data"] += "".join(f"; {len(each):,} {what}" for what, each in counts.items() if len(each))
+    facts["Held out"] = origin
     if config.generates:
         temperature = cfg.generation.temperature
         how = f"at temperature {temperature:g}" if temperature else "greedy"
@@ -44,7 +59,7 @@ def opening_facts(context: TrainContext, held_out: HeldOutSet, folder: EvalFolde
         facts["Resume"] = f"{len(folder.scores):,} scored examples and {responses:,} responses found in {folder.path}"
     if harmless := cfg.command_line.harmless:
         facts["No effect"] = ", ".join(harmless)
-    if found := list(warnings_of(context)):
+    if found := list(warnings_of(context, record)):
         facts["Warning"] = "; ".join(found)
     return facts
 

@@ -1,0 +1,125 @@
+"""Give `eval` the options of the run that trained the model, wherever the user has given none."""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron_mpo.config import Config
+from megatron_mpo.config.option_groups import MEDIA_OPTIONS, READING_OPTIONS, RECORDED_OPTIONS, SPLIT_OPTIONS
+from megatron_mpo.config.overrides import override
+from megatron_mpo.config.schema import ObjectiveConfig
+from megatron_mpo.config.section import flag
+from megatron_mpo.data.cache import upkeep
+from megatron_mpo.data.readers.sources import check_locations
+from megatron_mpo.errors import UserError
+from megatron_mpo.files import write_atomically
+from megatron_mpo.objectives.choice import KIND_OF
+from megatron_mpo.objectives.preference import PreferenceObjective
+from megatron_mpo.resolve.resolved import make_objective
+from megatron_mpo.training.run_record import RunRecord
+
+_TEMPLATE = "chat_template.jinja"
+_LOSS_SETTINGS = RECORDED_OPTIONS.intersection(ObjectiveConfig.model_fields) - {"loss_types", "loss_weights"}
+_ALWAYS = RECORDED_OPTIONS - {*ObjectiveConfig.model_fields, *READING_OPTIONS, *SPLIT_OPTIONS}
+_ALWAYS -= {"on_policy", "rewards", "global_batch_size"}
+
+
+def is_from_recipe(cfg: Config) -> bool:
+    """Whether any of its defaults is not the schema's."""
+    return any(
+        value != section.default(name)
+        for _, section in cfg.sections()
+        for name, value in section
+        if name not in section.model_fields_set
+    )
+
+
+def with_run_options(cfg: Config, record: RunRecord | None, *, has_recipe: bool) -> Config:
+    """A copy of `cfg`. With `has_recipe` the user has chosen a recipe, whose kind of loss then holds."""
+    cfg = cfg.editable_copy()
+    if record:
+        run = record.options()
+        _take(cfg, run, _ALWAYS)
+        _take_loss(cfg, run, is_chosen=has_recipe or cfg.objective.given("loss_types"))
+        _take_data(cfg, run, record.path)
+        _take_frozen_models(cfg, run)
+    if cfg.peft.lora_adapter and (template := _adapters_template(cfg, record)):
+        _take(cfg, {"chat_template": template}, ["chat_template"])
+    return cfg
+
+
+def _is_set(cfg: Config, name: str) -> bool:
+    return name in cfg.section_of(name).model_fields_set
+
+
+def _take(cfg: Config, run: Mapping[str, Any], names: Collection[str]) -> None:
+    taken = {name: run[name] for name in names if name in run and not _is_set(cfg, name)}
+    for name in taken.keys() & {"loss_types", "rewards"}:
+        if any(":" in each for each in taken[name]):  # a downloaded model must not be able to run code
+            raise UserError(
+                f"The run used a function of your own, and eval imports none unless you name it. Give {flag(name)} "
+                f"{' '.join(taken[name])}, with the function's path on this machine, or choose another."
+            )
+    override(cfg, taken)
+    # As defaults, they are dropped where this job has no use for them. A default pixel limit would only be a cap.
+    for name in taken.keys() - {*MEDIA_OPTIONS}:
+        cfg.section_of(name).model_fields_set.discard(name)
+
+
+def _take_loss(cfg: Config, run: Mapping[str, Any], *, is_chosen: bool) -> None:
+    if not is_chosen:
+        _take(cfg, run, ["loss_types", "on_policy"])
+    ours, theirs = ([Path(each).name for each in names] for names in (cfg.objective.loss_types, run["loss_types"]))
+    if ours == theirs:
+        _take(cfg, run, ["loss_weights"])
+    if KIND_OF.get(ours[0], PreferenceObjective) is KIND_OF.get(theirs[0], PreferenceObjective):
+        _take(cfg, run, _LOSS_SETTINGS)
+    if cfg.online.on_policy and run.get("rewards"):
+        _take(cfg, run, ["rewards"])
+    if "kto" in ours or cfg.validation.eval_iters:  # nothing else depends on the batches
+        _take(cfg, run, ["global_batch_size"])
+
+
+def _take_data(cfg: Config, run: Mapping[str, Any], path: Path) -> None:
+    """How the run's files are read holds only for those files."""
+    data, names = cfg.dataset, {*READING_OPTIONS, "media_root", "valid_shares"}
+    if not data.valid_data_path:
+        if data.valid_fraction or run.get("valid_fraction"):
+            names |= {"data_path", "valid_fraction"}
+        if not data.valid_fraction:
+            names.add("valid_data_path")
+    elif data.valid_fraction:
+        names.add("data_path")
+    elif data.valid_data_path != run.get("valid_data_path"):
+        return
+    _take(cfg, run, names)
+    try:
+        check_locations(data)
+    except UserError as error:
+        raise UserError(f"{error} The run in {path} read it. Give --valid-data-path or --data-path.") from None
+
+
+def _take_frozen_models(cfg: Config, run: Mapping[str, Any]) -> None:
+    """Only folders, since a path from another working directory would pass for a name on the Hub."""
+    if cfg.online.on_policy:
+        return
+    found = {"teacher_checkpoint": run.get("teacher_checkpoint")}
+    if make_objective(cfg).needs_reference:
+        start = None if run.get("lora_rank") else run.get("pretrained_checkpoint")
+        found["reference_checkpoint"] = run.get("reference_checkpoint") or start
+    _take(cfg, found, [name for name, folder in found.items() if folder and Path(folder).is_dir()])
+
+
+def _adapters_template(cfg: Config, record: RunRecord | None) -> Path | None:
+    """The file of the chat template that the adapter comes with, if any. A whole model has its own among its files."""
+    if not (record and record.checkpoint):
+        return path if (path := Path(str(cfg.peft.lora_adapter), _TEMPLATE)).is_file() else None
+    if not (text := record.checkpoint.manifest.get("edited_files", {}).get(_TEMPLATE)):
+        return None
+    name = hashlib.sha256(content := text.encode()).hexdigest()[:32]
+    path = upkeep.cache_root(cfg.dataset.data_cache_path) / "templates" / f"{name}.jinja"
+    with upkeep.writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
+    return path
