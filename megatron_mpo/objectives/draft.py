@@ -14,6 +14,7 @@ from torch import Tensor
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.records import Blocks, Comparison, LossOutput, Wanted
+from megatron_mpo.uploads import upload
 
 CompareSlots = Callable[[Tensor, Tensor], Comparison]
 """Compares the draft with the target on the supervised slots, given each slot's cross-entropy and L1 weights."""
@@ -95,10 +96,10 @@ class DraftObjective(Objective):
         `like` is any tensor on the device that `head` runs on.
         """
         mask = supervised(blocks.eval_mask, blocks.keep_mask)  # on the host, so that `nonzero` waits for no GPU
-        mask, slots = (each.to(like.device, non_blocking=True) for each in (mask, mask.flatten().nonzero()[:, 0]))
+        mask, slots = (upload(each, like.device) for each in (mask, mask.flatten().nonzero()[:, 0]))
         weights = _slot_weights(mask, self.options.loss_decay_gamma)
         terms = _block_terms(weights, mask, slots, head, confidence, self.weights, has_teacher=self.needs_teacher)
-        example_indices = blocks.example_indices.to(like.device, non_blocking=True)
+        example_indices = upload(blocks.example_indices, like.device)
 
         def by_example(values: dict[str, Tensor]) -> dict[str, Tensor]:
             zeros = weights.new_zeros(

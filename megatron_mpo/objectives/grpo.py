@@ -65,10 +65,13 @@ class GrpoObjective(Objective):
         tokens, rollouts = self._tokens(micro_batch), micro_batch.rollouts
         group, rewards = rollouts.group_rewards.double(), rollouts.rewards.double()
         mean, group_size = group.nanmean(1), (~group.isnan()).sum(1)
+        mean += (group - mean[:, None]).nanmean(1)  # so that equal rewards equal their mean, whatever the rounding
         std = ((group - mean[:, None]).square().nansum(1) / (group_size - 1).clamp(min=1)).sqrt()
         advantages = rewards - mean
         if self.options.scale_rewards != "none":
             advantages = advantages / ((std if batch_std is None else batch_std) + STD_FLOOR)
+        is_scored = ~rewards.isnan()  # every reward function may have abstained
+        rewards, advantages = rewards.where(is_scored, 0), advantages.where(is_scored, 0)
 
         loss_mask = torch.arange(micro_batch.longest, device=tokens.device) < tokens[:, None, None]
         per_token = self._per_token(policy, reference, rollouts, advantages.float()[:, None, None], loss_mask)
@@ -91,7 +94,8 @@ class GrpoObjective(Objective):
             losses | by_token | by_rollout | by_group,
             dict.fromkeys(losses, self.denominators(micro_batch, max_length))
             | dict.fromkeys(by_token, tokens)
-            | dict.fromkeys(by_rollout, torch.ones_like(rewards)),
+            | dict.fromkeys(by_rollout, torch.ones_like(rewards))
+            | {"reward": is_scored},
         )
 
     def _per_token(

@@ -10,6 +10,14 @@ from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.errors import UserError
 from megatron_mpo.records import PackedBatch, Wanted
 
+VERSION = 2
+"""Of the losses. In 1, kto had no KL term, GRPO no ratio without stored log-probs, and LoRA one dropout mask a step."""
+
+
+def version_of(state: Mapping[str, float]) -> float:
+    """The version of the losses that a run began with, from its objective's `state_dict`."""
+    return state.get("version", 1)
+
 
 class Objective(ABC):
     """One kind of training. The terms of one subclass can be mixed with each other, but not with another's."""
@@ -37,6 +45,7 @@ class Objective(ABC):
         self.weights = dict(zip(names, weights, strict=True))
         self.uses = frozenset().union(*map(self.uses_of, names))
         self.has_teacher = has_teacher
+        self._version: float = VERSION  # that the run began with
 
     @classmethod
     def uses_of(cls, term: str) -> frozenset[str]:
@@ -67,10 +76,11 @@ class Objective(ABC):
         return means
 
     def state_dict(self) -> dict[str, float]:
-        return {}
+        return {"version": self._version}
 
-    def load_state_dict(self, state: Mapping[str, float]) -> None:  # noqa: B027
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
         """Restore the state that `state_dict` returned."""
+        self._version = version_of(state)
 
 
 class ShiftedObjective(Objective):
@@ -102,7 +112,8 @@ class ShiftedObjective(Objective):
             self._reward_count += examples * self.wanted.sides
 
     def state_dict(self) -> dict[str, float]:
-        return {"reward_sum": self._reward_sum, "reward_count": self._reward_count}
+        return super().state_dict() | {"reward_sum": self._reward_sum, "reward_count": self._reward_count}
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
+        super().load_state_dict(state)
         self._reward_sum, self._reward_count = state["reward_sum"], int(state["reward_count"])

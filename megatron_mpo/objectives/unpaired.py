@@ -13,10 +13,9 @@ _BOTH = frozenset({"reference", "beta", "desirable_weight", "undesirable_weight"
 
 
 class UnpairedObjective(ShiftedObjective):
-    """KTO (arXiv:2402.01306) with a reference point of 0, and BCO (arXiv:2404.04656).
+    """KTO (arXiv:2402.01306), unpaired APO (arXiv:2408.06266) and BCO (arXiv:2404.04656).
 
-    TRL estimates KTO's reference point from each micro-batch, so its loss depends on the layout. It calls the loss
-    without that estimate apo_zero_unpaired.
+    Each measures a reward against its own reference point: the policy's KL divergence, 0, or the mean reward.
     """
 
     terms: ClassVar = {"kto": _BOTH, "apo_zero_unpaired": _BOTH, "bco": _BOTH | {"bco_shift"}}
@@ -29,17 +28,25 @@ class UnpairedObjective(ShiftedObjective):
     def comparable_metric(self) -> str:
         return "loss/apo_zero_unpaired" if self.has_running_shift or "kto" in self.weights else "loss"
 
-    def __call__(self, micro_batch: PackedBatch, policy: Scores, reference: Scores | None) -> LossOutput:
+    def __call__(
+        self, micro_batch: PackedBatch, policy: Scores, reference: Scores | None, *, kl: float = 0.0
+    ) -> LossOutput:
+        """`kl` is the step's estimate of the policy's KL divergence from the reference, for `kto`."""
         assert reference is not None
         logps, is_desirable = policy.logprobs.sum((1, 2)), micro_batch.is_desirable
         rewards = self.options.beta * (logps - reference.logprobs.sum((1, 2)))
         sign = torch.where(is_desirable, 1.0, -1.0)
         scale = torch.where(is_desirable, self.options.desirable_weight, self.options.undesirable_weight)
-        kto = (-sign * rewards).sigmoid()
-        formulas = {"kto": kto, "apo_zero_unpaired": kto, "bco": -logsigmoid(sign * (rewards - self.shift))}
+        formulas = {
+            "kto": (sign * (self.options.beta * kl - rewards)).sigmoid(),
+            "apo_zero_unpaired": (-sign * rewards).sigmoid(),
+            "bco": -logsigmoid(sign * (rewards - self.shift)),
+        }
         terms = {f"loss/{name}": scale * formulas[name] for name in (*self.weights, "apo_zero_unpaired")}
         loss = torch.stack([weight * terms[f"loss/{name}"] for name, weight in self.weights.items()]).sum(0)
         sums, counts = {"loss": loss, **terms, "rewards/mean": rewards}, {}
+        if "kto" in self.weights:
+            sums["kl"] = torch.full_like(rewards, kl)
         for side, mask in (("chosen", is_desirable), ("rejected", ~is_desirable)):
             for name, values in (("logps", logps), ("rewards", rewards)):
                 sums[f"{name}/{side}"], counts[f"{name}/{side}"] = values * mask, mask

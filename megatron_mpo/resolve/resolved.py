@@ -109,6 +109,11 @@ def resolve(
     resolve_lora(cfg.peft)
     if is_training:
         check_profiling(cfg, world_size)
+        if "kto" in objective.weights and cfg.train.global_batch_size < 2:
+            raise UserError(
+                "kto estimates its KL term from the other responses of a step, so --global-batch-size must be at least "
+                "2. --loss-types apo_zero_unpaired has no such term."
+            )
     else:
         _resolve_for_evaluation(cfg, objective)
     _resolve_for_platform(cfg, platform)

@@ -4,7 +4,8 @@ import contextlib
 import hashlib
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,11 +18,12 @@ from megatron_mpo.models.cache_key import architecture_key
 from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.models.model import ShardedModel
 from megatron_mpo.parallel.world import World
-from megatron_mpo.records import Scores
+from megatron_mpo.records import Example, Scores
 from megatron_mpo.training.batches import load_batches
 from megatron_mpo.training.building import build_reference
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.forward_backward import forward_only_pass
+from megatron_mpo.uploads import upload
 
 Reference = Callable[[Batch], dict[int, Scores]]
 """Gives the last pipeline stage the scores of each micro-batch, by its number. The other stages get nothing."""
@@ -44,20 +46,45 @@ def live_reference(context: TrainContext, policy: ShardedModel | None = None) ->
     return score
 
 
-def cached_reference(context: TrainContext) -> Reference:
+@dataclass(frozen=True)
+class Needed:
+    """The examples whose scores a run will read from the cache. They are too many to hold as objects."""
+
+    summaries: np.ndarray  # entries like those of `Catalog.summaries`
+    examples: Callable[[np.ndarray], list[Example]]  # those at some indices of `summaries`
+
+
+def steps_to_come(context: TrainContext) -> range:
+    """The steps whose batches the run will still load. A resumed run may try its checkpoint on the last one taken."""
+    return range(max(1, context.weights.steps_done), context.steps + 1)
+
+
+def examples_to_come(context: TrainContext) -> Needed:
+    """Each example that the run will still train or evaluate on."""
+    source = context.batch_source
+    steps = steps_to_come(context)[: 2 * source.steps_per_epoch]  # two epochs' steps hold one whole epoch
+    indices = np.unique(np.concatenate([context.data.valid.indices, *map(source.indices, steps)]))
+    return Needed(context.data.catalog.summaries[indices], lambda places: context.data.train.examples(indices[places]))
+
+
+def cached_reference(context: TrainContext, needs: Sequence[Needed], *, title: str = "Reference scores") -> Reference:
     """Score whatever the run will need and the cache lacks. Call it before the policy takes its memory."""
     world, console = context.world, context.console
     root = upkeep.cache_root(context.config.cfg.dataset.data_cache_path)
     upkeep.hold(folder := root / f"scores-v{reference_scores.FORMAT_VERSION}" / _key(context))
-    cache, needed = ScoreCache(folder), _examples_to_come(context)
-    missing_here = needed[cache.missing(context.data.catalog.summaries[needed])]
-    missing = np.unique(np.concatenate(world.all_gather(missing_here)))  # nodes may have a folder each
+    cache = ScoreCache(folder)
+    missing_here = (np.flatnonzero(cache.missing(each.summaries)) for each in needs)
+    missing = [
+        np.unique(np.concatenate(world.all_gather(each))) for each in missing_here
+    ]  # nodes may have a folder each
     for path in cache.damaged:
         console.say(f"{path} cannot be read, so its examples are scored again.")
-    found = len(needed) - len(missing)
-    console.say(f"Reference scores: {found:,} examples found in {folder}, and {len(missing):,} to score")
-    if len(missing):
-        _fill(context, cache, missing)
+    total, count = sum(len(each.summaries) for each in needs), sum(map(len, missing))
+    console.say(f"{title}: {total - count:,} examples found in {folder}, and {count:,} to score")
+    if count:
+        reference = live_reference(context)
+        for needed, places in zip(needs, missing, strict=True):
+            _fill(context, cache, reference, needed, places)
         cache.reopen()
 
     def read(batch: Batch) -> dict[int, Scores]:
@@ -68,21 +95,12 @@ def cached_reference(context: TrainContext) -> Reference:
         for number, (micro_batch, units) in enumerate(zip(batch.micro_batches, batch.units, strict=True)):
             parts = (stored[unit.example][unit.first_label :][: unit.labels] for unit in units)
             values = torch.from_numpy(np.concatenate([np.zeros(0, np.float32), *parts]))
-            table = micro_batch.tabulate(values.to(world.device, non_blocking=True))
+            table = micro_batch.tabulate(upload(values, world.device))
             scores[number] = Scores(table, torch.zeros_like(table), micro_batch.lengths)
         return scores
 
     is_last = parallel_state.get_pipeline_model_parallel_rank() == context.config.spec.layout.pipeline - 1
     return read if is_last else lambda _: {}
-
-
-def _examples_to_come(context: TrainContext) -> np.ndarray:
-    """The catalog's index of each example that the run will still train or evaluate on."""
-    source, done = context.batch_source, context.weights.steps_done
-    if done == context.steps and context.config.cfg.checkpoint.most_recent_k:
-        done -= 1  # the last checkpoint is tried on the last batch
-    last = min(context.steps, done + 2 * source.steps_per_epoch)  # two epochs' steps hold one whole epoch
-    return np.unique(np.concatenate([context.data.valid.indices, *map(source.indices, range(done + 1, last + 1))]))
 
 
 def _key(context: TrainContext) -> str:
@@ -104,11 +122,10 @@ def _key(context: TrainContext) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _fill(context: TrainContext, cache: ScoreCache, indices: np.ndarray) -> None:
-    world, reference = context.world, live_reference(context)
-    size = max(EXAMPLES_IN_A_FILE, context.config.cfg.train.global_batch_size)
-    indices = indices[np.argsort(context.data.catalog.summaries["prompt_key"][indices], kind="stable")]  # to share most
-    steps = (context.data.train.examples(indices[start : start + size]) for start in range(0, len(indices), size))
+def _fill(context: TrainContext, cache: ScoreCache, reference: Reference, needed: Needed, places: np.ndarray) -> None:
+    world, size = context.world, max(EXAMPLES_IN_A_FILE, context.config.cfg.train.global_batch_size)
+    places = places[np.argsort(needed.summaries["prompt_key"][places], kind="stable")]  # to share most
+    steps = (needed.examples(places[start : start + size]) for start in range(0, len(places), size))
     world.watchdog.note("the scoring with the reference")
     with context.console.counting("Scoring with the reference") as advance:
         for batch in load_batches(context, steps):

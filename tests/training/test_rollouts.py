@@ -5,11 +5,13 @@ import math
 import random
 import re
 import statistics
+import types
 
 import pytest
 import torch
 
-from megatron_mpo import train
+from megatron_mpo import UserError, evaluate, train
+from megatron_mpo.objectives import mismatch
 from megatron_mpo.records import Wanted
 from tests.support import models, oracle, rows, runs
 from tests.support.divergences import jensen_shannon
@@ -62,6 +64,8 @@ def assert_same_step(results, model, values):
     ("ranks", "options"),
     [
         pytest.param(1, {"beta": 0.3}, marks=pytest.mark.anywhere),
+        (1, {"beta": 0.0}),
+        (2, {"beta": 0.3, "reference_checkpoint": "another", "pp": 2}),
         (8, {"beta": 0.3, "mask_truncated": True, "reference": "cache", **EVERY_WAY}),
         (1, {"beta": 0.3, "seq_length": SPLITS_GROUPS}),
         (2, {"beta": 0.3, "seq_length": SPLITS_GROUPS, "reference": "cache"}),
@@ -69,20 +73,24 @@ def assert_same_step(results, model, values):
     ],
     ids=str,
 )
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(4)
 def test_grpo_has_the_formulas_gradient(ranks, options, checkpoint, tmp_path):
-    policy, reference = oracle.load_model(checkpoint(drift=0.1)), oracle.load_model(checkpoint()).requires_grad_(False)
+    policy, starting = oracle.load_model(checkpoint(drift=0.1)), oracle.load_model(checkpoint()).requires_grad_(False)
+    reference = starting
+    if "reference_checkpoint" in options:
+        options = options | {"reference_checkpoint": checkpoint(drift=0.05)}
+        reference = oracle.load_model(checkpoint(drift=0.05)).requires_grad_(False)
     processor, some, losses, clipped = oracle.load_processor(checkpoint()), sampled(tmp_path), [], []
     for number, (row, rewards) in enumerate(zip(some, REWARDS, strict=True)):
         for rollout in row["rollouts"]:
             tokens, temperature = rollout["token_ids"], rollout.setdefault("temperature", 0.7) if number == 0 else 1.3
-            now, frozen = (
+            now, frozen, start = (
                 distributions(model, processor, row, tokens, temperature=temperature)[range(len(tokens)), tokens]
-                for model in (policy, reference)
+                for model in (policy, reference, starting)
             )
-            old = now.detach()
-            if number != 2:  # whose old policy is the present one
-                old = old + 0.4 * torch.arange(len(tokens)).cos()
+            old = start
+            if number != 2:  # which has no log-probs, so that its old policy is the starting weights
+                old = now.detach() + 0.4 * torch.arange(len(tokens)).cos()
                 rollout["logprobs"] = old.tolist()
             advantage = (rollout["reward"] - statistics.mean(rewards)) / (
                 (statistics.stdev(rewards) if len(rewards) > 1 else 0) + 1e-4
@@ -183,6 +191,21 @@ def test_a_step_whose_rollouts_are_all_masked_changes_nothing(checkpoint, tmp_pa
     data = rows.write_jsonl(tmp_path / "a.jsonl", [{"question": "what", "rollouts": cut}])
     on_ranks(1, train, runs.config(checkpoint(), data, "grpo", mask_truncated=True, export_hf=tmp_path / "hf"))
     torch.testing.assert_close(models.read_tensors(tmp_path / "hf"), models.read_tensors(checkpoint()), rtol=0, atol=0)
+
+
+def test_eval_asks_for_the_sampler_of_rollouts_without_logprobs(checkpoint, tmp_path):
+    data = rows.write_jsonl(tmp_path / "a.jsonl", sampled(tmp_path))
+    cfg = runs.config(checkpoint(), [], "grpo", beta=0, valid_data_path=data)
+    with pytest.raises(UserError, match="needs the weights that sampled them"):
+        on_ranks(1, evaluate, cfg, tmp_path / "out")
+
+
+def test_a_samplers_nan_shows_in_the_gap_and_padding_does_not():
+    sampler = torch.tensor([[[-1.5, math.nan]], [[math.nan, math.nan]]])
+    rollouts = types.SimpleNamespace(logprobs=torch.full_like(sampler, math.nan), sampler_logprobs=sampler)
+    micro_batch = types.SimpleNamespace(rollouts=rollouts, lengths=torch.tensor([[1], [2]]), longest=2)
+    gaps = mismatch.metrics(torch.full_like(sampler, -1.0), micro_batch)[mismatch.GAP]
+    assert gaps[0] == 0.5 and gaps[1].isnan()
 
 
 def test_text_alone_is_tokenized_and_has_no_end_if_it_was_cut_off(checkpoint, tmp_path):

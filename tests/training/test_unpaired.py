@@ -1,5 +1,7 @@
 """KTO and BCO on single responses with a label."""
 
+import shutil
+
 import datasets
 import pytest
 import torch
@@ -7,7 +9,7 @@ import trl
 from torch.nn.functional import logsigmoid
 
 from megatron_mpo import UserError, train
-from tests.support import oracle, rows, runs
+from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks
 
 WEIGHTS = {"desirable_weight": 1.5, "undesirable_weight": 0.7}
@@ -28,28 +30,112 @@ def assert_gradients(results, model):
     assert max(runs.relative_errors(runs.assemble(results, gradients), gradients).values()) < 1e-4
 
 
-def test_kto_has_the_loss_and_gradients_of_trl_without_its_batch_estimate(checkpoint, tmp_path):
-    start, moved, examples = checkpoint("qwen3"), checkpoint("qwen3", drift=0.1), labelled(tmp_path, (0, 0))
-    columns = [
-        {name: list(map(oracle.as_text, each[name])) for name in ("prompt", "completion")} | {"label": each["label"]}
-        for each in examples
-    ]
-    options = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": [], **WEIGHTS}
+def kto_in_trl(start, moved, examples, folder, **options):
+    """TRL's metrics and model after one batch, and the examples in the order into which it has shuffled them."""
+    processor = oracle.load_processor(start)
+    if hasattr(processor, "image_processor"):
+        columns = [each | {"images": [rows.Image.open(path) for path in each["images"]]} for each in examples]
+    else:
+        columns = [
+            {name: list(map(oracle.as_text, each[name])) for name in ("prompt", "completion")}
+            | {"label": each["label"]}
+            for each in examples
+        ]
+    options |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": [], **WEIGHTS}
     trainer = trl.KTOTrainer(
         oracle.load_model(moved),
         oracle.load_model(start),
-        args=trl.KTOConfig(str(tmp_path), loss_type="apo_zero_unpaired", per_device_train_batch_size=5, **options),
-        train_dataset=datasets.Dataset.from_list(columns),
-        processing_class=oracle.load_processor(start),
+        args=trl.KTOConfig(str(folder), per_device_train_batch_size=len(examples), **options),
+        train_dataset=datasets.Dataset.from_list([each | {"number": n} for n, each in enumerate(columns)]),
+        processing_class=processor,
     )
-    loss = trainer.compute_loss(trainer.model, next(iter(trainer.get_train_dataloader())))
+    loss = trainer.compute_loss(trainer.model.train(), next(iter(trainer.get_train_dataloader())))
     loss.backward()
-    cfg = runs.gradient_config(start, rows.write_jsonl(tmp_path / "a.jsonl", columns), 5, recipe="kto", **WEIGHTS)
+    metrics = {name: trainer._metrics["train"][name][0] for name in ("kl", "rewards/chosen", "rewards/rejected")}
+    return metrics | {"loss": loss.item()}, trainer.model, [examples[n] for n in trainer.train_dataset["number"]]
 
-    results = on_ranks(2, runs.one_step, cfg, moved)
 
-    assert results[0][0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
-    assert_gradients(results, trainer.model)
+def tuned(source, examples, folder):
+    """A policy that has learnt the responses a little, so that the estimate of the KL divergence is above 0."""
+    model, processor = oracle.load_model(source), oracle.load_processor(source)
+    sum(oracle.token_logprobs(model, processor, each, "completion").sum() for each in examples).backward()
+    shutil.copytree(source, folder)
+    models.write_tensors(folder, {name: p.data + 1e-3 * p.grad.sign() for name, p in model.named_parameters()})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("model", "loss", "ranks", "options"),
+    [
+        ("qwen3_vl", "kto", 4, {"pp": 2, "micro_batch_size": 1, "overlap_param_gather": True}),
+        ("qwen3", "kto", 1, {"reference": "cache"}),
+        ("qwen3", "apo_zero_unpaired", 1, {}),
+        ("qwen3_vl", "kto", 4, {"tp": 2, "sp": True, "cp": 2, "reference": "cache", "share_prompt": False}),
+    ],
+    ids=str,
+)
+@pytest.mark.slow_after(3)
+def test_the_loss_and_gradients_are_those_of_one_batch_in_trl(model, loss, ranks, options, checkpoint, tmp_path):
+    start, examples = checkpoint(model), labelled(tmp_path, (1, 2, 1) if models.sees_images(model) else (0, 0, 0))
+    moved = tuned(start, examples, tmp_path / "moved")
+    expected, theirs, examples = kto_in_trl(start, moved, examples, tmp_path, loss_type=loss)
+    assert expected["kl"] > 1 if loss == "kto" else expected.pop("kl") == 0
+    data = rows.write_jsonl(tmp_path / "a.jsonl", examples)
+    cfg = runs.gradient_config(start, data, len(examples), recipe="kto", loss_types=[loss], **WEIGHTS | options)
+
+    results = on_ranks(ranks, runs.one_step, cfg, moved)
+
+    assert {name: results[0][0][name] for name in expected} == pytest.approx(expected, rel=1e-5)
+    assert_gradients(results, theirs)
+
+
+def test_a_mismatched_response_is_cut_where_trl_cuts_it(checkpoint, tmp_path):
+    start, words = checkpoint("qwen3"), "the shape is red and round"
+    examples = [
+        {"prompt": [rows.user(prompt)], "completion": [rows.assistant(response)], "label": prompt == words}
+        for prompt, response in ((words, "red"), ("what", words))
+    ]
+    length = max(
+        oracle.encode(oracle.load_processor(start), each, "completion")[0]["input_ids"].numel() for each in examples
+    )
+    moved = tuned(start, examples, tmp_path / "moved")
+    whole, cut = (kto_in_trl(start, moved, examples, tmp_path, max_length=each)[0] for each in (None, length))
+    data = rows.write_jsonl(tmp_path / "a.jsonl", examples)
+    cfg = runs.gradient_config(start, data, 2, recipe="kto", seq_length=length - 1)  # the last token is only a label
+    ((values, _),) = on_ranks(1, runs.one_step, cfg, moved)
+    assert values["kl"] == pytest.approx(cut["kl"], rel=1e-5) and whole["kl"] - cut["kl"] > 0.1
+
+
+def test_kl_is_0_where_the_estimate_is_negative(checkpoint, tmp_path):
+    examples = labelled(tmp_path, (0, 0))
+    start, moved = tuned(checkpoint("qwen3"), examples, tmp_path / "start"), checkpoint("qwen3")
+    cfg = runs.gradient_config(start, rows.write_jsonl(tmp_path / "a.jsonl", examples), 5, recipe="kto")
+    ((values, _),) = on_ranks(1, runs.one_step, cfg, moved)
+    assert values["rewards/mean"] < -0.1 and values["kl"] == 0 and values["loss"] == values["loss/apo_zero_unpaired"]
+
+
+def test_a_cached_reference_has_the_mismatched_examples_of_every_epoch_and_evaluation(checkpoint, tmp_path):
+    examples = [each | {"label": True} for each in labelled(tmp_path, (1, 0, 1))]
+    examples[0]["completion"] = [rows.assistant("red"), rows.user("which"), rows.assistant("the left")]
+    data = rows.write_jsonl(tmp_path / "a.jsonl", examples)
+    held_out = [
+        {"prompt": each["prompt"], "completion": each["chosen"], "label": True}
+        for each in rows.pairs(tmp_path, (0,) * 4, seed=1)
+    ]
+    options = {"recipe": "kto", "global_batch_size": 3, "epochs": 2, "lr": 1e-2, "lr_warmup_iters": 0, "lora_rank": 2}
+    options |= {"valid_data_path": rows.write_jsonl(tmp_path / "b.jsonl", held_out), "adam_eps": 1e-4}
+    curves = {}
+    for reference in ("model", "cache"):
+        on_ranks(1, train, runs.config(checkpoint(), data, **options, reference=reference, save=tmp_path / reference))
+        curves[reference] = [step["kl"] for step in runs.steps_of(tmp_path / reference)]
+        curves[reference] += [each["eval/kl"] for each in runs.evaluations_of(tmp_path / reference)]
+    assert min(curves["model"][-4:]) > 0.01 and curves["cache"] == pytest.approx(curves["model"], rel=1e-4, abs=2e-5)
+
+
+def test_kto_refuses_a_step_of_one_example(checkpoint, tmp_path):
+    data = rows.write_jsonl(tmp_path / "a.jsonl", labelled(tmp_path, (0,)))
+    with pytest.raises(UserError, match="--global-batch-size must be at least 2"):
+        runs.open_and_close(runs.config(checkpoint(), data, recipe="kto", global_batch_size=1))
 
 
 def rewards_of(policy, reference, processor, examples):

@@ -8,8 +8,10 @@ from megatron_mpo.objectives.preference import PreferenceObjective
 from megatron_mpo.objectives.unpaired import UnpairedObjective
 from megatron_mpo.training.tasks.distillation import DistillationTask
 from megatron_mpo.training.tasks.draft import DraftTask
-from megatron_mpo.training.tasks.scoring import GrpoTask, PreferenceTask, UnpairedTask
+from megatron_mpo.training.tasks.grpo import GrpoTask
+from megatron_mpo.training.tasks.scoring import PreferenceTask
 from megatron_mpo.training.tasks.task import Task
+from megatron_mpo.training.tasks.unpaired import UnpairedTask
 
 TASKS: dict[type[Objective], type[Task]] = {
     PreferenceObjective: PreferenceTask,

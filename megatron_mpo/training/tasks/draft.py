@@ -18,6 +18,7 @@ from megatron_mpo.records import Blocks, LossOutput, PackedBatch
 from megatron_mpo.training.building import build_frozen
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.tasks.task import StepFunctions, Task
+from megatron_mpo.uploads import upload
 
 
 class DraftTask(Task[DraftObjective]):
@@ -59,7 +60,7 @@ class DraftTask(Task[DraftObjective]):
     def features(self, micro_batch: PackedBatch, blocks: Blocks) -> tuple[FinalStates, DraftInputs]:
         """Run the target model, and return its final states and the draft's inputs."""
         states = self.target.eval()(micro_batch, aux_layers=self.shape.target_layer_ids)
-        move = functools.partial(Tensor.to, device=micro_batch.tokens.device, non_blocking=True)
+        move = functools.partial(upload, device=micro_batch.tokens.device)
         token_indices = (blocks.anchors[:, None] + torch.arange(self.shape.slots)).clamp(
             max=len(micro_batch.tokens) - 1
         )
@@ -76,7 +77,7 @@ class DraftTask(Task[DraftObjective]):
     def _terms(self, proposals: DraftOutputs, target: FinalStates, blocks: Blocks) -> LossOutput:
         mask, device = supervised(blocks.eval_mask, blocks.keep_mask), proposals.hidden.device
         slots, target_indices = (
-            each.to(device, non_blocking=True) for each in (mask.flatten().nonzero()[:, 0], blocks.targets[mask])
+            upload(each, device) for each in (mask.flatten().nonzero()[:, 0], blocks.targets[mask])
         )
 
         def pick(values: Tensor) -> Tensor:
