@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from megatron_mpo.kernels.gemm import accumulating_linear, grouped_linear
 from megatron_mpo.models.architecture import Experts
+from megatron_mpo.models.lora.dropout import Dropout
 from megatron_mpo.models.routing import IndexRouter
 from megatron_mpo.models.token_dispatch import through_experts
 
@@ -50,6 +51,7 @@ class GroupedMoE(nn.Module):
                 "linear_fc2": GroupedLinear(count, hidden, ffn, config=config),
             }
         )
+        self.dropout = Dropout(0.0)  # of the experts' adapters
         self.shared_experts = None
         if experts.shared_ffn:
             parts = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
@@ -58,9 +60,12 @@ class GroupedMoE(nn.Module):
     def forward(self, hidden: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
         """The output for [tokens, 1, hidden] states, and no bias."""
         weights, choices = self.router(hidden, padding_mask)
-        out = through_experts(hidden.squeeze(1), choices, weights, self._run_experts, local_experts=self.local_experts)
+        tokens = self.dropout.attach_keys(hidden.squeeze(1)) if self.dropout.is_on else hidden.squeeze(1)
+        out = through_experts(tokens, choices, weights, self._run_experts, local_experts=self.local_experts)
         out = out.unsqueeze(1)
         return out if self.shared_experts is None else out + self.shared_experts(hidden), None
 
     def _run_experts(self, rows: Tensor, ends: Tensor) -> Tensor:
+        if self.dropout.is_on:
+            rows = self.dropout.detach_keys(rows)
         return self.experts["linear_fc2"](bias_swiglu_impl(self.experts["linear_fc1"](rows, ends), None), ends)

@@ -11,6 +11,7 @@ from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.models.configs import decoder_config
 from megatron_mpo.models.layers import table_name
 from megatron_mpo.models.load_balancing import LoadBalancer
+from megatron_mpo.models.lora.dropout import Dropout
 from megatron_mpo.models.routing import IndexRouter
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.models.stage import Stage
@@ -26,6 +27,7 @@ class ShardedModel:
     stages: Sequence[nn.Module]
     shards: dict[str, Shard]  # by name in the weight table, less the expert's number for a stack of experts
     balancer: LoadBalancer | None = None
+    dropout: Dropout | None = None
 
     @property
     def vision(self) -> VisionEncoder | None:

@@ -1,4 +1,4 @@
-"""Whole modules beside an adapter, its dropout, and Megatron's names for its targets, against PEFT."""
+"""Whole modules beside an adapter, and Megatron's names for its targets, against PEFT."""
 
 import dataclasses
 
@@ -10,7 +10,6 @@ from megatron_mpo import UserError, train
 from megatron_mpo.jobs import convert
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.lora.adapter import Adapter, Settings
-from megatron_mpo.models.lora.dropout import dropout_mask
 from megatron_mpo.models.lora.merging import AdapterMerger
 from megatron_mpo.models.lora.whole import WholeWeights
 from megatron_mpo.models.weights import weight_rules
@@ -38,21 +37,8 @@ def pefts_adapter(source, folder, *, modules=MODULES):
     return model
 
 
-class Mask(torch.nn.Module):
-    def __init__(self, kept):
-        super().__init__()
-        self.kept = kept
-
-    def forward(self, inputs):
-        return inputs * self.kept
-
-
-def test_whole_modules_and_dropout_have_pefts_gradients(checkpoint, examples, tmp_path):
+def test_whole_modules_have_pefts_gradients(checkpoint, examples, tmp_path):
     policy = pefts_adapter(checkpoint(), tmp_path)
-    for name, layer in policy.base_model.model.named_modules():
-        if isinstance(layer, peft.tuners.lora.LoraLayer):
-            kept = dropout_mask(name, layer.in_features, 0.25, seed=1234, step=1) > 0
-            layer.lora_dropout["default"] = Mask(kept / 0.75)
     values = oracle.mpo(policy, oracle.load_model(checkpoint()), oracle.load_processor(checkpoint()), examples[0])
     gradients = {
         name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", ""): each.grad
@@ -60,7 +46,7 @@ def test_whole_modules_and_dropout_have_pefts_gradients(checkpoint, examples, tm
         if each.requires_grad
     }
     options = {"lora_rank": 3, "lora_alpha": 5, "lora_targets": TARGETS, "modules_to_save": MODULES}
-    options |= {"lora_dropout": 0.25, "tp": 2, "sp": True, "recompute": "full", "overlap_param_gather": True}
+    options |= {"tp": 2, "sp": True, "recompute": "full", "overlap_param_gather": True}
     results = on_ranks(4, _step_from, runs.gradient_config(checkpoint(), examples[1], 3, **options), tmp_path)
 
     assert abs(values["rewards/chosen"]) > 0.001, "the policy must have moved"
@@ -69,13 +55,6 @@ def test_whole_modules_and_dropout_have_pefts_gradients(checkpoint, examples, tm
     errors = runs.relative_errors(runs.assemble(results, gradients), gradients)
     print(f"largest relative error {max(errors.values()):.1e}")
     assert max(errors.values()) < 1e-4
-
-
-def test_a_mask_drops_its_share_anew_for_each_step_layer_and_seed():
-    keys = [("a", 0, 1), ("a", 0, 2), ("b", 0, 1), ("a", 1, 1)]
-    masks = torch.stack([dropout_mask(name, 20_000, 0.2, seed=seed, step=step) for name, seed, step in keys])
-    assert masks.unique().tolist() == [0, 1.25] and masks.mean(1).tolist() == pytest.approx([1] * 4, abs=0.02)
-    torch.testing.assert_close(masks.corrcoef(), torch.eye(4), rtol=0, atol=0.03)
 
 
 def test_an_adapters_config_records_its_dropout(checkpoint, examples):

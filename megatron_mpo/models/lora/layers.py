@@ -7,6 +7,7 @@ computes only a partial gradient, the matrix passes through `_reduce_grad`, whos
 import collections
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,14 +19,18 @@ from torch import Tensor, nn
 
 from megatron_mpo.checkpoint.rules import Shard, StoredTensor
 from megatron_mpo.kernels.gemm import grouped_linear
+from megatron_mpo.models.experts import GroupedMoE
 from megatron_mpo.models.lora.adapter import Adapter, Settings
-from megatron_mpo.models.lora.dropout import dropout_mask
+from megatron_mpo.models.lora.dropout import Dropout, random_keys
 from megatron_mpo.models.lora.sites import Site
 from megatron_mpo.models.model import Model, ShardedModel
 
 
 class LowRank(nn.Module):
     """Adds the low-rank update to the output of a linear layer that every rank holds whole."""
+
+    dropout: Dropout  # the model's
+    feature_keys: Tensor  # [sites, inputs], for dropout
 
     def __init__(self, base: Shard, sites: Sequence[Site], settings: Settings) -> None:
         super().__init__()
@@ -36,8 +41,10 @@ class LowRank(nn.Module):
             self.register_parameter(f"{'ab'[number % 2]}{number // 2}", nn.Parameter(base.parameter.new_empty(shape)))
         self.initial_matrices: list[Tensor] | None = None  # the matrices of an adapter that the run began with
         self.is_reference = False
-        self.site_names = [site.name for site in sites]
-        self.masks: list[Tensor] = []  # this step's dropout, for each site
+        self.is_in_vision = sites[0].part == "vision"
+        if settings.dropout:
+            keys = torch.stack([random_keys(site.name.encode(), self.matrices[0].shape[-1]) for site in sites])
+            self.register_buffer("feature_keys", keys.to(base.parameter.device), persistent=False)
 
     @property
     def matrices(self) -> list[Any]:
@@ -45,13 +52,8 @@ class LowRank(nn.Module):
         return list(self.parameters())
 
     def _applied_matrices(self) -> list[Any] | None:
-        """The matrices of this pass, if any. To drop an input of every token is to drop a column of A."""
-        if self.is_reference:
-            return self.initial_matrices
-        matrices = self.matrices
-        if self.training and self.masks:
-            matrices[::2] = [(a * mask).to(a.dtype) for a, mask in zip(matrices[::2], self.masks, strict=True)]
-        return matrices
+        """The matrices of this pass, if any."""
+        return self.initial_matrices if self.is_reference else self.matrices
 
     def attach(self, linear: Any) -> None:
         linear.lora = self
@@ -65,7 +67,16 @@ class LowRank(nn.Module):
 
     def _factors(self, inputs: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """The inputs times A, and the rows of B that this rank's output needs."""
-        return F.linear(inputs, a), b
+        return self._times_a(inputs, a), b
+
+    def _times_a(self, inputs: Tensor, a: Tensor, columns: slice = slice(None)) -> Tensor:
+        """`inputs` are these `columns` of the layer's. As in PEFT, each site drops its own."""
+        if not self.dropout.is_on:
+            return F.linear(inputs, a[:, columns])
+        keys, count = self.dropout.keys, inputs.shape[:-1].numel()
+        rows = keys.of_patches(count) if self.is_in_vision else keys.of_tokens(count)
+        sites = zip(a[:, columns].chunk(len(self.feature_keys)), self.feature_keys[:, columns], strict=True)
+        return torch.cat([self.dropout.before(F.linear, inputs, own, rows, features) for own, features in sites], -1)
 
 
 class ParallelLowRank(LowRank):
@@ -89,10 +100,10 @@ class ParallelLowRank(LowRank):
 
     def _factors(self, inputs: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         if self.column_parallel:
-            low_rank = F.linear(inputs, self._reduce_grad(a) if self.sequence_parallel else a)
+            low_rank = self._times_a(inputs, self._reduce_grad(a) if self.sequence_parallel else a)
             b = F.pad(self._reduce_grad(b), (0, 0, 0, 1))[self.rows]
         else:
-            low_rank = F.linear(inputs, self._reduce_grad(a)[:, self.columns])
+            low_rank = self._times_a(inputs, self._reduce_grad(a), self.columns)
             b = self._reduce_grad(b) if self.sequence_parallel else b
         return self._exchange(low_rank), b
 
@@ -113,6 +124,14 @@ class ParallelLowRank(LowRank):
 class GroupedLowRank(ParallelLowRank):
     """`LowRank` for a stack of experts. A and B are stacks too, and each is one grouped GEMM."""
 
+    expert_keys: Tensor  # [this rank's experts], so that each of a token's experts drops other inputs
+
+    def __init__(self, linear: Any, base: Shard, sites: Sequence[Site], settings: Settings) -> None:
+        """`sites` has one site for each of this rank's experts, in order."""
+        super().__init__(linear, base, sites[:1], settings)
+        keys = torch.cat([random_keys(repr(site.expert).encode(), 1) for site in sites])
+        self.register_buffer("expert_keys", keys.to(base.parameter.device), persistent=False)
+
     def attach(self, linear: Any) -> None:
         linear.lora = self
         linear.register_forward_hook(lambda _, inputs, output: self(inputs, output))
@@ -122,10 +141,20 @@ class GroupedLowRank(ParallelLowRank):
         if not (matrices := self._applied_matrices()):
             return output
         (rows, ends), (a, b) = inputs, matrices
+        columns, linear = (
+            slice(None) if self.column_parallel else self.columns,
+            functools.partial(grouped_linear, ends=ends),
+        )
         if self.group.size() > 1:  # an expert's result stays partial on each rank, until its token's are summed
             a, b = self._reduce_grad(a), self._reduce_grad(b)
-            a, b = (a, b[:, self.rows]) if self.column_parallel else (a[..., self.columns], b)
-        return output.add(grouped_linear(grouped_linear(rows, a, ends), b, ends), alpha=self.scale)
+            a, b = (a, b[:, self.rows]) if self.column_parallel else (a[..., columns], b)
+        if self.dropout.is_on:
+            experts = torch.searchsorted(ends, torch.arange(len(rows), device=ends.device), right=True)
+            keys = self.dropout.expert_rows * self.expert_keys[experts]
+            low_rank = self.dropout.before(linear, rows, a, keys, self.feature_keys[0, columns])
+        else:
+            low_rank = linear(rows, a)
+        return output.add(linear(low_rank, b), alpha=self.scale)
 
 
 def _rows_of_b(base: Shard, sites: Sequence[Site]) -> Tensor:
@@ -149,8 +178,7 @@ def _adapt_linear(linear: Any, base: Shard, sites: Sequence[Site], settings: Set
 
 
 def _adapt_experts(linear: Any, base: Shard, sites: Sequence[Site], settings: Settings) -> tuple[LowRank, list[Shard]]:
-    """`sites` has one site for each of this rank's experts, in order."""
-    layer, shards = GroupedLowRank(linear, base, sites[:1], settings), []
+    layer, shards = GroupedLowRank(linear, base, sites, settings), []
     stacks = zip(*(site.rules(settings.rank) for site in sites), strict=True)
     for matrix, rules in zip(layer.matrices, stacks, strict=True):
         shards.append(Shard(matrix, rules[0], rank=0, ranks=1, stacked=rules))
@@ -177,14 +205,18 @@ class AdaptedModel(ShardedModel):
             name = re.sub(r"experts\.\d+", "experts", site.parameter)
             if name in base.shards and (site.expert is None or site.expert[0] in base.local_experts):
                 by_weight[name].append(site)
-        self.shards, self._layers = {}, []
+        self.shards, self._layers, self.dropout = {}, [], Dropout(adapter.settings.dropout)
         for name, sites in by_weight.items():
             weight = base.shards[name]
             adapt = _adapt_experts if weight.stacked else _adapt_linear
             layer, shards = adapt(owners[weight.parameter], weight, sites, adapter.settings)
             layer.attach(owners[weight.parameter])
+            layer.dropout = self.dropout
             self._layers.append(layer)
             self.shards |= {f"{name} {number}": shard for number, shard in enumerate(shards)}
+        for moe in (each for stage in self.stages for each in stage.modules() if isinstance(each, GroupedMoE)):
+            if any(isinstance(each, GroupedLowRank) for each in moe.experts.modules()):
+                moe.dropout = self.dropout
         whole = {
             name: dataclasses.replace(base.shards[name], rule=rule)
             for name, rule in adapter.whole.rules.items()
@@ -200,13 +232,7 @@ class AdaptedModel(ShardedModel):
         return bool(self._set_aside)
 
     def draw_dropout(self, *, seed: int, step: int) -> None:
-        if not (probability := self._adapter.settings.dropout):
-            return
-        for layer in self._layers:
-            layer.masks = [
-                dropout_mask(name, a.shape[-1], probability, seed=seed, step=step).to(a.device, non_blocking=True)
-                for name, a in zip(layer.site_names, layer.matrices[::2], strict=True)
-            ]
+        """`Task.forward_backward` draws it."""
 
     def keep_as_reference(self) -> None:
         """Copy what will train, for the reference model. That has no matrices of a new adapter, whose B is 0."""

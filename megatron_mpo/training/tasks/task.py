@@ -1,5 +1,6 @@
 """What all tasks do alike: run the micro-batches, divide by the step's denominator, and add up the metrics."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from megatron_mpo.records import LossOutput, MetricSums
 from megatron_mpo.resolve.resolved import make_objective
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.forward_backward import run_micro_batches
+from megatron_mpo.training.tasks.released import check_released_run
 
 AnObjective = TypeVar("AnObjective", bound=Objective)
 
@@ -46,6 +48,7 @@ class Task(ABC, Generic[AnObjective]):
     policy: ShardedModel
 
     def __init__(self, context: TrainContext) -> None:
+        check_released_run(context)
         self.context, self.objective = context, cast(AnObjective, make_objective(context.config.cfg))
 
     @abstractmethod
@@ -69,7 +72,11 @@ class Task(ABC, Generic[AnObjective]):
         if balancer := self.policy.balancer:
             balancer.total = 0.0
             balancer.micro_batch_weight = len(batch.micro_batches) * layout.data / batch.nonempty_micro_batches
-        run_micro_batches(stages, batch.micro_batches, layout, loss_share, train=step > 0, inputs=functions.inputs)
+        with contextlib.ExitStack() as stack:
+            inputs, dropout, seed = functions.inputs, self.policy.dropout, self.context.config.cfg.train.seed
+            if step and dropout and dropout.probability:
+                inputs = stack.enter_context(dropout.drawn(batch, inputs, seed=seed, step=step))
+            run_micro_batches(stages, batch.micro_batches, layout, loss_share, train=step > 0, inputs=inputs)
 
         metrics = _add_up(batch, found, keeps_units=not step)
         if step and balancer and (experts := self.policy.spec.arch.experts):
