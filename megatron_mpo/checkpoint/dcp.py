@@ -4,10 +4,12 @@ Megatron's own entry points are not used: they unpickle whatever the folder hold
 """
 
 import dataclasses
+import io
 import math
 import pathlib
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import zipfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -126,6 +128,15 @@ class Reader:
             if sum(chunk.sizes.numel() for chunk in entry.chunks if is_there(name, chunk)) != math.prod(entry.size):
                 yield name
 
+    def corrupt(self, names: Collection[str], *, rank: int, ranks: int) -> Iterator[str]:
+        """Yield the tensors among `names` that have a chunk, in this rank's share, which fails its own checksum."""
+        chunks = [(index.fqn, at) for index, at in self._locations.items() if index.fqn in names]
+        for name, at in chunks[rank::ranks]:
+            with (self._folder / at.relative_path).open("rb") as file:
+                file.seek(at.offset)
+                if not _matches_crc(file.read(at.length)):
+                    yield name
+
     def fill(self, chunks: Iterable[Chunk]) -> None:
         """Copy stored values into each chunk's data. Torch loads each stored shard with `weights_only`."""
         for chunk in chunks:
@@ -151,6 +162,17 @@ class Reader:
         (starts, sizes), start = self._bounds[chunk.name], np.array(chunk.offsets)
         meets = ((starts < start + tuple(chunk.data.shape)) & (start < starts + sizes)).all(1)
         return dataclasses.replace(entry, chunks=[entry.chunks[number] for number in np.flatnonzero(meets)])
+
+
+def _matches_crc(chunk: bytes) -> bool:
+    """torch.save writes a zip archive, whose CRC-32s torch.load does not check. A writer may have left them at 0."""
+    if not chunk.startswith(b"PK"):
+        return True  # `fill` refuses it, unless it is in another form that torch reads
+    try:
+        with zipfile.ZipFile(io.BytesIO(chunk)) as archive:
+            return not any(each.CRC for each in archive.infolist()) or archive.testzip() is None
+    except (zipfile.BadZipFile, NotImplementedError, RuntimeError, *_MALFORMED):
+        return False
 
 
 def _storage_metadata(chunk: Chunk) -> dcp.ChunkStorageMetadata:
@@ -192,8 +214,8 @@ class _ChunkLoadPlanner(dcp.DefaultLoadPlanner):
         return self._data
 
 
-class _Inert:
-    """Stands in for a class of the save plans that Megatron keeps in the metadata. Reading does not need them."""
+class Inert:
+    """Stands in for a pickled class that reading does not need, such as those of the save plans in the metadata."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -225,10 +247,10 @@ class _MetadataUnpickler(pickle.Unpickler):
 
     _STAND_INS: ClassVar = {
         "megatron.core.dist_checkpointing.strategies.torch.MCoreMetadata": dcp.Metadata,
-        "megatron.core.dist_checkpointing.strategies.torch.MCoreSavePlan": _Inert,
-        "torch.distributed.checkpoint.filesystem._StoragePrefix": _Inert,
+        "megatron.core.dist_checkpointing.strategies.torch.MCoreSavePlan": Inert,
+        "torch.distributed.checkpoint.filesystem._StoragePrefix": Inert,
         **{
-            f"torch.distributed.checkpoint.planner.{name}": _Inert
+            f"torch.distributed.checkpoint.planner.{name}": Inert
             for name in ("BytesIOWriteData", "SavePlan", "TensorWriteData", "WriteItem", "WriteItemType")
         },
     }

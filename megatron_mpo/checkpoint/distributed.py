@@ -15,8 +15,10 @@ from typing import Any
 import torch
 
 from megatron_mpo.checkpoint import dcp, folders
+from megatron_mpo.checkpoint.checksums import Checksums, measure
+from megatron_mpo.checkpoint.model_files import read_json, write_json
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
-from megatron_mpo.checkpoint.store import WeightStore, read_json, write_json
+from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 
@@ -43,16 +45,13 @@ class DistributedStore(WeightStore):
             )
         if self.manifest.pop("crc32", None) != _checksum_of(self.manifest):
             raise self._damaged(f"{MANIFEST} has been changed")
-        for name, entry in self.manifest["files"].items():
-            if not (path / name).is_file() or (path / name).stat().st_size != entry["bytes"]:
-                raise self._damaged(f"{name} is missing, or has the wrong size")
-        self._check_files(name for name in self.manifest["files"] if not name.endswith(".distcp"))
+        self._checksums = Checksums(path, self.manifest["files"], self._damaged)
         try:
             self._reader = dcp.Reader(path)
         except pickle.UnpicklingError as error:
             raise self._damaged(f".metadata was not loaded, because {error}") from None
         self.tensors = {name: info for name, info in self._reader.tensors.items() if not name.startswith(STATE)}
-        self.weight_files, self._is_verified = self._reader.files, False
+        self.weight_files = self._reader.files
 
     def released_fingerprints(self) -> Iterator[str]:
         if "fingerprint" in self.manifest:
@@ -67,15 +66,7 @@ class DistributedStore(WeightStore):
         return self._reader.tensors.get(name)
 
     def verify(self, world: World) -> None:
-        with world.sync_errors(f"Reading {self.path}"):
-            names = sorted(name for name in self.manifest["files"] if name.endswith(".distcp"))
-            self._check_files([] if self._is_verified else names[world.rank :: world.size])
-        self._is_verified = True
-
-    def _check_files(self, names: Iterable[str]) -> None:
-        for name in names:
-            if _size_and_checksum(self.path / name) != self.manifest["files"][name]:
-                raise self._damaged(f"{name} does not match its checksum")
+        self._checksums.verify(world)
 
     def _damaged(self, reason: str) -> UserError:
         return UserError(
@@ -112,7 +103,7 @@ def write_checkpoint(
                 raise OSError(f"rank {world.rank} does not see the folder. Save to a filesystem that all nodes share")
         with world.sync_errors(action):
             dcp.write_chunks(staging, chunks, tensors, world, fetch=fetch)
-            files = {file.name: _size_and_checksum(file) for file in staging.glob(f"__{world.rank}_*.distcp")}
+            files = measure(staging, staging.glob(f"__{world.rank}_*.distcp"))
         files = {name: entry for rank_files in world.all_gather(files) for name, entry in rank_files.items()}
         with world.sync_errors(action):
             if world.is_main:
@@ -132,10 +123,10 @@ def _write_manifest(
     for name, content in extra_files.items():
         (folder / name).write_bytes(content)
     write_megatron_files(folder, {"iteration": metadata.get("step", 0)})
-    for path in sorted(path for path in folder.rglob("*") if path.is_file() and path.suffix != ".distcp"):
-        if not path.is_relative_to(folder / SAFETENSORS):
-            files[path.relative_to(folder).as_posix()] = _size_and_checksum(path)
-    manifest = {**metadata, "files": files}
+    others = (
+        path for path in folder.rglob("*") if path.suffix != ".distcp" and folder / SAFETENSORS not in path.parents
+    )
+    manifest = {**metadata, "files": files | measure(folder, others)}
     write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "crc32": _checksum_of(manifest), **manifest})
 
 
@@ -148,11 +139,3 @@ def write_megatron_files(folder: Path, common_state: Mapping[str, Any]) -> None:
 
 def _checksum_of(manifest: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
-
-
-def _size_and_checksum(path: Path) -> dict[str, int]:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**24):
-            checksum = zlib.crc32(block, checksum)
-    return {"bytes": path.stat().st_size, "crc32": checksum}

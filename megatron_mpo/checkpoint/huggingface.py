@@ -1,18 +1,21 @@
 """Read and write Hugging Face folders of safetensors, without holding the whole model in memory."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megatron_mpo.checkpoint.model_files import ACCOMPANYING_FILES, EXPORT_NOTE, LOADED_FILES, read_json, write_json
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
-from megatron_mpo.checkpoint.store import MODEL_FILE_PATTERNS, WeightStore, read_json, write_json
+from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.errors import UserError
 
 INDEX = "model.safetensors.index.json"
@@ -61,14 +64,23 @@ def has_weights(folder: Path) -> bool:
 
 def download(name: str, *, weights: bool = True) -> Path:
     """Download a model from the Hub, or find it in the local cache, and return its folder."""
-    patterns = list(MODEL_FILE_PATTERNS)
-    if weights:
-        patterns.append("model*.safetensors")
+    needed = [*LOADED_FILES, INDEX, *(["model*.safetensors"] if weights else [])]
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="onnx/*"))
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(name, allow_patterns=[*needed, *ACCOMPANYING_FILES, EXPORT_NOTE])
+            )
+        except LocalEntryNotFoundError:  # the Hub is out of reach, and transformers and vLLM cache only what they read
+            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=needed, local_files_only=True))
     except Exception as error:  # the Hub's errors and those of its HTTP client share no narrower base
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{name} is not a folder, and could not be downloaded from the Hub: {reason}") from error
+    warnings.warn(
+        f"The Hub is out of reach, and the cached {name} lacks its licence, its code or its {EXPORT_NOTE}. "
+        f"So will an export. `hf download {name}` fetches them.",
+        stacklevel=1,
+    )
+    return folder
 
 
 def write_safetensors(folder: Path, tensors: Mapping[str, TensorInfo], read: Callable[[str], Tensor]) -> None:

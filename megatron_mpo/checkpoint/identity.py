@@ -16,7 +16,13 @@ from typing import Any, Self
 
 import transformers
 
-from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, VOCABULARIES, read_json
+from megatron_mpo.checkpoint.model_files import (
+    ADAPTER_CONFIG,
+    TOKENIZER_SETTINGS,
+    VOCABULARIES,
+    has_tokenizer,
+    read_json,
+)
 from megatron_mpo.compat.huggingface import read_config
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import write_atomically
@@ -31,7 +37,6 @@ _NO_EFFECT = frozenset(
     }
 )
 _ADAPTER_SETTINGS = ("r", "lora_alpha", "use_rslora")
-_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _TOKENIZER_PARTS = ("model", "added_tokens", "normalizer", "pre_tokenizer", "post_processor")
 
 
@@ -94,7 +99,7 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
 
 def _loaded_tokenizer(folder: Path) -> list[Any]:
     """Empty for a model that has no tokenizer of its own, such as a draft."""
-    if not any((folder / name).is_file() for name in VOCABULARIES):
+    if not has_tokenizer(folder):
         return []
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -106,7 +111,7 @@ def _loaded_tokenizer(folder: Path) -> list[Any]:
 
 def _stored_files(folder: Path) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for name in ("config.json", *_TOKENIZER_SETTINGS):
+    for name in ("config.json", *TOKENIZER_SETTINGS):
         if (folder / name).is_file():
             found[name] = dict(_flattened(read_json(folder / name)))
     for name in (*VOCABULARIES, "merges.txt"):

@@ -7,10 +7,12 @@ from pathlib import Path
 from megatron_mpo.checkpoint import folders, native, native_folder
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
 from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, download, has_weights
-from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, TRACKER, WeightStore, read_json
+from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, EXPORT_NOTE, TRACKER, read_json
+from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.errors import UserError
 
 BEST = "best_checkpoint.json"
+BASE_FINGERPRINT = "base_fingerprint"  # a key of the note of an adapter or a draft
 _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 
 
@@ -47,6 +49,13 @@ def open_weights(name: str) -> WeightStore:
     folder = _folder(name, weights=True)
     checkpoint = own_checkpoint(folder)
     return DistributedStore(checkpoint) if checkpoint else HuggingFaceStore(folder)
+
+
+def recorded_base(store: WeightStore) -> str | None:
+    """The fingerprint of the model that an adapter or a draft was trained on, if its checkpoint or export has it."""
+    if isinstance(store, DistributedStore):
+        return store.manifest.get("frozen", {}).get("pretrained_checkpoint")
+    return read_json(path).get(BASE_FINGERPRINT) if (path := store.path / EXPORT_NOTE).is_file() else None
 
 
 def own_checkpoint(folder: Path) -> Path | None:

@@ -1,14 +1,67 @@
 """The files beside a model's weights: its config, tokenizer and processor."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megatron_mpo.compat.huggingface import MLA_MODULE
 from megatron_mpo.errors import UserError
 
 ADAPTER_CONFIG = "adapter_config.json"
+EXPORT_NOTE = "megatron_mpo.json"
+TRACKER = "latest_checkpointed_iteration.txt"  # the same file name as in Megatron-LM
 VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+LOADED_FILES = (
+    *("config.json", "generation_config.json", ADAPTER_CONFIG),
+    *(*VOCABULARIES, *TOKENIZER_SETTINGS, "merges.txt", "tiktoken.model"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
+)
+"""What transformers, its processors and vLLM read beside the weights."""
+ACCOMPANYING_FILES = ("LICENSE*", "NOTICE*", "modeling_*.py", "configuration_*.py", "tokenization_*.py")
+"""The model's licence, and the code that its config may name. They are copied, and never run."""
+_OF_THE_WEIGHTS = (
+    "*.safetensors",
+    "*.index.json",
+    "*.distcp",
+    "common.pt",
+    "metadata.json",
+    ".*",
+    EXPORT_NOTE,
+    TRACKER,
+)
+
+
+def known_files(folder: Path) -> list[Path]:
+    """The only files that a checkpoint or an export takes from `folder`. Others may hold a trainer's paths or keys."""
+    found = {path for pattern in (*LOADED_FILES, *ACCOMPANYING_FILES) for path in folder.glob(pattern)}
+    if folder / "config.json" in found:
+        found.discard(folder / ADAPTER_CONFIG)  # transformers would look for that adapter's weights
+    if (folder / f"{MLA_MODULE}.py").exists():
+        found.add(folder / "README.md")  # it says how to load a converted MLA model
+    return sorted(path for path in found if path.is_file())
+
+
+def copy_known_files(folder: Path, target: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for path in known_files(folder):
+        (copy := target / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def left_out(folder: Path) -> tuple[str, ...]:
+    """A remark that names the files of `folder` which are not copied, if there are any."""
+    unknown = {path for path in folder.iterdir() if path.is_file()}.difference(known_files(folder))
+    if not (names := sorted(path.name for path in unknown if not any(map(path.match, _OF_THE_WEIGHTS)))):
+        return ()
+    return (f"These files of {folder} are no part of the model, and are not copied: {', '.join(names)}.",)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARIES)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Read a native Megatron checkpoint as if it held Hugging Face's tensors.
 
-Only `.metadata` and the weights are read. The common state and every other pickle in the folder stay unopened.
+Only `.metadata` and the weights are read. The optimizer's state and the `_extra_state` pickles stay unopened.
 """
 
 import itertools
@@ -12,11 +12,16 @@ from pathlib import Path
 import torch
 
 from megatron_mpo.checkpoint import dcp
+from megatron_mpo.checkpoint.checksums import Checksums
+from megatron_mpo.checkpoint.distributed import MODEL_FILES
+from megatron_mpo.checkpoint.model_files import read_json
 from megatron_mpo.checkpoint.native_keys import KeyMap, Place, Places
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
-from megatron_mpo.checkpoint.store import WeightStore, read_json, refuse_tensors
+from megatron_mpo.checkpoint.store import WeightStore, refuse_tensors
 from megatron_mpo.errors import UserError
+from megatron_mpo.parallel.world import World
 
+CHECKSUMS, CHECKSUMS_VERSION = "checksums.json", 1
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)?optimizer\.|.*\._extra_state")
 _PREDICTION_LAYERS = re.compile(r"(.*\.)?mtp\.")
@@ -56,6 +61,18 @@ def open_reader(path: Path) -> dcp.Reader:
     return reader
 
 
+def _open_checksums(path: Path) -> Checksums | None:
+    """None unless this package wrote the checkpoint. Its hf/ may be gone as a whole, since --hf-model replaces it."""
+    if not (file := path / CHECKSUMS).is_file():
+        return None
+    if (content := read_json(file)).get("format_version") != CHECKSUMS_VERSION or "files" not in content:
+        raise UserError(f"{file} is not of format version {CHECKSUMS_VERSION}. Read it with the release that wrote it.")
+    has_model_files = (path / MODEL_FILES).is_dir()
+    entries = {name: each for name, each in content["files"].items() if has_model_files or "/" not in name}
+    advice = f"Copy it again. If another program has saved over it, remove {CHECKSUMS}."
+    return Checksums(path, entries, lambda reason: UserError(f"The checkpoint {path} is damaged: {reason}. {advice}"))
+
+
 class NativeStore(WeightStore):
     """The weights in the folder `path` of one iteration, checked against `places`.
 
@@ -73,7 +90,7 @@ class NativeStore(WeightStore):
         skips_prediction_layers: bool = False,
     ) -> None:
         self.path, self.model_files, self._copies = path, model_files, copies
-        self._reader = open_reader(path)
+        self._checksums, self._reader, self._is_verified = _open_checksums(path), open_reader(path), False
         self._stored = {key: info for key, info in self._reader.tensors.items() if not _NOT_WEIGHTS.match(key)}
         if skips_prediction_layers and (skipped := set(filter(_PREDICTION_LAYERS.match, self._stored))):
             self._stored = {key: info for key, info in self._stored.items() if key not in skipped}
@@ -112,6 +129,22 @@ class NativeStore(WeightStore):
         cut_off = self._reader.incomplete(stored)
         refuse_tensors(f"The checkpoint {self.path} is damaged", cut_off, "is not all there. Copy the folder again")
         return [own[0] for own in present.values()]
+
+    def verify(self, world: World) -> None:
+        if self._checksums:
+            self._checksums.verify(world)
+        elif not self._is_verified:
+            with world.sync_errors(f"Reading {self.path}"):
+                corrupt = self._reader.corrupt(self._stored, rank=world.rank, ranks=world.size)
+                fault = "does not match its checksum. Copy the folder again"
+                refuse_tensors(f"The checkpoint {self.path} is damaged", corrupt, fault)
+            self._is_verified = True
+
+    def stored_rows(self, key: str, start: int) -> torch.Tensor:
+        """The rows of the matrix under Megatron's `key`, from `start` on."""
+        rows, width = self._stored[key].shape
+        self._reader.fill([Chunk(key, (start, 0), data := torch.empty(rows - start, width))])
+        return data
 
     def fill(self, chunks: Iterable[Chunk]) -> None:
         pieces = (

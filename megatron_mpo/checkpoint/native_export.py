@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.checkpoint import dcp, locate
+from megatron_mpo.checkpoint.checksums import Entries, measure
 from megatron_mpo.checkpoint.distributed import MODEL_FILES, write_megatron_files
 from megatron_mpo.checkpoint.export import Export, write_note
-from megatron_mpo.checkpoint.native import NativeStore
+from megatron_mpo.checkpoint.model_files import read_json, write_json
+from megatron_mpo.checkpoint.native import CHECKSUMS, CHECKSUMS_VERSION, NativeStore
 from megatron_mpo.checkpoint.native_keys import KeyMap, Place, Places
 from megatron_mpo.checkpoint.rules import Chunk, Shape, TensorInfo
-from megatron_mpo.checkpoint.store import WeightStore, read_json, write_json
+from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.errors import UserError
 
 FORMAT_VERSION = 1
@@ -39,23 +41,30 @@ class NativeExport(Export):
     places: Places
     copies: Mapping[str, str]  # as `NativeStore` takes them
 
-    def write_shard(self, folder: Path, file: str, read: Callable[[str], Tensor]) -> dcp.Written:
+    def write_shard(self, folder: Path, file: str, read: Callable[[str], Tensor]) -> tuple[dcp.Written, Entries]:
         chunks = [  # each is copied, so that its tensor can be freed
             Chunk(chunk.name, chunk.offsets, chunk.data.clone(memory_format=torch.contiguous_format))
             for name in self.shards[file]
             for chunk in self._keys.chunks(Chunk(name, (0,) * len(self.tensors[name].shape), read(name)))
         ]
-        return dcp.write_file(_iteration(folder), list(self.shards).index(file), chunks, self._native_tensors)
+        iteration, number = _iteration(folder), list(self.shards).index(file)
+        written = dcp.write_file(iteration, number, chunks, self._native_tensors)
+        return written, measure(iteration, iteration.glob(f"__{number}_*.distcp"))
 
     def finish(self, folder: Path, written: list[Any]) -> None:
         iteration = _iteration(folder)
         # A loader fails without these. Transformer Engine keeps FP8 history in them, and takes None for none.
         states = {place.extra_state_key: [None] for place in self._written if place.has_extra_state}
-        dcp.write_metadata(iteration, [*written, dcp.write_objects(iteration, len(self.shards), states)])
+        dcp.write_metadata(
+            iteration, [*(each for each, _ in written), dcp.write_objects(iteration, len(self.shards), states)]
+        )
         write_megatron_files(iteration, _COMMON_STATE)
         self.source.copy_model_files(iteration / MODEL_FILES, dtype=self.source.new_dtype(self.tensors))
         shapes = {name: info.shape for name, info in self.tensors.items()}
         write_json(iteration / MODEL_FILES / SHAPES, {"format_version": FORMAT_VERSION, "shapes": shapes})
+        files = {name: entry for _, entries in written for name, entry in entries.items()}
+        files |= measure(iteration, (path for path in iteration.rglob("*") if path.name not in files))
+        write_json(iteration / CHECKSUMS, {"format_version": CHECKSUMS_VERSION, "files": files})
         locate.record_checkpoint(folder, ITERATION)
         write_note(folder, self.note)
 

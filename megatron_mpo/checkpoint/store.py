@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,21 +12,17 @@ from torch import Tensor
 
 from megatron_mpo.checkpoint.identity import CachedHashes, Fingerprint, WeightHashes
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG as ADAPTER_CONFIG
+from megatron_mpo.checkpoint.model_files import EXPORT_NOTE as EXPORT_NOTE
+from megatron_mpo.checkpoint.model_files import TRACKER as TRACKER
+from megatron_mpo.checkpoint.model_files import copy_known_files
 from megatron_mpo.checkpoint.model_files import read_json as read_json
 from megatron_mpo.checkpoint.model_files import write_files as write_files
 from megatron_mpo.checkpoint.model_files import write_json as write_json
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
-from megatron_mpo.compat.huggingface import MLA_MODULE
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 
-# Everything a tokenizer, a processor or a server may need, but no weights or trainer state.
-MODEL_FILE_PATTERNS: tuple[str, ...] = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
-MODEL_FILE_PATTERNS += ("modeling_*.py", "configuration_*.py", "tokenization_*.py")  # copied, and never run
-EXPORT_NOTE = "megatron_mpo.json"
-TRACKER = "latest_checkpointed_iteration.txt"  # the same file name as in Megatron-LM
 _ROWS_AT_ONCE = 64
-_NOT_MODEL_FILES = ("*.index.json", "trainer_state.json", "*_results.json", EXPORT_NOTE, TRACKER)
 
 
 class WeightStore(ABC):
@@ -137,14 +132,7 @@ class WeightStore(ABC):
 
     def copy_model_files(self, target: Path, *, dtype: torch.dtype | None = None) -> None:
         """Copy the config, tokenizer and processor files. A `dtype` replaces the config's."""
-        target.mkdir(parents=True, exist_ok=True)
-        for path in self.model_files.iterdir():
-            if path.is_dir() and path.name == "additional_chat_templates":
-                shutil.copytree(path, target / path.name, copy_function=shutil.copyfile)
-            elif any(map(path.match, MODEL_FILE_PATTERNS)) and not any(map(path.match, _NOT_MODEL_FILES)):
-                shutil.copyfile(path, target / path.name)
-        if (target / f"{MLA_MODULE}.py").exists() and (model_card := self.model_files / "README.md").is_file():
-            shutil.copyfile(model_card, target / model_card.name)  # it says how to load a converted MLA model
+        copy_known_files(self.model_files, target)
         write_files(target, self.edited_files)
         if dtype:
             config = _in_dtype(read_json(target / "config.json"), str(dtype).removeprefix("torch."))

@@ -12,19 +12,22 @@ from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.distributed import DistributedStore, write_checkpoint
 from megatron_mpo.checkpoint.export import Export, is_export
 from megatron_mpo.checkpoint.huggingface import SHARD_BYTES, has_weights
+from megatron_mpo.checkpoint.locate import BASE_FINGERPRINT, recorded_base
+from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, EXPORT_NOTE, known_files, left_out, read_json
 from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.checkpoint.peft import export_for_peft
 from megatron_mpo.checkpoint.rules import Chunk, Shape, TensorInfo
-from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, EXPORT_NOTE, WeightStore, read_json
+from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import CPU
 from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
 from megatron_mpo.config.overrides import override, read_yaml
-from megatron_mpo.config.schema import Config
+from megatron_mpo.config.schema import Config, DatasetConfig
+from megatron_mpo.data.tokenizer import read_template
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import open_huggingface
 from megatron_mpo.models.draft.shape import is_draft
-from megatron_mpo.models.families import read_model
-from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT, BASE_NAME, Adapter, check_base
+from megatron_mpo.models.families import ModelFiles, read_model
+from megatron_mpo.models.lora.adapter import BASE_NAME, Adapter, check_base
 from megatron_mpo.models.lora.merging import ADAPTER_FOLDER, AdapterMerger, describe_rounding
 from megatron_mpo.models.lora.sites import all_sites
 from megatron_mpo.models.lora.whole import WholeWeights
@@ -83,13 +86,14 @@ def import_model(name: str, target: Path) -> str:
     """Write a Hugging Face model as a checkpoint of this package, and return a line to print."""
     folders.check_vacant(target, "--megatron-path")
     source = open_huggingface(name).store
-    tensors = source.tensors
+    _check_model_files(source.model_files)
+    tensors, metadata = source.tensors, {"note": note} if (note := _note(source)) else {}
     shapes = [chunk for key, info in tensors.items() for chunk in _chunks(key, info.shape)]
     with join_world(CPU) as world:
         write_checkpoint(
-            target, shapes, world, tensors=tensors, source=source, metadata={}, extra_files={}, fetch=source.fill
+            target, shapes, world, tensors=tensors, source=source, metadata=metadata, extra_files={}, fetch=source.fill
         )
-    return f"Wrote {len(tensors)} tensors to {target}"
+    return "\n".join([*left_out(source.model_files), f"Wrote {len(tensors)} tensors to {target}"])
 
 
 def import_native(name: str, target: Path, *, shard_gb: float | None = None) -> str:
@@ -104,18 +108,43 @@ def import_native(name: str, target: Path, *, shard_gb: float | None = None) -> 
     export = under_native_keys(_whole_export(source, weights.table.tensors, shard_gb), model, weights.table)
     export.write(target, source.read)
     tensors = export.tensors
-    remarks = list(source.remarks)
-    if left_out := sorted(source.tensors.keys() - tensors.keys()):
-        remarks.append(f"Left out {len(left_out)} tensors that are no part of the model, such as {left_out[0]}.")
+    remarks = [*source.remarks, *left_out(source.model_files)]
+    if unused := sorted(source.tensors.keys() - tensors.keys()):
+        remarks.append(f"Left out {len(unused)} tensors that are no part of the model, such as {unused[0]}.")
     return "\n".join([*remarks, f"Wrote {len(tensors)} tensors under Megatron's keys to {target}"])
 
 
 def _whole_export(source: WeightStore, tensors: Mapping[str, TensorInfo], shard_gb: float | None) -> Export:
     note = _note(source)
-    if isinstance(source, DistributedStore) and note and not is_draft(read_json(source.model_files / "config.json")):
-        # The checkpoints of releases 835be89 and de7c3b7 have the run's pixel limits in their note alone.
-        source.edited_files = limits_in_files(read_model(source.model_files), note)
+    if not is_draft(read_json(source.model_files / "config.json")):
+        model = _check_model_files(source.model_files)
+        if isinstance(source, DistributedStore) and note:  # earlier releases have the pixel limits in the note alone
+            source.edited_files = limits_in_files(model, note)
+    elif isinstance(source, DistributedStore) and note:
+        note = note | {BASE_FINGERPRINT: recorded_base(source)}
     return Export(source=source, tensors=tensors, note=note, shard_bytes=_bytes(shard_gb))
+
+
+def _check_model_files(folder: Path) -> ModelFiles:
+    """Refuse a model whose tokenizer or processor is missing or cut off, since a conversion only copies them."""
+    advice = "Copy or download the model's files again."
+    for path in known_files(folder):
+        if path.suffix == ".json":
+            read_json(path)
+        elif path.suffix == ".jinja":
+            try:
+                read_template(str(path))
+            except UserError:
+                raise UserError(f"{path} is cut off, or is no chat template. {advice}") from None
+    model = read_model(folder)
+    media = model.media_processor(DatasetConfig())
+    _ = media.tokenizer, media.settings  # which loads them
+    needed = ["tokenizer_config.json"]
+    if not (folder / "tokenizer.json").is_file() and (folder / "vocab.json").is_file():
+        needed.append("merges.txt")
+    if missing := [name for name in needed if not (folder / name).is_file()]:  # transformers would guess their content
+        raise UserError(f"{folder} has no {missing[0]}. {advice}")
+    return model
 
 
 def _note(source: WeightStore) -> dict[str, Any] | None:
@@ -162,6 +191,7 @@ def export_model(
         if base:
             raise UserError(f"--merge-into is for a run with LoRA, and {source.path} holds a whole model.")
         _whole_export(source, source.tensors, shard_gb).write(target, source.read)
+        remarks += left_out(source.model_files)
     elif base:
         count, remarks = _merge(source, base, hf_model, target, shard_bytes=_bytes(shard_gb), in_fp32=in_fp32)
     else:
@@ -173,7 +203,7 @@ def _write_adapter(source: DistributedStore, target: Path, edited_files: Mapping
     config = read_json(source.model_files / ADAPTER_CONFIG)
     if BASE_NAME not in config:  # format version 1 has it only among the run's options
         config[BASE_NAME] = locate.lasting_name(read_yaml(source.path / CONFIG)["pretrained_checkpoint"])
-    note = {**source.manifest["note"], BASE_FINGERPRINT: source.manifest["frozen"]["pretrained_checkpoint"]}
+    note = {**source.manifest["note"], BASE_FINGERPRINT: recorded_base(source)}
     export_for_peft(target, config, {name: source.read(name) for name in source.tensors}, note, edited_files)
 
 
@@ -186,6 +216,7 @@ def _merge(
     with join_world(CPU) as world:
         base.store.verify(world)
     check_base(source, base.store)
+    _check_model_files(model.folder)
     base.store.edited_files = limits_in_files(model, note) | source.manifest.get("edited_files", {})
     rules = base.table.rules
     adapter = Adapter.open(str(source.path), all_sites(model.arch, rules), WholeWeights.of(model.arch, rules))
@@ -199,15 +230,16 @@ def _merge(
         shard_bytes=shard_bytes,
         write_beside=lambda folder: _write_adapter(source, folder / ADAPTER_FOLDER, base.store.edited_files),
     ).write(target, lambda each: merger.merged(each, tensors))
-    return len(merger.tensors), [*base.store.remarks, describe_rounding([merger.squares])]
+    return len(merger.tensors), [*base.store.remarks, *left_out(model.folder), describe_rounding([merger.squares])]
 
 
 def open_checkpoint(path: Path, world: World, hf_model: str | None) -> WeightStore:
     if locate.native_checkpoint(str(path)):
-        return open_model(str(path), hf_model).store
-    if not (found := locate.own_checkpoint(path)):
+        store = open_model(str(path), hf_model).store
+    elif found := locate.own_checkpoint(path):
+        store = DistributedStore(found)
+    else:
         because = ": it is a Hugging Face folder already" if has_weights(path) else ""
         raise UserError(f"--megatron-path {path} holds no checkpoint{because}.")
-    store = DistributedStore(found)
     store.verify(world)
     return store

@@ -12,12 +12,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from megatron_mpo.checkpoint.locate import open_weights
-from megatron_mpo.checkpoint.store import read_json, write_json
+from megatron_mpo.checkpoint.locate import open_weights, recorded_base
+from megatron_mpo.checkpoint.model_files import read_json, write_json
+from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.hf_model import model_inputs, stop_tokens
+from megatron_mpo.files import locked
+from megatron_mpo.generation.hf_model import model_inputs, open_huggingface, stop_tokens
 from megatron_mpo.generation.speculation import GREEDY_BELOW, Decoding, Drafter, Round, decode_without_draft, speculate
 from megatron_mpo.jobs.job_data import JobData, usable_data
 from megatron_mpo.models.architecture import NO_ROLLBACK, Architecture
@@ -55,6 +57,24 @@ def open_draft(name: str, target: Architecture, *, threshold: float) -> tuple[Dr
     return shape, Weights(store, WeightTable.checked(draft_rules(shape), store))
 
 
+def check_target(draft: WeightStore, target: Weights) -> None:
+    """Refuse a target that the draft was not trained for, which would only make it look poor.
+
+    A draft that records no target still holds frozen copies of its target's embedding and output layer.
+    """
+    if recorded := recorded_base(draft):
+        difference = target.store.difference_from(recorded)
+    else:
+        own = {stored: target.table.rules[name].sources[0].name for name, stored in BORROWED.items()}
+        is_same = all(torch.equal(draft.read(a).bfloat16(), target.store.read(b).bfloat16()) for a, b in own.items())
+        difference = None if is_same else "another embedding or output layer"
+    if difference:
+        raise UserError(
+            f"The draft {draft.path} was not trained for {target.store.path}, which has {difference}. "
+            "Give its target as --pretrained-checkpoint."
+        )
+
+
 @contextlib.contextmanager
 def loaded_drafter(shape: DraftShape, weights: Weights, model: Any, *, threshold: float) -> Iterator[Drafter]:
     """Build and load the draft, on the device and in the precision of the target `model`."""
@@ -73,10 +93,18 @@ def loaded_drafter(shape: DraftShape, weights: Weights, model: Any, *, threshold
 
 def eval_draft(cfg: Config, draft: str, output: Path | None, *, prompts: int, threshold: float) -> None:
     """The eval-draft command."""
-    if output and (output.exists() or not output.parent.is_dir()):
-        raise UserError(f"--output {output} must be a new file in a folder that exists.")
-    data = usable_data("eval-draft", cfg, Wanted.PROMPTS)
-    report = _measure(data, draft, prompts=prompts, threshold=threshold)
+    has_folder = output is not None and output.parent.is_dir()  # locking would create it
+    with locked(output) if output else contextlib.nullcontext():
+        if output and (output.exists() or not has_folder):
+            raise UserError(f"--output {output} must be a new file in a folder that exists.")
+        data = usable_data("eval-draft", cfg, Wanted.PROMPTS)
+        report = _measure(data, draft, prompts=prompts, threshold=threshold)
+        data.console.facts(_describe(report))
+        if output:
+            write_json(output, report)
+
+
+def _describe(report: dict[str, Any]) -> dict[str, str]:
     lines = {
         "Accepted length": "{accepted_length:.2f}, over {rounds:,} rounds of {prompts} prompts".format(**report),
         "Acceptance by slot": " ".join("-" if rate is None else f"{rate:.0%}" for rate in report["acceptance_by_slot"]),
@@ -86,15 +114,16 @@ def eval_draft(cfg: Config, draft: str, output: Path | None, *, prompts: int, th
     }
     if report["equal_answers"] is not None:
         lines["Equal responses"] = f"{report['equal_answers']} of {report['prompts']}"
-    data.console.facts(lines)
-    if output:
-        write_json(output, report)
+    return lines
 
 
 def _measure(data: JobData, draft: str, *, prompts: int, threshold: float) -> dict[str, Any]:
     """Decode each prompt without the draft and with it, and return the report."""
     shape, weights = open_draft(draft, data.model.arch, threshold=threshold)
-    model = data.load_model(data.open_weights(), on_all_gpus=False)
+    target = open_huggingface(str(data.cfg.checkpoint.pretrained_checkpoint))
+    target.store.cache = data.cfg.dataset.data_cache_path
+    check_target(weights.store, target)
+    model = data.load_model(target.store, on_all_gpus=False)
     max_tokens, temperature = data.cfg.generation.max_new_tokens, data.cfg.generation.temperature
     generator = torch.Generator(model.device).manual_seed(data.cfg.train.seed)
     decoding = Decoding(max_tokens, stop_tokens(model, data.preprocessor), generator, temperature)

@@ -16,6 +16,7 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
+from megatron_mpo.checkpoint.identity import Fingerprint
 from megatron_mpo.checkpoint.rules import Shard
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import CPU, prepare_megatron
@@ -69,6 +70,8 @@ def verify_model(name: str, path: Path | None, hf_model: str | None = None) -> s
     report += f"Over {len(micro_batch.labels)} tokens, log-probs differ from those of transformers by at most {gap:.1e}"
     if not gap <= TOLERANCE:
         raise UserError(f"{report}, which is above {TOLERANCE:.0e}.")
+    if Fingerprint.of("", ours.model_files).difference(Fingerprint.of("", theirs.model_files)):
+        raise UserError(f"They are not the same model: {ours.model_files} has another config or tokenizer. {report}.")
     return f"{report}."
 
 

@@ -11,10 +11,10 @@ from megatron_mpo.checkpoint.export import Export
 from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.checkpoint.native_export import NativeExport, recorded_shapes
 from megatron_mpo.checkpoint.rules import Shape, TensorInfo
-from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import ModelFiles, read_model
 from megatron_mpo.models.native_keys import NativeForm, native_places
+from megatron_mpo.models.native_records import check_records
 from megatron_mpo.models.weights import HEAD, Weights, WeightTable, stacked_experts, weight_rules
 
 
@@ -38,7 +38,7 @@ def open_model(name: str, hf_model: str | None = None, *, model: ModelFiles | No
         copies={HEAD: embedding} if model.arch.tied and HEAD in shapes and embedding != HEAD else {},
         skips_prediction_layers=bool(model.arch.unused_prefixes),
     )
-    _check_vocabulary(store, model)
+    check_records(store, model)
     return Weights.of(model.arch, store)
 
 
@@ -68,20 +68,3 @@ def _hugging_face_shapes(model: ModelFiles, form: NativeForm, source: str, itera
     if Path(source).expanduser().is_dir() and huggingface.has_weights(model.folder):
         return {name: info.shape for name, info in huggingface.HuggingFaceStore(model.folder).tensors.items()}
     return recorded_shapes(iteration) or (stacked_experts(model.arch) if form.stacks_experts else {})
-
-
-def _check_vocabulary(store: NativeStore, model: ModelFiles) -> None:
-    """Megatron pads the tokenizer's size, so it may store more rows than the config's `vocab_size`, or fewer."""
-    vocab, (first, *others) = model.arch.vocab, store.vocabulary_rows
-    rows, where = store.vocabulary_rows[first], f"{store.path} does not match {model.folder}"
-    for key in others:
-        if store.vocabulary_rows[key] != rows:
-            raise UserError(f"{where}: {first} has {rows:,} rows, and {key} has {store.vocabulary_rows[key]:,}.")
-    if rows == vocab:
-        return
-    if rows < vocab:
-        tokens = max(model.media_processor(DatasetConfig()).tokenizer.get_vocab().values()) + 1
-        if rows < tokens:
-            raise UserError(f"{where}: {first} has the wrong shape, with {rows:,} rows for {tokens:,} tokens.")
-    fate = "the rest are dropped as padding" if rows > vocab else "the rows that no token uses are filled with zeros"
-    store.remarks += (f"{store.path} has a vocabulary of {rows:,} and the config {vocab:,}, so {fate}.",)

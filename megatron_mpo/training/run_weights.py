@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
+from megatron_mpo.checkpoint.model_files import left_out
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.config.schema import Config
 from megatron_mpo.models.draft.weights import fresh_draft
@@ -51,6 +52,8 @@ def open_run_weights(config: ResolvedConfig) -> RunWeights:
     pretrained.store.edited_files = config.model.media_processor(cfg.dataset).edited_files
     if config.draft:
         initial = fresh_draft(config.draft, pretrained, dtype=dtype, seed=cfg.train.seed)
+    elif config.is_training:
+        pretrained.store.remarks += left_out(pretrained.store.model_files)
     scored_adapter = None
     resumed = resume_from.tensors if resume_from else ()
     if adapter := choose_adapter(cfg.peft, arch, pretrained.table.rules, config.trains, resumed=resumed):

@@ -3,17 +3,22 @@
 import collections
 import contextlib
 import json
+import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron_mpo import train
+from megatron_mpo import UserError, train
+from megatron_mpo.checkpoint.locate import open_weights
 from megatron_mpo.cli import main
+from megatron_mpo.jobs import convert
+from megatron_mpo.jobs.eval_draft import check_target
 from megatron_mpo.kernels.block_attention import BlockAttention
 from megatron_mpo.models.families import read_model
+from megatron_mpo.models.opening import open_model
 from megatron_mpo.records import Wanted
-from tests.support import drafts, oracle, rows, runs
+from tests.support import drafts, models, oracle, rows, runs
 from tests.support.ranks import on_ranks
 from tests.support.reading import Reading
 
@@ -31,6 +36,7 @@ def made(checkpoint, tmp_path_factory):
         "markov_rank": 6,
         "markov_head_type": "rnn",
         "target_layer_ids": [1, 4],
+        "save": folder / "run",
     }
     on_ranks(
         1, train, runs.gradient_config(checkpoint(), data, 3, recipe="dspark", **options, export_hf=folder / "fresh")
@@ -146,6 +152,28 @@ def test_the_command_reports_on_a_draft(made, tmp_path):
     assert report["accepted_length"] == (report["speculative"]["tokens"] - 3) / report["rounds"]
     with pytest.raises(SystemExit, match="not a Qwen3DSparkModel"):
         main([*line.split(), "--draft", str(target)])
+
+
+def test_another_target_is_refused(made, checkpoint, tmp_path):
+    target, unrecorded, _, _ = made
+    tuned = shutil.copytree(target, tmp_path / "tuned")
+    tensors = {name: each.clone() for name, each in models.read_tensors(target).items()}
+    tensors["model.language_model.layers.2.mlp.up_proj.weight"][-1] += 1
+    models.write_tensors(tuned, tensors)
+    export, run = (unrecorded.with_name(name) for name in ("fresh", "run"))
+    convert.export_model(run, tmp_path / "converted")
+    for draft, other, fault in (
+        (export, tuned, "other weights"),
+        (run, tuned, "other weights"),
+        (tmp_path / "converted", tuned, "other weights"),
+        (unrecorded, checkpoint(drift=0.1), "another embedding or output layer"),
+    ):
+        check_target(open_weights(str(draft)), open_model(str(target)))
+        with pytest.raises(UserError, match=f"was not trained for {other}, which has {fault}"):
+            check_target(open_weights(str(draft)), open_model(str(other)))
+    line = f"eval-draft --pretrained-checkpoint {tuned} --draft {export} --data-path {made[2]}"
+    with pytest.raises(SystemExit, match="was not trained for"):
+        main(line.split())
 
 
 @pytest.mark.anywhere

@@ -32,10 +32,14 @@ FAMILIES = [
 ]
 
 
-def assert_same_folder(exported, source):
+def assert_same_folder(exported, source, *, edited=()):
     torch.testing.assert_close(models.read_tensors(exported), models.read_tensors(source), rtol=0, atol=0)
     others = [
-        {path.name: path.read_bytes() for path in each.iterdir() if "safetensors" not in path.name}
+        {
+            path.name: path.read_bytes()
+            for path in each.iterdir()
+            if not any(map(path.match, ("*safetensors*", *edited)))
+        }
         for each in (exported, source)
     ]
     others[0].pop("megatron_mpo.json", None)
@@ -79,8 +83,8 @@ def test_a_run_that_learns_nothing_exports_its_source_from_any_layout(model, ran
     outputs = {"save": tmp_path / "run", "export_hf": tmp_path / "hf", "tensorboard": False}
     on_ranks(ranks, train, runs.config(source, data, lr=0, precision="bf16", **outputs, **options))
     on_ranks(1, convert.export_model, tmp_path / "run", tmp_path / "converted")
-    assert_same_folder(tmp_path / "hf", source)
-    assert_same_folder(tmp_path / "converted", source)
+    assert_same_folder(tmp_path / "hf", source, edited=["*preprocessor_config.json"])  # by the recipe's pixel limits
+    assert_same_folder(tmp_path / "converted", tmp_path / "hf", edited=["megatron_mpo.json"])
 
 
 def test_a_tied_head_that_the_source_stores_is_exported_trained(checkpoint, tmp_path):
@@ -109,6 +113,14 @@ def test_verify_notices_another_model(checkpoint, tmp_path):
     other = shutil.copytree(checkpoint("qwen3"), tmp_path / "other")
     (other / "config.json").write_text((other / "config.json").read_text().replace("10000.0", "100.0"))
     with pytest.raises(UserError, match=r"log-probs differ .* which is above"):
+        on_ranks(1, verify.verify_model, str(other), tmp_path / "megatron")
+
+
+def test_verify_notices_a_config_that_changes_too_little_to_show_in_its_sample(checkpoint, tmp_path):
+    convert.import_model(str(checkpoint("qwen3")), tmp_path / "megatron")
+    other = shutil.copytree(checkpoint("qwen3"), tmp_path / "other")
+    (other / "config.json").write_text((other / "config.json").read_text().replace("10000.0", "10000.1"))
+    with pytest.raises(UserError, match="has another config or tokenizer"):
         on_ranks(1, verify.verify_model, str(other), tmp_path / "megatron")
 
 
@@ -189,13 +201,3 @@ def test_the_tool_converts_from_the_command_line(checkpoint, tmp_path):
         result = run_command([*tool, action, "--hf-path", hf_path, "--megatron-path", tmp_path / "megatron"])
         assert result.returncode == 0, result.stderr
     assert_same_folder(tmp_path / "hf", checkpoint())
-
-
-def test_deepseeks_prediction_layer_is_left_out_aloud(checkpoint, tmp_path, capsys):
-    source = shutil.copytree(checkpoint("deepseek_v3-plain"), tmp_path / "source")
-    tensors = {name: tensor.clone() for name, tensor in models.read_tensors(source).items()}
-    models.write_tensors(source, tensors | {"model.layers.6.eh_proj.weight": torch.ones(3)})
-    data = rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, [0]))
-    on_ranks(1, train, runs.config(source, data, export_hf=tmp_path / "hf"))
-    assert "prediction layers are neither trained nor exported" in capsys.readouterr().out
-    assert models.read_tensors(tmp_path / "hf").keys() == tensors.keys()

@@ -1,5 +1,7 @@
 """Converting native checkpoints: the folders that the peers write, and those that must be refused."""
 
+import argparse
+import http
 import json
 import os
 import pickle
@@ -7,6 +9,8 @@ import shutil
 
 import pytest
 import torch
+import transformers
+import yaml
 
 from megatron_mpo import UserError
 from megatron_mpo.checkpoint import locate
@@ -222,3 +226,158 @@ def test_a_model_without_a_native_form_is_refused_by_name(model, message, checkp
         convert.import_native(str(checkpoint(model)), tmp_path / "out")
     with pytest.raises(UserError, match=f"cannot be read: .*{message}"):
         open_model(str(write_native(tmp_path / "native", tensors)), str(checkpoint(model)))
+
+
+@pytest.fixture
+def ours(source, tmp_path):
+    convert.import_native(str(source), tmp_path / "native", shard_gb=1e-4)
+    return tmp_path / "native/iter_0000001"
+
+
+def flip_weights(iteration):
+    """Damage the middle of the largest stored chunk, where there are only values."""
+    chunks = torch.distributed.checkpoint.FileSystemReader(iteration).read_metadata().storage_data.values()
+    at = max(chunks, key=lambda each: each.length)
+    content = bytearray((iteration / at.relative_path).read_bytes())
+    content[at.offset + at.length // 2] ^= 0x40
+    (iteration / at.relative_path).write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        flip_weights,
+        lambda it: (it / "hf/tokenizer.json").unlink(),
+        lambda it: (it / "hf/chat_template.jinja").unlink(),
+        lambda it: (it / "hf/config.json").write_text(
+            (it / "hf/config.json").read_text().replace("10000.0", "20000.0")
+        ),
+    ],
+)
+def test_a_damaged_checkpoint_of_ours_is_refused(damage, ours, tmp_path):
+    damage(ours)
+    with pytest.raises(UserError, match="is damaged"):
+        convert.export_model(ours.parent, tmp_path / "hf")
+    assert not (tmp_path / "hf").exists()
+
+
+def test_damage_to_another_frameworks_checkpoint_is_found_by_torchs_own_checksums(source, tensors, tmp_path):
+    flip_weights(write_native(tmp_path / "native", tensors) / "iter_0000100")
+    with pytest.raises(UserError, match=r"is damaged: \S+ does not match its checksum"):
+        convert.export_model(tmp_path / "native", tmp_path / "hf", hf_model=str(source))
+
+
+def with_config(source, folder, **changes):
+    path = config_only(source, folder) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return folder
+
+
+def with_added_tokens(source, folder, count):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(config_only(source, folder))
+    tokenizer.add_tokens([f"<new_{number}>" for number in range(count)])
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_another_model_of_equal_shapes_is_refused_by_the_config_in_the_checkpoint(source, ours, tmp_path):
+    other = with_config(source, tmp_path / "other", rms_norm_eps=0.01)
+    with pytest.raises(UserError, match=r"its rms_norm_eps was 1e-06, and not 0.01, by .*hf/config.json"):
+        convert.export_model(ours, tmp_path / "hf", hf_model=str(other))
+    alike = with_config(source, tmp_path / "alike", eos_token_id=3, use_cache=False)
+    assert open_model(str(ours), str(alike)).store.model_files == alike
+
+
+def bridge(iteration, options):
+    (iteration / "run_config.yaml").write_text(yaml.safe_dump({"model": {"rope_scaling": False} | options}))
+
+
+def swift(iteration, options):
+    (iteration.parent / "args.json").write_text(json.dumps({"rope_scaling": None} | options))
+
+
+class CopiesAFolder:
+    def __init__(self, source, target):
+        self.paths = str(source), str(target)
+
+    def __reduce__(self):
+        return shutil.copytree, self.paths
+
+
+def megatron_lm(iteration, options):
+    others = {"use_rope_scaling": False, "rope_scaling_factor": 8.0, "an_enum": http.HTTPStatus.OK}
+    trap = CopiesAFolder(iteration, iteration.parent / "ran")
+    torch.save({"args": argparse.Namespace(**others | options, trap=trap)}, iteration / "common.pt")
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "message"),
+    [
+        (bridge, {"rotary_base": 1_000_000}, "rotary_base was 1000000, and not 10000"),
+        (bridge, {"layernorm_epsilon": "1e-05"}, "layernorm_epsilon was 1e-05"),
+        (bridge, {"yarn_rotary_scaling_factor": 4.0}, "RoPE scaling factor was 4.0, and not 1"),
+        (swift, {"rope_scaling": {"type": "yarn", "factor": 2}}, "RoPE scaling factor was 2"),
+        (swift, {"megatron_extra_kwargs": {"rotary_base": 5}}, "rotary_base was 5"),
+        (swift, {"new_special_tokens": ["<|im_end|>", "<tool>"]}, "had the added token '<tool>'"),
+        (megatron_lm, {"norm_epsilon": 1e-5}, "norm_epsilon was 1e-05.*common.pt"),
+        (megatron_lm, {"use_rope_scaling": True}, "RoPE scaling factor was 8.0"),
+    ],
+)
+def test_the_options_that_a_framework_recorded_are_compared(record, options, message, source, tensors, tmp_path):
+    iteration = write_native(tmp_path, tensors) / "iter_0000100"
+    right = {"rotary_base": 10_000, "layernorm_epsilon": "1e-06", "norm_epsilon": 1e-6, "moe_router_topk": 2}
+    record(iteration, right)
+    assert not open_model(str(tmp_path), str(source)).store.remarks
+    record(iteration, right | options)
+    with pytest.raises(UserError, match=f"saved with another model .*{message}"):
+        open_model(str(tmp_path), str(source))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "right", "wrong"),
+    [
+        ("qwen3_vl_moe", {"moe_router_topk": 2}, {"moe_router_topk": 1}),
+        ("qwen3_vl_moe", {"moe_router_pre_softmax": False}, {"moe_router_pre_softmax": True}),
+        ("qwen3_vl_moe", {}, {"mrope_section": [1, 1, 1]}),
+        ("deepseek_v3-separate", {"rotary_scaling_factor": 4}, {"rotary_scaling_factor": 1.0}),
+        ("deepseek_v3-separate", {"rotary_scaling_factor": 4}, {"moe_router_topk_scaling_factor": 9.0}),
+    ],
+)
+def test_the_router_and_rope_of_other_families_are_compared(model, right, wrong, checkpoint, tmp_path):
+    convert.import_native(str(checkpoint(model)), tmp_path)
+    bridge(tmp_path / "iter_0000001", right)
+    open_model(str(tmp_path))
+    bridge(tmp_path / "iter_0000001", right | wrong)
+    with pytest.raises(UserError, match="saved with another model"):
+        open_model(str(tmp_path))
+
+
+def test_the_model_that_a_run_names_counts_where_it_recorded_no_options(source, tensors, tmp_path):
+    iteration = write_native(tmp_path / "native", tensors) / "iter_0000100"
+    assert "only shapes are compared" in open_model(str(iteration), str(source)).store.remarks[0]
+    swift(iteration, {"model": str(source)})
+    with pytest.raises(UserError, match="its rms_norm_eps was 1e-06"):
+        open_model(str(iteration), str(with_config(source, tmp_path / "other", rms_norm_eps=0.01)))
+
+
+@pytest.mark.parametrize(("used", "zeros"), [(5, 0), (5, 48)])
+def test_rows_that_do_not_look_like_padding_are_not_dropped(used, zeros, source, tensors, tmp_path):
+    more = torch.cat([torch.ones(used, 40), torch.zeros(zeros, 40)])
+    write_native(tmp_path / "native", tensors | {key: torch.cat([tensors[key], more]) for key in VOCABULARY})
+    with pytest.raises(UserError, match=f"look like added tokens.* vocab_size {331 + used + zeros}"):
+        convert.export_model(tmp_path / "native", tmp_path / "hf", hf_model=str(source))
+    wider = with_config(source, tmp_path / "wider", vocab_size=331 + used + zeros)
+    convert.export_model(tmp_path / "native", tmp_path / "hf", hf_model=str(wider))
+    assert torch.equal(models.read_tensors(tmp_path / "hf")["lm_head.weight"][331:], more)
+
+
+def test_tokens_that_a_tokenizer_adds_in_the_padding_are_not_dropped(source, tensors, tmp_path):
+    padded = {key: torch.cat([tensors[key], torch.ones(53, 40)]) for key in VOCABULARY}
+    iteration = write_native(tmp_path / "native", tensors | padded) / "iter_0000100"
+    assert "dropped as padding" in open_model(str(iteration), str(source)).store.remarks[-1]
+    with pytest.raises(UserError, match="look like added tokens"):
+        open_model(str(iteration), str(with_added_tokens(source, tmp_path / "more", 20)))
+    with_added_tokens(source, iteration / "tokenizer", 1)  # as Megatron-Bridge saves it
+    with pytest.raises(UserError, match=r"its token \d+ was '<new_0>'"):
+        open_model(str(iteration), str(source))
