@@ -9,25 +9,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron_mpo.generation.rewards import formulas
-from megatron_mpo.generation.rewards.extraction import final_answer, stated_answers
-from megatron_mpo.generation.rewards.quantities import Quantity, is_prose, quantity_in_prose
+from megatron_mpo.generation.rewards.choices import after_option, listed_options
+from megatron_mpo.generation.rewards.extraction import after_thought, final_answer, stated_answers
+from megatron_mpo.generation.rewards.quantities import Quantity, is_prose, quantity_in_prose, states_a_value
 
-_CHOICE = re.compile(r"(?s)(?:(?i:option|choice)\s+)?\(?([A-Za-z])(?:(?:[.:)]|\n|,? (?=because|since))(.*))?")
-_CHOICES = re.compile(r"\(?[A-H]\)?(?:(?:[\s,;&]|and)+\(?[A-H]\)?)+")
-_LABELLED = re.compile(  # a capital that is not an option, as in "vitamin D" and "20 \u00b0C"
-    r"(?:(?i:vitamin|hepatitis|type|point|group|class|plan|figure|image|line|curve|region|sample)s?|\d) ?[A-H]\b"
-)
-_CAPITAL = re.compile(r"(?<![A-Za-z\d'.\u00b0-])([B-H]|A(?! [a-zA-Z]{2}))(?![\w'-]|\.\w)")
+MOST_WORDS = 25  # of a ground truth. A longer one is a solution or a description, which no response repeats exactly.
+_OPTION_WITH_TEXT = re.compile(r"(?s)\(?([A-Z])[.:)]\s+(.+)")
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_LIST_OF_TEXTS = re.compile(rf"\s*\[\s*(?:{_QUOTED}[\s,]*)+\]\s*")  # NumPy writes no commas
+_SENTENCE_END = re.compile(r"(?<!\.)[.!\u3002][\s*\"')]*\Z")
 # Times, ranges, dates, other bases and chemical formulas, which only look like arithmetic.
 _LITERAL = re.compile(r"\d+(?:[-:]\d+)+|\d+/\d+/\d+|\d+_\{?\d+\}?|(?=.*\d)(?:[A-Z][a-z]?\d*){2,}")
-_OTHER_CHOICE = re.compile(
-    r"\(([A-Za-z])\)"
-    r"|(?<![\w'.])([A-H])[.:)]\s"
-    r"|(?:(?i:\b(?:or|and|so|but|also|maybe|perhaps|possibly|probably|actually|instead|rather|is|be|option|choice))"
-    r"|[,;/&])[\s,:]*([A-H]\b(?! [a-z]{4})|[b-h]$)"
-    r"|^\s*([A-H])$"
-)
-_DENIAL = re.compile(r"(?i)\b(?:is|was) (?:wrong|incorrect)|(?:n't|not) (?:be )?(?:right|correct|it|the answer)\b")
 _SUPERSCRIPTS = re.compile("[\u207a\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207f]+")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 
@@ -37,53 +29,85 @@ def answer_reward(text: str, truth: Any) -> float:
 
     `truth` is a text, a number, a list of which any one is right, or an object with a `ground_truth`.
     """
-    truths = [_normalized(final_answer(each)) for each in truths_of(truth)]
-    answers = list(map(_normalized, stated_answers(text)))
-    return float(bool(answers) and any(all(each and _matches(each, right) for each in answers) for right in truths))
+    truths, answers = _right_answers(truth), stated_answers(text)
+    is_finished = answers != [after_thought(text)] or bool(_SENTENCE_END.search(text))  # it is marked, or it ends
+    answers = list(map(_normalized, answers))
+    if not (answers and all(answers)):
+        return 0.0
+    return float(any(all(_matches(each, right, is_finished=is_finished) for each in answers) for right in truths))
 
 
-def truths_of(truth: Any) -> list[str]:
+def check_truth(truth: Any) -> None:
+    """Raise ValueError if no response could be expected to match `truth`."""
+    lengths = [len(re.findall(r"(?<![\\\w])[^\W\d_]{2,}", each)) for each in _right_answers(truth)]
+    if not lengths:
+        raise ValueError(f"the ground truth {truth!r:.60} has no final answer")
+    if min(lengths) > MOST_WORDS:
+        raise ValueError(
+            f"the ground truth {truth!r:.60} has {min(lengths)} words, which a response would have to repeat exactly. "
+            "Mark its final answer with \\boxed{} or <answer>, or name a reward of your own"
+        )
+
+
+def _right_answers(truth: Any) -> list[str]:
+    return [answer for text in _texts_of(truth) if (answer := _normalized(final_answer(text)))]
+
+
+def _texts_of(truth: Any) -> list[str]:
     """The texts of the right answers. Raises ValueError if there is none, or one that is not a text or a number."""
     for key in ("ground_truth", "target"):  # as in verl's `reward_model`
         if isinstance(truth, Mapping) and key in truth:
-            return truths_of(truth[key])
+            return _texts_of(truth[key])
     if isinstance(truth, list | tuple) and truth:
-        return [text for each in truth for text in truths_of(each)]
+        return [text for each in truth for text in _texts_of(each)]
+    if isinstance(truth, str) and _LIST_OF_TEXTS.fullmatch(truth):  # in a table's cell. [1, 2] is an interval.
+        return [truth, *(re.sub(r"""\\([\\'"])""", r"\1", each[1:-1]) for each in re.findall(_QUOTED, truth))]
     if isinstance(truth, str | int | float) and truth == truth and str(truth).strip():
         return [str(truth)]
     raise ValueError(f"a ground truth must be a text, a number or a list of them, not {truth!r:.60}")
 
 
-def _matches(answer: str, expected: str) -> bool:
+def _matches(answer: str, expected: str, *, is_finished: bool) -> bool:
     plain, plain_truth = _without_markup(answer), _without_markup(expected)
+    named, options = listed_options(plain), listed_options(plain_truth)
+    if options:
+        return options == (named or set(plain))  # the letters may run together, as in AC
+    if named and plain_truth == "".join(sorted(named)):
+        return True
     if re.fullmatch(r"\(?[A-Z]\)?", plain_truth):
-        return _chosen_letter(plain) == plain_truth.strip("()")
-    if _CHOICES.fullmatch(plain_truth):
-        is_listed = _CHOICES.fullmatch(plain) or re.fullmatch("[A-H]+", plain)
-        return bool(is_listed) and set(re.findall("[A-H]", plain)) == set(re.findall("[A-H]", plain_truth))
-    if not re.search(r"[\d\\=+^<>]", plain_truth) and (is_prose(plain_truth) or not re.search("[!'/]", plain_truth)):
-        return _words(plain) == _words(plain_truth)
+        return after_option(plain, letter=plain_truth.strip("()")) is not None
+    if (option := _OPTION_WITH_TEXT.fullmatch(plain_truth)) and after_option(plain_truth, letter=option[1]):
+        return _is_option(plain, letter=option[1], text=option[2], is_finished=is_finished)
+    return _has_value(answer, expected, is_finished=is_finished)
+
+
+def _is_option(answer: str, *, letter: str, text: str, is_finished: bool) -> bool:
+    """Whether an answer gives an option's letter, its text, or both. So E. faecalis is not E. coli."""
+    if (rest := after_option(answer, letter=letter)) is None:
+        return _words(answer) == _words(f"{letter}. {text}") or _has_value(answer, text, is_finished=is_finished)
+    before_reasons = re.split(r"\n|\. |,? ?\b(?:because|since)\b", rest)[0]
+    return not before_reasons or any(_has_value(each, text, is_finished=True) for each in (rest, before_reasons))
+
+
+def _has_value(answer: str, expected: str, *, is_finished: bool) -> bool:
+    """Whether an answer has the truth's words, symbols or value. `is_finished` if it is known not to break off."""
+    plain, plain_truth = _without_markup(answer), _without_markup(expected)
     if _symbols(plain) == _symbols(plain_truth):
         return True
+    if not re.search(r"[\d\\=+^<>]", plain_truth) and (is_prose(plain_truth) or not re.search("[!'/]", plain_truth)):
+        return _words(plain) == _words(plain_truth) != []
     if _LITERAL.fullmatch(plain_truth) or re.fullmatch(r"\d+_\{?\d+\}?|\d+(?: (?!\d{3}\b)\d+)+", plain):
         return False
     if not is_prose(answer) and plain.count("'") != plain_truth.count("'"):  # Math-Verify drops a derivative's prime
         return False
-    given = Quantity.of(answer) or quantity_in_prose(answer)
-    right = Quantity.of(expected)
+    given, right = Quantity.of(answer), Quantity.of(expected)
+    if right and not given and (is_finished or states_a_value(answer)):
+        given = quantity_in_prose(answer)
+    elif given and not right and states_a_value(expected):
+        right = quantity_in_prose(expected)
     if given is None or right is None:
         return is_prose(expected) and _words(plain) == _words(plain_truth)
     return any(formulas.equal(*pair) for pair in given.to_compare_with(right))
-
-
-def _chosen_letter(answer: str) -> str | None:
-    """The option that an answer starts with, unless it goes on to name another or to deny it."""
-    if not (choice := _CHOICE.fullmatch(answer)):
-        return None
-    letter, rest = choice[1].upper(), choice[2] or ""
-    others = {"".join(groups).upper() for groups in _OTHER_CHOICE.findall(rest)}
-    others |= set(_CAPITAL.findall(_LABELLED.sub("", rest)))
-    return None if others - {letter} or _DENIAL.search(rest) else letter
 
 
 def _normalized(text: str) -> str:

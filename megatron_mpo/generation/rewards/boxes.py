@@ -40,8 +40,10 @@ def true_boxes(truth: Any) -> list[Box]:
 
 def _boxes_in(text: str) -> list[Box]:
     text = after_thought(text)
-    answers = re.findall(r"(?s)<answer>(.*?)</answer>", text)
-    return [tuple(map(float, found)) for found in _BOX.findall(answers[-1] if answers else text)]
+    if "<answer>" in text:
+        answer, closing, _ = text.rpartition("<answer>")[2].partition("</answer>")
+        text = answer if closing else ""
+    return [tuple(map(float, found)) for found in _BOX.findall(text)]
 
 
 def _area(box: Box) -> float:

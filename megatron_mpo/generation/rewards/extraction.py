@@ -7,6 +7,7 @@ _MARKERS = (
     re.compile(r"(?is).*(<answer>)(.*?)(?:</answer>|(?P<cut_off>\Z))"),
     re.compile(rf"(?is).*(final answer)(?: is\b)?[\s*:\uff1a]*{_REST}"),
     re.compile(rf"(?is).*(\banswer(?: is\b|[*\s]*[:\uff1a])|\u7b54\u6848[:\uff1a\u662f\u4e3a]+)[\s*:]*{_REST}"),
+    re.compile(rf"(?is).*\b(correct (?:option|choice) is\b)[\s*:]*{_REST}"),
     re.compile(r"(?s).*(^|\n)#### *(-?\$?[\d,.]+)\s*\Z"),  # as in GSM8K
 )
 _RESTATED = re.compile(r"(?is)<answer>(.*?)</answer>|\banswer\**:[\s*]*([^\n]+?)(?:\.\s|\n|\Z)")
@@ -14,7 +15,9 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _JOINS_BOXES = re.compile(
     r"(?i)[^.\n]*\band\b[^.\n]*|[\W_]*[,;/][\W_]*(?:\w+\s*=\s*)?|[\s$]*|(?s:.*\b(?:or|maybe)\b.*)"
 )
+_EQUALS = re.compile(r"[\s$]*=[\s$]*")
 _LONGEST_JOIN = 40
+_MOST_NESTED = 2  # markers, as in <answer>The answer is A.</answer>
 # What makes a marked answer one of several, a denial or a part of a formula.
 _DOUBT_BEFORE = re.compile(
     r"(?i)(?:\b(?:or|not|never|otherwise|alternatively|doubt|wrong|incorrect)|n't(?: think| believe)?|not think)"
@@ -37,23 +40,30 @@ def final_answer(text: str) -> str:
 
     Boxes that are listed together are one answer, so that a hedge between two is not taken for its last.
     """
-    return _marked(after_thought(text))[0]
+    text = after_thought(text)
+    for _ in range(_MOST_NESTED):
+        text = _marked(text)[0]
+    return text
 
 
 def stated_answers(text: str) -> list[str]:
     """The final answer and each that is marked after it, which must all be right. Empty if the text hedges."""
-    text = after_thought(text)
-    answer, start, end = _marked(text)
-    if _DOUBT_BEFORE.search(text[:start][-100:]) or _DOUBT_AFTER.match(text, end):
-        return []
-    return [answer, *(_marked(found[1] or found[2] or "")[0] for found in _RESTATED.finditer(text, end))]
+    text, restated = after_thought(text), list[str]()
+    for _ in range(_MOST_NESTED):
+        answer, start, end = _marked(text)
+        if _DOUBT_BEFORE.search(text[:start][-100:]) or _DOUBT_AFTER.match(text, end):
+            return []
+        restated += (final_answer(found[1] or found[2] or "") for found in _RESTATED.finditer(text, end))
+        text = answer
+    return [text, *restated]
 
 
 def _marked(text: str) -> tuple[str, int, int]:
     """The final answer, and where it starts and ends with its marker."""
     if boxes := _last_boxes(text):
         contents = (_BOX.sub("{", text[text.index("{", start) + 1 : end - 1]).strip() for start, end in boxes)
-        return ", ".join(dict.fromkeys(contents)), boxes[0][0], boxes[-1][1]
+        is_chain = len(boxes) > 1 and _EQUALS.fullmatch(text, boxes[-2][1], boxes[-1][0])
+        return (" = " if is_chain else ", ").join(dict.fromkeys(contents)), boxes[0][0], boxes[-1][1]
     for marker in _MARKERS:
         if found := marker.match(text):
             is_whole = found.groupdict().get("cut_off") is None
@@ -74,7 +84,7 @@ def _last_boxes(text: str) -> list[tuple[int, int]]:
         if stop is None:
             return []  # it was cut off, and the earlier boxes were not its last word
         gap = text[end : opening.start()]
-        if len(gap) > _LONGEST_JOIN or not _JOINS_BOXES.fullmatch(gap):
+        if len(gap) > _LONGEST_JOIN or not (_JOINS_BOXES.fullmatch(gap) or _EQUALS.fullmatch(gap)):
             boxes = []
         boxes.append((opening.start(), stop))
         end = stop

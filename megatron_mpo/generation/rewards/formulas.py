@@ -29,18 +29,21 @@ class _Workers:
         self._turns = threading.Semaphore(MOST_WORKERS)
 
     def compare(self, answer: str, truth: str) -> bool:
+        request = json.dumps([answer, truth, CPU_SECONDS])
         with self._turns:
-            worker = self._take()
-            assert worker.stdin and worker.stdout
-            print(json.dumps([answer, truth, CPU_SECONDS]), file=worker.stdin, flush=True)
-            if reply := worker.stdout.readline():
-                self._idle.append(worker)
-                return json.loads(reply)
-        worker.communicate()
-        if worker.returncode != -signal.SIGPROF:
-            raise ChildProcessError(f"the process that runs Math-Verify ended with status {worker.returncode}")
-        warnings.warn(f"The answer {answer!r:.80} earns 0, because comparing it took {CPU_SECONDS:g} s.", stacklevel=2)
-        return False
+            for _ in range(MOST_WORKERS + 1):  # each idle worker may have been killed from outside
+                worker = self._take()
+                if reply := _ask(worker, request):
+                    self._idle.append(worker)
+                    return json.loads(reply)
+                worker.communicate()
+                if worker.returncode == -signal.SIGPROF:
+                    reason = f"comparing it took {CPU_SECONDS:g} s"
+                    warnings.warn(f"The answer {answer!r:.80} earns 0, because {reason}.", stacklevel=2)
+                    return False
+                if worker.returncode >= 0:
+                    break
+        raise ChildProcessError(f"the process that runs Math-Verify ended with status {worker.returncode}")
 
     def close(self) -> None:
         while self._idle:
@@ -53,6 +56,16 @@ class _Workers:
             command = [sys.executable, "-P", str(Path(__file__).with_name("formula_worker.py"))]
             pipe = subprocess.PIPE
             return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
+
+
+def _ask(worker: subprocess.Popen[str], request: str) -> str:
+    """The worker's reply, which is empty if it has ended."""
+    assert worker.stdin and worker.stdout
+    try:
+        print(request, file=worker.stdin, flush=True)
+    except BrokenPipeError:
+        return ""
+    return worker.stdout.readline()
 
 
 _workers = _Workers()

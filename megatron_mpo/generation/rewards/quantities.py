@@ -39,6 +39,18 @@ _CHANGES_MEANING = re.compile(
     r"|negative|twice|half|halves|thirds?|quarters?|squared|cubed|root|power|factorial|dozens?|hundreds?|thousands?"
     r"|[mb]illions?|trillions?|[mb]n|lakhs?|crores?|doubled|tripled|unlikely|doubt|square of|up to|out of)\b"
 )
+# What shows that a number is part of the working, and not its result.
+_WORKING = re.compile(
+    r"(?i)\b(?:let(?:'s| me| us)|suppose|assume|step one|need to|(?:start|begin)(?:s|ning|ing)? (?:with|by|from))\b"
+    r"|(?:^|[.,;:] )(?:if|(?:first|next|then|given)(?! there\b))\b"
+    r"|\b(?:step|part|case|stage|question|problem|figure|table|image|example|method)\W{1,3}\d|^\W*\d+[.)]\s+\w"
+)
+_BREAKS_OFF = re.compile(
+    r"(?: (?:and|then|but|so|because|since|which|that|the|an|of|to|with|from|by|for|is|are|was|were|we)"
+    r"|(?<!\\)[,:;?=\u2026])\s*\Z"
+)
+_VERB = r"\b(?:is|are|was|were|be|has|have|equals?|gets?|see|shows|contains)(?: (?:exactly|equal to|a total of))?|'s"
+_STATES_A_VALUE = re.compile(rf"(?:{_VERB}|[=:])\s*\$?{_NUMBER}\S*(?: [^\W\d_]+){{0,3}}\s*\Z")
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,8 @@ class Quantity:
         text = _MATH.sub(lambda found: f" {_inside(found)} ", text).strip().rstrip(".")
         text = re.sub(r"\\?\$|[\u20ac\u00a3\u00a5]|\\!\s*", "", _TEXT.sub(r" \1", text)).strip()
         unit = ""
+        if _BREAKS_OFF.search(text):
+            return None
         if (found := _UNIT.fullmatch(text)) and not _VARIABLES.fullmatch(found[2]):
             text, unit = found[1], _unit_name(found[2]) + (found[3] or "").strip("^{}")
             if re.fullmatch(_FUNCTIONS, unit):
@@ -72,9 +86,9 @@ class Quantity:
 
 
 def quantity_in_prose(text: str) -> Quantity | None:
-    """The only number or formula in some sentences, unless a word such as "not" or "than" is there too."""
+    """The only number or formula in some sentences, unless a word such as "not", "than" or "step" is there too."""
     prose = _MATH.sub(" ", text)
-    if _CHANGES_MEANING.search(_TEXT.sub(r" \1 ", prose)):
+    if _CHANGES_MEANING.search(_TEXT.sub(r" \1 ", prose)) or _WORKING.search(text) or _BREAKS_OFF.search(text):
         return None
     formulas = [_inside(found) for found in _MATH.finditer(text)]
     formulas = [each for each in formulas if re.search(r"[\d\\]", each)]  # the others only name variables
@@ -83,6 +97,11 @@ def quantity_in_prose(text: str) -> Quantity | None:
         return None
     found = {Quantity.of(each) for each in (*formulas, *number.findall(prose))}
     return found.pop() if len(found) == 1 else None
+
+
+def states_a_value(text: str) -> bool:
+    """Whether a text ends as "there are 4 apples" does: a verb, a number or a formula, and perhaps what it counts."""
+    return bool(_STATES_A_VALUE.search(_MATH.sub("0", text)[-200:]))
 
 
 def is_prose(text: str) -> bool:

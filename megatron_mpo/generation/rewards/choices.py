@@ -1,0 +1,41 @@
+"""Read the options that an answer to a multiple-choice question names."""
+
+import re
+
+_CHOICE = re.compile(r"(?s)(?:(?i:option|choice)\s+)?\(?([A-Za-z])(?:(?:[.:)]|\n|,? (?=because|since))(.*))?")
+_DENIAL = re.compile(r"(?i)\b(?:is|was) (?:wrong|incorrect)|(?:n't|not) (?:be )?(?:right|correct|it|the answer)\b")
+_HEDGES = "or|and|so|but|also|maybe|perhaps|possibly|probably|actually|instead|rather|is|be|option|choice"
+_LABELLED = re.compile(  # a capital that is not an option, as in "vitamin D" and "20 C"
+    r"(?:(?i:vitamin|hepatitis|type|point|group|class|plan|figure|image|line|curve|region|sample)s?|\d) ?[A-Z]\b"
+)
+_NUMERAL = re.compile(r"\bI(?:II?|V)\b")
+# The pronoun, and the numeral of a name such as World War I.
+_WORD_I = re.compile(rf"\bI(?=['\u2019]|,? (?!(?:or|is)\b)[a-z])|\b(?!(?i:{_HEDGES})\b)[A-Z][a-z]+ I\b")
+
+
+def after_option(answer: str, *, letter: str) -> str | None:
+    """What follows the option `letter`. None if the answer does not start with it, names another or denies it."""
+    if not (choice := _CHOICE.fullmatch(answer)) or choice[1].upper() != letter:
+        return None
+    rest = choice[2] or ""
+    letters = "A-Z" if letter > "J" else "A-J"  # sets of ten run to J, and a later capital is likelier a name or a unit
+    return None if _options_in(rest, letters) - {letter} or _DENIAL.search(rest) else rest.strip()
+
+
+def listed_options(text: str) -> set[str]:
+    """The options of a text that is only a list of several, such as `A, C` or `(A) and (C)`."""
+    is_list = re.fullmatch(r"\(?[A-J]\)?(?:(?:[\s,;&]|and)+\(?[A-J]\)?)+", text)
+    return set(re.findall("[A-J]", text)) if is_list else set()
+
+
+def _options_in(text: str, letters: str) -> set[str]:
+    text = re.sub(r"\bI\b", "", text) if _NUMERAL.search(text) else _WORD_I.sub("", text)
+    announced = re.findall(
+        r"\(([A-Za-z])\)"
+        rf"|(?<![\w'.])([{letters}])[.:)]\s"
+        rf"|(?:(?i:\b(?:{_HEDGES}))|[,;/&])[\s,:]*([{letters}]\b(?! [a-z]{{4}})|[b-hj]$)"
+        rf"|^\s*([{letters}])$",
+        text,
+    )
+    capital = rf"(?<![A-Za-z\d'.\u00b0-])(?!A [a-zA-Z]{{2}})[{letters}](?![\w'-]|\.\w)"
+    return {"".join(groups).upper() for groups in announced} | set(re.findall(capital, _LABELLED.sub("", text)))
