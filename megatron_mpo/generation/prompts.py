@@ -72,10 +72,8 @@ class Prompt:
     def scored(self, rollouts: list[dict[str, Any]], rewards: Rewards, temperature: float) -> list[dict[str, Any]]:
         """The sampled `rollouts`, with their rewards and with what they were conditioned on."""
         common = {"temperature": temperature, "prompt_checksum": prompt_checksum(self.encoded)}
-        return [
-            each | common | rewards(each["text"], self.for_rewards, self.origin, opening=self.opening)
-            for each in rollouts
-        ]
+        reward = functools.partial(rewards, example=self.for_rewards, where=self.origin, opening=self.opening)
+        return [each | common | reward(each["text"], is_cut_off=each["finish_reason"] == "length") for each in rollouts]
 
 
 def read_prompt(catalog: Catalog, index: int, options: DatasetConfig, preprocessor: Preprocessor) -> Prompt:
@@ -113,7 +111,7 @@ def read_prompt(catalog: Catalog, index: int, options: DatasetConfig, preprocess
 
 def check_prompts(data: Selection, cfg: Config, preprocessor: Preprocessor, *, share: slice = slice(None)) -> None:
     """Refuse now what would stop a run at some later step: a missing ground truth, or a bad prompt for a teacher."""
-    rewards, has_teacher = Rewards.of(cfg.generation), cfg.online.on_policy and cfg.checkpoint.teacher_checkpoint
+    rewards, has_teacher = Rewards.of(cfg), cfg.online.on_policy and cfg.checkpoint.teacher_checkpoint
     trained = data.train.usable(data.train.indices) if cfg.online.on_policy else data.train.indices[:0]
     indices = np.union1d(trained, data.valid.indices) if rewards.reads_truth or has_teacher else trained[:0]
     for index in indices[share].tolist():

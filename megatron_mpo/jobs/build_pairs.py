@@ -1,4 +1,4 @@
-"""Build preference pairs from rollouts by the two methods of MPO (arXiv:2411.10442), in MMPR's format."""
+"""Build preference pairs in MMPR's format from rollouts: by their rewards, or as MPO does (arXiv:2411.10442)."""
 
 import collections
 import dataclasses
@@ -8,12 +8,13 @@ import io
 import json
 import os
 import random
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from megatron_mpo.checkpoint.store import write_json
+from megatron_mpo.checkpoint.model_files import write_json
 from megatron_mpo.config import Config
 from megatron_mpo.data.formats.rollouts import read_rollouts
 from megatron_mpo.data.limits import BadExample
@@ -24,40 +25,58 @@ from megatron_mpo.generation.client import Server
 from megatron_mpo.generation.generator import Generator, Request, Sampling
 from megatron_mpo.generation.pairs import ranked_pairs
 from megatron_mpo.generation.prompts import Prompt
-from megatron_mpo.generation.rewards.answers import answer_reward
+from megatron_mpo.generation.rewards.answers import answer_reward, check_truth
+from megatron_mpo.generation.rewards.weighted import BUILT_IN_VERSION
 from megatron_mpo.jobs.job_data import JobData
-from megatron_mpo.jobs.journal import open_journal
+from megatron_mpo.jobs.journal import Identity, Records, open_journal
 from megatron_mpo.jobs.prompts import prompt_data, read_prompts, with_bad_example_policy
-from megatron_mpo.jobs.sample import choose_generator
+from megatron_mpo.jobs.sample import SamplingModel, choose_model, prompt_settings
 from megatron_mpo.records import Media, Message, Sample, Wanted
 
 
 def build_pairs(cfg: Config, output: Path) -> None:
     """The build-pairs command. It also writes an MMPR meta file beside `output`."""
-    data, column = prompt_data("build-pairs", cfg, output), cfg.generation.answer_column
+    data = prompt_data("build-pairs", cfg, output)
+    builder, server, column = PairBuilder(data, output), Server.of(cfg), cfg.generation.answer_column
+    methods = {prompt.key: builder.method_of(prompt) for prompt in read_prompts(data)}
     if column and not any(prompt.truth(column) is not None for prompt in read_prompts(data)):
         raise UserError(f"No example has the --answer-column {column}.")
-    options, builder = data.cfg.pairs, PairBuilder(data, output)
-    # An output that was started with other settings is refused. These keys are part of format version 1.
+    settings, optional = _settings(builder, generates="dropout" in methods.values())
+    with open_journal(output, "pairing", settings, **optional) as journal:
+        if stale := journal.done - methods.keys():
+            raise UserError(
+                f"{output} holds pairs of {len(stale):,} prompts whose rollouts are not in --data-path, or have "
+                "changed. Name another --output."
+            )
+        builder.follow(journal.settings)
+        with data.console.counting("Pairing") as advance:
+            work = with_bad_example_policy(data, builder)
+            journal.fill(read_prompts(data), work, threads=server.concurrency if server else 1, advance=advance)
+        data.console.say("; ".join(f"{count:,} {what}" for what, count in sorted(builder.counts.items())))
+        if not journal.lines:
+            raise UserError(
+                "No prompt gave a pair. Each needs two finished responses with different rewards, a right and a wrong "
+                "one, or, with neither rewards nor a ground truth, an image."
+            )
+        entry = {"root": ".", "annotation": output.name, "repeat_time": 1, "length": journal.lines}
+        write_json(meta := output.with_suffix(".meta.json"), {output.stem: entry})
+    data.console.say(f"Wrote {journal.lines:,} pairs to {output}, and their meta file {meta}")
+
+
+def _settings(builder: "PairBuilder", *, generates: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What the pairs depend on. The first keys are part of format version 1, and earlier releases lack the second."""
+    cfg, options = builder.data.cfg, builder.options
+    name = Path(str(cfg.checkpoint.pretrained_checkpoint)).name
     settings = {"method": options.method, "answer_column": builder.answer_column, "max_pairs": options.max_pairs}
     settings |= {"kept_share": options.kept_fraction, **vars(Sampling.of(cfg.generation)), "seed": cfg.train.seed}
-    settings |= {"model": Path(str(cfg.checkpoint.pretrained_checkpoint)).name}
-    server = Server.of(cfg)
-    with (
-        open_journal(output, "pairing", settings, seeded_by="texts") as journal,
-        data.console.counting("Pairing") as advance,
-    ):
-        builder.seeds_by_texts = "seeded_by" in journal.settings
-        work = with_bad_example_policy(data, builder)
-        journal.fill(read_prompts(data), work, threads=server.concurrency if server else 1, advance=advance)
-    data.console.say("; ".join(f"{count:,} {what}" for what, count in sorted(builder.counts.items())))
-    if not journal.lines:
-        raise UserError(
-            "No prompt gave a pair. Each needs a right and a wrong response or, without a ground truth, an image."
-        )
-    entry = {"root": ".", "annotation": output.name, "repeat_time": 1, "length": journal.lines}
-    write_json(meta := output.with_suffix(".meta.json"), {output.stem: entry})
-    data.console.say(f"Wrote {journal.lines:,} pairs to {output}, and their meta file {meta}")
+    settings |= {"model": name}
+    optional = {"seeded_by": "texts", "auto_prefers": builder.auto_prefers, "the code of answer": BUILT_IN_VERSION}
+    optional |= {"prompts": prompt_settings(builder.data)}
+    if generates:  # no other method reads the weights, which need not be on this machine
+        model = builder.model.identity
+        settings["model"] = Identity(model.value, lambda recorded: recorded == name or model.accepts(recorded))
+        optional |= builder.model.server
+    return settings, optional
 
 
 class PairBuilder:
@@ -66,51 +85,73 @@ class PairBuilder:
     def __init__(self, data: JobData, output: Path) -> None:
         self.data, self.output, self.options = data, output, data.cfg.pairs
         self.answer_column = data.cfg.generation.answer_column or "answer"
+        self.auto_prefers: str | None = "correctness" if data.cfg.generation.answer_column else "reward"
         self.counts: collections.Counter[str] = collections.Counter()
-        self.seeds_by_texts = True  # release 835be89 took the whole record, whose log-probs differ between machines
+        self._seeds_by_texts = True
+
+    def follow(self, settings: Mapping[str, Any]) -> None:
+        """Go on as the output was begun, so that it never holds pairs of two rules."""
+        self._seeds_by_texts = "seeded_by" in settings  # 835be89 took the whole record, with its rounded log-probs
+        self.auto_prefers = settings.get("auto_prefers")
+        if not self.auto_prefers:
+            ignores = ", and its --method auto does not read stored rewards" if self.options.method == "auto" else ""
+            self.data.console.say(
+                f"An earlier release began {self.output}. It recorded only the name of the model{ignores}. "
+                "To pair by today's rules, name another --output."
+            )
+
+    @functools.cached_property
+    def model(self) -> SamplingModel:
+        return choose_model(self.data)
 
     @functools.cached_property
     def _generator(self) -> Generator:
         """The generator, which is started only when the dropout method first needs it."""
-        _, start = choose_generator(self.data)
-        return start()
+        return self.model.start()
 
-    def __call__(self, prompt: Prompt) -> list[dict[str, Any]]:
-        rollouts = read_rollouts(
-            prompt.columns, Wanted.REWARDED if self.options.method == "reward" else Wanted.RESPONSES
-        )
-        rewards = {text: each.reward or 0.0 for text, each in rollouts if text.strip() and not each.truncated}
-        seed = self.data.cfg.train.seed
+    def method_of(self, prompt: Prompt) -> str:
+        if self.options.method != "auto":
+            return self.options.method
+        has_truth = prompt.truth(self.answer_column) is not None
+        if has_truth and self.auto_prefers == "correctness":
+            return "correctness"
+        if self.auto_prefers and any(each.get("reward") is not None for each in _stored_rollouts(prompt)):
+            return "reward"
+        return "correctness" if has_truth else "dropout"
+
+    def __call__(self, prompt: Prompt) -> Records:
+        rollouts, method = read_rollouts(prompt.columns, Wanted.RESPONSES), self.method_of(prompt)
+        rewards = {text: each.reward for text, each in rollouts if text.strip() and not each.truncated}
+        seed, most = self.data.cfg.train.seed, self.options.max_pairs
         by_texts = json.dumps([seed, prompt.encoded.prompt.tolist(), [text for text, _ in rollouts]])
-        rng = random.Random(by_texts if self.seeds_by_texts else prompt.seed(seed))
-        method, pairs = self._pairs(prompt, rewards, rng)
+        rng = random.Random(by_texts if self._seeds_by_texts else prompt.seed(seed))
+        if method == "dropout":
+            pairs = self._dropout_pairs(prompt, list(rewards), rng)
+        elif method == "correctness":
+            pairs = ranked_pairs(self._correctness(prompt, list(rewards)), most, rng)
+        elif any(each.get("reward") is None and not each.get("rewards") for each in _stored_rollouts(prompt)):
+            raise BadExample("missing field", "a rollout has no reward")
+        else:
+            pairs = ranked_pairs(rewards, most, rng)
         self.counts.update([f"pairs by {method}"] * len(pairs) or ["prompts that gave no pair"])
         columns = self._prompt_columns(prompt.sample) if pairs else {}
         return [columns | {"chosen": chosen, "rejected": rejected} for chosen, rejected in pairs]
 
-    def _pairs(
-        self, prompt: Prompt, rewards: dict[str, float], rng: random.Random
-    ) -> tuple[str, list[tuple[str, str]]]:
-        truth = prompt.truth(self.answer_column)
-        has_truth = truth is not None
-        method = self.options.method
-        if method == "auto":
-            method = "correctness" if has_truth else "dropout"
-        if method == "dropout":
-            chosen = rng.sample(list(rewards), min(len(rewards), self.options.max_pairs))
-            pairs = ((text, self._complete_without_media(prompt, text, rng.randrange(2**31))) for text in chosen)
-            return method, [(text, other) for text, other in pairs if other and other != text]
-        if method == "correctness" and not has_truth:
+    def _correctness(self, prompt: Prompt, texts: list[str]) -> dict[str, float]:
+        if (truth := prompt.truth(self.answer_column)) is None:
             raise BadExample(
                 "missing field", f"the example has no column {self.answer_column} to check its rollouts against"
             )
-        scores, opening = rewards, prompt.opening
-        if method == "correctness":
-            try:
-                scores = {text: answer_reward(opening + text, truth) for text in rewards}
-            except ValueError as error:
-                raise BadExample("wrong type", f"{error}. See --answer-column") from None
-        return method, ranked_pairs(scores, self.options.max_pairs, rng)
+        try:
+            check_truth(truth)
+        except ValueError as error:
+            raise BadExample("wrong type", f"{error}. See --answer-column") from None
+        return {text: answer_reward(prompt.opening + text, truth) for text in texts}
+
+    def _dropout_pairs(self, prompt: Prompt, texts: list[str], rng: random.Random) -> list[tuple[str, str]]:
+        chosen = rng.sample(texts, min(len(texts), self.options.max_pairs))
+        pairs = ((text, self._complete_without_media(prompt, text, rng.randrange(2**31))) for text in chosen)
+        return [(text, other) for text, other in pairs if other and other != text]
 
     def _complete_without_media(self, prompt: Prompt, text: str, seed: int) -> str | None:
         """The dropout method: keep the start of a response, and generate the rest without the prompt's media."""
@@ -161,6 +202,12 @@ class PairBuilder:
         path.parent.mkdir(exist_ok=True)
         write_atomically(path, content)
         return path
+
+
+def _stored_rollouts(prompt: Prompt) -> Records:
+    """As the file has them. `read_rollouts` refuses a column of another shape."""
+    listed = prompt.columns.get("rollouts")
+    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
 
 
 def _with_tags(turn: Message) -> str:

@@ -15,6 +15,7 @@ from megatron_mpo.files import locked
 from megatron_mpo.generation.prompts import Prompt
 
 FORMAT_VERSION = 1
+Records = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Identity:
     """A setting that earlier releases recorded in another form, such as a model's fingerprint."""
 
     value: Any
-    accepts: Callable[[Any], bool]  # whether a recorded value stands for the same thing
+    accepts: Callable[[Any], bool] = lambda _: False  # whether another recorded value stands for the same thing
 
 
 class Journal:
@@ -55,7 +56,7 @@ class Journal:
     def _line_prefix(self) -> bytes:
         return f'{{"{self._field}": {{'.encode()
 
-    def add(self, key: str, records: list[dict[str, Any]]) -> None:
+    def add(self, key: str, records: Records) -> None:
         header = {self._field: self.settings | {"row": key, "lines": len(records)}}
         self._file.write("".join(json.dumps(header | record | header) + "\n" for record in records).encode())
         self._file.flush()
@@ -70,36 +71,39 @@ class Journal:
     def fill(
         self,
         prompts: Iterable[Prompt],
-        work: Callable[[Prompt], list[dict[str, Any]]],
+        work: Callable[[Prompt], list[Any]],
         *,
+        finish: Callable[[Prompt, list[Any]], Records] = lambda _, results: results,
         threads: int,
         advance: Callable[[int], None],
     ) -> None:
-        """Run `work` on each prompt that is not done, and append the results in order.
+        """Run `work` in threads on each prompt that is not done, `finish` its results in this one, and append in order.
 
-        If one prompt fails, the results that have already finished are still written.
+        If the work fails on one prompt, what it has already done for others is still written.
         """
-        running: collections.deque[tuple[str, Future[list[dict[str, Any]]]]] = collections.deque()
+        running: collections.deque[tuple[Prompt, Future[list[Any]]]] = collections.deque()
 
-        def finish_first() -> None:
-            key, future = running.popleft()
-            self.add(key, future.result())
+        def write(prompt: Prompt, future: Future[list[Any]]) -> None:
+            self.add(prompt.key, finish(prompt, future.result()))
             advance(1)
+
+        def write_first() -> None:
+            prompt, future = running.popleft()
+            if isinstance(future.exception(), UserError):
+                pool.shutdown(cancel_futures=True)
+                for other, its_future in running:
+                    if not its_future.cancelled() and not its_future.exception():
+                        write(other, its_future)
+            write(prompt, future)
 
         pool = ThreadPoolExecutor(threads)
         try:
             for prompt in (prompt for prompt in prompts if prompt.key not in self.done):
-                running.append((prompt.key, pool.submit(work, prompt)))
+                running.append((prompt, pool.submit(work, prompt)))
                 if len(running) >= 4 * threads:
-                    finish_first()
+                    write_first()
             while running:
-                finish_first()
-        except UserError:
-            pool.shutdown(cancel_futures=True)
-            for key, future in running:
-                if not future.cancelled() and not future.exception():
-                    self.add(key, future.result())
-            raise
+                write_first()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 

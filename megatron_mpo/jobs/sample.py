@@ -12,14 +12,14 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.client import Client, Server
-from megatron_mpo.generation.generator import Generator, Request, Sampling
+from megatron_mpo.generation.generator import Generator, Request, RolloutFields, Sampling
 from megatron_mpo.generation.hf_model import open_huggingface, response_logits
 from megatron_mpo.generation.local import TransformersGenerator
 from megatron_mpo.generation.prompts import Prompt
 from megatron_mpo.generation.rewards.weighted import Rewards
 from megatron_mpo.generation.server import ServerGenerator
 from megatron_mpo.jobs.job_data import JobData
-from megatron_mpo.jobs.journal import Journal, open_journal
+from megatron_mpo.jobs.journal import Identity, Journal, Records, open_journal
 from megatron_mpo.jobs.prompts import prompt_data, read_prompts, with_bad_example_policy
 from megatron_mpo.resolve.teacher import check_teacher
 
@@ -27,63 +27,93 @@ TOP_LOGPROBS = 20
 
 
 def sample_rollouts(cfg: Config, output: Path) -> None:
-    options, rewards = cfg.generation, Rewards.of(cfg.generation)
+    options, rewards = cfg.generation, Rewards.of(cfg)
+    code = {f"the code of {name}": checksum for name, checksum in rewards.code.items()}
     data = prompt_data("sample-rollouts", cfg, output)
     if rewards.reads_truth:
         for prompt in read_prompts(data):
             rewards.check(prompt.for_rewards, prompt.origin)
-    model, start_generator = choose_generator(data)
-    teacher = None
+    model, teacher = choose_model(data), None
     if name := cfg.checkpoint.teacher_checkpoint:
         teacher = Teacher(data, name, options.top_logprobs or TOP_LOGPROBS)
     # An output that was started with other settings is refused. These keys are part of format version 1.
-    settings = {"model": model, **vars(Sampling.of(options)), "num_rollouts": options.num_generations}
-    settings |= {"seed": cfg.train.seed, "rewards": options.rewards, "teacher": teacher and teacher.description}
+    settings = {"model": model.identity, **vars(Sampling.of(options)), "num_rollouts": options.num_generations}
+    settings |= {"seed": cfg.train.seed, "rewards": options.rewards, "teacher": teacher and teacher.identity}
     settings |= {"answer_column": options.answer_column, "format_pattern": options.format_pattern}
-    settings |= data.cfg.dataset.model_dump(include={*MEDIA_OPTIONS, "template_plain_rows", "rename_columns"})
-    chat_options = data.cfg.dataset.model_dump(include={"system_prompt", "chat_template_kwargs"}, exclude_none=True)
-    settings |= chat_options | ({"chat_template": data.preprocessor.key[:16]} if cfg.dataset.chat_template else {})
-    settings |= data.preprocessor.media.sampling_settings
-    generator = start_generator() if (server := Server.of(data.cfg)) else None  # it is checked before a file is begun
-    served = generator.model.root if isinstance(generator, ServerGenerator) else None
-    with open_journal(output, "sampling", settings, served_weights=served) as journal:
-        if server and journal.done and not (served and "served_weights" in journal.settings):
+    with open_journal(output, "sampling", settings | prompt_settings(data), **model.server, **code) as journal:
+        is_compared = model.server.get("served_weights") and "served_weights" in journal.settings
+        if model.server and journal.done and not is_compared:
             data.console.say("Only the model's name shows that the server has the weights that it had before.")
-        job = RolloutJob(data, generator or start_generator(), rewards, teacher, output.parent)
+        if code.keys() - journal.settings.keys():
+            data.console.say(
+                f"An earlier release began {output}, and did not record the code of its rewards. The rollouts that it "
+                "holds keep their rewards."
+            )
+        job = RolloutJob(data, model.start(), rewards, teacher, output.parent)
         data.console.facts(job.run(journal) | {"Wrote": str(output)})
 
 
-def choose_generator(data: JobData) -> tuple[str, Callable[[], Generator]]:
-    """A name that identifies the generating model, and a function that starts its generator."""
-    sampling = Sampling.of(data.cfg.generation)
+def prompt_settings(data: JobData) -> dict[str, Any]:
+    """The options that shape the prompts, for an output's settings."""
+    options = data.cfg.dataset
+    settings = options.model_dump(include={*MEDIA_OPTIONS, "template_plain_rows", "rename_columns"})
+    settings |= options.model_dump(include={"system_prompt", "chat_template_kwargs"}, exclude_none=True)
+    settings |= {"chat_template": data.preprocessor.key[:16]} if options.chat_template else {}
+    return settings | data.preprocessor.media.sampling_settings
+
+
+@dataclass(frozen=True)
+class SamplingModel:
+    """The model that generates, in this process or on --server."""
+
+    identity: Identity
+    start: Callable[[], Generator]
+    server: dict[str, str | None]  # what an output records of the server, if there is one. None is not known.
+
+
+def choose_model(data: JobData) -> SamplingModel:
+    """A server is checked at once, before an output is begun. Weights are loaded only by `start`."""
+    options, sampling = data.cfg.generation, Sampling.of(data.cfg.generation)
     if server := Server.of(data.cfg):
-        return server.model, lambda: ServerGenerator(
+        served = ServerGenerator(
             server, Client(server).served_model(), data.preprocessor, sampling, say=data.console.say
         )
+        recorded = {"served_weights": served.model.root, "server_api": options.server_api}
+        return SamplingModel(Identity(server.model), lambda: served, recorded)
     store = data.open_weights()
-    return store.fingerprint[:16], lambda: TransformersGenerator(data.load_model(store), data.preprocessor, sampling)
+    store.cache = data.cfg.dataset.data_cache_path
+    identity = Identity(store.fingerprint, store.has_fingerprint)
+    return SamplingModel(
+        identity, lambda: TransformersGenerator(data.load_model(store), data.preprocessor, sampling), {}
+    )
 
 
 class Teacher:
-    """Adds a teacher's top-k log-probs to rollouts, so that distillation need not hold the teacher in memory."""
+    """Finds a teacher's top-k log-probs for rollouts, so that distillation need not hold the teacher in memory."""
 
     def __init__(self, data: JobData, name: str, count: int) -> None:
-        check_teacher(name, student=data.model)
+        self._vocab = check_teacher(name, student=data.model)
         store, self._preprocessor = open_huggingface(name).store, data.preprocessor
-        self._count, self._model = min(count, data.model.arch.vocab), data.load_model(store)
-        self.description = [store.fingerprint[:16], self._count]
+        store.cache = data.cfg.dataset.data_cache_path
+        self._count, self._model = min(count, self._vocab), data.load_model(store)
+        self.identity = Identity(
+            [store.fingerprint, self._count],
+            lambda recorded: bool(recorded) and recorded[1] == self._count and store.has_fingerprint(recorded[0]),
+        )
 
     @torch.no_grad()
-    def annotate(self, prompt: Prompt, rollouts: list[dict[str, Any]]) -> None:
+    def top_logprobs(self, prompt: Prompt, rollouts: list[RolloutFields]) -> list[RolloutFields]:
+        """The fields to add to each rollout."""
         own_prompt = prompt.reader.teachers_prompt(prompt.columns)
-        encoded = self._preprocessor(own_prompt) if own_prompt else prompt.encoded
+        encoded, found = self._preprocessor(own_prompt) if own_prompt else prompt.encoded, []
         for rollout in rollouts:
             if "token_ids" not in rollout:
                 raise UserError("--teacher-checkpoint needs the sampled token ids, and the server gives none.")
-            logits = response_logits(self._model, encoded, self._preprocessor, np.array(rollout["token_ids"]))
-            top = logits.log_softmax(1).topk(self._count)
-            rollout["top_token_ids"] = top.indices.tolist()
-            rollout["top_logprobs"] = top.values.double().round(decimals=6).tolist()
+            tokens = np.minimum(rollout["token_ids"], self._vocab - 1)  # the teacher may lack a row of padding
+            logits = response_logits(self._model, encoded, self._preprocessor, tokens)
+            logprobs, ids = logits[:, : self._vocab].log_softmax(1).topk(self._count)
+            found.append({"top_token_ids": ids.tolist(), "top_logprobs": logprobs.double().round(decimals=6).tolist()})
+        return found
 
 
 @dataclass(frozen=True)
@@ -96,30 +126,34 @@ class RolloutJob:
 
     def run(self, journal: Journal) -> dict[str, str]:
         """Sample for each prompt that `journal` lacks. Returns the lines of the report."""
-        resumed = len(journal.done)
-        seen: list[tuple[float, bool]] = []
+        resumed, cfg = len(journal.done), self.data.cfg
+        seen: list[tuple[float | None, bool]] = []
 
-        def record(prompt: Prompt) -> list[dict[str, Any]]:
-            rollouts = self._rollouts(prompt)
-            seen.extend((each.get("reward", np.nan), each["finish_reason"] == "length") for each in rollouts)
-            return [prompt.record(rollouts, self.folder, self.data.cfg.dataset)]
+        def record(prompt: Prompt, sampled: list[tuple[RolloutFields, RolloutFields]]) -> Records:
+            """It runs in the main thread, the only one in which a reward can use signals or be interrupted."""
+            scored = prompt.scored([rollout for rollout, _ in sampled], self.rewards, cfg.generation.temperature)
+            rollouts = [rollout | teachers for rollout, (_, teachers) in zip(scored, sampled, strict=True)]
+            seen.extend((each.get("reward"), each["finish_reason"] == "length") for each in rollouts)
+            return [prompt.record(rollouts, self.folder, cfg.dataset)] if rollouts else []
 
         total = len(np.unique(self.data.selection.train.indices))
         with self.data.console.counting("Sampling", total=max(0, total - resumed)) as advance:
-            work = with_bad_example_policy(self.data, record)
-            journal.fill(read_prompts(self.data), work, threads=self.generator.concurrency, advance=advance)
+            work, threads = with_bad_example_policy(self.data, self._sample), self.generator.concurrency
+            journal.fill(read_prompts(self.data), work, finish=record, threads=threads, advance=advance)
         report = {"Prompts": f"{journal.lines - resumed:,} sampled, and {resumed:,} found done"}
         if seen:
-            reward, truncated = np.mean(seen, axis=0)
+            truncated = np.mean([is_cut_off for _, is_cut_off in seen])
             report["Rollouts"] = f"{len(seen):,}, of which {truncated:.1%} hit --max-new-tokens"
-            if self.rewards.named:
-                report["Mean reward"] = f"{reward:.3f}"
+        if rewards := [reward for reward, _ in seen if reward is not None]:
+            report["Mean reward"] = f"{np.mean(rewards):.3f}"
+        if self.rewards.named and len(rewards) < len(seen):
+            report["No reward"] = f"{len(seen) - len(rewards):,} rollouts, for which every function returned None"
         return report
 
-    def _rollouts(self, prompt: Prompt) -> list[dict[str, Any]]:
+    def _sample(self, prompt: Prompt) -> list[tuple[RolloutFields, RolloutFields]]:
+        """Each rollout, with the fields that a teacher adds to it."""
         cfg = self.data.cfg
         request = Request(prompt.sample, prompt.encoded, cfg.generation.num_generations, prompt.seed(cfg.train.seed))
-        rollouts = prompt.scored(self.generator.generate([request])[0], self.rewards, cfg.generation.temperature)
-        if self.teacher:
-            self.teacher.annotate(prompt, rollouts)
-        return rollouts
+        (rollouts,) = self.generator.generate([request])
+        teachers = self.teacher.top_logprobs(prompt, rollouts) if self.teacher else [{}] * len(rollouts)
+        return list(zip(rollouts, teachers, strict=True))

@@ -6,7 +6,7 @@ import pytest
 from megatron_mpo import UserError, answer_reward
 from megatron_mpo.generation.rewards import formulas
 from megatron_mpo.generation.rewards.boxes import iou_reward
-from megatron_mpo.generation.rewards.weighted import FORMAT_PATTERN, Rewards
+from megatron_mpo.generation.rewards.weighted import Rewards
 
 
 @pytest.mark.parametrize(
@@ -139,6 +139,126 @@ def test_the_way_of_writing_does_not_matter(text, truth):
     assert answer_reward(text, truth) == 1
 
 
+@pytest.mark.parametrize(
+    ("answer", "truth", "is_right"),
+    [
+        *((chain, "6", False) for chain in ("x=5=6", "4=5=6", "6=5=6", "x = 2+3 = 6", "2x = 3+3 = 6", "2y = 6")),
+        *((chain, "6", False) for chain in (r"5 \approx 6", r"x = 5 \to 6", r"5 \ne 6", "x = 5 cm = 6 cm")),
+        ("x = 5 = 6", "x = 6", False),
+        ("x = 5 = 6, y = 1", "x = 6, y = 1", False),
+        ("x = 0.0000002 = 0.0000001", "0.0000001", False),
+        ("x = 0.0000002", "x = 0.0000001", False),
+        ("y = 2t+1 = 2t+3", "2t+3", False),
+        ("2t+1 = 2t+3", "2t+3", False),
+        ("x = 5 = 6%", "0.06", False),
+        *((chain, "6", True) for chain in ("x = 2+4 = 6", "x = y = 6", r"2 \times 3 = 12/2 = 6", "f(2) = 6")),
+        ("x = 12/2 = 6", "x = 6", True),
+        ("x = 3+3 = 6, y = 1", "x = 6, y = 1", True),
+        ("y = 2(t+1) = 2t+2", "2t+2", True),
+        ("y - 2t = 1", "y = 2t+1", True),
+        ("x^2 + y^2 = 4", "y^2 + x^2 = 4", True),
+        ("x/2 = y/3 = z/4", r"\frac{x}{2} = \frac{y}{3} = \frac{z}{4}", True),
+        (r"5} = \boxed{6", "6", False),
+        (r"12/2} = \boxed{6", "6", True),
+    ],
+)
+def test_every_link_of_a_chain_of_equalities_must_hold(answer, truth, is_right):
+    assert answer_reward(boxed(answer), truth) == is_right
+
+
+@pytest.mark.parametrize(
+    ("text", "is_right"),
+    [
+        *((text, False) for text in ("Step 6", "Step 6.", "**Step 6:**", "6. Count the pears", "See Figure 6.")),
+        *((text, False) for text in ("We take the 6 pears and", "I see 6 pears on the tab", "6 pears and", "Is it 6?")),
+        *((text, False) for text in ("Let me see. There are 6", "We start with 6.", "First we count 6 pears.")),
+        *((text, False) for text in ("There are 6 pears, so", "There are 6 pears and", "I count 6 pears...", "6 and")),
+        *((text, False) for text in ("Answer: we have 6 and then", r"We take $6$ from", "If there are 6")),
+        *((text, True) for text in ("6", "6.", "6 pears", "There are 6 pears", "I see 6 pears on the table.")),
+        *((text, True) for text in ("It is 6", "The total is $6$", "<answer>I see 6 pears on a table</answer>")),
+        *((text, True) for text in ("The image shows 6 pears.", "In the first row there are 6 pears.")),
+    ],
+)
+def test_a_number_in_prose_counts_only_as_a_finished_statement(text, is_right):
+    assert answer_reward(text, 6) == is_right
+
+
+@pytest.mark.parametrize(
+    ("truth", "right", "wrong"),
+    [
+        ("['Oslo', 'Norway']", ["Oslo", "norway"], ["Sweden", "Oslo Norway"]),
+        ("""['5/8' "o'clock" 'it\\'s']""", ["0.625", "o'clock", "it's"], ["5"]),
+        ('["C"]', ["C", "(C) a pear"], ["D"]),
+        ("[1, 2]", ["[1,2]"], ["1", "2"]),
+        ("C. 12 kg", ["C", "(C) 12 kg", "C. 12", "12 kg", "C, because it is heavy"], ["D", "C. 13 kg", "D. 12 kg"]),
+        ("(C) a red pear", ["C", "C. A red pear. It is ripe", "red pear"], ["C. a green pear", "C or D"]),
+        ("E. coli", ["E. coli", "E coli"], ["E. faecalis"]),
+        ("A. cat, C. dog", ["A. cat, C. dog"], ["A"]),
+        ("<think>So.</think> <answer>The correct answer is D.</answer>", ["D", "The answer is D"], ["A"]),
+        ("D", ["The correct option is (D)."], ["The answer is not D", "I doubt the answer is D"]),
+        ("There are 7 pears.", ["7", "7.0"], ["8", "There are 7 plums."]),
+        ("BD", ["BD", "B, D", "D and B"], ["B", "B, C, D"]),
+        ("?", ["?"], ["!"]),
+    ],
+)
+def test_a_truth_is_read_in_its_usual_forms(truth, right, wrong):
+    assert [answer for answer in (*right, *wrong) if answer_reward(f"<answer>{answer}</answer>", truth)] == right
+
+
+@pytest.mark.parametrize(
+    ("truth", "message"),
+    [("<think>It is 8", "no final answer"), ("<answer>8", "no final answer"), ("We add two pears. " * 7, "28 words")],
+)
+def test_a_truth_that_no_response_would_match_is_refused(truth, message):
+    with pytest.raises(UserError, match=f"a:1: the ground truth .*{message}"):
+        parse("answer").check({"truth": truth}, "a:1")
+    parse("answer").check({"truth": truth + "</think>" + boxed(8)}, "a:1")
+
+
+@pytest.mark.parametrize(
+    ("answer", "truth", "is_right"),
+    [
+        *((f"G{more}", "G", False) for more in (". Or perhaps J.", ". 7\nI. 9", ") or I", ". No, I pick I", ") or j")),
+        *((f"G{more}", "G", True) for more in (". I think so", ". I'm sure", ". I and II", ". World War I", ". 40 J")),
+        ("G. I only", "G", True),
+        ("I. I am sure", "I", True),
+        ("I think it is B", "I", False),
+        ("M. Or maybe N", "M", False),
+        ("J and I", "I, J", True),
+        ("J", "I, J", False),
+    ],
+)
+def test_options_run_past_h_and_the_pronoun_is_none_of_them(answer, truth, is_right):
+    assert answer_reward(f"<answer>{answer}</answer>", truth) == is_right
+
+
+@pytest.mark.parametrize(("name", "truth"), [("answer", "[0, 0, 5, 5]"), ("iou", [0, 0, 5, 5]), ("format", None)])
+def test_no_built_in_reward_pays_a_response_that_is_unfinished(name, truth):
+    def reward(text, **how):
+        return parse(name)(text, {"truth": truth}, "", **how)["reward"]
+
+    whole = "<answer>[0, 0, 5, 5]</answer>"
+    assert reward(whole) == reward(f"</think>{whole}", opening="<think>\n") == 1
+    assert reward(whole, is_cut_off=True) == reward(whole, opening="<think>\n") == reward(whole[:-3]) == 0
+
+
+@pytest.mark.parametrize("pattern", [r"<think>\n.+\n</think>\s*<answer>.+</answer>", r"[^<]+</think>\s*<answer>8.*"])
+def test_a_format_pattern_may_include_the_opening_that_the_template_wrote(pattern):
+    rewards = Rewards.parse(["format"], answer_column="", format_pattern=pattern)
+    texts = "Add.\n</think>\n<answer>8</answer>", "<answer>8</answer>"
+    assert [rewards(text, {}, "", opening="<think>\n")["reward"] for text in texts] == [1, 0]
+
+
+def test_a_worker_outlives_slurms_signal_and_is_replaced_if_it_is_killed():
+    assert answer_reward(boxed("1+1"), "2") == 1
+    worker = formulas._workers._idle[-1]
+    worker.terminate()
+    assert answer_reward(boxed("1+2"), "3") == 1 and worker.poll() is None
+    worker.kill()
+    worker.wait()
+    assert answer_reward(boxed("1+3"), "4") == 1
+
+
 def test_an_answer_that_takes_too_long_earns_nothing_in_any_thread(monkeypatch):
     assert answer_reward(boxed("1+1"), "2") == 1
     monkeypatch.setattr(formulas, "CPU_SECONDS", 0.5)
@@ -176,11 +296,6 @@ def test_boxes_earn_their_overlap(text, truth, expected):
     assert iou_reward(text, truth) == pytest.approx(expected)
 
 
-def test_a_thought_that_the_prompt_opened_must_be_closed():
-    rewards = [parse("answer")(text, {"truth": 8}, "", opening="<think>") for text in (boxed(8), f"</think>{boxed(8)}")]
-    assert [each["reward"] for each in rewards] == [0, 1]
-
-
 @pytest.mark.parametrize("value", [{"ground_truth": "8"}, '{"ground_truth": "8"}'])
 def test_a_truth_may_be_nested_and_any_other_object_is_refused(value):
     rewards = Rewards.parse(["answer"], answer_column="model.ground_truth", format_pattern="")
@@ -195,7 +310,7 @@ def brevity(text, example):
 
 
 def parse(*specs):
-    return Rewards.parse(specs, answer_column="truth", format_pattern=FORMAT_PATTERN)
+    return Rewards.parse(specs, answer_column="truth")
 
 
 def test_rewards_combine_by_weight():

@@ -57,9 +57,10 @@ class PairsConfig(Section):
     """How build-pairs turns rollouts into preference pairs."""
 
     method: Literal["auto", "correctness", "dropout", "reward"] = "auto"
-    """correctness pairs right responses with wrong ones. dropout pairs a response with a copy whose end is generated
-    again without the image. reward pairs higher stored rewards with lower. auto is correctness for a prompt that has a
-    ground truth, and dropout for the others."""
+    """reward pairs higher stored rewards with lower. correctness pairs right responses with wrong ones. dropout pairs a
+    response with a copy whose end is generated again without the image. auto is reward for a prompt whose rollouts have
+    rewards, or else correctness if it has a ground truth, or else dropout. With --answer-column, correctness comes
+    first."""
     max_pairs: PositiveInt = 15
     """Maximum number of pairs to build for one prompt."""
     kept_fraction: Annotated[float, Field(ge=0, le=1)] = 0.5

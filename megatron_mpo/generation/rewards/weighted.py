@@ -1,23 +1,44 @@
 """The weighted sum of rewards that --rewards names: the built-in ones, and the user's own functions."""
 
+import functools
 import json
-import math
 import re
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from megatron_mpo.config.schema import GenerationConfig
-from megatron_mpo.config.user_code import FORMS, import_function
+from megatron_mpo.config import Config
+from megatron_mpo.config.user_code import FORMS, describe_error, import_function, source_checksum
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.rewards.answers import answer_reward, truths_of
+from megatron_mpo.generation.rewards.answers import answer_reward, check_truth
 from megatron_mpo.generation.rewards.boxes import iou_reward, true_boxes
+from megatron_mpo.generation.rewards.extraction import after_thought
+from megatron_mpo.generation.rewards.time_limit import TimeLimit
+from megatron_mpo.parallel.layout import world_size
 
-Reward = Callable[[str, Mapping[str, Any]], float]
-"""Computes a reward from a response's text and the columns of its example."""
+BUILT_IN = ("answer", "iou", "format")
+BUILT_IN_VERSION = 2  # rises when a built-in reward pays differently, so that no output mixes two rules
+TIMEOUT_SECONDS = 300.0
+LARGEST = 1e38  # an advantage is a float32
+_MARKS_AN_ANSWER = re.compile(r"(?is)final answer\W*\w|\\boxed\{.+\}|<answer>.+</answer>")
+_READS_TRUTH: dict[str, Callable[[Any], object]] = {"answer": check_truth, "iou": true_boxes}
 
-FORMAT_PATTERN = r"(?is).*(final answer\W*\w|\\boxed\{.+\}|<answer>.+</answer>).*"
-_READS_TRUTH: dict[str, Callable[[Any], object]] = {"answer": truths_of, "iou": true_boxes}
+
+@dataclass(frozen=True)
+class Response:
+    text: str
+    opening: str  # what the prompt holds of the assistant's turn, such as a <think>
+    is_cut_off: bool
+
+    @property
+    def conclusion(self) -> str:
+        """What follows the reasoning. A response that was cut off has none, since it might have gone on to another."""
+        return "" if self.is_cut_off else after_thought(self.opening + self.text)
+
+
+Reward = Callable[[Response, Mapping[str, Any]], Any]
+"""Computes a reward from a response and the columns of its example. None means that it does not apply."""
 
 
 def ground_truth(example: Mapping[str, Any], column: str) -> Any:
@@ -36,23 +57,33 @@ class Rewards:
 
     named: dict[str, tuple[Reward, float]]  # each function with its weight
     answer_column: str
+    time_limit: TimeLimit
 
     @classmethod
-    def of(cls, options: GenerationConfig) -> "Rewards":
-        column, pattern = options.answer_column or "answer", options.format_pattern or FORMAT_PATTERN
-        return cls.parse(options.rewards, answer_column=column, format_pattern=pattern)
+    def of(cls, cfg: Config, signalled: threading.Event | None = None) -> Self:
+        """`signalled` is set when the run is told to stop."""
+        options = cfg.generation
+        return cls.parse(
+            options.rewards,
+            answer_column=options.answer_column or "answer",
+            format_pattern=options.format_pattern,
+            time_limit=TimeLimit(_timeout_seconds(cfg), signalled),
+        )
 
     @classmethod
-    def parse(cls, specs: Sequence[str], *, answer_column: str, format_pattern: str) -> "Rewards":
+    def parse(
+        cls,
+        specs: Sequence[str],
+        *,
+        answer_column: str,
+        format_pattern: str | None = None,
+        time_limit: TimeLimit | None = None,
+    ) -> Self:
         """Parse --rewards. Each spec is answer, iou, format or a user's function, optionally followed by =WEIGHT."""
-        try:
-            pattern = re.compile(format_pattern)
-        except re.error as error:
-            raise UserError(f"--format-pattern is not a regular expression: {error}") from None
         built_in: dict[str, Reward] = {
-            "answer": lambda text, example: answer_reward(text, ground_truth(example, answer_column)),
-            "iou": lambda text, example: iou_reward(text, ground_truth(example, answer_column)),
-            "format": lambda text, _: pattern.fullmatch(text) is not None,
+            "answer": lambda response, row: answer_reward(response.conclusion, ground_truth(row, answer_column)),
+            "iou": lambda response, row: iou_reward(response.conclusion, ground_truth(row, answer_column)),
+            "format": _format_reward(format_pattern),
         }
         named = {}
         for name, equals, weight in (spec.partition("=") for spec in specs):
@@ -61,11 +92,16 @@ class Rewards:
                     f"--rewards takes each name once, as NAME or NAME=WEIGHT, so it cannot take {name}{equals}{weight}."
                 )
             named[name] = built_in.get(name) or _imported(name), float(weight or 1)
-        return cls(named, answer_column)
+        return cls(named, answer_column, time_limit or TimeLimit(TIMEOUT_SECONDS))
 
     @property
     def reads_truth(self) -> bool:
         return bool(self.named.keys() & _READS_TRUTH)
+
+    @property
+    def code(self) -> dict[str, Any]:
+        """What identifies each function's code: the version of a built-in one, and the checksum of a user's."""
+        return {name: BUILT_IN_VERSION if name in BUILT_IN else source_checksum(name) for name in self.named}
 
     def check(self, example: Mapping[str, Any], where: str) -> None:
         """Refuse an example whose ground truth a built-in reward cannot use."""
@@ -77,24 +113,68 @@ class Rewards:
             except ValueError as error:
                 raise UserError(f"{where}: {error}. See --answer-column.") from None
 
-    def __call__(self, text: str, example: Mapping[str, Any], where: str, *, opening: str = "") -> dict[str, Any]:
+    def __call__(
+        self, text: str, example: Mapping[str, Any], where: str, *, opening: str = "", is_cut_off: bool = False
+    ) -> dict[str, Any]:
         """Reward a response, and return the fields to add to its rollout.
 
-        `opening` is a <think> that the prompt ends with. A response that never closes it has given no answer.
+        As in TRL, a function that returns None is left out of the sum, and if all do then the sum is None.
         """
-        values = {}
-        for name, (function, _) in self.named.items():
-            try:
-                values[name] = float(function(opening + text if name in _READS_TRUTH else text, example))
-            except Exception as error:  # the user's function may raise anything
-                raise UserError(f"{where}: the reward {name} failed: {error!r}") from error
-            if not math.isfinite(values[name]):
-                raise UserError(f"{where}: the reward {name} is {values[name]}. It must be a finite number.")
-        total = sum(weight * values[name] for name, (_, weight) in self.named.items())
+        response, values, terms = Response(text, opening, is_cut_off), {}, []
+        for name, (function, weight) in self.named.items():
+            subject = f"{where}: the reward {name}"
+            value = values[name] = self.time_limit.call(
+                functools.partial(_value, function, response, example, subject), subject
+            )
+            if value is not None:
+                terms.append(weight * value)
+        total = _in_range(sum(terms), f"{where}: the weighted sum of the rewards") if terms else None
         return {"reward": total, "rewards": values} if values else {}
+
+
+def _value(function: Reward, response: Response, example: Mapping[str, Any], subject: str) -> float | None:
+    try:
+        if (value := function(response, example)) is None:
+            return None
+        number = float(value)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # code that a reward runs may call sys.exit, and Math-Verify's time-out is one too
+        raise UserError(f"{subject} failed: {describe_error(error)}") from error
+    return _in_range(number, subject)
+
+
+def _in_range(value: float, subject: str) -> float:
+    if not abs(value) <= LARGEST:
+        raise UserError(f"{subject} is {value}. It must be a finite number of at most {LARGEST:g} in size, or None.")
+    return value
+
+
+def _timeout_seconds(cfg: Config) -> float:
+    """A reward must be interrupted while the other ranks still wait for it, or the run could not save."""
+    seconds, ranks_wait = cfg.generation.reward_timeout, 60 * cfg.train.distributed_timeout_minutes
+    if world_size() == 1:
+        return seconds or TIMEOUT_SECONDS
+    if seconds and seconds > ranks_wait / 2:
+        raise UserError(
+            f"--reward-timeout {seconds:g} is over half of the time that ranks wait for each other. Lower it, or pass "
+            f"--distributed-timeout-minutes {seconds / 30:g} or more."
+        )
+    return seconds or min(TIMEOUT_SECONDS, ranks_wait / 2)
+
+
+def _format_reward(format_pattern: str | None) -> Reward:
+    if not format_pattern:
+        return lambda response, _: bool(_MARKS_AN_ANSWER.search(response.conclusion))
+    try:
+        matches = re.compile(format_pattern).fullmatch
+    except re.error as error:
+        raise UserError(f"--format-pattern is not a regular expression: {error}") from None
+    return lambda response, _: bool(matches(response.opening + response.text) or matches(response.text))
 
 
 def _imported(name: str) -> Reward:
     if not re.search(r".[:.]", name):
         raise UserError(f"There is no reward {name}. Name answer, iou, format, or your own as {FORMS}.")
-    return import_function(name, kind="reward")
+    function = import_function(name, kind="reward")
+    return lambda response, row: function(response.text, row)

@@ -1,7 +1,8 @@
 """A *group* is a prompt with the rollouts that were sampled for it. This module samples and rewards groups."""
 
+import collections
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from megatron_mpo.data.cache.catalog import Problem
@@ -22,7 +23,8 @@ class Group:
 
     @property
     def rewards(self) -> list[float]:
-        return [rollout["reward"] for rollout in self.rollouts]
+        """Those of the rollouts that have one. A rollout has none if every function returned None for it."""
+        return [rollout["reward"] for rollout in self.rollouts if rollout["reward"] is not None]
 
 
 class GroupSampler:
@@ -30,7 +32,7 @@ class GroupSampler:
 
     def __init__(self, context: TrainContext, sampler: Sampler, sampling: Sampling, *, group_size: int) -> None:
         self._context, self._sampler, self._sampling, self._group_size = context, sampler, sampling, group_size
-        self._rewards = Rewards.of(context.config.cfg.generation)
+        self._rewards = Rewards.of(context.config.cfg)
 
     def submit(
         self, indices: Sequence[int], seeds: Sequence[int], on_skip: Callable[[Problem], None]
@@ -105,9 +107,22 @@ def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
     }
     if "reward" in rollouts[0]:
         spreads = [statistics.stdev(group.rewards) if len(group.rewards) > 1 else 0.0 for group in groups]
-        values["reward"] = statistics.fmean(rollout["reward"] for rollout in rollouts)
+        values |= known_means(map(reward_metrics, rollouts))
         values["reward_std"] = statistics.fmean(spreads)
         values["frac_reward_zero_std"] = statistics.fmean(spread == 0 for spread in spreads)
-        for name in rollouts[0]["rewards"]:
-            values[f"rewards/{name}/mean"] = statistics.fmean(rollout["rewards"][name] for rollout in rollouts)
     return values
+
+
+def reward_metrics(rollout: RolloutFields) -> dict[str, float]:
+    """A rollout's reward and its parts, under the keys of their means. One that is None is left out."""
+    parts = {f"rewards/{name}/mean": value for name, value in rollout["rewards"].items()}
+    return {key: value for key, value in {"reward": rollout["reward"], **parts}.items() if value is not None}
+
+
+def known_means(records: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """The mean of each key, over the records that have it."""
+    columns = collections.defaultdict(list)
+    for record in records:
+        for key, value in record.items():
+            columns[key].append(value)
+    return {key: statistics.fmean(values) for key, values in columns.items()}

@@ -1,13 +1,12 @@
 """Generate a response to each held-out prompt, and reward it."""
 
-import statistics
 from collections.abc import Collection, Sequence
 
 from megatron_mpo.generation.generator import RolloutFields, Sampling
 from megatron_mpo.records import Generated
 from megatron_mpo.training.batches import OnSkip
 from megatron_mpo.training.context import TrainContext
-from megatron_mpo.training.online.groups import GroupSampler
+from megatron_mpo.training.online.groups import GroupSampler, known_means, reward_metrics
 from megatron_mpo.training.online.sampler import Sampler
 
 
@@ -23,15 +22,13 @@ def generate_held_out(
 
 def generated_metrics(responses: Collection[Generated]) -> dict[str, float]:
     """The means over some responses. `generated/accuracy` is that of the `answer` reward."""
-    values = [response.metrics for response in responses]
-    return {name: statistics.fmean(each[name] for each in values) for name in next(iter(values), ())}
+    return known_means(response.metrics for response in responses)
 
 
 def _generated(response: RolloutFields) -> Generated:
     values = {
         **({"accuracy": response["rewards"]["answer"]} if "answer" in response["rewards"] else {}),
-        "reward": response["reward"],
-        **{f"rewards/{name}/mean": value for name, value in response["rewards"].items()},
+        **reward_metrics(response),
         "mean_length": len(response["token_ids"]),
         "clipped_ratio": response["finish_reason"] == "length",
     }
