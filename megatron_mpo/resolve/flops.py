@@ -39,7 +39,8 @@ class FlopCount:
         self._config, self._arch = config, config.spec.arch
         self._adapter = adapter_sizes(config.cfg.peft, self._arch, config.trains)
         has_reference = config.objective.needs_reference and config.cfg.objective.reference == "model"
-        self.forward_passes = 2 if has_reference else 1
+        scorings = 2 if "kto" in config.objective.weights else 1  # its KL term scores mismatched pairs too
+        self.forward_passes = scorings * (2 if has_reference else 1)
 
     @property
     def backbone_has_backward(self) -> bool:

@@ -19,6 +19,7 @@ RUNS = {
     "draft": f"{PAIRS} --recipe dspark --draft-num-layers 1 --block-size 3 --markov-rank 4",
     "online": f"{PAIRS} --recipe grpo_online {SMALL} {REWARD} -n 4 --num-iterations 3",
     "grpo": f"{MODEL} {SHORT} --data-path rollouts.jsonl --recipe grpo {SMALL}",
+    "no_ratio": f"{MODEL} {SHORT} --data-path no_logprobs.jsonl --recipe grpo {SMALL}",
 }
 """Each was stopped after step 2, which for `online` is in the middle of a round."""
 CACHED = f"train {PAIRS} --reference cache {SMALL} --data-cache-path cache"

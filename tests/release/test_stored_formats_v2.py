@@ -26,10 +26,33 @@ def run(folder):
     return lambda line: on_ranks(1, scenarios.run_in, folder, line)
 
 
-@pytest.mark.parametrize("name", scenarios_v2.RUNS)
+@pytest.mark.parametrize("name", ["full", "lora", "draft", "online", "grpo"])
 def test_a_released_run_resumes_from_its_own_config_to_the_released_curve(name, run, folder):
     run(f"train --config {name}/run_config.yaml --load {name}")
     scenarios.assert_same_curve(folder / name / "metrics.jsonl", PINNED["curves"][name])
+
+
+def test_a_released_kto_run_is_told_the_name_of_its_loss_and_follows_its_curve_under_that(run, folder):
+    line = "train --config kto/run_config.yaml --load kto"
+    with pytest.raises(Exception, match="pass --loss-types apo_zero_unpaired"):
+        run(line)
+    run(f"{line} --loss-types apo_zero_unpaired")
+    losses = [each["loss"] for each in rows.read_jsonl(folder / "kto/metrics.jsonl")]
+    assert losses == pytest.approx([each["loss"] for each in PINNED["curves"]["kto"]], rel=1e-5)
+
+
+def test_a_released_grpo_run_without_logprobs_keeps_its_loss_and_says_so(folder):
+    for stop in ("--exit-interval 3", ""):  # the second resumes from a checkpoint of this release
+        line = f"train {scenarios_v2.RUNS['no_ratio']} --save no_ratio {stop}"
+        assert "keeps its loss" in on_ranks(1, scenarios.output_of, folder, line, {})[0]
+    scenarios.assert_same_curve(folder / "no_ratio/metrics.jsonl", PINNED["curves"]["no_ratio"])
+
+
+def test_a_released_run_with_dropout_resumes_and_says_that_its_masks_change(folder):
+    (said,) = on_ranks(1, scenarios.output_of, folder, "train --config dropout/run_config.yaml --load dropout", {})
+    assert "drew one dropout mask a step" in said
+    ours, released = rows.read_jsonl(folder / "dropout/metrics.jsonl"), PINNED["curves"]["dropout"]
+    assert [each["tokens"] for each in ours] == [each["tokens"] for each in released]
 
 
 @pytest.mark.slow_after(1)

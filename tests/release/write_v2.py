@@ -40,6 +40,10 @@ def main(folder):
     rows.write_jsonl(folder / "labelled.jsonl", labelled)
     run(scenarios_v2.SAMPLE)
     run(scenarios_v2.BUILD_PAIRS)
+    sampled = rows.read_jsonl(folder / "rollouts.jsonl")
+    for rollout in (each for example in sampled for each in example["rollouts"]):
+        del rollout["logprobs"]
+    rows.write_jsonl(folder / "no_logprobs.jsonl", sampled)
     curves = {}
     for name, options in scenarios_v2.RUNS.items():
         run(f"train {options} --save {name} --exit-interval 2 --most-recent-k 1")
