@@ -46,6 +46,7 @@ def train(
 
     Raises:
         UserError: an option, a file or the run itself needs the user's attention.
+        KeyboardInterrupt, SystemExit: Ctrl-C or another signal has stopped the run, which has saved.
     """
     from megatron_mpo.config.checks import check_config
     from megatron_mpo.jobs.calling import running_job

@@ -17,20 +17,28 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+class _Terminal(rich.console.Console):
+    def on_broken_pipe(self) -> None:
+        """Fall silent, but do not exit. Ctrl-C also ends a `tee`, and the run has yet to save."""
+        with contextlib.suppress(SystemExit):
+            super().on_broken_pipe()
+
+
 class Console:
     """Prints text and progress bars, on one rank only. If the output is not a terminal, bars become plain lines."""
 
     def __init__(self, *, shown: bool) -> None:
-        self._console = rich.console.Console(
-            quiet=not shown, highlight=False, markup=False, emoji=False, soft_wrap=True
-        )
+        self._console = _Terminal(quiet=not shown, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
     @property
     def is_terminal(self) -> bool:
         return self._console.is_terminal
 
     def say(self, text: str) -> None:
-        self._console.print(printable(text))
+        try:
+            self._console.print(printable(text))
+        except OSError:  # the terminal has hung up, or the log's disk is full. There is nowhere to say so.
+            self._console.quiet = True
 
     def facts(self, facts: Mapping[str, str]) -> None:
         """Print each name and its text on one line, in aligned columns."""

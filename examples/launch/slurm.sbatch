@@ -29,7 +29,7 @@ esac
 saved_step() { cat "$OUT/run/latest_checkpointed_iteration.txt" 2> /dev/null || true; }
 began_at=$(saved_step) status=0
 "${launch[@]}" -m megatron_mpo train --recipe qwen3_vl_30b_a3b_mpo --pretrained-checkpoint "$MODEL" --data-path "$DATA" \
-    --data-cache-path "$OUT/cache" --save "$OUT/run" --load "$OUT/run" --save-interval 200 --most-recent-k 2 \
+    --data-cache-path "$OUT/cache" --save "$OUT/run" --most-recent-k 2 \
     --exit-duration-in-mins 220 --export-hf "$OUT/export" "$@" || status=$?
 
 # An attempt that saved nothing new would only fail again.

@@ -62,6 +62,12 @@ def abandon(target: Path) -> None:
             shutil.rmtree(staging_path(target), ignore_errors=True)  # the error that led here is the one to report
 
 
+def remove(folder: Path) -> None:
+    """Delete a folder under another name, so that a half-deleted one is never taken for whole."""
+    shutil.rmtree(staging_path(folder), ignore_errors=True)  # an earlier removal may have been cut off
+    shutil.rmtree(folder.rename(staging_path(folder)))
+
+
 @contextlib.contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """Yield a staging folder that becomes `target` on success. For a folder that one process writes."""

@@ -9,6 +9,7 @@ from datetime import timedelta
 from megatron.core import parallel_state, tensor_parallel
 
 from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.parallel.world import can_shut_down_alone
 
 _JOBS = itertools.count()  # of this process
 
@@ -16,7 +17,7 @@ _JOBS = itertools.count()  # of this process
 @contextlib.contextmanager
 def model_parallel(layout: Layout, *, seed: int, timeout: timedelta) -> Iterator[None]:
     if next(_JOBS):
-        parallel_state.destroy_model_parallel()  # an earlier job may have been interrupted in the call below
+        parallel_state.destroy_model_parallel()  # an earlier job may have failed, and left its groups
         gc.collect()  # DDP's hooks tie its models into cycles
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tensor,
@@ -30,5 +31,8 @@ def model_parallel(layout: Layout, *, seed: int, timeout: timedelta) -> Iterator
     try:
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
         yield
-    finally:
-        parallel_state.destroy_model_parallel()
+    except BaseException:
+        if can_shut_down_alone():
+            parallel_state.destroy_model_parallel()
+        raise
+    parallel_state.destroy_model_parallel()

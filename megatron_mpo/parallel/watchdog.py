@@ -20,6 +20,11 @@ _TIMED_OUT = re.compile(r"(?i)timed out|time ?out")
 _GLOO_FAILED = re.compile(r"gloo/transport|Connection (?:closed|reset) by peer|Timed out waiting|caused pair closure")
 
 
+def is_lost_connection(error: BaseException) -> bool:
+    """Whether a collective has failed, because another rank has died or hangs. gloo says so only in its message."""
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and bool(_GLOO_FAILED.search(str(error))))
+
+
 class Watchdog:
     """Watches one rank. Its stack goes under `folder`, or without one to the standard error."""
 
@@ -39,7 +44,7 @@ class Watchdog:
         try:
             yield
         except RuntimeError as error:
-            if not isinstance(error, dist.DistError) and not _GLOO_FAILED.search(str(error)):
+            if not is_lost_connection(error):
                 raise
             if _TIMED_OUT.search(str(error)):
                 what = f"waited for the other ranks for --distributed-timeout-minutes {self._seconds / 60:g}"

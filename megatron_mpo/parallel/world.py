@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import time
+import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,10 +14,10 @@ import torch
 import torch.distributed as dist
 
 from megatron_mpo.compat.platform import Platform
-from megatron_mpo.errors import RankError, UserError
+from megatron_mpo.errors import RankError, UserError, between_steps
 from megatron_mpo.files import locked
 from megatron_mpo.parallel import rendezvous
-from megatron_mpo.parallel.layout import world_size
+from megatron_mpo.parallel.signals import Interrupted, Signals
 from megatron_mpo.parallel.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -28,6 +30,7 @@ class World:
     group: dist.ProcessGroup
     device: torch.device
     watchdog: Watchdog
+    signals: Signals = field(default_factory=Signals)
 
     @property
     def rank(self) -> int:
@@ -43,10 +46,9 @@ class World:
 
     def all_gather(self, value: T) -> list[T]:
         """All-gather a picklable value, in rank order."""
-        if self.size == 1:
-            return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.group)
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
         self.watchdog.note()
         return values
 
@@ -62,6 +64,19 @@ class World:
         """Put together a list of which each rank holds the entries `[rank::size]`."""
         by_rank = self.all_gather(own)
         return [by_rank[number % self.size][number // self.size] for number in range(sum(map(len, by_rank)))]
+
+    def do_all_reach(self, point: str, *, seconds: float) -> bool:
+        """Whether every rank makes this call in time. It is no collective, so the other ranks may be inside one."""
+        deadline = time.monotonic() + seconds
+        try:
+            store = self.group.get_group_store()
+            count = store.add(point, 1)
+            while count < self.size and time.monotonic() < deadline:
+                time.sleep(0.05)
+                count = store.add(point, 0)
+        except dist.DistError:  # the store has gone with its rank
+            return False
+        return count == self.size
 
     def for_a_thread(self, timeout: timedelta) -> "World":
         """The same ranks in a group of their own, since two threads' collectives must not mix. All ranks call it."""
@@ -85,12 +100,30 @@ class World:
             raise UserError(first) from failure
 
     @contextlib.contextmanager
-    def locking(self, folder: str | Path | None) -> Iterator[None]:
-        """Create and lock a folder that the job fills in place, if it has one. If it is taken, all ranks raise."""
+    def interruptible(self, action: str) -> Iterator[None]:
+        """Run a block that has no collective and changes no weight, such as sampling or a reward, then synchronize.
+
+        A signal cuts it short, even where it hangs. If it fails in any way on any rank, all raise `StopBetweenSteps`.
+        """
+        with between_steps(), self.sync_errors(action):
+            try:
+                with self.signals.interrupting():
+                    yield
+            except Interrupted:
+                raise UserError(f"{action} was cut short by {self.signals.received}.") from None
+            except (UserError, OSError):
+                raise
+            except (Exception, SystemExit) as error:
+                traceback.print_exc()
+                raise UserError(f"{action} failed on rank {self.rank}: {error!r}") from error
+
+    @contextlib.contextmanager
+    def locking(self, folder: str | Path | None, *, in_place: bool = True) -> Iterator[None]:
+        """Lock an output folder as `files.locked` does, if the job has one. If it is taken, all ranks raise."""
         with contextlib.ExitStack() as stack:
             with self.sync_errors(f"Writing to {folder}"):
                 if folder and self.is_main:
-                    stack.enter_context(locked(Path(folder), in_place=True))
+                    stack.enter_context(locked(Path(folder), in_place=in_place))
             yield
 
 
@@ -101,7 +134,7 @@ def join_world(platform: Platform, timeout: timedelta = timedelta(minutes=30)) -
     if platform.is_gpu:
         torch.cuda.set_device(device)
     watchdog = Watchdog(dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0")), timeout)
-    with watchdog.watching() if world_size() > 1 else contextlib.nullcontext(), _default_group(backend, timeout):
+    with watchdog.watching(), _default_group(backend, timeout):
         group = _gloo_group(timeout)
         yield World(group, device, watchdog)
         dist.barrier(group)
@@ -117,13 +150,19 @@ def _default_group(backend: str, timeout: timedelta) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        # Shutting NCCL down waits for the other ranks, which may be waiting for this one in a collective.
-        if dist.get_world_size() > 1 and backend != "gloo":
-            should_destroy = False
+        should_destroy = should_destroy and can_shut_down_alone()
         raise
     finally:
         if should_destroy:
             dist.destroy_process_group()
+
+
+def can_shut_down_alone() -> bool:
+    """Whether a rank that has failed may destroy its process groups.
+
+    Shutting NCCL down waits for the other ranks, which may be waiting for this one in a collective.
+    """
+    return dist.get_world_size() == 1 or dist.get_backend() == "gloo"
 
 
 def _gloo_group(timeout: timedelta) -> dist.ProcessGroup:

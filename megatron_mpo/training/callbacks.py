@@ -53,7 +53,7 @@ class Callbacks:
         self._callbacks, self._world = callbacks, world
         self._exist = any(world.all_gather(bool(callbacks)))
         self._has_asked = self.want_stop = False  # on this rank; on any, as of the latest event
-        self._error: Exception | None = None  # this rank's
+        self._error: BaseException | None = None  # this rank's
         self.failure: str | None = None  # any rank's
 
     def notify(
@@ -65,7 +65,7 @@ class Callbacks:
         try:
             for callback in self._callbacks:
                 callback(Event(kind, step, dict(metrics or {}), checkpoint, self._world.rank, self._ask_to_stop))
-        except Exception as error:  # the user's function may raise anything
+        except BaseException as error:  # the user's function may raise anything
             self._error = error
             failure = f"A callback failed on rank {self._world.rank}, at step {step}: {describe_error(error)}"
         asked, failures = zip(*self._world.all_gather((self._has_asked, failure)), strict=True)

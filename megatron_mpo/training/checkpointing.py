@@ -27,6 +27,7 @@ from megatron_mpo.training.logging.metrics import CONFIG
 from megatron_mpo.training.optimizer import MOMENTS, learning_rate
 from megatron_mpo.training.trainer import Trainer
 
+TIMED = "timed"  # a key of the manifest: only the timer asked for this checkpoint
 _SCHEDULE = {"lr", "min_lr", "train_iters", "epochs", "num_iterations", *SchedulerConfig.model_fields}
 
 
@@ -60,7 +61,7 @@ class Snapshot:
         return target
 
 
-def snapshot(trainer: Trainer) -> Snapshot:
+def snapshot(trainer: Trainer, *, is_timed: bool) -> Snapshot:
     config, weights, world = trainer.context.config, trainer.context.weights, trainer.context.world
     assert config.cfg.checkpoint.save is not None
     tensors = weights.initial.table.trained_in(config.spec.dtype)
@@ -79,6 +80,8 @@ def snapshot(trainer: Trainer) -> Snapshot:
         resume.WHOLE_GROUPS: resume.keeps_groups_whole(weights.resume_from),
         resume.HAS_OPTIMIZER: config.cfg.checkpoint.save_optim,
         "frozen": {name: store.fingerprint for name, store in weights.read_only.items()},
+        resume.USER_CODE: trainer.context.user_code,
+        TIMED: is_timed,
         "fingerprint": uuid.uuid4().hex,
         "ranks": world.size,
         "note": note(trainer),
@@ -104,7 +107,7 @@ def restore(trainer: Trainer, checkpoint: DistributedStore) -> None:
     trainer.diagnostics.load_state_dict(manifest.get("diagnostics", {}))
     trainer.step = manifest["step"]
     if manifest["ranks"] != world.size:
-        return  # the RNGs stay as seeded. No result depends on them: the data has its own, and dropout is 0
+        return  # the RNGs stay as seeded. No result depends on them: the data and dropout have their own
     for name, state in _random_state(world).items():
         if checkpoint.tensor_info(name) == TensorInfo(tuple(state.shape), state.dtype):
             checkpoint.fill([Chunk(name, (0,), state)])
@@ -119,6 +122,7 @@ def rewind_weights(trainer: Trainer, path: Path) -> None:
     trainer.optimizer.gather_weights()  # or a gather that is under way would write over them
     with world.sync_errors(f"Reading {path}"):
         trainer.policy.load(checkpoint)
+    trainer.objective.load_state_dict(checkpoint.manifest["objective"])
     trainer.step = checkpoint.manifest["step"]
 
 

@@ -10,9 +10,11 @@ from datetime import timedelta
 from pathlib import Path
 
 from megatron_mpo.checkpoint import locate
+from megatron_mpo.checkpoint.export import is_export
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
 from megatron_mpo.config.checks import check_config, check_evaluation, check_warmup
+from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.console import Console
 from megatron_mpo.data.batch_source import FileBatchSource
 from megatron_mpo.data.cache.traits import Trait
@@ -27,10 +29,9 @@ from megatron_mpo.resolve import ResolvedConfig, resolve
 from megatron_mpo.resolve.resolved import reserved_tokens, wanted_from_files
 from megatron_mpo.resolve.sources import MODELS, config_source
 from megatron_mpo.resolve.teacher import check_reference, check_teacher
-from megatron_mpo.training import resume
+from megatron_mpo.training import preflight, resume
 from megatron_mpo.training.best import has_stopped_early
 from megatron_mpo.training.logging.summary import run_summary
-from megatron_mpo.training.preflight import check_can_finish, check_existing_exports, check_has_reference
 from megatron_mpo.training.run_weights import RunWeights, open_run_weights
 from megatron_mpo.training.selection import Start, selection_of_run
 from megatron_mpo.training.serving import chat_files
@@ -47,6 +48,8 @@ class TrainContext:
     start: Start  # the examples that the run began with, for its checkpoints
     batch_source: FileBatchSource  # of each step's examples, or of the prompts of an online run
     steps: int  # in the whole run; 0 for `eval`
+    user_code: dict[str, int]  # the checksum of each reward and loss of the user's, as the run began
+    is_save_temporary: bool  # the user gave only exports, so the run's folder goes once they are whole
 
     @property
     def timeout(self) -> timedelta:
@@ -61,21 +64,22 @@ def open_context(cfg: Config, platform: Platform, *, is_training: bool = True) -
     resolved = functools.partial(resolve, cfg, platform, world_size=world_size(), is_training=is_training)
     config = resolved()
     if is_training:
-        check_can_finish(config.cfg)
+        preflight.check_can_finish(preflight.with_run_folder(config).cfg)
     else:
-        check_has_reference(config)
+        preflight.check_has_reference(config)
     _check_models(config)
     if config.model.family.ties_unless_stored:  # its tensors decide, and they may only just have been downloaded
         config = resolved()
-    cfg = config.cfg
+    as_given, config = config, preflight.with_run_folder(config)
+    cfg, is_save_temporary = config.cfg, config is not as_given
     preprocessor = config.model.preprocessor(cfg.dataset)
 
-    with join_world(platform, _timeout(cfg)) as world, world.locking(cfg.checkpoint.save):
-        world.watchdog.folder = Path(cfg.checkpoint.save) if cfg.checkpoint.save else None
+    with join_world(platform, _timeout(cfg)) as world, _holding_outputs(cfg.checkpoint, world):
         console = Console(shown=world.is_main)
         with world.sync_errors("Opening the weights"):
             weights = open_run_weights(config)
-        _check_weights(weights, cfg, world, console)
+            user_code = resume.user_code_of(cfg)
+        _check_weights(weights, cfg, world, console, user_code)
         data, start = _check_data(config, weights, sources, preprocessor, world, console)
         if data.train.count(Trait.CHAT) and not config.draft:
             store = weights.pretrained.store
@@ -91,12 +95,41 @@ def open_context(cfg: Config, platform: Platform, *, is_training: bool = True) -
             check_warmup(cfg, steps)
             with world.sync_errors("Reading the exports"):
                 is_over = has_stopped_early(cfg, step=weights.steps_done)
-                check_existing_exports(cfg.checkpoint, steps_left=0 if is_over else steps - weights.steps_done)
-            console.facts(run_summary(config, weights, preprocessor, data, steps))
+                preflight.check_existing_exports(
+                    cfg.checkpoint, steps_left=0 if is_over else steps - weights.steps_done
+                )
+            console.facts(run_summary(as_given, weights, preprocessor, data, steps))
+        if is_save_temporary:
+            console.say(f"The run keeps its checkpoints in {cfg.checkpoint.save} until the export is whole.")
         world.watchdog.note("the loading of the weights")
         for store in filter(None, (*weights.read_only.values(), weights.resume_from)):
             store.verify(world)
-        yield TrainContext(config, weights, world, console, preprocessor, data, start, batch_source, steps)
+        yield TrainContext(
+            config,
+            weights,
+            world,
+            console,
+            preprocessor,
+            data,
+            start,
+            batch_source,
+            steps,
+            user_code,
+            is_save_temporary,
+        )
+
+
+@contextlib.contextmanager
+def _holding_outputs(options: CheckpointConfig, world: World) -> Iterator[None]:
+    """Lock the run's folder, and the exports from the start, so that a second job is refused before it trains."""
+    with contextlib.ExitStack() as locks:
+        if options.save:
+            locks.enter_context(world.locking(options.save))
+            preflight.check_shared(Path(options.save), world)
+            world.watchdog.folder = Path(options.save)
+        for export in filter(None, (getattr(options, name) for name in preflight.EXPORTS)):
+            locks.enter_context(world.locking(None if is_export(Path(export)) else export, in_place=False))
+        yield
 
 
 def run_length(cfg: Config, source: FileBatchSource) -> int:
@@ -119,7 +152,7 @@ def _check_models(config: ResolvedConfig) -> None:
             locate.open_weights(name)  # so that no rank waits for another's download
 
 
-def _check_weights(weights: RunWeights, cfg: Config, world: World, console: Console) -> None:
+def _check_weights(weights: RunWeights, cfg: Config, world: World, console: Console, user_code: dict[str, int]) -> None:
     for store in weights.read_only.values():
         store.share_fingerprint(world)
         for remark in store.remarks:
@@ -127,6 +160,7 @@ def _check_weights(weights: RunWeights, cfg: Config, world: World, console: Cons
     if weights.resume_from:
         with world.sync_errors("Reading the checkpoint"):
             resume.check_same_run(weights.resume_from, cfg, frozen=weights.read_only, start=weights.initial.table)
+            resume.check_same_code(weights.resume_from, user_code, accepted=cfg.checkpoint.accept_code)
 
 
 def _check_data(

@@ -7,7 +7,7 @@ from typing import Any
 from megatron_mpo.config.schema import TrainConfig
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.dataset import BadExamples
-from megatron_mpo.errors import UserError
+from megatron_mpo.errors import StopBetweenSteps
 
 RECENT_EXAMPLES = 100
 FEWEST_LOST = 3  # one or two bad files are no outage, however small the data is
@@ -54,12 +54,13 @@ class Guard:
         self._losses.append(abs(loss))
 
     def skip(self, step: int, fault: str) -> None:
-        """Count a step as skipped, or raise `UserError` if no more may be."""
+        """Count a step as skipped, or stop the run if no more may be."""
         if self.skipped_steps >= (most := self._options.max_skipped_steps):
             used = f" It has already skipped {self.skipped_steps}, as --max-skipped-steps allows." if most else ""
-            raise UserError(
-                f"At step {step} {fault}. The run has stopped, and that step has changed no weight or checkpoint.{used}"
-                " Check the starting weights and the examples, lower --lr or --beta, or raise --max-skipped-steps."
+            raise StopBetweenSteps(
+                f"At step {step} {fault}. The run has stopped, and that step has changed no weight.{used} Check the "
+                "starting weights and the examples, lower --lr or --beta, or raise --max-skipped-steps. If the step "
+                "before has spoiled the weights, --load an earlier checkpoint."
             )
         self.skipped_steps, self.fault = self.skipped_steps + 1, fault
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
+from megatron_mpo.parallel.signals import raise_for_signal
 from megatron_mpo.slurm import adopt_slurm_variables
 from megatron_mpo.training.callbacks import Callback, Result
 from megatron_mpo.training.context import open_context
@@ -24,7 +25,9 @@ def launch(cfg: Config, callbacks: Sequence[Callback] = ()) -> Result:
     with open_trainer(cfg) as trainer:
         from megatron_mpo.training.loop import train_and_export
 
-        return train_and_export(trainer, started=started, callbacks=callbacks)
+        result = train_and_export(trainer, started=started, callbacks=callbacks)
+    raise_for_signal(result.stopped_by)
+    return result
 
 
 @contextlib.contextmanager

@@ -1,13 +1,17 @@
 """The training loop: step, log, save, evaluate, and at the end export."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron_mpo.checkpoint import folders
 from megatron_mpo.config.schema import CheckpointConfig
+from megatron_mpo.config.user_code import describe_error
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.loader import Batch
-from megatron_mpo.errors import StopBetweenSteps, UserError
+from megatron_mpo.errors import RankError, UserError
+from megatron_mpo.parallel.signals import SIGNALS
 from megatron_mpo.training import checkpointing, resume
 from megatron_mpo.training.batches import load_batches
 from megatron_mpo.training.best import BestCheckpoint
@@ -21,7 +25,7 @@ from megatron_mpo.training.measuring import StepMeter, profiling
 from megatron_mpo.training.metric_names import no_such_metric
 from megatron_mpo.training.preflight import EXPORTS
 from megatron_mpo.training.saving import Saver
-from megatron_mpo.training.stopping import SIGNALS, StopRequests
+from megatron_mpo.training.stopping import StopRequests, have_all_failed
 from megatron_mpo.training.trainer import SKIPPED_STEP, Trainer
 from megatron_mpo.training.weight_watch import WeightWatch
 
@@ -33,27 +37,32 @@ def train_and_export(trainer: Trainer, *, started: float, callbacks: Sequence[Ca
     """`started` is when the run began, by `time.monotonic`."""
     context = trainer.context
     cfg, console, resumed = context.config.cfg, context.console, context.weights.resume_from
-    stops = StopRequests(cfg, context.world, started=started, signalled=trainer.signalled)
-    listeners = Callbacks(callbacks, context.world)
+    stops, listeners = StopRequests(cfg, context.world, started=started), Callbacks(callbacks, context.world)
     if resumed and (doubt := resume.doubt_about_best(resumed, cfg, held_out=context.data.valid.fingerprint)):
         console.say(f"Warning: {doubt}.")
-    with open_log(context.config, context.world, step=trainer.step) as log:
+    with open_log(context.config, context.world, console.say, step=trainer.step) as log:
         log.skipped(context.data.left_out(cfg.dataset))
         best = BestCheckpoint(cfg, context.world, step=trainer.step)
         loop = _Loop(trainer, log, stops, best, listeners)
-        with stops.catching_signals(), loop.saver:
+        # With nowhere to save, a signal may as well end the process at once.
+        with context.world.signals.catching() if cfg.checkpoint.save else contextlib.nullcontext(), loop.saver:
             stopped_by = loop.run()
-    for line in filter(None, (trainer.guard.summary(), best.describe())):
-        console.say(line)
-    listeners.raise_if_failed()
-    step, export = trainer.step, None
-    if stopped_by in (None, EARLY_STOP, CALLBACK):
+        stopped_by = stops.signal() or stopped_by
+        for line in filter(None, (trainer.guard.summary(), not context.is_save_temporary and best.describe())):
+            console.say(line)
+        listeners.raise_if_failed()
+        if stopped_by not in (None, EARLY_STOP, CALLBACK):
+            console.say(f"Stopped by {stopped_by}. {_how_to_resume(cfg.checkpoint)}.")
+            return Result(trainer.step, log.latest(), loop.checkpoint, best.path, None, stopped_by)
         if stopped_by:
-            console.say(f"Ended by {stopped_by}, after step {step} of {context.steps}.")
-        export = _export(trainer, best)
-    else:
-        console.say(f"Stopped by {stopped_by}. {_how_to_resume(cfg.checkpoint)}.")
-    return Result(step, log.latest(), loop.checkpoint, best.path, export, stopped_by)
+            console.say(f"Ended by {stopped_by}, after step {trainer.step} of {context.steps}.")
+        step, export = trainer.step, _export(trainer, best)
+    if not context.is_save_temporary:
+        return Result(step, log.latest(), loop.checkpoint, best.path, export, stopped_by)
+    with context.world.sync_errors(f"The export is whole, but removing {cfg.checkpoint.save}"):
+        if context.world.is_main:
+            folders.remove(Path(str(cfg.checkpoint.save)))
+    return Result(step, log.latest(), None, None, export, stopped_by)
 
 
 def _export(trainer: Trainer, best: BestCheckpoint) -> Path | None:
@@ -77,7 +86,7 @@ def _how_to_resume(options: CheckpointConfig) -> str:
     if not options.save_optim:
         return "The weights are saved, but with --no-save-optim the run cannot resume"
     later = ", and the export waits for the last step" if any(getattr(options, name) for name in EXPORTS) else ""
-    return f"Resume with --load {options.save}{later}"
+    return f"The same command resumes the run in {options.save}{later}"
 
 
 class _Loop:
@@ -90,9 +99,37 @@ class _Loop:
         self._lost: list[Problem] = []  # from the step that is being loaded
         self.saver, resumed = Saver(trainer, self._saved), trainer.context.weights.resume_from
         self.checkpoint = resumed.path if resumed else None  # the latest
+        # torchrun kills its workers this long after it has passed a signal on.
+        is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+        self._grace = float(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30")) if is_torchrun else None
 
     def run(self) -> str | None:
         """Take the steps that are left. Returns what stopped the run before its end, if anything did."""
+        try:
+            return self._train()
+        except BaseException as error:
+            return self._save_and_stop(error)
+
+    def _save_and_stop(self, error: BaseException) -> str:
+        """Save the steps so far if the ranks still can, and raise. Where a signal is the cause, return its name."""
+        trainer, world = self._trainer, self._context.world
+        is_shared = not trainer.is_mid_update and have_all_failed(error, world, step=trainer.step)
+        if is_shared:
+            try:
+                self.saver.save_after_failure()
+            except (UserError, RuntimeError) as failure:
+                self._say(f"Step {trainer.step} could not be saved: {failure}")
+            else:
+                if signal := self._stops.signal():  # Slurm's also ends the run's helper processes
+                    self._say(str(error))
+                    return signal
+        if isinstance(error, SystemExit):  # whose status might be 0
+            raise RankError(f"Code that the run called tried to exit: {describe_error(error)}") from error
+        if isinstance(error, UserError) and not isinstance(error, RankError) and not is_shared:
+            raise RankError(f"On rank {world.rank}: {error}") from error
+        raise error
+
+    def _train(self) -> str | None:
         step = self._trainer.step
         if step >= self._context.steps:
             self._say(f"The checkpoint is at step {step}, so there is nothing left to train.")
@@ -104,11 +141,7 @@ class _Loop:
         if step == self._context.steps and self._cfg.checkpoint.most_recent_k:  # an earlier attempt may have failed it
             (batch,) = load_batches(self._context, [self._trainer.source.next(step)], self._skip)
             self._prune_after_last(batch)
-        try:
-            return self._take_steps()
-        except StopBetweenSteps:  # the steps so far need not be lost
-            self.saver.save()
-            raise
+        return self._take_steps()
 
     def _take_steps(self) -> str | None:
         trainer, context, interval = self._trainer, self._context, self._cfg.logger.log_interval
@@ -130,6 +163,7 @@ class _Loop:
                 if stop or trainer.step == context.steps:
                     self._finish(batch, watch, has_time=stop not in (*SIGNALS.values(), FAILED_CALLBACK))
                     return stop
+                self._warn_if_slow_to_stop(values["step_seconds"])
                 self._watchdog.note(f"step {trainer.step + 1}")
                 del batch  # or its pixels would stay in memory while the rest of the next step's are decoded
                 meter.begin()
@@ -157,9 +191,10 @@ class _Loop:
         """Do what is due after a step, and return the reason to stop there, if there is one."""
         step = self._trainer.step
         is_last = step == self._context.steps
-        stop = None if is_last else self._stops.after_step(step)
+        stop = self._stops.signal() if is_last else self._stops.after_step(step)
         if is_last or stop or self._reason_to_end() or _is_due(step, self._cfg.checkpoint.save_interval):
             self.saver.save()
+        self.saver.save_on_timer()
         if self._evaluation_is_due() and not self._callbacks.failure:
             stop = self._evaluate() or stop
         if stop not in SIGNALS.values():  # a signal leaves no time for an export
@@ -167,6 +202,15 @@ class _Loop:
         if stop:
             self.saver.save()
         return stop
+
+    def _warn_if_slow_to_stop(self, step_seconds: float) -> None:
+        if self._grace and self.saver.seconds and (seconds := step_seconds + self.saver.seconds) > self._grace:
+            self._say(
+                f"Warning: a step and a save take {seconds:.0f} seconds, and torchrun may kill its workers "
+                f"{self._grace:g} seconds after a signal. The run would then resume from the checkpoint before. "
+                "Raise TORCH_ELASTIC_SHUTDOWN_TIMEOUT, or stop in time with --exit-duration-in-mins."
+            )
+            self._grace = None
 
     def _reason_to_end(self) -> str | None:
         if self._callbacks.failure:
@@ -184,7 +228,7 @@ class _Loop:
 
     def _finish(self, batch: Batch, watch: WeightWatch, *, has_time: bool) -> None:
         self.saver.wait()
-        if has_time and self._cfg.checkpoint.most_recent_k:
+        if has_time and (self._cfg.checkpoint.most_recent_k or self.saver.has_any_to_prune()):
             self._prune_after_last(batch)
         if reason := watch.why_unchanged():
             self._say(f"Warning: no weight has changed, because {reason}.")
@@ -213,7 +257,6 @@ class _Loop:
         line = self._log.evaluation(step, values)
         self._say(describe_evaluation(step, values))
         if (metric := self._cfg.validation.best_metric) and metric not in values:
-            self.saver.save()
             raise no_such_metric(metric, values)
         if self._best.add(step, values):
             self.saver.save()

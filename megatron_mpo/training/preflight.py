@@ -1,6 +1,8 @@
 """Check at the start that this machine has what a run needs, and that its outputs can be written."""
 
+import dataclasses
 import importlib.util
+import time
 from pathlib import Path
 
 from megatron_mpo.checkpoint import folders, locate
@@ -12,10 +14,35 @@ from megatron_mpo.config.overrides import read_yaml
 from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import LOCK
+from megatron_mpo.parallel.world import World
 from megatron_mpo.resolve import ResolvedConfig
 from megatron_mpo.training.logging.metrics import CONFIG
 
 EXPORTS = ("export_adapter", "export_hf", "export_megatron")
+_SECONDS_TO_APPEAR = 60  # NFS may remember for this long that a file was missing
+
+
+def with_run_folder(config: ResolvedConfig) -> ResolvedConfig:
+    """Give a run that has only exports a folder beside them, which keeps its work until they are whole."""
+    options = config.cfg.checkpoint
+    if options.save or not (export := options.export_hf or options.export_adapter or options.export_megatron):
+        return config
+    cfg = config.cfg.editable_copy()
+    cfg.checkpoint.save, cfg.logger.tensorboard = f"{Path(export).resolve()}.unfinished", False
+    return dataclasses.replace(config, cfg=cfg.freeze())
+
+
+def check_shared(run: Path, world: World) -> None:
+    """Refuse a run's folder that some rank does not see, before there is work to lose. The folder must be locked."""
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not all(sees := world.all_gather((run / LOCK).exists())):
+        if world.broadcast(time.monotonic() > deadline):
+            raise UserError(
+                f"Rank {sees.index(False)} does not see {run}, where the run keeps its checkpoints. "
+                "Give a --save folder on a file system that all nodes share."
+            )
+        time.sleep(0.5)
 
 
 def check_can_finish(cfg: Config) -> None:
@@ -57,13 +84,14 @@ def check_existing_exports(options: CheckpointConfig, *, steps_left: int) -> Non
 
 
 def _check_outputs(options: CheckpointConfig) -> None:
-    named = {flag(name): getattr(options, name) for name in ("save", *EXPORTS)}
+    named = {flag(name): getattr(options, name) for name in (*EXPORTS, "save")}
     paths = {name: Path(path) for name, path in named.items() if path}
+    may_resume = options.load or (options.save and locate.checkpoints(paths["--save"]))
     for name, path in paths.items():
         if name == "--save":
             folders.check_writable(path, name)
             continue
-        if not (options.load and is_export(path)):  # or else it may be this run's, as is checked later
+        if not (may_resume and is_export(path)):  # or else it may be this run's, as is checked later
             folders.check_vacant(path, name)
         for other in paths.keys() - {name}:
             if paths[other].resolve().is_relative_to(path.resolve()):

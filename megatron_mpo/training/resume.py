@@ -1,5 +1,7 @@
 """Find the checkpoint that a run resumes from, and check that it belongs to the same run."""
 
+import json
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,13 +10,15 @@ from megatron_mpo.checkpoint import locate, native
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, WeightStore
 from megatron_mpo.config import Config
+from megatron_mpo.config.option_groups import LAYOUT_OPTIONS
 from megatron_mpo.config.overrides import read_yaml
 from megatron_mpo.config.schema import SECTION_OF, CheckpointConfig, DraftConfig
 from megatron_mpo.config.section import flag
+from megatron_mpo.config.user_code import source_checksum
 from megatron_mpo.data.batch_source import FileBatchSource
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.weights import WeightTable
-from megatron_mpo.training.logging.metrics import CONFIG, METRICS
+from megatron_mpo.training.logging.metrics import CONFIG
 
 # The position in the data, and the optimizer's state, mean something else if any of these changes.
 FIXED = (
@@ -34,60 +38,77 @@ FIXED = (
     "lora_alpha",
     *(name for name in DraftConfig.model_fields if name != "num_anchors"),
 )
+# These say how a run is computed, limited or evaluated, and not what it learns. Data and models have fingerprints.
+_FREE_SECTIONS = ("dataset", "validation", "performance", "weight_sync")
+_FREE = {
+    *LAYOUT_OPTIONS,
+    *(name for name in SECTION_OF if name.startswith(("recompute_", "overlap_")) or "timeout" in name),
+    *("optimizer_cpu_offload", "optimizer_offload_fraction", "reference", "lora_adapter"),
+    *("max_lost_fraction", "max_skipped_steps", "loss_spike_factor", "max_logprob_gap"),
+    *("server", "served_model_name", "concurrency", "retries", "log_prompts"),
+}
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all", "loss_scale": "default"}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt")) | {"on_policy": False}
 _SAME_EXAMPLES = {"data_path", "valid_data_path", "media_root", "data_cache_path", "num_workers", "on_bad_row"}
 _CHANGE_EVALUATIONS = {"eval_iters", "rewards", "max_new_tokens", "answer_column", "format_pattern"}
-WHOLE_GROUPS, HAS_OPTIMIZER, HELD_OUT = "whole_groups", "has_optimizer", "held_out"  # keys of the manifest
+# Keys of the manifest
+WHOLE_GROUPS, HAS_OPTIMIZER, HELD_OUT, USER_CODE = "whole_groups", "has_optimizer", "held_out", "user_code"
 
 
 def find_checkpoint(options: CheckpointConfig) -> DistributedStore | None:
     """The checkpoint to resume from, or None to start afresh. A run that is already in --save is never overwritten."""
     save, load = (Path(path) if path else None for path in (options.save, options.load))
-    in_place = bool(save and load and save.resolve() in (load.resolve(), load.resolve().parent))
-    if save and not in_place and _holds_run(save):
-        raise UserError(f"--save {save} already holds a run. Add --load {save} to resume it, or name a new folder.")
-    if load is None:
-        return None
-    if not load.is_dir() and (load.exists() or not save or load.resolve() != save.resolve()):
-        raise UserError(f"--load {load} is not a folder.")
-
-    if iteration := locate.native_checkpoint(str(load)):
-        native.open_reader(iteration)  # it may instead be a checkpoint of a run that has lost its manifest
-        raise UserError(
-            f"--load {load} is a native Megatron checkpoint, whose weights can start a run but not resume one. "
-            "Give it as --pretrained-checkpoint."
-        )
-    path = locate.own_checkpoint(load)
-    if path is None:
-        if weight_files := [
-            p.name for p in load.glob("[!.]*") if p.suffix in (".safetensors", ".distcp") or p.name == "hf"
-        ]:
-            raise UserError(
-                f"--load {load} is not a run's folder or a whole checkpoint, yet it has {weight_files[0]}. "
-                "To start from a model's weights, use --pretrained-checkpoint."
-            )
-        step, store = 0, None
-    else:
-        store = DistributedStore(path)
-        if "step" not in store.manifest:
-            raise UserError(f"--load {path} holds weights and no training state. Give it as --pretrained-checkpoint.")
-        if not store.manifest.get(HAS_OPTIMIZER, True):
-            raise UserError(
-                f"--load {path} was saved with --no-save-optim, so it cannot resume the run. To begin a new run from "
-                f"its weights, give it as {_starting_flag(store)}."
-            )
-        step = store.manifest["step"]
-    if save and (later := [each for number, each in locate.checkpoints(save).items() if number > step]):
+    if save is None:
+        return _open(load, "--load") if load else None
+    if load is None or load.resolve() == save.resolve() or _began_from(load, save):
+        if (latest := locate.latest_checkpoint(save)) == save:
+            raise UserError(f"--save {save} is a checkpoint. Name a run's folder.")
+        return _open(save, "--save") if latest or (load and save.exists()) else None
+    if load.resolve().parent != save.resolve() and locate.latest_checkpoint(save):
+        raise UserError(f"--save {save} already holds a run. To resume that one, drop --load. Or name a new folder.")
+    store = _open(load, "--load")
+    step = store.manifest["step"] if store else 0
+    if later := [each for number, each in locate.checkpoints(save).items() if number > step]:
         raise UserError(
             f"--save {save} holds later checkpoints, from {later[0].name}. Move them, or name a new folder."
         )
     return store
 
 
-def _holds_run(folder: Path) -> bool:
-    metrics = folder / METRICS
-    return (metrics.is_file() and metrics.stat().st_size > 0) or locate.latest_checkpoint(folder) is not None
+def _began_from(load: Path, save: Path) -> bool:
+    """Whether an earlier attempt with this very --load has saved in `save`, so that the run goes on from there."""
+    for latest in list(locate.checkpoints(save).values())[-1:]:
+        if (latest / CONFIG).is_file() and (before := read_yaml(latest / CONFIG).get("load")):
+            return Path(before).resolve() == load.resolve()
+    return False
+
+
+def _open(folder: Path, given_as: str) -> DistributedStore | None:
+    """The checkpoint that `folder` is, or the latest that it holds, if that can resume a run."""
+    if not folder.is_dir():
+        raise UserError(f"{given_as} {folder} is not a folder.")
+    if iteration := locate.native_checkpoint(str(folder)):
+        native.open_reader(iteration)  # it may instead be a checkpoint of a run that has lost its manifest
+        raise UserError(
+            f"{given_as} {folder} is a native Megatron checkpoint, whose weights can start a run but not resume one. "
+            "Give it as --pretrained-checkpoint."
+        )
+    if (path := locate.own_checkpoint(folder)) is None:
+        for file in (p for p in folder.glob("[!.]*") if p.suffix in (".safetensors", ".distcp") or p.name == "hf"):
+            raise UserError(
+                f"{given_as} {folder} is not a run's folder or a whole checkpoint, yet it has {file.name}. "
+                "To start from a model's weights, use --pretrained-checkpoint."
+            )
+        return None
+    store = DistributedStore(path)
+    if "step" not in store.manifest:
+        raise UserError(f"{given_as} {path} holds weights and no training state. Give it as --pretrained-checkpoint.")
+    if not store.manifest.get(HAS_OPTIMIZER, True):
+        raise UserError(
+            f"{path} was saved with --no-save-optim, so it cannot resume the run. To begin a new run from its weights, "
+            f"give it as {_starting_flag(store)}, with a new --save."
+        )
+    return store
 
 
 def check_same_run(
@@ -95,6 +116,7 @@ def check_same_run(
 ) -> None:
     """Refuse to resume if the frozen weights, an option in `FIXED`, or the set of trained tensors has changed.
 
+    Unless --load names the checkpoint, also refuse any other change to what the run learns.
     `frozen` has the weights that the run reads and never saves, by the option that names them.
     """
     for name, store in frozen.items():
@@ -117,6 +139,41 @@ def check_same_run(
         unmatched = min(checkpoint.tensors.keys() ^ start.tensors.keys())
         raise UserError(
             f"{checkpoint.path} is from another kind of run: only one of the two has the tensor {unmatched}."
+        )
+    load, path = cfg.checkpoint.load, checkpoint.path.resolve()
+    if not (load and Path(load).resolve() in (path, path.parent)):
+        _refuse_changes(checkpoint, cfg)
+
+
+def _refuse_changes(checkpoint: DistributedStore, cfg: Config) -> None:
+    """A new experiment in an old folder must not go on from the old one's weights, or export them."""
+    if changes := [
+        f"{flag(name)} was {before} and is {now}"
+        for name, before, now in changed_options(checkpoint, cfg)
+        if name not in _FREE and SECTION_OF[name] not in _FREE_SECTIONS
+    ]:
+        run = checkpoint.path.parent
+        raise UserError(
+            f"{run} already holds a run with other options: {', '.join(changes)}. For a new run, name a new folder. "
+            f"To go on from its step {checkpoint.manifest['step']} with the new options, pass --load {run}."
+        )
+
+
+def user_code_of(cfg: Config) -> dict[str, int]:
+    """The checksum of each reward and loss of the user's, by its name."""
+    names = [*cfg.objective.loss_types, *(each.partition("=")[0] for each in cfg.generation.rewards)]
+    return {name: source_checksum(name) for name in names if ":" in name or "." in name}
+
+
+def check_same_code(checkpoint: DistributedStore, user_code: Mapping[str, int], *, accepted: int | None) -> None:
+    """Refuse to resume with an edited reward or loss, unless --accept-code names the code as it is now."""
+    recorded = checkpoint.manifest.get(USER_CODE, {})
+    changed = [name for name, checksum in user_code.items() if recorded.get(name, checksum) != checksum]
+    if changed and accepted != (number := zlib.crc32(json.dumps(user_code, sort_keys=True).encode())):
+        raise UserError(
+            f"The code of {' and '.join(changed)} has changed since {checkpoint.path} was saved. To go on from there "
+            f"with the new code, as after mending a crash, add --accept-code {number}. Or restore the code, or name a "
+            "new folder for a new run."
         )
 
 

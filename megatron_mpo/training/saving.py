@@ -1,6 +1,8 @@
-"""Write a run's checkpoints, at once or in the background, and prune the old ones."""
+"""Write a run's checkpoints, at once or in the background, and prune those that later ones replace."""
 
 import dataclasses
+import sys
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -10,10 +12,13 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.checkpoint import folders, locate
-from megatron_mpo.checkpoint.distributed import SAFETENSORS
+from megatron_mpo.checkpoint.distributed import MANIFEST, SAFETENSORS
+from megatron_mpo.checkpoint.store import read_json
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import LOCK
+from megatron_mpo.parallel.world import World
 from megatron_mpo.training import checkpointing, exporting
-from megatron_mpo.training.checkpointing import Snapshot
+from megatron_mpo.training.checkpointing import TIMED, Snapshot
 from megatron_mpo.training.trainer import Trainer
 
 
@@ -28,45 +33,77 @@ class Saver:
     def __init__(self, trainer: Trainer, on_saved: Callable[[int, Path], None] = lambda *_: None) -> None:
         self._trainer, self._on_saved, context = trainer, on_saved, trainer.context
         self._options, self._world, self._console = context.config.cfg.checkpoint, context.world, context.console
-        self._latest, self._may_prune = trainer.step, True
+        self._latest = self._pending_step = trainer.step  # of the latest complete checkpoint; of one under way
+        self._may_prune, self._saved_at = True, time.monotonic()
         self._background = self._world.for_a_thread(context.timeout) if self._options.async_save else None
         self._pool = ThreadPoolExecutor(1, "save")
         self._pending: Future[Path] | None = None
         self._buffers: list[Tensor] = []  # kept between saves, since new memory is slow to touch
         self._finite_step = 0
+        self.seconds = 0.0  # that the latest checkpoint took to write
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         if kind:  # the ranks may be out of step
             self._on_saved = lambda *_: None
+        if kind and self._pending and not self._pending.done():
+            print(f"Rank {self._world.rank} finishes a save, and then stops for {error!r}", file=sys.stderr, flush=True)
         try:
             self.wait()
-        except (UserError, RuntimeError) as error:
+        except (UserError, RuntimeError) as failure:
             if kind is None:
                 raise
-            self._console.say(f"The save that was under way has failed too: {error}")
+            self._console.say(f"The save that was under way has failed too: {failure}")
         finally:
             self._pool.shutdown()
 
-    def save(self) -> None:
-        """Save the current step, unless that is done or there is no --save."""
-        if not self._options.save or self._latest == self._trainer.step:
-            return
-        self._world.watchdog.note(f"the save of step {self._trainer.step}")
+    def save(self, *, is_timed: bool = False) -> None:
+        """Save the current step, unless that is done or the run has no folder."""
+        if self._is_unsaved():
+            self.wait()
+            self._prune_if_safe()
+            self._write(is_timed=is_timed)
+
+    def save_on_timer(self) -> None:
+        """Save if --save-interval-in-mins have passed on the first rank's clock."""
+        is_due = time.monotonic() - self._saved_at >= 60 * self._options.save_interval_in_mins
+        if self._is_unsaved() and not self._pending and self._world.broadcast(is_due):
+            self.save(is_timed=True)
+
+    def save_after_failure(self) -> None:
+        """Save the current step, and wait for it. Its weights may be the cause, so nothing is pruned."""
         self.wait()
-        self._prune_if_safe()
-        snapshot = checkpointing.snapshot(self._trainer)
-        self._latest, self._may_prune = self._trainer.step, True
+        if self._is_unsaved():
+            self._write(is_timed=False)
+        self.wait()
+
+    def _is_unsaved(self) -> bool:
+        return bool(self._options.save) and self._trainer.step != (
+            self._pending_step if self._pending else self._latest
+        )
+
+    def _write(self, *, is_timed: bool) -> None:
+        self._pending_step, began = self._trainer.step, time.monotonic()
+        self._world.watchdog.note(f"the save of step {self._trainer.step}")
+        snapshot = checkpointing.snapshot(self._trainer, is_timed=is_timed)
         if is_begun := self._options.save_safetensors:
             self._begin_with_safetensors(locate.checkpoint_path(snapshot.run, self._trainer.step).resolve())
+
+        def write(snapshot: Snapshot, world: World) -> Path:
+            checkpoint = snapshot.write(world, is_begun=is_begun)
+            self._saved_at = time.monotonic()
+            self.seconds = self._saved_at - began
+            return checkpoint
+
         if self._background:
-            self._pending = self._pool.submit(self._on_host(snapshot).write, self._background, is_begun=is_begun)
+            self._pending = self._pool.submit(write, self._on_host(snapshot), self._background)
         else:
-            self._report(snapshot.write(self._world, is_begun=is_begun))
+            self._report(write(snapshot, self._world))
 
     def _report(self, checkpoint: Path) -> None:
+        self._latest, self._may_prune = self._pending_step, True
         self._console.say(f"Saved {checkpoint}")
         self._on_saved(self._latest, checkpoint)
 
@@ -95,15 +132,24 @@ class Saver:
             self.wait()
         self._prune_if_safe()
 
+    def has_any_to_prune(self) -> bool:
+        return bool(self._options.save) and self._world.broadcast(self._world.is_main and bool(self._replaced()))
+
     def prune(self) -> None:
-        """Keep --most-recent-k checkpoints, and the best. No save may be under way."""
-        self._may_prune = False
-        with self._world.sync_errors(f"Removing old checkpoints from {self._options.save}"):
-            if self._world.is_main and self._options.most_recent_k:
-                locate.prune(Path(str(self._options.save)), keep=self._options.most_recent_k)
+        """Remove the checkpoints that later ones replace. No save may be under way."""
+        self._may_prune, run = False, Path(str(self._options.save))
+        with self._world.sync_errors(f"Removing old checkpoints from {run}"):
+            if self._world.is_main:
+                for checkpoint in self._replaced():
+                    folders.remove(checkpoint)
+                for lock in run.glob(f".iter_*{LOCK}"):  # of a save that was killed
+                    lock.unlink()
+
+    def _replaced(self) -> list[Path]:
+        return replaced_checkpoints(Path(str(self._options.save)), keep=self._options.most_recent_k)
 
     def _prune_if_safe(self) -> None:
-        if self._options.most_recent_k and self._may_prune and not self._pending and self._finite_step > self._latest:
+        if self._options.save and self._may_prune and not self._pending and self._finite_step > self._latest:
             self.prune()
 
     def _on_host(self, snapshot: Snapshot) -> Snapshot:
@@ -112,3 +158,23 @@ class Saver:
         pairs = zip(snapshot.chunks, self._buffers, strict=True)
         chunks = [dataclasses.replace(chunk, data=buffer.copy_(chunk.data)) for chunk, buffer in pairs]
         return dataclasses.replace(snapshot, chunks=chunks)
+
+
+def replaced_checkpoints(run: Path, *, keep: int | None) -> list[Path]:
+    """The checkpoints that need not stay, where `keep` is --most-recent-k. The best one always stays.
+
+    A timed checkpoint stays while it is the latest, or among the latest `keep`. It never displaces one that was asked
+    for, of which all stay, or the latest `keep`.
+    """
+    checkpoints = list(locate.checkpoints(run).values())
+    asked_for = [each for each in checkpoints if not _is_timed(each)]
+    kept = {*(asked_for[-keep:] if keep else asked_for), *checkpoints[-(keep or 1) :]}
+    best = read_json(run / locate.BEST).get("checkpoint") if (run / locate.BEST).is_file() else None
+    return [each for each in checkpoints if each not in kept and each.name != best]
+
+
+def _is_timed(checkpoint: Path) -> bool:
+    try:
+        return read_json(checkpoint / MANIFEST).get(TIMED, False)
+    except UserError:  # a damaged checkpoint is refused when it is loaded, and is no reason to stop this run
+        return False

@@ -1,54 +1,41 @@
-"""Decide when to save and stop before the last step: on a signal, after a time limit, or at a step interval."""
+"""Decide whether the run stops before its last step, and whether it can still save after an exception."""
 
-import contextlib
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from typing import Any
 
 from megatron_mpo.config import Config
+from megatron_mpo.errors import RankError, StopBetweenSteps
+from megatron_mpo.parallel.watchdog import is_lost_connection
 from megatron_mpo.parallel.world import World
 
-SIGNALS = {signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C"}
+_SECONDS_FOR_OTHER_RANKS = 10  # to fail too, before an error counts as this rank's alone
 
 
 class StopRequests:
-    """Tells all ranks when the run should stop.
+    """Tells all ranks when the run should stop: on a signal, after a time limit, or at a step interval.
 
-    Every rank must make the same calls. `started` is by `time.monotonic`, and a signal sets `signalled`.
+    Every rank must make the same calls. `started` is by `time.monotonic`.
     """
 
-    def __init__(self, cfg: Config, world: World, *, started: float, signalled: threading.Event) -> None:
-        self._cfg, self._world, self._started, self._signalled = cfg, world, started, signalled
-        self._received: str | None = None
+    def __init__(self, cfg: Config, world: World, *, started: float) -> None:
+        self._options, self._world, self._started = cfg.train, world, started
 
     def signal(self) -> str | None:
         """The name of a signal that any rank has received."""
-        return next(filter(None, self._world.all_gather(self._received)), None)
+        return next(filter(None, self._world.all_gather(self._world.signals.received)), None)
 
     def after_step(self, step: int) -> str | None:
         """The reason to stop, if there is one. A signal comes first."""
-        minutes, interval = self._cfg.train.exit_duration_in_mins, self._cfg.train.exit_interval
+        minutes, interval = self._options.exit_duration_in_mins, self._options.exit_interval
         is_late = minutes and time.monotonic() - self._started >= 60 * minutes
-        signals, lates = zip(*self._world.all_gather((self._received, is_late)), strict=True)
+        signals, lates = zip(*self._world.all_gather((self._world.signals.received, is_late)), strict=True)
         due = {"--exit-duration-in-mins": any(lates), "--exit-interval": interval and step % interval == 0}
         return next(filter(None, signals), None) or next((name for name, is_due in due.items() if is_due), None)
 
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        # With nowhere to save, a signal may as well end the process at once. Only the main thread can catch one.
-        can_catch = self._cfg.checkpoint.save and threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, self._receive) for number in SIGNALS if can_catch}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler or signal.SIG_DFL)
 
-    def _receive(self, number: int, _: Any) -> None:
-        self._received = SIGNALS[signal.Signals(number)]
-        self._signalled.set()
-        # A second Ctrl-C ends the process, even inside a collective. torchrun passes that one on as SIGTERM.
-        for each in SIGNALS if number == signal.SIGINT else ():
-            signal.signal(each, signal.SIG_DFL)
+def have_all_failed(error: BaseException, world: World, *, step: int) -> bool:
+    """Whether every rank has met an exception after `step`. A save needs them all."""
+    if world.size == 1 or isinstance(error, StopBetweenSteps):
+        return True
+    if isinstance(error, RankError) or is_lost_connection(error):
+        return False
+    return world.do_all_reach(f"a failure after step {step}", seconds=_SECONDS_FOR_OTHER_RANKS)

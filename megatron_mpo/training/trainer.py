@@ -1,7 +1,6 @@
 """The models and the optimizer of a run, and its training step."""
 
 import math
-import threading
 from collections.abc import Generator
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from megatron_mpo.compat.hooks import NonFiniteGradient
 from megatron_mpo.data.batch_source import BatchSource
 from megatron_mpo.data.loader import Batch
-from megatron_mpo.errors import StopBetweenSteps, UserError
+from megatron_mpo.errors import UserError
 from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.training.batches import OnSkip, load_batches, refuse_to_skip
 from megatron_mpo.training.context import TrainContext
@@ -33,7 +32,8 @@ class Trainer:
         self.guard, self.diagnostics = Guard(cfg.train), Diagnostics(context)
         self.source: BatchSource = context.batch_source  # an online run puts its own here
         self.sampler: Sampler | None = None  # in a run that generates
-        self.signalled = threading.Event()  # on this rank, so that a long wait can end early
+        self.signalled = context.world.signals.arrived  # on this rank, so that a long wait can end early
+        self.is_mid_update = False  # the weights and the optimizer are then those of no step, and cannot be saved
 
     def batches(self, on_skip: OnSkip = refuse_to_skip) -> Generator[Batch, None, None]:
         """The batch of each step that is left."""
@@ -47,6 +47,13 @@ class Trainer:
     def train_step(self, batch: Batch) -> dict[str, float]:
         """Update the weights, unless the guard stops or skips the step. Returns the same metrics on all ranks."""
         self.step += 1
+        try:
+            return self._take_step(batch)
+        except BaseException:
+            self.step -= 1
+            raise
+
+    def _take_step(self, batch: Batch) -> dict[str, float]:
         rates = self.optimizer.begin_step(self.step)
         if not batch.num_examples:  # their media have become unreadable, or an online run has sampled no pair
             return self.source.review(self.step, {}) | rates
@@ -58,22 +65,22 @@ class Trainer:
             self.task.forward_backward(self.optimizer.stages, batch, step=self.step)
         )
         means = mean_metrics(by_rank, batch.num_examples)
-        try:
-            means |= self.source.review(self.step, means)
-        except StopBetweenSteps:
-            self.step -= 1  # it has not been taken
-            raise
-        fault = _non_finite_loss(means, by_rank) or self.guard.spike(means["loss"])
-        try:
-            norm = math.nan if fault else self.optimizer.update()
-        except NonFiniteGradient:
-            fault = "the gradient is not finite"
-        if fault:
-            self.guard.skip(self.step, fault)
-            return {**means, SKIPPED_STEP: 1, **rates}
+        means |= self.source.review(self.step, means)
+        if not (fault := _non_finite_loss(means, by_rank) or self.guard.spike(means["loss"])):
+            try:
+                return {**means, "grad_norm": self._update(means, batch.num_examples), **rates}
+            except NonFiniteGradient:  # it comes before any weight has changed
+                self.is_mid_update, fault = False, "the gradient is not finite"
+        self.guard.skip(self.step, fault)
+        return {**means, SKIPPED_STEP: 1, **rates}
+
+    def _update(self, means: dict[str, float], num_examples: int) -> float:
+        self.is_mid_update = True
+        norm = self.optimizer.update()
         self.guard.accept(means["loss"])
-        self.objective.end_step(means, batch.num_examples)
-        return {**means, "grad_norm": norm, **rates}
+        self.objective.end_step(means, num_examples)
+        self.is_mid_update = False
+        return norm
 
     def weight_checksums(self) -> list[int]:
         """A sum of the bits of each of this rank's trained parameters, to tell whether they change."""

@@ -27,11 +27,13 @@ class CheckpointConfig(Section):
     teacher_checkpoint: Location | None = None
     """The frozen teacher model for distillation. Without it, the gkd loss needs rollouts with a teacher's log-probs."""
     save: Location | None = None
-    """The run's folder, for checkpoints, metrics and TensorBoard events."""
+    """The run's folder, for checkpoints, metrics and TensorBoard events. If it holds this run, the run resumes."""
     save_interval: PositiveInt | None = None
     """Save a checkpoint every this many steps. The last step is always saved."""
+    save_interval_in_mins: PositiveFloat = 30
+    """Also save when this many minutes have passed since the last save. A later checkpoint replaces such a one."""
     most_recent_k: PositiveInt | None = None
-    """Keep only this many of the latest checkpoints. By default all are kept."""
+    """Keep only this many of the latest checkpoints. By default all are kept, but for the timed ones."""
     async_save: bool = False
     """Write checkpoints in the background. Training waits only for a copy of each rank's state to CPU memory."""
     save_optim: bool = True
@@ -39,7 +41,10 @@ class CheckpointConfig(Section):
     save_safetensors: bool = False
     """With each checkpoint, also write the model in Hugging Face format, or the adapter of a LoRA run."""
     load: Location | None = None
-    """Resume from the latest checkpoint in this run folder, or from this one checkpoint."""
+    """Resume from the latest checkpoint in this run folder, or from this one checkpoint. Unlike --save alone, it lets
+    options such as --lr change."""
+    accept_code: NonNegativeInt | None = None
+    """Resume although the code of your own reward or loss has changed. The refusal gives the number for the new code."""
     export_hf: Location | None = None
     """New or empty folder for the trained model in Hugging Face format. A LoRA adapter is merged in."""
     export_shard_gb: PositiveFloat = 2

@@ -4,16 +4,16 @@ import contextlib
 import dataclasses
 import json
 import math
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from megatron_mpo.checkpoint import locate
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 from megatron_mpo.resolve import ResolvedConfig
-from megatron_mpo.training.logging.wandb_log import WandbLog
+from megatron_mpo.training.logging.mirrors import Mirror, TensorBoard, Wandb
 
 CONFIG = "run_config.yaml"
 METRICS = "metrics.jsonl"
@@ -27,10 +27,11 @@ class RunLog:
     `step` is where the run starts. Metrics that were logged for later steps are moved to a separate file.
     """
 
-    def __init__(self, folder: Path | None, world: World, *, config: str, step: int, tensorboard: bool) -> None:
-        self._folder, self._world = folder, world
-        self._events: Any = None
-        self.wandb: WandbLog | None = None
+    def __init__(
+        self, folder: Path | None, world: World, say: Callable[[str], None], *, config: str, step: int
+    ) -> None:
+        self._folder, self._world, self._say = folder, world, say
+        self.mirrors: list[Mirror] = []
         self._skipped: set[str] = set()
         lines: list[str] = []
         with world.sync_errors(f"Writing to {folder}"):
@@ -42,10 +43,6 @@ class RunLog:
                     self._skipped = set(listed)
                     if listed and not listed[-1].endswith("\n"):  # its write was interrupted
                         self._replace(SKIPPED, "".join(listed[:-1]))
-            if folder and tensorboard:
-                from torch.utils.tensorboard import SummaryWriter
-
-                self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1 if step else 0)
         self.lacks_evaluation = world.broadcast(bool(lines) and json.loads(lines[-1]).get("step") == step)
         """Whether the log ends with the step that the run starts after, and with no evaluation of it."""
         self._latest = {key: _last_with(key, lines) for key in ("step", "eval/step")}
@@ -71,34 +68,37 @@ class RunLog:
                     file.writelines(new)
 
     def close(self) -> None:
-        if self._events:
-            try:
-                self._events.close()
-            except OSError as error:  # it must not hide an error that ends the run, nor keep one rank from the export
-                warnings.warn(
-                    f"The latest TensorBoard events are lost: {error}. {METRICS} has every step.", stacklevel=1
-                )
-        if self.wandb:
-            self.wandb.close()
+        for mirror in self.mirrors:
+            with self.doing_without(mirror.name):
+                mirror.close()
+
+    @contextlib.contextmanager
+    def doing_without(self, mirror: str) -> Iterator[None]:
+        """If the block fails, drop the mirror of this name and warn. A copy of the metrics is not worth a run."""
+        try:
+            yield
+        except Exception as error:
+            self.mirrors = [each for each in self.mirrors if each.name != mirror]
+            kept = f" {METRICS} has every step." if self._folder else ""
+            self._say(f"Warning: {mirror} has failed, and gets no more metrics ({error!r}).{kept}")
 
     def _write(self, step: int, step_key: str, values: Mapping[str, float]) -> dict[str, float]:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
         with self._world.sync_errors("Logging the metrics"):
-            if self.wandb:
-                self.wandb.write(step, values)
             if self._folder:
                 with self._writing(METRICS, "a") as file:
                     file.write(json.dumps({step_key: step, **finite}) + "\n")
-            for name, value in values.items() if self._events else ():
-                self._events.add_scalar(name, value, step)
+        for mirror in self.mirrors:
+            with self.doing_without(mirror.name):
+                mirror.write(step, values)
         self._latest[step_key] = {step_key: step, **values}
         return self._latest[step_key]
 
     def _rewind(self, folder: Path, step: int) -> list[str]:
         """Move the metrics of the steps after `step`, which are to be repeated, to `SUPERSEDED`. Returns the rest."""
         text = (folder / METRICS).read_text(errors="replace") if (folder / METRICS).is_file() else ""
-        lines, kept = text.splitlines(), 0  # a fresh start keeps nothing, not even an evaluation at step 0
-        if step > 0:
+        lines, kept = text.splitlines(), 0
+        if locate.checkpoint_path(folder, step).is_dir():  # a run that is new to the folder keeps none of its lines
             kept = next((number for number, line in enumerate(lines) if _step_of(line) > step), len(lines))
         if kept < len(lines):
             with self._writing(SUPERSEDED, "a") as file:
@@ -125,15 +125,17 @@ class RunLog:
 
 
 @contextlib.contextmanager
-def open_log(config: ResolvedConfig, world: World, *, step: int) -> Iterator[RunLog]:
+def open_log(config: ResolvedConfig, world: World, say: Callable[[str], None], *, step: int) -> Iterator[RunLog]:
     """The log of a run that starts after `step`. Every rank gets one, and only the first rank's writes."""
     cfg = config.cfg
     folder = Path(cfg.checkpoint.save) if cfg.checkpoint.save and world.is_main else None
-    with contextlib.closing(
-        RunLog(folder, world, config=config.yaml, step=step, tensorboard=cfg.logger.tensorboard)
-    ) as log:
-        with world.sync_errors("Starting Weights & Biases"):
-            log.wandb = WandbLog(cfg, folder) if cfg.logger.wandb_project and world.is_main else None
+    with contextlib.closing(RunLog(folder, world, say, config=config.yaml, step=step)) as log:
+        if folder and cfg.logger.tensorboard:
+            with log.doing_without(TensorBoard.name):
+                log.mirrors.append(TensorBoard(folder, step=step))
+        if cfg.logger.wandb_project and world.is_main:
+            with log.doing_without(Wandb.name):
+                log.mirrors.append(Wandb(cfg, folder))
         yield log
 
 

@@ -1,0 +1,63 @@
+"""Hold a signal until the run can save, and let it cut short the work that need not be finished."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+SIGNALS = {signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C", signal.SIGHUP: "SIGHUP"}
+
+
+class Interrupted(BaseException):
+    """A signal has cut work short. Like `KeyboardInterrupt`, it passes through an `except Exception`."""
+
+
+class Signals:
+    """The signal that this rank has received, if any."""
+
+    def __init__(self) -> None:
+        self.received: str | None = None  # its name in `SIGNALS`
+        self.arrived = threading.Event()  # for a thread to wait on
+        self._interrupts = False
+
+    @contextlib.contextmanager
+    def catching(self) -> Iterator[None]:
+        """Only the main thread can catch a signal. Under nohup, SIGHUP stays ignored."""
+        numbers = list(SIGNALS) if threading.current_thread() is threading.main_thread() else []
+        if numbers and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+            numbers.remove(signal.SIGHUP)
+        previous = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    @contextlib.contextmanager
+    def interrupting(self) -> Iterator[None]:
+        """Raise `Interrupted` inside the block when a signal arrives, or before it if one has."""
+        try:
+            self._interrupts = True
+            if self.received:
+                raise Interrupted
+            yield
+        finally:
+            self._interrupts = False
+
+    def _receive(self, number: int, _: Any) -> None:
+        self.received = SIGNALS[signal.Signals(number)]
+        self.arrived.set()
+        # A second Ctrl-C ends the process, even inside a collective. torchrun passes that one on as SIGTERM.
+        for each in (signal.SIGINT, signal.SIGTERM) if number == signal.SIGINT else ():
+            signal.signal(each, signal.SIG_DFL)
+        if self._interrupts:
+            raise Interrupted
+
+
+def raise_for_signal(name: str | None) -> None:
+    """If `name` is a signal's, raise what ends a program with a shell's status for it: 128 plus its number."""
+    if name == SIGNALS[signal.SIGINT]:
+        raise KeyboardInterrupt
+    for number in (number for number, its_name in SIGNALS.items() if its_name == name):
+        raise SystemExit(128 + number)
