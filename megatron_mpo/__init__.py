@@ -83,13 +83,15 @@ def export_checkpoint(
     hf_path: Folder,
     *,
     merge_into: Folder | None = None,
+    merge_in_fp32: bool = False,
     hf_model: Folder | None = None,
     max_shard_gb: float | None = None,
 ) -> Path:
     """Do what `megatron-mpo convert-checkpoint export` does, in one process, and return `hf_path`."""
     target = Path(hf_path).expanduser()
     base, model = (None if each is None else os.fspath(each) for each in (merge_into, hf_model))
-    _convert("export", str(target), megatron_path, merge_into=base, hf_model=model, max_shard_gb=max_shard_gb)
+    merging = {"merge_into": base, "merge_in_fp32": merge_in_fp32 or None}
+    _convert("export", str(target), megatron_path, hf_model=model, max_shard_gb=max_shard_gb, **merging)
     return target
 
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import megatron_mpo
 from megatron_mpo.cli.options import TRAINING_OPTIONS, ConfigParser
 from megatron_mpo.cli.plan import add_estimate_options, estimate_options
+from megatron_mpo.cli.porting.defaults import differing_defaults
 from megatron_mpo.cli.porting.table import VARIABLES
 from megatron_mpo.config import Config
 from megatron_mpo.config.checks import contradictions
@@ -32,6 +33,8 @@ def run(arguments: Sequence[str]) -> None:
     for name, advice in VARIABLES.items():
         if is_main and name in os.environ:
             print(f"warning: the variable {name} is not read. Write {advice}.", file=sys.stderr)
+    if is_main and (text := differing_defaults(arguments, cfg)):
+        print(f"warning: {text}", file=sys.stderr)
     _complain_of_the_rest(cfg, parsed, complaints)
     complaints.raise_if_any()
     if not parsed.dry_run:

@@ -1,9 +1,7 @@
 """Save a trainer's state, and restore it on any layout."""
 
 import copy
-import itertools
 import math
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +19,7 @@ from megatron_mpo.config.overrides import override
 from megatron_mpo.config.schema import SchedulerConfig
 from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT
 from megatron_mpo.parallel.world import World
-from megatron_mpo.training import resume, selection, serving
+from megatron_mpo.training import resume, selection, serving, unrounded
 from megatron_mpo.training.context import run_length
 from megatron_mpo.training.logging.metrics import CONFIG
 from megatron_mpo.training.optimizer import MOMENTS, learning_rate
@@ -64,7 +62,7 @@ class Snapshot:
 def snapshot(trainer: Trainer, *, is_timed: bool) -> Snapshot:
     config, weights, world = trainer.context.config, trainer.context.weights, trainer.context.world
     assert config.cfg.checkpoint.save is not None
-    tensors = weights.initial.table.trained_in(config.spec.dtype)
+    tensors = unrounded.saved_tensors(trainer.context)
     for name, info in weights.initial.table.tensors.items():
         tensors |= {f"{STATE}{kind}/{name}": TensorInfo(info.shape, torch.float32) for kind in (*MOMENTS, "master")}
     random = [Chunk(name, (0,), state) for name, state in _random_state(world).items()]
@@ -82,12 +80,11 @@ def snapshot(trainer: Trainer, *, is_timed: bool) -> Snapshot:
         "frozen": {name: store.fingerprint for name, store in weights.read_only.items()},
         resume.USER_CODE: trainer.context.user_code,
         TIMED: is_timed,
-        "fingerprint": uuid.uuid4().hex,
         "ranks": world.size,
         "note": note(trainer),
         **({"edited_files": dict(weights.pretrained.store.edited_files)} if weights.adapter else {}),
     }
-    chunks = list(weight_chunks(trainer))
+    chunks = list(unrounded.weight_chunks(trainer))
     if config.cfg.checkpoint.save_optim:
         chunks += [*optimizer_chunks(trainer, copies=False), *random]
     files = {}
@@ -122,6 +119,7 @@ def rewind_weights(trainer: Trainer, path: Path) -> None:
     trainer.optimizer.gather_weights()  # or a gather that is under way would write over them
     with world.sync_errors(f"Reading {path}"):
         trainer.policy.load(checkpoint)
+        unrounded.load_master_weights(trainer, checkpoint)
     trainer.objective.load_state_dict(checkpoint.manifest["objective"])
     trainer.step = checkpoint.manifest["step"]
 
@@ -136,13 +134,6 @@ def change_of_rate(trainer: Trainer, checkpoint: DistributedStore) -> str | None
     if step >= context.steps or (step < steps and math.isclose(now, planned)):
         return None
     return f"the schedule has changed. The learning rate was {before:.3g} at step {step}, and is {now:.3g} at the next"
-
-
-def weight_chunks(trainer: Trainer) -> Iterator[Chunk]:
-    trainer.optimizer.gather_weights()
-    weights, world = trainer.context.weights.initial, trainer.context.world
-    carried = weights.carried_chunks(rank=world.rank, ranks=world.size)
-    return itertools.chain(weights.table.chunks(trainer.policy.shards.values()), carried)
 
 
 def optimizer_chunks(trainer: Trainer, *, copies: bool) -> Iterator[Chunk]:
@@ -171,6 +162,6 @@ def note(trainer: Trainer) -> dict[str, Any]:
     if (weights := trainer.context.weights).adapter:
         note[BASE_FINGERPRINT] = weights.pretrained.store.fingerprint
     if weights.pretrained.table.carried and not trainer.context.config.draft:
-        note["untrained_tensors"] = [f"{prefix}*" for prefix in trainer.context.config.spec.arch.carried_prefixes]
+        note["untrained_tensors"] = [f"{prefix}*" for prefix in trainer.context.config.spec.arch.unused_prefixes]
     options = {*MEDIA_OPTIONS, *serving.REQUEST_OPTIONS}
     return note | trainer.context.config.cfg.dataset.model_dump(include=options, exclude_none=True)

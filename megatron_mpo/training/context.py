@@ -23,6 +23,7 @@ from megatron_mpo.data.mock import with_mock_examples
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.selecting import Sources, select_examples
 from megatron_mpo.errors import UserError
+from megatron_mpo.models.lora.adapter import check_base
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.world import World, join_world
 from megatron_mpo.resolve import ResolvedConfig, resolve
@@ -48,7 +49,7 @@ class TrainContext:
     start: Start  # the examples that the run began with, for its checkpoints
     batch_source: FileBatchSource  # of each step's examples, or of the prompts of an online run
     steps: int  # in the whole run; 0 for `eval`
-    user_code: dict[str, int]  # the checksum of each reward and loss of the user's, as the run began
+    user_code: dict[str, str]  # the checksum of each reward and loss of the user's, as the run began
     is_save_temporary: bool  # the user gave only exports, so the run's folder goes once they are whole
 
     @property
@@ -152,7 +153,7 @@ def _check_models(config: ResolvedConfig) -> None:
             locate.open_weights(name)  # so that no rank waits for another's download
 
 
-def _check_weights(weights: RunWeights, cfg: Config, world: World, console: Console, user_code: dict[str, int]) -> None:
+def _check_weights(weights: RunWeights, cfg: Config, world: World, console: Console, user_code: dict[str, str]) -> None:
     for store in weights.read_only.values():
         store.share_fingerprint(world)
         for remark in store.remarks:
@@ -161,6 +162,10 @@ def _check_weights(weights: RunWeights, cfg: Config, world: World, console: Cons
         with world.sync_errors("Reading the checkpoint"):
             resume.check_same_run(weights.resume_from, cfg, frozen=weights.read_only, start=weights.initial.table)
             resume.check_same_code(weights.resume_from, user_code, accepted=cfg.checkpoint.accept_code)
+    elif adapter := weights.read_only.get("lora_adapter"):
+        with world.sync_errors("Reading the adapter"):
+            if world.is_main:
+                check_base(adapter, weights.pretrained.store)
 
 
 def _check_data(

@@ -1,16 +1,19 @@
 """Start a run. Megatron is slow to import, so whatever can be refused without it is refused first."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from megatron_mpo.checkpoint import folders
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
 from megatron_mpo.parallel.signals import raise_for_signal
 from megatron_mpo.slurm import adopt_slurm_variables
 from megatron_mpo.training.callbacks import Callback, Result
-from megatron_mpo.training.context import open_context
+from megatron_mpo.training.context import TrainContext, open_context
 from megatron_mpo.training.held_out_set import HeldOutSet
 from megatron_mpo.training.megatron_setup import with_megatron
 from megatron_mpo.training.metric_names import check_best_metric
@@ -27,7 +30,20 @@ def launch(cfg: Config, callbacks: Sequence[Callback] = ()) -> Result:
 
         result = train_and_export(trainer, started=started, callbacks=callbacks)
     raise_for_signal(result.stopped_by)
-    return result
+    if not trainer.context.is_save_temporary:
+        return result
+    _remove_run_folder(trainer.context)
+    return dataclasses.replace(result, checkpoint=None, best_checkpoint=None)
+
+
+def _remove_run_folder(context: TrainContext) -> None:
+    """It must be unlocked first, because NFS cannot delete an open file."""
+    run = Path(str(context.config.cfg.checkpoint.save))
+    try:
+        if context.world.is_main:
+            folders.remove(run)
+    except OSError as error:
+        context.console.say(f"Warning: the export is whole, but {run} could not be removed: {error}")
 
 
 @contextlib.contextmanager
@@ -39,7 +55,7 @@ def open_trainer(cfg: Config) -> Iterator["Trainer"]:
             sources = HeldOutSet(context).by_source()
             check_best_metric(cfg, [name for name, indices in sources.items() if indices and len(sources) > 1])
         with with_megatron(context):
-            from megatron_mpo.training import checkpointing
+            from megatron_mpo.training import checkpointing, unrounded
             from megatron_mpo.training.online.opening import generating
             from megatron_mpo.training.trainer import Trainer
 
@@ -48,5 +64,7 @@ def open_trainer(cfg: Config) -> Iterator["Trainer"]:
                 checkpointing.restore(trainer, context.weights.resume_from)
                 if change := checkpointing.change_of_rate(trainer, context.weights.resume_from):
                     context.console.say(f"Warning: {change}.")
+            else:
+                unrounded.load_master_weights(trainer, context.weights.initial.store)
             with generating(trainer):
                 yield trainer

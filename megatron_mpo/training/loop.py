@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_mpo.checkpoint import folders
 from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.config.user_code import describe_error
 from megatron_mpo.data.cache.catalog import Problem
@@ -56,13 +55,9 @@ def train_and_export(trainer: Trainer, *, started: float, callbacks: Sequence[Ca
             return Result(trainer.step, log.latest(), loop.checkpoint, best.path, None, stopped_by)
         if stopped_by:
             console.say(f"Ended by {stopped_by}, after step {trainer.step} of {context.steps}.")
-        step, export = trainer.step, _export(trainer, best)
-    if not context.is_save_temporary:
+        trainer.source.check_result()
+        step, export = trainer.step, _export(trainer, best)  # which may rewind the trainer
         return Result(step, log.latest(), loop.checkpoint, best.path, export, stopped_by)
-    with context.world.sync_errors(f"The export is whole, but removing {cfg.checkpoint.save}"):
-        if context.world.is_main:
-            folders.remove(Path(str(cfg.checkpoint.save)))
-    return Result(step, log.latest(), None, None, export, stopped_by)
 
 
 def _export(trainer: Trainer, best: BestCheckpoint) -> Path | None:
@@ -176,12 +171,14 @@ class _Loop:
         trainer.guard.admit(trainer.source.kept(trainer.step + 1, batch.num_examples), lost)
         for problem in lost:
             self._skip(problem)
-        values = trainer.train_step(batch) | meter.end(batch)
+        values = trainer.train_step(batch)
+        values |= meter.end(batch, sampling_seconds=values.get("sampling_seconds", 0.0))
         if SKIPPED_STEP in values:
             detail = f"step {trainer.step} was skipped, because {trainer.guard.fault}"
             self._log.skipped(Problem(each.file, each.line, "skipped step", detail) for each in batch.examples)
             self._say(f"Warning: {detail}.")
         line = self._log.training(trainer.step, values)
+        trainer.source.end_step(values)
         for warning in trainer.diagnostics.warnings(trainer.step, values, batch.num_examples):
             self._say(f"Warning: {warning}.")
         self._callbacks.notify("step", trainer.step, line)

@@ -34,14 +34,14 @@ class StepMeter:
     def got_batch(self) -> None:
         self._got_batch = time.perf_counter()
 
-    def end(self, batch: Batch) -> dict[str, float]:
+    def end(self, batch: Batch, *, sampling_seconds: float = 0.0) -> dict[str, float]:
         if self._is_gpu:
             torch.cuda.synchronize(self._device)
         seconds = time.perf_counter() - self._began
         flops = self._count(batch.load).total / self._world.size / seconds
         return {
             "step_seconds": seconds,
-            "data_wait_seconds": self._got_batch - self._began,
+            "data_wait_seconds": self._got_batch - self._began - sampling_seconds,
             "tokens": batch.tokens,
             "tokens_per_second": batch.tokens / seconds,
             "tflops": flops / 1e12,

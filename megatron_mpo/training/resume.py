@@ -8,7 +8,8 @@ from typing import Any
 
 from megatron_mpo.checkpoint import locate, native
 from megatron_mpo.checkpoint.distributed import DistributedStore
-from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, WeightStore
+from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG
+from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.config import Config
 from megatron_mpo.config.option_groups import LAYOUT_OPTIONS
 from megatron_mpo.config.overrides import read_yaml
@@ -50,6 +51,7 @@ _FREE = {
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all", "loss_scale": "default"}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt")) | {"on_policy": False}
 _SAME_EXAMPLES = {"data_path", "valid_data_path", "media_root", "data_cache_path", "num_workers", "on_bad_row"}
+_SAME_EXAMPLES |= {"max_skipped_fraction", "literal_media_tags", "keep_plain_rows", "train_empty_think"}
 _CHANGE_EVALUATIONS = {"eval_iters", "rewards", "max_new_tokens", "answer_column", "format_pattern"}
 # Keys of the manifest
 WHOLE_GROUPS, HAS_OPTIMIZER, HELD_OUT, USER_CODE = "whole_groups", "has_optimizer", "held_out", "user_code"
@@ -122,10 +124,10 @@ def check_same_run(
     for name, store in frozen.items():
         if name not in checkpoint.manifest["frozen"]:
             raise UserError(f"{checkpoint.path} was trained without {flag(name)}, and cannot resume with it.")
-        if checkpoint.manifest["frozen"][name] != store.fingerprint:
+        if difference := store.difference_from(checkpoint.manifest["frozen"][name]):
             raise UserError(
-                f"{checkpoint.path} was trained from other weights than those in {store.path}. "
-                f"{flag(name)} is not saved with a run, so it must stay the run's original weights."
+                f"{checkpoint.path} was trained from {difference} than {store.path} has. "
+                f"{flag(name)} is not saved with a run, so it must stay the run's original model."
             )
     if dropped := checkpoint.manifest["frozen"].keys() - frozen.keys():
         raise UserError(f"{checkpoint.path} was trained with {flag(min(dropped))}, and cannot resume without it.")
@@ -135,10 +137,9 @@ def check_same_run(
                 f"{checkpoint.path} was saved with {flag(name)} {before}, and cannot resume with {now}. "
                 f"To begin a new run from its weights, give it as {_starting_flag(checkpoint)}."
             )
-    if checkpoint.tensors.keys() != start.tensors.keys():
-        unmatched = min(checkpoint.tensors.keys() ^ start.tensors.keys())
+    if unmatched := (checkpoint.tensors.keys() ^ start.tensors.keys()) - set(start.carried):
         raise UserError(
-            f"{checkpoint.path} is from another kind of run: only one of the two has the tensor {unmatched}."
+            f"{checkpoint.path} is from another kind of run: only one of the two has the tensor {min(unmatched)}."
         )
     load, path = cfg.checkpoint.load, checkpoint.path.resolve()
     if not (load and Path(load).resolve() in (path, path.parent)):
@@ -159,13 +160,13 @@ def _refuse_changes(checkpoint: DistributedStore, cfg: Config) -> None:
         )
 
 
-def user_code_of(cfg: Config) -> dict[str, int]:
+def user_code_of(cfg: Config) -> dict[str, str]:
     """The checksum of each reward and loss of the user's, by its name."""
     names = [*cfg.objective.loss_types, *(each.partition("=")[0] for each in cfg.generation.rewards)]
     return {name: source_checksum(name) for name in names if ":" in name or "." in name}
 
 
-def check_same_code(checkpoint: DistributedStore, user_code: Mapping[str, int], *, accepted: int | None) -> None:
+def check_same_code(checkpoint: DistributedStore, user_code: Mapping[str, str], *, accepted: int | None) -> None:
     """Refuse to resume with an edited reward or loss, unless --accept-code names the code as it is now."""
     recorded = checkpoint.manifest.get(USER_CODE, {})
     changed = [name for name, checksum in user_code.items() if recorded.get(name, checksum) != checksum]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.distributed import MANIFEST, SAFETENSORS
-from megatron_mpo.checkpoint.store import read_json
+from megatron_mpo.checkpoint.model_files import read_json
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import LOCK
 from megatron_mpo.parallel.world import World

@@ -57,10 +57,8 @@ class Trainer:
         rates = self.optimizer.begin_step(self.step)
         if not batch.num_examples:  # their media have become unreadable, or an online run has sampled no pair
             return self.source.review(self.step, {}) | rates
-        if isinstance(self.policy, AdaptedModel):
-            self.policy.draw_dropout(seed=self.context.config.cfg.train.seed, step=self.step)
-            if self.policy.swaps_weights:  # or an overlapped gather would write the policy's over the reference's
-                self.optimizer.gather_weights()
+        if isinstance(self.policy, AdaptedModel) and self.policy.swaps_weights:
+            self.optimizer.gather_weights()  # or an overlapped gather would write the policy's over the reference's
         by_rank = self.context.world.all_gather(
             self.task.forward_backward(self.optimizer.stages, batch, step=self.step)
         )

@@ -1,6 +1,5 @@
 """Each script in examples/launch, on a tiny model. Slurm's commands and vLLM are stand-ins."""
 
-import json
 import os
 import subprocess
 import sys
@@ -65,9 +64,8 @@ def test_mpo_on_mmpr_and_serving_its_export(launch, checkpoint, tmp_path):
     launch("mpo_mmpr.sh", *TINY)
     assert (tmp_path / "out/report.png").is_file()
     served = launch("serve_vllm.sh", MODEL=tmp_path / "out/export").splitlines()
-    size = oracle.load_processor(checkpoint()).image_processor.size
-    assert json.loads(served[-1]) == {"min_pixels": size["shortest_edge"], "max_pixels": 1280 * 32 * 32}
-    assert served[-4:-2] == ["--chat-template-content-format", "openai"]
+    assert oracle.load_processor(tmp_path / "out/export").image_processor.size["longest_edge"] == 1280 * 32 * 32
+    assert served[-2:] == ["--chat-template-content-format", "openai"]
     assert launch("serve_vllm.sh", MODEL=checkpoint()).split()[-1] == "openai"  # it has no megatron_mpo.json
     (tmp_path / "megatron_mpo.json").write_text("{}")  # as a text model's has no sizes
     assert launch("serve_vllm.sh", MODEL=tmp_path).split() == ["serve", str(tmp_path), "--host", "127.0.0.1"]
@@ -79,7 +77,7 @@ def test_mpo_on_mmpr_and_serving_its_export(launch, checkpoint, tmp_path):
         ("dpo_lora.sh", "adapter/adapter_config.json", "rank 16"),
         ("draft.sh", "export/config.json", "Accepted length"),
         ("mla.sh", "export/modeling_mla.py", "50.0% saved"),
-        ("slurm.sbatch", "export/config.json", "starting afresh"),
+        ("slurm.sbatch", "export/config.json", "Exported"),
     ],
 )
 @pytest.mark.slow_after(1)

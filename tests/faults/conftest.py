@@ -16,7 +16,7 @@ def job(checkpoint, media, tmp_path):
 
     def make(name="run", model="qwen3_vl", **options):
         fixed = {"global_batch_size": 4, "train_iters": 6, "lr": 1e-3, "lr_warmup_iters": 0, "tensorboard": False}
-        fixed |= {"save": tmp_path / name, "load": tmp_path / name, "data_cache_path": tmp_path / "cache"}
+        fixed |= {"save": tmp_path / name, "data_cache_path": tmp_path / "cache"}
         if "epochs" in options:
             del fixed["train_iters"]
         return runs.config(options.pop("pretrained_checkpoint", checkpoint(model)), data, **fixed | options)

@@ -14,7 +14,7 @@ import torch
 
 from megatron_mpo import UserError, train
 from tests.support import models, rows, runs
-from tests.support.faults import send, train_with
+from tests.support.faults import exit_status, send, train_with
 from tests.support.ranks import on_ranks, outcomes
 
 MOE = "qwen3_vl_moe-released"
@@ -64,14 +64,13 @@ def signal_in_the_evaluation(cfg):
         return run(self, stages, batch, step=step)
 
     Task.forward_backward = signalling
-    train(cfg)
-    return len(batches)
+    return exit_status(train, cfg), len(batches)
 
 
 @pytest.mark.parametrize(("options", "step"), [({}, 6), ({"eval_interval": 4}, 4)])
 def test_a_signal_ends_an_evaluation_and_the_resumed_run_takes_it(options, step, job, held_out, saved_steps, tmp_path):
     cfg = job(valid_data_path=held_out, export_hf=tmp_path / "out", **options)
-    assert on_ranks(1, signal_in_the_evaluation, cfg) == [1]  # of three batches
+    assert on_ranks(1, signal_in_the_evaluation, cfg) == [(143, 1)]  # one of three batches
     assert saved_steps() == [step] and not runs.evaluations_of(tmp_path / "run") and not (tmp_path / "out").exists()
     on_ranks(1, train, cfg)
     assert [line["eval/step"] for line in runs.evaluations_of(tmp_path / "run")] == sorted({step, 6})
@@ -79,7 +78,7 @@ def test_a_signal_ends_an_evaluation_and_the_resumed_run_takes_it(options, step,
 
 @pytest.mark.parametrize("second", [signal.SIGINT, signal.SIGTERM], ids=["alone", "as torchrun passes it on"])
 def test_ctrl_c_saves_and_stops_and_a_second_ends_the_process(second, job, saved_steps, capsys):
-    on_ranks(2, partial(train_with, after_step=2, rank=1), job(), send, signal.SIGINT)
+    assert on_ranks(2, exit_status, partial(train_with, after_step=2, rank=1), job(), send, signal.SIGINT) == [130] * 2
     assert saved_steps() == [2] and "Stopped by Ctrl-C" in capsys.readouterr().out
     (result,) = outcomes(1, partial(train_with, after_step=3), job(), send, signal.SIGINT, second)
     assert result.crash == f"exit {-second}" and saved_steps() == [2]
@@ -124,7 +123,7 @@ def test_a_finished_run_writes_the_exports_that_are_missing_and_checks_the_other
     assert capsys.readouterr().out.count("already holds this run's export") == 3
 
     with pytest.raises(UserError, match="already holds an export, and this run has 2 steps to go"):
-        on_ranks(1, train, job(train_iters=8, **outputs))
+        on_ranks(1, train, job(train_iters=8, load=tmp_path / "run", **outputs))
     on_ranks(2, train, job("other", lr=2e-3, lora_rank=2))
     for name in ("export_hf", "export_adapter"):
         with pytest.raises(UserError, match="with other weights than this run's"):
@@ -165,11 +164,17 @@ def fill_the_disk(size=20_000):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
 
-def test_a_failed_export_is_every_ranks_error_and_leaves_nothing(job, tmp_path):
-    cfg = job(save=None, load=None, export_hf=tmp_path / "out")
+def train_with_a_full_disk_at_the_export(cfg):
+    train(cfg, [lambda event: event.kind == "save" and fill_the_disk()])
+
+
+def test_a_failed_export_is_every_ranks_error_and_the_same_command_makes_it_up(job, tmp_path):
+    cfg = job(save=None, export_hf=tmp_path / "out")
     with pytest.raises(UserError, match=r"Writing .*out failed: .*too large"):
-        on_ranks(2, partial(train_with, after_step=6), cfg, fill_the_disk)
-    assert not list(tmp_path.glob("*out*"))
+        on_ranks(2, train_with_a_full_disk_at_the_export, cfg)
+    assert [path.name for path in tmp_path.glob("*out*")] == ["out.unfinished"]
+    on_ranks(2, train, cfg)
+    assert [path.name for path in tmp_path.glob("*out*")] == ["out"]
 
 
 def test_an_fp16_source_that_trains_in_bf16_is_exported_in_bf16(job, checkpoint, tmp_path):
@@ -191,7 +196,7 @@ def test_a_longer_run_says_what_becomes_of_the_learning_rate(job, tmp_path, caps
     on_ranks(1, train, job(epochs=2, exit_interval=3))
     on_ranks(1, train, job(epochs=2))
     assert "schedule has changed" not in capsys.readouterr().out
-    on_ranks(1, train, job(epochs=4))
+    on_ranks(1, train, job(epochs=4, load=tmp_path / "run"))
     before, now = (1e-3 * (1 + math.cos(math.pi * share)) / 2 for share in (5 / 6, 6 / 12))
     assert f"The learning rate was {before:.3g} at step 6, and is {now:.3g} at the next" in capsys.readouterr().out
 
@@ -200,6 +205,7 @@ def test_a_longer_run_says_what_becomes_of_the_learning_rate(job, tmp_path, caps
 @pytest.mark.slow_after(1)
 def test_a_checkpoint_is_pruned_only_once_a_later_one_has_given_a_finite_loss(options, job, saved_steps, tmp_path):
     options = {"save_interval": 1, "most_recent_k": 1, "lr_decay_style": "constant", **options}
+    options["load"] = tmp_path / "run"
     on_ranks(1, train, job(exit_interval=2, **options))
     assert saved_steps() == [2]
     with pytest.raises(UserError, match=r"the loss is (nan|inf)|is not finite"):
@@ -207,7 +213,7 @@ def test_a_checkpoint_is_pruned_only_once_a_later_one_has_given_a_finite_loss(op
     with pytest.raises(UserError, match=r"the loss is (nan|inf)|is not finite"):  # nor does a second try export them
         on_ranks(1, train, job(lr=1e30, clip_grad=0, export_hf=tmp_path / "out", **options))
     assert len(saved_steps()) == 2
-    on_ranks(1, train, job("again", load=tmp_path / f"run/iter_{saved_steps()[0]:07d}", **options))
+    on_ranks(1, train, job("again", **options | {"load": tmp_path / f"run/iter_{saved_steps()[0]:07d}"}))
 
 
 def overlap_saves_with_steps(cfg):

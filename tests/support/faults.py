@@ -22,6 +22,17 @@ def train_with(cfg, action, *arguments, after_step, rank=0):
     train(cfg)
 
 
+def exit_status(function, *arguments):
+    """The status that a script would end with, if it called `function`."""
+    try:
+        function(*arguments)
+    except KeyboardInterrupt:
+        return 130
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
 def send(*numbers):
     for number in numbers:
         signal.raise_signal(number)

@@ -11,6 +11,7 @@ import torch
 
 from megatron_mpo import UserError, train
 from tests.support import models, rows, runs
+from tests.support.faults import exit_status
 from tests.support.offload import train_anywhere
 from tests.support.ranks import on_ranks, outcomes
 
@@ -148,11 +149,11 @@ def _train_until_signalled(cfg):
         return step(self, batch)
 
     Trainer.train_step = signalled
-    train(cfg)
+    return exit_status(train, cfg)
 
 
 def test_sigterm_to_one_rank_makes_all_save_and_stop(job, tmp_path, capsys):
-    on_ranks(2, _train_until_signalled, job())
+    assert on_ranks(2, _train_until_signalled, job()) == [128 + signal.SIGTERM] * 2
     assert "Stopped by SIGTERM" in capsys.readouterr().out
     assert [path.name for path in (tmp_path / "run").glob("iter_*")] == ["iter_0000003"]
 
@@ -212,7 +213,9 @@ def test_a_damaged_checkpoint_is_refused_and_nothing_is_touched(damage, message,
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda saved, _: {"load": None}, "already holds a run"),
+        (lambda saved, _: {"load": None, "lr": 2e-3}, "other options: --lr was 0.001 and is 0.002.* --load"),
+        (lambda _, checkpoint: {"load": checkpoint()}, "already holds a run"),
+        (lambda saved, _: {"load": None, "save": saved / "iter_0000002"}, "is a checkpoint"),
         (lambda saved, _: {"load": saved / "iter_0000001"}, "holds later checkpoints"),
         (lambda saved, _: {"load": saved.parent / "nowhere", "save": None}, "is not a folder"),
         (lambda _, checkpoint: {"load": checkpoint(), "save": None}, "use --pretrained-checkpoint"),
@@ -232,6 +235,8 @@ def test_an_earlier_checkpoint_can_branch_into_a_new_folder_and_changes_are_anno
     assert "train_iters 5 -> 3" in capsys.readouterr().out
     assert [line["step"] for line in curve(tmp_path / "branch")] == [2, 3]
     assert curve(tmp_path / "branch")[0]["loss"] == curve(saved)[1]["loss"]
+    on_ranks(1, train, job("branch", load=saved / "iter_0000001", train_iters=3))
+    assert "at step 3, so there is nothing left to train" in capsys.readouterr().out
 
 
 def test_a_checkpoint_can_be_the_start_and_the_reference_of_a_new_run(saved, job, tmp_path):

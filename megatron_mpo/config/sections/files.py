@@ -44,7 +44,7 @@ class CheckpointConfig(Section):
     """Resume from the latest checkpoint in this run folder, or from this one checkpoint. Unlike --save alone, it lets
     options such as --lr change."""
     accept_code: NonNegativeInt | None = None
-    """Resume although the code of your own reward or loss has changed. The refusal gives the number for the new code."""
+    """Resume although the code of your reward or loss has changed. The refusal gives the number for the new code."""
     export_hf: Location | None = None
     """New or empty folder for the trained model in Hugging Face format. A LoRA adapter is merged in."""
     export_shard_gb: PositiveFloat = 2
