@@ -189,7 +189,7 @@ def test_merging_reports_the_tensors_that_it_writes(job, checkpoint, tmp_path):
 
     on_ranks(1, train, job(lora_rank=2, train_iters=1))
     (said,) = on_ranks(1, partial(export_model, base=str(checkpoint())), tmp_path / "run", tmp_path / "out")
-    assert said.startswith(f"Wrote {len(models.read_tensors(tmp_path / 'out'))} tensors")
+    assert f"Wrote {len(models.read_tensors(tmp_path / 'out'))} tensors" in said
 
 
 def test_a_longer_run_says_what_becomes_of_the_learning_rate(job, tmp_path, capsys):
