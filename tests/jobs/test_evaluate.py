@@ -186,7 +186,8 @@ def examples_for(recipe, folder):
             {"prompt": each["prompt"], "completion": each["chosen"], "label": n < 2} for n, each in enumerate(pairs)
         ]
     if recipe == "grpo":
-        groups = ([{"text": f"the {word}", "reward": len(word) * n} for word in rows.WORDS[:3]] for n in range(3))
+        sampled = [{"text": word, "token_ids": [5, 6 + len(word)], "logprobs": [-5.5, -6.0]} for word in rows.WORDS[:3]]
+        groups = ([each | {"reward": len(each["text"]) * n} for each in sampled] for n in range(3))
         return [{"prompt": each["prompt"], "rollouts": group} for each, group in zip(pairs, groups, strict=True)]
     return pairs
 
@@ -456,7 +457,7 @@ def test_an_adapter_is_scored_under_its_own_template_and_only_on_its_base(alone,
             evaluate, eval_config(checkpoint(), data, "sft", lora_adapter=tmp_path / name), tmp_path / name[0]
         )
         assert_as_the_trainer(summary, tmp_path / "run")
-        with pytest.raises(UserError, match="was not trained from the weights in"):
+        with pytest.raises(UserError, match=r"was not trained from .*, which has other weights"):
             held_out_by(eval_config(checkpoint(drift=0.1), data, "sft", lora_adapter=tmp_path / name))
 
 

@@ -19,9 +19,11 @@ from megatron_mpo.config.overrides import override, read_yaml, to_yaml
 from megatron_mpo.config.section import flag
 from megatron_mpo.config.user_code import has_source_checksum, source_checksum
 from megatron_mpo.data.cache.catalog import Problem
+from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import LOCK, write_atomically
 from megatron_mpo.jobs.journal import Identity, Journal, open_journal
+from megatron_mpo.objectives import objective
 from megatron_mpo.records import Generated, MetricSums
 from megatron_mpo.resolve import ResolvedConfig
 from megatron_mpo.resolve.sources import MODELS
@@ -129,8 +131,10 @@ def _settings(context: TrainContext, held_out: HeldOutSet, path: Path) -> dict[s
         examples.update(repr(data.catalog.original(index).text).encode())
     functions = [*cfg.objective.loss_types, *(each.partition("=")[0] for each in cfg.generation.rewards)]
     weights = {name: _identity(cfg, name, store, path) for name, store in context.weights.read_only.items()}
+    has_changed = "kto" in cfg.objective.loss_types or data.valid.count(Trait.NO_LOGPROBS)  # since version 1
     return {
         **{flag(name): value for name, value in _options(cfg).items()},
+        **({"the loss of version": objective.VERSION} if has_changed else {}),
         **{f"the weights of {flag(name)}": identity for name, identity in weights.items()},
         **{
             f"the code of {name}": Identity(source_checksum(name), functools.partial(has_source_checksum, name))

@@ -22,7 +22,7 @@ from megatron_mpo.training.run_record import RunRecord
 _TEMPLATE = "chat_template.jinja"
 _LOSS_SETTINGS = RECORDED_OPTIONS.intersection(ObjectiveConfig.model_fields) - {"loss_types", "loss_weights"}
 _ALWAYS = RECORDED_OPTIONS - {*ObjectiveConfig.model_fields, *READING_OPTIONS, *SPLIT_OPTIONS}
-_ALWAYS -= {"on_policy", "rewards", "global_batch_size"}
+_ALWAYS -= {"on_policy", "rewards", "global_batch_size", "seq_length"}
 
 
 def is_from_recipe(cfg: Config) -> bool:
@@ -50,7 +50,7 @@ def with_run_options(cfg: Config, record: RunRecord | None, *, has_recipe: bool)
 
 
 def _is_set(cfg: Config, name: str) -> bool:
-    return name in cfg.section_of(name).model_fields_set
+    return name in (section := cfg.section_of(name)).model_fields_set and getattr(section, name) != []
 
 
 def _take(cfg: Config, run: Mapping[str, Any], names: Collection[str]) -> None:
@@ -77,6 +77,8 @@ def _take_loss(cfg: Config, run: Mapping[str, Any], *, is_chosen: bool) -> None:
         _take(cfg, run, _LOSS_SETTINGS)
     if cfg.online.on_policy and run.get("rewards"):
         _take(cfg, run, ["rewards"])
+    if run.get("on_policy") or not cfg.online.on_policy:  # another run's length leaves no room for the responses
+        _take(cfg, run, ["seq_length"])
     if "kto" in ours or cfg.validation.eval_iters:  # nothing else depends on the batches
         _take(cfg, run, ["global_batch_size"])
 

@@ -1,5 +1,7 @@
 """Choose the examples that `eval` scores: those that the run held out, and none that it is known to have trained on."""
 
+import dataclasses
+
 import numpy as np
 
 from megatron_mpo.data.cache.catalog import Catalog
@@ -14,35 +16,47 @@ _NO_KEYS = np.zeros(0, np.uint64)
 
 def held_out_of_run(drawn: Selection, record: RunRecord | None) -> tuple[Selection, str]:
     """The selection by what `record` knows in place of the one just `drawn`, and what to tell the user of it."""
-    options, catalog = drawn.valid.options, drawn.catalog
-    start = record and record.start()
-    lists_all = bool(start and start.keys)
-    trained, held_out, said = _NO_KEYS, None, []
+    options, catalog, start = drawn.valid.options, drawn.catalog, record.start() if record else None
+    data, held_out, lists_all = drawn, None, bool(start and start.keys)
     if record:
         trained = np.concatenate([record.prompts("overlapping"), _trained(catalog, start) if start else _NO_KEYS])
-    if record and options.valid_fraction:
-        held_out = _held_out(drawn, record, start)
-        if held_out is None and not lists_all:
+        if options.valid_fraction and (held_out := _held_out(drawn, record, start)) is None and not lists_all:
             raise UserError(
                 f"{record.path} does not show which of these examples its run held out with --valid-fraction "
                 f"{options.valid_fraction:g}, so eval could score some that it trained on. Give the run's own data "
                 "and options, or its checkpoint in place of an export, or a held-out file as --valid-data-path."
             )
-    if options.valid_fraction:
-        said.append("a split drawn from --data-path and --seed" if held_out is None else "the run's own split")
-    data = drawn.select_again(catalog, known=KnownSplit(held_out, trained)) if record else drawn
+        data = drawn.select_again(catalog, known=KnownSplit(held_out, trained))
+    said = [_origin(data, held_out), data.overlap.note, _check(data, lists_all=lists_all)]
+    return data if options.valid_fraction else _only_held_out(data), "; ".join(filter(None, said))
 
-    against = [*(["what the run trained on"] if lists_all else []), *(["--data-path"] if options.data_path else [])]
+
+def _origin(data: Selection, held_out: np.ndarray | None) -> str:
+    if held_out is None:
+        return "a split drawn from --data-path and --seed" if data.valid.options.valid_fraction else ""
+    missing = np.count_nonzero(~is_in(held_out, Keys.of(data.catalog, data.valid.indices).values))
+    return "the run's own split" + (f", less {missing:,} of its {len(held_out):,} prompts" if missing else "")
+
+
+def _check(data: Selection, *, lists_all: bool) -> str:
+    options = data.valid.options
     if options.valid_shares == "prompts":
-        said.append("they may be training examples, by --valid-shares prompts")
-    elif against:
-        said.append(data.overlap.note or f"none overlaps with {' or '.join(against)}")
-    else:
-        said += [
-            data.overlap.note,
-            "these weights lack a full list of their training data: give --data-path to check",
-        ]
-    return data, "; ".join(filter(None, said))
+        return "they may be training examples, by --valid-shares prompts"
+    against = [
+        what for what, has in (("what the run trained on", lists_all), ("--data-path", options.data_path)) if has
+    ]
+    if against:
+        return f"checked for overlap with {' and '.join(against)}"
+    return "these weights lack a full list of their training data: give --data-path to check for overlap"
+
+
+def _only_held_out(data: Selection) -> Selection:
+    """Without the examples that --data-path has lost, which was read only to check against."""
+    given = [indices for name, indices in data.drawn.items() if name.startswith("--valid-data-path")]
+    bad, too_long, truncated = (
+        np.intersect1d(each, np.concatenate(given)) for each in (data.bad, data.too_long, data.truncated)
+    )
+    return dataclasses.replace(data, bad=bad, too_long=too_long, truncated=truncated)
 
 
 def _trained(catalog: Catalog, start: Start) -> np.ndarray:
