@@ -1,5 +1,6 @@
 """The one table of options that a job would ignore. Giving such an option is an error, unless it is harmless."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -176,6 +177,16 @@ _TRAINING = (
         lambda job: job["on_bad_row"] == "error",
         "any bad example stops the run without --on-bad-row skip",
         default_passes=True,
+    ),
+    Rule(
+        ["save_interval_in_mins", "accept_code"],
+        lambda job: not any(job[name] for name in ("save", "load", "export_hf", "export_adapter", "export_megatron")),
+        "there is no --save or export",
+    ),
+    Rule(
+        ["accept_code"],
+        lambda job: not any(re.match(r"[^=]*[:.]", name) for name in (*job["loss_types"], *job["rewards"])),
+        "the run has no reward or loss of your own",
     ),
     Rule(["save_optim", "save_safetensors"], lambda job: not job["save"], "there is no --save", default_passes=True),
     _HF_MODEL,
