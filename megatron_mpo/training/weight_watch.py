@@ -1,6 +1,13 @@
 """Find out whether the steps of a run have changed any weight, and if not, why."""
 
+from collections.abc import Mapping
+
 from megatron_mpo.training.trainer import Trainer
+
+
+def has_learning_rate(metrics: Mapping[str, float]) -> bool:
+    """Whether any group of weights has one in the step whose metrics those are."""
+    return any(value > 0 for name, value in metrics.items() if name.partition("/")[0] == "lr")
 
 
 class WeightWatch:
@@ -8,8 +15,8 @@ class WeightWatch:
         self._trainer, self._before = trainer, trainer.weight_checksums()
         self._had_rate = self._had_gradient = False
 
-    def add(self, metrics: dict[str, float]) -> None:
-        has_rate = any(value > 0 for name, value in metrics.items() if name.partition("/")[0] == "lr")
+    def add(self, metrics: Mapping[str, float]) -> None:
+        has_rate = has_learning_rate(metrics)
         self._had_rate |= has_rate
         self._had_gradient |= has_rate and metrics.get("grad_norm", 0) > 0
 

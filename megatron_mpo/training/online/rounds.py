@@ -23,6 +23,7 @@ class Round:
     metrics: dict[str, float]  # of all the groups that were sampled, also those that were dropped
     lost: list[Problem] = dataclasses.field(default_factory=list)  # the prompts that could not be sampled
     sampled: int = 0  # how many could
+    dropped: list[Group] = dataclasses.field(default_factory=list)  # by --dynamic-sample, for equal rewards
 
     def groups(self, step: int) -> list[Group]:
         return self.batches[(step - self.first_step) % len(self.batches)]

@@ -23,13 +23,14 @@ from megatron_mpo.training.forward_backward import forward_only_pass
 from megatron_mpo.training.online import rounds
 from megatron_mpo.training.online.examples import OLD_LOGPROBS, examples_of, teaches
 from megatron_mpo.training.online.groups import Group, GroupSampler, group_metrics
+from megatron_mpo.training.online.learning import LearningWatch
 from megatron_mpo.training.online.rounds import Round
 from megatron_mpo.training.online.sampler import Sampler
 from megatron_mpo.training.reference import gather_logprobs
 from megatron_mpo.training.trainer import Trainer
 
 SAMPLES = "samples"
-_DRAWN = "prompt_batches_drawn"  # a key of the manifest
+_DRAWN, _LEARNING = "prompt_batches_drawn", "learning"  # keys of the manifest
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ class OnlineBatchSource(BatchSource):
         self._is_checked = True  # whether the gap between sampler and trainer has been judged in this round
         self._ahead: _Draw | None = None  # of the next round, under --max-staleness
         self._seconds = 0.0  # that the latest step has waited for its rollouts
-        if checkpoint := self._context.weights.resume_from:
+        checkpoint = self._context.weights.resume_from
+        self._learning = LearningWatch(trainer, checkpoint.manifest.get(_LEARNING) if checkpoint else None)
+        if checkpoint:
             self._drawn = checkpoint.manifest[_DRAWN]
             if trainer.step % self._round_steps:
                 with self._context.world.sync_errors("Reading the checkpoint"):
@@ -68,6 +71,7 @@ class OnlineBatchSource(BatchSource):
         if step <= self._trainer.step and not self._round:
             return []  # a resumed run no longer has the rollouts of its last step
         if not self._round or step >= self._round.first_step + self._round_steps:
+            self._learning.check()
             with between_steps():
                 self._round, self._is_checked = self._sample_round(step), False
         self._seconds = time.perf_counter() - began
@@ -89,9 +93,19 @@ class OnlineBatchSource(BatchSource):
         staleness = {"sampling/staleness": step - 1 - min(versions)} if versions else {}
         return self._round.metrics | staleness | {"sampling_seconds": self._seconds}
 
+    def end_step(self, metrics: Mapping[str, float]) -> None:
+        assert self._round is not None
+        step = self._trainer.step
+        groups = self._round.groups(step) + (self._round.dropped if step == self._round.first_step else [])
+        self._learning.add(groups, metrics, is_repeat=step - self._round.first_step >= len(self._round.batches))
+
+    def check_result(self) -> None:
+        self._learning.check_result()
+
     def state_dict(self) -> dict[str, Any]:
         is_untouched = self._round and self._trainer.step < self._round.first_step  # a resumed run samples it again
-        return self._context.batch_source.state_dict() | {_DRAWN: self._drawn_before if is_untouched else self._drawn}
+        own = {_DRAWN: self._drawn_before if is_untouched else self._drawn, _LEARNING: self._learning.state_dict()}
+        return self._context.batch_source.state_dict() | own
 
     def files(self) -> dict[str, bytes]:
         return {rounds.FILE: self._round.content} if self._round and self._trainer.step % self._round_steps else {}
@@ -102,13 +116,15 @@ class OnlineBatchSource(BatchSource):
         size = options.steps_per_generation * self._cfg.train.global_batch_size
         sampled: list[Group] = []
         kept: list[Group] = []
+        dropped: list[Group] = []
         lost: list[Problem] = []
         self._context.world.watchdog.note(f"the sampling for step {step}")
         for _ in range(1 + options.max_resample_times if options.dynamic_sample else 1):
             draw, self._ahead = self._ahead or self._draw(drawn), None
             groups, drawn = draw.wait(), drawn + options.steps_per_generation
             sampled, lost = sampled + groups, lost + draw.lost
-            kept += [group for group in groups if not options.dynamic_sample or teaches(group, self._context)]
+            for group in groups:
+                (dropped if options.dynamic_sample and not teaches(group, self._context) else kept).append(group)
             if len(kept) >= size:
                 break
         if options.max_staleness and step + self._round_steps <= self._context.steps:
@@ -121,7 +137,7 @@ class OnlineBatchSource(BatchSource):
             for batch in batches[0 if options.num_iterations > 1 else 1 :]:
                 self._record_old_logprobs(batch)
         self._drawn_before, self._drawn = self._drawn, drawn
-        return Round(step, batches, group_metrics(sampled), lost, len(sampled))
+        return Round(step, batches, group_metrics(sampled), lost, len(sampled), dropped)
 
     def _draw(self, drawn: int) -> _Draw:
         """Start to sample the prompts that follow the first `drawn` global batches."""

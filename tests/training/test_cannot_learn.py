@@ -1,0 +1,144 @@
+"""An online run that cannot learn says why and stops. One that learns, however rarely, goes on."""
+
+import random
+import types
+import zlib
+
+import pytest
+
+from megatron_mpo import UserError, recipes, train
+from megatron_mpo.config.overrides import override
+from megatron_mpo.resolve.resolved import make_objective
+from megatron_mpo.training.online.groups import Group
+from megatron_mpo.training.online.learning import LearningWatch
+from tests.support import online, rows, runs
+from tests.support.ranks import on_ranks, outcomes
+
+
+def constant(text, row):
+    return 1.0
+
+
+def offset(text, row):
+    return row["offset"] + zlib.crc32(text.encode()) % 8 / 8
+
+
+@pytest.fixture
+def config(checkpoint, tmp_path):
+    def make(recipe="grpo_online", *, prompts=4, offset=0, **options):
+        data = rows.write_jsonl(tmp_path / "a.jsonl", [{"question": "what", "offset": offset}] * prompts)
+        fixed = {"rewards": [f"{__name__}:constant"], "num_generations": 2, "max_new_tokens": 1, "tensorboard": False}
+        fixed |= {"global_batch_size": prompts, "save": tmp_path / "run", "export_hf": tmp_path / "export"}
+        return runs.config(checkpoint("qwen3"), data, recipe, **fixed | options)
+
+    return make
+
+
+def _errors(*configs):
+    def error(cfg):
+        with pytest.raises(UserError) as caught:
+            train(cfg)
+        return str(caught.value)
+
+    return [error(cfg) for cfg in configs]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow_after(1)
+def test_a_run_without_pairs_warns_at_its_third_step_and_stops_saved_at_its_tenth(ranks, config, tmp_path):
+    results = outcomes(ranks, train, config("mpo_online", prompts=26, train_iters=99))
+    for result in results:
+        assert "The run cannot learn" in result.error and "cut off at --max-new-tokens 1" in result.error
+    assert "Warning: the last 3 steps, of 78 prompts, have taught nothing" in results[0].output
+    assert [path.name for path in tmp_path.glob("run/iter_*")] == ["iter_0000010"]
+    assert not (tmp_path / "export").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({}, "equal rewards"),
+        ({"dynamic_sample": True}, "equal rewards"),
+        ({"rewards": [f"{__name__}:offset"], "mask_truncated": True}, "--mask-truncated leaves those out"),
+        ({"rewards": [f"{__name__}:offset"], "lr": 0.0}, "the learning rate is 0"),
+        ({"rewards": [f"{__name__}:offset"], "lr": 1e-45}, "the updates are too small"),
+    ],
+    ids=["equal", "dynamic", "masked", "no rate", "too small"],
+)
+@pytest.mark.slow_after(1)
+def test_a_short_run_that_learns_nothing_fails_without_an_export_also_when_run_again(options, cause, config, tmp_path):
+    cfg = config(train_iters=2, load=tmp_path / "run", **options)
+    ((first, again),) = on_ranks(1, _errors, cfg, cfg)
+    assert first == again and "learned nothing" in first and cause in first
+    assert (tmp_path / "run/iter_0000002").is_dir() and not (tmp_path / "export").exists()
+
+
+def test_a_large_offset_of_the_rewards_changes_no_gradient(config):
+    """GRPO's advantages are differences from the group's mean."""
+    options = online.SAMPLING | {"rewards": [f"{__name__}:offset"], "train_iters": 1}
+    plain, shifted = (on_ranks(1, runs.one_step, config(offset=each, **options), None)[0][0] for each in (0, 1e8))
+    assert shifted["grad_norm"] == pytest.approx(plain["grad_norm"], rel=1e-5) and plain["grad_norm"] > 0
+
+
+def simulate(reward, *, batch, steps, cut_off=0.0, grad_norm=1.0, resume_at=None, seed=0, **options):
+    """What a run says, and the step and error that stop it. `reward` takes the step and a random number."""
+    cfg, rng, said = recipes.grpo_online_config(), random.Random(seed), []
+    override(cfg, options)
+    config = types.SimpleNamespace(cfg=cfg, objective=make_objective(cfg), teacher=None)
+    world, console = types.SimpleNamespace(all_gather=lambda each: [each]), types.SimpleNamespace(say=said.append)
+    trainer = types.SimpleNamespace(context=types.SimpleNamespace(config=config, console=console, world=world), step=0)
+    trainer.weight_checksums = lambda: [trainer.step]
+
+    def rollout():
+        ending = "length" if rng.random() < cut_off else "stop"
+        return {"reward": reward(trainer.step, rng.random()), "finish_reason": ending}
+
+    watch = LearningWatch(trainer, None)
+    try:
+        while trainer.step < steps:
+            if trainer.step == resume_at:
+                watch = LearningWatch(trainer, watch.state_dict())
+            watch.check()
+            trainer.step += 1
+            groups = [Group(None, [rollout() for _ in range(8)], 0) for _ in range(batch)]
+            watch.add(groups, {"lr": 1e-6, "grad_norm": grad_norm})
+        watch.check_result()
+    except UserError as error:
+        return said, trainer.step, str(error)
+    return said, None, None
+
+
+@pytest.mark.parametrize("batch", [1, 64])
+@pytest.mark.parametrize("accuracy", [0.005, 0.995])
+def test_a_run_on_hard_or_nearly_solved_prompts_is_not_stopped(accuracy, batch):
+    for seed in range(3):
+        _, *stop = simulate(lambda _, draw: float(draw < accuracy), batch=batch, steps=3000 // batch, seed=seed)
+        assert stop == [None, None]
+
+
+def test_a_run_that_has_solved_its_prompts_is_told_so_once_and_goes_on_also_after_a_resume():
+    said, *stop = simulate(lambda step, draw: float(draw < step / 5), batch=64, steps=40, resume_at=39)
+    assert stop == [None, None] and len(said) == 1 and "Their mean is 1," in said[0] and "will stop" not in said[0]
+
+
+@pytest.mark.parametrize(
+    ("reward", "options", "step", "cause"),
+    [
+        (lambda *_: 0.0, {"batch": 64}, 10, "equal rewards. Their mean is 0,"),
+        (lambda *_: 1.0, {"batch": 2}, 128, "equal rewards. Their mean is 1,"),
+        (lambda *_: None, {"batch": 64}, 10, "every reward is None"),
+        (lambda *_: 0.0, {"batch": 64, "cut_off": 1}, 10, "5,120 of 5,120 responses are cut off"),
+        (lambda _, draw: draw, {"batch": 64, "grad_norm": 0.0}, 10, "the gradient is 0"),
+        (lambda step, draw: draw * (step <= 20), {"batch": 64, "resume_at": 20}, 30, "equal rewards"),
+    ],
+    ids=["all wrong", "all right", "no reward", "cut off", "no gradient", "a reward that breaks"],
+)
+def test_a_run_that_cannot_learn_gives_the_cause_and_stops(reward, options, step, cause):
+    (warning,), stopped_at, error = simulate(reward, steps=200, **options)
+    assert stopped_at == step and cause in error
+    assert warning.startswith("Warning: the last 3 steps") and "The run will stop if" in warning
+
+
+def test_a_run_that_masks_nearly_every_response_is_warned_once():
+    said, *stop = simulate(lambda _, draw: draw, batch=64, steps=12, cut_off=0.99, mask_truncated=True)
+    assert stop == [None, None] and len(said) == 1 and "--mask-truncated leaves those out" in said[0]
