@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.errors import UserError
 from megatron_mpo.generation.generator import Generator, Outcome, Request, RolloutFields, Sampling
 from megatron_mpo.generation.hf_model import Continuation, model_inputs, stop_tokens
 
@@ -79,6 +80,8 @@ class TransformersGenerator(Generator):
     def _sample(self, logits: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Sample a token for each response. Its log-prob is from before top-p, as training will compute it."""
         logprobs = (logits / (self.sampling.temperature or 1)).log_softmax(1)
+        if logprobs.isnan().any():
+            raise UserError("The model's logits are not finite, so it cannot sample. Check its weights, or lower --lr.")
         weights = logprobs.exp()
         if self.sampling.top_p < 1:
             ordered, order = weights.sort(1, descending=True)

@@ -149,7 +149,7 @@ def _starts_as_reference(context: TrainContext) -> bool:
         return False
     has_trained_adapter = bool(weights.adapter and weights.adapter.initial_weights)  # a new one adds 0, dropout or not
     if weights.reference:
-        return weights.reference.store.fingerprint == weights.pretrained.store.fingerprint and not has_trained_adapter
+        return weights.reference.store.has_fingerprint(weights.pretrained.store.fingerprint) and not has_trained_adapter
     return not (has_trained_adapter and cfg.peft.lora_dropout)
 
 

@@ -11,10 +11,10 @@ from megatron_mpo.errors import UserError, is_out_of_memory
 from megatron_mpo.generation.generator import Request, Sampling
 from megatron_mpo.generation.hf_model import model_of_tensors
 from megatron_mpo.generation.local import TransformersGenerator
-from megatron_mpo.models.lora.merging import AdapterMerger
+from megatron_mpo.models.lora.unmerged import add_adapter
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.training.context import TrainContext
-from megatron_mpo.training.exporting import stream_weights
+from megatron_mpo.training.exporting import adapter_values, stream_weights
 from megatron_mpo.training.online.sampler import Sampled, Sampler
 from megatron_mpo.training.trainer import Trainer
 
@@ -31,33 +31,42 @@ class LocalSampler(Sampler):
         self._trainer, self._context = trainer, trainer.context
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> Callable[[], Sampled]:
-        shards = stream_weights(self._trainer, receivers=range(min(self._context.world.size, len(requests))))
-        tensors = {name: tensor for shard in shards for name, tensor in shard.items()}
-        with self._context.world.sync_errors("Sampling"), _explain_out_of_memory():
-            model = _model_of(self._context, tensors) if tensors else None
-        sampled = _sample(self._context, model, requests, sampling, version=self._trainer.step)
+        context, receivers, model = self._context, range(min(self._context.world.size, len(requests))), None
+        if context.weights.adapter:
+            trained = adapter_values(self._trainer, receivers=receivers)
+        else:
+            shards = stream_weights(self._trainer, receivers=receivers)
+            trained = {name: tensor for shard in shards for name, tensor in shard.items()}
+        with context.world.sync_errors("Sampling"), _explain_out_of_memory():
+            if trained and context.weights.adapter:
+                model = _stored_model(context, context.weights.pretrained, trained)
+            elif trained:
+                model = _model_of(context, trained)
+        del trained  # on a GPU it is a second copy, in the host's memory
+        sampled = _sample(context, model, requests, sampling, version=self._trainer.step)
         return lambda: sampled
 
 
 class StoredSampler(Sampler):
-    """Samples with stored `weights`, into which it merges `adapter`: values for the adapter that `context` has."""
+    """Samples with stored `weights`, to which it adds `adapter`: values for the adapter that `context` has."""
 
     def __init__(self, context: TrainContext, weights: Weights, adapter: WeightStore | None) -> None:
-        self._context, infos = context, weights.table.trained_in(context.config.spec.dtype)
+        self._context = context
         with context.world.sync_errors(f"Reading {weights.store.path}"):
-            if adapter and context.weights.adapter:
-                merger, values = (
-                    AdapterMerger(context.weights.adapter, weights),
-                    {n: adapter.read(n) for n in adapter.tensors},
-                )
-                tensors = {name: merger.merged(name, values, info.dtype) for name, info in infos.items()}
-            else:
-                tensors = {name: weights.store.read(name) for name in infos}
-            self._model = _model_of(context, tensors)
+            values = {name: adapter.read(name) for name in adapter.tensors} if adapter else None
+            self._model = _stored_model(context, weights, values)
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> Callable[[], Sampled]:
         sampled = _sample(self._context, self._model, requests, sampling, version=0)
         return lambda: sampled
+
+
+def _stored_model(context: TrainContext, weights: Weights, adapter: dict[str, Tensor] | None) -> Any:
+    """An adapter is not merged, because in bf16 that would round away much of what it has learned."""
+    model = _model_of(context, {name: weights.store.read(name) for name in weights.table.tensors})
+    if adapter and context.weights.adapter:
+        add_adapter(model, context.weights.adapter, adapter)
+    return model
 
 
 def _model_of(context: TrainContext, tensors: dict[str, Tensor]) -> Any:
