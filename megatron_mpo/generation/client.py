@@ -1,19 +1,28 @@
-"""Requests to an OpenAI-compatible server. The `openai` package sends and retries them."""
+"""Requests to an OpenAI-compatible server.
 
-import json
+The `openai` package is not used, because it sends what its own variables hold, such as keys and headers, to any server.
+"""
+
+import contextlib
+import ipaddress
 import os
 import posixpath
+import threading
 import urllib.parse
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-import openai
+import httpx2
 
 from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
+from megatron_mpo.generation.replies import ModelList, ServedModel
 
-KEY_VARIABLE = "OPENAI_API_KEY"
+KEY_VARIABLE = "MEGATRON_MPO_API_KEY"
+FIRST_DELAY, LONGEST_DELAY = 0.5, 8.0  # seconds before a request is tried again, unless the server asks for more
+SHORT_TIMEOUT = 10.0  # for a request that gives the server no work
+_PASSING_STATUSES = (200, 408, 409, 425, 429)  # as is every status from 500. With 200, the reply was not valid
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class Server:
     concurrency: int
     timeout: float
     retries: int
+    api: str = "vllm"
 
     @classmethod
     def of(cls, cfg: Config) -> Self | None:
@@ -31,96 +41,120 @@ class Server:
         if not options.server:
             return None
         model = options.served_model_name or str(cfg.checkpoint.pretrained_checkpoint)
-        return cls(options.server, model, options.concurrency, options.timeout, options.retries)
+        return cls(options.server, model, options.concurrency, options.timeout, options.retries, options.server_api)
 
     def __post_init__(self) -> None:
+        with contextlib.suppress(httpx2.InvalidURL):
+            url = httpx2.URL(self.url)
+            if url.scheme in ("http", "https") and url.host and not (url.userinfo or url.query):
+                return
+        raise UserError(f"--server must be like http://host:8000/v1. A key belongs in {KEY_VARIABLE}.")
+
+    def may_use_proxy(self, *, has_key: bool) -> bool:
+        """A proxy cannot reach this machine's loopback, and it can read a key that is sent without TLS."""
         parts = urllib.parse.urlsplit(self.url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
-            raise UserError(f"--server must be like http://host:8000/v1. A key belongs in {KEY_VARIABLE}.")
-
-
-@dataclass(frozen=True)
-class ServedModel:
-    """A model as the server lists it. Servers differ in what they say."""
-
-    name: str
-    root: str | None = None  # where it was loaded from
-    max_length: int | None = None  # of a prompt and its response
-    owner: str | None = None  # such as vllm or sglang
+        try:
+            address = ipaddress.ip_address(parts.hostname or "")
+            is_local = address.is_loopback or address.is_unspecified
+        except ValueError:
+            is_local = parts.hostname == "localhost"
+        return not is_local and (parts.scheme == "https" or not has_key)
 
 
 class RequestFailed(UserError):
     """`status` is None if no reply came."""
 
-    def __init__(self, url: str, status: int | None, reason: str) -> None:
-        super().__init__(f"{url} answered {reason}." if status else f"{url} did not answer: {reason}.")
-        self.status, self.reason = status, reason
+    def __init__(self, url: str, status: int | None, reason: str, *, timed_out: bool = False, wait: int = 0) -> None:
+        super().__init__(f"{url} answered {status} {reason}." if status else f"{url} did not answer: {reason}.")
+        self.status, self.timed_out = status, timed_out
+        self.wait = wait  # the seconds that the server asks for before another try
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status is None or self.status >= 500 or self.status in _PASSING_STATUSES
 
 
 class Client:
     """The key goes only to the server's own address, since no redirect is followed, and is in no message."""
 
-    def __init__(self, server: Server, *, on_retry: Callable[[], None] = lambda: None) -> None:
-        self.server, self._key = server, os.environ.get(KEY_VARIABLE, "").strip()
+    def __init__(self, server: Server, *, on_retry: Callable[[RequestFailed], None] = lambda _: None) -> None:
+        self.server, self._on_retry, self._key = server, on_retry, os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{KEY_VARIABLE} must hold only printable ASCII characters.")
         # No connection is kept, because a request that is sent only once must not meet one that the server has closed.
-        limits = type(openai.DEFAULT_CONNECTION_LIMITS)(max_connections=None, max_keepalive_connections=0)
-        self._client = openai.OpenAI(
-            base_url=server.url,
-            api_key=self._key or "unsent",
-            on_retry=lambda _: on_retry(),
-            http_client=openai.DefaultHttpxClient(follow_redirects=False, limits=limits),
-        )
-        unsent = ["OpenAI-Organization", "OpenAI-Project", *([] if self._key else ["Authorization"])]
-        self._headers = dict.fromkeys(unsent, openai.omit)
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
+        # A client that is given a transport reads no proxy from the environment.
+        direct = None if server.may_use_proxy(has_key=bool(self._key)) else httpx2.HTTPTransport(limits=limits)
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self._http = httpx2.Client(headers=headers, limits=limits, transport=direct)
+        self.closed = threading.Event()
 
     def url(self, route: str) -> str:
         """A route that starts with a slash lies beside /v1, and any other in it."""
         base = self.server.url.rstrip("/")
         return base.removesuffix("/v1") + route if route.startswith("/") else f"{base}/{route}"
 
-    def call(self, route: str, body: Any = None, *, retries: int = 0, timeout: float | None = None) -> Any:
-        """POST `body`, or without one GET. Returns the reply's JSON, or None if it is not JSON."""
-        url, seconds = self.url(route), min(timeout or self.server.timeout, self.server.timeout)
-        options: openai.RequestOptions = {"headers": self._headers, "max_retries": retries, "timeout": seconds}
-        try:
-            if body is None:
-                content = self._client.get(url, cast_to=bytes, options=options)
-            else:
-                content = self._client.post(url, cast_to=bytes, body=body, options=options)
-        except openai.APIStatusError as error:
-            reason = f"{error.status_code} {self._without_key(error.response.text)[:300]!r}"
-            raise RequestFailed(url, error.status_code, reason) from None
-        except openai.APIConnectionError as error:
-            raise RequestFailed(url, None, self._without_key(str(error.__cause__ or error)).rstrip(".")) from None
-        try:
-            return json.loads(content)
-        except ValueError:
-            return None
+    def call(
+        self,
+        route: str,
+        body: Any = None,
+        *,
+        read: Callable[[bytes], Any] = bytes,
+        retries: int = 0,
+        timeout: float | None = None,
+    ) -> Any:
+        """POST `body`, or without one GET. `read` turns the reply into the result, or raises `ValueError`."""
+        url, seconds, delay = self.url(route), timeout or self.server.timeout, FIRST_DELAY
+        for _ in range(retries):
+            try:
+                return self._send(url, body, read, seconds)
+            except RequestFailed as error:
+                if self.closed.is_set() or not error.may_pass:
+                    raise
+                self._on_retry(error)
+                self.closed.wait(max(delay, error.wait))
+            delay = min(2 * delay, LONGEST_DELAY)
+        return self._send(url, body, read, seconds)
 
     def served_model(self) -> ServedModel:
         """The server's entry for the model. If it lists none, the first real request shows whether that is a fault."""
         wanted = self.server.model
         try:
-            listed = {
-                each["id"]: ServedModel(each["id"], each.get("root"), each.get("max_model_len"), each.get("owned_by"))
-                for each in self.call("models", timeout=10)["data"]
-            }
-        except (RequestFailed, LookupError, TypeError, AttributeError):
-            return ServedModel(wanted)
+            listed = {each.id: each for each in self.call("models", read=ModelList.read, timeout=SHORT_TIMEOUT).data}
+        except RequestFailed:
+            return ServedModel(id=wanted)
         for name in (wanted, *listed):  # ./export and export/ are the folder export
-            if name in listed and posixpath.normpath(str(name)) == posixpath.normpath(wanted):
+            if name in listed and posixpath.normpath(name) == posixpath.normpath(wanted):
                 return listed[name]
-        if any(each.owner == "vllm" for each in listed.values()):  # others answer to names that they do not list
+        if any(each.owned_by == "vllm" for each in listed.values()):  # others answer to names that they do not list
             raise UserError(
                 f"{self.server.url} does not serve {wanted}, but {', '.join(listed)}. If that is the same model, give "
                 "its name as --served-model-name."
             )
-        return ServedModel(wanted)
+        return ServedModel(id=wanted)
 
     def close(self) -> None:
-        self._client.close()
+        """Send no more requests, and repeat none."""
+        self.closed.set()
+
+    def _send(self, url: str, body: Any, read: Callable[[bytes], Any], timeout: float) -> Any:
+        if self.closed.is_set():
+            raise RequestFailed(url, None, "the request was abandoned")
+        limits = httpx2.Timeout(timeout, connect=min(timeout, 60))
+        try:
+            reply = self._http.request("GET" if body is None else "POST", url, json=body, timeout=limits)
+        except httpx2.RequestError as error:
+            reason = self._without_key(str(error) or type(error).__name__).rstrip(".")
+            raise RequestFailed(url, None, reason, timed_out=isinstance(error, httpx2.ReadTimeout)) from None
+        if not reply.is_success:
+            reason, wait = repr(self._without_key(reply.text)[:300]), reply.headers.get("Retry-After", "")
+            if reply.status_code in (401, 403):
+                reason += f". Its key belongs in {KEY_VARIABLE}"
+            raise RequestFailed(url, reply.status_code, reason, wait=min(int(wait), 60) if wait.isdecimal() else 0)
+        try:
+            return read(reply.content)
+        except ValueError as error:
+            raise RequestFailed(url, 200, f"with a reply that is not valid: {self._without_key(str(error))}") from None
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "<key>") if self._key else text

@@ -1,30 +1,29 @@
 """Generate on an OpenAI-compatible server, such as vLLM or SGLang."""
 
+import functools
 import io
 import itertools
-import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from multiprocessing.pool import ThreadPool
+from typing import Any, Self
 
 from megatron_mpo.data.chat import with_json_arguments
-from megatron_mpo.data.formats.rollouts import FINISH_REASONS
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import data_uri
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.prompts import expand_prompt
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.client import Client, RequestFailed, ServedModel, Server
+from megatron_mpo.generation.client import Client, RequestFailed, Server
 from megatron_mpo.generation.generator import Generator, Outcome, Request, RolloutFields, Sampling
+from megatron_mpo.generation.replies import Completion, ServedModel
+from megatron_mpo.generation.vllm import REPLACED, stored_label
 from megatron_mpo.records import Grid, Media
 
-# Not all servers accept these fields. All but the first override what vLLM takes from a model's generation config.
+# OpenAI's interface lacks some of these. All but the first override what vLLM takes from a model's generation config.
 _EXTENSIONS = {"return_token_ids": True, "top_k": -1, "repetition_penalty": 1.0, "min_p": 0.0}
 _EXTENSIONS |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
-_RETRIED_STATUSES = (408, 409, 429)  # by the client, as is every status from 500
-_TOO_EARLY = 425
-_RETRYING = "Some requests are failing, and are tried again."
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,12 @@ class _Call:
 class ServerGenerator(Generator):
     """Sends one request for each response, because some servers ignore `n`. Prefix caching makes up for it."""
 
-    advice = " Finished prompts are kept: run the same command to resume."  # after a fault that may pass
+    if_it_fails = " Finished prompts are kept: run the same command to resume."
+    if_it_lacks_fields = (
+        "Use vLLM or SGLang, with no gateway that drops fields. If the server has only OpenAI's interface, pass "
+        "--server-api openai: its own chat template and sampling defaults then apply, and it gives text alone."
+    )
+    _keeps_logprobs = False
 
     def __init__(
         self,
@@ -51,16 +55,33 @@ class ServerGenerator(Generator):
         say: Callable[[str], None],
     ) -> None:
         super().__init__(preprocessor, sampling)
-        if model.max_length and sampling.max_tokens >= model.max_length:
+        if model.max_model_len and sampling.max_tokens >= model.max_model_len:
             raise UserError(
-                f"--max-new-tokens {sampling.max_tokens} leaves no room for a prompt in the {model.max_length:,} "
+                f"--max-new-tokens {sampling.max_tokens} leaves no room for a prompt in the {model.max_model_len:,} "
                 f"tokens that {server.url} takes. Lower it, or raise the server's --max-model-len."
             )
-        self._client = Client(server, on_retry=lambda: self._say_once(_RETRYING))
+        self._client = Client(server, on_retry=self._say_first_retry)
         self._server, self.model, self.concurrency, self._say = server, model, server.concurrency, say
-        self._pool, self._has_extensions = ThreadPoolExecutor(server.concurrency), True
-        self._fatal_error, self._has_given_up = "", threading.Event()
-        self._said: set[str] = set()
+        self._pool = ThreadPool(server.concurrency)  # an executor's threads would keep a stopped run from exiting
+        weakref.finalize(self, self._pool.close)
+        self._fatal_error, self._has_retried, self._watches_label = "", False, False
+
+    @classmethod
+    def connect(
+        cls, server: Server, preprocessor: Preprocessor, sampling: Sampling, *, say: Callable[[str], None]
+    ) -> Self:
+        """A generator for the weights that the server has loaded. It refuses any that a training run has sent."""
+        generator = cls(server, Client(server).served_model(), preprocessor, sampling, say=say)
+        if server.api == "vllm" or generator.model.owned_by == "vllm":
+            generator._watches_label = generator._check_label()
+        if server.api == "vllm":
+            generator._keeps_logprobs = generator._has_usable_logprobs()
+            if not generator._keeps_logprobs:
+                say(
+                    "The server's log-probs are not from after the temperature and before top-p, so they are not kept. "
+                    "GRPO will score these rollouts with its starting weights."
+                )
+        return generator
 
     def attempt(self, requests: Sequence[Request]) -> list[Outcome]:
         outcomes: list[Outcome] = []
@@ -69,39 +90,73 @@ class ServerGenerator(Generator):
                 outcomes.append(list(responses))
             except BadExample as fault:
                 outcomes.append(fault)
+        if self._watches_label:  # a run may have begun meanwhile
+            self._check_label()
         return outcomes
 
     def close(self) -> None:
         """Abandon the requests that are under way."""
         self._give_up("The requests were abandoned.")
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        self._client.close()
+        self._pool.close()
 
     def _give_up(self, reason: str) -> UserError:
         """Send no more requests. Returns the error that each then raises, which has the first reason given."""
         self._fatal_error = self._fatal_error or reason
-        self._has_given_up.set()
+        self._client.close()
         return UserError(self._fatal_error)
+
+    def _check_label(self) -> bool:
+        """Refuse a server whose weights a training run has replaced. Returns whether it has a label to tell by."""
+        try:
+            label = stored_label(self._client, retries=self._server.retries)
+        except RequestFailed as error:
+            if error.may_pass or self._watches_label:
+                raise self._failed(error) from None
+            return False  # a gateway may forbid the routes beside /v1
+        if label and label.startswith(REPLACED):
+            raise self._give_up(
+                f"A training run has replaced the weights of {self._server.url}, so it is not {self.model.id}. Restart "
+                "it, on that model or on the run's export."
+            )
+        return label is not None
+
+    def _has_usable_logprobs(self) -> bool:
+        """Whether the server's log-probs are from after the temperature and before top-p. Servers differ, so ask."""
+        needs_temperature, has_top_p = self.sampling.temperature not in (0, 1), self.sampling.top_p < 1
+        if not (needs_temperature or has_top_p):
+            return True
+        # So low a top-p leaves only the likeliest token, whose log-prob after top-p is 0.
+        body = _EXTENSIONS | {"model": self.model.id, "prompt": "The", "max_tokens": 1, "top_p": 1e-6, "logprobs": 0}
+        try:
+            cold, hot = (sum(self._call(body | {"temperature": each}).logprobs) for each in (0.1, 2.0))
+        except RequestFailed:  # if the server is at fault, the first real request says so
+            return False
+        if hot > -1e-6:  # vLLM applies both or neither
+            return not has_top_p
+        return cold > hot / 2 or not needs_temperature
 
     def _submit(self, request: Request) -> Iterator[RolloutFields]:
         try:
             prompt = self._prompt(request)
         except BadExample as fault:  # its image has become unreadable
-            return self._pool.map(_raise, [fault])
+            return map(_raise, [fault])
         settings = self.sampling
-        body = {"model": self.model.name, "temperature": settings.temperature, "top_p": settings.top_p}
+        body = {"model": self.model.id, "temperature": settings.temperature, "top_p": settings.top_p}
         body |= {"max_tokens": settings.max_tokens, **prompt}
         tokens = [*expand_prompt(request.encoded, self.preprocessor.media).tokens.tolist(), *request.prefill]
         extensions = self._extensions(body, tokens)
         seeds = ((request.seed + number) % 2**31 for number in range(request.count))
-        return self._pool.map(self._complete, [_Call(body | {"seed": seed}, extensions, tokens) for seed in seeds])
+        complete = self._complete if self._server.api == "vllm" else self._complete_as_text
+        return self._pool.imap(complete, [_Call(body | {"seed": seed}, extensions, tokens) for seed in seeds])
 
     def _extensions(self, body: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
+        end = self.preprocessor.chat.end_token  # a base model's generation config does not stop there
+        common = _EXTENSIONS | ({} if end is None else {"stop_token_ids": [end]})
         if "messages" not in body:  # as text, a rendered chat could get a second BOS
-            return _EXTENSIONS | {"logprobs": 0, "prompt": tokens}
+            return common | {"logprobs": 0, "prompt": tokens}
         # vLLM otherwise wants a parser for tool calls. With "none" it keeps the tools in the prompt, unlike SGLang.
-        choice = {"tool_choice": "none"} if "tools" in body and self.model.owner != "sglang" else {}
-        return _EXTENSIONS | {"logprobs": True} | choice
+        choice = {"tool_choice": "none"} if "tools" in body and self.model.owned_by != "sglang" else {}
+        return common | {"logprobs": True} | choice
 
     def _prompt(self, request: Request) -> dict[str, Any]:
         sample, chat = request.sample, self.preprocessor.chat
@@ -132,111 +187,67 @@ class ServerGenerator(Generator):
         return {"type": "image_url", "image_url": {"url": data_uri(file.getvalue(), "image/png")}}
 
     def _complete(self, call: _Call) -> RolloutFields:
-        if not self._has_extensions:
-            return self._post(call.body, call.prompt)
         try:
-            return self._post(call.body | call.extensions, call.prompt)
-        except BadExample:
-            rollout = self._post(call.body, call.prompt)  # if this is refused too, the extensions were not the cause
-            self._has_extensions = False
-            self._say_once("The server refuses logprobs or vLLM's own fields, so they are no longer sent.")
-            return rollout
+            reply = self._post(call.body | call.extensions)
+        except BadExample as refusal:
+            self._post(call.body)  # if this is refused too, the prompt is the cause
+            raise self._lacks(f"refuses a request for token ids and log-probs: {refusal}") from None
+        tokens = reply.token_ids
+        if not (tokens and reply.prompt_token_ids):
+            raise self._lacks(f"does not give the {'prompt' if tokens else 'response'}'s token ids.")
+        if self._keeps_logprobs and not reply.logprobs:
+            raise self._lacks("gives no log-probs.")
+        if reply.prompt_token_ids != call.prompt:
+            raise self._give_up(_describe_mismatch(reply.prompt_token_ids, call.prompt, self.preprocessor))
+        # The server's own text may lack reasoning, tool calls and special tokens, such as those around a box.
+        rollout = _rollout(self.decode(tokens if reply.is_cut_off else tokens[:-1]), reply) | {"token_ids": tokens}
+        return rollout | ({"logprobs": reply.logprobs} if self._keeps_logprobs else {})
 
-    def _post(self, body: dict[str, Any], prompt: list[int]) -> RolloutFields:
-        """The client retries a request that fails. This loop is for the replies that ask for another try."""
-        route, retries = "chat/completions" if "messages" in body else "completions", self._server.retries
-        url, reason = self._client.url(route), "its reply held no valid completion"
-        for attempt in range(retries + 1):
-            if attempt:
-                self._say_once(_RETRYING)
-            if self._has_given_up.wait(min(attempt**2 / 2, 60)):  # once one request has given up, all do
-                break
-            try:
-                reply = self._client.call(route, body, retries=retries - attempt)
-                choice = reply["choices"][0]
-                self._check_prompt(reply.get("prompt_token_ids") or choice.get("prompt_token_ids"), prompt)
-                return self._rollout(choice)
-            except RequestFailed as error:
-                status, reason = error.status, error.reason
-                if status in (400, 413, 422):  # such as a prompt that is too long
-                    raise BadExample("refused", f"{url} answered {reason}") from None
-                if not status or status >= 500 or status in _RETRIED_STATUSES:
-                    break
-                if status != _TOO_EARLY:
-                    advice = " Check --server and --served-model-name." if status == 404 else self.advice
-                    raise self._give_up(f"{error}{advice}") from None
-            except (ValueError, LookupError, TypeError, AttributeError):
-                reason = "its reply held no valid completion"
-        raise self._give_up(f"{url} failed {retries + 1} times, the last because {reason}.{self.advice}")
+    def _complete_as_text(self, call: _Call) -> RolloutFields:
+        if (reply := self._post(call.body)).text is None:
+            raise self._give_up(
+                "The server strips reasoning or tool calls from its responses. Start it without those parsers."
+            )
+        return _rollout(reply.text, reply)
 
-    def _check_prompt(self, theirs: list[int] | None, ours: list[int]) -> None:
-        if not theirs:
-            self._lacks("The server does not give the prompt's token ids, so nothing shows them to be training's.")
-        elif theirs != ours:
-            raise self._give_up(_describe_mismatch(theirs, ours, self.preprocessor))
+    def _call(self, body: dict[str, Any]) -> Completion:
+        vocab_size = self.preprocessor.media.config.get_text_config().vocab_size
+        read = functools.partial(Completion.read, vocab_size=vocab_size, max_tokens=body["max_tokens"])
+        route = "chat/completions" if "messages" in body else "completions"
+        return self._client.call(route, body, read=read, retries=self._server.retries)
 
-    def _rollout(self, choice: dict[str, Any]) -> RolloutFields:
-        reason, message = choice["finish_reason"], choice.get("message")
-        text = choice["text"] if message is None else message.get("content")
-        tokens = choice.get("token_ids") or choice.get("response_token_ids")  # vLLM's name, and SGLang's
-        if message and (message.get("reasoning_content") or message.get("reasoning") or message.get("tool_calls")):
-            if not tokens:
-                raise UserError(
-                    "The server strips reasoning or tool calls from its responses. Start it without those parsers."
-                )
-            text = self.decode(tokens)
-        elif tokens and self.preprocessor.chat.has_content_token(decoded := self.decode(tokens)):
-            text = decoded  # servers leave special tokens, such as those around a box, out of the text
-        if reason not in FINISH_REASONS or reason == "abort" or not isinstance(text, str):
-            raise ValueError(reason)
-        given = choice.get("logprobs") or {}
-        logprobs = given.get("token_logprobs") or [each["logprob"] for each in given.get("content") or []]
-        rollout: RolloutFields = {"text": text, "finish_reason": reason}
-        if not tokens:
-            self._lacks("The server gives no token ids, so training will tokenize the text, and have no old log-probs.")
-        elif not self._knows_logprobs():
-            self._say_once("Log-probs are not kept: servers differ on whether they apply the temperature to them.")
-        elif len(logprobs) == len(tokens):
-            rollout["logprobs"] = logprobs
-        else:
-            self._lacks("The server does not give a log-prob for every token, so none are kept.")
-        return rollout | ({"token_ids": tokens} if tokens else {})
+    def _post(self, body: dict[str, Any]) -> Completion:
+        try:
+            return self._call(body)
+        except RequestFailed as error:
+            if error.status in (400, 413, 422):  # such as a prompt that is too long
+                raise BadExample("refused", str(error).rstrip(".")) from None
+            raise self._failed(error) from None
 
-    def _knows_logprobs(self) -> bool:
-        """Whether the server's log-probs are known to be at the sampling temperature."""
-        return self.sampling.temperature == 1
+    def _failed(self, error: RequestFailed) -> UserError:
+        tries = f" The request failed {self._server.retries + 1} times." if error.may_pass and self._has_retried else ""
+        advice = " Check --server and --served-model-name." if error.status == 404 else self.if_it_fails
+        return self._give_up(f"{error}{tries}{advice}")
 
-    def _lacks(self, what: str) -> None:
-        self._say_once(what)
+    def _lacks(self, fault: str) -> UserError:
+        return self._give_up(f"The server {fault.rstrip('.')}. {self.if_it_lacks_fields}")
 
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._say(text)
+    def _say_first_retry(self, error: RequestFailed) -> None:
+        if not self._has_retried:
+            self._has_retried = True
+            self._say(f"Some requests are failing, and are tried again. {error}")
 
 
 class PolicyGenerator(ServerGenerator):
-    """For a training run, which needs token ids and log-probs, and has checked at what temperature those are."""
+    """For a training run, which has checked the server's settings and watches its label."""
 
-    advice = ""
+    if_it_fails = ""
+    if_it_lacks_fields = "A training run needs a vLLM that has `return_token_ids`, with no gateway that drops fields."
+    _keeps_logprobs = True
 
-    def _extensions(self, body: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
-        end = self.preprocessor.chat.end_token  # a base model's generation config does not stop there
-        return super()._extensions(body, tokens) | ({} if end is None else {"stop_token_ids": [end]})
 
-    def _complete(self, call: _Call) -> RolloutFields:
-        rollout = self._post(call.body | call.extensions, call.prompt)
-        tokens = rollout["token_ids"]
-        return rollout | {"text": self.decode(tokens if rollout["finish_reason"] == "length" else tokens[:-1])}
-
-    def _knows_logprobs(self) -> bool:
-        return True
-
-    def _lacks(self, what: str) -> None:
-        raise self._give_up(
-            f"{what.partition(', so')[0]}. A training run needs a vLLM that has `return_token_ids`, with no proxy that "
-            "drops fields."
-        )
+def _rollout(text: str, reply: Completion) -> RolloutFields:
+    return {"text": text, "finish_reason": "length" if reply.is_cut_off else "stop"}
 
 
 def _raise(fault: BadExample) -> RolloutFields:

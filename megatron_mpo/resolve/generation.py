@@ -16,10 +16,6 @@ def resolve_generation(cfg: Config, objective: Objective) -> None:
         for message in _against_training_online(cfg, objective):
             complaints.add(message)
     complaints.raise_if_any()
-    if cfg.generation.server and not cfg.weight_sync.weight_sync_mode:
-        # Only an online run compares log-probs, which would show an adapter on the wrong base or with a part dropped.
-        sends_adapter = cfg.online.on_policy and cfg.peft.lora_rank and not cfg.peft.modules_to_save
-        cfg.weight_sync.set_default("weight_sync_mode", "adapter" if sends_adapter else "disk")
 
 
 def _against_generating(cfg: Config, objective: Objective) -> Iterator[str]:
@@ -30,8 +26,8 @@ def _against_generating(cfg: Config, objective: Objective) -> Iterator[str]:
         yield "--quantize cannot be used in a run that generates, because the sampler's weights would not be quantized."
     if cfg.dataset.mock_data:
         yield "--mock-data has no prompts to generate from. Time the layout with the recipe grpo, mpo or distill."
-    if sync.weight_sync_mode == "adapter" and not cfg.peft.lora_rank:
-        yield "--weight-sync-mode adapter needs --lora-rank."
+    if cfg.generation.server_api != "vllm":
+        yield "A training run's --server must be vLLM, which takes new weights. Remove --server-api."
     if cfg.generation.server and sync.weight_sync_mode != "nccl" and not (sync.weight_sync_dir or cfg.checkpoint.save):
         yield "The weights reach --server through a folder. Give --save, or --weight-sync-dir."
 

@@ -103,7 +103,9 @@ class Double(http.server.ThreadingHTTPServer):
             time.sleep(0.01)
 
     def on_start_weight_update(self):
-        assert self.group and not self.is_updating
+        assert self.group
+        if self.is_updating:
+            raise Refusal(500)
         self.is_updating = True
 
     def on_update_weights(self, update_info):
@@ -112,8 +114,10 @@ class Double(http.server.ThreadingHTTPServer):
             data = bytearray(self.group.recv_bytes())
             self._load({name: torch.frombuffer(data, dtype=getattr(torch, dtype)).view(shape)})
 
-    def on_finish_weight_update(self):
-        self.is_updating = False
+    def on_finish_weight_update(self, weight_version):
+        if not self.is_updating:
+            raise Refusal(500)
+        self.is_updating, self.label = False, weight_version
 
     def _load(self, tensors):
         assert self.is_paused

@@ -1,11 +1,13 @@
 """Online runs on a stand-in for vLLM. The stand-in's log-probs equal the trainer's only if it has the right weights."""
 
 import itertools
+import math
 import os
 import re
 import signal
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -24,8 +26,7 @@ def checksum(text, row):
 
 
 @pytest.fixture
-def config(tmp_path, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+def config(tmp_path):
     data = rows.write_jsonl(tmp_path / "a.jsonl", [{"prompt": [rows.user(word)]} for word in rows.WORDS[:6]])
 
     def make(double, **options):
@@ -120,10 +121,9 @@ def _wait_briefly(cfg):
         world.all_gather(None)
         hasty = world.for_a_thread(timeout)
         with hasty.watchdog.watching():
-            on_main(
-                SimpleNamespace(world=hasty, timeout=timeout),
-                lambda: vllm.wait_until_up(5 / 60, print, signalled=threading.Event()),
-            )
+            context = SimpleNamespace(world=hasty, timeout=timeout)
+            trainer = SimpleNamespace(context=context, signalled=threading.Event())
+            on_main(trainer, lambda: vllm.wait_until_up(5 / 60, print))
 
 
 def _errors(configs):
@@ -142,7 +142,8 @@ def test_everything_that_the_server_lacks_is_named_at_the_start(config, checkpoi
         double.config["weight_transfer_config"] = None
         double.config["parallel_config"]["worker_cls"] = "vllm.v1.worker.cpu_worker.CPUWorker"
         double.config["lora_config"]["enable_tower_connector_lora"] = False
-        options = {}, {"served_model_name": "other"}, {"lora_rank": 2, "temperature": 0.5}, {"weight_sync_mode": "nccl"}
+        lora = {"lora_rank": 2, "lora_targets": ["all-linear"], "temperature": 0.5}
+        options = {}, {"served_model_name": "other"}, lora, {"weight_sync_mode": "nccl"}
         ((no_routes, name, adapter, nccl),) = on_ranks(1, _errors, [config(double, **each) for each in options])
         turns = [rows.user(word) for word in rows.WORDS[:6]]
         longest = max(len(double.on_v1_chat_completions(**_greedy(double, turn))["prompt_token_ids"]) for turn in turns)
@@ -180,23 +181,92 @@ def test_a_failure_says_in_what_state_it_leaves_the_server(fault, error, said, c
     assert double.is_paused == (RESUME in fault) and not list(tmp_path.glob("run/server-weights*"))
 
 
-def _train_until_signalled(cfg):
-    from megatron_mpo.generation.vllm import Vllm
+def _train_hastily(cfg):
+    from megatron_mpo.training.online import main_rank
 
-    wait = Vllm.wait_until_up
-
-    def signal_and_wait(self, *arguments, **options):
-        if self.label:  # it has had weights, so it has died
-            os.kill(os.getpid(), signal.SIGTERM)
-        return wait(self, *arguments, **options)
-
-    Vllm.wait_until_up = signal_and_wait
-    train(cfg)
+    main_rank.REPORT_SECONDS = 0.2
+    (pid := Path(cfg.checkpoint.save).parent / "pid").write_text(str(os.getpid()))
+    try:
+        return train(cfg).stopped_by
+    finally:
+        pid.unlink()
 
 
-def test_a_signal_ends_the_wait_for_a_dead_server_with_a_save(config, checkpoint, tmp_path):
+@pytest.mark.parametrize("route", ["weight_info", CHAT, "collective_rpc"])
+@pytest.mark.slow_after(1)
+def test_a_signal_ends_any_wait_for_the_server_with_a_save(route, config, checkpoint, tmp_path):
+    def signal_and_stall(double):
+        if not ((tmp_path / "run/metrics.jsonl").exists() and runs.steps_of(tmp_path / "run")):
+            double.before[route].append(signal_and_stall)
+            return
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGTERM)
+        while not list(tmp_path.glob("run/iter_*")) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
     with Double(checkpoint("qwen3")) as double:
-        double.before[CHAT] = [None] * PER_STEP + [lambda it: it.restart(seconds=60)]
-        with pytest.raises(UserError, match="Stopped by a signal, while waiting for"):
-            on_ranks(1, _train_until_signalled, config(double, concurrency=1), timeout=50)
+        deadline, double.before[RESUME] = (
+            time.monotonic() + 60,
+            [lambda it: it.before.update({route: [signal_and_stall]})],
+        )
+        (result,) = outcomes(1, _train_hastily, config(double, concurrency=1))
+    assert "Stopped by" in result.output + (result.error or "") and time.monotonic() < deadline
     assert [path.name for path in (tmp_path / "run").glob("iter_*")] == ["iter_0000001"]
+
+
+def test_a_garbage_reply_stops_the_run_and_loses_no_step(config, checkpoint, tmp_path):
+    def not_a_number(reply):
+        reply["choices"][0]["logprobs"]["content"][0]["logprob"] = math.nan
+        return reply
+
+    with Double(checkpoint("qwen3")) as double:
+        double.before[CHAT] = [None] * 2 * PER_STEP + [lambda it: setattr(it, "edit", not_a_number)]
+        with pytest.raises(UserError, match=r"logprobs\.content\.0\.logprob is nan"):
+            on_ranks(1, _train, config(double))
+    assert [path.name for path in (tmp_path / "run").glob("iter_*")] == ["iter_0000002"]
+
+
+def test_a_reload_may_outlast_the_time_out_of_requests_and_is_no_wait_for_data(config, checkpoint, tmp_path):
+    with Double(checkpoint("qwen3")) as double:
+        double.before["collective_rpc"] = [lambda _: time.sleep(4)]
+        on_ranks(1, _train, config(double, timeout=3, train_iters=1, concurrency=1))
+    (step,) = runs.steps_of(tmp_path / "run")
+    assert double.log.count("collective_rpc") == 1 and step["sampling_seconds"] > 4
+    assert 0 <= step["data_wait_seconds"] < step["step_seconds"] - 4
+
+
+@pytest.mark.slow
+def test_a_reload_that_outlasts_its_own_limit_is_not_repeated(config, checkpoint):
+    with Double(checkpoint("qwen3")) as double:
+        double.before["collective_rpc"] = [lambda _: time.sleep(2)]
+        with pytest.raises(UserError, match=r"has not loaded .* raise --server-wait-minutes"):
+            on_ranks(1, _train, config(double, server_wait_minutes=0.01))
+    assert double.log.count(PAUSE) == 1
+
+
+def test_an_nccl_update_that_was_cut_off_does_not_spoil_the_server_for_the_next_run(config, checkpoint, tmp_path):
+    with Double(checkpoint("qwen3")) as double:
+        double.before["finish_weight_update"] = [refuse(503)]
+        with pytest.raises(UserError, match="finish_weight_update answered 503"):
+            on_ranks(1, _train, config(double, weight_sync_mode="nccl", save=tmp_path / "first"))
+        assert double.is_updating
+        on_ranks(1, _train, config(double, weight_sync_mode="nccl"))
+    assert_followed(tmp_path / "run")
+
+
+def _sync_modes(configs):
+    from megatron_mpo.training.online.weight_senders import sync_mode
+
+    default, everywhere, forced = map(runs.open_and_close, configs)
+    with pytest.raises(UserError, match="adapter cannot be used, because vLLM cannot apply"):
+        sync_mode(forced)
+    return sync_mode(default), sync_mode(everywhere)
+
+
+@pytest.mark.parametrize("model", ["qwen3_moe", "internvl"])
+def test_an_adapter_that_vllm_cannot_apply_is_sent_merged(model, config, checkpoint):
+    """vLLM 0.32 refuses stacked experts for Qwen3-MoE, and has no LoRA on InternVL's vision encoder."""
+    everywhere = {"lora_targets": ["all-linear"]}
+    with Double(checkpoint(model)) as double:
+        options = {}, everywhere, everywhere | {"weight_sync_mode": "adapter"}
+        configs = [config(double, lora_rank=2, **each) for each in options]
+    assert on_ranks(1, _sync_modes, configs) == [("adapter", "disk")]

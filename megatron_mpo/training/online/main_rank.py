@@ -10,10 +10,10 @@ import torch.distributed as dist
 
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.vllm import ServerLost
-from megatron_mpo.training.context import TrainContext
+from megatron_mpo.training.trainer import Trainer
 
 T = TypeVar("T")
-_REPORT_SECONDS = 5.0
+REPORT_SECONDS = 5.0
 
 
 def in_thread(work: Callable[[], T]) -> "Future[T]":
@@ -30,12 +30,13 @@ def in_thread(work: Callable[[], T]) -> "Future[T]":
     return future
 
 
-def start_on_main(context: TrainContext, work: Callable[[], T]) -> Callable[[], T]:
+def start_on_main(trainer: Trainer, work: Callable[[], T]) -> Callable[[], T]:
     """Start `work` on rank 0. The result is a collective, which returns its value or raises its `UserError`.
 
     Rank 0 reports every few seconds, so that neither the collective nor the watchdog takes a long wait for a hang.
+    After a signal it gives the work up, so that the run has time to save.
     """
-    world, seconds = context.world, min(_REPORT_SECONDS, context.timeout.total_seconds() / 10)
+    world, seconds = trainer.context.world, min(REPORT_SECONDS, trainer.context.timeout.total_seconds() / 10)
     future = in_thread(work) if world.is_main else None
 
     def result() -> T:
@@ -43,6 +44,8 @@ def start_on_main(context: TrainContext, work: Callable[[], T]) -> Callable[[], 
         while report[0] is None:
             if future and concurrent.futures.wait([future], seconds).done:
                 report = [_outcome(future)]
+            elif future and trainer.signalled.is_set():
+                report = [(None, UserError("Stopped by a signal, while waiting for the server."))]
             if world.size > 1:
                 dist.broadcast_object_list(report, src=0, group=world.group)
             world.watchdog.note()
@@ -54,8 +57,8 @@ def start_on_main(context: TrainContext, work: Callable[[], T]) -> Callable[[], 
     return result
 
 
-def on_main(context: TrainContext, work: Callable[[], T]) -> T:
-    return start_on_main(context, work)()
+def on_main(trainer: Trainer, work: Callable[[], T]) -> T:
+    return start_on_main(trainer, work)()
 
 
 def _outcome(future: "Future[T]") -> tuple[T | None, UserError | None]:

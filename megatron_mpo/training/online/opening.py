@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
+from megatron_mpo.generation.client import Server
 from megatron_mpo.generation.prompts import check_prompts
 from megatron_mpo.training.online.local_sampler import LocalSampler
 from megatron_mpo.training.online.sampler import Sampler
+from megatron_mpo.training.online.server_sampler import ServerSampler
 from megatron_mpo.training.online.source import OnlineBatchSource
 from megatron_mpo.training.trainer import Trainer
 
@@ -28,13 +30,5 @@ def generating(trainer: Trainer) -> Iterator[None]:
 
 
 def _open_sampler(trainer: Trainer) -> Sampler:
-    cfg = trainer.context.config.cfg
-    if not cfg.generation.server:
-        return LocalSampler(trainer)
-    # `openai` is slow to import, and most runs have no use for it.
-    from megatron_mpo.generation.client import Server
-    from megatron_mpo.training.online.server_sampler import ServerSampler
-
-    server = Server.of(cfg)
-    assert server
-    return ServerSampler(trainer, server)
+    server = Server.of(trainer.context.config.cfg)
+    return ServerSampler(trainer, server) if server else LocalSampler(trainer)

@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from megatron_mpo.generation.client import ServedModel
+from megatron_mpo.generation.replies import ServedModel
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.serving import adapter_flags
 
 
-def lacks(context: TrainContext, settings: dict[str, Any], model: ServedModel) -> Iterator[str]:
+def lacks(context: TrainContext, settings: Any, model: ServedModel, *, mode: str) -> Iterator[str]:
     """Each sentence names a flag to start the server with."""
     cfg, config = context.config.cfg, settings["vllm_config"]
-    mode = cfg.weight_sync.weight_sync_mode
     if cfg.online.on_policy:
         yield from _logprobs(context, config["model_config"]["logprobs_mode"])
     if mode == "adapter":
@@ -26,10 +25,10 @@ def lacks(context: TrainContext, settings: dict[str, Any], model: ServedModel) -
     data, new = context.data, cfg.generation.max_new_tokens
     prompts = np.union1d(data.train.indices if cfg.online.on_policy else data.valid.indices, data.valid.indices)
     longest = 1 + int(data.catalog.summaries["prompts"][prompts, 0].max(initial=0))  # the count omits the last token
-    if model.max_length and longest + new > model.max_length:
+    if model.max_model_len and longest + new > model.max_model_len:
         yield (
-            f"It takes {model.max_length:,} tokens, and the longest prompt has {longest:,} before its --max-new-tokens "
-            f"{new}. Start it with --max-model-len {longest + new} or more."
+            f"It takes {model.max_model_len:,} tokens, and the longest prompt has {longest:,} before its "
+            f"--max-new-tokens {new}. Start it with --max-model-len {longest + new} or more."
         )
 
 

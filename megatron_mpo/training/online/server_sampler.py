@@ -1,23 +1,21 @@
 """Sample on a vLLM server, which gets the policy's weights before each round. Only rank 0 talks to it."""
 
 import functools
-import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.client import RequestFailed, ServedModel, Server
+from megatron_mpo.generation.client import SHORT_TIMEOUT, RequestFailed, Server
 from megatron_mpo.generation.generator import Outcome, Request, Sampling
+from megatron_mpo.generation.replies import ServedModel
 from megatron_mpo.generation.server import PolicyGenerator
-from megatron_mpo.generation.vllm import ServerLost, Vllm
+from megatron_mpo.generation.vllm import REPLACED, ServerLost, Vllm
 from megatron_mpo.training.online import server_checks
 from megatron_mpo.training.online.main_rank import on_main, start_on_main
 from megatron_mpo.training.online.sampler import Sampled, Sampler
-from megatron_mpo.training.online.weight_senders import SENDERS
+from megatron_mpo.training.online.weight_senders import SENDERS, sync_mode
 from megatron_mpo.training.trainer import Trainer
 
 MOST_LOSSES = 3  # in a row, for the same requests, which may be what kills the server
-_WHOLE_WEIGHTS = "megatron_mpo weights"  # how the label starts once a run has replaced those that the server loaded
 _CAUSES = (
     "The server may compute in a lower precision than the run: see its --dtype, --quantization and --kv-cache-dtype. "
     "Rounding matters most with experts. Its config or its processor's settings may not be those of "
@@ -35,16 +33,16 @@ class ServerSampler(Sampler):
     def __init__(self, trainer: Trainer, server: Server) -> None:
         self._trainer, self._context, self._say = trainer, trainer.context, trainer.context.console.say
         self._options = trainer.context.config.cfg.weight_sync
-        self._sends_adapter = self._options.weight_sync_mode == "adapter"
-        self.likely_causes = _CAUSES + (_ADAPTER_CAUSES if self._sends_adapter else "")
+        self._mode = sync_mode(trainer.context)
+        self.likely_causes = _CAUSES + (_ADAPTER_CAUSES if self._mode == "adapter" else "")
         with self._context.world.sync_errors("Opening the client"):
             self._vllm = Vllm(server)
-        self._sender = SENDERS[str(self._options.weight_sync_mode)](trainer, self._vllm)
+        self._sender = SENDERS[self._mode](trainer, self._vllm)
         self._version: int | None = None  # of the weights that the server has, if they are this run's
         self._latest: Callable[[], Sampled] | None = None  # waits for the requests that were submitted last
         self._generator: PolicyGenerator | None = None
         self._context.world.watchdog.note("the wait for the server")
-        self._model = on_main(self._context, self._connect)
+        self._model = on_main(self._trainer, self._connect)
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> Callable[[], Sampled]:
         if self._latest:
@@ -57,7 +55,7 @@ class ServerSampler(Sampler):
             if losses == MOST_LOSSES:
                 raise UserError(f"The server was lost {losses} times over the same prompts. See its log. {error}")
             self._say(f"Warning: {error} It will be given the current weights, and its requests are repeated.")
-            self._model = on_main(self._context, self._connect)
+            self._model = on_main(self._trainer, self._connect)
 
         def start() -> Callable[[], Sampled]:
             while self._version != self._trainer.step:
@@ -66,7 +64,7 @@ class ServerSampler(Sampler):
                 except ServerLost as error:
                     recover(error)
             version = self._version
-            return start_on_main(self._context, lambda: Sampled(self._generate(requests, sampling), version))
+            return start_on_main(self._trainer, lambda: Sampled(self._generate(requests, sampling), version))
 
         first = start()
 
@@ -92,49 +90,52 @@ class ServerSampler(Sampler):
             self._generator.close()
         if was_cut_off := self._vllm.may_be_paused:
             try:
-                self._vllm.resume()
+                self._vllm.resume(timeout=SHORT_TIMEOUT)
             except RequestFailed as error:
                 self._say(f"Warning: the server may still be paused. POST {self._vllm.url('/resume')}. {error}")
         try:
             self._sender.close()
         except (UserError, OSError) as error:
             self._say(f"Warning: the weights that were sent to the server could not be removed: {error}")
-        if self._sends_adapter:
+        self._vllm.close()
+        if self._mode == "adapter":
             return
         if was_cut_off:
             self._say(f"Warning: an update was cut off, so {url} may hold a mixture of weights. Restart it.")
         elif self._version is not None:
-            self._say(f"{url} keeps the weights of step {self._version}, under its old name, until it restarts.")
+            self._say(
+                f"{url} keeps the weights of step {self._version}. Restart it before you use it for anything else."
+            )
 
     def _connect(self) -> ServedModel:
         """On rank 0: wait for the server, and check that it suits the run."""
         vllm = self._vllm
-        label = vllm.wait_until_up(self._options.server_wait_minutes, self._say, signalled=self._trainer.signalled)
+        label = vllm.wait_until_up(self._options.server_wait_minutes, self._say)
         vllm.label = None
         model = vllm.served_model()
         try:
-            faults = list(server_checks.lacks(self._context, vllm.settings(), model))
-        except KeyError as error:
-            faults = [f"Unlike that of vLLM 0.32, its /server_info has no {error}, so its settings cannot be checked."]
-        if self._sends_adapter and label.startswith(_WHOLE_WEIGHTS):
+            faults = list(server_checks.lacks(self._context, vllm.settings(), model, mode=self._mode))
+        except (LookupError, TypeError, AttributeError) as error:
+            faults = [f"Its /server_info is unlike that of vLLM 0.32, so its settings cannot be checked: {error!r}."]
+        if self._mode == "adapter" and label.startswith(REPLACED):
             faults.append("An earlier run has replaced its weights, so it lacks the adapter's base. Restart it.")
         if faults:
             raise UserError(" ".join([f"{vllm.server.url} cannot serve this run.", *faults]))
-        self._sender.connect()
+        self._sender.connect(label)
         return model
 
     def _update(self) -> None:
         step, vllm = self._trainer.step, self._vllm
-        label = f"{'megatron_mpo adapter' if self._sends_adapter else _WHOLE_WEIGHTS} {step} {uuid.uuid4().hex[:8]}"
+        label = self._sender.new_label()
         self._sender.prepare()
-        on_main(self._context, vllm.noticing_loss()(lambda: vllm.begin_update(label)))
+        on_main(self._trainer, vllm.noticing_loss()(lambda: vllm.begin_update(label)))
         self._sender.send()
-        on_main(self._context, vllm.noticing_loss()(vllm.resume))
+        on_main(self._trainer, vllm.noticing_loss()(vllm.resume))
         self._version = step
 
     def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Outcome]:
         """On rank 0, in a thread."""
-        model = replace(self._model, name=self._sender.adapter_name or self._model.name)
+        model = self._model.model_copy(update={"id": self._sender.adapter_name or self._model.id})
         generator = PolicyGenerator(self._vllm.server, model, self._context.preprocessor, sampling, say=self._say)
         self._generator = generator
         try:

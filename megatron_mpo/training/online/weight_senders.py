@@ -1,4 +1,4 @@
-"""The ways in which a run's weights reach vLLM. In each, a rank holds about one shard of the model at a time."""
+"""The ways in which a run's weights reach vLLM. In each, a rank holds one shard of the model at a time."""
 
 import concurrent.futures
 import contextlib
@@ -18,24 +18,44 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.vllm import ServerLost, Vllm
+from megatron_mpo.generation.client import SHORT_TIMEOUT, RequestFailed
+from megatron_mpo.generation.replies import WorldSize
+from megatron_mpo.generation.vllm import REPLACED, ServerLost, Vllm
+from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.exporting import export_for_vllm, export_safetensors, stream_weights
 from megatron_mpo.training.online.main_rank import in_thread, on_main
 from megatron_mpo.training.trainer import Trainer
 
 T = TypeVar("T")
+SLOWEST_READ = 50e6  # bytes a second, at which a server that loads a folder is still taken to be working
+_OPEN = " (unfinished)"  # ends the label while vLLM has an update over NCCL open
+
+
+def sync_mode(context: TrainContext) -> str:
+    """The --weight-sync-mode, which by default depends on the adapter."""
+    cfg, adapter = context.config.cfg, context.weights.adapter
+    mode, obstacle = cfg.weight_sync.weight_sync_mode, adapter.vllm_obstacle if adapter else "the run has no LoRA"
+    if mode == "adapter" and obstacle:
+        raise UserError(f"--weight-sync-mode adapter cannot be used, because {obstacle}. Leave it out.")
+    # Only an online run compares log-probs, which would show an adapter on the wrong base.
+    return mode or ("adapter" if cfg.online.on_policy and not obstacle else "disk")
 
 
 class WeightSender(ABC):
     """`prepare` and `send` are collectives. The other methods are for rank 0."""
 
     adapter_name: str | None = None  # the model to ask the server for, if it is not the one that it started with
+    _label_start = REPLACED
 
     def __init__(self, trainer: Trainer, vllm: Vllm) -> None:
         self._trainer, self._context, self._vllm = trainer, trainer.context, vllm
 
-    def connect(self) -> None:  # noqa: B027
-        """Begin with a server that is new to this run, or has restarted."""
+    def connect(self, label: str) -> None:  # noqa: B027
+        """Begin with a server that is new to this run or has restarted, and has `label`."""
+
+    def new_label(self) -> str:
+        """The label that the server is to have as the next update begins."""
+        return f"{self._label_start} {self._trainer.step} {uuid.uuid4().hex[:8]}"
 
     def prepare(self) -> None:  # noqa: B027
         """Do what needs no pause."""
@@ -48,7 +68,7 @@ class WeightSender(ABC):
     def close(self) -> None: ...
 
     def _on_main(self, work: Callable[[], T]) -> T:
-        return on_main(self._context, self._vllm.noticing_loss()(work))
+        return on_main(self._trainer, self._vllm.noticing_loss()(work))
 
 
 class _ThroughFolder(WeightSender):
@@ -77,12 +97,18 @@ class _ThroughFolder(WeightSender):
     def _write(self) -> None: ...
 
     def _load(self, route: str, body: dict[str, Any]) -> None:
+        """The server answers only once it has read the folder, which may take as long as its start did."""
+        size = sum(file.stat().st_size for file in self._folder.iterdir())
+        seconds = 60 * self._context.config.cfg.weight_sync.server_wait_minutes + size / SLOWEST_READ
         try:
-            with self._vllm.noticing_loss():
-                self._vllm.call(route, body)
-        except ServerLost:
-            raise
-        except UserError as error:
+            self._vllm.call(route, body, timeout=seconds)
+        except RequestFailed as error:
+            if error.timed_out:
+                raise UserError(
+                    f"The server has not loaded {self._folder} in {seconds / 60:.3g} minutes. If it is only slow, put "
+                    "--weight-sync-dir on faster storage, or raise --server-wait-minutes."
+                ) from None
+            self._vllm.raise_if_lost(error)
             raise UserError(
                 f"The server could not load {self._folder}. It must serve the same model, and see that folder under "
                 f"the same path: see --weight-sync-dir. {error}"
@@ -99,30 +125,25 @@ class DiskSender(_ThroughFolder):
 
     def send(self) -> None:
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
-        self._on_main(lambda: self._load("/collective_rpc", body))
+        on_main(self._trainer, lambda: self._load("/collective_rpc", body))
 
 
 class AdapterSender(_ThroughFolder):
     """An adapter's folder stays until the next is written, because the server may drop it and read it again."""
 
-    def __init__(self, trainer: Trainer, vllm: Vllm) -> None:
-        super().__init__(trainer, vllm)
-        if (adapter := self._context.weights.adapter) and adapter.whole.rules:
-            raise UserError("vLLM takes no adapter that has modules which train whole. Use --weight-sync-mode disk.")
+    _label_start = "megatron_mpo adapter"
 
-    def connect(self) -> None:
+    def connect(self, label: str) -> None:
         self.adapter_name = None
 
     def _write(self) -> None:
         export_safetensors(self._trainer, self._folder)
 
     def send(self) -> None:
-        def replace() -> None:
-            self._unload()
-            self._load("load_lora_adapter", {"lora_name": self._folder.name, "lora_path": str(self._folder)})
-            self.adapter_name = self._folder.name
-
-        self._on_main(replace)
+        body = {"lora_name": self._folder.name, "lora_path": str(self._folder)}
+        self._on_main(self._unload)
+        on_main(self._trainer, lambda: self._load("load_lora_adapter", body))
+        self.adapter_name = self._folder.name
 
     def close(self) -> None:
         super().close()
@@ -131,7 +152,7 @@ class AdapterSender(_ThroughFolder):
 
     def _unload(self) -> None:
         if self.adapter_name:
-            self._vllm.call("unload_lora_adapter", {"lora_name": self.adapter_name})
+            self._vllm.call("unload_lora_adapter", {"lora_name": self.adapter_name}, timeout=SHORT_TIMEOUT)
             self.adapter_name = None
 
 
@@ -148,26 +169,40 @@ class NcclSender(WeightSender):
                     "--weight-sync-mode disk."
                 )
 
-    def connect(self) -> None:
+    def connect(self, label: str) -> None:
         from vllm.distributed.weight_transfer.nccl_common import trainer_init
 
         self.close()
+        if label.endswith(_OPEN):  # vLLM would refuse to start another
+            try:
+                self._finish(label)
+            except RequestFailed as error:
+                raise UserError(
+                    f"An update of the server was cut off and cannot be ended. Restart it. {error}"
+                ) from None
         address, port = _rendezvous(self._vllm.server.url)
-        size = 1 + self._vllm.call("/get_world_size")["world_size"]
+        size = 1 + self._vllm.call("/get_world_size", read=WorldSize.read).world_size
         info = {"master_address": address, "master_port": port, "world_size": size}
         body = {"init_info": info | {"rank_offset": 1, "packed": False}}
         self._group = self._with_server("/init_weight_transfer_engine", body, lambda: trainer_init(info))
+
+    def new_label(self) -> str:
+        return super().new_label() + _OPEN
 
     def send(self) -> None:
         self._on_main(lambda: self._vllm.call("/start_weight_update", {}))
         for shard in stream_weights(self._trainer, receivers=[0], for_vllm=True):
             self._on_main(functools.partial(self._send_shard, shard))
-        self._on_main(lambda: self._vllm.call("/finish_weight_update", {}))
+        self._on_main(lambda: self._finish(str(self._vllm.label)))
 
     def close(self) -> None:
         if self._group:
             self._group.destroy()  # this also ends a broadcast that waits for a dead server
             self._group = None
+
+    def _finish(self, label: str) -> None:
+        self._vllm.call("/finish_weight_update", {"weight_version": label.removesuffix(_OPEN)})
+        self._vllm.label = label.removesuffix(_OPEN)
 
     def _send_shard(self, shard: dict[str, Tensor]) -> None:
         device, group = self._context.world.device, self._group
