@@ -13,5 +13,5 @@ done
 
 torchrun --nproc-per-node "${GPUS:-${CARDS:-8}}" -m megatron_mpo train --recipe qwen3_vl_8b_mpo \
     --pretrained-checkpoint "$MODEL" --data-path "$DATA" --valid-fraction 0.001 --pairs-per-prompt "${pairs:-1}" \
-    --save "$OUT" --load "$OUT" --save-interval 500 --most-recent-k 2 --export-hf "$OUT/export" "$@"
+    --save "$OUT" --save-interval 500 --most-recent-k 2 --export-hf "$OUT/export" "$@"
 megatron-mpo report "$OUT"
