@@ -20,6 +20,7 @@ import tokenizers
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.records import Message
 
+HUGE_TEXT, _PIECE = 2**20, 2**16  # characters
 _NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
 """What a template gets for today, so that tokens do not change overnight. Llama's own fall back on this day."""
@@ -64,9 +65,7 @@ class Chat:
 
     def guard(self, value: Any) -> tuple[Any, str]:
         """Break up the markers in all strings of `value`. Returns it and the separator, which is empty if unneeded."""
-        strings: list[str] = []
-        _map_strings(value, strings.append)
-        text = "\n".join(strings)
+        text = _all_text(value)
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise BadExample("broken text", "the example has bytes that are not UTF-8. Save the file as UTF-8")
         if not self._marker.search(text):
@@ -121,6 +120,18 @@ class Chat:
             for number, span in enumerate(self._special.split(text))
         )
         return list(itertools.chain.from_iterable(spans))
+
+    def estimate_if_huge(self, value: Any, *, room: int) -> int | None:
+        """About how many tokens the strings of `value` have, if they are huge and far more than `room` tokens.
+
+        Tokenizing a text whole takes about 150 bytes of memory for each character, and running out aborts the process.
+        """
+        text, tokens = _all_text(value), 0
+        for start in range(0, len(text), _PIECE) if len(text) > HUGE_TEXT else ():
+            tokens += len(self._ids(text[start : start + _PIECE].encode(errors="replace").decode()))
+            if tokens > 2 * room:
+                return tokens * len(text) // min(start + _PIECE, len(text))
+        return None
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text without its markers. Other special tokens, such as those around a box, stay in it."""
@@ -235,6 +246,12 @@ def _with_string_content(turn: Message) -> Message:
     if any(part["type"] != "text" for part in turn["content"]):
         return turn
     return {**turn, "content": "".join(part["text"] for part in turn["content"])}
+
+
+def _all_text(value: Any) -> str:
+    strings: list[str] = []
+    _map_strings(value, strings.append)
+    return "\n".join(strings)
 
 
 def _map_strings(value: Any, change: Callable[[str], Any]) -> Any:

@@ -91,7 +91,8 @@ class _Encoding:
             trained = list(map(supervision.without_empty_thought, trained))
         if indices == [known] and trained[0].before == before:
             ids = self.chat.encode(trained[0].text, self.separator, after=before)
-            return [TokenSequence([*alone.spans, ids], alone.media, supervision.skips_reasoning(trained[0]))]
+            skips = supervision.skips_reasoning(trained[0], turns[known])
+            return [TokenSequence([*alone.spans, ids], alone.media, skips)]
         sequences = []
         for joined in supervision.in_sequences(trained):
             sequence = self._sequence(joined, turns)
@@ -113,7 +114,7 @@ class _Encoding:
         for each in trained:
             texts += [each.before[end:], each.text]
             end = len(each.before) + len(each.text)
-        skips = any(map(supervision.skips_reasoning, trained))
+        skips = any(supervision.skips_reasoning(each, turns[each.index]) for each in trained)
         return TokenSequence(self._spans(texts, history), _media_count(history), skips)
 
     def _spans(self, texts: list[str], history: Sequence[Message]) -> list[list[int]]:

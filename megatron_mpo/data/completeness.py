@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from megatron_mpo.data.chat import Chat
-from megatron_mpo.data.formats.turns import REASONING
+from megatron_mpo.data.formats import unread
+from megatron_mpo.data.formats.turns import REASONING, is_masked
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.records import Message
 
@@ -26,10 +27,10 @@ def check_complete(chat: Chat, turns: Sequence[Message], options: dict[str, Any]
     """Reasoning is not checked here: a template may strip it from the history, and `trained_turn` checks the rest."""
     for number, each in enumerate(turns, start=1):
         for name in sorted(each.keys() - {"role", "content", "tool_calls", REASONING}):
-            has_content = _HOLDS_CONTENT.search(name) and isinstance(each[name], str | list | dict) and each[name]
-            if (has_content or _MASKS.search(name)) and not chat.reads_field(name):
+            if _changes_what_is_taught(name, each) and not chat.reads_field(name):
                 detail = f"neither this package nor the chat template reads the field {name} of turn {number}"
-                raise BadExample("lost in the template", f"{detail}. Move it to where it is read, or remove it")
+                advice = f"Move it to where it is read, or drop it, as in --rename-columns messages.{name}="
+                raise BadExample(unread.UNREAD, f"{detail}. {advice}")
     shape = tuple(
         (each["role"], tuple(part["type"] for part in each["content"]), len(each.get("tool_calls", ())))
         for each in turns
@@ -38,6 +39,18 @@ def check_complete(chat: Chat, turns: Sequence[Message], options: dict[str, Any]
     if lost := _first_lost(chat, shape, "tools" in options, json.dumps(arguments, default=str) if arguments else "{}"):
         advice = "Remove it, or give a template that writes it with --chat-template"
         raise BadExample("lost in the template", f"the chat template drops {lost}. {advice}")
+
+
+def _changes_what_is_taught(name: str, message: Message) -> bool:
+    value, has_media = message[name], any(part["type"] != "text" for part in message["content"])
+    return bool(
+        (_HOLDS_CONTENT.search(name) and isinstance(value, str | list | dict) and value)
+        or _MASKS.search(name)
+        or (name in ("prefix", "partial") and value is True)  # Mistral's and Kimi's marks of a begun turn
+        or unread.holds_media(name, value, beside_media=has_media)
+        or (name != "weight" and unread.is_weight(name, value))
+        or (message["role"] == "assistant" and not is_masked(message) and unread.is_bad_label(name, value))
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from megatron_mpo.errors import StopBetweenSteps, UserError
 from megatron_mpo.records import EncodedExample, Example
 
 PROBLEMS_SHOWN = 5
+SKIPPED_FRACTION, SKIPPED_EXAMPLES = 0.05, 2  # by default, the larger of these may be skipped
 
 
 class Dataset:
@@ -106,7 +108,8 @@ class Selection:
         lengths, is_split = room_needed(self.catalog, self.too_long, options, splits_groups=self.splits_groups)
         for index, length, split in zip(self.too_long.tolist(), lengths.tolist(), is_split.tolist(), strict=True):
             what = "the prompt with its longest rollout" if split else "the example"
-            detail = f"{what} has {length} tokens, and does not fit in --seq-length {options.seq_length}"
+            about = "about " if self.catalog.summaries["traits"][index] & int(Trait.UNTOKENIZED) else ""
+            detail = f"{what} has {about}{length} tokens, and does not fit in --seq-length {options.seq_length}"
             if self.reserved:
                 detail += f" with the {self.reserved} that --max-new-tokens keeps for its responses"
             yield self.catalog.problem(index, BadExample("too long", detail))
@@ -114,7 +117,20 @@ class Selection:
             yield self.catalog.problem(index, BadExample("trained on", self.overlap.DETAIL))
 
     def check(self, options: DatasetConfig) -> None:
-        """Raise an error for bad examples if --on-bad-row says so, or if no example is left to use."""
+        """Raise an error unless a run may train on these examples."""
+        self.check_usable(options)
+        if not (options.train_empty_think or options.mock_data) and (count := self.train.count(Trait.SKIPS_REASONING)):
+            first = self._first_with(Trait.SKIPS_REASONING, self.train.indices)
+            raise UserError(
+                f"{first}: the answer has no reasoning, so the chat template writes an empty <think></think>, which "
+                f"teaches the model to skip its reasoning (such examples: {count:,}). Add the reasoning, leave the "
+                "empty one out of the loss with --loss-scale ignore_empty_think, or turn thinking off with "
+                """--chat-template-kwargs '{"enable_thinking": false}' if the template reads that. """
+                "If the model is meant to learn this, pass --train-empty-think."
+            )
+
+    def check_usable(self, options: DatasetConfig) -> None:
+        """Raise an error for bad examples if --on-bad-row says so, if too few are left, or if they are a mixture."""
         if len(self.bad) and options.on_bad_row == "error":
             raise bad_examples_error(list(self.problems(self.bad[:PROBLEMS_SHOWN])), len(self.bad))
         only_evaluates = options.valid_data_path and not (options.data_path or options.mock_data)
@@ -124,10 +140,55 @@ class Selection:
             if not len(dataset):
                 first = "".join(f" The first bad example is {problem}." for problem in self.problems(self.bad[:1]))
                 room = f", less the {self.reserved} tokens kept for responses" if self.reserved else ""
+                if below := self.catalog.below_min_reward:
+                    first += f" {below:,} rollouts are below --min-reward {options.min_reward:g}."
                 raise UserError(
                     f"No example is left to {purpose} on: {len(self.bad)} are bad, and {len(self.too_long)} are longer "
                     f"than --seq-length {options.seq_length}{room}.{first}"
                 )
+        self.check_skipped(options)
+        if options.min_reward is not None and len(self.train) and not self.train.count(Trait.ONE_ROLLOUT):
+            raise UserError("--min-reward selects rollouts for sft and drafts, and none are trained on. Remove it.")
+        if not options.keep_plain_rows:
+            self._check_no_mixture()
+
+    def _check_no_mixture(self) -> None:
+        used = np.concatenate([self.train.indices, self.valid.indices])
+        plain = used[self.catalog.summaries["traits"][used] & int(Trait.CHAT) == 0]
+        if 0 < len(plain) < len(used):
+            raise UserError(
+                f"{self.catalog.where(int(plain[0]))}: the example is plain strings, which get no chat template (such "
+                f"examples: {len(plain):,}), while {self._first_with(Trait.CHAT, used)} is a chat. Pass "
+                "--template-plain-rows to make them all chats, or --keep-plain-rows if the mixture is meant."
+            )
+
+    def check_skipped(self, options: DatasetConfig) -> None:
+        """Raise an error if any location loses more of its examples than --max-skipped-fraction allows."""
+        skipped = np.concatenate([self.bad, self.too_long])
+        lost = {name: indices[np.isin(indices, skipped)] for name, indices in self.drawn.items()}
+        shares = {name: len(lost[name]) / len(self.drawn[name]) for name in lost if len(lost[name])}
+        over = [name for name, share in shares.items() if skips_too_many(len(np.unique(lost[name])), share, options)]
+        if not over:
+            return
+        name = max(over, key=shares.__getitem__)
+        bad, too_long = (np.intersect1d(each, lost[name]) for each in (self.bad, self.too_long))
+        first = next(dataclasses.replace(self, bad=bad, too_long=too_long).left_out(options))
+        raise UserError(
+            f"{shares[name]:.1%} of the {len(self.drawn[name]):,} examples of {name} would be skipped: {len(bad):,} "
+            f"are bad, and {len(too_long):,} are too long. The first is {first}. "
+            f"{'Raise --seq-length' if len(too_long) > len(bad) else 'Fix them'}, or to go on without them, pass "
+            f"--max-skipped-fraction {math.ceil(100 * max(shares.values())) / 100:g}."
+        )
+
+    def _first_with(self, trait: Trait, indices: np.ndarray) -> str:
+        return self.catalog.where(int(indices[self.catalog.summaries["traits"][indices] & int(trait) > 0][0]))
+
+
+def skips_too_many(count: int, share: float, options: DatasetConfig) -> bool:
+    """Whether `count` different examples, which are that `share` of all, are more than may be skipped."""
+    if options.max_skipped_fraction is None:
+        return count > SKIPPED_EXAMPLES and share > SKIPPED_FRACTION
+    return share > options.max_skipped_fraction
 
 
 class BadExamples(StopBetweenSteps):

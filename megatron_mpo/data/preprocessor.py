@@ -21,7 +21,7 @@ from megatron_mpo.data.media.processor import MediaLayout, MediaProcessor
 from megatron_mpo.data.media.resolver import PIXEL_LIMITS
 from megatron_mpo.data.supervision import split_empty_thought
 from megatron_mpo.errors import UserError
-from megatron_mpo.records import EncodedSample, Grid, Media, Sample
+from megatron_mpo.records import EncodedSample, Grid, Media, Rollout, Sample
 
 _HASHED_FILES = ("*token*", "*template*", "*processor*", "vocab.json", "merges.txt")
 
@@ -31,7 +31,7 @@ class Encoded:
     sample: EncodedSample
     key: int  # equal for equal prompts and media, wherever the files are
     has_several_turns: bool  # that are supervised, on one side
-    skips_reasoning: bool
+    skips_reasoning: bool  # on its first side
 
 
 @dataclass
@@ -97,10 +97,21 @@ class Preprocessor:
         ]
         sides = self._encode_plain(sample) if isinstance(sample.prompt, str) else self._encode_chat(sample, layouts)
         several = any(sum(len(each.spans) // 2 for each in side) > 1 for side in sides)
-        skips = any(each.skips_reasoning for side in sides for each in side)
+        skips = any(each.skips_reasoning for each in sides[0])
         return [
             Encoded(*self._finish(tree, sample, layouts[: tree.media]), several, skips) for tree in self._trees(sides)
         ]
+
+    def to_imitate(self, sample: Sample) -> Sample:
+        """A sample of one rollout as an ordinary response, which keeps the sampled tokens if they spell just that.
+
+        They do not if the text was edited, or if another tokenizer or template gave them.
+        """
+        (rollout,), decode = sample.rollouts, self.chat.tokenizer.decode
+        written = dataclasses.replace(sample, rollouts=(Rollout(truncated=True),) if rollout.truncated else ())
+        if rollout.token_ids is None:
+            return written
+        return sample if decode(rollout.token_ids).rstrip() == decode(self(written).responses[0]).rstrip() else written
 
     def _trees(self, sides: list[list[TokenSequence]]) -> list[_Tree]:
         """Arrange sequences as prompts with responses. Those that have no media of their own share their start."""

@@ -10,7 +10,7 @@ from megatron_mpo.config.schema import Config, DatasetConfig
 from megatron_mpo.data.balancing import CostModel, Limits, plan_micro_batches
 from megatron_mpo.data.cache.checking import UNREAD_COLUMNS_KEPT
 from megatron_mpo.data.cache.indexer import renames_of
-from megatron_mpo.data.cache.traits import DESCRIPTIONS
+from megatron_mpo.data.cache.traits import DESCRIPTIONS, Trait
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.media.processor import MediaProcessor
 from megatron_mpo.data.prefix_tree import tokens_of, units_of
@@ -23,13 +23,16 @@ _BAR_WIDTH = 40
 def counts(selection: Selection) -> str:
     """One line that counts the training examples, those with each trait, and those not trained on in full."""
     train = selection.train
+    usable = len(train.usable(train.indices))
     others = {what: train.count(trait) for trait, what in DESCRIPTIONS.items()} | {
+        "of plain strings, which get no chat template": usable - train.count(Trait.CHAT),
+        "rollouts left out as below --min-reward": selection.catalog.below_min_reward,
         "held out": len(selection.valid),
         "truncated": len(selection.truncated),
         "skipped as bad": len(selection.bad),
         "skipped as longer than --seq-length": len(selection.too_long),
     }
-    total = f"{len(train.usable(train.indices)):,} examples to train on"
+    total = f"{usable:,} examples to train on"
     return "; ".join(
         filter(None, [total, *(f"{n:,} {what}" for what, n in others.items() if n), selection.overlap.note])
     )

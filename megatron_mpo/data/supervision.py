@@ -59,9 +59,10 @@ def sampled_text(chat: Chat, history: Sequence[Message], text: str, options: dic
     return text + chat.turn_ending
 
 
-def skips_reasoning(trained: TrainedTurn) -> bool:
-    """Whether the model is taught to close its reasoning at once."""
-    return bool(_EMPTY_THOUGHT.match(trained.text))
+def skips_reasoning(trained: TrainedTurn, message: Message) -> bool:
+    """Whether the template teaches the model to close its reasoning at once, and the example does not ask for that."""
+    is_meant = "</think>" in text_in(message) or "/no_think" in trained.before
+    return bool(_EMPTY_THOUGHT.match(trained.text)) and not is_meant
 
 
 def split_empty_thought(text: str) -> tuple[str, str]:

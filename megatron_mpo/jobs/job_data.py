@@ -94,7 +94,7 @@ def check_examples(
 def usable_data(command: str, cfg: Config, wanted: Wanted, *, keep_originals: bool = False) -> JobData:
     """Like `read_data`, but apply --on-bad-row and print how many examples are left out."""
     data = read_data(command, cfg, wanted, keep_originals=keep_originals)
-    data.selection.check(cfg.dataset)
+    data.selection.check_usable(data.cfg.dataset)
     if left_out := len(data.selection.bad) + len(data.selection.too_long):
         first = next(data.selection.left_out(cfg.dataset))
         data.console.say(f"Left out {left_out:,} examples that are bad or too long, such as {first}.")

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from megatron_mpo.config import Config
+from megatron_mpo.data.dataset import skips_too_many
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.prompts import Prompt, read_prompt
@@ -34,6 +36,7 @@ def read_prompts(data: JobData) -> Iterator[Prompt]:
 
 def with_bad_example_policy(data: JobData, work: Callable[[Prompt], list[Any]]) -> Callable[[Prompt], list[Any]]:
     """Wrap `work`, so that --on-bad-row also applies to bad examples that are only found while it runs."""
+    skipped, total = itertools.count(1), len(np.unique(data.selection.train.indices))
 
     def guarded(prompt: Prompt) -> list[Any]:
         try:
@@ -42,6 +45,11 @@ def with_bad_example_policy(data: JobData, work: Callable[[Prompt], list[Any]]) 
             if data.cfg.dataset.on_bad_row == "error":
                 advice = "Fix the example, or pass --on-bad-row skip."
                 raise UserError(f"{prompt.origin}: {fault.detail}. {advice}") from None
+            if skips_too_many(count := next(skipped), count / total, data.cfg.dataset):
+                raise UserError(
+                    f"{prompt.origin}: {fault.detail}. That makes {count:,} of {total:,} examples skipped. Fix the "
+                    "cause, or raise --max-skipped-fraction, and run the same command again."
+                ) from None
             data.console.say(f"Skipped {prompt.origin}: {fault.detail}.")
             return []
 

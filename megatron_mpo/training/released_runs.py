@@ -1,7 +1,7 @@
-"""Resume a run of release 835be89 whose examples are now read differently.
+"""Resume a run of an earlier release, whose examples this one reads differently.
 
-The run's place in the data is a position in a shuffle of the examples that it selected. So it keeps that selection,
-and passes over those of them that are now bad or too long.
+The run's place in the data is a position in a shuffle of the examples that it selected. Where an option gives it those
+again, it is told which. Otherwise it keeps that selection, and passes over those of them that are bad or too long.
 """
 
 import copy
@@ -15,17 +15,41 @@ from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.config import Config
 from megatron_mpo.data.cache.catalog import Catalog
 from megatron_mpo.data.cache.traits import Trait
-from megatron_mpo.data.dataset import Selection
+from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error
+from megatron_mpo.data.formats.sides import BEGUN_TURN
+from megatron_mpo.data.formats.unread import UNREAD
 from megatron_mpo.data.media.resolver import FETCH_FAILED
+from megatron_mpo.data.refusals import FAULTS
+from megatron_mpo.errors import UserError
 from megatron_mpo.training import resume
 from megatron_mpo.training.logging.metrics import SKIPPED
 
 _UNCHANGED = Trait.CHAT | Trait.IMAGES | Trait.VIDEO | Trait.EMPTY | Trait.IDENTICAL
 _UNCHANGED |= Trait.STRAY_TAG | Trait.SPECIAL_TOKEN_IN_TEXT | Trait.LABEL_0 | Trait.NO_LOGPROBS
+_UNCHANGED |= Trait.CLASS_LABEL | Trait.IMPLIED_PROMPT
+# The causes whose messages name an option under which the example is read as the earlier releases read it.
+_UNDONE_BY_AN_OPTION = {UNREAD, BEGUN_TURN, FAULTS[Trait.STRAY_TAG].cause, FAULTS[Trait.LABEL_0].cause}
+
+
+def check_same_reading(checkpoint: DistributedStore, now: Selection) -> None:
+    """Say what to pass, if an earlier release began the run and an option restores its examples."""
+    if now.train.fingerprint == checkpoint.manifest["data"] or "max_skipped_fraction" in resume.saved_options(
+        checkpoint
+    ):
+        return
+    if now.train.count(Trait.ONE_ROLLOUT):
+        raise UserError(
+            f"{checkpoint.path} was trained on the examples' own answers, and not on their rollouts. To go on with "
+            "those answers, pass --rename-columns rollouts=. To train on the rollouts, begin a new run."
+        )
+    if now.train.options.on_bad_row == "error":
+        refused = [each for each in now.problems(now.bad) if each.cause in _UNDONE_BY_AN_OPTION]
+        if refused:
+            raise bad_examples_error(refused[:PROBLEMS_SHOWN], len(refused))
 
 
 def continued_selection(checkpoint: DistributedStore, cfg: Config, now: Selection, *, has_date: bool) -> Selection:
-    """The selection that the run began with, or `now` if no change of reading explains a difference.
+    """The selection that a run of release 835be89 began with, or `now` if no change of reading explains a difference.
 
     `has_date` says whether the chat template writes a date, which that release took from the clock.
     """
@@ -54,6 +78,7 @@ def continued_selection(checkpoint: DistributedStore, cfg: Config, now: Selectio
     if released is None:
         note += ". Without the run's earlier data cache, nothing can check that the files are the same"
         note += ", and other prompts are held out" if cfg.dataset.valid_fraction else ""
+    now.check_skipped(cfg.dataset)
     return dataclasses.replace(now.continuing(earlier.train.indices, earlier.valid.indices), change_note=note)
 
 

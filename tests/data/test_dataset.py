@@ -155,7 +155,7 @@ def test_a_number_after_a_path_takes_a_seeded_sample_of_that_size(checkpoint, tm
 
     reading = Reading(checkpoint(), f"{path}#10", valid_fraction=0.2)
     assert sorted(reading.lines() + reading.lines("valid")) == ten and len(reading.lines("valid")) == 2
-    assert len(Reading(checkpoint(), path, valid_data_path=f"{path}#3").lines("valid")) == 3
+    assert len(Reading(checkpoint(), path, valid_data_path=f"{path}#3", valid_shares="prompts").lines("valid")) == 3
     (folder := tmp_path / "shard#2").mkdir()  # its own name
     assert len(Reading(checkpoint(), numbered(folder / "b.jsonl", 5).parent).lines()) == 5
 

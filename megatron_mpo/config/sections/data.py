@@ -34,9 +34,17 @@ class DatasetConfig(Section):
     rename_columns: Annotated[list[Annotated[str, Field(pattern="^[^=]+=[^=]*$")]], BeforeValidator(as_list)] = Field(
         default_factory=list
     )
-    """Read columns under other names, each as OLD=NEW, such as good=chosen. OLD= drops the column."""
+    """Read columns under other names, each as OLD=NEW, such as good=chosen. OLD= drops the column, though rewards
+    still get it. COLUMN.OLD is a field of the column's turns or rollouts. Several columns may become images."""
+    min_reward: float | None = None
+    """For sft and drafts on a rollouts file, train only on the rollouts that have at least this reward."""
+    literal_media_tags: bool = False
+    """A tag such as <image> in a prompt without such media is meant as text. By default the example is bad."""
     template_plain_rows: bool = False
     """Apply the chat template to examples whose prompt and responses are plain strings. By default they get none."""
+    keep_plain_rows: bool = False
+    """Examples of plain strings are meant to get no chat template, though others are chats. By default such a mixture
+    is refused."""
     chat_template: Location | None = None
     """File with a Jinja chat template to use in place of the model's own. Checkpoints and exports carry it."""
     chat_template_kwargs: TemplateArguments | None = None
@@ -48,6 +56,9 @@ class DatasetConfig(Section):
     """Which assistant turns are supervised, in a chat and in a response of several turns."""
     loss_scale: Literal["default", "ignore_empty_think"] = "default"
     """Which of a supervised turn's tokens have a loss: all, or all but an empty <think></think> at its start."""
+    train_empty_think: bool = False
+    """Answers without reasoning are meant to teach the model to skip its reasoning, where the chat template puts an
+    empty <think></think> before them. By default such data is refused."""
     media_root: Location | None = None
     """Folder that relative image and video paths start from. By default it is the data file's folder."""
     allow_remote_media: bool = False
@@ -79,6 +90,9 @@ class DatasetConfig(Section):
     16 if that has none."""
     on_bad_row: Literal["error", "skip"] = "error"
     """What to do with an example that cannot be used: stop with an error, or skip it and list it."""
+    max_skipped_fraction: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Stop if more than this share of the examples of any --data-path or --valid-data-path would be skipped, as too
+    long or as bad. By default it is 0.05, or two examples if that is more."""
     data_cache_path: Location | None = None
     """Folder for tokenized examples and cached reference log-probs. By default ~/.cache/megatron_mpo."""
     num_workers: PositiveInt | None = None

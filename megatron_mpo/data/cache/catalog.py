@@ -1,6 +1,7 @@
 """An index of every example of every source, in file order. Only a few dozen bytes for each stay in memory."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +11,11 @@ import numpy as np
 from megatron_mpo.data.cache.files import SUMMARY, CacheFile, in_version
 from megatron_mpo.data.cache.indexer import Indexer
 from megatron_mpo.data.cache.originals import Original
+from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import MediaResolver
 from megatron_mpo.data.readers.sources import DataSource
+from megatron_mpo.data.refusals import FAULTS, refused_traits
 from megatron_mpo.records import EncodedExample
 
 
@@ -51,10 +54,17 @@ class Catalog:
         self._starts = np.array(starts)
         self.summaries = np.empty(starts[-1], SUMMARY)
         self.other_columns: set[str] = set()  # those that were renamed, or not read
+        self.below_min_reward = 0  # rollouts, which are not among the examples
         for (path, *_), start, stop in zip(self._cache_files, starts, starts[1:], strict=False):
             cache_file = CacheFile(path)
-            self.summaries[start:stop] = cache_file.summaries()
-            self.other_columns.update(cache_file.columns())
+            self.summaries[start:stop], notes = cache_file.summaries(), cache_file.notes()
+            self.other_columns.update(notes.columns)
+            self.below_min_reward += notes.below_min_reward
+        self._refused: dict[Path, Trait] = {}  # by data file
+        for (_, file), (first, last) in zip(files, itertools.pairwise(np.cumsum([0, *map(len, indexed)])), strict=True):
+            own = self.summaries[starts[first] : starts[last]]
+            self._refused[file] = refused_traits(own["traits"][~own["bad"]], indexer.options)
+            own["bad"] |= own["traits"] & int(self._refused[file]) > 0
         self._open = functools.lru_cache(maxsize=32)(CacheFile)
 
     def released_summaries(self) -> np.ndarray | None:
@@ -84,6 +94,7 @@ class Catalog:
 
     def has_rollouts(self, indices: np.ndarray) -> bool:
         """Whether the first of these usable examples, if there is one, is a prompt with rollouts."""
+        indices = indices[self.summaries["traits"][indices] & int(Trait.UNTOKENIZED) == 0]
         return bool(len(indices) and self.load(int(indices[0]))[0].rollouts)
 
     def longest_responses(self, indices: np.ndarray) -> np.ndarray:
@@ -115,7 +126,8 @@ class Catalog:
     def problem(self, index: int, fault: BadExample | None = None) -> Problem:
         """Describe the example's problem: `fault` if it is given, or else the one found when it was checked."""
         cache_file, offset, file = self._locate(index)
-        fault = fault or cache_file.problem(offset)
+        refused = self._refused[file] & int(self.summaries["traits"][index])
+        fault = fault or next((FAULTS[each] for each in FAULTS if each & refused), None) or cache_file.problem(offset)
         return Problem(str(file), int(self.summaries["line"][index]), fault.cause, fault.detail)
 
     def where(self, index: int) -> str:

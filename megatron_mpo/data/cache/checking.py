@@ -16,16 +16,18 @@ from megatron_mpo.data.cache.columns import token_checksum
 from megatron_mpo.data.cache.content_keys import ContentKeys
 from megatron_mpo.data.cache.files import CacheFile, Checked
 from megatron_mpo.data.cache.originals import Original
-from megatron_mpo.data.cache.traits import Trait, traits_of
+from megatron_mpo.data.cache.traits import Trait, prompt_text, traits_of
+from megatron_mpo.data.formats import unread
 from megatron_mpo.data.formats.embedded import unpack
 from megatron_mpo.data.formats.reader import ExampleReader
+from megatron_mpo.data.formats.sides import has_implied_prompt
 from megatron_mpo.data.limits import BadExample, UnreadFile
 from megatron_mpo.data.media.images import files_checksum
 from megatron_mpo.data.preprocessor import Encoded, Preprocessor
 from megatron_mpo.data.prompts import prompt_tokens
-from megatron_mpo.data.readers.columns import COLUMNS, to_columns
+from megatron_mpo.data.readers.columns import COLUMNS, all_columns, known_columns
 from megatron_mpo.data.readers.containers import RawExample
-from megatron_mpo.records import EncodedExample, EncodedSample, Sample, sides_of
+from megatron_mpo.records import EncodedExample, EncodedSample, Sample, Wanted, sides_of
 
 UNREAD_COLUMNS_KEPT = 32
 
@@ -39,6 +41,7 @@ class Job:
     reader: ExampleReader
     renames: dict[str, str]
     keep_originals: bool
+    seq_length: int
 
 
 @dataclass(frozen=True)
@@ -51,33 +54,98 @@ class _Stored:
 
 
 def build_cache_file(job: Job, preprocessor: Preprocessor) -> None:
-    stamps: dict[str, str] = {}
-    seen: set[str] = set()
     preprocessor.forget_media()  # otherwise a file's stamp could be newer than its remembered layout
-    checked, stored, checksum = [], _stored_examples(job), functools.cache(files_checksum)
-    content_keys = ContentKeys(job.reader.system_prompt)
-    for raw in job.examples:
+    checker = _Checker(job, preprocessor)
+    checked = [each for raw in job.examples for each in checker.check(raw)]
+    files.write_cache_file(job.path, checked, media_stamps=checker.stamps, notes=checker.notes())
+
+
+class _Checker:
+    """Checks the examples of one job, and gathers what its cache file says of them all."""
+
+    def __init__(self, job: Job, preprocessor: Preprocessor) -> None:
+        self._job, self._preprocessor, self._stored = job, preprocessor, _stored_examples(job)
+        self._checksum, self._content_keys = functools.cache(files_checksum), ContentKeys(job.reader.system_prompt)
+        self.stamps: dict[str, str] = {}
+        self._renamed: set[str] = set()
+        self._unread: set[str] = set()
+        self._below_min_reward, self._has_untokenized = 0, False
+
+    def notes(self) -> files.Notes:
+        columns = [*sorted(self._renamed), *sorted(self._unread)[:UNREAD_COLUMNS_KEPT]]
+        return files.Notes(columns, self._below_min_reward, self._job.seq_length if self._has_untokenized else None)
+
+    def check(self, raw: RawExample) -> list[Checked]:
+        """The entries for one example of the file: one, or for a job that imitates rollouts, one for each."""
+        reader = self._job.reader
+        reader.media.downloads.clear()
         try:
-            columns = to_columns(raw.content, job.renames, seen=seen)
-            samples = job.reader(unpacked := unpack(columns))
-            stamps |= {file: files.stamp(file) for file in _media_files(samples) if file not in stamps}
-            original = Original.of(raw.content, dict(job.reader.media.downloads)) if job.keep_originals else None
-            traits = Trait(0) if unpacked is columns else Trait.EMBEDDED
-            if columns.get("label") == 0 and samples[0].is_desirable is None:
-                traits |= Trait.LABEL_0
-            summary, example = _encode(raw.line, samples, preprocessor, stored.get(raw.line), traits)
-            example = tuple(_with_checksums(each, checksum) for each in example)
-            checked.append(Checked(summary, example, original, content_keys(samples)))
+            samples, traits = self._read(raw)
         except BadExample as problem:
-            if isinstance(problem, UnreadFile) and isinstance(problem.file, str):
-                # Whatever stamp it had a moment ago, it is to be read again as soon as it is there.
-                stamps[problem.file] = files.ABSENT
-            checked.append(Checked((raw.line, 0, 0, (0, 0), (0, 0), True, False, 0), problem))
-        job.reader.media.downloads.clear()
-    unread = sorted(seen - COLUMNS - job.renames.keys())[:UNREAD_COLUMNS_KEPT]
-    files.write_cache_file(
-        job.path, checked, media_stamps=stamps, columns=[*sorted(seen & job.renames.keys()), *unread]
-    )
+            return [self._bad(raw.line, problem)]
+        self.stamps |= {file: files.stamp(file) for file in _media_files(samples) if file not in self.stamps}
+        original = Original.of(raw.content, dict(reader.media.downloads)) if self._job.keep_originals else None
+        if not traits & Trait.ONE_ROLLOUT:
+            return [self._entry(raw.line, samples, traits, original)]
+        entries = []
+        for response, rollout in zip(samples[0].responses, samples[0].rollouts, strict=True):
+            alone = dataclasses.replace(samples[0], responses=(response,), rollouts=(rollout,))
+            entries.append(self._entry(raw.line, (alone,), traits | Trait.CUT_OFF * rollout.truncated, original))
+        return entries
+
+    def _read(self, raw: RawExample) -> tuple[tuple[Sample, ...], int]:
+        """The example's samples, and those of its traits that only its columns show."""
+        wanted, named = self._job.reader.wanted, all_columns(raw.content, self._job.renames, seen=self._renamed)
+        columns = known_columns(named)
+        read = {*COLUMNS, *columns, *(["kto_tag"] if "label" in columns else [])}
+        others = {name: value for name, value in named.items() if name not in read}
+        self._unread.update(others)
+        samples = self._job.reader(unpacked := unpack(columns))
+        has_rollouts, is_implied = wanted is not Wanted.PROMPTS and "rollouts" in columns, has_implied_prompt(unpacked)
+        has_labels = wanted not in (Wanted.PROMPTS, Wanted.UNPAIRED) and not has_rollouts
+        unread.check_columns(
+            others,
+            prompt=prompt_text(samples[0]),
+            has_media=bool(samples[0].media),
+            is_implied=is_implied,
+            has_responses=wanted is not Wanted.PROMPTS,
+            has_labels=has_labels,
+        )
+        label = named.get("label") if has_labels else None
+        traits = {
+            Trait.EMBEDDED: unpacked is not columns,
+            Trait.IMPLIED_PROMPT: is_implied,
+            Trait.LABEL_0: label is not None and unread.is_bad_label("label", label),
+            Trait.CLASS_LABEL: label not in (None, "") and unread.verdict(label) is None,
+            Trait.ONE_ROLLOUT: wanted is Wanted.CHOSEN and has_rollouts,
+        }
+        if traits[Trait.ONE_ROLLOUT]:
+            self._below_min_reward += len(columns["rollouts"]) - len(samples[0].rollouts)
+        return samples, sum(trait for trait, applies in traits.items() if applies)
+
+    def _entry(self, line: int, samples: tuple[Sample, ...], traits: int, original: Original | None) -> Checked:
+        chat, room = self._preprocessor.chat, self._job.seq_length
+        sides = (
+            (each.prompt, response, each.template_options) for each in samples for response in each.responses or [""]
+        )
+        if tokens := max(chat.estimate_if_huge(side, room=room) or 0 for side in sides):
+            self._has_untokenized = True
+            summary = line, 0, 0, (tokens, 0), (1, 1), False, False, traits | Trait.UNTOKENIZED
+            return Checked(summary, BadExample("too long", f"the example has about {tokens} tokens"))
+        try:
+            if traits & Trait.ONE_ROLLOUT:
+                samples = (self._preprocessor.to_imitate(samples[0]),)
+            fields, example = _encode(line, samples, self._preprocessor, self._stored.get(line), traits)
+            example = tuple(_with_checksums(each, self._checksum) for each in example)
+            return Checked(fields, example, original, self._content_keys(samples))
+        except BadExample as problem:
+            return self._bad(line, problem)
+
+    def _bad(self, line: int, problem: BadExample) -> Checked:
+        if isinstance(problem, UnreadFile) and isinstance(problem.file, str):
+            # Whatever stamp it had a moment ago, it is to be read again as soon as it is there.
+            self.stamps[problem.file] = files.ABSENT
+        return Checked((line, 0, 0, (0, 0), (0, 0), True, False, 0), problem)
 
 
 def _media_files(samples: tuple[Sample, ...]) -> list[str]:

@@ -5,7 +5,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -57,13 +57,19 @@ class Checked:
     content_keys: Sequence[int] = ()
 
 
-def write_cache_file(
-    path: Path, examples: Sequence[Checked], *, media_stamps: dict[str, str], columns: Sequence[str]
-) -> None:
+@dataclass(frozen=True)
+class Notes:
+    """What a cache file says of its examples as a whole."""
+
+    columns: list[str]  # that no format reads under their own names
+    below_min_reward: int  # rollouts, which have no entry
+    max_seq_length: int | None  # above which an example that was left untokenized might fit
+
+
+def write_cache_file(path: Path, examples: Sequence[Checked], *, media_stamps: dict[str, str], notes: Notes) -> None:
     """Write checked examples to one cache file.
 
-    `media_stamps` has the `stamp` of each media file that they name, taken before the file was read. `columns` are the
-    examples' columns that no format reads under their own names.
+    `media_stamps` has the `stamp` of each media file that they name, taken before the file was read.
     """
     summaries = np.array([example.summary for example in examples], SUMMARY)
     records = [
@@ -77,17 +83,17 @@ def write_cache_file(
     ]
     metadata = {
         "format_version": str(FORMAT_VERSION),
-        "columns": json.dumps(columns),
+        **{name: json.dumps(value) for name, value in vars(notes).items()},
         "media": json.dumps(list(media_stamps)),
         "media_stamp": _digest(media_stamps.values()),
         "summary_crc": str(zlib.crc32(summaries.tobytes())),
     }
     if any(record.get("cause") == FETCH_FAILED for record in records):
         metadata["media_stamp"] = "try again"  # equals no digest, so the next run retries the download
-    table = pa.Table.from_pylist(records, _SCHEMA.with_metadata(metadata))
+    batch = pa.RecordBatch.from_pylist(records, _SCHEMA.with_metadata(metadata))
     sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, table.schema) as writer:
-        writer.write_table(table)
+    with pa.ipc.new_file(sink, batch.schema) as writer:
+        writer.write_batch(batch)
     with upkeep.writing(path):
         write_atomically(path, sink.getvalue())
 
@@ -118,11 +124,13 @@ class CacheFile:
         return len(self._table)
 
     @classmethod
-    def is_current(cls, path: Path) -> bool:
+    def is_current(cls, path: Path, seq_length: int = 0) -> bool:
         """Whether the file is intact, and none of the media that its examples name has changed since it was written."""
         try:
             cache_file = cls(path)
             metadata = cache_file._table.schema.metadata
+            if seq_length > (json.loads(metadata.get(b"max_seq_length", "null")) or seq_length):
+                return False
             is_intact = zlib.crc32(cache_file._stored_summaries().tobytes()) == int(metadata[b"summary_crc"])
             return (
                 is_intact and _digest(map(stamp, json.loads(metadata[b"media"]))) == metadata[b"media_stamp"].decode()
@@ -130,8 +138,9 @@ class CacheFile:
         except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
             return False  # the indexer rebuilds it
 
-    def columns(self) -> list[str]:
-        return json.loads(self._table.schema.metadata[b"columns"])
+    def notes(self) -> Notes:
+        metadata = self._table.schema.metadata
+        return Notes(*(json.loads(metadata[each.name.encode()]) for each in fields(Notes)))
 
     def summaries(self) -> np.ndarray:
         return self._stored_summaries().astype(SUMMARY)

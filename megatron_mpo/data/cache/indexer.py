@@ -49,7 +49,7 @@ class Indexer:
         keep_originals: bool,
         advance: Callable[[int], None],
     ) -> None:
-        self._preprocessor, self._options, self._wanted, self._advance = preprocessor, options, wanted, advance
+        self._preprocessor, self.options, self._wanted, self._advance = preprocessor, options, wanted, advance
         self._renames, self._keep_originals = renames_of(options), keep_originals
         self._root = upkeep.cache_root(options.data_cache_path) / f"rows-v{files.FORMAT_VERSION}"
         self._world = world
@@ -79,8 +79,8 @@ class Indexer:
         """The resolver for the media of one of a source's files."""
         max_pixels = (source.max_tiles or 0) * (self._preprocessor.media.dynamic_tile_pixels or 0)
         root = (source.media_root or file.parent).absolute()
-        bounds = source.media_bounds(file, self._options.media_root)
-        return MediaResolver(root, self._options.allow_remote_media, max_pixels=max_pixels or None, bounds=bounds)
+        bounds = source.media_bounds(file, self.options.media_root)
+        return MediaResolver(root, self.options.allow_remote_media, max_pixels=max_pixels or None, bounds=bounds)
 
     def _ranks_sharing_cache(self) -> tuple[int, int]:
         """This rank's index among the ranks that see the same cache folder, and how many they are."""
@@ -102,7 +102,7 @@ class Indexer:
         return sharers.index(self._world.rank), len(sharers)
 
     def _reader(self, resolver: MediaResolver) -> ExampleReader:
-        return ExampleReader.of(self._wanted, resolver, self._options, self._preprocessor.media)
+        return ExampleReader.of(self._wanted, resolver, self.options, self._preprocessor.media)
 
     def _folder(self, file: Path, reader: ExampleReader) -> Path:
         name = keys.folder_name(file, reader, self._renames, self._preprocessor.key)
@@ -111,7 +111,7 @@ class Indexer:
     def _jobs(self, file: Path, reader: ExampleReader, folder: Path, *, first_rank: int) -> Iterator[Job]:
         def needs_building(number: int) -> bool:
             is_local = (first_rank + number) % self._ranks == self._rank
-            return is_local and not CacheFile.is_current(_cache_file_path(folder, number))
+            return is_local and not CacheFile.is_current(_cache_file_path(folder, number), self.options.seq_length)
 
         if (count := _cache_file_count(folder)) is not None and not any(map(needs_building, range(count))):
             return
@@ -121,7 +121,8 @@ class Indexer:
         for examples in _blocks(read_examples(file, COLUMNS | self._renames.keys())):
             if needs_building(count):
                 self.examples_checked += len(examples)
-                yield Job(_cache_file_path(folder, count), examples, reader, self._renames, self._keep_originals)
+                path = _cache_file_path(folder, count)
+                yield Job(path, examples, reader, self._renames, self._keep_originals, self.options.seq_length)
             self._advance(len(examples))
             self._world.watchdog.note()
             count += 1
@@ -129,7 +130,7 @@ class Indexer:
             write_atomically(folder / _COUNT_FILE, str(count).encode())
 
     def _run(self, jobs: Iterator[Job]) -> None:
-        if (workers := worker_count(self._options)) == 1:
+        if (workers := worker_count(self.options)) == 1:
             for job in jobs:
                 build_cache_file(job, self._preprocessor)
             return
@@ -179,14 +180,17 @@ def worker_count(options: DatasetConfig) -> int:
 def share_of_cores() -> int:
     """How many of its node's cores a rank may keep busy, up to 16."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(16, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+    # torchrun's workers inherit one mask. Slurm may bind each of its tasks to cores of its own.
+    is_slurm_task = "SLURM_PROCID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+    of_all_ranks = int(os.environ.get("SLURM_CPUS_ON_NODE", cores)) if is_slurm_task else cores
+    return max(1, min(16, cores, of_all_ranks // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
 
 
 def renames_of(options: DatasetConfig) -> dict[str, str]:
     """Parse --rename-columns into a map from the data's column names to ours."""
     pairs = (each.split("=") for each in options.rename_columns)
     renames = {column_name(theirs): column_name(ours) for theirs, ours in pairs}
-    if unknown := set(renames.values()) - COLUMNS - ANNOTATIONS - {""}:
+    if unknown := {ours for theirs, ours in renames.items() if "." not in theirs} - COLUMNS - ANNOTATIONS - {""}:
         raise UserError(f"--rename-columns: no format has a column {min(unknown)}. Write each as THEIRS=OURS.")
     return renames
 

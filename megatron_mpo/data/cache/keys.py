@@ -32,6 +32,8 @@ def folder_name(file: Path, reader: ExampleReader, renames: Mapping[str, str], p
         text += repr((reader.system_prompt, reader.template_arguments, reader.loss_turns))
     if reader.media.max_pixels:
         text += f"max_pixels={reader.media.max_pixels}"
+    if reader.min_reward is not None:
+        text += f"min_reward={reader.min_reward}"
     if reader.media.bounds:
         text += f"bounds={reader.media.bounds}"
     return hashlib.sha256(text.encode()).hexdigest()[:32]

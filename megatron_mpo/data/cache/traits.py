@@ -1,6 +1,7 @@
 """The properties of an example that the data statistics count."""
 
 import enum
+import re
 from collections.abc import Sequence
 
 from megatron_mpo.data.formats.turns import REASONING, is_masked, text_in
@@ -29,8 +30,13 @@ class Trait(enum.IntFlag):
     UNDESIRABLE = enum.auto()
     CHAT = enum.auto()  # it went through the chat template
     OWN_TIMES = enum.auto()  # a video is a file, or has its own frame rate or clip
-    LABEL_0 = enum.auto()
+    LABEL_0 = enum.auto()  # its label would mean bad, if the file's labels are not classes
     NO_LOGPROBS = enum.auto()
+    CLASS_LABEL = enum.auto()  # its label means neither good nor bad
+    IMPLIED_PROMPT = enum.auto()  # its prompt is only what its two texts begin with
+    ONE_ROLLOUT = enum.auto()
+    CUT_OFF = enum.auto()
+    UNTOKENIZED = enum.auto()  # it is far too long, and its length is an estimate
 
 
 DESCRIPTIONS = {
@@ -38,20 +44,26 @@ DESCRIPTIONS = {
     Trait.VIDEO: "with video",
     Trait.IDENTICAL: "with identical responses",
     Trait.EMPTY: "with an empty response",
-    Trait.STRAY_TAG: "with an <image> or <video> tag but NO media",
+    Trait.STRAY_TAG: "with a tag such as <image> that is only text",
     Trait.SPECIAL_TOKEN_IN_TEXT: "with a special token in their text, which is encoded as plain text",
     Trait.SEVERAL_TURNS: "with several supervised turns",
     Trait.REASONING: "with reasoning",
-    Trait.SKIPS_REASONING: "with a plain answer that teaches the model to SKIP its reasoning",
+    Trait.SKIPS_REASONING: "with a plain answer that teaches the model to skip its reasoning",
     Trait.TOOLS: "with tools",
     Trait.MASKED_TURN: "with an assistant turn that is not supervised",
     Trait.GROUNDING: "with box markers or other special tokens that are kept as tokens",
     Trait.OWN_PIXEL_LIMITS: "with their own pixel limits",
     Trait.EMBEDDED: "with messages or media paths written inside a text",
     Trait.UNDESIRABLE: "labelled undesirable",
-    Trait.LABEL_0: "with a label of 0, which is NOT taken to mean undesirable",
+    Trait.LABEL_0: "with a label of 0, which is taken for a class",
+    Trait.IMPLIED_PROMPT: "whose prompt is what chosen and rejected begin with",
+    Trait.ONE_ROLLOUT: "that are each one rollout",
+    Trait.CUT_OFF: "that were cut off, and so get no end token",
     Trait.NO_LOGPROBS: "with rollouts that have no log-probs, which the starting weights score",
 }
+
+
+_TAG = re.compile(r"<\|?(image|video)(?:[ _]?(\d{1,4})|(?<=image)_pad|_placeholder)?\|?>")
 
 
 def traits_of(samples: Sequence[Sample], encoded: Sequence[Encoded], preprocessor: Preprocessor) -> int:
@@ -71,12 +83,13 @@ def traits_of(samples: Sequence[Sample], encoded: Sequence[Encoded], preprocesso
         Trait.VIDEO: False in kinds,
         Trait.IDENTICAL: len(sides) > 1 and len(set(sides)) == 1,
         Trait.EMPTY: any(map(_is_empty, responses)),
-        Trait.STRAY_TAG: not kinds and any(tag in repr(samples[0].prompt) for tag in ("<image>", "<video>")),
+        Trait.STRAY_TAG: bool(preprocessor.media.options)
+        and any(map(_has_stray_tag, filter(None, (*samples, samples[0].teacher)))),
         Trait.SPECIAL_TOKEN_IN_TEXT: any(map(preprocessor.contains_special_token, samples)),
         Trait.SEVERAL_TURNS: any(each.has_several_turns for each in encoded),
         Trait.BRANCHED: is_branched,
         Trait.REASONING: any(REASONING in each or "</think>" in text_in(each) for each in answers),
-        Trait.SKIPS_REASONING: any(each.skips_reasoning for each in encoded),
+        Trait.SKIPS_REASONING: encoded[0].skips_reasoning and samples[0].is_desirable is not False,
         Trait.TOOLS: "tools" in samples[0].template_options or any("tool_calls" in each for each in answers),
         Trait.MASKED_TURN: any(map(is_masked, answers)),
         Trait.GROUNDING: preprocessor.chat.has_content_token(text),
@@ -87,6 +100,20 @@ def traits_of(samples: Sequence[Sample], encoded: Sequence[Encoded], preprocesso
         Trait.NO_LOGPROBS: any(each.reward is not None and each.logprobs is None for each in samples[0].rollouts),
     }
     return sum(trait for trait, applies in traits.items() if applies)
+
+
+def prompt_text(sample: Sample) -> str:
+    """The text of the prompt, without the assistant's turns."""
+    if isinstance(sample.prompt, str):
+        return sample.prompt
+    return "\n".join(text_in(each) for each in sample.prompt if each["role"] != "assistant")
+
+
+def _has_stray_tag(sample: Sample) -> bool:
+    """Whether the prompt's text has a tag for a kind of media that it lacks, or as in <image 2>, for one too many."""
+    images = sum(each.kind == "image" for each in sample.media)
+    counts = {"image": images, "video": len(sample.media) - images}
+    return any(counts[kind] < max(1, int(number or 1)) for kind, number in _TAG.findall(prompt_text(sample)))
 
 
 def _is_empty(response: tuple[Message, ...] | str) -> bool:

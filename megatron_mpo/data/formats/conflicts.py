@@ -1,4 +1,4 @@
-"""Refuse an example that has two different prompts, so that neither is silently dropped."""
+"""Refuse an example that has two different prompts or responses, so that neither is silently dropped."""
 
 import re
 from collections.abc import Sequence
@@ -37,6 +37,13 @@ def check_prompt_is_repeated(prompt: Sequence[Message], conversation: Sequence[M
             advice = "If the conversation is right, drop the prompt's column with --rename-columns NAME="
             detail = "a response is a whole conversation that does not contain the example's prompt"
             raise BadExample("ambiguous", f"{detail}. {advice}")
+
+
+def check_completion_is_repeated(completion: object, conversation: Sequence[Message]) -> None:
+    """Refuse a `completion` that would go on from the last of `messages`, which is taken for the whole response."""
+    if isinstance(completion, str) and not _contains("".join(_texts(conversation)), completion):
+        detail = "`messages` ends with an assistant turn that lacks the `completion`"
+        raise BadExample("ambiguous", f"{detail}. Join the two, or pass --rename-columns completion=")
 
 
 def _texts(turns: Sequence[Message]) -> list[str]:

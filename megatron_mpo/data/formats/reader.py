@@ -13,6 +13,7 @@ from megatron_mpo.data.formats.rollouts import read_rollouts
 from megatron_mpo.data.formats.sides import (
     CHAT_COLUMNS,
     Turns,
+    check_not_begun,
     plain_texts,
     prompt_of,
     responses_of,
@@ -21,7 +22,8 @@ from megatron_mpo.data.formats.sides import (
     with_system,
 )
 from megatron_mpo.data.formats.tools import read_tools
-from megatron_mpo.data.formats.turns import media_places, place_media, turn
+from megatron_mpo.data.formats.turns import media_places, place_media, text_in, turn
+from megatron_mpo.data.formats.unread import UNREAD
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.processor import BoxFormat, MediaProcessor
 from megatron_mpo.data.media.resolver import MEDIA_OPTIONS, PIXEL_LIMITS, MediaResolver, check_count
@@ -44,6 +46,7 @@ class ExampleReader:
     template_arguments: dict[str, Any]  # an example's own override them
     loss_turns: str
     box_format: BoxFormat | None
+    min_reward: float | None
 
     @classmethod
     def of(cls, wanted: Wanted, resolver: MediaResolver, options: DatasetConfig, processor: MediaProcessor) -> Self:
@@ -56,17 +59,26 @@ class ExampleReader:
             template_arguments=arguments,
             loss_turns=options.loss_turns,
             box_format=processor.box_format,
+            min_reward=options.min_reward if wanted is Wanted.CHOSEN else None,
         )
 
     def __call__(self, example: Columns) -> tuple[Sample, ...]:
-        """Read an example as one sample, or as two if chosen and rejected differ in prompt or media."""
+        """Read an example as one sample, or as two if chosen and rejected differ in prompt or media.
+
+        A job that imitates responses gets the rollouts that reach `min_reward`, of which there may be none.
+        """
         if "audios" in example:
             raise BadExample("unsupported", "the example has audio, and only text, images and video are supported")
         conflicts.check_one_prompt(example)
         if self.wanted is Wanted.PROMPTS:
             return (self.prompt_alone(example),)
-        if self.wanted.is_rollouts or (self.wanted is Wanted.RESPONSES and "rollouts" in example):
+        if self.wanted.is_rollouts or (self.wanted in (Wanted.CHOSEN, Wanted.RESPONSES) and "rollouts" in example):
             samples: tuple[Sample, ...] = (self._with_rollouts(example),)
+        elif example.get("rollouts"):
+            advice = "Make pairs of them with build-pairs, or to use its other columns, pass --rename-columns rollouts="
+            raise BadExample(
+                UNREAD, f"the example has rollouts, which only sft, grpo, distill and drafts read. {advice}"
+            )
         else:
             _check_label(example, self.wanted)
             samples = self._with_responses(example)
@@ -101,11 +113,14 @@ class ExampleReader:
         return self.prompt_alone(theirs)
 
     def _with_rollouts(self, example: Columns) -> Sample:
-        sample, (texts, rollouts) = self.prompt_alone(example), zip(*read_rollouts(example, self.wanted), strict=True)
+        sample, least = self.prompt_alone(example), self.min_reward
+        found = read_rollouts(example, self.wanted, needs_rewards=least is not None)
+        if least is not None:
+            found = [(text, each) for text, each in found if each.reward is not None and each.reward >= least]
         if self.wanted is not Wanted.REWARDED:  # an example's checksum covers only what is trained on
-            rollouts = tuple(dataclasses.replace(each, reward=None) for each in rollouts)
-        responses = texts if isinstance(sample.prompt, str) else tuple((turn("assistant", text),) for text in texts)
-        return dataclasses.replace(sample, responses=responses, rollouts=rollouts)
+            found = [(text, dataclasses.replace(each, reward=None)) for text, each in found]
+        responses = (text if isinstance(sample.prompt, str) else (turn("assistant", text),) for text, _ in found)
+        return dataclasses.replace(sample, responses=tuple(responses), rollouts=tuple(each for _, each in found))
 
     def _with_responses(self, example: Columns) -> tuple[Sample, ...]:
         raw_responses, count = responses_of(example), self.wanted.sides
@@ -117,7 +132,7 @@ class ExampleReader:
             )
             raise BadExample("missing field", f"the example has no rejected response. {advice}")
         if not self.template_plain_rows and (plain := plain_texts(example, raw_responses)):
-            return (Sample(plain[0], plain[1][:count], (), {}, supervise_history=False),)
+            return (_plain(plain[0], plain[1][:count]),)
 
         sides = split_sides(example, raw_responses)[:count]
         prompts = [prompt for prompt, _ in sides]
@@ -146,7 +161,9 @@ class ExampleReader:
             return dataclasses.replace(dataclasses.replace(self, wanted=Wanted.PAIRS)(example)[0], responses=())
         is_chat = example.keys() & CHAT_COLUMNS or any(_has_turns(example.get(name)) for name in RESPONSE_COLUMNS)
         if isinstance(example.get("prompt"), str) and not is_chat and not self.template_plain_rows:
-            return Sample(example["prompt"], (), (), {}, supervise_history=False)
+            return _plain(example["prompt"], ())
+        if "messages" not in example or prompt[-1].get("prefix") is True or prompt[-1].get("partial") is True:
+            check_not_begun(prompt, "Remove that turn, or if it is the answer, pass --rename-columns prompt=messages")
         prompt = split_last(prompt)[0] if prompt[-1]["role"] == "assistant" else prompt
         return self._sample(example, with_system(example, prompt), [])
 
@@ -178,8 +195,7 @@ class ExampleReader:
         turns, media = place_media(chat, listed, functools.partial(resolver.inline, example))
         prompt, responses = list(turns[: len(prompt)]), responses if chat is prompt else [list(turns[len(prompt) :])]
         check_no_media_tag(turns)
-        if not any(each["content"] for each in prompt):
-            raise BadExample("missing field", "the prompt is empty")
+        _check_has_question(prompt)
         if "objects" in example:
             objects = Objects.read(example["objects"], media, self.box_format)
             responses = [
@@ -192,11 +208,24 @@ class ExampleReader:
         return Sample(tuple(prompt), tuple(map(tuple, responses)), media, options, supervise_history)
 
 
+def _plain(prompt: str, responses: tuple[str, ...]) -> Sample:
+    _check_has_question([turn("user", prompt)])
+    return Sample(prompt, responses, (), {}, supervise_history=False)
+
+
+def _check_has_question(prompt: Turns) -> None:
+    asked = next((each for each in reversed(prompt) if each["role"] == "user"), None)
+    if asked is None:
+        raise BadExample("missing field", "the prompt has no user message")
+    if not text_in(asked).strip() and all(part["type"] == "text" for part in asked["content"]):
+        raise BadExample("missing field", "the prompt is empty, or its last question is")
+
+
 def _check_label(example: Columns, wanted: Wanted) -> None:
     if wanted is Wanted.UNPAIRED and "label" not in example:
         detail = "the example needs one response, and a label of true or false. For pairs, use --recipe dpo"
         raise BadExample("missing field", detail)
-    # Only in TRL's unpaired format is 0 surely false. Elsewhere it may be a class, and such examples are counted.
+    # Only in TRL's unpaired format is 0 surely false. Elsewhere it may be a class: see `data/refusals.py`.
     label = example.get("label")
     if wanted is not Wanted.UNPAIRED and (label is False or (label == 0 and "completion" in example)):
         advice = "Use --recipe kto, remove such examples, or train on them anyway with --rename-columns label="

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from megatron_mpo.data.formats import unread
 from megatron_mpo.data.formats.turns import text_of
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.readers.columns import Columns
@@ -22,10 +23,15 @@ FINISH_REASONS = {
 """For each finish reason, whether it means that the response is truncated."""
 
 
-def read_rollouts(example: Columns, wanted: Wanted) -> list[tuple[str, Rollout]]:
+def read_rollouts(example: Columns, wanted: Wanted, *, needs_rewards: bool = False) -> list[tuple[str, Rollout]]:
     """Each rollout's text, and those of its recorded values that the job needs."""
-    if not isinstance(listed := example.get("rollouts"), list) or not all(isinstance(each, dict) for each in listed):
+    listed = example.get("rollouts")
+    if not (isinstance(listed, list) and listed and all(isinstance(each, dict) for each in listed)):
         raise BadExample("missing field", "the example must have rollouts, as a list of objects")
+    for each in listed:
+        unread.check_rollout(each, is_imitated=wanted is Wanted.CHOSEN)
+        if (needs_rewards or wanted is Wanted.REWARDED) and each.get("reward") is None and not _is_abstention(each):
+            raise BadExample("missing field", "a rollout has no reward")
     return [(text_of(each.get("text"), "a rollout's text"), _rollout(each, wanted)) for each in listed]
 
 
@@ -50,8 +56,6 @@ def _rollout(fields: dict[str, Any], wanted: Wanted) -> Rollout:
     found: dict[str, Any] = {}
     reward = _numbers(fields, "reward", 0)
     if wanted is Wanted.REWARDED:
-        if reward is None and not _is_abstention(fields):
-            raise BadExample("missing field", "a rollout has no reward")
         temperature = _numbers(fields, "temperature", 0)
         if temperature is not None and temperature <= 0:
             raise BadExample("wrong type", "a rollout's temperature must be above 0: a greedy response is not sampled")

@@ -14,6 +14,7 @@ Side = tuple[Turns, Turns]  # a prompt and its response
 
 CHAT_COLUMNS = {"messages", "images", "videos", "system", "history", "tools", "chat_template_kwargs", "objects"}
 """An example with any of these is a chat, even if its prompt and responses are plain strings."""
+BEGUN_TURN = "begun turn"
 _SCORES_A_ROUND = {"rejected_response", "rejected_messages", "rejected_images", "rejected_videos", "label"}
 
 
@@ -29,9 +30,6 @@ def responses_of(example: Columns) -> list[Any]:
         is_unanswered = is_beside and to_turns(example["messages"], "messages", role="user")[-1]["role"] != "assistant"
         chosen = chosen if is_unanswered else None
     elif chosen is None:
-        if "rollouts" in example:
-            advice = "Train with --recipe grpo or distill, or make pairs with tools/build_pairs.py"
-            raise BadExample("missing field", f"the example has rollouts but no chosen response. {advice}")
         raise BadExample("missing field", f"the example has no chosen response. Its columns are {', '.join(example)}")
     if found := [example[name] for name in ("rejected_messages", "rejected", "rejected_response") if name in example]:
         return [chosen, next((each for each in found if each != ""), "")]  # a table leaves the others empty
@@ -60,6 +58,14 @@ def plain_texts(example: Columns, raw_responses: list[Any]) -> tuple[str, tuple[
     return _split_common(texts)
 
 
+def has_implied_prompt(example: Columns) -> bool:
+    """Whether the example's only prompt is the text that its two responses begin with."""
+    chosen = example.get("chosen", example.get("output"))
+    texts = chosen if isinstance(chosen, list) else [chosen]
+    is_text = all(isinstance(each, str) and not from_transcript(each) for each in texts)
+    return is_text and not example.keys() & {"messages", "prompt", "input", *QUESTIONS}
+
+
 def _split_common(texts: list[str]) -> tuple[str, tuple[str, ...]]:
     """Split off the implicit prompt: as in TRL, the texts' common prefix without its trailing space."""
     prompt = os.path.commonprefix(texts).removesuffix(" ") if len(texts) == 2 else ""  # noqa: RUF071
@@ -85,10 +91,14 @@ def split_sides(example: Columns, raw_responses: list[Any]) -> list[Side]:
         # In ms-swift's pairs and in unpaired examples, the response is all that follows the last question.
         is_round = example.keys() & _SCORES_A_ROUND or (responses[-1] and _is_conversation(responses[-1]))
         prompt, last = _split_last_round(prompt) if is_round else split_last(prompt)
+        if "completion" in example:
+            conflicts.check_completion_is_repeated(example["completion"], prompt + last)
     elif prompt and "messages" in example and prompt[-1]["role"] == "assistant":
         prompt, repeated = split_last(prompt)  # as in UltraFeedback, where `messages` is the chosen conversation
         if responses[0][-1:] != repeated:
             raise BadExample("ambiguous", "`messages` ends with an assistant message that differs from `chosen`")
+    elif prompt and "messages" not in example and all(each[0]["role"] == "assistant" for each in responses):
+        check_not_begun(prompt)
     responses = [last if each is None else each for each in responses]
     if prompt and not last:
         opening = prompt[:1] if "messages" in example else prompt  # which then repeats only the chosen side
@@ -116,6 +126,13 @@ def prompt_of(example: Columns) -> Turns | None:
         raise BadExample("wrong type", "history must be a list of [question, answer] pairs")
     earlier = [turn(role, said) for each in history for role, said in zip(("user", "assistant"), each, strict=True)]
     return earlier + to_turns(asked, name, role="user")
+
+
+def check_not_begun(prompt: Turns, advice: str = "Make that turn the start of each response") -> None:
+    """Refuse a prompt that ends with an assistant turn, which transformers and TRL would continue."""
+    if prompt[-1]["role"] == "assistant":
+        detail = "the prompt ends with a begun assistant turn, and a response must be a whole turn"
+        raise BadExample(BEGUN_TURN, f"{detail}. {advice}")
 
 
 def _response(raw: Any, *, is_whole: bool) -> Turns:

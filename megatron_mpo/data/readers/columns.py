@@ -48,11 +48,13 @@ class Number(float):
         return number
 
 
-def to_columns(content: Any, renames: Mapping[str, str], *, seen: set[str] | None = None) -> Columns:
-    """Parse an example, apply `renames`, and give each column its canonical name.
+def to_columns(content: Any, renames: Mapping[str, str]) -> Columns:
+    """Parse an example into the columns that the formats read."""
+    return known_columns(all_columns(content, renames))
 
-    Nulls and columns that no format uses are dropped. The names of all its columns are added to `seen`.
-    """
+
+def all_columns(content: Any, renames: Mapping[str, str], *, seen: set[str] | None = None) -> Columns:
+    """Parse an example, and apply `renames`. Those that apply are added to `seen`."""
     if isinstance(content, BadExample):
         raise content
     if isinstance(content, str):
@@ -62,19 +64,57 @@ def to_columns(content: Any, renames: Mapping[str, str], *, seen: set[str] | Non
             "unknown format", f"the example is a {type(content).__name__}, not an object with named columns"
         )
 
-    named = {column_name(key): value for key, value in content.items()}
+    named, seen = {column_name(key): value for key, value in content.items()}, set() if seen is None else seen
     if len(named) < len(content) and (twice := _repeated([column_name(key) for key in content]) & COLUMNS):
         raise BadExample("ambiguous", f"the example has the column {min(twice)} twice, in different spellings")
-    renamed_from = named.keys() & renames
-    renamed = {ours: named.pop(theirs) for theirs, ours in renames.items() if theirs in named}
+    seen.update(named.keys() & renames)
+    if isinstance(content, Cells):
+        named |= {name: from_cell(ours, named[name]) for name in named if (ours := renames.get(name, name)) in COLUMNS}
+    for theirs, ours in renames.items():
+        column, _, field = theirs.partition(".")
+        if field and isinstance(items := named.get(column), list) and any(field in _keys(each) for each in items):
+            named[column] = [_with_field_renamed(each, field, ours) for each in items]
+            seen.add(theirs)
+    moved = [(ours, named.pop(theirs)) for theirs, ours in renames.items() if theirs in named]
     named = dialects.flatten(named)
-    if seen is not None:
-        seen.update(renamed_from, named.keys() - ANNOTATIONS)
+    for name in dict.fromkeys(ours for ours, _ in moved if ours):
+        named[name] = _joined(name, [value for ours, value in moved if ours == name], named.get(name))
+    return named
+
+
+def _keys(item: Any) -> list[str]:
+    return list(map(column_name, item)) if isinstance(item, dict) else []
+
+
+def _with_field_renamed(item: Any, old: str, new: str) -> Any:
+    if old not in _keys(item):
+        return item
+    fields = {key: value for key, value in item.items() if column_name(key) != old}
+    return fields | {new: list(item.values())[_keys(item).index(old)]} if new else fields
+
+
+def _joined(name: str, values: list[Any], own: Any) -> Any:
+    """The value of the column that all of `values` are renamed to. `own` is its value before that."""
+    given = [each for each in values if each not in (None, "")]
+    if not _CANONICAL.get(name, name).endswith(("images", "videos")):
+        if any(each != given[0] for each in given):
+            raise BadExample("ambiguous", f"--rename-columns gives the example two columns {name}, and they differ")
+        return given[0] if given else values[-1]
+    if given and own not in (None, "", [], given[0]):
+        advice = f"Add {name}={name} to read both, or {name}= to drop the example's own"
+        raise BadExample("ambiguous", f"--rename-columns would replace the example's own {name}. {advice}")
+    if len(given) > 1:
+        return [item for each in given for item in (each if isinstance(each, list) else [each])]
+    return given[0] if given else own
+
+
+def known_columns(named: Columns) -> Columns:
+    """Those of `all_columns` that a format reads and that are not null, each under its canonical name."""
     example: Columns = {}
-    for name, value in (named | renamed).items():
-        if isinstance(content, Cells) and name in COLUMNS:
-            value = from_cell(name, value)
-        if name not in COLUMNS or value is None or (name not in _TEXTS and value in ("", [])):
+    for name, value in named.items():
+        if name not in COLUMNS or value is None or (name not in _TEXTS and value == ""):
+            continue
+        if value == [] and name not in (*_TEXTS, "rollouts"):
             continue
         earlier = example.setdefault(canonical := _CANONICAL.get(name, name), value)
         if earlier not in (value, [value]) and [earlier] != value:
@@ -84,14 +124,11 @@ def to_columns(content: Any, renames: Mapping[str, str], *, seen: set[str] | Non
         advice = "Map them to prompt, chosen and rejected with --rename-columns OLD=NEW"
         raise BadExample("unknown format", f"none of the columns is known: {', '.join(named)}. {advice}")
     _check_question_is_not_null(named, example)
-    example |= (annotations := _annotations(named | renamed, example))
-    if seen is not None:
-        seen.update(name for name in named.keys() & ANNOTATIONS if name.replace("kto_tag", "label") not in annotations)
+    example |= _annotations(named, example)
     # A table that mixes formats has several prompt columns, and each example leaves the others empty.
     if any(example.get(name, "") != "" for name in ("prompt", *QUESTIONS)):
         example = {name: value for name, value in example.items() if name not in ("prompt", *QUESTIONS) or value != ""}
-    if not isinstance(content, Cells):
-        _check_depth(example)
+    _check_depth(example)
     return example
 
 

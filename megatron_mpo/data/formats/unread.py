@@ -1,0 +1,189 @@
+"""Refuse a column or field that no format reads, if it looks like part of the example.
+
+Data sets carry notes of all kinds: ids, scores, sources, and what a reward reads. So a name alone is seldom enough,
+and a value that would change nothing, such as a weight of 1, passes.
+"""
+
+import ast
+import base64
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from megatron_mpo.data.limits import BadExample
+
+UNREAD = "unread column"
+
+_MEDIA_WORD = r"(?:image|img|picture|pic|photo|screenshot|frame|video|audio|media|modal)"
+_MEDIA_NAME = re.compile(rf"{_MEDIA_WORD}s?(?:_?\d+|_?(?:path|url|uri|file|bytes|base64|b64)s?)|img|picture|photo")
+_MEDIA_FILE = re.compile(
+    r"""(?i)\.(?:jpe?g|png|webp|gif|bmp|tiff?|avif|ppm|mp4|mkv|mov|avi|webm|wav|mp3|flac|ogg)(?:\?\S*)?["'\]]*\Z"""
+)
+# How PNG, JPEG, GIF, RIFF, TIFF and MP4 files begin, in base64.
+_MEDIA_CONTENT = re.compile(
+    r"data:(?:image|video|audio)/|(?:data:[^,]*,)?(?:iVBORw0KGg|/9j/|R0lGOD|UklGR|SUkq|AAAA..Z0eX)"
+)
+_NO_INPUT = re.compile(r"(?:^|_)(?:gt|truth|target|answer|solution|expected|mask|label)s?(?:_|$)|^(?:u*id|source)$")
+_ORIGIN = re.compile(r"(?:path|url|uri|link|name|id|file|source|src)s?$|^(?:orig|raw_)")
+_OTHER_MEDIA = re.compile(r"\d|reject|neg|chosen|teacher|audio")
+
+_WEIGHT = re.compile(
+    r"(?:(?:sample|example|instance|pair|token|train|training|loss)_)?weight|(?:loss|token)_(?:weights|scale)"
+)
+_MASK = re.compile(r"(?:\w+_)?(?:loss|response|completion|assistant|action|label|train|token|env|tool)_masks?|masks?")
+_TRAINS = re.compile(r"loss|train|training|trainable|train_on(?:_\w+)?")
+_VERDICT = re.compile(
+    r"labels|(?:is_)?(?:desirable|preferred)|is_(?:correct|good|chosen|accepted)|thumbs_up|kto_(?:tag|label)"
+)
+_GOOD = {"1", "1.0", "true", "good", "chosen", "desirable", "correct"}
+_BAD = {"0", "0.0", "-1", "-1.0", "false", "bad", "rejected", "undesirable", "incorrect", "wrong"}
+
+_OPTIONS = re.compile(r"options|choices|answer_choices|(?:option|choice)_?[a-j\d]")
+_LETTERS = frozenset("abcdefghij")  # MMBench has a column for each option
+_OPTION_LABEL = re.compile(r"\A\s*\(?[A-Za-z\d][.):]\s+")
+_QUESTION = re.compile(r"question|prompt|problem|query|instruction|task")
+_BEGUN_TURN = ("prefill", "response_prefix", "assistant_prefix", "continue_final_message")
+_TURN_CONTENT = re.compile(r"messages|conversations?|turns|trajectory|tool_\w+s|reasoning(?:_content)?|thinking")
+
+
+def check_columns(
+    unread: Mapping[str, Any], *, prompt: str, has_media: bool, is_implied: bool, has_responses: bool, has_labels: bool
+) -> None:
+    """Refuse an example for the columns that it does not read.
+
+    `prompt` is all of its prompt's text, which `is_implied` if it is only what the responses begin with. A mask counts
+    if the job reads its responses, and a label if those are not rollouts, beside which it would be the ground truth.
+    """
+
+    def content(name: str, value: Any) -> str | None:
+        if holds_media(name, value, beside_media=has_media):
+            return "media"
+        if is_weight(name, value):
+            return "a weight"
+        if has_responses and is_mask(name, value):
+            return "a loss mask"
+        if has_labels and name != "label" and is_bad_label(name, value):  # `label` may be a class: see `refusals`
+            return "a label that marks the example as bad"
+        if name in _BEGUN_TURN and _parsed(value):
+            return "the start of the response"
+        is_option = _OPTIONS.fullmatch(name) or (name in _LETTERS and unread.keys() >= {"a", "b", "c", "d"})
+        is_asked = is_option or name in ("context", "passage") or (is_implied and _QUESTION.search(name))
+        return "text that the prompt lacks" if is_asked and _lacks(prompt, value) else None
+
+    found = {name: what for name, value in unread.items() if not _is_blank(value) and (what := content(name, value))}
+    if not found:
+        return
+    listed = ", ".join(f"`{name:.40}` ({what})" for name, what in list(found.items())[:2])
+    media = [f"{name}={'videos' if 'video' in name else 'images'}" for name, what in found.items() if what == "media"]
+    remedy = f"To read media, pass --rename-columns {' '.join(media)}" if media else "Put it where it is read"
+    drop = f"To drop a note, or what only a reward reads, pass --rename-columns {'= '.join(found)}="
+    raise BadExample(UNREAD, f"nothing reads the column {listed}. {remedy}. {drop}")
+
+
+def check_rollout(fields: Mapping[str, Any], *, is_imitated: bool) -> None:
+    """Refuse a rollout that is more than one turn of text to train whole, or that `is_imitated` though bad."""
+    tokens = fields.get("token_ids")
+    for name, value in fields.items():
+        if name == "text" or _is_blank(value):
+            continue
+        has_other_length = (
+            _MASK.fullmatch(name)
+            and isinstance(value, list)
+            and not (isinstance(tokens, list) and len(tokens) == len(value))
+        )
+        if has_other_length or is_mask(name, value) or is_weight(name, value):
+            what = "a rollout is trained whole, with a weight of 1"
+        elif holds_media(name, value) or (_TURN_CONTENT.fullmatch(name) and isinstance(value, str | list | dict)):
+            what = "a rollout is one turn, and all of it must be in its text"
+        elif is_imitated and is_bad_label(name, value):
+            what = "it marks the rollout as bad. Select rollouts with --min-reward"
+        else:
+            continue
+        advice = f"If it is only a note, pass --rename-columns rollouts.{name}="
+        raise BadExample(UNREAD, f"nothing reads a rollout's `{name:.40}`, and {what}. {advice}")
+
+
+def holds_media(name: str, value: Any, *, beside_media: bool = False) -> bool:
+    """Whether the field holds media for the model to see. `beside_media` that are read, it may only say where from."""
+    if _NO_INPUT.search(name) or (beside_media and _ORIGIN.search(name) and not _OTHER_MEDIA.search(name)):
+        return False
+    if isinstance(value, list):
+        return any(holds_media(name, each, beside_media=beside_media) for each in value[:4])
+    if isinstance(value, dict):
+        inner = ((name if key in ("bytes", "path", "url") else str(key).lower(), item) for key, item in value.items())
+        is_file = "bytes" in value or re.search(_MEDIA_WORD, name)
+        return any(
+            holds_media(key, item)
+            for key, item in inner
+            if is_file or (not beside_media and re.search(_MEDIA_WORD, key))
+        )
+    if isinstance(value, bytes):
+        value = base64.b64encode(value[:12]).decode()
+    if not isinstance(value, str) or not value.strip():
+        return False
+    is_one_path = len(value) < 2000 and "\n" not in value and (" " not in value or re.search(_MEDIA_WORD, name))
+    return bool(
+        _MEDIA_NAME.fullmatch(name) or _MEDIA_CONTENT.match(value) or (is_one_path and _MEDIA_FILE.search(value))
+    )
+
+
+def is_weight(name: str, value: Any) -> bool:
+    """Whether the field is a loss weight other than 1."""
+    return bool(_WEIGHT.fullmatch(name)) and any(each != 1 for each in _numbers(value))
+
+
+def is_mask(name: str, value: Any) -> bool:
+    """Whether the field takes something out of the loss."""
+    if _MASK.fullmatch(name) or _TRAINS.fullmatch(name):
+        return 0 in _numbers(value)
+    return (name == "masked" and 1 in _numbers(value)) or (name == "labels" and -100 in _numbers(value))
+
+
+def is_bad_label(name: str, value: Any) -> bool:
+    if name == "correct":  # a number there is often the index of an option
+        return _parsed(value) is False
+    if name != "label" and not _VERDICT.fullmatch(name):
+        return False
+    steps = _parsed(value)
+    return any(each is False for each in steps) if isinstance(steps, list) else verdict(value) is False
+
+
+def verdict(label: Any) -> bool | None:
+    """Whether a label says good or bad, or None if it is something else, such as the class number 2."""
+    text = str(label).strip().lower()
+    return text in _GOOD if text in _GOOD | _BAD else None
+
+
+def _lacks(prompt: str, value: Any) -> bool:
+    """Whether `value` has a text that is not in the prompt, apart from case, punctuation and an option's letter."""
+    if isinstance(parsed := _parsed(value), dict):
+        parsed = parsed.get("text") or list(parsed.values())
+    texts, said = parsed if isinstance(parsed, list) else [value], _bare(prompt)
+    return any(
+        _bare(_OPTION_LABEL.sub("", str(each))) not in said for each in texts if isinstance(each, str | int | float)
+    )
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"<image>|<video>|\W", "", text.casefold())
+
+
+def _numbers(value: Any) -> list[float]:
+    values = parsed if isinstance(parsed := _parsed(value), list) else [parsed]
+    return [each for each in values if isinstance(each, int | float) and each == each]
+
+
+def _parsed(value: Any) -> Any:
+    """The value that a text spells, as a CSV cell or MMMU's `options` does. Any other value stays as it is."""
+    if not isinstance(value, str) or len(value) > 2**17:
+        return value
+    try:
+        return ast.literal_eval(
+            re.sub(r"(?i)(?<![^\s\[,])(true|false)(?![^\s\],])", lambda word: word[0].title(), value)
+        )
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return value
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or value in ("", [], {})
