@@ -11,7 +11,7 @@ import torch
 from megatron_mpo.config import Config
 from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.client import Client, Server
+from megatron_mpo.generation.client import Server
 from megatron_mpo.generation.generator import Generator, Request, RolloutFields, Sampling
 from megatron_mpo.generation.hf_model import open_huggingface, response_logits
 from megatron_mpo.generation.local import TransformersGenerator
@@ -75,9 +75,7 @@ def choose_model(data: JobData) -> SamplingModel:
     """A server is checked at once, before an output is begun. Weights are loaded only by `start`."""
     options, sampling = data.cfg.generation, Sampling.of(data.cfg.generation)
     if server := Server.of(data.cfg):
-        served = ServerGenerator(
-            server, Client(server).served_model(), data.preprocessor, sampling, say=data.console.say
-        )
+        served = ServerGenerator.connect(server, data.preprocessor, sampling, say=data.console.say)
         recorded = {"served_weights": served.model.root, "server_api": options.server_api}
         return SamplingModel(Identity(server.model), lambda: served, recorded)
     store = data.open_weights()

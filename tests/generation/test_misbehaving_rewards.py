@@ -1,6 +1,7 @@
 """A user's reward that exits, hangs, overflows or abstains."""
 
 import contextlib
+import os
 import re
 import signal
 import sys
@@ -10,14 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from megatron_mpo import UserError
+from megatron_mpo import Config, UserError
 from megatron_mpo.generation.rewards import time_limit
-from megatron_mpo.generation.rewards.time_limit import TimeLimit
 from megatron_mpo.generation.rewards.weighted import Rewards
 
 
 def runs_code(text, row):
-    return eval(text, globals() | {"re": re, "sys": sys})
+    return eval(text, globals() | {"os": os, "sys": sys, "threading": threading})
 
 
 def swallows_everything():
@@ -32,7 +32,7 @@ def retries_for_ever():
             time.sleep(60)
 
 
-def with_an_alarm(text="", row=None):
+def with_an_alarm():
     """As Math-Verify limits its own time. It returns 1 if its alarm went off."""
 
     def ring(*_):
@@ -49,15 +49,13 @@ def with_an_alarm(text="", row=None):
         signal.signal(signal.SIGALRM, previous)
 
 
-def reward_of(code, *, weight=1, seconds=60, signalled=None):
-    limit = TimeLimit(seconds, signalled)
-    return Rewards.parse([f"{__name__}:runs_code={weight}"], answer_column="", time_limit=limit)(code, {}, "a.jsonl:3")
+def reward_of(code, *, weight=1, seconds=60):
+    return Rewards.parse([f"{__name__}:runs_code={weight}"], answer_column="", timeout=seconds)(code, {}, "a.jsonl:3")
 
 
 @pytest.fixture(autouse=True)
 def quick_ticks(monkeypatch):
     monkeypatch.setattr(time_limit, "TICK_SECONDS", 0.02)
-    monkeypatch.setattr(time_limit, "GRACE_SECONDS", 0.2)
 
 
 @pytest.mark.parametrize(
@@ -111,8 +109,16 @@ def test_a_reward_may_use_the_alarm_signal_itself():
     assert reward_of("with_an_alarm()")["reward"] == 1
 
 
-def test_after_a_signal_quick_rewards_finish_and_slow_ones_are_interrupted():
-    (signalled := threading.Event()).set()
-    assert reward_of("1", signalled=signalled)["reward"] == 1
-    with pytest.raises(UserError, match=r"a\.jsonl:3: the reward \S+ was still running 0.2 s after the signal"):
-        reward_of("time.sleep(60)", signalled=signalled)
+def test_a_reward_that_cannot_be_interrupted_is_named_while_it_hangs(monkeypatch, capfd):
+    monkeypatch.setattr(time_limit, "STUCK_SECONDS", 0.1)
+    with pytest.raises(UserError, match="did not return"):
+        reward_of("os.system('sleep 1; echo back >&2')", seconds=0.1)
+    assert re.search(r"a\.jsonl:3: the reward .* cannot be interrupted.*\nback", capfd.readouterr().err)
+
+
+def test_a_time_limit_that_the_other_ranks_would_not_wait_for_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    cfg = Config()
+    cfg.generation.reward_timeout = 3600
+    with pytest.raises(UserError, match="--distributed-timeout-minutes 120 or more"):
+        Rewards.of(cfg)

@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,8 +13,9 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.generation.rewards.answers import answer_reward, check_truth
 from megatron_mpo.generation.rewards.boxes import iou_reward, true_boxes
 from megatron_mpo.generation.rewards.extraction import after_thought
-from megatron_mpo.generation.rewards.time_limit import TimeLimit
+from megatron_mpo.generation.rewards.time_limit import call_within
 from megatron_mpo.parallel.layout import world_size
+from megatron_mpo.parallel.signals import Interrupted
 
 BUILT_IN = ("answer", "iou", "format")
 BUILT_IN_VERSION = 2  # rises when a built-in reward pays differently, so that no output mixes two rules
@@ -57,17 +57,16 @@ class Rewards:
 
     named: dict[str, tuple[Reward, float]]  # each function with its weight
     answer_column: str
-    time_limit: TimeLimit
+    timeout: float  # seconds for one call of a function
 
     @classmethod
-    def of(cls, cfg: Config, signalled: threading.Event | None = None) -> Self:
-        """`signalled` is set when the run is told to stop."""
+    def of(cls, cfg: Config) -> Self:
         options = cfg.generation
         return cls.parse(
             options.rewards,
             answer_column=options.answer_column or "answer",
             format_pattern=options.format_pattern,
-            time_limit=TimeLimit(_timeout_seconds(cfg), signalled),
+            timeout=_timeout_seconds(cfg),
         )
 
     @classmethod
@@ -77,7 +76,7 @@ class Rewards:
         *,
         answer_column: str,
         format_pattern: str | None = None,
-        time_limit: TimeLimit | None = None,
+        timeout: float = TIMEOUT_SECONDS,
     ) -> Self:
         """Parse --rewards. Each spec is answer, iou, format or a user's function, optionally followed by =WEIGHT."""
         built_in: dict[str, Reward] = {
@@ -92,7 +91,7 @@ class Rewards:
                     f"--rewards takes each name once, as NAME or NAME=WEIGHT, so it cannot take {name}{equals}{weight}."
                 )
             named[name] = built_in.get(name) or _imported(name), float(weight or 1)
-        return cls(named, answer_column, time_limit or TimeLimit(TIMEOUT_SECONDS))
+        return cls(named, answer_column, timeout)
 
     @property
     def reads_truth(self) -> bool:
@@ -123,9 +122,9 @@ class Rewards:
         response, values, terms = Response(text, opening, is_cut_off), {}, []
         for name, (function, weight) in self.named.items():
             subject = f"{where}: the reward {name}"
-            value = values[name] = self.time_limit.call(
-                functools.partial(_value, function, response, example, subject), subject
-            )
+            late = f"{subject} did not return within {self.timeout:g} s. Fix it, or raise --reward-timeout."
+            call = functools.partial(_value, function, response, example, subject)
+            value = values[name] = call_within(self.timeout, call, message=late)
             if value is not None:
                 terms.append(weight * value)
         total = _in_range(sum(terms), f"{where}: the weighted sum of the rewards") if terms else None
@@ -137,7 +136,7 @@ def _value(function: Reward, response: Response, example: Mapping[str, Any], sub
         if (value := function(response, example)) is None:
             return None
         number = float(value)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Interrupted):
         raise
     except BaseException as error:  # code that a reward runs may call sys.exit, and Math-Verify's time-out is one too
         raise UserError(f"{subject} failed: {describe_error(error)}") from error

@@ -77,7 +77,7 @@ class GroupSampler:
     def _rewarded(self, groups: list[Group], fields: RolloutFields) -> list[Group]:
         """One rank rewards each group, since a user's function may be slow, or answer differently each time."""
         world, own = self._context.world, []
-        with world.sync_errors("Computing the rewards"):
+        with world.interruptible("Computing the rewards"):
             for group in groups[world.rank :: world.size]:
                 own.append(group.prompt.scored(group.rollouts, self._rewards, self._sampling.temperature))
         return [
