@@ -25,11 +25,11 @@ _METAVARS = {int: "N", float: "X", dict: "JSON"}
 TRAINING_OPTIONS = frozenset(SECTION_OF.keys() - {"top_logprobs", "method", "kept_fraction"})
 DATA_OPTIONS = frozenset({*DatasetConfig.model_fields, "pretrained_checkpoint", "seed"}) - {
     *("shuffle", "pairs_per_prompt", "share_prompt", "truncate_responses", "valid_data_path", "valid_fraction"),
-    *("loss_turns", "loss_scale", "mock_data", "valid_shares"),
+    *("loss_turns", "loss_scale", "mock_data", "valid_shares", "train_empty_think", "min_reward"),
 }
 """The options of every command that reads examples."""
 CALIBRATION_OPTIONS = DATA_OPTIONS | {
-    *("shuffle", "precision", "truncate_responses", "valid_data_path", "valid_fraction", "valid_shares"),
+    *("shuffle", "precision", "truncate_responses", "valid_data_path", "valid_fraction", "valid_shares", "min_reward"),
 }
 ALIASES = {
     "num_generations": ("--num-rollouts", "-n"),

@@ -83,7 +83,7 @@ def _unless_the_processor_reads(name: str, because: str) -> Rule:
 
 _MEDIA = (
     Rule(
-        [*_FREEZE_VISION, "media_root", "allow_remote_media", *MEDIA_OPTIONS],
+        [*_FREEZE_VISION, "media_root", "allow_remote_media", "literal_media_tags", *MEDIA_OPTIONS],
         lambda job: not job.media_options,
         "{0.model} reads text only",
     ),
@@ -196,7 +196,7 @@ _TRAINING = (
         "there is no --profile",
     ),
     Rule(
-        ["data_path", "data_weights", "media_root", "allow_remote_media", "rename_columns"],
+        ["data_path", "data_weights", "media_root", "allow_remote_media", "rename_columns", "min_reward"],
         lambda job: job["mock_data"],
         "--mock-data makes its own examples",
         default_passes=True,
@@ -290,6 +290,16 @@ _TRAINING = (
         "the loss ({0.loss}) is a mean over tokens already",
         harmless=True,
     ),
+    Rule(
+        ["train_empty_think"],
+        lambda job: job["loss_scale"] == "ignore_empty_think",
+        "--loss-scale ignore_empty_think leaves the empty reasoning out of the loss",
+    ),
+    Rule(
+        ["min_reward"],
+        lambda job: job.reads_rollouts or "rejected" in job.loss_uses,
+        "it selects the rollouts that sft or a draft trains on",
+    ),
     Rule(["loss_scale"], lambda job: job.reads_rollouts, "a rollout is trained as sampled", default_passes=True),
     Rule(["loss_turns"], lambda job: job.reads_rollouts, "a rollout is one turn", default_passes=True),
     _unless_the_loss_uses("share_prompt", "a draft computes each example on its own"),
@@ -326,7 +336,7 @@ _REWARDS = (
 )
 _SAMPLING = ("num_generations", "temperature", "top_p")
 _ONLY_PROMPTS = Rule(
-    ["sampling_temperature", "truncate_responses", "loss_scale", "loss_turns", "pairs_per_prompt"],
+    ["sampling_temperature", "truncate_responses", "loss_scale", "loss_turns", "pairs_per_prompt", "min_reward"],
     lambda job: job["on_policy"],
     "an online run reads only prompts, and trains on responses as it samples them",
     default_passes=True,

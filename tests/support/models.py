@@ -64,7 +64,7 @@ TEMPLATES = {
     "qwen3_vl": "qwen3_vl",
     "qwen3_vl_moe": "qwen3_vl",
     "qwen3": "qwen3_instruct_2507",
-    "qwen3_moe": "qwen3",
+    "qwen3_moe": "qwen3_instruct_2507",
     "qwen2": "qwen2_5",
     "llama": "smollm2",
     "deepseek_v3": "deepseekv3_v3",
