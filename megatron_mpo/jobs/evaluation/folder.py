@@ -22,6 +22,7 @@ from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import LOCK, write_atomically
+from megatron_mpo.generation.rewards.weighted import BUILT_IN, BUILT_IN_VERSION
 from megatron_mpo.jobs.journal import Identity, Journal, open_journal
 from megatron_mpo.objectives import objective
 from megatron_mpo.records import Generated, MetricSums
@@ -141,6 +142,7 @@ def _settings(context: TrainContext, held_out: HeldOutSet, path: Path) -> dict[s
             for name in functions
             if ":" in name or "." in name
         },
+        **{f"the {name} reward of version": BUILT_IN_VERSION for name in functions if name in BUILT_IN},
         "the examples": examples.hexdigest()[:16],
     }
 
