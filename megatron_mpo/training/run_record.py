@@ -73,7 +73,9 @@ class RunRecord:
         else:
             options = {name: self.note[name] for name in (*MEDIA_OPTIONS, *REQUEST_OPTIONS) if name in self.note}
             terms = [term.split(" ", 1) for term in self.note["loss"].split(" + ")]
-            options |= {"loss_types": [name for _, name in terms], "loss_weights": [float(each) for each, _ in terms]}
+            weights = [float(weight) for weight, _ in terms]
+            options["loss_types"] = [name for _, name in terms]
+            options["loss_weights"] = None if set(weights) == {1} else weights
             options |= self.note.get("run", {}).get("options", {})
         if "run" not in self.note:  # those releases' kto had no KL term
             options["loss_types"] = ["apo_zero_unpaired" if each == "kto" else each for each in options["loss_types"]]

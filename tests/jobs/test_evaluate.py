@@ -439,7 +439,7 @@ def test_a_held_out_file_is_checked_against_what_the_run_trained_on(split_run, t
 @pytest.mark.parametrize("release", [scenarios.V1, scenarios_v2.V2], ids=["835be89", "de7c3b7"])
 def test_a_released_checkpoint_has_its_split_and_a_released_export_is_refused(release, tmp_path):
     with contextlib.chdir(scenarios_v2.copy_inputs(tmp_path)):
-        found, origin = held_out_by(runs.config(release / "full", [], "sft"))
+        found, origin = held_out_by(runs.config(release / "full", []))
         index = np.load(scenarios_v2.V2 / "full/iter_0000002/selection.npz")["valid"].item()  # the same in both
         assert found == [f"pairs.jsonl:{index + 1}"] and "the run's own split" in origin
         with pytest.raises(UserError, match="does not show which"):
