@@ -87,9 +87,9 @@ def overlapping(selection: Selection, *, listed: int) -> Iterator[str]:
     """The held-out examples that are left out, each with a training example that has its prompt or an image of it."""
     catalog, left_out, train = selection.catalog, selection.overlap.left_out, selection.train.indices
     if not len(left_out):
-        if len(train) and len(selection.valid):
-            shares = selection.train.options.valid_shares
-            yield f"None of {len(selection.valid):,} overlaps with the training data, under --valid-shares {shares}."
+        if len(train) and len(selection.valid) and (shares := selection.train.options.valid_shares) != "prompts":
+            what = "a prompt" if shares == "images" else "a prompt or an image"
+            yield f"None of {len(selection.valid):,} shares {what} with the training data."
         return
     yield f"{selection.overlap.note}."
     keys = Keys.of(catalog, train, left_out)

@@ -11,7 +11,7 @@ import numpy as np
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.config import Config
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error
-from megatron_mpo.data.overlap import Keys, Overlap, distinct
+from megatron_mpo.data.overlap import Keys, Overlap, distinct, is_in
 from megatron_mpo.errors import UserError
 from megatron_mpo.training import guards, released_runs, resume
 
@@ -61,6 +61,8 @@ def selection_of_run(
     start = Start.read(checkpoint) if checkpoint and (checkpoint.path / FILE).is_file() else None
     if is_by_prompt := start.is_by_prompt if start else checkpoint is not None:
         now = _split_by_prompt(now)
+    if checkpoint:
+        released_runs.check_same_reading(checkpoint, now)
     if checkpoint and start:
         if (
             len(start.summaries["bad"]) == len(is_bad := now.catalog.summaries["bad"])
@@ -82,8 +84,9 @@ def _content_keys(data: Selection) -> dict[str, np.ndarray]:
     """Of the training prompts and images, of the held-out prompts, and of the prompts left out for overlapping."""
     train, valid, left_out = data.train.indices, data.valid.indices, data.overlap.left_out
     keys = Keys.of(data.catalog, train, valid, left_out)
-    parts = keys.among(train), keys.among(valid).prompts(), keys.among(left_out).prompts()
-    return {name: distinct(part.values) for name, part in zip(_KEYS, parts, strict=True)}
+    trained, held_out = distinct(keys.among(train).values), distinct(keys.among(valid).prompts().values)
+    overlapping = distinct(keys.among(left_out).prompts().values)
+    return {"trained": trained, "held_out": held_out[~is_in(held_out, trained)], "overlapping": overlapping}
 
 
 def _split_by_prompt(now: Selection) -> Selection:
