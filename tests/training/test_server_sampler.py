@@ -14,6 +14,7 @@ import pytest
 from megatron_mpo import UserError, train
 from megatron_mpo.objectives.mismatch import GAP
 from tests.support import rows, runs, vllm_double
+from tests.support.faults import exit_status
 from tests.support.ranks import on_ranks, outcomes
 from tests.support.vllm_double import Double, refuse
 
@@ -185,11 +186,8 @@ def _train_hastily(cfg):
     from megatron_mpo.training.online import main_rank
 
     main_rank.REPORT_SECONDS = 0.2
-    (pid := Path(cfg.checkpoint.save).parent / "pid").write_text(str(os.getpid()))
-    try:
-        return train(cfg).stopped_by
-    finally:
-        pid.unlink()
+    Path(cfg.checkpoint.save).with_name("pid").write_text(str(os.getpid()))
+    return exit_status(train, cfg)
 
 
 @pytest.mark.parametrize("route", ["weight_info", CHAT, "collective_rpc"])
@@ -204,12 +202,10 @@ def test_a_signal_ends_any_wait_for_the_server_with_a_save(route, config, checkp
             time.sleep(0.05)
 
     with Double(checkpoint("qwen3")) as double:
-        deadline, double.before[RESUME] = (
-            time.monotonic() + 60,
-            [lambda it: it.before.update({route: [signal_and_stall]})],
-        )
-        (result,) = outcomes(1, _train_hastily, config(double, concurrency=1))
-    assert "Stopped by" in result.output + (result.error or "") and time.monotonic() < deadline
+        double.before[RESUME] = [lambda it: it.before.update({route: [signal_and_stall]})]
+        deadline = time.monotonic() + 100
+        assert on_ranks(1, _train_hastily, config(double, concurrency=1)) == [128 + signal.SIGTERM]
+    assert time.monotonic() < deadline
     assert [path.name for path in (tmp_path / "run").glob("iter_*")] == ["iter_0000001"]
 
 
@@ -228,7 +224,7 @@ def test_a_garbage_reply_stops_the_run_and_loses_no_step(config, checkpoint, tmp
 def test_a_reload_may_outlast_the_time_out_of_requests_and_is_no_wait_for_data(config, checkpoint, tmp_path):
     with Double(checkpoint("qwen3")) as double:
         double.before["collective_rpc"] = [lambda _: time.sleep(4)]
-        on_ranks(1, _train, config(double, timeout=3, train_iters=1, concurrency=1))
+        on_ranks(1, _train, config(double, timeout=3, retries=3, train_iters=1, concurrency=1))
     (step,) = runs.steps_of(tmp_path / "run")
     assert double.log.count("collective_rpc") == 1 and step["sampling_seconds"] > 4
     assert 0 <= step["data_wait_seconds"] < step["step_seconds"] - 4

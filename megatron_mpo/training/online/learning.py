@@ -32,7 +32,7 @@ class Tally:
     reward: float = 0.0
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(a + b for a, b in zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)))
+        return Tally(*(value + getattr(other, name) for name, value in vars(self).items()))
 
     @property
     def cut_off_share(self) -> float:
@@ -77,7 +77,10 @@ class LearningWatch:
         else:
             rewards = (each.get("reward") for group in groups for each in self._trained_on(group))
             self._best_idle_reward = max([self._best_idle_reward, *(each for each in rewards if each is not None)])
-            self._cause = self._why_no_update(has_rate=has_rate) if tally.with_signal else self._why_no_signal()
+            if tally.with_signal:
+                self._cause = self._why_no_update(has_rate=has_rate)
+            else:
+                self._cause = self._why_no_signal(self._idle if self._idle.responses else tally)
             self._why_not = self._why_not and self._cause
             self._warn_if_idle()
         if not is_repeat:
@@ -149,13 +152,12 @@ class LearningWatch:
 
     def _why_no_update(self, *, has_rate: bool) -> str:
         if not has_rate:
-            return "the learning rate is 0. See --lr, and a warm-up starts at 0"
+            return "the learning rate is 0. Raise --lr or, since a warm-up starts at 0, take more steps"
         if self._context.config.teacher:
             return "the gradient is 0. See that the teacher differs from the student"
         return "the gradient is 0. See --loss-weights, and which weights are frozen"
 
-    def _why_no_signal(self) -> str:
-        idle = self._idle
+    def _why_no_signal(self, idle: Tally) -> str:
         if not idle.responses:
             return "no prompt could be sampled"
         if not idle.rewarded:

@@ -37,7 +37,7 @@ class LocalSampler(Sampler):
         else:
             shards = stream_weights(self._trainer, receivers=receivers)
             trained = {name: tensor for shard in shards for name, tensor in shard.items()}
-        with context.world.sync_errors("Sampling"), _explain_out_of_memory():
+        with context.world.interruptible("Sampling"), _explain_out_of_memory():
             if trained and context.weights.adapter:
                 model = _stored_model(context, context.weights.pretrained, trained)
             elif trained:
@@ -78,7 +78,7 @@ def _sample(
 ) -> Sampled:
     """A rank that gets no request needs no `model`."""
     world, size, own = context.world, context.config.cfg.generation.concurrency, []
-    with world.sync_errors("Sampling"), _explain_out_of_memory():
+    with world.interruptible("Sampling"), _explain_out_of_memory():
         if share := requests[world.rank :: world.size]:
             own = TransformersGenerator(model, context.preprocessor, sampling, batch_size=size).attempt(share)
     return Sampled(world.interleave(own), version)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -68,3 +69,6 @@ def _outcome(future: "Future[T]") -> tuple[T | None, UserError | None]:
         return None, error
     except (UserError, OSError) as error:
         return None, UserError(str(error))
+    except Exception as error:  # the other ranks must hear of it too, or the run could not save
+        traceback.print_exc()
+        return None, UserError(f"Rank 0's work with the server failed: {error!r}")
