@@ -1,5 +1,6 @@
 """The output layer, and the final hidden states that it is applied to."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -27,9 +28,10 @@ class Head(nn.Module):
     def forward(self) -> Tensor:
         return self.weight
 
-    def sharded_like(self, other: "Head") -> Tensor:
-        """This frozen head's weight for the tokens of `other`'s shard. Their vocabularies may differ in padding."""
-        rows, ranks = len(other.weight), parallel_state.get_tensor_model_parallel_world_size()
+    def shard_as_of(self, vocab_size: int) -> Tensor:
+        """This frozen head's rows for the tokens that this rank holds of a vocabulary with other padding."""
+        ranks = parallel_state.get_tensor_model_parallel_world_size()
+        rows = math.ceil(vocab_size / ranks)
         if len(self.weight) == rows or ranks == 1:
             return self.weight[:rows]
         whole = tensor_parallel.gather_from_sequence_parallel_region(self.weight)

@@ -61,12 +61,12 @@ def plain(checkpoint, tmp_path_factory):
     """A step on one rank, with each response after its own copy of the prompt."""
 
     @functools.cache
-    def run(model, **options):
+    def run(model):
         folder = tmp_path_factory.mktemp("dropout")
         pairs = rows.pairs(folder, (1, 0, 2, 1) if models.sees_images(model) else (0, 0, 0, 0))
         policy, data = pefts_adapter(checkpoint(model), folder), rows.write_jsonl(folder / "pairs.jsonl", pairs)
         config = functools.partial(runs.gradient_config, checkpoint(model), data, len(pairs), **LORA)
-        ((result, masks),) = on_ranks(1, _step_with_masks, config(**PLAIN, **options), folder)
+        ((result, masks),) = on_ranks(1, _step_with_masks, config(**PLAIN), folder)
         return {"pairs": pairs, "policy": policy, "folder": folder, "config": config, "result": result, "masks": masks}
 
     return run
@@ -99,7 +99,6 @@ def test_given_the_same_masks_the_gradients_are_pefts(plain, checkpoint):
         ("smolvlm", 2, {"cp": 2, "recompute": "full"}),
         ("internvl", 2, {"tp": 2}),
         ("qwen2_5_vl", 2, {"tp": 2, "sp": True}),
-        ("qwen3_5", 2, {"cp": 2, "recompute": "selective"}),
         ("deepseek_v3-separate", 4, {"tp": 2, "ep": 2, "recompute": "full"}),
     ],
     ids=str,

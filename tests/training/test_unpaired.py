@@ -125,11 +125,32 @@ def test_a_cached_reference_has_the_mismatched_examples_of_every_epoch_and_evalu
     options = {"recipe": "kto", "global_batch_size": 3, "epochs": 2, "lr": 1e-2, "lr_warmup_iters": 0, "lora_rank": 2}
     options |= {"valid_data_path": rows.write_jsonl(tmp_path / "b.jsonl", held_out), "adam_eps": 1e-4}
     curves = {}
-    for reference in ("model", "cache"):
-        on_ranks(1, train, runs.config(checkpoint(), data, **options, reference=reference, save=tmp_path / reference))
+    for reference, ranks in (("model", 1), ("cache", 2)):
+        options |= {"reference": reference, "save": tmp_path / reference, "overlap_param_gather": ranks > 1}
+        on_ranks(ranks, train, runs.config(checkpoint(), data, **options))
         curves[reference] = [step["kl"] for step in runs.steps_of(tmp_path / reference)]
         curves[reference] += [each["eval/kl"] for each in runs.evaluations_of(tmp_path / reference)]
     assert min(curves["model"][-4:]) > 0.01 and curves["cache"] == pytest.approx(curves["model"], rel=1e-4, abs=2e-5)
+
+
+def _step_without_its_second_example(cfg):
+    from megatron_mpo.training.batches import load_batches
+    from megatron_mpo.training.launch import open_trainer
+
+    with open_trainer(cfg) as trainer:
+        first, _, *others = trainer.source.next(1)
+        return trainer.train_step(*load_batches(trainer.context, [[first, *others]]))
+
+
+def test_a_skipped_example_leaves_out_the_mismatched_one_that_the_cache_lacks(checkpoint, tmp_path):
+    examples = labelled(tmp_path, (0, 0))[1:4]
+    start, moved = checkpoint("qwen3"), tuned(checkpoint("qwen3"), examples, tmp_path / "moved")
+    options = {"recipe": "kto", "reference": "cache", "reference_checkpoint": start}
+    cfg = runs.gradient_config(moved, rows.write_jsonl(tmp_path / "a.jsonl", examples), 3, **options)
+    (values,) = on_ranks(1, _step_without_its_second_example, cfg)
+    left = examples[0] | {"completion": examples[2]["completion"]}
+    reward = rewards_of(oracle.load_model(moved), oracle.load_model(start), oracle.load_processor(start), [left])
+    assert values["kl"] == pytest.approx(reward.item() / 0.1, rel=1e-4)
 
 
 def test_kto_refuses_a_step_of_one_example(checkpoint, tmp_path):

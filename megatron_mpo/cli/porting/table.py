@@ -139,7 +139,9 @@ _DATA = (
 _LOSS = (
     Alias("--rlhf_type", "--recipe dpo", values="dpo"),
     Alias("--rlhf_type", "--recipe kto", values="kto"),
-    Refused("--rlhf_type", "Write --recipe dpo, and name the loss in --loss-types", values="simpo orpo cpo"),
+    Refused("--rlhf_type", "Write --recipe dpo --loss-types simpo", values="simpo"),
+    Refused("--rlhf_type", "Write --recipe dpo --loss-types sft orpo --loss-weights 1 BETA", values="orpo"),
+    Refused("--rlhf_type", "It is not built in. Name a function of your own, and sft, in --loss-types", values="cpo"),
     Refused("--rlhf_type", "Write --recipe grpo_online, and name the rewards in --rewards", values="grpo"),
     Refused("--rlhf_type", "Write --recipe distill_online, or --recipe distill for stored responses", values="gkd"),
     Refused("--rlhf_type", "No reward or value model is trained here. `megatron-mpo recipes` lists what is"),

@@ -231,9 +231,6 @@ class AdaptedModel(ShardedModel):
         """Whether `as_reference` gives trained parameters other values."""
         return bool(self._set_aside)
 
-    def draw_dropout(self, *, seed: int, step: int) -> None:
-        """`Task.forward_backward` draws it."""
-
     def keep_as_reference(self) -> None:
         """Copy what will train, for the reference model. That has no matrices of a new adapter, whose B is 0."""
         self._set_aside = {parameter: parameter.detach().clone() for parameter in self._whole}

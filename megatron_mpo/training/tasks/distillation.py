@@ -25,7 +25,7 @@ class DistillationTask(Task[DistillationObjective]):
             self.teacher = build_frozen(context.config.teacher, context.weights.teacher)
             self._shared_vocab = min(self._shared_vocab, context.config.teacher.arch.vocab)
             if (last := self.teacher.stages[-1]).post_process:
-                self._teacher_head = last.head.sharded_like(self.policy.stages[-1].get_submodule("head"))
+                self._teacher_head = last.head.shard_as_of(context.config.spec.arch.vocab)
 
     def prepare(self, batch: Batch, *, step: int) -> StepFunctions:
         def read(states: FinalStates) -> Tensor:

@@ -37,8 +37,8 @@ class UnpairedTask(ScoringTask[UnpairedObjective]):
             return super().needed_scores()
         context, examples = self.context, self.context.data.train.examples
         batches = [*HeldOutSet(context).batches, *map(context.batch_source.indices, steps_to_come(context))]
-        pairs = [np.array([batch, np.roll(batch, 1)], int) for batch in ([], *batches)]
-        prompts, responses = np.unique(np.concatenate(pairs, axis=1), axis=1)
+        pairs = [np.array([batch, np.roll(batch, 1)], int) for batch in batches]
+        prompts, responses = np.unique(np.hstack([np.zeros((2, 0), int), *pairs]), axis=1)
         summaries = context.data.catalog.summaries[prompts]
         summaries["checksum"] = _checksum(summaries["checksum"], context.data.catalog.summaries["checksum"][responses])
         self._cached = np.sort(summaries["prompt_key"] ^ summaries["checksum"])
