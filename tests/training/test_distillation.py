@@ -80,6 +80,7 @@ def test_a_student_may_sample_padding_that_its_teacher_lacks(checkpoint, tmp_pat
     options = {
         "teacher_checkpoint": checkpoint("qwen3"),
         "max_new_tokens": 5,
+        "lr_warmup_iters": 0,
         "log_prompts": 2,
         "save": tmp_path / "run",
     }

@@ -12,7 +12,7 @@ from megatron_mpo.models.families import read_model
 from megatron_mpo.models.lora.adapter import Adapter, Settings
 from megatron_mpo.models.lora.merging import AdapterMerger
 from megatron_mpo.models.lora.whole import WholeWeights
-from megatron_mpo.models.weights import weight_rules
+from megatron_mpo.models.weights import Weights, WeightTable, weight_rules
 from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks
 from tests.training.test_lora import _step_from
@@ -127,7 +127,7 @@ def test_whole_modules_have_pefts_names_however_the_base_is_stored(checkpoint):
     whole = WholeWeights.of(arch, rules).choose(["lm_head"], lambda _: True)
     assert whole.modules == ["model.language_model.embed_tokens", "lm_head"]
     assert set(whole.tensors.values()) == {"decoder.embed_tokens.weight"}
-    merger = AdapterMerger(Adapter(Settings(1, 1), [], whole=whole), None)
+    merger = AdapterMerger(Adapter(Settings(1, 1), [], whole=whole), Weights(None, WeightTable(rules, {}, {})))
     assert merger.needs(["decoder.embed_tokens.weight", "output.weight", "decoder.norm.weight"]) == list(whole.tensors)
 
 
