@@ -133,7 +133,7 @@ class _Loop:
             return stop
         if stop := self._reason_to_end():
             return stop
-        if step == self._context.steps and self._cfg.checkpoint.most_recent_k:  # an earlier attempt may have failed it
+        if step == self._context.steps and self._prunes():  # an earlier attempt may have failed it
             (batch,) = load_batches(self._context, [self._trainer.source.next(step)], self._skip)
             self._prune_after_last(batch)
         return self._take_steps()
@@ -225,10 +225,13 @@ class _Loop:
 
     def _finish(self, batch: Batch, watch: WeightWatch, *, has_time: bool) -> None:
         self.saver.wait()
-        if has_time and (self._cfg.checkpoint.most_recent_k or self.saver.has_any_to_prune()):
+        if has_time and self._prunes():
             self._prune_after_last(batch)
         if reason := watch.why_unchanged():
             self._say(f"Warning: no weight has changed, because {reason}.")
+
+    def _prunes(self) -> bool:
+        return bool(self._cfg.checkpoint.most_recent_k) or self.saver.has_any_to_prune()
 
     def _prune_after_last(self, batch: Batch) -> None:
         """No later step will show that the last checkpoint is sound, so one more forward pass does."""
