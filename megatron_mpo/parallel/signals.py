@@ -42,6 +42,8 @@ class Signals:
             if self.received:
                 raise Interrupted
             yield
+            if self.received:  # a bare `except` in the block may have caught it, and made up a result
+                raise Interrupted
         finally:
             self._interrupts = False
 

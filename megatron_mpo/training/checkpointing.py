@@ -19,13 +19,12 @@ from megatron_mpo.config.overrides import override
 from megatron_mpo.config.schema import SchedulerConfig
 from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT
 from megatron_mpo.parallel.world import World
-from megatron_mpo.training import resume, run_record, selection, serving, unrounded
+from megatron_mpo.training import pruning, resume, run_record, selection, serving, unrounded
 from megatron_mpo.training.context import run_length
 from megatron_mpo.training.logging.metrics import CONFIG
 from megatron_mpo.training.optimizer import MOMENTS, learning_rate
 from megatron_mpo.training.trainer import Trainer
 
-TIMED = "timed"  # a key of the manifest: only the timer asked for this checkpoint
 _SCHEDULE = {"lr", "min_lr", "train_iters", "epochs", "num_iterations", *SchedulerConfig.model_fields}
 
 
@@ -79,7 +78,7 @@ def snapshot(trainer: Trainer, *, is_timed: bool) -> Snapshot:
         resume.HAS_OPTIMIZER: config.cfg.checkpoint.save_optim,
         "frozen": {name: store.fingerprint for name, store in weights.read_only.items()},
         resume.USER_CODE: trainer.context.user_code,
-        TIMED: is_timed,
+        pruning.TIMED: is_timed,
         "ranks": world.size,
         "note": note(trainer),
         **({"edited_files": dict(weights.pretrained.store.edited_files)} if weights.adapter else {}),

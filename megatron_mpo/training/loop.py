@@ -116,7 +116,7 @@ class _Loop:
                 self._say(f"Step {trainer.step} could not be saved: {failure}")
             else:
                 if signal := self._stops.signal():  # Slurm's also ends the run's helper processes
-                    self._say(str(error))
+                    self._say(str(error) if isinstance(error, UserError) else describe_error(error))
                     return signal
         if isinstance(error, SystemExit):  # whose status might be 0
             raise RankError(f"Code that the run called tried to exit: {describe_error(error)}") from error

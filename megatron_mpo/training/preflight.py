@@ -39,7 +39,7 @@ def check_shared(run: Path, world: World) -> None:
     while not all(sees := world.all_gather((run / LOCK).exists())):
         if world.broadcast(time.monotonic() > deadline):
             raise UserError(
-                f"Rank {sees.index(False)} does not see {run}, where the run keeps its checkpoints. "
+                f"Rank {sees.index(False)} does not see {world.broadcast(run)}, where the run keeps its checkpoints. "
                 "Give a --save folder on a file system that all nodes share."
             )
         time.sleep(0.5)

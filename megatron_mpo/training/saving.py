@@ -12,13 +12,11 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.checkpoint import folders, locate
-from megatron_mpo.checkpoint.distributed import MANIFEST, SAFETENSORS
-from megatron_mpo.checkpoint.model_files import read_json
+from megatron_mpo.checkpoint.distributed import SAFETENSORS
 from megatron_mpo.errors import UserError
-from megatron_mpo.files import LOCK
 from megatron_mpo.parallel.world import World
-from megatron_mpo.training import checkpointing, exporting
-from megatron_mpo.training.checkpointing import TIMED, Snapshot
+from megatron_mpo.training import checkpointing, exporting, pruning
+from megatron_mpo.training.checkpointing import Snapshot
 from megatron_mpo.training.trainer import Trainer
 
 
@@ -133,20 +131,16 @@ class Saver:
         self._prune_if_safe()
 
     def has_any_to_prune(self) -> bool:
-        return bool(self._options.save) and self._world.broadcast(self._world.is_main and bool(self._replaced()))
+        run, keep = self._options.save, self._options.most_recent_k
+        found = run and self._world.is_main and pruning.replaced_checkpoints(Path(run), keep=keep)
+        return self._world.broadcast(bool(found))
 
     def prune(self) -> None:
         """Remove the checkpoints that later ones replace. No save may be under way."""
-        self._may_prune, run = False, Path(str(self._options.save))
+        self._may_prune, run = False, self._options.save
         with self._world.sync_errors(f"Removing old checkpoints from {run}"):
-            if self._world.is_main:
-                for checkpoint in self._replaced():
-                    folders.remove(checkpoint)
-                for lock in run.glob(f".iter_*{LOCK}"):  # of a save that was killed
-                    lock.unlink()
-
-    def _replaced(self) -> list[Path]:
-        return replaced_checkpoints(Path(str(self._options.save)), keep=self._options.most_recent_k)
+            if run and self._world.is_main:
+                pruning.prune(Path(run), keep=self._options.most_recent_k)
 
     def _prune_if_safe(self) -> None:
         if self._options.save and self._may_prune and not self._pending and self._finite_step > self._latest:
@@ -158,23 +152,3 @@ class Saver:
         pairs = zip(snapshot.chunks, self._buffers, strict=True)
         chunks = [dataclasses.replace(chunk, data=buffer.copy_(chunk.data)) for chunk, buffer in pairs]
         return dataclasses.replace(snapshot, chunks=chunks)
-
-
-def replaced_checkpoints(run: Path, *, keep: int | None) -> list[Path]:
-    """The checkpoints that need not stay, where `keep` is --most-recent-k. The best one always stays.
-
-    A timed checkpoint stays while it is the latest, or among the latest `keep`. It never displaces one that was asked
-    for, of which all stay, or the latest `keep`.
-    """
-    checkpoints = list(locate.checkpoints(run).values())
-    asked_for = [each for each in checkpoints if not _is_timed(each)]
-    kept = {*(asked_for[-keep:] if keep else asked_for), *checkpoints[-(keep or 1) :]}
-    best = read_json(run / locate.BEST).get("checkpoint") if (run / locate.BEST).is_file() else None
-    return [each for each in checkpoints if each not in kept and each.name != best]
-
-
-def _is_timed(checkpoint: Path) -> bool:
-    try:
-        return read_json(checkpoint / MANIFEST).get(TIMED, False)
-    except UserError:  # a damaged checkpoint is refused when it is loaded, and is no reason to stop this run
-        return False

@@ -4,55 +4,122 @@ CHAOS_SEEDS=50 runs that many seeds. A seed fixes the faults and their delays, b
 """
 
 import contextlib
+import dataclasses
+import functools
 import io
+import math
 import os
 import random
 import resource
 import signal
+import sys
 import threading
 import time
+import zlib
+from unittest import mock
 
 import pytest
 
 from megatron_mpo import cli
 from tests.support import rows, runs
 from tests.support.ranks import outcomes
+from tests.support.vllm_double import Double
 
-FAULTS = ("SIGKILL", "SIGTERM", "SIGINT", "full disk", "no media")
 STEPS = 16
+SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
+ANYWHERE = ("SIGKILL", *SIGNALS, "full disk", "exit", "exception", "dead logger")
+OF_PAIRS = (*ANYWHERE, "no media", "NaN")
+OF_REWARDS = ("reward raises", "reward exits", "reward hangs")
+MAY_LOSE_STEPS = ("SIGKILL", "full disk")
+ONLINE = f"--recipe grpo_online --rewards {__name__}:reward --num-generations 2 --max-new-tokens 2"
+# What each command adds to the model and the data, and the faults that it meets.
+COMMANDS = {
+    "README's": ("--save {0}/run", OF_PAIRS),
+    "only an export": ("--tensor-model-parallel-size 2", OF_PAIRS),
+    "every option": (
+        "--save {0}/run --load {0}/run --lora-rank 2 --export-adapter {0}/adapter --async-save --save-interval 4 "
+        "--most-recent-k 2 --save-interval-in-mins 0.005 --export-shard-gb 0.0002",
+        OF_PAIRS,
+    ),
+    "online": (f"--save {{0}}/run {ONLINE}", (*OF_REWARDS, *SIGNALS, "SIGKILL")),
+    "server": (f"--save {{0}}/run {ONLINE} --server {{1}} --retries 0", (*OF_REWARDS, "garbage reply", "SIGKILL")),
+}
 
 
-def strike(fault, folder, size):
-    if fault == "full disk":
-        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
-    elif fault == "no media":
+@dataclasses.dataclass(frozen=True)
+class Hit:
+    """A fault in `step`, or for step 0, once the ranks have met. One from outside the process comes after `delay`."""
+
+    fault: str | None = None
+    step: int = 0
+    delay: float = 0
+    ranks: tuple[int, ...] = ()
+    size: int = 0
+
+
+def reward(text, row):
+    fault = os.environ.get("CHAOS_FAULT")
+    if fault == "reward raises":
+        raise KeyError("label")
+    if fault == "reward exits":
+        sys.exit(0)
+    if fault == "reward hangs":
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGTERM)).start()
+        time.sleep(9999)
+    return zlib.crc32(text.encode()) / 2**32
+
+
+def strike_from_outside(hit, folder):
+    if hit.fault == "full disk":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (hit.size, resource.RLIM_INFINITY))
+    elif hit.fault == "no media":
         (folder / "media").rename(folder / "away")
-        if size % 2:  # it is back before the run has ended
+        if hit.size % 2:  # it is back before the run has ended
             time.sleep(0.05)
             (folder / "away").rename(folder / "media")
-    else:
-        os.kill(os.getpid(), signal.Signals[fault])
+    elif hit.fault.startswith("SIG"):
+        os.kill(os.getpid(), signal.Signals[hit.fault])
 
 
-def attempt(line, folder, fault=None, step=0, delay=0, ranks=(), size=0):
-    """On a rank: the command's exit status, its output, and the seconds that a step takes.
+def strike_from_inside(hit, folder):
+    from torch.utils.tensorboard import SummaryWriter
 
-    The fault comes `delay` seconds after the start of `step`, or for step 0, after the ranks have met.
-    """
+    from megatron_mpo.training import trainer
+
+    os.environ["CHAOS_FAULT"] = hit.fault
+    if hit.fault == "NaN":
+        means = trainer.mean_metrics
+        trainer.mean_metrics = lambda *arguments: means(*arguments) | {"loss": math.nan}
+    elif hit.fault == "dead logger":
+        SummaryWriter.add_scalar = mock.Mock(side_effect=ConnectionResetError)
+    elif hit.fault == "garbage reply":
+        (folder / "garbage").touch()
+    elif hit.fault in ("exit", "exception"):
+        raise SystemExit(0) if hit.fault == "exit" else ZeroDivisionError("chaos")
+
+
+def attempt(line, folder, hit):
+    """On a rank: the command's exit status, the last step that it finished, and the seconds that a step takes."""
     from megatron_mpo.training import context
     from megatron_mpo.training.trainer import Trainer
 
-    timer, times = threading.Timer(delay, strike, (fault, folder, size)), []
+    timer, times, finished = threading.Timer(hit.delay, strike_from_outside, (hit, folder)), [], [0]
     open_weights, take_step = context.open_run_weights, Trainer.train_step
 
-    def reach(now):
+    def reach(step):
         times.append(time.monotonic())
-        if now >= step and int(os.environ["RANK"]) in ranks and timer.ident is None:
+        if step >= hit.step and int(os.environ["RANK"]) in hit.ranks and timer.ident is None:
             timer.start()
+            strike_from_inside(hit, folder)
 
-    context.open_run_weights = lambda config: reach(0) or open_weights(config)
-    Trainer.train_step = lambda self, batch: reach(self.step + 1) or take_step(self, batch)
+    def step(self, batch):
+        reach(self.step + 1)
+        values, finished[0] = take_step(self, batch), self.step
+        return values
+
+    context.open_run_weights, Trainer.train_step = lambda config: reach(0) or open_weights(config), step
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     cli._SECONDS_FOR_FIRST_RANK = status = 0
     with contextlib.redirect_stdout(io.StringIO()) as said, contextlib.redirect_stderr(said):
         try:
@@ -64,57 +131,91 @@ def attempt(line, folder, fault=None, step=0, delay=0, ranks=(), size=0):
             status = stop.code
         except KeyboardInterrupt:  # it came after the command had returned
             status = 130
+        except ZeroDivisionError:
+            status = 1
     timer.cancel()
     if timer.is_alive():
         timer.join()
     resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
-    return status, said.getvalue(), (times[-1] - times[0]) / len(times) if times else 0
+    return status, finished[0], (times[-1] - times[0]) / len(times) if times else 0
 
 
-def command(model, folder, is_lora):
+@contextlib.contextmanager
+def command(kind, checkpoint, folder):
     (folder / "media").mkdir()
-    rows.write_jsonl(folder / "pairs.jsonl", rows.pairs(folder / "media", [1, 1, 0, 2] * 4))
-    lora = f"--lora-rank 2 --export-adapter {folder}/adapter" if is_lora else "--tensor-model-parallel-size 2"
-    return (
-        f"train --pretrained-checkpoint {model} --data-path {folder}/pairs.jsonl --data-cache-path {folder}/cache "
-        f"--save {folder}/run --load {folder}/run --export-hf {folder}/model --export-shard-gb 0.0002 {lora} "
-        f"--train-iters {STEPS} --global-batch-size 4 --lr 1e-3 --valid-fraction 0.25 --eval-interval 3 "
-        "--async-save --save-interval 2 --most-recent-k 2 --num-workers 1 --distributed-timeout-minutes 1"
-    )
+    options, is_online = COMMANDS[kind][0], kind in ("online", "server")
+    if is_online:
+        model, examples = checkpoint("qwen3"), [{"prompt": [rows.user(word)]} for word in rows.WORDS[:8]]
+    else:
+        model, examples = checkpoint(), rows.pairs(folder / "media", [1, 1, 0, 2] * 4)
+    rows.write_jsonl(folder / "data.jsonl", examples)
+    with Double(model) if kind == "server" else contextlib.nullcontext() as server:
+        if server:
+            server.edit = lambda reply: garbled(reply) if (folder / "garbage").exists() else reply
+        yield (
+            f"train --pretrained-checkpoint {model} --data-path {folder}/data.jsonl --data-cache-path {folder}/cache "
+            f"--export-hf {folder}/model {options.format(folder, server and server.url)} --train-iters {STEPS} "
+            f"--global-batch-size {2 if is_online else 4} --lr 1e-3 --valid-fraction 0.25 --eval-interval 3 "
+            "--num-workers 1 --distributed-timeout-minutes 2"
+        )
+
+
+def garbled(reply):
+    reply["choices"][0]["logprobs"]["content"][0]["logprob"] = None
+    return reply
 
 
 def results_in(folder):
     """The exported weights, and the metrics without their timings."""
     files = {path.relative_to(folder): path.read_bytes() for path in folder.glob("[!.]*/*.safetensors")}
-    return files, runs.repeatable_metrics(folder / "run")
+    return files, (folder / "run").exists() and runs.repeatable_metrics(folder / "run")
 
 
 @pytest.fixture(scope="module")
 def unbroken(checkpoint, tmp_path_factory):
-    found = {}
-    for is_lora in (False, True):
+    @functools.cache
+    def results_of(kind):
         folder = tmp_path_factory.mktemp("unbroken")
-        status, _, seconds = outcomes(2, attempt, command(checkpoint(), folder, is_lora), folder)[0].value
-        assert status == 0 and len(runs.steps_of(folder / "run")) == STEPS
-        found[is_lora] = results_in(folder), seconds
-    return found
+        with command(kind, checkpoint, folder) as line:
+            status, step, seconds = outcomes(2, attempt, line, folder, Hit(), timeout=300)[0].value
+        assert (status, step) == (0, STEPS)
+        return results_in(folder), seconds
+
+    return results_of
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_SEEDS", "3"))))
+def hits(rng, faults, seconds):
+    """Five faults. The last comes in the last step, or in the save, the evaluation or the exports that follow it."""
+    steps = [*sorted(max(0, each) for each in rng.sample(range(-3, STEPS - 4), 4)), STEPS]
+    chosen = sorted(rng.sample(faults, 5), key="dead logger".__eq__)  # after that one, the run goes on to its end
+    for fault, step in zip(chosen, steps, strict=True):
+        on_all = fault in ("NaN", "exit", "exception", "dead logger") or rng.random() < 0.5
+        ranks = (0, 1) if on_all and fault != "no media" else (rng.randrange(2),)
+        step = max(step, 1) if fault in ("exit", "exception") else step
+        yield Hit(fault, step, rng.uniform(0, 2 * seconds), ranks, rng.choice([0, 1501, 30_000, 30_001]))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_SEEDS", len(COMMANDS)))))
 @pytest.mark.slow_after(1)
 def test_a_run_that_is_hit_again_and_again_ends_as_the_unbroken_one(seed, unbroken, checkpoint, tmp_path):
-    rng, is_lora = random.Random(seed), seed % 3 > 0
-    line, (expected, seconds) = command(checkpoint(), tmp_path, is_lora), unbroken[is_lora]
-    # The last comes in the last step, or in the save, the evaluation or the exports that follow it.
-    steps = [*sorted(max(0, each) for each in rng.sample(range(-3, STEPS - 4), len(FAULTS) - 1)), STEPS, 0]
-    for fault, step in zip([*rng.sample(FAULTS, len(FAULTS)), None], steps, strict=True):
-        ranks = [rng.randrange(2)] if fault in ("SIGKILL", "no media") or rng.random() < 0.5 else [0, 1]
-        hit = fault, step, rng.uniform(0, 2 * seconds), ranks if fault else (), rng.choice([0, 1501, 30_000, 30_001])
-        results = outcomes(2, attempt, line, tmp_path, *hit)
-        if (tmp_path / "away").exists():
-            (tmp_path / "away").rename(tmp_path / "media")
-        statuses = [each.crash or each.value[0] for each in results]
-        print(f"{fault}: {[str(each)[:150] for each in statuses]}", "Stopped by" in str(results[0].value))
-        assert all(not each.crash or each.crash.startswith("exit -") for each in results), statuses  # no traceback
-        if fault is None or (statuses == [0, 0] and "Stopped by" not in results[0].value[1]):
-            assert statuses == [0, 0] and results_in(tmp_path) == expected
+    kind = list(COMMANDS)[seed % len(COMMANDS)]
+    expected, seconds = unbroken(kind)
+    with command(kind, checkpoint, tmp_path) as line:
+        for hit in (*hits(random.Random(seed), COMMANDS[kind][1], seconds), Hit()):
+            results = outcomes(2, attempt, line, tmp_path, hit, timeout=300)
+            (tmp_path / "garbage").unlink(missing_ok=True)
+            if (tmp_path / "away").exists():
+                (tmp_path / "away").rename(tmp_path / "media")
+            statuses = [each.crash or each.value[0] for each in results]
+            saved = max((int(path.name[5:]) for path in tmp_path.glob("[!.]*/iter_*")), default=0)
+            print(f"{kind}: {hit.fault} in step {hit.step}; saved {saved}; {[str(each)[:150] for each in statuses]}")
+
+            assert all(not each.crash or each.crash.startswith("exit -") for each in results), statuses  # no traceback
+            if hit.fault is None or 0 in statuses:
+                assert results_in(tmp_path) == expected
+            assert hit.fault or statuses == [0, 0]
+            if (tmp_path / "model").exists() and not saved:  # it has finished, and has removed its checkpoints
+                assert results_in(tmp_path) == expected
+                break
+            if hit.fault not in MAY_LOSE_STEPS:
+                assert all(saved >= each.value[1] for each in results if each.value)

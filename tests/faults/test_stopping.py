@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron_mpo import UserError, train
 from megatron_mpo.errors import RankError
+from megatron_mpo.training.pruning import replaced_checkpoints
 from tests.faults.test_saving import assert_same_weights, train_with_bad_steps
 from tests.support import online, rows, runs
 from tests.support.faults import exit_status, send, train_with
@@ -72,8 +73,6 @@ def test_a_run_saves_each_half_hour_and_keeps_only_the_latest_of_those(job, save
     ],
 )
 def test_a_timed_checkpoint_never_displaces_one_that_was_asked_for_or_the_best(kinds, keep, left, tmp_path):
-    from megatron_mpo.training.saving import replaced_checkpoints
-
     folders = [tmp_path / f"iter_{step + 1:07d}" for step in range(len(kinds))]
     for folder, kind in zip(folders, kinds, strict=True):
         folder.mkdir()
@@ -270,10 +269,14 @@ def test_a_mended_reward_is_refused_with_the_flag_that_lets_the_run_go_on(online
     assert runs.open_and_close(online_job("pass")).weights.steps_done == 3
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+HANG = "threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start(); time.sleep(9999)"
+CATCH_ALL = "try: signal.raise_signal(signal.SIGTERM)\n        except: return 0"
+
+
+@pytest.mark.parametrize(("ranks", "fault"), [(1, HANG), (2, HANG), (1, CATCH_ALL)], ids=["one", "two", "caught"])
 @pytest.mark.slow_after(1)
-def test_a_signal_stops_a_run_whose_reward_hangs(ranks, online_job, saved_steps):
-    cfg = online_job("threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start(); time.sleep(9999)")
+def test_a_signal_cuts_a_reward_short_and_its_step_is_not_taken(ranks, fault, online_job, saved_steps):
+    cfg = online_job(fault)
     assert on_ranks(ranks, exit_status, train, cfg) == [143] * ranks and saved_steps() == [2]
 
 
