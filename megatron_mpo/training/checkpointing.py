@@ -17,7 +17,6 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.config.overrides import override
 from megatron_mpo.config.schema import SchedulerConfig
-from megatron_mpo.models.lora.adapter import BASE_FINGERPRINT
 from megatron_mpo.parallel.world import World
 from megatron_mpo.training import pruning, resume, run_record, selection, serving, unrounded
 from megatron_mpo.training.context import run_length
@@ -159,7 +158,7 @@ def note(trainer: Trainer) -> dict[str, Any]:
     """The training details that someone who serves the model should know. They include no paths."""
     note = {"trained_with": "megatron_mpo", "steps": trainer.step, "loss": str(trainer.objective)}
     if (weights := trainer.context.weights).adapter or trainer.context.config.draft:
-        note[BASE_FINGERPRINT] = weights.pretrained.store.fingerprint
+        note[locate.BASE_FINGERPRINT] = weights.pretrained.store.fingerprint
     if weights.pretrained.table.carried and not trainer.context.config.draft:
         note["untrained_tensors"] = [f"{prefix}*" for prefix in trainer.context.config.spec.arch.unused_prefixes]
     note |= run_record.for_evaluation(trainer.context, trainer.objective)

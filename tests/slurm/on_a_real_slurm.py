@@ -93,7 +93,7 @@ def test_the_script_saves_before_its_time_limit_and_requeues_itself(launcher, sl
     script.write_text((ROOT / "examples/launch/slurm.sbatch").read_text().replace("--gpus-per-node=8", ""))
     # Slurm may signal up to a minute early, so this comes between 60 and 120 seconds in.
     job = ["--nodes=1", "--ntasks-per-node=2", "--time=5", "--signal=TERM@180", f"--output={log}"]
-    options = ["--train-iters=100000", "--global-batch-size=2", "--num-workers=1", "--save-interval=100000"]
+    options = ["--train-iters=100000", "--global-batch-size=2", "--num-workers=1"]
     options += ["--tensor-model-parallel-size=1", "--expert-model-parallel-size=1", "--log-interval=10"]
     settings = {"MODEL": checkpoint("qwen3_vl_moe"), "DATA": data, "OUT": tmp_path, "GPUS": 2, "PORT": free_port()}
     settings |= {"LAUNCHER": launcher, "PET_LOCAL_ADDR": "127.0.0.1"}
