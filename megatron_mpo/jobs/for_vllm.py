@@ -9,6 +9,7 @@ from megatron_mpo.checkpoint import folders
 from megatron_mpo.checkpoint.export import is_export, write_note
 from megatron_mpo.checkpoint.huggingface import write_safetensors
 from megatron_mpo.checkpoint.locate import open_weights
+from megatron_mpo.checkpoint.model_files import left_out
 from megatron_mpo.checkpoint.rules import TensorInfo
 from megatron_mpo.checkpoint.store import EXPORT_NOTE, read_json, write_json
 from megatron_mpo.errors import UserError
@@ -22,7 +23,7 @@ EMPTY_MARKOV_RANK = 8
 
 
 def copy_for_vllm(name: str, target: Path) -> str:
-    """Returns a line to print."""
+    """Returns the lines to print."""
     folders.check_vacant(target, "--output")
     store = open_weights(name)
     stored = config = read_json(store.model_files / "config.json")
@@ -49,4 +50,4 @@ def copy_for_vllm(name: str, target: Path) -> str:
         write_safetensors(
             staging, tensors, lambda key: added[key] if key in added else form.tensor(key, store.read(key))
         )
-    return f"Wrote {len(tensors)} tensors to {target}"
+    return "\n".join([*left_out(store.model_files), f"Wrote {len(tensors)} tensors to {target}"])

@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_mpo.checkpoint import folders
 from megatron_mpo.checkpoint.export import is_export, write_note
 from megatron_mpo.checkpoint.huggingface import write_safetensors
+from megatron_mpo.checkpoint.model_files import left_out
 from megatron_mpo.checkpoint.rules import TensorInfo
 from megatron_mpo.checkpoint.store import EXPORT_NOTE, WeightStore, read_json, write_json
 from megatron_mpo.compat.modelopt import SCHEMES, Scheme, quantization, quietly, require_modelopt
@@ -36,6 +37,8 @@ def quantize(cfg: Config, target: Path, name: str, *, samples: int, measured: in
     if data.model.arch.experts and name != "fp8":
         raise UserError(f"--format {name} has no export for a model with experts. Use fp8.")
     data.console.facts(_quantize(data, target, name, samples=samples, measured=measured))
+    for remark in left_out(data.model.folder):
+        data.console.say(remark)
 
 
 def _quantize(data: JobData, target: Path, name: str, *, samples: int, measured: int) -> dict[str, str]:
@@ -66,13 +69,16 @@ def _quantize(data: JobData, target: Path, name: str, *, samples: int, measured:
         torch.tensor([chosen.sum() > rejected.sum() for chosen, rejected in each]).float() for each in (before, after)
     )
     error = drift.abs()
+    drops_layers = SCHEMES[name].is_float and any(
+        key.startswith(data.model.arch.unused_prefixes) for key in store.tensors
+    )
     where = "not calibrated on" if held_out else "that were calibrated on, because there are no others"
     return {
         "Quantized": f"{count:,} weights of the decoder to {name}, with {len(calibration):,} pairs for calibration",
         "Measured on": f"{len(pairs):,} pairs {where}",
         "Log-prob drift": f"{error.mean():.4f} nats per token; at most {error.max():.3f}; mean {drift.mean():+.4f}",
         "Chosen likelier": f"{old.mean():.1%} before, {new.mean():.1%} after; {int((old != new).sum())} changed",
-        "Wrote": str(target),
+        "Wrote": f"{target}, without the multi-token prediction layers" if drops_layers else str(target),
     }
 
 

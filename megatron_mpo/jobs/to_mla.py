@@ -14,6 +14,7 @@ from torch import Tensor
 
 from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.huggingface import write_safetensors
+from megatron_mpo.checkpoint.model_files import left_out
 from megatron_mpo.checkpoint.rules import TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore, read_json, write_json
 from megatron_mpo.compat import modeling_mla
@@ -94,6 +95,8 @@ def to_mla(
     data = usable_data("to-mla", cfg, Wanted.CHOSEN)
     data.console.facts(sizes.savings(source.arch))
     data.console.facts(_convert(data, target, sizes, samples=samples))
+    for remark in left_out(source.folder):
+        data.console.say(remark)
 
 
 def _convert(data: JobData, target: Path, sizes: Sizes, *, samples: int) -> dict[str, str]:

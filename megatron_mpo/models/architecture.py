@@ -62,10 +62,6 @@ class Architecture:
     vllm_adapts: tuple[str, ...] = ("decoder",)  # the parts on which vLLM applies an adapter that is in PEFT's form
 
     @property
-    def carried_prefixes(self) -> tuple[str, ...]:
-        return self.unused_prefixes
-
-    @property
     def is_recurrent(self) -> bool:
         return any(mixer.is_recurrent for mixer in self.mixers)
 

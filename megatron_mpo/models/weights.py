@@ -12,7 +12,6 @@ from megatron_mpo.checkpoint.rules import (
     Rule,
     Rules,
     Shape,
-    Shard,
     StoredTensor,
     TensorInfo,
     split,
@@ -91,10 +90,6 @@ class WeightTable:
         """The tensors whose stored values a model in `dtype` cannot hold."""
         return [name for name, info in self.tensors.items() if torch.promote_types(info.dtype, dtype) != dtype]
 
-    def chunks(self, shards: Iterable[Shard]) -> Iterator[Chunk]:
-        """This rank's chunks of `tensors`, including the second copy of tied weights."""
-        return self.with_tied(chunk for shard in shards for chunk in shard.chunks())
-
     def with_tied(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """`chunks`, and the second copy of those that are of tied weights."""
         for chunk in chunks:
@@ -113,11 +108,6 @@ class Weights:
     @classmethod
     def of(cls, arch: Architecture, store: WeightStore) -> Self:
         return cls(store, WeightTable.of(arch, store))
-
-    def carried_chunks(self, *, rank: int, ranks: int) -> Iterator[Chunk]:
-        """Read one rank's share of the carried tensors."""
-        for name in self.table.carried[rank::ranks]:
-            yield Chunk(name, (0,) * len(self.table.tensors[name].shape), self.store.read(name))
 
 
 def weight_rules(arch: Architecture, stored: Stored) -> Rules:

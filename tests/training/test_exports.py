@@ -17,6 +17,7 @@ from megatron_mpo.models.families import read_model
 from megatron_mpo.records import Media
 from tests.faults.test_data import write_video
 from tests.support import models, oracle, qwen3_5, rows, runs
+from tests.support.offload import train_anywhere
 from tests.support.ranks import on_ranks
 
 ONE_STEP = {"recipe": "sft", "precision": "bf16", "train_iters": 1, "lr_warmup_iters": 0, "lr_decay_style": "constant"}
@@ -99,13 +100,23 @@ def test_float32_tensors_train_unrounded_in_a_bf16_run(dtype, ranks, options, te
     """Adam's first step moves a weight by the learning rate at most, which is far below bf16's last digit."""
     source, rate = qwen3_5.save(tmp_path / "source", "dense-tied-text", dtype=dtype), 1e-5
     options = options | {"lr": rate, "weight_decay": 0, "save": tmp_path / "run", "export_hf": tmp_path / "hf"}
-    on_ranks(ranks, train, runs.config(source, text, **ONE_STEP, **options))
+    on_ranks(ranks, train_anywhere, runs.config(source, text, **ONE_STEP, **options))
     on_ranks(1, convert.export_model, tmp_path / "run", tmp_path / "later")
     stored, exported = models.read_tensors(source), models.read_tensors(tmp_path / "hf")
     identical(models.read_tensors(tmp_path / "later"), exported)
     wide = [name for name in stored if stored[name].dtype == torch.float32 and not name.startswith("mtp.")]
     moves = {name: float((exported[name] - stored[name]).abs().max()) for name in wide}
     assert len(wide) >= 6 and moves == pytest.approx(dict.fromkeys(wide, rate), rel=0.1)
+
+
+@pytest.mark.slow
+def test_the_best_steps_float32_tensors_are_those_that_are_exported(text, tmp_path):
+    source = qwen3_5.save(tmp_path / "source", "dense-tied-text", dtype=torch.bfloat16)
+    options = ONE_STEP | {"train_iters": 2, "lr": 1e-3, "valid_data_path": text, "eval_interval": 1, "save_interval": 1}
+    options |= {"metric_for_best_model": "loss", "greater_is_better": True, "load_best_model_at_end": True}
+    on_ranks(1, train, runs.config(source, text, **options, save=tmp_path / "run", export_hf=tmp_path / "hf"))
+    on_ranks(1, convert.export_model, tmp_path / "run/iter_0000001", tmp_path / "first")
+    identical(*(models.read_tensors(tmp_path / name) for name in ("hf", "first")))
 
 
 def test_deepseeks_prediction_layer_is_carried_into_its_export(checkpoint, text, tmp_path):

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import shutil
 import threading
 import time
 import urllib.request
@@ -18,12 +19,15 @@ from megatron_mpo.cli import main
 from megatron_mpo.objectives.mismatch import GAP
 from tests.support import models, oracle, qwen3_5, rows, runs
 from tests.support.ranks import on_ranks
-from tests.vllm.serving import Vllm
+from tests.vllm.serving import ENGINE, Vllm, run_in_vllm
 
 pytestmark = pytest.mark.timeout(1800)
 TOLERANCE = 1e-3  # of a token's log-prob, in fp32
 FAST = {"lr": 3e-3, "lr_warmup_iters": 0, "lr_decay_style": "constant", "global_batch_size": 4}
 ANSWERS = ["the shape is red and round", "a small blue square is left of the large", "green", "what is in the colour"]
+FAMILIES = ["qwen3_vl", "qwen2_5_vl", "internvl", "smolvlm", "idefics3", "qwen3_5-dense", "llama", "qwen2", "qwen3"]
+FAMILIES += ["llama-mla", "qwen2-mla", "qwen3_moe-separate", "internvl-moe-separate", "deepseek_v3-separate"]
+FAMILIES += ["qwen3_vl_moe-released", "qwen3_5-moe"]
 
 
 def checksum(text, row):
@@ -77,6 +81,15 @@ def sample(server, files, data, output, *options):
     return rows.read_jsonl(output)
 
 
+def keeps_logprobs(server, files, data, folder):
+    """Whether `sample-rollouts` finds that the server's log-probs suit training, under each option."""
+    options = ("-n", 1, "--max-new-tokens", 8)
+    return {
+        flag: "logprobs" in sample(server, files, data, folder / flag.strip("-"), *options, flag, 0.8)[0]["rollouts"][0]
+        for flag in ("--temperature", "--top-p")
+    }
+
+
 @torch.no_grad()
 def scored(model, files, record, rollout):
     """A rollout's tokens, and transformers' log-probs [tokens, vocabulary]. It is cut at any token for an image."""
@@ -106,18 +119,6 @@ def gap(what, model, files, records):
     return float(differences.max())
 
 
-def ask(server, model, image):
-    """A request as a user's program makes it. Returns the prompt's tokens, and the answer's with their log-probs."""
-    content = "which colour"
-    if image:
-        url = f"data:image/png;base64,{base64.b64encode(image.read_bytes()).decode()}"
-        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": content}]
-    body = {"model": model, "messages": [{"role": "user", "content": content}], "max_tokens": 8, "temperature": 0}
-    reply = server.post("/v1/chat/completions", body | {"logprobs": True, "return_token_ids": True, "ignore_eos": True})
-    (choice,) = reply["choices"]
-    return reply["prompt_token_ids"], choice["token_ids"], [each["logprob"] for each in choice["logprobs"]["content"]]
-
-
 @torch.no_grad()
 def logprobs_of(model, inputs, tokens):
     """transformers' log-probs of `tokens` after the prompt in `inputs`."""
@@ -128,55 +129,78 @@ def logprobs_of(model, inputs, tokens):
     return model(**inputs).logits[0, -len(tokens) :].log_softmax(1)[range(len(tokens)), tokens]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("qwen3_vl", "qwen2_5_vl", "internvl", "smolvlm", "idefics3", "qwen3_5-dense", "llama", "qwen2", "qwen3"),
-        *("qwen3_moe-separate", "internvl-moe-separate", "deepseek_v3-separate", "llama-mla", "qwen2-mla"),
-        *("qwen3_vl_moe-released", "qwen3_5-moe"),
-    ],
-)
-def test_a_default_adapter_is_served_whole_and_with_the_pixel_limits_of_training(name, tmp_path):
-    base, adapter = tiny(tmp_path / "base", name.removesuffix("-mla")), tmp_path / "adapter"
+def train_default_adapter(folder, name):
+    """Write what generate.py reads. Returns the prompt, as transformers makes it with the adapter's files."""
+    source, adapter, served = tiny(folder / "source", name.removesuffix("-mla")), folder / "adapter", folder / "served"
     has_images = models.sees_images(name) or name.startswith("qwen3_5")
-    image = rows.noise_image(tmp_path / "large.png", (256, 256)) if has_images else None
-    row = {"prompt": [rows.user("which colour", int(has_images))], "images": [str(image)] if image else []}
-    row |= {"chosen": [rows.assistant(ANSWERS[1])], "rejected": [rows.assistant("blue")]}
-    data = rows.write_jsonl(tmp_path / "pair.jsonl", [row])
+    images = [str(rows.noise_image(folder / "large.png", (256, 256)))] if has_images else []
+    row = {"prompt": [rows.user("which colour", len(images))], "images": images, "chosen": [rows.assistant(ANSWERS[1])]}
+    data = rows.write_jsonl(folder / "pair.jsonl", [row | {"rejected": [rows.assistant("blue")]}])
     if name.endswith("-mla"):
-        paths = "--hf-path", base, "--data-path", data, "--output", (base := tmp_path / "mla")
+        paths = "--hf-path", source, "--data-path", data, "--output", (source := folder / "mla")
         command("convert-checkpoint", "to-mla", *paths, "--kv-lora-rank", 40, "--rope-pairs", 4, "--num-workers", 1)
-    limits = {"max_pixels": 64 * 64} if has_images else {}
-    trained(base, data, "sft", train_iters=3, lora_rank=4, export_adapter=adapter, export_hf=tmp_path / "hf", **limits)
+    limits = {"max_pixels": 64 * 64} if images else {}
+    trained(source, data, "sft", train_iters=3, lora_rank=4, export_adapter=adapter, **limits)
+    shutil.copytree(source, served)
+    for path in adapter.glob("*processor_config.json"):
+        shutil.copy(path, served)
 
-    with Vllm(base, tmp_path, ADAPTER=str(adapter)) as server:
-        prompt, tokens, found = ask(server, "adapter", image)
-    processor = oracle.load_processor(tmp_path / "hf")
-    turns = row["prompt"] if has_images else [oracle.as_text(turn) for turn in row["prompt"]]
-    text = processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    inputs = processor(text=[text], **({"images": [str(image)]} if image else {}), return_tensors="pt")
-    assert prompt == inputs["input_ids"][0].tolist()
-    assert not image or len(prompt) < oracle.encode(oracle.load_processor(base), row, "chosen")[1]
-    model = oracle.load_model(base)
-    without = (logprobs_of(model, inputs, tokens) - torch.tensor(found)).abs().max()
-    adapted = peft.PeftModel.from_pretrained(model, adapter)
-    difference = (logprobs_of(adapted, inputs, tokens) - torch.tensor(found)).abs().max()
-    print(f"GAP default adapter, {name}: at most {difference:.1e}, and {without:.1e} to the model without it")
-    assert difference < TOLERANCE < 0.1 < without
+    content = "which colour"
+    if images:
+        url = f"data:image/png;base64,{base64.b64encode(Path(images[0]).read_bytes()).decode()}"
+        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": content}]
+    request = {"messages": [{"role": "user", "content": content}], "engine": ENGINE}
+    request["chat"] = {"chat_template_content_format": "openai" if images else "string"}
+    (folder / "request.json").write_text(json.dumps(request))
+    inputs, length = oracle.encode(oracle.load_processor(served), row, "chosen")
+    assert not images or length < oracle.encode(oracle.load_processor(source), row, "chosen")[1]
+    return {key: each[:, :length] if key.endswith("_ids") else each for key, each in inputs.items()}
+
+
+@pytest.fixture(scope="module")
+def answered(request, tmp_path_factory):
+    """The folder of the families that are selected, with vLLM's answers in it, and each one's prompt."""
+    root = tmp_path_factory.mktemp("families")
+    names = [item.callspec.params["family"] for item in request.session.items if "answered" in item.fixturenames]
+    prompts = {name: train_default_adapter(root / name, name) for name in names}
+    run_in_vllm(root, Path(__file__).parent / "generate.py", *(root / name for name in names))
+    return root, prompts
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_default_adapter_is_applied_whole_and_with_the_pixel_limits_of_training(family, answered):
+    folder, inputs = answered[0] / family, answered[1][family]
+    assert (folder / "answers.json").exists(), f"see {answered[0] / 'vllm.log'}"
+    answers, model = json.loads((folder / "answers.json").read_text()), oracle.load_model(folder / "served")
+
+    def difference(model, name):
+        prompt, tokens, found = answers[name]
+        assert prompt == inputs["input_ids"][0].tolist()
+        return float((logprobs_of(model, inputs, tokens) - torch.tensor(found)).abs().max())
+
+    base, without = difference(model, "base"), difference(model, "adapter")
+    model = peft.PeftModel.from_pretrained(model, folder / "adapter")
+    for name, parameter in model.named_parameters():
+        if ".experts." in name and ".lora_B." in name:  # see generate.py
+            parameter.data.zero_()
+    adapted = difference(model, "adapter")
+    print(f"GAP {family}: base {base:.1e}, default adapter {adapted:.1e}, and {without:.1e} to the model without it")
+    assert max(base, adapted) < TOLERANCE < 0.1 < without
 
 
 def test_an_export_an_adapter_and_online_training(data, tmp_path):
     export, adapter, some = tmp_path / "export", tmp_path / "adapter", ("-n", 2, "--max-new-tokens", 8)
     trained(tiny(tmp_path / "source", "qwen3_vl"), data, "mpo", train_iters=1, export_hf=export)
     trained(export, data, "mpo", train_iters=3, lora_rank=4, lora_targets=["all-linear"], export_adapter=adapter)
-    flags = "--enable-lora", "--enable-tower-connector-lora", "--lora-modules", f"adapter={adapter}"
-    flags += "--logprobs-mode", "processed_logprobs"
-    with Vllm(export, tmp_path, *flags, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as server:
+    variables = {"ADAPTER": str(adapter), "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with Vllm(export, tmp_path, "--logprobs-mode", "processed_logprobs", **variables) as server:
         first = oracle.load_model(export)
         assert gap("export", first, export, sample(server, export, data, tmp_path / "a", *some)) < TOLERANCE
         records = sample(server, export, data, tmp_path / "b", *some, "--served-model-name", "adapter")
         adapted = peft.PeftModel.from_pretrained(oracle.load_model(export), adapter)
         assert gap("adapter", adapted, export, records) < TOLERANCE < 0.1 < gap("without it", first, export, records)
+
+        assert keeps_logprobs(server, export, data, tmp_path) == {"--temperature": True, "--top-p": False}
 
         def online(name, **options):
             options |= {"rewards": ["tests.vllm.on_a_real_vllm:checksum"], "num_generations": 4, "max_new_tokens": 8}
@@ -217,6 +241,7 @@ def test_an_mla_model(name, rank, cached, data, tmp_path):
         command("convert-checkpoint", "for-vllm", "--hf-path", model, "--output", served := tmp_path / "served")
     with Vllm(served, tmp_path) as server:
         records = sample(server, served, data, tmp_path / "a", "-n", 2, "--max-new-tokens", 8)
+        assert keeps_logprobs(server, served, data, tmp_path) == {"--temperature": False, "--top-p": True}
     assert gap(f"MLA {name}", oracle.load_model(model), model, records) < TOLERANCE
     assert f"caches {cached} numbers" in server.log.read_text()
 

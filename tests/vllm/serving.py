@@ -22,17 +22,42 @@ FLAGS = """--dtype float32 --enforce-eager --max-model-len 512 --max-num-seqs 8 
     --limit-mm-per-prompt {"image":2,"video":0}""".split()  # noqa: SIM905
 
 
+ENGINE = {"dtype": "float32", "enforce_eager": True, "max_model_len": 512, "max_num_seqs": 8, "skip_mm_profiling": True}
+ENGINE |= {"kv_cache_memory_bytes": 10**8, "gpu_memory_utilization": 0.05, "limit_mm_per_prompt": {"video": 0}}
+
+
+def run_in_vllm(scratch, script, *arguments):
+    """Run a script with the Python of vLLM's environment, and its engines in the script's own process."""
+    variables = _variables(scratch) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    with (scratch / "vllm.log").open("w") as log:
+        command = [_command().with_name("python"), script, *arguments]
+        subprocess.run(command, env=variables, cwd=scratch, stdout=log, stderr=log, check=True, timeout=1500)
+
+
+def _command():
+    command = Path(os.environ.get("VLLM", "")).absolute()
+    assert command.is_file() and command.name == "vllm", "Give the command: make test-vllm VLLM=path/to/vllm"
+    return command
+
+
+def _variables(scratch, path=()):
+    return (
+        os.environ
+        | VARIABLES
+        | {
+            "PATH": f"{_command().parent}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": os.pathsep.join(map(str, [_as_if_installed(scratch / "site"), *path])),
+            "VLLM_CACHE_ROOT": str(scratch.parent / "vllm-cache"),
+        }
+    )
+
+
 class Vllm:
     def __init__(self, model, scratch, *flags, path=(), **variables):
-        command = Path(os.environ.get("VLLM", "")).absolute()
-        assert command.is_file() and command.name == "vllm", "Give the command: make test-vllm VLLM=path/to/vllm"
         self.port, self.log = free_port(), scratch / "vllm.log"
         self.url = f"http://127.0.0.1:{self.port}/v1"
         self._command = ["bash", ROOT / "examples/launch/serve_vllm.sh", "--port", self.port, *FLAGS, *flags]
-        self._variables = os.environ | VARIABLES | variables | {"MODEL": str(model)}
-        self._variables["PATH"] = f"{command.parent}{os.pathsep}{os.environ['PATH']}"
-        self._variables["PYTHONPATH"] = os.pathsep.join(map(str, [_as_if_installed(scratch / "site"), *path]))
-        self._variables["VLLM_CACHE_ROOT"] = str(scratch.parent / "vllm-cache")
+        self._variables = _variables(scratch, path) | variables | {"MODEL": str(model)}
 
     def __enter__(self):
         self.start()

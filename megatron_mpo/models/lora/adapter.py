@@ -15,13 +15,14 @@ from megatron_mpo.checkpoint.fresh import CopyFrom, FreshStore, RandomInit
 from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, has_weights
 from megatron_mpo.checkpoint.peft import PeftStore
 from megatron_mpo.checkpoint.rules import TensorInfo
-from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, EXPORT_NOTE, WeightStore, read_json
+from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, WeightStore, read_json
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.lora.sites import Site
 from megatron_mpo.models.lora.whole import WholeWeights
 from megatron_mpo.models.weights import Weights, WeightTable
 
-BASE_NAME, BASE_FINGERPRINT = "base_model_name_or_path", "base_fingerprint"  # keys of its config and its note
+BASE_NAME = "base_model_name_or_path"  # a key of its config
+BASE_FINGERPRINT = locate.BASE_FINGERPRINT
 VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # those that its --max-lora-rank takes, from its default up
 # The PEFT settings that may have any value. Any other, if it is on, changes what the adapter computes.
 _ALLOWED_SETTINGS = frozenset(
@@ -111,7 +112,7 @@ class Adapter:
 
     def other_base(self, base: WeightStore) -> str | None:
         """A doubt about `base` that `check_base` cannot settle, since the stored adapter only names its own."""
-        if not (store := self.initial_weights) or _base_fingerprint(store):
+        if not (store := self.initial_weights) or locate.recorded_base(store):
             return None
         named = read_json(store.model_files / ADAPTER_CONFIG).get(BASE_NAME)
         if not named or has_weights(Path(named)) or Path(named).name == Path(self.base_name or "").name:
@@ -169,7 +170,7 @@ class Adapter:
 
 def check_base(adapter: WeightStore, base: WeightStore) -> None:
     """Refuse a base that the stored `adapter` was not trained on, by its record or by the folder that it names."""
-    named, fingerprint = read_json(adapter.model_files / ADAPTER_CONFIG).get(BASE_NAME), _base_fingerprint(adapter)
+    named, fingerprint = read_json(adapter.model_files / ADAPTER_CONFIG).get(BASE_NAME), locate.recorded_base(adapter)
     if not fingerprint and named and has_weights(Path(named)):
         fingerprint = HuggingFaceStore(Path(named)).fingerprint
     if fingerprint and (difference := base.difference_from(fingerprint)):
@@ -177,9 +178,3 @@ def check_base(adapter: WeightStore, base: WeightStore) -> None:
             f"The adapter {adapter.path} was not trained from {base.path}, which has {difference}. "
             f"Name its base model{f', which was in {named}' if named else ''}."
         )
-
-
-def _base_fingerprint(adapter: WeightStore) -> str | None:
-    if isinstance(adapter, DistributedStore):
-        return adapter.manifest.get("frozen", {}).get("pretrained_checkpoint")
-    return read_json(path).get(BASE_FINGERPRINT) if (path := adapter.path / EXPORT_NOTE).is_file() else None

@@ -16,7 +16,7 @@ ADAPTER_FOLDER = "adapter"  # inside a merged export
 class AdapterMerger:
     """Adds an adapter to its base model, one tensor at a time. `dtype` is that of the run, or float32 to widen all."""
 
-    def __init__(self, adapter: Adapter, base: Weights, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, adapter: Adapter, base: Weights, dtype: torch.dtype) -> None:
         self._scale, self._base, self._whole = adapter.settings.scale, base, adapter.whole
         self._sites: dict[str, list[Site]] = collections.defaultdict(list)
         for site in adapter.sites:
@@ -32,8 +32,8 @@ class AdapterMerger:
         matrices = [f"{site}.lora_{matrix}.weight" for site in sites for matrix in "AB"]
         return [*matrices, *(own for own in map(self._whole.name_of, names) if own in self._whole.tensors)]
 
-    def merged(self, name: str, adapter: Mapping[str, Tensor], dtype: torch.dtype | None = None) -> Tensor:
-        dtype = dtype or self.tensors[name].dtype
+    def merged(self, name: str, adapter: Mapping[str, Tensor]) -> Tensor:
+        dtype = self.tensors[name].dtype
         if (own := self._whole.name_of(name)) in self._whole.tensors:
             return adapter[own].to(dtype)
         base = self._base.store.read(name).to(dtype)
