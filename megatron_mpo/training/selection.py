@@ -121,8 +121,8 @@ def _continued(now: Selection, cfg: Config, checkpoint: DistributedStore, start:
     if len(lost) and cfg.dataset.on_bad_row == "error":
         raise bad_examples_error(list(now.problems(lost[:PROBLEMS_SHOWN])), len(lost))
     guards.check_lost(list(now.problems(lost)), len(trained), cfg.train, which="the run's")
-    if not start.note:
-        now.check(cfg.dataset)
+    if not start.note:  # what the run has lost since it began is up to --max-lost-fraction
+        dataclasses.replace(now, drawn={}).check(cfg.dataset)
     summaries["prompt_key"][lost] = then["prompt_key"][lost]  # the shuffle reads them
     counts = {
         "have gone bad since the run began": np.count_nonzero(summaries["bad"] & ~then["bad"]),

@@ -55,12 +55,11 @@ def test_bad_examples_are_listed_by_cause_and_fail_the_command(checkpoint, tmp_p
 
 
 def test_signs_of_misread_data_are_counted(checkpoint, tmp_path, capsys):
-    misnamed = PAIR | {"image": None, "image_path": "a.png"}
-    examples = [PAIR, misnamed, misnamed, PAIR | {"chosen": "a<|im_end|>"}, {"question": "a"}]
-    check(checkpoint, tmp_path, examples, "--on-bad-row", "skip")
+    examples = [PAIR, PAIR | {"source": "web"}, PAIR | {"image": None}, PAIR | {"chosen": "a<|im_end|>"}]
+    check(checkpoint, tmp_path, examples, "--literal-media-tags")
     output = capsys.readouterr().out
-    assert "2 with images; 2 with an <image> or <video> tag but NO media; 1 with a special token" in output
-    assert "Columns that are not read: image_path." in output
+    assert "3 with images; 1 with a tag such as <image> that is only text; 1 with a special token" in output
+    assert "Columns that are not read: source." in output
 
 
 def section(capsys, title):
