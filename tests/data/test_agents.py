@@ -232,11 +232,9 @@ def test_a_limit_beside_an_images_path_holds_and_one_on_a_placeholder_is_refused
     assert "has its own max_pixels" in read(example, wanted=Wanted.CHOSEN).problems[0]
 
 
-def test_a_label_of_0_is_false_in_trls_format_and_is_counted_where_it_may_be_a_class(read):
-    found = read({"prompt": QUESTION, "completion": BAD, "label": 0}, wanted=Wanted.CHOSEN)
-    assert "Use --recipe kto" in found.problems[0]
-    found = read({"messages": QUESTION + BAD, "label": 0}, wanted=Wanted.CHOSEN)
-    assert "1 with a label of 0" in statistics.counts(found.selection)
+def test_a_label_of_0_is_false_in_any_format(read):
+    for example in ({"prompt": QUESTION, "completion": BAD}, {"messages": QUESTION + BAD}):
+        assert "Use --recipe kto" in read(example | {"label": 0}, wanted=Wanted.CHOSEN).problems[0]
 
 
 @pytest.mark.parametrize("label", [{"label": False}, {"kto_tag": False}, {"label": "false"}], ids=str)

@@ -166,3 +166,18 @@ def test_a_number_after_a_meta_file_counts_over_all_its_entries(checkpoint, tmp_
     assert len(Reading(checkpoint(), f"{meta}#15").lines()) == 15
     with pytest.raises(UserError, match="asks for no example"):
         Reading(checkpoint(), f"{meta}#0")
+
+
+@pytest.mark.parametrize(
+    ("mask", "variables", "share"),
+    [
+        (12, {"SLURM_PROCID": "3", "SLURM_CPUS_ON_NODE": "96"}, 12),
+        (96, {"SLURM_PROCID": "3", "SLURM_CPUS_ON_NODE": "96"}, 12),
+        (32, {"SLURM_PROCID": "0", "SLURM_CPUS_ON_NODE": "96", "TORCHELASTIC_RUN_ID": "none"}, 4),
+    ],
+    ids=["bound tasks", "unbound tasks", "torchrun in one task"],
+)
+def test_eight_ranks_divide_only_the_cores_that_they_share(mask, variables, share, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(mask)))
+    monkeypatch.setattr(os, "environ", variables | {"LOCAL_WORLD_SIZE": "8"})
+    assert indexer.share_of_cores() == share

@@ -29,7 +29,6 @@ def read_rollouts(example: Columns, wanted: Wanted, *, needs_rewards: bool = Fal
     if not (isinstance(listed, list) and listed and all(isinstance(each, dict) for each in listed)):
         raise BadExample("missing field", "the example must have rollouts, as a list of objects")
     for each in listed:
-        unread.check_rollout(each, is_imitated=wanted is Wanted.CHOSEN)
         if (needs_rewards or wanted is Wanted.REWARDED) and each.get("reward") is None and not _is_abstention(each):
             raise BadExample("missing field", "a rollout has no reward")
     return [(text_of(each.get("text"), "a rollout's text"), _rollout(each, wanted)) for each in listed]
@@ -44,6 +43,7 @@ def _rollout(fields: dict[str, Any], wanted: Wanted) -> Rollout:
         raise BadExample(
             "wrong type", f"a rollout's finish_reason is {reason!r:.30}, not one of {', '.join(FINISH_REASONS)}"
         )
+    unread.check_rollout(fields, is_imitated=wanted is Wanted.CHOSEN, is_cut_off=FINISH_REASONS[reason])
     token_ids = _numbers(fields, "token_ids", 1)
 
     def per_token(name: str, axes: int) -> np.ndarray | None:

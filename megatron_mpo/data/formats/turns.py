@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from megatron_mpo.data.formats.tools import as_json, read_calls
+from megatron_mpo.data.formats.unread import is_bad_label, is_mask
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import media_options
 from megatron_mpo.data.readers.columns import Number
@@ -223,7 +224,8 @@ def _part(part: Any) -> dict[str, Any]:
         return {"type": "text", "text": text_of(part, "a message's content")}
     media = [name for name in ("image", "image_url", "video", "video_url") if part.get(name)]
     kind = str(part.get("type") or (media[0] if media and not part.get("text") else "text")).removesuffix("_url")
-    if not _is_supervised(part, "assistant"):
+    is_excluded = any(is_mask(*field) or is_bad_label(*field) for field in part.items())
+    if not _is_supervised(part, "assistant") or (is_excluded and kind == "text"):
         raise BadExample("unsupported", "a part of a message has a weight of 0, and only a whole message may")
     if kind == "text":
         if media:

@@ -7,6 +7,7 @@ and a value that would change nothing, such as a weight of 1, passes.
 import ast
 import base64
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,12 +25,11 @@ _MEDIA_CONTENT = re.compile(
     r"data:(?:image|video|audio)/|(?:data:[^,]*,)?(?:iVBORw0KGg|/9j/|R0lGOD|UklGR|SUkq|AAAA..Z0eX)"
 )
 _NO_INPUT = re.compile(r"(?:^|_)(?:gt|truth|target|answer|solution|expected|mask|label)s?(?:_|$)|^(?:u*id|source)$")
-_ORIGIN = re.compile(r"(?:path|url|uri|link|name|id|file|source|src)s?$|^(?:orig|raw_)")
+_ORIGIN = re.compile(r"(?:path|url|uri|link|name|_id|file|source|src)s?$|^(?:orig|raw_)")
 _OTHER_MEDIA = re.compile(r"\d|reject|neg|chosen|teacher|audio")
 
-_WEIGHT = re.compile(
-    r"(?:(?:sample|example|instance|pair|token|train|training|loss)_)?weight|(?:loss|token)_(?:weights|scale)"
-)
+_WEIGHED = r"(?:(?:chosen|rejected|response|sample|example|instance|pair|turn|token|train|training|loss)_)*"
+_WEIGHT = re.compile(rf"{_WEIGHED}(?:weights?|loss_scale)")
 _MASK = re.compile(r"(?:\w+_)?(?:loss|response|completion|assistant|action|label|train|token|env|tool)_masks?|masks?")
 _TRAINS = re.compile(r"loss|train|training|trainable|train_on(?:_\w+)?")
 _VERDICT = re.compile(
@@ -43,6 +43,8 @@ _LETTERS = frozenset("abcdefghij")  # MMBench has a column for each option
 _OPTION_LABEL = re.compile(r"\A\s*\(?[A-Za-z\d][.):]\s+")
 _QUESTION = re.compile(r"question|prompt|problem|query|instruction|task")
 _BEGUN_TURN = ("prefill", "response_prefix", "assistant_prefix", "continue_final_message")
+_SAYS_CUT_OFF: dict[str, tuple[Any, ...]] = dict.fromkeys(("truncated", "is_truncated"), (True,))
+_SAYS_CUT_OFF |= dict.fromkeys(("stop_reason", "status"), ("length", "max_tokens", "truncated", "aborted"))
 _TURN_CONTENT = re.compile(r"messages|conversations?|turns|trajectory|tool_\w+s|reasoning(?:_content)?|thinking")
 
 
@@ -58,7 +60,7 @@ def check_columns(
     def content(name: str, value: Any) -> str | None:
         if holds_media(name, value, beside_media=has_media):
             return "media"
-        if is_weight(name, value):
+        if is_weight(name, value) and (has_responses or name != "weights"):  # a puzzle's, or a rubric's
             return "a weight"
         if has_responses and is_mask(name, value):
             return "a loss mask"
@@ -80,23 +82,21 @@ def check_columns(
     raise BadExample(UNREAD, f"nothing reads the column {listed}. {remedy}. {drop}")
 
 
-def check_rollout(fields: Mapping[str, Any], *, is_imitated: bool) -> None:
+def check_rollout(fields: Mapping[str, Any], *, is_imitated: bool, is_cut_off: bool) -> None:
     """Refuse a rollout that is more than one turn of text to train whole, or that `is_imitated` though bad."""
-    tokens = fields.get("token_ids")
+    tokens = len(ids) if isinstance(ids := fields.get("token_ids"), list) else None
     for name, value in fields.items():
         if name == "text" or _is_blank(value):
             continue
-        has_other_length = (
-            _MASK.fullmatch(name)
-            and isinstance(value, list)
-            and not (isinstance(tokens, list) and len(tokens) == len(value))
-        )
+        has_other_length = _MASK.fullmatch(name) and isinstance(value, list) and len(value) != tokens
         if has_other_length or is_mask(name, value) or is_weight(name, value):
             what = "a rollout is trained whole, with a weight of 1"
         elif holds_media(name, value) or (_TURN_CONTENT.fullmatch(name) and isinstance(value, str | list | dict)):
             what = "a rollout is one turn, and all of it must be in its text"
         elif is_imitated and is_bad_label(name, value):
             what = "it marks the rollout as bad. Select rollouts with --min-reward"
+        elif not is_cut_off and value in _SAYS_CUT_OFF.get(name, ()):
+            what = "only a finish_reason of length marks a rollout as cut off"
         else:
             continue
         advice = f"If it is only a note, pass --rename-columns rollouts.{name}="
@@ -129,6 +129,8 @@ def holds_media(name: str, value: Any, *, beside_media: bool = False) -> bool:
 
 def is_weight(name: str, value: Any) -> bool:
     """Whether the field is a loss weight other than 1."""
+    if "loss_" in name and (_WEIGHT.fullmatch(name) or _MASK.fullmatch(name)) and not _numbers(value):
+        return value != "default"  # a rule by its name, as in ms-swift, or spans
     return bool(_WEIGHT.fullmatch(name)) and any(each != 1 for each in _numbers(value))
 
 
@@ -178,9 +180,8 @@ def _parsed(value: Any) -> Any:
     if not isinstance(value, str) or len(value) > 2**17:
         return value
     try:
-        return ast.literal_eval(
-            re.sub(r"(?i)(?<![^\s\[,])(true|false)(?![^\s\],])", lambda word: word[0].title(), value)
-        )
+        with warnings.catch_warnings(action="ignore"):  # of LaTeX's backslashes
+            return ast.literal_eval(re.sub(r"(?i)\b(true|false)\b", lambda word: word[0].title(), value))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return value
 
