@@ -91,7 +91,7 @@ def test_a_column_that_looks_like_part_of_the_example_is_refused_until_it_is_dro
 def test_such_columns_are_found_in_tables_too(read, tmp_path):
     pq.write_table(pa.Table.from_pylist([QA | {"decoded": {"bytes": PNG, "path": None}}]), tmp_path / "a.parquet")
     assert "`decoded` (media)" in read(tmp_path / "a.parquet").problems[0]
-    for name, cell in (("weight", "0.5"), ("loss_mask", "[false, true]"), ("train", "FALSE"), ("pics", '["a.png"]')):
+    for name, cell in (("weight", "0,5"), ("loss_mask", "[false, true]"), ("train", "FALSE"), ("pics", '["a.png"]')):
         assert f"`{name}`" in read(table(tmp_path / "a.csv", QA | {name: cell})).problems[0]
     notes = {"weight": "1", "has_image": "false", "num_frames": "12", "picture": ""}
     assert read(table(tmp_path / "a.csv", QA | notes)).texts() == AS_TRAINED
@@ -204,6 +204,7 @@ def test_a_row_without_its_question_is_bad(options, read):
     sides = {"chosen": "it is red", "rejected": "it is blue"}
     lacking = [sides, sides | {"question": " ", "system": "be short"}, sides | {"prompt": [turn("system", "be short")]}]
     assert read([PAIR, *lacking, sides | {"prompt": " "}], Wanted.PAIRS, **options).lines() == [1]
+    assert "has no question" in read([sides | {"system": "be short"}], Wanted.PAIRS, **options).problems[0]
     assert "`problem`" in read([sides | {"problem": "which colour"}], Wanted.PAIRS, **options).problems[0]
 
 

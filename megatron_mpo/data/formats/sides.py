@@ -82,6 +82,8 @@ def split_sides(example: Columns, raw_responses: list[Any]) -> list[Side]:
     if prompt is None and not any(isinstance(raw, list | dict) or from_transcript(raw) for raw in raw_responses):
         if example.keys() & {"images", "videos"}:
             raise BadExample("missing field", "the example has images or videos but no prompt")
+        if example.keys() & CHAT_COLUMNS:
+            raise BadExample("missing field", "the example is a chat, but has no question")
         asked, raw_responses = _split_common([text_of(raw, "a response") for raw in raw_responses])  # type: ignore[assignment]
         prompt = [turn("user", asked)]
 

@@ -171,7 +171,7 @@ def _bare(text: str) -> str:
 
 
 def _numbers(value: Any) -> list[float]:
-    values = parsed if isinstance(parsed := _parsed(value), list) else [parsed]
+    values = parsed if isinstance(parsed := _parsed(value), list | tuple) else [parsed]  # 0,5 is a tuple
     return [each for each in values if isinstance(each, int | float) and each == each]
 
 
