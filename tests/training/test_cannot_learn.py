@@ -86,7 +86,8 @@ def simulate(reward, *, batch, steps, cut_off=0.0, grad_norm=1.0, resume_at=None
     override(cfg, options)
     config = types.SimpleNamespace(cfg=cfg, objective=make_objective(cfg), teacher=None)
     world, console = types.SimpleNamespace(all_gather=lambda each: [each]), types.SimpleNamespace(say=said.append)
-    trainer = types.SimpleNamespace(context=types.SimpleNamespace(config=config, console=console, world=world), step=0)
+    context = types.SimpleNamespace(config=config, console=console, world=world, steps=steps)
+    trainer = types.SimpleNamespace(context=context, step=0)
     trainer.weight_checksums = lambda: [trainer.step]
 
     def rollout():
@@ -137,6 +138,12 @@ def test_a_run_that_cannot_learn_gives_the_cause_and_stops(reward, options, step
     (warning,), stopped_at, error = simulate(reward, steps=200, **options)
     assert stopped_at == step and cause in error
     assert warning.startswith("Warning: the last 3 steps") and "The run will stop if" in warning
+
+
+def test_a_trial_of_two_steps_without_an_export_only_warns():
+    (warning,), *stop = simulate(lambda *_: 1.0, batch=2, steps=2)
+    assert "has learned nothing" in warning and stop == [None, None]
+    assert "has learned nothing" in simulate(lambda *_: 1.0, batch=2, steps=3)[2]
 
 
 def test_a_run_that_masks_nearly_every_response_is_warned_once():

@@ -10,6 +10,7 @@ from megatron_mpo.errors import StopBetweenSteps, UserError
 from megatron_mpo.records import Wanted
 from megatron_mpo.training.online.examples import teaches
 from megatron_mpo.training.online.groups import Group
+from megatron_mpo.training.preflight import EXPORTS
 from megatron_mpo.training.trainer import SKIPPED_STEP, Trainer
 from megatron_mpo.training.weight_watch import WeightWatch, has_learning_rate
 
@@ -95,8 +96,14 @@ class LearningWatch:
             )
 
     def check_result(self) -> None:
-        if self._why_not:
+        """Fail a run that has ended without learning, unless it was a trial of a step or two with no export."""
+        if not self._why_not:
+            return
+        if any(getattr(self._cfg.checkpoint, name) for name in EXPORTS):
             raise UserError(f"The run has learned nothing, so nothing is exported: {self._why_not}.")
+        if self._context.steps >= WARN_STEPS:
+            raise UserError(f"The run has learned nothing: {self._why_not}.")
+        self._context.console.say(f"Warning: the run has learned nothing: {self._why_not}.")
 
     @property
     def _patience(self) -> int:
