@@ -11,6 +11,10 @@ query() {  # a JSON file, and a Python expression of its content
 served=$MODEL
 if [ -n "${ADAPTER:-}" ]; then
     config=$ADAPTER/adapter_config.json
+    if grep -q '\.kv_b_proj"' "$config"; then  # vLLM refuses the other layers that it cannot adapt
+        echo "vLLM would drop the adapter's part on kv_b_proj. Serve it merged." >&2
+        exit 1
+    fi
     rank=$(query "$config" 'min(rank for rank in (16, 32, 64, 128, 256, 320, 512) if rank >= content["r"])')
     set -- --served-model-name "$MODEL" --enable-lora --max-lora-rank "$rank" --lora-modules "adapter=$ADAPTER" "$@"
     if grep -qE '"model\.(visual|vision_model|connector)\.' "$config"; then

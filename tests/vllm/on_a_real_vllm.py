@@ -23,6 +23,7 @@ from tests.vllm.serving import ENGINE, Vllm, run_in_vllm
 
 pytestmark = pytest.mark.timeout(1800)
 TOLERANCE = 1e-3  # of a token's log-prob, in fp32
+BF16_TOLERANCE = 0.1
 FAST = {"lr": 3e-3, "lr_warmup_iters": 0, "lr_decay_style": "constant", "global_batch_size": 4}
 ANSWERS = ["the shape is red and round", "a small blue square is left of the large", "green", "what is in the colour"]
 FAMILIES = ["qwen3_vl", "qwen2_5_vl", "internvl", "smolvlm", "idefics3", "qwen3_5-dense", "llama", "qwen2", "qwen3"]
@@ -49,12 +50,16 @@ def tiny(folder, name):
         sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 4}
         with mock.patch.dict(qwen3_5.TEXT, sizes), mock.patch.dict(qwen3_5.MOE, moe_intermediate_size=32):
             return qwen3_5.save(folder, name)
+    if name.startswith(("qwen2", "internvl")):  # vLLM's Qwen2 takes no head_dim
+        sizes |= {"head_dim": 32, "num_attention_heads": 2}
     latent = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
     with mock.patch.dict(models.TEXT, sizes, num_hidden_layers=5), mock.patch.dict(models.DEEPSEEK, latent):
         config = models.config_of(name)
     if name == "qwen2_5_vl":
-        config.text_config.num_attention_heads = 2
+        config.vision_config.intermediate_size = 48
         config.text_config.rope_parameters["mrope_section"] = [4, 6, 6]
+    if name.endswith("released"):  # transformers 5 does not save it
+        config.text_config.norm_topk_prob = True
     with mock.patch.object(models, "config_of", return_value=config):
         return models.save(folder, name)
 
@@ -138,7 +143,7 @@ def train_default_adapter(folder, name):
     data = rows.write_jsonl(folder / "pair.jsonl", [row | {"rejected": [rows.assistant("blue")]}])
     if name.endswith("-mla"):
         paths = "--hf-path", source, "--data-path", data, "--output", (source := folder / "mla")
-        command("convert-checkpoint", "to-mla", *paths, "--kv-lora-rank", 40, "--rope-pairs", 4, "--num-workers", 1)
+        command("convert-checkpoint", "to-mla", *paths, "--kv-lora-rank", 16, "--rope-pairs", 4, "--num-workers", 1)
     limits = {"max_pixels": 64 * 64} if images else {}
     trained(source, data, "sft", train_iters=3, lora_rank=4, export_adapter=adapter, **limits)
     shutil.copytree(source, served)
@@ -150,6 +155,8 @@ def train_default_adapter(folder, name):
         url = f"data:image/png;base64,{base64.b64encode(Path(images[0]).read_bytes()).decode()}"
         content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": content}]
     request = {"messages": [{"role": "user", "content": content}], "engine": ENGINE}
+    if name.startswith("qwen3_5"):  # the only type that a CPU's kernel for the delta net takes
+        request["engine"] = ENGINE | {"dtype": "bfloat16"}
     request["chat"] = {"chat_template_content_format": "openai" if images else "string"}
     (folder / "request.json").write_text(json.dumps(request))
     inputs, length = oracle.encode(oracle.load_processor(served), row, "chosen")
@@ -185,7 +192,8 @@ def test_a_default_adapter_is_applied_whole_and_with_the_pixel_limits_of_trainin
             parameter.data.zero_()
     adapted = difference(model, "adapter")
     print(f"GAP {family}: base {base:.1e}, default adapter {adapted:.1e}, and {without:.1e} to the model without it")
-    assert max(base, adapted) < TOLERANCE < 0.1 < without
+    tolerance = BF16_TOLERANCE if family.startswith("qwen3_5") else TOLERANCE
+    assert max(base, adapted) < tolerance and without > 0.5
 
 
 def test_an_export_an_adapter_and_online_training(data, tmp_path):

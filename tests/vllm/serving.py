@@ -28,7 +28,7 @@ ENGINE |= {"kv_cache_memory_bytes": 10**8, "gpu_memory_utilization": 0.05, "limi
 
 def run_in_vllm(scratch, script, *arguments):
     """Run a script with the Python of vLLM's environment, and its engines in the script's own process."""
-    variables = _variables(scratch) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    variables = _variables(scratch) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
     with (scratch / "vllm.log").open("w") as log:
         command = [_command().with_name("python"), script, *arguments]
         subprocess.run(command, env=variables, cwd=scratch, stdout=log, stderr=log, check=True, timeout=1500)

@@ -81,7 +81,7 @@ class StampedGrids(GridProcessor):
 
     def video_size_settings(self) -> dict[str, Any]:
         size, most = self.videos.size, self.video_max_pixels
-        if most == size["longest_edge"]:
+        if not most or most == size["longest_edge"]:
             return {}
         return {"size": {"shortest_edge": min(size["shortest_edge"], most), "longest_edge": most}}
 
