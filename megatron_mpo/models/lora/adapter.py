@@ -22,7 +22,6 @@ from megatron_mpo.models.lora.whole import WholeWeights
 from megatron_mpo.models.weights import Weights, WeightTable
 
 BASE_NAME = "base_model_name_or_path"  # a key of its config
-BASE_FINGERPRINT = locate.BASE_FINGERPRINT
 VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # those that its --max-lora-rank takes, from its default up
 # The PEFT settings that may have any value. Any other, if it is on, changes what the adapter computes.
 _ALLOWED_SETTINGS = frozenset(
