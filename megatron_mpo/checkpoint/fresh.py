@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_mpo.checkpoint.model_files import write_json
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
-from megatron_mpo.checkpoint.store import WeightStore, write_json
+from megatron_mpo.checkpoint.store import WeightStore
 
 
 @dataclass(frozen=True)

@@ -144,15 +144,6 @@ def record_checkpoint(run: Path, step: int) -> None:
     _remove_partial(run)
 
 
-def prune(run: Path, *, keep: int) -> None:
-    """Delete all but the latest `keep` checkpoints, and the best."""
-    _remove_partial(run)
-    best = read_json(run / BEST).get("checkpoint") if (run / BEST).is_file() else None
-    for path in (each for each in list(checkpoints(run).values())[:-keep] if each.name != best):
-        path.rename(folders.staging_path(path))  # so that a half-deleted folder is never taken for a checkpoint
-    _remove_partial(run)
-
-
 def _remove_partial(run: Path) -> None:
     for path in run.glob(folders.staging_path(run / "iter_*").name):
         shutil.rmtree(path)
