@@ -53,7 +53,7 @@ def padded(source, folder, size):
 
 
 @pytest.mark.parametrize(("sizes", "ranks"), [((331, 384), 2), ((700, 331), 2), ((384, 331), 1)], ids=str)
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_vocabularies_that_differ_in_padding_are_compared_over_the_rows_that_they_share(
     sizes, ranks, checkpoint, tmp_path
 ):

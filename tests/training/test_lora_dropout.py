@@ -103,7 +103,7 @@ def test_given_the_same_masks_the_gradients_are_pefts(plain, checkpoint):
     ],
     ids=str,
 )
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_no_layout_or_sharing_changes_a_gradient(model, ranks, options, plain):
     run = plain(model)
     results = on_ranks(ranks, _step_from, run["config"](**options), run["folder"])
@@ -141,6 +141,7 @@ def test_masks_are_as_independent_as_torchs_across_tokens_features_sites_and_ste
     torch.testing.assert_close(masks.flatten(1).corrcoef(), torch.eye(3), rtol=0, atol=0.008)
 
 
+@pytest.mark.slow
 def test_the_same_examples_get_other_masks_in_the_next_step_and_none_in_an_evaluation(checkpoint, tmp_path):
     data = rows.write_jsonl(tmp_path / "pairs.jsonl", rows.pairs(tmp_path, (0, 0)))
     held_out = rows.write_jsonl(tmp_path / "held_out.jsonl", rows.pairs(tmp_path, (0,), seed=1))

@@ -65,15 +65,15 @@ def assert_same_step(results, model, values):
     [
         pytest.param(1, {"beta": 0.3}, marks=pytest.mark.anywhere),
         (1, {"beta": 0.0}),
-        (2, {"beta": 0.3, "reference_checkpoint": "another", "pp": 2}),
         (8, {"beta": 0.3, "mask_truncated": True, "reference": "cache", **EVERY_WAY}),
+        (2, {"beta": 0.3, "reference_checkpoint": "another", "pp": 2}),
         (1, {"beta": 0.3, "seq_length": SPLITS_GROUPS}),
         (2, {"beta": 0.3, "seq_length": SPLITS_GROUPS, "reference": "cache"}),
         (3, {"beta": 0.0, "share_prompt": False, "micro_batch_size": 1}),
     ],
     ids=str,
 )
-@pytest.mark.slow_after(4)
+@pytest.mark.slow_after(3)
 def test_grpo_has_the_formulas_gradient(ranks, options, checkpoint, tmp_path):
     policy, starting = oracle.load_model(checkpoint(drift=0.1)), oracle.load_model(checkpoint()).requires_grad_(False)
     reference = starting

@@ -67,9 +67,10 @@ def tuned(source, examples, folder):
 @pytest.mark.parametrize(
     ("model", "loss", "ranks", "options"),
     [
-        ("qwen3_vl", "kto", 4, {"pp": 2, "micro_batch_size": 1, "overlap_param_gather": True}),
+        ("qwen3_vl", "kto", 2, {"micro_batch_size": 1}),
         ("qwen3", "kto", 1, {"reference": "cache"}),
         ("qwen3", "apo_zero_unpaired", 1, {}),
+        ("qwen3_vl", "kto", 4, {"pp": 2, "micro_batch_size": 1, "overlap_param_gather": True}),
         ("qwen3_vl", "kto", 4, {"tp": 2, "sp": True, "cp": 2, "reference": "cache", "share_prompt": False}),
     ],
     ids=str,
@@ -114,6 +115,7 @@ def test_kl_is_0_where_the_estimate_is_negative(checkpoint, tmp_path):
     assert values["rewards/mean"] < -0.1 and values["kl"] == 0 and values["loss"] == values["loss/apo_zero_unpaired"]
 
 
+@pytest.mark.slow
 def test_a_cached_reference_has_the_mismatched_examples_of_every_epoch_and_evaluation(checkpoint, tmp_path):
     examples = [each | {"label": True} for each in labelled(tmp_path, (1, 0, 1))]
     examples[0]["completion"] = [rows.assistant("red"), rows.user("which"), rows.assistant("the left")]
