@@ -1,6 +1,6 @@
 """The sample-rollouts command: generate responses to each prompt, reward them, and write a record for each prompt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ import torch
 
 from megatron_mpo.config import Config
 from megatron_mpo.config.option_groups import MEDIA_OPTIONS
+from megatron_mpo.data.readers.columns import COLUMNS
+from megatron_mpo.data.readers.containers import column_name
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.client import Server
 from megatron_mpo.generation.generator import Generator, Request, RolloutFields, Sampling
@@ -56,10 +58,17 @@ def sample_rollouts(cfg: Config, output: Path) -> None:
 def prompt_settings(data: JobData) -> dict[str, Any]:
     """The options that shape the prompts, for an output's settings."""
     options = data.cfg.dataset
-    settings = options.model_dump(include={*MEDIA_OPTIONS, "template_plain_rows", "rename_columns"})
+    settings = options.model_dump(include={*MEDIA_OPTIONS, "template_plain_rows"})
+    renames = _read_renames(options.rename_columns)
+    settings["rename_columns"] = Identity(renames, lambda recorded: _read_renames(recorded) == renames)
     settings |= options.model_dump(include={"system_prompt", "chat_template_kwargs"}, exclude_none=True)
     settings |= {"chat_template": data.preprocessor.key[:16]} if options.chat_template else {}
     return settings | data.preprocessor.media.sampling_settings
+
+
+def _read_renames(renames: Sequence[str]) -> list[str]:
+    """Without those that drop a column which no format reads, since they change no token."""
+    return [each for each in renames if not each.endswith("=") or column_name(each[:-1]) in COLUMNS]
 
 
 @dataclass(frozen=True)

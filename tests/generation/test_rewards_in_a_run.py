@@ -113,7 +113,13 @@ def test_a_reward_that_hangs_or_exits_is_named_and_loses_no_step(fault, ranks, o
     assert [path.name for path in (tmp_path / "run").glob("iter_*")] == ["iter_0000001"]
 
 
+def exit_status(cfg):
+    with pytest.raises(SystemExit) as stop:
+        train(cfg)
+    return stop.value.code
+
+
 @pytest.mark.slow
 def test_a_signal_stops_and_saves_a_run_whose_reward_hangs(checkpoint, tmp_path):
-    (result,) = on_ranks(1, train, with_a_fault_in_step_2("signal", checkpoint, tmp_path))
-    assert (result.stopped_by, result.checkpoint.name) == ("SIGTERM", "iter_0000001")
+    assert on_ranks(1, exit_status, with_a_fault_in_step_2("signal", checkpoint, tmp_path)) == [128 + signal.SIGTERM]
+    assert [path.name for path in (tmp_path / "run").glob("iter_*")] == ["iter_0000001"]

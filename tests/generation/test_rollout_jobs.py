@@ -62,6 +62,15 @@ def test_rollouts_are_not_continued_with_an_edited_reward_or_other_weights(comma
     assert output.read_bytes() == whole
 
 
+def test_dropping_an_unread_column_changes_no_setting_and_a_reward_still_gets_it(command, tmp_path):
+    (reward := tmp_path / "reward.py").write_text("def score(text, row):\n    return row['worth']\n")
+    examples, options = [{"question": "what", "worth": n} for n in (1, 2)], ("-n", 1, "--rewards", f"{reward}:score")
+    command("sample-rollouts", rows.write_jsonl(tmp_path / "a.jsonl", examples[:1]), *options)
+    data = rows.write_jsonl(tmp_path / "a.jsonl", examples)
+    records = rows.read_jsonl(command("sample-rollouts", data, *options, "--rename-columns", "worth="))
+    assert [record["rollouts"][0]["reward"] for record in records] == [1, 2]
+
+
 def judged(**rewards):
     return [{"text": text, "reward": reward, "rewards": {"judge": reward}} for text, reward in rewards.items()]
 

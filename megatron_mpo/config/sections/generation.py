@@ -25,7 +25,7 @@ class GenerationConfig(Section):
     --format-pattern), or your own MODULE:FUNCTION or FILE.py:FUNCTION, which is called with the response's text and the
     example's columns, and returns a number, or None if it does not apply. A training run also applies them to greedy
     responses to the held-out prompts."""
-    reward_timeout: PositiveFloat | None = None
+    reward_timeout: Annotated[float, Field(gt=0, le=1e6)] | None = None
     """Seconds that one call of a reward function may take. A longer call stops the job, and a run saves first. By
     default 300, or on several ranks half of --distributed-timeout-minutes if that is less."""
     answer_column: str | None = None
