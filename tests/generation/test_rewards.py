@@ -195,7 +195,11 @@ def test_a_number_in_prose_counts_only_as_a_finished_statement(text, is_right):
         ("E. coli", ["E. coli", "E coli"], ["E. faecalis"]),
         ("A. cat, C. dog", ["A. cat, C. dog"], ["A"]),
         ("<think>So.</think> <answer>The correct answer is D.</answer>", ["D", "The answer is D"], ["A"]),
-        ("D", ["The correct option is (D)."], ["The answer is not D", "I doubt the answer is D"]),
+        (
+            "D",
+            ["The correct option is (D).", "D. The answer is on the left"],
+            ["The answer is not D", "I doubt the answer is D"],
+        ),
         ("There are 7 pears.", ["7", "7.0"], ["8", "There are 7 plums."]),
         ("BD", ["BD", "B, D", "D and B"], ["B", "B, C, D"]),
         ("?", ["?"], ["!"]),

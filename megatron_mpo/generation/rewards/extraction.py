@@ -17,7 +17,7 @@ _JOINS_BOXES = re.compile(
 )
 _EQUALS = re.compile(r"[\s$]*=[\s$]*")
 _LONGEST_JOIN = 40
-_MOST_NESTED = 2  # markers, as in <answer>The answer is A.</answer>
+_OPTION = re.compile(r"\s*\(?[A-Z][.:)]\s")  # what follows it is its text or its reason, and holds no further answer
 # What makes a marked answer one of several, a denial or a part of a formula.
 _DOUBT_BEFORE = re.compile(
     r"(?i)(?:\b(?:or|not|never|otherwise|alternatively|doubt|wrong|incorrect)|n't(?: think| believe)?|not think)"
@@ -40,22 +40,24 @@ def final_answer(text: str) -> str:
 
     Boxes that are listed together are one answer, so that a hedge between two is not taken for its last.
     """
-    text = after_thought(text)
-    for _ in range(_MOST_NESTED):
-        text = _marked(text)[0]
-    return text
+    answer = _marked(after_thought(text))[0]
+    return answer if _OPTION.match(answer) else _marked(answer)[0]  # as in <answer>The answer is A.</answer>
 
 
 def stated_answers(text: str) -> list[str]:
     """The final answer and each that is marked after it, which must all be right. Empty if the text hedges."""
-    text, restated = after_thought(text), list[str]()
-    for _ in range(_MOST_NESTED):
-        answer, start, end = _marked(text)
-        if _DOUBT_BEFORE.search(text[:start][-100:]) or _DOUBT_AFTER.match(text, end):
-            return []
-        restated += (final_answer(found[1] or found[2] or "") for found in _RESTATED.finditer(text, end))
-        text = answer
-    return [text, *restated]
+    answers = _stated(after_thought(text))
+    if not answers or _OPTION.match(answers[0]):
+        return answers
+    inner = _stated(answers[0])
+    return inner and inner + answers[1:]
+
+
+def _stated(text: str) -> list[str]:
+    answer, start, end = _marked(text)
+    if _DOUBT_BEFORE.search(text[:start][-100:]) or _DOUBT_AFTER.match(text, end):
+        return []
+    return [answer, *(final_answer(found[1] or found[2] or "") for found in _RESTATED.finditer(text, end))]
 
 
 def _marked(text: str) -> tuple[str, int, int]:
