@@ -70,8 +70,8 @@ def _settings(builder: "PairBuilder", *, generates: bool) -> tuple[dict[str, Any
     settings = {"method": options.method, "answer_column": builder.answer_column, "max_pairs": options.max_pairs}
     settings |= {"kept_share": options.kept_fraction, **vars(Sampling.of(cfg.generation)), "seed": cfg.train.seed}
     settings |= {"model": name}
-    optional = {"seeded_by": "texts", "auto_prefers": builder.auto_prefers, "the code of answer": BUILT_IN_VERSION}
-    optional |= {"prompts": prompt_settings(builder.data)}
+    optional: dict[str, Any] = {"seeded_by": "texts", "auto_prefers": builder.auto_prefers}
+    optional |= {"the code of answer": BUILT_IN_VERSION, "prompts": prompt_settings(builder.data)}
     if generates:  # no other method reads the weights, which need not be on this machine
         model = builder.model.identity
         settings["model"] = Identity(model.value, lambda recorded: recorded == name or model.accepts(recorded))

@@ -217,6 +217,7 @@ def test_a_truth_that_no_response_would_match_is_refused(truth, message):
     with pytest.raises(UserError, match=f"a:1: the ground truth .*{message}"):
         parse("answer").check({"truth": truth}, "a:1")
     parse("answer").check({"truth": truth + "</think>" + boxed(8)}, "a:1")
+    parse("answer").check({"truth": "C. " + "a long option " * 20}, "a:1")
 
 
 @pytest.mark.parametrize(

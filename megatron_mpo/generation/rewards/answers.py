@@ -39,7 +39,8 @@ def answer_reward(text: str, truth: Any) -> float:
 
 def check_truth(truth: Any) -> None:
     """Raise ValueError if no response could be expected to match `truth`."""
-    lengths = [len(re.findall(r"(?<![\\\w])[^\W\d_]{2,}", each)) for each in _right_answers(truth)]
+    shortest = [option[1] if (option := _OPTION_WITH_TEXT.fullmatch(each)) else each for each in _right_answers(truth)]
+    lengths = [len(re.findall(r"(?<![\\\w])[^\W\d_]{2,}", each)) for each in shortest]
     if not lengths:
         raise ValueError(f"the ground truth {truth!r:.60} has no final answer")
     if min(lengths) > MOST_WORDS:
