@@ -8,10 +8,11 @@ import pytest
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from megatron_mpo import UserError
+from megatron_mpo import UserError, train
 from megatron_mpo.data.media.resolver import data_uri
 from megatron_mpo.data.overlap import COMMON, Keys
-from tests.support import rows
+from tests.support import rows, runs
+from tests.support.ranks import on_ranks
 from tests.support.reading import Reading
 
 
@@ -39,9 +40,9 @@ def test_a_fraction_keeps_all_the_questions_about_an_image_on_one_side(checkpoin
     examples += [("compare", 2 * n, 2 * n + 1) for n in range(3)]
     data = write("a", examples)
     for seed in range(4):
-        train, valid = sides(Reading(checkpoint(), data, valid_fraction=0.25, seed=seed), examples)
-        trained, held_out = ({image for _, *images in side for image in images} for side in (train, valid))
-        assert not trained & held_out and 6 <= len(valid) <= 10 and len(train + valid) == len(examples)
+        kept, valid = sides(Reading(checkpoint(), data, valid_fraction=0.25, seed=seed), examples)
+        trained, held_out = ({image for _, *images in side for image in images} for side in (kept, valid))
+        assert not trained & held_out and 6 <= len(valid) <= 10 and len(kept + valid) == len(examples)
 
 
 def test_a_placeholder_stays_in_training_and_a_logo_ties_nothing(checkpoint, write):
@@ -92,3 +93,22 @@ def test_the_groups_are_scipys_connected_components(count):
     labels = connected_components(graph, directed=False)[1][:count].tolist()
     found = Keys(examples, values.astype(np.uint64), np.zeros(len(values), bool)).groups(np.arange(count), count)
     assert found.tolist() == [labels.index(each) for each in labels]
+
+
+def test_a_resumed_run_of_an_earlier_release_keeps_its_split_by_prompt(checkpoint, write, tmp_path):
+    """That release split as --valid-shares images does, and its selection.npz had no content keys."""
+    data, run = (
+        write("a", [(question, image) for image in range(5) for question in ("what", "where")]),
+        tmp_path / "run",
+    )
+    options = {"valid_fraction": 0.3, "train_iters": 2, "global_batch_size": 2, "save": run, "tensorboard": False}
+    on_ranks(1, train, runs.config(checkpoint(), data, "sft", valid_shares="images", exit_interval=1, **options))
+    stored = dict(np.load(file := run / "iter_0000001/selection.npz"))
+    kept = {name: stored[name] for name in ("train", "valid", "checksum", "prompt_key", "bad", "note")}
+    np.savez(file, format_version=1, **kept)
+
+    context = runs.open_and_close(runs.config(checkpoint(), data, "sft", **options))
+    held_out = stored["valid"].cumsum().tolist()
+    alone = sum(index ^ 1 not in held_out for index in held_out)  # the other question about its image is trained on
+    assert context.data.valid.indices.tolist() == held_out and context.start.is_by_prompt
+    assert alone and f"{alone} held-out examples overlap with training" in context.data.overlap.note
