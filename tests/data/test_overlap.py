@@ -1,7 +1,9 @@
 """Held-out examples share no prompt and no image with the training examples, whatever their files are called."""
 
+import contextlib
 import random
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -103,11 +105,10 @@ def test_a_resumed_run_of_an_earlier_release_keeps_its_split_by_prompt(checkpoin
     )
     options = {"valid_fraction": 0.3, "train_iters": 2, "global_batch_size": 2, "save": run, "tensorboard": False}
     on_ranks(1, train, runs.config(checkpoint(), data, "sft", valid_shares="images", exit_interval=1, **options))
-    stored = dict(np.load(file := run / "iter_0000001/selection.npz"))
-    kept = {name: stored[name] for name in ("train", "valid", "checksum", "prompt_key", "bad", "note")}
-    np.savez(file, format_version=1, **kept)
-
-    context = runs.open_and_close(runs.config(checkpoint(), data, "sft", **options))
+    stored = dict(np.load(run / "iter_0000001/selection.npz"))
+    released = {name: stored[name] for name in ("train", "valid", "checksum", "prompt_key", "bad", "note")}
+    with mock.patch.object(np, "load", return_value=contextlib.nullcontext(released | {"format_version": 1})):
+        context = runs.open_and_close(runs.config(checkpoint(), data, "sft", **options))
     held_out = stored["valid"].cumsum().tolist()
     alone = sum(index ^ 1 not in held_out for index in held_out)  # the other question about its image is trained on
     assert context.data.valid.indices.tolist() == held_out and context.start.is_by_prompt

@@ -478,7 +478,9 @@ def with_these_answers(cfg, output, *texts):
     """A tiny model answers nothing rightly, so its responses are read as `texts`, one after another."""
     from megatron_mpo.generation.local import TransformersGenerator
 
-    with mock.patch.object(TransformersGenerator, "decode", side_effect=[f"Final answer: {each}" for each in texts]):
+    ended = {"token_ids": [5], "logprobs": [-1.0], "finish_reason": "stop"}
+    rollouts = [ended | {"text": f"Final answer: {each}"} for each in texts]
+    with mock.patch.object(TransformersGenerator, "_rollout", side_effect=rollouts):
         return evaluate(cfg, output)
 
 
