@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 import transformers
 
 from megatron_mpo.checkpoint.model_files import (
@@ -125,13 +126,26 @@ def _hash(content: Any) -> str:
 
 
 @dataclass(frozen=True)
-class WeightHashes:
-    stored: str  # of every stored tensor
-    used: str  # without those that no model reads, which a native checkpoint leaves out
+class TensorHash:
+    name: str
+    sha256: str
+    first_row: bytes  # in float32
 
     @classmethod
-    def of(cls, by_tensor: Mapping[str, str], folder: Path) -> Self:
-        """Combine the tensors' hashes. `folder` has their config. The hashed text is in the keys of cached scores."""
+    def of(cls, name: str, tensor: torch.Tensor) -> Self:
+        sha256 = hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).hexdigest()
+        return cls(name, sha256, tensor[(0,) * (tensor.ndim - 1)].float().numpy().tobytes())
+
+
+@dataclass(frozen=True)
+class WeightHashes:
+    stored: str  # of every stored tensor. The keys of cached reference scores hold it
+    used: str  # without those that no model reads, which a native checkpoint leaves out
+    first_rows: str  # what releases 835be89 and de7c3b7 recorded
+
+    @classmethod
+    def of(cls, tensors: Iterable[TensorHash], folder: Path) -> Self:
+        """Combine the hashes of `tensors`, which come in the order of their names. `folder` has their config."""
         layers = read_json(path).get("num_hidden_layers") if (path := folder / "config.json").is_file() else None
 
         def is_used(name: str) -> bool:
@@ -139,9 +153,13 @@ class WeightHashes:
             is_prediction_layer = layers and layer and int(layer[1]) >= layers
             return not is_prediction_layer and not name.endswith("rotary_emb.inv_freq")
 
-        stored = sorted(by_tensor.items())
+        stored, first_rows = [], hashlib.sha256()
+        for each in tensors:
+            stored.append((each.name, each.sha256))
+            first_rows.update(each.name.encode() + each.first_row)
         used = [each for each in stored if is_used(each[0])]
-        return cls(*(hashlib.sha256(repr(each).encode()).hexdigest() for each in (stored, used)))
+        stored_hash, used_hash = (hashlib.sha256(repr(each).encode()).hexdigest() for each in (stored, used))
+        return cls(stored_hash, used_hash, first_rows.hexdigest())
 
 
 class CachedHashes:

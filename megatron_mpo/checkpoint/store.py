@@ -1,16 +1,15 @@
 """The interface that Hugging Face folders, run checkpoints and native Megatron checkpoints share."""
 
 import functools
-import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_mpo.checkpoint.identity import CachedHashes, Fingerprint, WeightHashes
+from megatron_mpo.checkpoint.identity import CachedHashes, Fingerprint, TensorHash, WeightHashes
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG as ADAPTER_CONFIG
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE as EXPORT_NOTE
 from megatron_mpo.checkpoint.model_files import TRACKER as TRACKER
@@ -22,7 +21,7 @@ from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 
-_ROWS_AT_ONCE = 64
+_TENSORS_A_ROUND = 16  # that each rank hashes between two collectives
 
 
 class WeightStore(ABC):
@@ -65,15 +64,7 @@ class WeightStore(ABC):
 
     def released_fingerprints(self) -> Iterable[str]:
         """What releases 835be89 and de7c3b7 recorded for these weights: a hash of each tensor's name and first row."""
-        names, digest = sorted(self.tensors), hashlib.sha256()
-        for start in range(0, len(names), _ROWS_AT_ONCE):
-            rows = []
-            for name in names[start : start + _ROWS_AT_ONCE]:
-                shape = self.tensors[name].shape
-                rows.append(Chunk(name, (0,) * len(shape), torch.empty((1,) * (len(shape) - 1) + shape[-1:])))
-            self.fill(rows)
-            digest.update(b"".join(row.name.encode() + row.data.numpy().tobytes() for row in rows))
-        return [digest.hexdigest()]
+        return [self._own_hashes().first_rows]
 
     def share_fingerprint(self, world: World) -> None:
         """Find `fingerprint` ahead of its use, with the ranks splitting the work. Every rank must call it."""
@@ -85,34 +76,41 @@ class WeightStore(ABC):
 
     def digest(self, world: World) -> str:
         """A hash of every stored value, and of nothing else. The ranks split the work, so every rank must call it."""
-        action = f"Reading {self.path}"
-        with world.sync_errors(action):
+        with world.sync_errors(f"Reading {self.path}"):
             entry = self._cache_entry() if world.is_main else None
         if not (hashes := world.broadcast(self._hashes or (entry and entry.read()))):
             self.verify(world)
-            with world.sync_errors(action):
-                own = self._hash_tensors(sorted(self.tensors)[world.rank :: world.size])
-            by_tensor = {name: each for of_rank in world.all_gather(own) for name, each in of_rank.items()}
-            hashes = self._keep(by_tensor, entry)
+            hashes = self._combine(self._hash_on_ranks(world), entry)
         self._hashes = hashes
         return hashes.stored
 
     @functools.cached_property
     def _identity(self) -> Fingerprint:
-        entry = self._cache_entry()
-        hashes = self._hashes or (entry and entry.read()) or self._keep(self._hash_tensors(self.tensors), entry)
-        return Fingerprint.of(hashes.used, self.model_files)
+        return Fingerprint.of(self._own_hashes().used, self.model_files)
 
-    def _hash_tensors(self, names: Iterable[str]) -> dict[str, str]:
-        return {
-            name: hashlib.sha256(self.read(name).flatten().view(torch.uint8).numpy().data).hexdigest() for name in names
-        }
-
-    def _keep(self, by_tensor: Mapping[str, str], entry: CachedHashes | None) -> WeightHashes:
-        self._hashes = WeightHashes.of(by_tensor, self.model_files)
-        if entry:
-            entry.write(self._hashes)
+    def _own_hashes(self) -> WeightHashes:
+        """The weights' hashes, without the help of other ranks."""
+        if not self._hashes:
+            entry, tensors = (
+                self._cache_entry(),
+                (TensorHash.of(name, self.read(name)) for name in sorted(self.tensors)),
+            )
+            self._hashes = (entry and entry.read()) or self._combine(tensors, entry)
         return self._hashes
+
+    def _hash_on_ranks(self, world: World) -> Iterator[TensorHash]:
+        names, at_once = sorted(self.tensors), _TENSORS_A_ROUND * world.size
+        for start in range(0, len(names), at_once):
+            with world.sync_errors(f"Reading {self.path}"):
+                share = names[start + world.rank : start + at_once : world.size]
+                own = [TensorHash.of(name, self.read(name)) for name in share]
+            yield from world.interleave(own)
+
+    def _combine(self, tensors: Iterable[TensorHash], entry: CachedHashes | None) -> WeightHashes:
+        hashes = WeightHashes.of(tensors, self.model_files)
+        if entry:
+            entry.write(hashes)
+        return hashes
 
     def _cache_entry(self) -> CachedHashes | None:
         if not self.weight_files:

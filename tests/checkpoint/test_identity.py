@@ -11,6 +11,7 @@ import transformers
 
 from megatron_mpo.checkpoint import identity
 from megatron_mpo.checkpoint.huggingface import HuggingFaceStore
+from megatron_mpo.checkpoint.peft import PeftStore
 from megatron_mpo.compat import CPU
 from megatron_mpo.jobs.convert import import_model, import_native
 from megatron_mpo.models.opening import open_model
@@ -125,6 +126,15 @@ def test_the_fingerprints_of_earlier_releases_still_tell_models_apart(source):
     of_a_run = json.loads((V1 / "full" / "iter_0000002" / "manifest.json").read_text())["fingerprint"]
     assert store_of(V1 / "full").has_fingerprint(of_a_run) and not store_of(V1 / "model").has_fingerprint(of_a_run)
     assert not store_of(source).has_fingerprint("")
+
+
+def test_an_adapters_scale_counts_and_the_path_of_its_base_does_not(tmp_path):
+    copy = shutil.copytree(V1 / "adapter", tmp_path / "adapter")
+    recorded = PeftStore(V1 / "adapter", experts=1).fingerprint
+    edit_json(copy / "adapter_config.json", lambda config: config.update(base_model_name_or_path="/elsewhere"))
+    assert PeftStore(copy, experts=1).has_fingerprint(recorded)
+    edit_json(copy / "adapter_config.json", lambda config: config.update(lora_alpha=99))
+    assert not PeftStore(copy, experts=1).has_fingerprint(recorded)
 
 
 def test_the_weights_are_read_once_until_a_file_changes(copy, reads, monkeypatch):
