@@ -53,8 +53,9 @@ def native_form(model: ModelFiles, refusal: str) -> NativeForm:
 def under_native_keys(export: Export, model: ModelFiles, table: WeightTable) -> NativeExport:
     """The same export as a native checkpoint, without the carried tensors, which have no keys there."""
     tensors = {name: info for name, info in export.tensors.items() if name not in table.carried}
+    export = dataclasses.replace(export, tensors=tensors)
     return NativeExport(
-        **{each.name: getattr(export, each.name) for each in dataclasses.fields(export)} | {"tensors": tensors},
+        **{each.name: getattr(export, each.name) for each in dataclasses.fields(export)},
         places=native_places(model.arch, model.family.native(model.arch), table.rules),
         copies={copy: name for name, copy in table.tied_weights.items()},
     )

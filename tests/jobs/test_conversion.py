@@ -106,6 +106,24 @@ def test_float32_training_is_not_rounded_back_to_the_sources_bf16(checkpoint, tm
     assert json.loads((tmp_path / "hf/megatron_mpo.json").read_text())["max_pixels"] == 1280 * 32 * 32
 
 
+def test_a_merge_in_float32_keeps_the_whole_update_and_another_base_is_refused(checkpoint, tmp_path):
+    base = checkpoint("qwen3", dtype=torch.bfloat16)
+    data = rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, [0]))
+    options = {"lora_rank": 2, "lora_alpha": 2, "lr": 1e-3, "lr_warmup_iters": 0, "precision": "bf16"}
+    on_ranks(1, train, runs.config(base, data, recipe="sft", save=tmp_path / "run", tensorboard=False, **options))
+    said = convert.export_model(tmp_path / "run", tmp_path / "merged", base=str(base), in_fp32=True)
+    site, adapter = "model.layers.0.mlp.up_proj", models.read_tensors(tmp_path / "merged/adapter")
+    a, b = (adapter[f"base_model.model.{site}.lora_{each}.weight"].float() for each in "AB")
+    merged, before = (models.read_tensors(each)[f"{site}.weight"] for each in (tmp_path / "merged", base))
+    torch.testing.assert_close(merged, before.float() + b @ a, rtol=0, atol=1e-7)
+    assert (b @ a).abs().max() > 1e-5 and "lost 0.0%" in said
+
+    other = shutil.copytree(base, tmp_path / "other")
+    (other / "config.json").write_text((other / "config.json").read_text().replace("10000.0", "100.0"))
+    with pytest.raises(UserError, match="was not trained"):
+        convert.export_model(tmp_path / "run", tmp_path / "wrong", base=str(other))
+
+
 def test_verify_notices_another_model(checkpoint, tmp_path):
     on_ranks(1, convert.import_model, str(checkpoint("qwen3")), tmp_path / "megatron")
     with pytest.raises(UserError, match="tensors differ"):
