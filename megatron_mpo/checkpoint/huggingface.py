@@ -66,21 +66,25 @@ def download(name: str, *, weights: bool = True) -> Path:
     """Download a model from the Hub, or find it in the local cache, and return its folder."""
     needed = [*LOADED_FILES, INDEX, *(["model*.safetensors"] if weights else [])]
     try:
-        try:
-            return Path(
-                huggingface_hub.snapshot_download(name, allow_patterns=[*needed, *ACCOMPANYING_FILES, EXPORT_NOTE])
-            )
-        except LocalEntryNotFoundError:  # the Hub is out of reach, and transformers and vLLM cache only what they read
-            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=needed, local_files_only=True))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*needed, *ACCOMPANYING_FILES, EXPORT_NOTE]))
     except Exception as error:  # the Hub's errors and those of its HTTP client share no narrower base
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{name} is not a folder, and could not be downloaded from the Hub: {reason}") from error
+        # If the Hub is out of reach, transformers or vLLM may have cached the files that they read.
+        if not isinstance(error, LocalEntryNotFoundError) or not (folder := _cached(name, needed)):
+            reason = str(error).strip().partition("\n")[0]
+            raise UserError(f"{name} is not a folder, and could not be downloaded from the Hub: {reason}") from error
     warnings.warn(
         f"The Hub is out of reach, and the cached {name} lacks its licence, its code or its {EXPORT_NOTE}. "
         f"So will an export. `hf download {name}` fetches them.",
         stacklevel=1,
     )
     return folder
+
+
+def _cached(name: str, patterns: list[str]) -> Path | None:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+    except LocalEntryNotFoundError:
+        return None
 
 
 def write_safetensors(folder: Path, tensors: Mapping[str, TensorInfo], read: Callable[[str], Tensor]) -> None:
