@@ -58,10 +58,17 @@ def tiny(folder, name):
     if name == "qwen2_5_vl":
         config.vision_config.intermediate_size = 48
         config.text_config.rope_parameters["mrope_section"] = [4, 6, 6]
-    if name.endswith("released"):  # transformers 5 does not save it
+    # The released files have these settings, for which vLLM has other defaults than transformers.
+    if name.startswith("qwen3_vl_moe-released"):
         config.text_config.norm_topk_prob = True
+    if name.startswith("deepseek"):
+        config.topk_method, config.scoring_func = "noaux_tc", "sigmoid"
     with mock.patch.object(models, "config_of", return_value=config):
-        return models.save(folder, name)
+        models.save(folder, name)
+    if name == "qwen2_5_vl":
+        path, colours = folder / "preprocessor_config.json", {"image_mean": [0.5] * 3, "image_std": [0.3] * 3}
+        path.write_text(json.dumps(json.loads(path.read_text()) | colours))
+    return folder
 
 
 @pytest.fixture(autouse=True)
@@ -193,7 +200,7 @@ def test_a_default_adapter_is_applied_whole_and_with_the_pixel_limits_of_trainin
     adapted = difference(model, "adapter")
     print(f"GAP {family}: base {base:.1e}, default adapter {adapted:.1e}, and {without:.1e} to the model without it")
     tolerance = BF16_TOLERANCE if family.startswith("qwen3_5") else TOLERANCE
-    assert max(base, adapted) < tolerance and without > 0.5
+    assert max(base, adapted) < tolerance < without / 10
 
 
 def test_an_export_an_adapter_and_online_training(data, tmp_path):
