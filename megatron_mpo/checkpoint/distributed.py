@@ -16,7 +16,7 @@ import torch
 
 from megatron_mpo.checkpoint import dcp, folders
 from megatron_mpo.checkpoint.checksums import Checksums, measure
-from megatron_mpo.checkpoint.model_files import read_json, write_json
+from megatron_mpo.checkpoint.model_files import ACCOMPANYING_FILES, LOADED_FILES, read_json, write_json
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.errors import UserError
@@ -45,13 +45,15 @@ class DistributedStore(WeightStore):
             )
         if self.manifest.pop("crc32", None) != _checksum_of(self.manifest):
             raise self._damaged(f"{MANIFEST} has been changed")
-        self._checksums = Checksums(path, self.manifest["files"], self._damaged)
+        files = {name: entry for name, entry in self.manifest["files"].items() if _is_needed(name)}
+        self._checksums = Checksums(path, files, self._damaged)
         try:
             self._reader = dcp.Reader(path)
         except pickle.UnpicklingError as error:
             raise self._damaged(f".metadata was not loaded, because {error}") from None
         self.tensors = {name: info for name, info in self._reader.tensors.items() if not name.startswith(STATE)}
         self.weight_files = self._reader.files
+        self.remarks = _if_unfinished(path, self.manifest)
 
     def released_fingerprints(self) -> Iterator[str]:
         if "fingerprint" in self.manifest:
@@ -73,6 +75,19 @@ class DistributedStore(WeightStore):
             f"The checkpoint {self.path} is damaged: {reason.rstrip('.')}. "
             "Restore it, or move it away and load an earlier checkpoint."
         )
+
+
+def _is_needed(name: str) -> bool:
+    """Earlier releases copied a trainer's own files too. Those may hold a key, so the user may have deleted them."""
+    return not name.startswith(f"{MODEL_FILES}/") or any(map(Path(name).match, (*LOADED_FILES, *ACCOMPANYING_FILES)))
+
+
+def _if_unfinished(path: Path, manifest: Mapping[str, Any]) -> tuple[str, ...]:
+    """A remark for whoever takes the weights of a run that has not reached its end."""
+    if manifest.get("step", 0) >= manifest.get("steps", 0):
+        return ()
+    failure = ", and was saved as the run failed" if manifest.get("after_failure") else ""
+    return (f"{path} is from step {manifest['step']:,} of its run's {manifest['steps']:,}{failure}.",)
 
 
 def write_checkpoint(

@@ -23,6 +23,9 @@ SHARD_BYTES = 2 * 10**9
 _MAPPED_BYTES = 8 * 2**20
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
+_COMMITS: dict[str, str] = {}
+"""Of each model that this process has found, so that its files are of one version and the Hub is asked once."""
+
 
 class HuggingFaceStore(WeightStore):
     """The weights in a Hugging Face folder. Opening it reads only the files' headers."""
@@ -65,8 +68,11 @@ def has_weights(folder: Path) -> bool:
 def download(name: str, *, weights: bool = True) -> Path:
     """Download a model from the Hub, or find it in the local cache, and return its folder."""
     needed = [*LOADED_FILES, INDEX, *(["model*.safetensors"] if weights else [])]
+    patterns = [*needed, *ACCOMPANYING_FILES, EXPORT_NOTE]
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*needed, *ACCOMPANYING_FILES, EXPORT_NOTE]))
+        snapshot = Path(huggingface_hub.snapshot_download(name, revision=_COMMITS.get(name), allow_patterns=patterns))
+        _COMMITS[name] = snapshot.name
+        return snapshot
     except Exception as error:  # the Hub's errors and those of its HTTP client share no narrower base
         # If the Hub is out of reach, transformers or vLLM may have cached the files that they read.
         if not isinstance(error, LocalEntryNotFoundError) or not (folder := _cached(name, needed)):

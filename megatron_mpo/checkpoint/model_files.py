@@ -1,7 +1,6 @@
 """The files beside a model's weights: its config, tokenizer and processor."""
 
 import json
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -43,13 +42,6 @@ def known_files(folder: Path) -> list[Path]:
     if (folder / f"{MLA_MODULE}.py").exists():
         found.add(folder / "README.md")  # it says how to load a converted MLA model
     return sorted(path for path in found if path.is_file())
-
-
-def copy_known_files(folder: Path, target: Path) -> None:
-    target.mkdir(parents=True, exist_ok=True)
-    for path in known_files(folder):
-        (copy := target / path.relative_to(folder)).parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
 
 
 def left_out(folder: Path) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from megatron_mpo.checkpoint.identity import CachedHashes, Fingerprint, TensorHa
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG as ADAPTER_CONFIG
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE as EXPORT_NOTE
 from megatron_mpo.checkpoint.model_files import TRACKER as TRACKER
-from megatron_mpo.checkpoint.model_files import copy_known_files
+from megatron_mpo.checkpoint.model_files import known_files
 from megatron_mpo.checkpoint.model_files import read_json as read_json
 from megatron_mpo.checkpoint.model_files import write_files as write_files
 from megatron_mpo.checkpoint.model_files import write_json as write_json
@@ -71,6 +71,7 @@ class WeightStore(ABC):
         if self.weight_files:
             self.digest(world)
             with world.sync_errors(f"Reading {self.model_files}"):
+                _ = self._model_file_contents  # the folder may be gone by the time that the run saves
                 identity = self._identity if world.is_main else None
             vars(self)["_identity"] = world.broadcast(identity)
 
@@ -128,9 +129,17 @@ class WeightStore(ABC):
         """The dtype that some of `tensors` have in place of the stored one, if any do."""
         return next((info.dtype for name, info in tensors.items() if info.dtype != self.tensors[name].dtype), None)
 
+    @functools.cached_property
+    def _model_file_contents(self) -> dict[Path, bytes]:
+        if not (files := known_files(self.model_files)):
+            raise UserError(f"{self.model_files} has lost the model's config and tokenizer. Restore them.")
+        return {path.relative_to(self.model_files): path.read_bytes() for path in files}
+
     def copy_model_files(self, target: Path, *, dtype: torch.dtype | None = None) -> None:
         """Copy the config, tokenizer and processor files. A `dtype` replaces the config's."""
-        copy_known_files(self.model_files, target)
+        for name, content in self._model_file_contents.items():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (target / name).write_bytes(content)
         write_files(target, self.edited_files)
         if dtype:
             config = _in_dtype(read_json(target / "config.json"), str(dtype).removeprefix("torch."))

@@ -10,7 +10,7 @@ import transformers
 from huggingface_hub import constants
 
 from megatron_mpo import UserError, train
-from megatron_mpo.checkpoint import huggingface
+from megatron_mpo.checkpoint import huggingface, locate, store
 from megatron_mpo.checkpoint.model_files import known_files
 from megatron_mpo.jobs import convert
 from tests.support import oracle, rows, runs
@@ -40,6 +40,27 @@ def test_a_run_leaves_a_trainers_files_behind_and_names_them(source, tmp_path, c
     outputs = {"save": tmp_path / "out/run", "export_hf": tmp_path / "out/hf", "tensorboard": False}
     on_ranks(1, train, runs.config(source, data, recipe="sft", **outputs))
     assert_clean(tmp_path / "out", capsys.readouterr().out)
+
+
+def train_while_the_start_is_moved(cfg, source):
+    train(cfg, callbacks=[lambda event: source.exists() and source.rename(source.with_name("moved"))])
+
+
+def test_a_run_keeps_the_models_files_when_their_folder_goes(source, tmp_path):
+    data = rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, [0]))
+    cfg = runs.config(source, data, recipe="sft", train_iters=2, export_hf=tmp_path / "hf")
+    on_ranks(1, train_while_the_start_is_moved, cfg, source)
+    for name in ("config.json", "tokenizer.json", "chat_template.jinja"):
+        assert (tmp_path / "hf" / name).read_bytes() == (tmp_path / "moved" / name).read_bytes()
+
+
+def test_a_checkpoint_opens_after_a_trainers_file_in_it_is_deleted(source, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:  # as earlier releases copied
+        patch.setattr(store, "known_files", lambda folder: [*known_files(folder), folder / "args.json"])
+        convert.import_model(str(source), tmp_path / "old")
+    (copied,) = tmp_path.glob("old/**/args.json")
+    copied.unlink()
+    assert locate.open_weights(str(tmp_path / "old")).has_fingerprint(locate.open_weights(str(source)).fingerprint)
 
 
 @pytest.mark.parametrize("convert_to", [convert.import_model, convert.import_native])
