@@ -56,7 +56,12 @@ def _stop_then_fail(stopped, failing):
 
 
 def test_one_ranks_callback_sees_the_run_and_its_stop_or_its_exception_ends_all_ranks(job, tmp_path):
-    options = {"valid_data_path": tmp_path / "pairs.jsonl", "eval_interval": 2, "lora_rank": 2}
+    options = {
+        "valid_data_path": tmp_path / "pairs.jsonl",
+        "valid_shares": "prompts",
+        "eval_interval": 2,
+        "lora_rank": 2,
+    }
     stopped = job(train_iters=9, save_interval=2, export_hf=tmp_path / "hf", **options)
     failing = job("failing", train_iters=3, load=tmp_path / "failing", export_hf=tmp_path / "later", **options)
     (first, _, _), (result, seen, resumed) = on_ranks(2, _stop_then_fail, stopped, failing)
@@ -91,7 +96,8 @@ def _after_other_runs(others, cfg):
 
 def test_a_run_in_a_thread_after_a_failure_and_other_models_equals_a_fresh_process(job, pairs, tmp_path):
     def held_out(name, examples):
-        return dict.fromkeys(("data", "valid_data_path"), rows.write_jsonl(tmp_path / f"{name}.jsonl", examples))
+        file = rows.write_jsonl(tmp_path / f"{name}.jsonl", examples)
+        return {"data": file, "valid_data_path": file, "valid_shares": "prompts"}
 
     labelled = [{"prompt": each["prompt"], "completion": each["chosen"], "label": True} for each in pairs[:2]]
     rollouts = [{"prompt": pairs[0]["prompt"], "rollouts": [{"text": "red", "reward": n} for n in range(2)]}]
@@ -132,10 +138,10 @@ def _from_memory(from_files, from_memory, pairs):
     resumed = train(from_memory, train_dataset=in_memory(), eval_dataset=pairs[:2])
     assert sorted(Path(from_memory.dataset.data_cache_path).glob("*/*")) == cached
     with pytest.raises(UserError, match="trained on other examples"):
-        train(from_memory, train_dataset=pairs[::-1])
+        train(from_memory, train_dataset=pairs[::-1], eval_dataset=pairs[:2])
     from_files.dataset.data_path = from_files.dataset.valid_data_path = []
     with pytest.raises(UserError, match=rf"train_dataset.jsonl:2: {Path.cwd()}/missing.png does not exist"):
-        train(from_files, train_dataset=[pairs[1], pairs[0] | {"images": ["missing.png"]}])
+        train(from_files, train_dataset=[pairs[1], pairs[0] | {"images": ["missing.png"]}], eval_dataset=pairs[:2])
 
     table = datasets.Dataset.from_list(in_memory()[::-1]).cast_column("images", datasets.List(datasets.Image()))
     table = table.select(range(len(pairs))[::-1])
@@ -145,9 +151,9 @@ def _from_memory(from_files, from_memory, pairs):
 def test_a_list_and_a_dataset_train_as_their_file_does_and_resume(job, tmp_path):
     pairs = rows.pairs(tmp_path, (1, 0, 2, 1) * 2)
     data, valid = rows.write_jsonl(tmp_path / "a.jsonl", pairs), rows.write_jsonl(tmp_path / "b.jsonl", pairs[:2])
-    from_files = job(None, "qwen3_vl", data=data, valid_data_path=valid)
+    from_files = job(None, "qwen3_vl", data=data, valid_data_path=valid, valid_shares="prompts")
     from_memory = job(
-        "run", "qwen3_vl", data=[], load=tmp_path / "run", exit_interval=1, data_cache_path=tmp_path / "c"
+        "run", "qwen3_vl", data=[], valid_shares="prompts", exit_interval=1, data_cache_path=tmp_path / "c"
     )
     ((expected, *found),) = on_ranks(1, _from_memory, from_files, from_memory, pairs)
     assert [exact(each.metrics) for each in found] == [exact(expected.metrics)] * 2
