@@ -24,6 +24,7 @@ from tests.vllm.serving import ENGINE, Vllm, run_in_vllm
 pytestmark = pytest.mark.timeout(1800)
 TOLERANCE = 1e-3  # of a token's log-prob, in fp32
 BF16_TOLERANCE = 0.1
+IN_BF16 = "qwen3_5"  # vLLM's CPU kernel for the delta net takes no other type
 FAST = {"lr": 3e-3, "lr_warmup_iters": 0, "lr_decay_style": "constant", "global_batch_size": 4}
 ANSWERS = ["the shape is red and round", "a small blue square is left of the large", "green", "what is in the colour"]
 FAMILIES = ["qwen3_vl", "qwen2_5_vl", "internvl", "smolvlm", "idefics3", "qwen3_5-dense", "llama", "qwen2", "qwen3"]
@@ -63,6 +64,7 @@ def tiny(folder, name):
         config.text_config.norm_topk_prob = True
     if name.startswith("deepseek"):
         config.topk_method, config.scoring_func = "noaux_tc", "sigmoid"
+        config.rms_norm_eps = 1e-6  # in transformers, the latents' norms have this whatever the config says
     with mock.patch.object(models, "config_of", return_value=config):
         models.save(folder, name)
     if name == "qwen2_5_vl":
@@ -162,8 +164,10 @@ def train_default_adapter(folder, name):
         url = f"data:image/png;base64,{base64.b64encode(Path(images[0]).read_bytes()).decode()}"
         content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": content}]
     request = {"messages": [{"role": "user", "content": content}], "engine": ENGINE}
-    if name.startswith("qwen3_5"):  # the only type that a CPU's kernel for the delta net takes
+    if name.startswith(IN_BF16):
         request["engine"] = ENGINE | {"dtype": "bfloat16"}
+    if name.startswith("deepseek"):  # the back end for AMX takes no fp32
+        request["engine"] = ENGINE | {"attention_backend": "CPU_MLA"}
     request["chat"] = {"chat_template_content_format": "openai" if images else "string"}
     (folder / "request.json").write_text(json.dumps(request))
     inputs, length = oracle.encode(oracle.load_processor(served), row, "chosen")
@@ -199,7 +203,7 @@ def test_a_default_adapter_is_applied_whole_and_with_the_pixel_limits_of_trainin
             parameter.data.zero_()
     adapted = difference(model, "adapter")
     print(f"GAP {family}: base {base:.1e}, default adapter {adapted:.1e}, and {without:.1e} to the model without it")
-    tolerance = BF16_TOLERANCE if family.startswith("qwen3_5") else TOLERANCE
+    tolerance = BF16_TOLERANCE if family.startswith(IN_BF16) else TOLERANCE
     assert max(base, adapted) < tolerance < without / 10
 
 
