@@ -79,11 +79,19 @@ def other_weights(target: Path) -> UserError:
 
 
 def export_on_ranks(
-    export: Export, target: Path, world: World, *, fetch: Fetch, only_compares: bool, advance: Callable[[int], None]
+    export: Export,
+    target: Path,
+    world: World,
+    *,
+    fetch: Fetch,
+    only_compares: bool,
+    advance: Callable[[int], None],
+    rounded_to: torch.dtype | None = None,
 ) -> None:
     """Write `export` in rounds, in which each rank that sees the folder writes one shard. Every rank must call it.
 
-    With `only_compares`, `target` is an export already, and must hold the same tensors.
+    With `only_compares`, `target` is an export already, and must hold the same tensors. If it was `rounded_to` a
+    dtype, as earlier releases' were, the tensors that it has are compared in that.
     """
     shards, action = export.shards, f"{'Reading' if only_compares else 'Writing'} {target}"
 
@@ -101,14 +109,15 @@ def export_on_ranks(
     if only_compares:
         with world.sync_errors(action):
             stored = export.open(target) if is_export(target) else None
-            if stored and (
-                stored.tensors != dict(export.tensors) or not (stored.model_files / "config.json").is_file()
-            ):
+            held = stored.tensors if stored else {}
+            is_alike = held.keys() <= export.tensors.keys() if rounded_to else held == dict(export.tensors)
+            if stored and not (is_alike and (stored.model_files / "config.json").is_file()):
                 raise other_weights(target)
 
         def compare(file: str, read: Callable[[str], Tensor]) -> None:
-            if stored and not all(torch.equal(stored.read(name), read(name)) for name in shards[file]):
-                raise other_weights(target)
+            for name in filter(held.__contains__, shards[file]):
+                if stored and not torch.equal(stored.read(name).to(rounded_to), read(name).to(rounded_to)):
+                    raise other_weights(target)
 
         in_rounds(stored is not None, compare)
         return

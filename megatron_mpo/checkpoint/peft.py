@@ -35,7 +35,9 @@ def export_for_peft(
 
 def holds_adapter(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bool:
     stored, expected = _load_peft_weights(folder), _for_peft(config, tensors)
-    return stored.keys() == expected.keys() and all(torch.equal(stored[name], expected[name]) for name in stored)
+    return stored.keys() == expected.keys() and all(
+        torch.equal(each, expected[name].to(each.dtype)) for name, each in stored.items()
+    )
 
 
 def _for_peft(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

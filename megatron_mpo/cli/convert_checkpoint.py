@@ -54,7 +54,8 @@ def run(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--merge-into",
         metavar="DIR",
-        help="The base model to merge a LoRA run's adapter into. Without it, export writes the adapter alone.",
+        help="The base model to merge an adapter into: a LoRA run's, or a PEFT folder given as --megatron-path. "
+        "Without it, export writes a run's adapter alone.",
     )
     parser.add_argument(
         "--merge-in-fp32",

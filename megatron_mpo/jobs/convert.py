@@ -180,47 +180,60 @@ def export_model(
 ) -> str:
     """Write a run's checkpoint or a native one as a Hugging Face folder, and return a line to print.
 
-    A LoRA adapter is merged into `base`, or without one written in PEFT's format. `hf_model` has the config of `path`
-    or `base`, if that is a native checkpoint.
+    A LoRA adapter is merged into `base`, or without one written in PEFT's format. With `base`, `path` may be a PEFT
+    folder too. `hf_model` has the config of `path` or `base`, if that is a native checkpoint.
     """
     folders.check_vacant(target, "--hf-path")
+    if base and (path / ADAPTER_CONFIG).is_file():
+        return _merge(path, base, hf_model, target, shard_bytes=_bytes(shard_gb), in_fp32=in_fp32)
     with join_world(CPU) as world:
         source = open_checkpoint(path, world, hf_model)
-    count, remarks = len(source.tensors), list(source.remarks)
+    remarks = list(source.remarks)
     if not isinstance(source, DistributedStore) or (source.model_files / "config.json").exists():
         if base:
             raise UserError(f"--merge-into is for a run with LoRA, and {source.path} holds a whole model.")
         _whole_export(source, source.tensors, shard_gb).write(target, source.read)
         remarks += left_out(source.model_files)
     elif base:
-        count, remarks = _merge(source, base, hf_model, target, shard_bytes=_bytes(shard_gb), in_fp32=in_fp32)
+        in_fp32 = in_fp32 or read_yaml(source.path / CONFIG)["precision"] == "fp32"
+        return _merge(source.path, base, hf_model, target, shard_bytes=_bytes(shard_gb), in_fp32=in_fp32)
     else:
-        _write_adapter(source, target, source.manifest.get("edited_files", {}))
-    return "\n".join([*remarks, f"Wrote {count} tensors from {source.path} to {target}"])
+        _write_adapter(source, target, _edited_files(source))
+    return "\n".join([*remarks, f"Wrote {len(source.tensors)} tensors from {source.path} to {target}"])
 
 
-def _write_adapter(source: DistributedStore, target: Path, edited_files: Mapping[str, Any]) -> None:
-    config = read_json(source.model_files / ADAPTER_CONFIG)
-    if BASE_NAME not in config:  # format version 1 has it only among the run's options
-        config[BASE_NAME] = locate.lasting_name(read_yaml(source.path / CONFIG)["pretrained_checkpoint"])
-    note = {**source.manifest["note"], BASE_FINGERPRINT: recorded_base(source)}
+def _edited_files(adapter: WeightStore) -> dict[str, Any]:
+    """The base model's files as the adapter's training changed them, by name."""
+    if isinstance(adapter, DistributedStore):
+        return adapter.manifest.get("edited_files", {})
+    readers = {".json": read_json, ".jinja": lambda path: path.read_text(encoding="utf-8")}
+    paths = (path for path in known_files(adapter.path) if path.parent == adapter.path and path.suffix in readers)
+    return {path.name: readers[path.suffix](path) for path in paths if path.name not in (ADAPTER_CONFIG, "config.json")}
+
+
+def _write_adapter(source: WeightStore, target: Path, edited_files: Mapping[str, Any]) -> None:
+    config, note = read_json(source.model_files / ADAPTER_CONFIG), _note(source)
+    if isinstance(source, DistributedStore):
+        if BASE_NAME not in config:  # format version 1 has it only among the run's options
+            config[BASE_NAME] = locate.lasting_name(read_yaml(source.path / CONFIG)["pretrained_checkpoint"])
+        note = {**source.manifest["note"], BASE_FINGERPRINT: recorded_base(source)}
     export_for_peft(target, config, {name: source.read(name) for name in source.tensors}, note, edited_files)
 
 
-def _merge(
-    source: DistributedStore, name: str, hf_model: str | None, target: Path, *, shard_bytes: int, in_fp32: bool
-) -> tuple[int, list[str]]:
-    """Write the adapter in `source`, merged into the model `name`. Returns the number of tensors, and remarks."""
-    model, note = read_model(locate.model_files(locate.config_source(name, hf_model))), source.manifest["note"]
+def _merge(path: Path, name: str, hf_model: str | None, target: Path, *, shard_bytes: int, in_fp32: bool) -> str:
+    """Write the adapter in a checkpoint or a PEFT folder, merged into the model `name`. Returns the lines to print."""
+    model = read_model(locate.model_files(locate.config_source(name, hf_model)))
     base = open_model(name, hf_model, model=model)
+    rules = base.table.rules
+    adapter = Adapter.open(str(path), all_sites(model.arch, rules), WholeWeights.of(model.arch, rules))
+    source = adapter.initial_weights
+    assert source
     with join_world(CPU) as world:
         base.store.verify(world)
-    check_base(source, base.store)
+        check_base(source, base.store)
     _check_model_files(model.folder)
-    base.store.edited_files = limits_in_files(model, note) | source.manifest.get("edited_files", {})
-    rules = base.table.rules
-    adapter = Adapter.open(str(source.path), all_sites(model.arch, rules), WholeWeights.of(model.arch, rules))
-    in_fp32 = in_fp32 or read_yaml(source.path / CONFIG)["precision"] == "fp32"
+    note = _note(source)
+    base.store.edited_files = limits_in_files(model, note or {}) | _edited_files(source)
     merger = AdapterMerger(adapter, base, torch.float32 if in_fp32 else torch.bfloat16)
     tensors = {each: source.read(each) for each in source.tensors}
     Export(
@@ -230,7 +243,9 @@ def _merge(
         shard_bytes=shard_bytes,
         write_beside=lambda folder: _write_adapter(source, folder / ADAPTER_FOLDER, base.store.edited_files),
     ).write(target, lambda each: merger.merged(each, tensors))
-    return len(merger.tensors), [*base.store.remarks, *left_out(model.folder), describe_rounding([merger.squares])]
+    rounding = describe_rounding([merger.squares], target, base=name, hf_model=hf_model)
+    wrote = f"Wrote {len(merger.tensors)} tensors from {path} to {target}"
+    return "\n".join([*base.store.remarks, *left_out(model.folder), rounding, wrote])
 
 
 def open_checkpoint(path: Path, world: World, hf_model: str | None) -> WeightStore:
@@ -240,6 +255,8 @@ def open_checkpoint(path: Path, world: World, hf_model: str | None) -> WeightSto
         store = DistributedStore(found)
     else:
         because = ": it is a Hugging Face folder already" if has_weights(path) else ""
+        if (path / ADAPTER_CONFIG).is_file():
+            because = ", but an adapter. To merge that, export it with its base model as --merge-into"
         raise UserError(f"--megatron-path {path} holds no checkpoint{because}.")
     store.verify(world)
     return store

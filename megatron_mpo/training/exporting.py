@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_mpo.checkpoint.export import Export, export_on_ranks, is_export, other_weights
 from megatron_mpo.checkpoint.gathering import Gatherer
+from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, read_json
 from megatron_mpo.checkpoint.peft import export_for_peft, holds_adapter
 from megatron_mpo.models.lora.merging import ADAPTER_FOLDER, AdapterMerger, describe_rounding
 from megatron_mpo.models.opening import under_native_keys
@@ -97,7 +98,7 @@ class _WholeModel:
 
 def _export_model(trainer: Trainer, target: Path, *, native: bool, exists: bool) -> list[str]:
     """Returns what to tell the user of it."""
-    context = trainer.context
+    context, world, options = trainer.context, trainer.context.world, trainer.context.config.cfg.checkpoint
     model = _WholeModel(trainer, in_fp32=context.config.cfg.peft.merge_in_fp32)
     export = under_native_keys(model.export, context.config.model, model.weights.table) if native else model.export
     if model.merger:
@@ -105,9 +106,17 @@ def _export_model(trainer: Trainer, target: Path, *, native: bool, exists: bool)
         export = dataclasses.replace(
             export, write_beside=lambda folder: _write_adapter(trainer, folder / ADAPTER_FOLDER, values)
         )
+    with world.sync_errors(f"Reading {target}"):  # releases 835be89 and de7c3b7 recorded no `run`
+        is_released = exists and is_export(target) and "run" not in read_json(target / EXPORT_NOTE)
+    rounded_to = context.config.spec.dtype if is_released else None
     with context.console.counting("Exporting", total=len(export.tensors), unit="tensors") as advance:
-        export_on_ranks(export, target, context.world, fetch=model.fetch, only_compares=exists, advance=advance)
-    return [describe_rounding(context.world.all_gather(model.merger.squares))] if model.merger and not exists else []
+        export_on_ranks(
+            export, target, world, fetch=model.fetch, only_compares=exists, advance=advance, rounded_to=rounded_to
+        )
+    if exists or not model.merger:
+        return []
+    base, squares = str(options.pretrained_checkpoint), world.all_gather(model.merger.squares)
+    return [describe_rounding(squares, target, base=base, hf_model=options.hf_model)]
 
 
 def _export_adapter(trainer: Trainer, target: Path, *, exists: bool) -> None:

@@ -1,7 +1,9 @@
 """An export is the model that was trained: its processor, its unrounded tensors, and all of its adapter."""
 
 import functools
+import json
 import re
+import shlex
 import shutil
 
 import peft
@@ -9,8 +11,9 @@ import pytest
 import torch
 import transformers
 
-from megatron_mpo import train
+from megatron_mpo import UserError, train
 from megatron_mpo.checkpoint.model_files import write_files
+from megatron_mpo.cli import main
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.jobs import convert
 from megatron_mpo.models.families import read_model
@@ -119,6 +122,23 @@ def test_the_best_steps_float32_tensors_are_those_that_are_exported(text, tmp_pa
     identical(*(models.read_tensors(tmp_path / name) for name in ("hf", "first")))
 
 
+@pytest.mark.slow
+def test_a_finished_run_knows_the_rounded_export_of_an_earlier_release(text, tmp_path, capsys):
+    source, export = qwen3_5.save(tmp_path / "source", "dense-tied-text", dtype=torch.bfloat16), tmp_path / "hf"
+    cfg = runs.config(source, text, **ONE_STEP, lr=1e-3, save=tmp_path / "run", export_hf=export)
+    on_ranks(1, train, cfg)
+    note = json.loads((export / "megatron_mpo.json").read_text())
+    del note["run"]
+    (export / "megatron_mpo.json").write_text(json.dumps(note))
+    rounded = {name: each.bfloat16().to(each.dtype).clone() for name, each in models.read_tensors(export).items()}
+    models.write_tensors(export, rounded)
+    on_ranks(1, train, cfg)
+    assert "already holds this run's export" in capsys.readouterr().out
+    models.write_tensors(export, {name: 2 * each for name, each in rounded.items()})
+    with pytest.raises(UserError, match="other weights"):
+        on_ranks(1, train, cfg)
+
+
 def test_deepseeks_prediction_layer_is_carried_into_its_export(checkpoint, text, tmp_path):
     source = shutil.copytree(checkpoint("deepseek_v3-plain"), tmp_path / "source")
     tensors, name = (
@@ -132,14 +152,13 @@ def test_deepseeks_prediction_layer_is_carried_into_its_export(checkpoint, text,
 
 def test_a_merge_says_what_rounding_lost_and_holds_the_whole_adapter(checkpoint, text, tmp_path, capsys):
     source = checkpoint("qwen3", dtype=torch.bfloat16)
-    options = ONE_STEP | {"lora_rank": 2, "lr": 1e-3, "save": tmp_path / "run", "export_shard_gb": 1e-4}
+    options = ONE_STEP | {"lora_rank": 2, "lr": 1e-3, "export_shard_gb": 1e-4}
     on_ranks(2, train, runs.config(source, text, **options, export_hf=tmp_path / "hf"))
     said = capsys.readouterr().out
-    merge = functools.partial(convert.export_model, base=str(source), in_fp32=True)
-    on_ranks(1, merge, tmp_path / "run", tmp_path / "fp32")
+    on_ranks(1, main, shlex.split(re.search(r"megatron-mpo (convert-checkpoint .*)", said)[1]))
 
     exact = peft.PeftModel.from_pretrained(oracle.load_model(source), tmp_path / "hf/adapter").merge_and_unload()
-    base, rounded, wide = (oracle.load_model(each) for each in (source, tmp_path / "hf", tmp_path / "fp32"))
+    base, rounded, wide = (oracle.load_model(each) for each in (source, tmp_path / "hf", tmp_path / "hf-fp32"))
     exact, base, rounded, wide = (
         torch.nn.utils.parameters_to_vector(each.parameters()).detach() for each in (exact, base, rounded, wide)
     )

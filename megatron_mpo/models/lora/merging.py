@@ -1,7 +1,9 @@
 """Merge a LoRA adapter into its base model's tensors, and measure what rounding loses of it."""
 
 import collections
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -48,9 +50,14 @@ class AdapterMerger:
         return merged
 
 
-def describe_rounding(squares: Iterable[Tensor]) -> str:
-    """A line on what a merged export has lost, from the `squares` of the mergers that shared its tensors."""
+def describe_rounding(squares: Iterable[Tensor], export: Path, *, base: str, hf_model: str | None) -> str:
+    """What a merged `export` has lost, from the `squares` of the mergers that shared its tensors, and the remedy."""
     update, error = torch.stack(list(squares)).sum(0).sqrt().tolist()
     share = f"{error / update if update else 0:.1%}"
-    line = f"Rounding the merged weights lost {share} of the LoRA update, by norm. {ADAPTER_FOLDER}/ holds all of it."
-    return line if share == "0.0%" else f"{line} Serve that, or merge with --merge-in-fp32."
+    adapter = export / ADAPTER_FOLDER
+    line = f"Rounding the merged weights lost {share} of the LoRA update, by norm. {adapter} holds all of it."
+    if share == "0.0%":
+        return line
+    flags = ["--megatron-path", str(adapter), "--merge-into", base, "--merge-in-fp32", "--hf-path", f"{export}-fp32"]
+    flags += ["--hf-model", hf_model] if hf_model else []
+    return f"{line} Serve that, or merge it in float32:\nmegatron-mpo convert-checkpoint export {shlex.join(flags)}"
