@@ -23,7 +23,7 @@ SHARD_BYTES = 2 * 10**9
 _MAPPED_BYTES = 8 * 2**20
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
-_COMMITS: dict[str, str] = {}
+COMMITS: dict[str, str] = {}
 """Of each model that this process has found, so that its files are of one version and the Hub is asked once."""
 
 
@@ -70,8 +70,8 @@ def download(name: str, *, weights: bool = True) -> Path:
     needed = [*LOADED_FILES, INDEX, *(["model*.safetensors"] if weights else [])]
     patterns = [*needed, *ACCOMPANYING_FILES, EXPORT_NOTE]
     try:
-        snapshot = Path(huggingface_hub.snapshot_download(name, revision=_COMMITS.get(name), allow_patterns=patterns))
-        _COMMITS[name] = snapshot.name
+        snapshot = Path(huggingface_hub.snapshot_download(name, revision=COMMITS.get(name), allow_patterns=patterns))
+        COMMITS[name] = snapshot.name
         return snapshot
     except Exception as error:  # the Hub's errors and those of its HTTP client share no narrower base
         # If the Hub is out of reach, transformers or vLLM may have cached the files that they read.
