@@ -230,7 +230,7 @@ def _merge(path: Path, name: str, hf_model: str | None, target: Path, *, shard_b
     assert source
     with join_world(CPU) as world:
         base.store.verify(world)
-        check_base(source, base.store)
+        check_base(source, base.store, world)
     _check_model_files(model.folder)
     note = _note(source)
     base.store.edited_files = limits_in_files(model, note or {}) | _edited_files(source)

@@ -163,9 +163,7 @@ def _check_weights(weights: RunWeights, cfg: Config, world: World, console: Cons
             resume.check_same_run(weights.resume_from, cfg, frozen=weights.read_only, start=weights.initial.table)
             resume.check_same_code(weights.resume_from, user_code, accepted=cfg.checkpoint.accept_code)
     elif adapter := weights.read_only.get("lora_adapter"):
-        with world.sync_errors("Reading the adapter"):
-            if world.is_main:
-                check_base(adapter, weights.pretrained.store)
+        check_base(adapter, weights.pretrained.store, world)
 
 
 def _check_data(

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from megatron_mpo.config.option_groups import READING_OPTIONS, RECORDED_OPTIONS, SPLIT_OPTIONS
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
-from megatron_mpo.models.lora.adapter import check_base
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.run_record import RunRecord
@@ -30,9 +29,7 @@ def objective_state(context: TrainContext, record: RunRecord | None) -> dict[str
 
 
 def check_frozen_models(context: TrainContext, record: RunRecord | None) -> None:
-    """Refuse another base for an adapter, and a reference or a teacher taken from the run if it has changed since."""
-    if adapter := context.weights.scored_adapter:
-        check_base(adapter, context.weights.pretrained.store)
+    """Refuse a reference or a teacher taken from the run if it has changed since."""
     if not (record and record.checkpoint):
         return
     frozen = record.checkpoint.manifest["frozen"]

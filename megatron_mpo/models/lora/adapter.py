@@ -20,6 +20,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.models.lora.sites import Site
 from megatron_mpo.models.lora.whole import WholeWeights
 from megatron_mpo.models.weights import Weights, WeightTable
+from megatron_mpo.parallel.world import World
 
 BASE_NAME = "base_model_name_or_path"  # a key of its config
 VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # those that its --max-lora-rank takes, from its default up
@@ -167,13 +168,23 @@ class Adapter:
         }
 
 
-def check_base(adapter: WeightStore, base: WeightStore) -> None:
-    """Refuse a base that the stored `adapter` was not trained on, by its record or by the folder that it names."""
-    named, fingerprint = read_json(adapter.model_files / ADAPTER_CONFIG).get(BASE_NAME), locate.recorded_base(adapter)
-    if not fingerprint and named and has_weights(Path(named)):
-        fingerprint = HuggingFaceStore(Path(named)).fingerprint
-    if fingerprint and (difference := base.difference_from(fingerprint)):
-        raise UserError(
-            f"The adapter {adapter.path} was not trained from {base.path}, which has {difference}. "
-            f"Name its base model{f', which was in {named}' if named else ''}."
-        )
+def check_base(adapter: WeightStore, base: WeightStore, world: World) -> None:
+    """Refuse a base that the stored `adapter` was not trained on, by its record or by the folder that it names.
+
+    Every rank must call it, since they share the hashing of that folder.
+    """
+    with world.sync_errors(f"Reading {adapter.path}"):
+        named = read_json(adapter.model_files / ADAPTER_CONFIG).get(BASE_NAME)
+        fingerprint, other = locate.recorded_base(adapter), None
+        if not fingerprint and named and has_weights(Path(named)) and not Path(named).samefile(base.path):
+            other = HuggingFaceStore(Path(named))
+    if all(world.all_gather(other is not None)) and other:
+        other.cache = base.cache
+        other.share_fingerprint(world)
+        fingerprint = other.fingerprint
+    with world.sync_errors(f"Reading {base.path}"):
+        if world.is_main and fingerprint and (difference := base.difference_from(fingerprint)):
+            raise UserError(
+                f"The adapter {adapter.path} was not trained from {base.path}, which has {difference}. "
+                f"Name its base model{f', which was in {named}' if named else ''}."
+            )
