@@ -32,8 +32,8 @@ began_at=$(saved_step) status=0
     --data-cache-path "$OUT/cache" --save "$OUT/run" --most-recent-k 2 \
     --exit-duration-in-mins 220 --export-hf "$OUT/export" "$@" || status=$?
 
-# An attempt that saved nothing new would only fail again.
-if [[ ! -d $OUT/export && $(saved_step) != "$began_at" ]]; then
+# An attempt that ended in an error, or saved nothing new, would only fail again.
+if [[ ! -d $OUT/export && ! -e $OUT/run/failure.txt && $(saved_step) != "$began_at" ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

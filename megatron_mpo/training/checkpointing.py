@@ -57,7 +57,7 @@ class Snapshot:
         return target
 
 
-def snapshot(trainer: Trainer, *, is_timed: bool) -> Snapshot:
+def snapshot(trainer: Trainer, *, is_timed: bool, after_failure: bool) -> Snapshot:
     config, weights, world = trainer.context.config, trainer.context.weights, trainer.context.world
     assert config.cfg.checkpoint.save is not None
     tensors = unrounded.saved_tensors(trainer.context)
@@ -67,6 +67,8 @@ def snapshot(trainer: Trainer, *, is_timed: bool) -> Snapshot:
     tensors |= {chunk.name: TensorInfo(tuple(chunk.data.shape), torch.uint8) for chunk in random}
     metadata = {
         "step": trainer.step,  # with the data's fingerprint and the config, it fixes the schedule and the next batch
+        "steps": trainer.context.steps,
+        "after_failure": after_failure,
         "updates": trainer.optimizer.updates,
         "guard": trainer.guard.state_dict(),
         "diagnostics": trainer.diagnostics.state_dict(),

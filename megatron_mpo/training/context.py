@@ -30,7 +30,7 @@ from megatron_mpo.resolve import ResolvedConfig, resolve
 from megatron_mpo.resolve.resolved import reserved_tokens, wanted_from_files
 from megatron_mpo.resolve.sources import MODELS, config_source
 from megatron_mpo.resolve.teacher import check_reference, check_teacher
-from megatron_mpo.training import preflight, resume
+from megatron_mpo.training import preflight, resume, run_folder
 from megatron_mpo.training.best import has_stopped_early
 from megatron_mpo.training.logging.summary import run_summary
 from megatron_mpo.training.run_weights import RunWeights, open_run_weights
@@ -65,13 +65,13 @@ def open_context(cfg: Config, platform: Platform, *, is_training: bool = True) -
     resolved = functools.partial(resolve, cfg, platform, world_size=world_size(), is_training=is_training)
     config = resolved()
     if is_training:
-        preflight.check_can_finish(preflight.with_run_folder(config).cfg)
+        preflight.check_can_finish(run_folder.with_run_folder(config).cfg)
     else:
         preflight.check_has_reference(config)
     _check_models(config)
     if config.model.family.ties_unless_stored:  # its tensors decide, and they may only just have been downloaded
         config = resolved()
-    as_given, config = config, preflight.with_run_folder(config)
+    as_given, config = config, run_folder.with_run_folder(config)
     cfg, is_save_temporary = config.cfg, config is not as_given
     preprocessor = config.model.preprocessor(cfg.dataset)
 

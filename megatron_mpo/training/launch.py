@@ -7,14 +7,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_mpo.checkpoint import folders
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
 from megatron_mpo.parallel.signals import raise_for_signal
+from megatron_mpo.parallel.watchdog import is_lost_connection
 from megatron_mpo.slurm import adopt_slurm_variables
+from megatron_mpo.training import run_folder
 from megatron_mpo.training.callbacks import Callback, Result
 from megatron_mpo.training.context import TrainContext, open_context
 from megatron_mpo.training.held_out_set import HeldOutSet
+from megatron_mpo.training.logging.metrics import FAILURE
 from megatron_mpo.training.megatron_setup import with_megatron
 from megatron_mpo.training.metric_names import check_best_metric
 
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 def launch(cfg: Config, callbacks: Sequence[Callback] = ()) -> Result:
     started = time.monotonic()
     check_best_metric(cfg)
-    with open_trainer(cfg) as trainer:
+    with open_trainer(cfg) as trainer, _recording_failure(trainer.context):
         from megatron_mpo.training.loop import train_and_export
 
         result = train_and_export(trainer, started=started, callbacks=callbacks)
@@ -36,14 +38,25 @@ def launch(cfg: Config, callbacks: Sequence[Callback] = ()) -> Result:
     return dataclasses.replace(result, checkpoint=None, best_checkpoint=None)
 
 
+@contextlib.contextmanager
+def _recording_failure(context: TrainContext) -> Iterator[None]:
+    """A rank that has only lost the others records nothing, since a signal or a crashed node may be the cause."""
+    try:
+        yield
+    except Exception as error:
+        if (run := context.config.cfg.checkpoint.save) and not is_lost_connection(error):
+            with contextlib.suppress(OSError):  # the run's own error is the one to show
+                Path(run, FAILURE).write_text(f"{error}\n", encoding="utf-8", errors="replace")
+        raise
+
+
 def _remove_run_folder(context: TrainContext) -> None:
-    """It must be unlocked first, because NFS cannot delete an open file."""
     run = Path(str(context.config.cfg.checkpoint.save))
     try:
         if context.world.is_main:
-            folders.remove(run)
+            run_folder.remove(run)
     except OSError as error:
-        context.console.say(f"Warning: the export is whole, but {run} could not be removed: {error}")
+        context.console.say(f"The export is whole. {run} stays, and the run no longer needs it: {error.strerror}.")
 
 
 @contextlib.contextmanager

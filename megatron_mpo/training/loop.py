@@ -11,7 +11,7 @@ from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.errors import RankError, UserError
 from megatron_mpo.parallel.signals import SIGNALS
-from megatron_mpo.training import checkpointing, resume
+from megatron_mpo.training import checkpointing, resume, run_folder
 from megatron_mpo.training.batches import load_batches
 from megatron_mpo.training.best import BestCheckpoint
 from megatron_mpo.training.callbacks import Callback, Callbacks, Result
@@ -39,6 +39,9 @@ def train_and_export(trainer: Trainer, *, started: float, callbacks: Sequence[Ca
     stops, listeners = StopRequests(cfg, context.world, started=started), Callbacks(callbacks, context.world)
     if resumed and (doubt := resume.doubt_about_best(resumed, cfg, held_out=context.data.valid.fingerprint)):
         console.say(f"Warning: {doubt}.")
+    with context.world.sync_errors(f"Writing to {cfg.checkpoint.save}"):
+        if context.is_save_temporary and context.world.is_main:
+            Path(str(cfg.checkpoint.save), run_folder.MARK).touch()
     with open_log(context.config, context.world, console.say, step=trainer.step) as log:
         log.skipped(context.data.left_out(cfg.dataset))
         best = BestCheckpoint(cfg, context.world, step=trainer.step)
@@ -108,15 +111,16 @@ class _Loop:
     def _save_and_stop(self, error: BaseException) -> str:
         """Save the steps so far if the ranks still can, and raise. Where a signal is the cause, return its name."""
         trainer, world = self._trainer, self._context.world
-        is_shared = not trainer.is_mid_update and have_all_failed(error, world, step=trainer.step)
+        cause = str(error) if isinstance(error, UserError) else describe_error(error)
+        is_shared = trainer.can_save and have_all_failed(error, world, step=trainer.step)
         if is_shared:
             try:
-                self.saver.save_after_failure()
+                self.saver.save_after_failure(cause)
             except (UserError, RuntimeError) as failure:
                 self._say(f"Step {trainer.step} could not be saved: {failure}")
             else:
                 if signal := self._stops.signal():  # Slurm's also ends the run's helper processes
-                    self._say(str(error) if isinstance(error, UserError) else describe_error(error))
+                    self._say(cause)
                     return signal
         if isinstance(error, SystemExit):  # whose status might be 0
             raise RankError(f"Code that the run called tried to exit: {describe_error(error)}") from error

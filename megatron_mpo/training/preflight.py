@@ -1,6 +1,5 @@
 """Check at the start that this machine has what a run needs, and that its outputs can be written."""
 
-import dataclasses
 import importlib.util
 import time
 from pathlib import Path
@@ -21,16 +20,6 @@ from megatron_mpo.training.logging.metrics import CONFIG
 
 EXPORTS = ("export_adapter", "export_hf", "export_megatron")
 _SECONDS_TO_APPEAR = 60  # NFS may remember for this long that a file was missing
-
-
-def with_run_folder(config: ResolvedConfig) -> ResolvedConfig:
-    """Give a run that has only exports a folder beside them, which keeps its work until they are whole."""
-    options = config.cfg.checkpoint
-    if options.save or not (export := options.export_hf or options.export_adapter or options.export_megatron):
-        return config
-    cfg = config.cfg.editable_copy()
-    cfg.checkpoint.save, cfg.logger.tensorboard = f"{Path(export).resolve()}.unfinished", False
-    return dataclasses.replace(config, cfg=cfg.freeze())
 
 
 def check_shared(run: Path, world: World) -> None:
@@ -91,8 +80,13 @@ def _check_outputs(options: CheckpointConfig) -> None:
         if name == "--save":
             folders.check_writable(path, name)
             continue
-        if not (may_resume and is_export(path)):  # or else it may be this run's, as is checked later
+        if not is_export(path):
             folders.check_vacant(path, name)
+        elif not may_resume:  # or else it may be this run's, as is checked later
+            raise UserError(
+                f"{name} {path} is not empty: it holds a finished export. If this command wrote it, nothing is left "
+                "to do. To train again, name a new folder."
+            )
         for other in paths.keys() - {name}:
             if paths[other].resolve().is_relative_to(path.resolve()):
                 raise UserError(f"{name} {path} would hold the folder of {other}. Name another.")

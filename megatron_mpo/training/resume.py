@@ -44,7 +44,7 @@ _FREE_SECTIONS = ("dataset", "validation", "performance", "weight_sync")
 _FREE = {
     *LAYOUT_OPTIONS,
     *(name for name in SECTION_OF if name.startswith(("recompute_", "overlap_")) or "timeout" in name),
-    *("optimizer_cpu_offload", "optimizer_offload_fraction", "reference", "lora_adapter"),
+    *("optimizer_cpu_offload", "optimizer_offload_fraction", "reference", "lora_adapter", "merge_in_fp32"),
     *("max_lost_fraction", "max_skipped_steps", "loss_spike_factor", "max_logprob_gap"),
     *("server", "served_model_name", "concurrency", "retries", "log_prompts"),
 }

@@ -37,7 +37,7 @@ class Saver:
         self._pool = ThreadPoolExecutor(1, "save")
         self._pending: Future[Path] | None = None
         self._buffers: list[Tensor] = []  # kept between saves, since new memory is slow to touch
-        self._finite_step = 0
+        self._finite_step = self._given_up = 0
         self.seconds = 0.0  # that the latest checkpoint took to write
 
     def __enter__(self) -> Self:
@@ -59,10 +59,18 @@ class Saver:
 
     def save(self, *, is_timed: bool = False) -> None:
         """Save the current step, unless that is done or the run has no folder."""
-        if self._is_unsaved():
-            self.wait()
-            self._prune_if_safe()
+        if not self._is_unsaved() or self._trainer.step == self._given_up:
+            return
+        self.wait()
+        self._prune_if_safe()
+        try:
             self._write(is_timed=is_timed)
+        except UserError as error:
+            if not self._trainer.context.is_save_temporary:
+                raise
+            # The user asked only for an export, and a disk may have room for that alone.
+            self._given_up, self._saved_at = self._trainer.step, time.monotonic()
+            self._console.say(f"Warning: step {self._trainer.step} is not saved, so no run can resume from it. {error}")
 
     def save_on_timer(self) -> None:
         """Save if --save-interval-in-mins have passed on the first rank's clock."""
@@ -70,11 +78,13 @@ class Saver:
         if self._is_unsaved() and not self._pending and self._world.broadcast(is_due):
             self.save(is_timed=True)
 
-    def save_after_failure(self) -> None:
+    def save_after_failure(self, cause: str) -> None:
         """Save the current step, and wait for it. Its weights may be the cause, so nothing is pruned."""
+        if self._pending or self._is_unsaved():
+            self._console.say(f"The run saves step {self._trainer.step}, and then stops for this: {cause}")
         self.wait()
         if self._is_unsaved():
-            self._write(is_timed=False)
+            self._write(after_failure=True)
         self.wait()
 
     def _is_unsaved(self) -> bool:
@@ -82,10 +92,10 @@ class Saver:
             self._pending_step if self._pending else self._latest
         )
 
-    def _write(self, *, is_timed: bool) -> None:
+    def _write(self, *, is_timed: bool = False, after_failure: bool = False) -> None:
         self._pending_step, began = self._trainer.step, time.monotonic()
         self._world.watchdog.note(f"the save of step {self._trainer.step}")
-        snapshot = checkpointing.snapshot(self._trainer, is_timed=is_timed)
+        snapshot = checkpointing.snapshot(self._trainer, is_timed=is_timed, after_failure=after_failure)
         if is_begun := self._options.save_safetensors:
             self._begin_with_safetensors(locate.checkpoint_path(snapshot.run, self._trainer.step).resolve())
 

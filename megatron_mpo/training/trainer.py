@@ -33,7 +33,7 @@ class Trainer:
         self.source: BatchSource = context.batch_source  # an online run puts its own here
         self.sampler: Sampler | None = None  # in a run that generates
         self.signalled = context.world.signals.arrived  # on this rank, so that a long wait can end early
-        self.is_mid_update = False  # the weights and the optimizer are then those of no step, and cannot be saved
+        self.can_save = True  # false where an exception would leave the ranks' state unfit for a checkpoint
 
     def batches(self, on_skip: OnSkip = refuse_to_skip) -> Generator[Batch, None, None]:
         """The batch of each step that is left."""
@@ -59,25 +59,27 @@ class Trainer:
             return self.source.review(self.step, {}) | rates
         if isinstance(self.policy, AdaptedModel) and self.policy.swaps_weights:
             self.optimizer.gather_weights()  # or an overlapped gather would write the policy's over the reference's
-        by_rank = self.context.world.all_gather(
-            self.task.forward_backward(self.optimizer.stages, batch, step=self.step)
-        )
+        world = self.context.world
+        # NCCL queues its collectives, so ranks that fail in different layers leave some that never end.
+        self.can_save = world.size == 1 or world.device.type == "cpu"
+        by_rank = world.all_gather(self.task.forward_backward(self.optimizer.stages, batch, step=self.step))
+        self.can_save = True
         means = mean_metrics(by_rank, batch.num_examples)
         means |= self.source.review(self.step, means)
         if not (fault := _non_finite_loss(means, by_rank) or self.guard.spike(means["loss"])):
             try:
                 return {**means, "grad_norm": self._update(means, batch.num_examples), **rates}
             except NonFiniteGradient:  # it comes before any weight has changed
-                self.is_mid_update, fault = False, "the gradient is not finite"
+                self.can_save, fault = True, "the gradient is not finite"
         self.guard.skip(self.step, fault)
         return {**means, SKIPPED_STEP: 1, **rates}
 
     def _update(self, means: dict[str, float], num_examples: int) -> float:
-        self.is_mid_update = True
+        self.can_save = False
         norm = self.optimizer.update()
         self.guard.accept(means["loss"])
         self.objective.end_step(means, num_examples)
-        self.is_mid_update = False
+        self.can_save = True
         return norm
 
     def weight_checksums(self) -> list[int]:

@@ -86,6 +86,14 @@ def test_a_script_runs(script, written, printed, launch, tmp_path):
     assert (tmp_path / "out" / written).is_file()
 
 
+@pytest.mark.parametrize(("ending", "requeues"), [("", True), ("touch $OUT/run/failure.txt", False)])
+def test_slurms_script_requeues_a_run_that_has_saved_unless_it_has_failed(ending, requeues, launch, tmp_path):
+    saving = "mkdir -p $OUT/run; echo 7 > $OUT/run/latest_checkpointed_iteration.txt"
+    (tmp_path / "bin/srun").write_text(f"#!/bin/sh\n{saving}\n{ending}\n")
+    (tmp_path / "bin/scontrol").write_text('#!/bin/sh\necho "$@"\n')
+    assert ("requeue 1" in launch("slurm.sbatch")) == requeues
+
+
 @pytest.mark.parametrize(("gpus", "cards", "expected"), [("", "", "8"), ("", "2", "2"), ("4", "2", "4")])
 def test_the_gpu_count_comes_from_gpus_or_its_older_name(gpus, cards, expected, launch, tmp_path):
     (tmp_path / "bin/torchrun").write_text('#!/bin/sh\necho "$2"\n')

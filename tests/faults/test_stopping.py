@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 from megatron_mpo import UserError, train
 from megatron_mpo.errors import RankError
 from megatron_mpo.training.pruning import replaced_checkpoints
-from tests.faults.test_saving import assert_same_weights, train_with_bad_steps
+from tests.faults.test_saving import assert_same_weights, fill_the_disk, train_with_bad_steps
 from tests.support import online, rows, runs
 from tests.support.faults import exit_status, send, train_with
 from tests.support.ranks import on_ranks, outcomes
@@ -89,8 +89,9 @@ def test_a_step_that_is_not_finite_saves_the_one_before_and_prunes_nothing(facto
     cfg = job(save_interval=2, most_recent_k=1, export_hf=tmp_path / "out")
     with pytest.raises(UserError, match="At step 4 the"):
         on_ranks(2, train_with_bad_steps, cfg, {4: factor})
-    assert saved_steps() == [2, 3]
+    assert saved_steps() == [2, 3] and "At step 4" in (tmp_path / "run/failure.txt").read_text()
     on_ranks(2, train, cfg)
+    assert not (tmp_path / "run/failure.txt").exists()
     on_ranks(2, train, job("whole", export_hf=tmp_path / "whole-out"))
     assert_same_weights(tmp_path / "out", tmp_path / "whole-out")
 
@@ -174,6 +175,28 @@ def test_a_run_with_only_an_export_survives_a_signal_and_leaves_only_the_export(
     if export != "export_megatron":
         on_ranks(1, train, job(**options, **{export: tmp_path / "whole"}))
         assert_same_weights(tmp_path / "exports/out", tmp_path / "whole")
+
+
+def test_a_run_with_only_an_export_needs_no_room_for_a_checkpoint_and_deletes_nothing_of_the_users(
+    job, checkpoint, tmp_path, capsys
+):
+    cfg, notes = job(None, export_hf=tmp_path / "out", train_iters=2), tmp_path / "out.unfinished/notes.txt"
+    notes.parent.mkdir()
+    notes.touch()
+    with pytest.raises(UserError, match=r"out\.unfinished, which holds other files"):
+        runs.open_and_close(cfg)
+    notes.unlink()
+    size = sum(file.stat().st_size for file in checkpoint("qwen3").iterdir())  # a checkpoint has Adam's moments too
+    on_ranks(1, partial(train_with, after_step=1), cfg, take_notes_and_fill_the_disk, notes, 2 * size)
+    assert "Warning: step 2 is not saved" in capsys.readouterr().out and list(notes.parent.iterdir()) == [notes]
+    shutil.rmtree(notes.parent)
+    with pytest.raises(UserError, match="holds a finished export"):
+        runs.open_and_close(cfg)
+
+
+def take_notes_and_fill_the_disk(notes, size):
+    notes.touch()
+    fill_the_disk(size)
 
 
 def lose_the_reader_of_the_output():

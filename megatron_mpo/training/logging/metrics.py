@@ -18,6 +18,7 @@ from megatron_mpo.training.logging.mirrors import Mirror, TensorBoard, Wandb
 CONFIG = "run_config.yaml"
 METRICS = "metrics.jsonl"
 SUPERSEDED = "metrics.superseded.jsonl"
+FAILURE = "failure.txt"  # the error that ended the latest attempt, for a script that decides whether to try again
 SKIPPED = "skipped_rows.jsonl"
 
 
@@ -37,6 +38,7 @@ class RunLog:
         with world.sync_errors(f"Writing to {folder}"):
             if folder:
                 self._replace(CONFIG, config)
+                (folder / FAILURE).unlink(missing_ok=True)
                 lines = self._rewind(folder, step)
                 if (folder / SKIPPED).is_file():
                     listed = (folder / SKIPPED).read_text(encoding="utf-8").splitlines(keepends=True)
