@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from megatron_mpo.checkpoint import locate
+from megatron_mpo.checkpoint import huggingface, locate
 from megatron_mpo.checkpoint.export import is_export
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
@@ -61,6 +61,7 @@ class TrainContext:
 def open_context(cfg: Config, platform: Platform, *, is_training: bool = True) -> Iterator[TrainContext]:
     """Resolve `cfg`, join the ranks and check the data. The quick checks come first, and no output is written."""
     (check_config if is_training else check_evaluation)(cfg)
+    _agree_on_commits(cfg, platform)
     sources = Sources.find(cfg.editable_copy().dataset)
     resolved = functools.partial(resolve, cfg, platform, world_size=world_size(), is_training=is_training)
     config = resolved()
@@ -140,6 +141,19 @@ def run_length(cfg: Config, source: FileBatchSource) -> int:
 
 def _timeout(cfg: Config) -> timedelta:
     return timedelta(minutes=cfg.train.distributed_timeout_minutes)
+
+
+def _agree_on_commits(cfg: Config, platform: Platform) -> None:
+    """The Hub limits requests, so only the first rank asks it for each model's commit. A cached commit needs none."""
+    names = [name for option in (*MODELS, "hf_model") if (name := getattr(cfg.checkpoint, option))]
+    if world_size() == 1 or all(Path(name).is_absolute() for name in names):
+        return
+    with join_world(platform, _timeout(cfg)) as world:
+        with world.sync_errors("Asking the Hub"):
+            for name in names:
+                if world.is_main and not Path(name).exists():
+                    locate.model_files(name)
+        huggingface.COMMITS.update(world.broadcast(huggingface.COMMITS))
 
 
 def _check_models(config: ResolvedConfig) -> None:

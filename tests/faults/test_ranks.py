@@ -2,10 +2,12 @@
 
 import os
 import pickle
+import shutil
 import signal
 import sys
 import time
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -60,6 +62,27 @@ def test_slurms_variables_give_the_place_of_a_task_and_a_batch_script_is_no_task
         assert slurm_variables(task | more) == {}
     with pytest.raises(UserError, match="Set MASTER_ADDR"):
         slurm_variables({"SLURM_PROCID": "1", "SLURM_NTASKS": "2"})
+
+
+def count_questions_to_the_hub(cfg, cache, commit):
+    import huggingface_hub
+
+    huggingface_hub.constants.HF_HUB_CACHE = str(cache)
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # so that any other request fails
+    huggingface_hub.HfApi.repo_info = asked = mock.Mock(return_value=mock.Mock(sha=commit))
+    runs.open_and_close(cfg)
+    return asked.call_count
+
+
+def test_only_the_first_rank_asks_the_hub_about_a_cached_model(job, checkpoint, tmp_path):
+    from huggingface_hub import _tree_cache
+
+    commit, repository = "a" * 40, tmp_path / "hub/models--owner--model"
+    snapshot = shutil.copytree(checkpoint(), repository / "snapshots" / commit)
+    listing = {path.name: _tree_cache.TreeCacheEntry(size=1, blob_id="b") for path in snapshot.iterdir()}
+    _tree_cache.write_tree_cache(str(repository), commit, listing)
+    cfg = job(pretrained_checkpoint="owner/model")
+    assert on_ranks(2, count_questions_to_the_hub, cfg, tmp_path / "hub", commit) == [1, 0]
 
 
 def stuck_in_a_driver():
