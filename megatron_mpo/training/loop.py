@@ -50,7 +50,7 @@ def train_and_export(trainer: Trainer, *, started: float, callbacks: Sequence[Ca
         with context.world.signals.catching() if cfg.checkpoint.save else contextlib.nullcontext(), loop.saver:
             stopped_by = loop.run()
         stopped_by = stops.signal() or stopped_by
-        for line in filter(None, (trainer.guard.summary(), not context.is_save_temporary and best.describe())):
+        for line in filter(None, (trainer.guard.summary(), None if context.is_save_temporary else best.describe())):
             console.say(line)
         listeners.raise_if_failed()
         if stopped_by not in (None, EARLY_STOP, CALLBACK):
