@@ -114,6 +114,12 @@ def resolve(
                 "kto estimates its KL term from the other responses of a step, so --global-batch-size must be at least "
                 "2. --loss-types apo_zero_unpaired has no such term."
             )
+        if "kto" in objective.weights and cfg.dataset.pairs_per_prompt > 1:
+            raise UserError(
+                "kto estimates its KL term by giving each prompt the response of the example before it, which "
+                f"--pairs-per-prompt {cfg.dataset.pairs_per_prompt} makes a response to the same prompt. Remove that "
+                "option, or use --loss-types apo_zero_unpaired, which has no such term."
+            )
     else:
         _resolve_for_evaluation(cfg, objective)
     _resolve_for_platform(cfg, platform)

@@ -161,6 +161,12 @@ def test_kto_refuses_a_step_of_one_example(checkpoint, tmp_path):
         runs.open_and_close(runs.config(checkpoint(), data, recipe="kto", global_batch_size=1))
 
 
+def test_kto_refuses_to_put_the_examples_of_a_prompt_side_by_side(checkpoint, tmp_path):
+    data = rows.write_jsonl(tmp_path / "a.jsonl", labelled(tmp_path, (0,)))
+    with pytest.raises(UserError, match="--pairs-per-prompt 2 makes a response to the same prompt"):
+        runs.open_and_close(runs.config(checkpoint(), data, recipe="kto", global_batch_size=2, pairs_per_prompt=2))
+
+
 def rewards_of(policy, reference, processor, examples):
     logps = [
         [oracle.token_logprobs(model, processor, each, "completion").sum() for each in examples]
