@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from megatron_mpo.config.schema import Config, DatasetConfig
-from megatron_mpo.data.cache.catalog import Catalog
+from megatron_mpo.data.cache.catalog import Catalog, Problem
 from megatron_mpo.data.cache.indexer import renames_of
-from megatron_mpo.data.dataset import Selection
+from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error, skips_too_many
 from megatron_mpo.data.formats.embedded import unpack
 from megatron_mpo.data.formats.reader import ExampleReader
 from megatron_mpo.data.formats.rollouts import prompt_checksum
@@ -109,16 +110,48 @@ def read_prompt(catalog: Catalog, index: int, options: DatasetConfig, preprocess
     )
 
 
-def check_prompts(data: Selection, cfg: Config, preprocessor: Preprocessor, *, share: slice = slice(None)) -> None:
-    """Refuse now what would stop a run at some later step: a missing ground truth, or a bad prompt for a teacher."""
-    rewards, has_teacher = Rewards.of(cfg), cfg.online.on_policy and cfg.checkpoint.teacher_checkpoint
+Verdicts = Mapping[int, Problem | None]
+"""For each prompt that was checked, by its index in the catalog, what is wrong with it."""
+
+
+def check_prompts(data: Selection, cfg: Config, preprocessor: Preprocessor, *, share: slice = slice(None)) -> Verdicts:
+    """Check the prompts that a run will sample from. Its sampler passes over the bad ones."""
     trained = data.train.usable(data.train.indices) if cfg.online.on_policy else data.train.indices[:0]
-    indices = np.union1d(trained, data.valid.indices) if rewards.reads_truth or has_teacher else trained[:0]
-    for index in indices[share].tolist():
+    return check_each(data.catalog, np.union1d(trained, data.valid.indices)[share].tolist(), cfg, preprocessor)
+
+
+def check_each(catalog: Catalog, indices: Iterable[int], cfg: Config, preprocessor: Preprocessor) -> Verdicts:
+    """Find now what would only show later: a ground truth that cannot be used, or a bad prompt for a teacher.
+
+    The first such example stops the job, except under --on-bad-row skip.
+    """
+    rewards, has_teacher = Rewards.of(cfg), cfg.online.on_policy and cfg.checkpoint.teacher_checkpoint
+    verdicts: dict[int, Problem | None] = {}
+    for index in indices if rewards.reads_truth or has_teacher else ():
+        verdicts[index] = None
         try:
-            prompt = read_prompt(data.catalog, index, cfg.dataset, preprocessor)
+            prompt = read_prompt(catalog, index, cfg.dataset, preprocessor)
             if has_teacher and (theirs := prompt.reader.teachers_prompt(prompt.columns)):
                 preprocessor(theirs)
+            rewards.check(prompt.for_rewards)
         except BadExample as fault:
-            raise UserError(f"{data.catalog.problem(index, fault)}. Fix the example.") from None
-        rewards.check(prompt.for_rewards, prompt.origin)
+            verdicts[index] = problem = catalog.problem(index, fault)
+            if cfg.dataset.on_bad_row == "error":
+                raise bad_examples_error([problem], 1) from None
+    return verdicts
+
+
+def announce_skipped(shares: Iterable[Verdicts], options: DatasetConfig, say: Callable[[str], None]) -> None:
+    """Say which prompts will be skipped, or refuse them if they are more than --max-skipped-fraction allows."""
+    verdicts = sorted(each for share in shares for each in share.items())
+    if not (problems := [problem for _, problem in verdicts if problem]):
+        return
+    count, total = len(problems), len(verdicts)
+    if count == total or skips_too_many(count, count / total, options):
+        advice = "" if count == total else ", or to go on without them, raise --max-skipped-fraction"
+        raise UserError(
+            f"{count:,} of {total:,} prompts would be skipped. The first is {problems[0]}. Fix them{advice}."
+        )
+    say(f"{count:,} of {total:,} prompts are bad, and will be skipped, such as:")
+    for problem in problems[:PROBLEMS_SHOWN]:
+        say(f"  {problem}.")

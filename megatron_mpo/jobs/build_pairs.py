@@ -25,8 +25,8 @@ from megatron_mpo.generation.client import Server
 from megatron_mpo.generation.generator import Generator, Request, Sampling
 from megatron_mpo.generation.pairs import ranked_pairs
 from megatron_mpo.generation.prompts import Prompt
-from megatron_mpo.generation.rewards.answers import answer_reward, check_truth
-from megatron_mpo.generation.rewards.weighted import BUILT_IN_VERSION
+from megatron_mpo.generation.rewards.answers import answer_reward
+from megatron_mpo.generation.rewards.weighted import BUILT_IN_VERSION, checked_truth
 from megatron_mpo.jobs.job_data import JobData
 from megatron_mpo.jobs.journal import Identity, Records, open_journal
 from megatron_mpo.jobs.prompts import prompt_data, read_prompts, with_bad_example_policy
@@ -138,14 +138,11 @@ class PairBuilder:
         return [columns | {"chosen": chosen, "rejected": rejected} for chosen, rejected in pairs]
 
     def _correctness(self, prompt: Prompt, texts: list[str]) -> dict[str, float]:
-        if (truth := prompt.truth(self.answer_column)) is None:
+        if prompt.truth(self.answer_column) is None:
             raise BadExample(
                 "missing field", f"the example has no column {self.answer_column} to check its rollouts against"
             )
-        try:
-            check_truth(truth)
-        except ValueError as error:
-            raise BadExample("wrong type", f"{error}. See --answer-column") from None
+        truth = checked_truth("answer", prompt.for_rewards, self.answer_column)
         return {text: answer_reward(prompt.opening + text, truth) for text in texts}
 
     def _dropout_pairs(self, prompt: Prompt, texts: list[str], rng: random.Random) -> list[tuple[str, str]]:

@@ -1,6 +1,6 @@
 """The sample-rollouts command: generate responses to each prompt, reward them, and write a record for each prompt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from megatron_mpo.generation.client import Server
 from megatron_mpo.generation.generator import Generator, Request, RolloutFields, Sampling
 from megatron_mpo.generation.hf_model import open_huggingface, response_logits
 from megatron_mpo.generation.local import TransformersGenerator
-from megatron_mpo.generation.prompts import Prompt
+from megatron_mpo.generation.prompts import Prompt, announce_skipped, check_each
 from megatron_mpo.generation.rewards.weighted import Rewards
 from megatron_mpo.generation.server import ServerGenerator
 from megatron_mpo.jobs.job_data import JobData
@@ -32,9 +32,10 @@ def sample_rollouts(cfg: Config, output: Path) -> None:
     options, rewards = cfg.generation, Rewards.of(cfg)
     code = {f"the code of {name}": checksum for name, checksum in rewards.code.items()}
     data = prompt_data("sample-rollouts", cfg, output)
-    if rewards.reads_truth:
-        for prompt in read_prompts(data):
-            rewards.check(prompt.for_rewards, prompt.origin)
+    indices = np.unique(data.selection.train.indices).tolist()
+    verdicts = check_each(data.selection.catalog, indices, data.cfg, data.preprocessor)
+    announce_skipped([verdicts], data.cfg.dataset, data.console.say)
+    skipped = {index for index, problem in verdicts.items() if problem}
     model, teacher = choose_model(data), None
     if name := cfg.checkpoint.teacher_checkpoint:
         teacher = Teacher(data, name, options.top_logprobs or TOP_LOGPROBS)
@@ -52,7 +53,7 @@ def sample_rollouts(cfg: Config, output: Path) -> None:
                 "holds keep their rewards."
             )
         job = RolloutJob(data, model.start(), rewards, teacher, output.parent)
-        data.console.facts(job.run(journal) | {"Wrote": str(output)})
+        data.console.facts(job.run(journal, skipped) | {"Wrote": str(output)})
 
 
 def prompt_settings(data: JobData) -> dict[str, Any]:
@@ -131,8 +132,8 @@ class RolloutJob:
     teacher: Teacher | None
     folder: Path  # of the output
 
-    def run(self, journal: Journal) -> dict[str, str]:
-        """Sample for each prompt that `journal` lacks. Returns the lines of the report."""
+    def run(self, journal: Journal, skipped: Set[int]) -> dict[str, str]:
+        """Sample for each prompt that `journal` lacks, except the `skipped`. Returns the lines of the report."""
         resumed, cfg = len(journal.done), self.data.cfg
         seen: list[tuple[float | None, bool]] = []
 
@@ -143,10 +144,11 @@ class RolloutJob:
             seen.extend((each.get("reward"), each["finish_reason"] == "length") for each in rollouts)
             return [prompt.record(rollouts, self.folder, cfg.dataset)] if rollouts else []
 
-        total = len(np.unique(self.data.selection.train.indices))
+        total = len(np.unique(self.data.selection.train.indices)) - len(skipped)
+        prompts = (prompt for prompt in read_prompts(self.data) if prompt.index not in skipped)
         with self.data.console.counting("Sampling", total=max(0, total - resumed)) as advance:
             work, threads = with_bad_example_policy(self.data, self._sample), self.generator.concurrency
-            journal.fill(read_prompts(self.data), work, finish=record, threads=threads, advance=advance)
+            journal.fill(prompts, work, finish=record, threads=threads, advance=advance)
         report = {"Prompts": f"{journal.lines - resumed:,} sampled, and {resumed:,} found done"}
         if seen:
             truncated = np.mean([is_cut_off for _, is_cut_off in seen])

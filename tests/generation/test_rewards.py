@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from megatron_mpo import UserError, answer_reward
+from megatron_mpo.data.limits import BadExample
 from megatron_mpo.generation.rewards import formulas
 from megatron_mpo.generation.rewards.boxes import iou_reward
 from megatron_mpo.generation.rewards.weighted import Rewards
@@ -82,6 +83,7 @@ def boxed(answer):
         *((text, "8") for text in (r"-\boxed{8}", r"\boxed{8}\pi", r"\boxed{1+\boxed{8}}", "<thinking>Answer: 8")),
         *((boxed(words), "8") for words in ("8 xy", "8 theta", "8 tenths", "8 bn", "8以上", "3=8", "3 5", "8_9")),
         *((text, "8") for text in ("It is unlikely to be 8", "8 red and four blue make twelve.", "大于 8")),
+        *((f"{earlier}\n#### 9", "8") for earlier in ("The answer is 8.", r"\boxed{8}", "<answer>8</answer>")),
         (boxed("C"), "A, C"),
         (boxed("Type"), "Type A"),
         (boxed("2:30"), "1:15"),
@@ -129,6 +131,7 @@ def test_a_formula_a_hedge_or_an_unfinished_thought_earns_nothing(text, truth):
         (boxed(r"2\pi"), "2π"),
         (boxed("3+5=8"), "8"),
         (boxed("12 000"), "12000"),
+        *((f"{earlier}\n#### 8", "8") for earlier in ("Each answer is worth 2.", "<answer>8</answer>")),
         ("3 + 5 is 8.\n#### 8", "Twice 4 is 8.\n#### 8"),
         (r"So \boxed{8}. Final answer: The final answer is $8$. I hope it is not wrong.", "8"),
         (boxed("8"), {"ground_truth": {"target": ["8"]}}),
@@ -152,6 +155,15 @@ def test_the_way_of_writing_does_not_matter(text, truth):
         ("2t+1 = 2t+3", "2t+3", False),
         ("x = 5 = 6%", "0.06", False),
         *((chain, "6", True) for chain in ("x = 2+4 = 6", "x = y = 6", r"2 \times 3 = 12/2 = 6", "f(2) = 6")),
+        *((chain, "6", True) for chain in (r"c = \sqrt{a^2+b^2} = 6", r"A = \frac{1}{2}b(h+1) = 6", "E = x^2 = 6")),
+        *((chain, "6", False) for chain in ("c = a+b = 5 = 6", "x = 5.6 = 6", "x = 5.6 = 6.0", "A = 5 m^2 = 6 m^2")),
+        (r"A = \pi r^2 = 4\pi", r"4\pi", True),
+        (r"\frac{dy}{dx} = 3x", "3x", True),
+        ("P(X=1) = 0.5", "0.5", True),
+        (r"P(X \le 1) = 0.4 = 0.5", "0.5", False),
+        (r"x = \frac{20}{3} = 6.67", "6.67", True),
+        (r"x = \frac{20}{3} = 6.68", "6.68", False),
+        (r"x = 2\sqrt{3} = 3.46", "3.46", True),
         ("x = 12/2 = 6", "x = 6", True),
         ("x = 3+3 = 6, y = 1", "x = 6, y = 1", True),
         ("y = 2(t+1) = 2t+2", "2t+2", True),
@@ -170,13 +182,18 @@ def test_every_link_of_a_chain_of_equalities_must_hold(answer, truth, is_right):
     ("text", "is_right"),
     [
         *((text, False) for text in ("Step 6", "Step 6.", "**Step 6:**", "6. Count the pears", "See Figure 6.")),
-        *((text, False) for text in ("We take the 6 pears and", "I see 6 pears on the tab", "6 pears and", "Is it 6?")),
-        *((text, False) for text in ("Let me see. There are 6", "We start with 6.", "First we count 6 pears.")),
+        *((text, False) for text in ("We take the 6 pears and", "I see 6 pears in a", "6 pears and", "Is it 6?")),
+        *((text, False) for text in ("There are 6. Let me see", "We start with 6.", "First we count 6 pears.")),
         *((text, False) for text in ("There are 6 pears, so", "There are 6 pears and", "I count 6 pears...", "6 and")),
         *((text, False) for text in ("Answer: we have 6 and then", r"We take $6$ from", "If there are 6")),
         *((text, True) for text in ("6", "6.", "6 pears", "There are 6 pears", "I see 6 pears on the table.")),
         *((text, True) for text in ("It is 6", "The total is $6$", "<answer>I see 6 pears on a table</answer>")),
         *((text, True) for text in ("The image shows 6 pears.", "In the first row there are 6 pears.")),
+        *((text, True) for text in ("There are 6 pears in the bowl", "I count 6 pears", "It is about 6%", "Roughly 6")),
+        *((text, True) for text in ("In the figure, 6 are ripe.", "Given the plot, it is 6.", "First prize is 6.")),
+        *((text, True) for text in ("Answer: Case 6", "<answer>Given the plot, x = 6</answer>", "In 6", "6 in")),
+        *((text, False) for text in ("Given 6 pears, we go on.", "Answer: Step 6: count", "First, take 6 pears")),
+        ("Let me count. There are 6 pears.", True),
     ],
 )
 def test_a_number_in_prose_counts_only_as_a_finished_statement(text, is_right):
@@ -192,7 +209,11 @@ def test_a_number_in_prose_counts_only_as_a_finished_statement(text, is_right):
         ("[1, 2]", ["[1,2]"], ["1", "2"]),
         ("C. 12 kg", ["C", "(C) 12 kg", "C. 12", "12 kg", "C, because it is heavy"], ["D", "C. 13 kg", "D. 12 kg"]),
         ("(C) a red pear", ["C", "C. A red pear. It is ripe", "red pear"], ["C. a green pear", "C or D"]),
-        ("E. coli", ["E. coli", "E coli"], ["E. faecalis"]),
+        ("E. coli", ["E. coli", "E coli"], ["E. faecalis", "E", "coli"]),
+        ("A. Turing", ["A. Turing"], ["A"]),
+        ("So the answer is 3 times 4.\n#### 12", ["12"], ["3"]),
+        (r"It is $\boxed 7$, as $3 + 4$ is.", ["7"], ["3"]),
+        ("B", ["B. H2S", "B. I", "B. Angle J", "B. J. Watt", "(B) I = 3 A"], ["B. I or J", "B\nI", "B. J is too"]),
         ("A. cat, C. dog", ["A. cat, C. dog"], ["A"]),
         ("<think>So.</think> <answer>The correct answer is D.</answer>", ["D", "The answer is D"], ["A"]),
         (
@@ -214,10 +235,42 @@ def test_a_truth_is_read_in_its_usual_forms(truth, right, wrong):
     [("<think>It is 8", "no final answer"), ("<answer>8", "no final answer"), ("We add two pears. " * 7, "28 words")],
 )
 def test_a_truth_that_no_response_would_match_is_refused(truth, message):
-    with pytest.raises(UserError, match=f"a:1: the ground truth .*{message}"):
-        parse("answer").check({"truth": truth}, "a:1")
-    parse("answer").check({"truth": truth + "</think>" + boxed(8)}, "a:1")
-    parse("answer").check({"truth": "C. " + "a long option " * 20}, "a:1")
+    with pytest.raises(BadExample, match=f"the ground truth .*{message}"):
+        parse("answer").check({"truth": truth})
+    parse("answer").check({"truth": truth + "</think>" + boxed(8)})
+    parse("answer").check({"truth": "C. " + "a long option " * 20})
+    parse("answer").check({"truth": truth + r"</think> So it is $\boxed 8$."})
+
+
+@pytest.mark.parametrize("truth", [["B", "D"], "['B', 'D']"])
+def test_a_list_of_option_letters_is_refused_as_ambiguous(truth):
+    with pytest.raises(BadExample, match="write B, D as one text"):
+        parse("answer").check({"truth": truth})
+    parse("answer").check({"truth": ["B", "B"]})
+
+
+@pytest.mark.parametrize(
+    ("row", "right", "wrong"),
+    [
+        (
+            {"truth": "70°", "choices": ["20°", "70°", "110°"]},
+            ["B", "Answer: B", "(B) 70°", "70°", boxed(r"70^\circ"), "The angle is 70°."],
+            ["A", "(A) 70°", "(B) 20°", "B or C", "A. It is 70°"],
+        ),
+        ({"truth": "5", "options": "['4', '6', '5']"}, ["C", "5"], ["A", "6"]),
+        ({"truth": "5", "options": [4, 5]}, ["B", "5"], ["A"]),
+        ({"truth": "5", "options": ["5", "5"]}, ["5"], ["A", "B"]),
+        ({"truth": "A", "options": ["B", "A"]}, ["A"], ["B"]),
+        ({"truth": "B. 5", "options": ["A. 4", "B. 5"]}, ["B", "5", "(B) 5"], ["A"]),
+        ({"truth": "A and B", "options": ["one", "two", "A and B"]}, ["C", "(C) A and B", "A and B"], ["A"]),
+        ({"truth": "E. coli", "choices": ["yeast", "E. coli"]}, ["B", "E. coli", "B. E. coli"], ["E", "coli"]),
+        ({"truth": "E. coli", "question": "Which? C. yeast D. E. coli"}, ["E. coli"], ["E"]),
+        ({"truth": "B. Oslo", "choices": ["Bern", "Oslo"]}, ["B", "Oslo"], ["A"]),
+        ({"truth": "B. Oslo", "prompt": [{"content": "Where?\n(A) Bern\n(B) Oslo"}]}, ["B", "Oslo"], ["A"]),
+    ],
+)
+def test_an_example_shows_which_option_its_truth_is(row, right, wrong):
+    assert [text for text in (*right, *wrong) if parse("answer")(text, row, "")["reward"]] == right
 
 
 @pytest.mark.parametrize(
@@ -304,10 +357,10 @@ def test_boxes_earn_their_overlap(text, truth, expected):
 @pytest.mark.parametrize("value", [{"ground_truth": "8"}, '{"ground_truth": "8"}'])
 def test_a_truth_may_be_nested_and_any_other_object_is_refused(value):
     rewards = Rewards.parse(["answer"], answer_column="model.ground_truth", format_pattern="")
-    rewards.check({"model": value}, "")
+    rewards.check({"model": value})
     assert rewards(boxed(8), {"model": value}, "")["reward"] == 1
-    with pytest.raises(UserError, match=r"a:1: a ground truth must be a text.*--answer-column"):
-        parse("answer").check({"truth": {"value": 8}}, "a:1")
+    with pytest.raises(BadExample, match=r"a ground truth must be a text.*--answer-column"):
+        parse("answer").check({"truth": {"value": 8}})
 
 
 def brevity(text, example):

@@ -158,6 +158,17 @@ def test_generation_options_also_come_from_a_config_file(command, prompts, tmp_p
     assert [each["temperature"] for each in rows.read_jsonl(output)[0]["rollouts"]] == [0.5] * 3
 
 
+def test_a_truth_that_cannot_be_used_is_skipped_as_a_bad_example_unless_many_are(command, tmp_path, capsys):
+    def sample(*truths):
+        data = rows.write_jsonl(tmp_path / "a.jsonl", [{"question": "what", "answer": each} for each in truths])
+        return command("sample-rollouts", data, "--rewards", "answer", "--on-bad-row", "skip")
+
+    with pytest.raises(SystemExit, match=r"3 of 4 prompts would be skipped.*a\.jsonl:2.*--max-skipped-fraction"):
+        sample("1", "", "", "")
+    assert [each["answer"] for each in rows.read_jsonl(sample("1", "<answer>1", "2"))] == ["1", "2"]
+    assert "a.jsonl:2: the ground truth" in capsys.readouterr().out
+
+
 def test_an_example_with_no_ground_truth_stops_it_before_any_sampling(command, prompts, tmp_path):
     with pytest.raises(SystemExit, match=r"a\.jsonl:5: the answer reward needs the column answer"):
         command(

@@ -80,7 +80,7 @@ def test_a_large_offset_of_the_rewards_changes_no_gradient(config):
     assert shifted["grad_norm"] == pytest.approx(plain["grad_norm"], rel=1e-5) and plain["grad_norm"] > 0
 
 
-def simulate(reward, *, batch, steps, cut_off=0.0, grad_norm=1.0, resume_at=None, seed=0, **options):
+def simulate(reward, *, batch, steps, cut_off=0.0, grad_norm=1.0, resume_at=None, seed=0, parts=None, **options):
     """What a run says, and the step and error that stop it. `reward` takes the step and a random number."""
     cfg, rng, said = recipes.grpo_online_config(), random.Random(seed), []
     override(cfg, options)
@@ -92,7 +92,7 @@ def simulate(reward, *, batch, steps, cut_off=0.0, grad_norm=1.0, resume_at=None
 
     def rollout():
         ending = "length" if rng.random() < cut_off else "stop"
-        return {"reward": reward(trainer.step, rng.random()), "finish_reason": ending}
+        return {"reward": reward(trainer.step, rng.random()), "rewards": parts or {}, "finish_reason": ending}
 
     watch = LearningWatch(trainer, None)
     try:
@@ -120,6 +120,26 @@ def test_a_run_on_hard_or_nearly_solved_prompts_is_not_stopped(accuracy, batch):
 def test_a_run_that_has_solved_its_prompts_is_told_so_once_and_goes_on_also_after_a_resume():
     said, *stop = simulate(lambda step, draw: float(draw < step / 5), batch=64, steps=40, resume_at=39)
     assert stop == [None, None] and len(said) == 1 and "Their mean is 1," in said[0] and "will stop" not in said[0]
+
+
+@pytest.mark.parametrize("name", ["answer", "iou"])
+def test_a_run_that_has_learned_only_the_format_has_not_solved_its_prompts(name):
+    def format_reward(step, draw):
+        return 0.2 * (draw < step / 5)
+
+    _, step, error = simulate(format_reward, batch=64, steps=40, parts={name: 0.0})
+    assert step == 14 and f"The {name} reward is 0 for all" in error
+    assert simulate(format_reward, batch=64, steps=40, parts={name: 1.0, "mine:penalty": 0.0})[1:] == (None, None)
+
+
+def test_a_prompt_without_a_usable_truth_is_skipped_if_bad_examples_are(config, tmp_path):
+    options = {"rewards": ["answer", f"{__name__}:offset"], "train_iters": 1, "on_bad_row": "skip", "export_hf": None}
+    cfg = config(prompts=3, **online.SAMPLING | options)
+    truths = "1", "<answer>1", "2"
+    rows.write_jsonl(tmp_path / "a.jsonl", [{"question": "what", "offset": 0, "answer": each} for each in truths])
+    (result,) = outcomes(1, train, cfg)
+    assert not result.error and "1 of 3 prompts are bad" in result.output
+    assert [each["line"] for each in rows.read_jsonl(tmp_path / "run/skipped_rows.jsonl")] == [2]
 
 
 @pytest.mark.parametrize(

@@ -4,20 +4,19 @@ Paying for a wrong answer is worse than missing a right one, so whatever is in d
 """
 
 import re
+import string
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from megatron_mpo.generation.rewards import formulas
-from megatron_mpo.generation.rewards.choices import after_option, listed_options
+from megatron_mpo.generation.rewards.choices import Option, after_option, listed_options, may_be_a_name
 from megatron_mpo.generation.rewards.extraction import after_thought, final_answer, stated_answers
 from megatron_mpo.generation.rewards.quantities import Quantity, is_prose, quantity_in_prose, states_a_value
 
 MOST_WORDS = 25  # of a ground truth. A longer one is a solution or a description, which no response repeats exactly.
-_OPTION_WITH_TEXT = re.compile(r"(?s)\(?([A-Z])[.:)]\s+(.+)")
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _LIST_OF_TEXTS = re.compile(rf"\s*\[\s*(?:{_QUOTED}[\s,]*)+\]\s*")  # NumPy writes no commas
-_SENTENCE_END = re.compile(r"(?<!\.)[.!\u3002][\s*\"')]*\Z")
 # Times, ranges, dates, other bases and chemical formulas, which only look like arithmetic.
 _LITERAL = re.compile(r"\d+(?:[-:]\d+)+|\d+/\d+/\d+|\d+_\{?\d+\}?|(?=.*\d)(?:[A-Z][a-z]?\d*){2,}")
 _SUPERSCRIPTS = re.compile("[\u207a\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207f]+")
@@ -25,21 +24,36 @@ _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 
 
 def answer_reward(text: str, truth: Any) -> float:
-    """1.0 if the final answer in `text` equals `truth`, and else 0.0.
+    """1.0 if the final answer in `text`, a response that was not cut off, equals `truth`, and else 0.0.
 
     `truth` is a text, a number, a list of which any one is right, or an object with a `ground_truth`.
     """
     truths, answers = _right_answers(truth), stated_answers(text)
-    is_finished = answers != [after_thought(text)] or bool(_SENTENCE_END.search(text))  # it is marked, or it ends
+    is_marked = answers != [after_thought(text)]
     answers = list(map(_normalized, answers))
     if not (answers and all(answers)):
         return 0.0
-    return float(any(all(_matches(each, right, is_finished=is_finished) for each in answers) for right in truths))
+    return float(any(all(_matches(each, right, is_marked=is_marked) for each in answers) for right in truths))
+
+
+def as_option(truth: Any, row: Mapping[str, Any]) -> Any:
+    """The option that `truth` is, if its example shows that. Otherwise `truth` as it is."""
+    # A letter names an option whatever the options' texts are, and a number may be an index.
+    if not isinstance(truth, str) or re.fullmatch(r"\(?[A-Za-z]\)?", text := truth.strip()):
+        return truth
+    labelled = Option.of(text)
+    listed = [str(each).strip() for each in _as_list(row.get("choices") or row.get("options"))]
+    options = list(map(Option, string.ascii_uppercase, listed))
+    if len(found := [each for each in options if each.text == text]) == 1:
+        return labelled if labelled and labelled.letter == found[0].letter else found[0]
+    if labelled and may_be_a_name(text):
+        return labelled if labelled in options or any(map(labelled.is_listed_in, _strings_in(row))) else truth
+    return truth
 
 
 def check_truth(truth: Any) -> None:
     """Raise ValueError if no response could be expected to match `truth`."""
-    shortest = [option[1] if (option := _OPTION_WITH_TEXT.fullmatch(each)) else each for each in _right_answers(truth)]
+    shortest = [each.letter if isinstance(each, Option) else each for each in _right_answers(truth)]
     lengths = [len(re.findall(r"(?<![\\\w])[^\W\d_]{2,}", each)) for each in shortest]
     if not lengths:
         raise ValueError(f"the ground truth {truth!r:.60} has no final answer")
@@ -50,8 +64,16 @@ def check_truth(truth: Any) -> None:
         )
 
 
-def _right_answers(truth: Any) -> list[str]:
-    return [answer for text in _texts_of(truth) if (answer := _normalized(final_answer(text)))]
+def _right_answers(truth: Any) -> list[str | Option]:
+    if isinstance(truth, Option):
+        return [Option(truth.letter, _normalized(truth.text))]
+    return [_option_in(answer) or answer for text in _texts_of(truth) if (answer := _normalized(final_answer(text)))]
+
+
+def _option_in(truth: str) -> Option | None:
+    """The option that a truth gives with its text, unless it goes on to another."""
+    option = Option.of(plain := _without_markup(truth))
+    return option if option and not may_be_a_name(plain) and after_option(plain, letter=option.letter) else None
 
 
 def _texts_of(truth: Any) -> list[str]:
@@ -59,16 +81,37 @@ def _texts_of(truth: Any) -> list[str]:
     for key in ("ground_truth", "target"):  # as in verl's `reward_model`
         if isinstance(truth, Mapping) and key in truth:
             return _texts_of(truth[key])
-    if isinstance(truth, list | tuple) and truth:
-        return [text for each in truth for text in _texts_of(each)]
-    if isinstance(truth, str) and _LIST_OF_TEXTS.fullmatch(truth):  # in a table's cell. [1, 2] is an interval.
-        return [truth, *(re.sub(r"""\\([\\'"])""", r"\1", each[1:-1]) for each in re.findall(_QUOTED, truth))]
+    if listed := _as_list(truth):
+        texts = [text for each in listed if each != "" for text in _texts_of(each)]
+        if len(set(texts)) > 1 and all(re.fullmatch(r"\(?[A-J]\)?", each) for each in texts):
+            raise ValueError(
+                f"the ground truth {truth!r:.60} may mean all of those options or any one. For all of them, write "
+                f"{', '.join(texts)} as one text"
+            )
+        return [truth, *texts] if isinstance(truth, str) else texts
     if isinstance(truth, str | int | float) and truth == truth and str(truth).strip():
         return [str(truth)]
     raise ValueError(f"a ground truth must be a text, a number or a list of them, not {truth!r:.60}")
 
 
-def _matches(answer: str, expected: str, *, is_finished: bool) -> bool:
+def _as_list(value: Any) -> list[Any]:
+    """The items of a list, or of a list of texts that a table's cell holds. The text [1, 2] is an interval."""
+    if isinstance(value, str) and _LIST_OF_TEXTS.fullmatch(value):
+        return [re.sub(r"""\\([\\'"])""", r"\1", each[1:-1]) for each in re.findall(_QUOTED, value)]
+    return list(value) if isinstance(value, list | tuple) else []
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings_in(each)
+
+
+def _matches(answer: str, expected: str | Option, *, is_marked: bool) -> bool:
+    if isinstance(expected, Option):
+        return _is_option(answer, expected, is_marked=is_marked)
     plain, plain_truth = _without_markup(answer), _without_markup(expected)
     named, options = listed_options(plain), listed_options(plain_truth)
     if options:
@@ -77,21 +120,24 @@ def _matches(answer: str, expected: str, *, is_finished: bool) -> bool:
         return True
     if re.fullmatch(r"\(?[A-Z]\)?", plain_truth):
         return after_option(plain, letter=plain_truth.strip("()")) is not None
-    if (option := _OPTION_WITH_TEXT.fullmatch(plain_truth)) and after_option(plain_truth, letter=option[1]):
-        return _is_option(plain, letter=option[1], text=option[2], is_finished=is_finished)
-    return _has_value(answer, expected, is_finished=is_finished)
+    return _has_value(answer, expected, is_marked=is_marked)
 
 
-def _is_option(answer: str, *, letter: str, text: str, is_finished: bool) -> bool:
-    """Whether an answer gives an option's letter, its text, or both. So E. faecalis is not E. coli."""
-    if (rest := after_option(answer, letter=letter)) is None:
-        return _words(answer) == _words(f"{letter}. {text}") or _has_value(answer, text, is_finished=is_finished)
-    before_reasons = re.split(r"\n|\. |,? ?\b(?:because|since)\b", rest)[0]
-    return not before_reasons or any(_has_value(each, text, is_finished=True) for each in (rest, before_reasons))
+def _is_option(answer: str, option: Option, *, is_marked: bool) -> bool:
+    """Whether an answer gives an option's letter, its text, or both."""
+    plain, text = _without_markup(answer), option.text
+    if (rest := after_option(plain, letter=option.letter)) is not None:
+        before_reasons = re.split(r"\n|\. |,? ?\b(?:because|since)\b", rest)[0]
+        if not before_reasons or any(_has_value(each, text, is_marked=True) for each in (rest, before_reasons)):
+            return True
+    if given := Option.of(plain):  # the text may itself name options, or begin with an initial
+        words = _words(_without_markup(text))
+        return _words(plain) == words or (given.letter == option.letter and _words(given.text) == words)
+    return _words(plain) == _words(f"{option.letter} {text}") or _has_value(answer, text, is_marked=is_marked)
 
 
-def _has_value(answer: str, expected: str, *, is_finished: bool) -> bool:
-    """Whether an answer has the truth's words, symbols or value. `is_finished` if it is known not to break off."""
+def _has_value(answer: str, expected: str, *, is_marked: bool) -> bool:
+    """Whether an answer has the truth's words, symbols or value."""
     plain, plain_truth = _without_markup(answer), _without_markup(expected)
     if _symbols(plain) == _symbols(plain_truth):
         return True
@@ -102,8 +148,8 @@ def _has_value(answer: str, expected: str, *, is_finished: bool) -> bool:
     if not is_prose(answer) and plain.count("'") != plain_truth.count("'"):  # Math-Verify drops a derivative's prime
         return False
     given, right = Quantity.of(answer), Quantity.of(expected)
-    if right and not given and (is_finished or states_a_value(answer)):
-        given = quantity_in_prose(answer)
+    if right and not given:
+        given = quantity_in_prose(answer, is_marked=is_marked)
     elif given and not right and states_a_value(expected):
         right = quantity_in_prose(expected)
     if given is None or right is None:
@@ -118,6 +164,7 @@ def _normalized(text: str) -> str:
     text = unicodedata.normalize("NFKC", text).replace("\u2044", "}{").replace("\u2212", "-")
     text = text.replace(" ", "") if re.fullmatch(r"-?\d{1,3}(?: \d{3})+", text) else text
     text = re.sub(r"\u221a *(\d+(?:\.\d+)?|[a-z])", r"\\sqrt{\1}", text.replace("\u03c0", r"\pi "))
+    text = re.sub(r"(\d\D+)\.{3}\s*\Z", "\\1\u2026", text)  # prose that trails off keeps the sign of it
     return re.sub(r"(?<!\w)\*\*|\*\*(?![\w(])|`", "", text).strip().rstrip(".\u3002").strip()
 
 

@@ -1,16 +1,44 @@
-"""Read the options that an answer to a multiple-choice question names."""
+"""Read the options of a multiple-choice question that an answer or a ground truth names."""
 
 import re
+from dataclasses import dataclass
+from typing import Self
 
 _CHOICE = re.compile(r"(?s)(?:(?i:option|choice)\s+)?\(?([A-Za-z])(?:(?:[.:)]|\n|,? (?=because|since))(.*))?")
 _DENIAL = re.compile(r"(?i)\b(?:is|was) (?:wrong|incorrect)|(?:n't|not) (?:be )?(?:right|correct|it|the answer)\b")
 _HEDGES = "or|and|so|but|also|maybe|perhaps|possibly|probably|actually|instead|rather|is|be|option|choice"
-_LABELLED = re.compile(  # a capital that is not an option, as in "vitamin D" and "20 C"
-    r"(?:(?i:vitamin|hepatitis|type|point|group|class|plan|figure|image|line|curve|region|sample)s?|\d) ?[A-Z]\b"
+_LABELLED = re.compile(  # a capital that is not an option, as in "vitamin D", "20 C" and "F = ma"
+    r"(?:(?i:vitamin|hepatitis|type|point|group|class|plan|figure|image|line|curve|region|sample|angle|vertex|side"
+    r"|segment|circle|node|city|country|company|firm|project|product|stage|phase|polymerase)s?|\d) ?[A-Z]\b|\b[A-Z] ?="
 )
+_OPENS_TEXT = re.compile(r"\A +(?:I\Z|[IJ]\.(?= [A-Z]))")  # a numeral or an initial, as in "B. I" and "B. J. Smith"
 _NUMERAL = re.compile(r"\bI(?:II?|V)\b")
 # The pronoun, and the numeral of a name such as World War I.
 _WORD_I = re.compile(rf"\bI(?=['\u2019]|,? (?!(?:or|is)\b)[a-z])|\b(?!(?i:{_HEDGES})\b)[A-Z][a-z]+ I\b")
+_WITH_TEXT = re.compile(r"(?s)\(?([A-Z])[.:)]\s+(.+)")
+_NAME = re.compile(r"(?:[A-Z]\. )+[^\W\d_]{2,}")  # E. coli, J. K. Rowling
+
+
+@dataclass(frozen=True)
+class Option:
+    letter: str
+    text: str
+
+    @classmethod
+    def of(cls, text: str) -> Self | None:
+        """Read a text that has the form of one option with its text, as `C. 12 kg` and `E. coli` do."""
+        return cls(*found.groups()) if (found := _WITH_TEXT.fullmatch(text)) else None
+
+    def is_listed_in(self, question: str) -> bool:
+        """Whether a question has this option, and the one before or after it."""
+        label = r"(?<![A-Z][.:)] )(?<![\w(])\(?{}[.:)]\s+".format
+        neighbour = "B" if self.letter == "A" else chr(ord(self.letter) - 1)
+        return all(re.search(each, question) for each in (label(self.letter) + re.escape(self.text), label(neighbour)))
+
+
+def may_be_a_name(text: str) -> bool:
+    """Whether the letter that a text begins with may be an initial, and not an option."""
+    return bool(_NAME.fullmatch(text))
 
 
 def after_option(answer: str, *, letter: str) -> str | None:
@@ -19,7 +47,8 @@ def after_option(answer: str, *, letter: str) -> str | None:
         return None
     rest = choice[2] or ""
     letters = "A-Z" if letter > "J" else "A-J"  # sets of ten run to J, and a later capital is likelier a name or a unit
-    return None if _options_in(rest, letters) - {letter} or _DENIAL.search(rest) else rest.strip()
+    others = _options_in(_OPENS_TEXT.sub("", rest), letters) - {letter}
+    return None if others or _DENIAL.search(rest) else rest.strip()
 
 
 def listed_options(text: str) -> set[str]:
@@ -38,4 +67,4 @@ def _options_in(text: str, letters: str) -> set[str]:
         text,
     )
     capital = rf"(?<![A-Za-z\d'.\u00b0-])(?!A [a-zA-Z]{{2}})[{letters}](?![\w'-]|\.\w)"
-    return {"".join(groups).upper() for groups in announced} | set(re.findall(capital, _LABELLED.sub("", text)))
+    return {"".join(groups).upper() for groups in announced} | set(re.findall(capital, _LABELLED.sub("_", text)))

@@ -3,14 +3,16 @@
 import re
 
 _REST = r"(\$\$.+?\$\$|\\\[.+?\\\]|[^\n]+)"
+_NUMBER = r"(-?\$?[\d,.]+)"
 _MARKERS = (
     re.compile(r"(?is).*(<answer>)(.*?)(?:</answer>|(?P<cut_off>\Z))"),
+    re.compile(rf"(?ms).*^(####) *{_NUMBER}\s*\Z"),  # as in GSM8K
     re.compile(rf"(?is).*(final answer)(?: is\b)?[\s*:\uff1a]*{_REST}"),
     re.compile(rf"(?is).*(\banswer(?: is\b|[*\s]*[:\uff1a])|\u7b54\u6848[:\uff1a\u662f\u4e3a]+)[\s*:]*{_REST}"),
     re.compile(rf"(?is).*\b(correct (?:option|choice) is\b)[\s*:]*{_REST}"),
-    re.compile(r"(?s).*(^|\n)#### *(-?\$?[\d,.]+)\s*\Z"),  # as in GSM8K
 )
-_RESTATED = re.compile(r"(?is)<answer>(.*?)</answer>|\banswer\**:[\s*]*([^\n]+?)(?:\.\s|\n|\Z)")
+_RESTATED = re.compile(rf"(?ims)<answer>(.*?)</answer>|\banswer\**:[\s*]*([^\n]+?)(?:\.\s|$)|^#### *{_NUMBER} *$")
+_BARE_BOX = re.compile(r"\\(?:boxed|fbox) +([^\s${}]+?)(?=\.?(?:[\s$]|\\[)\]]|\Z))")  # MATH has $\boxed 2$
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _JOINS_BOXES = re.compile(
     r"(?i)[^.\n]*\band\b[^.\n]*|[\W_]*[,;/][\W_]*(?:\w+\s*=\s*)?|[\s$]*|(?s:.*\b(?:or|maybe)\b.*)"
@@ -36,28 +38,32 @@ def after_thought(text: str) -> str:
 
 
 def final_answer(text: str) -> str:
-    """The content of the last \\boxed{}, <answer>, "Final answer:" or "Answer:", in that order, or else all the text.
+    """The content of the last \\boxed{}, <answer>, ####, "Final answer:" or "Answer:", in that order, or else the text.
 
     Boxes that are listed together are one answer, so that a hedge between two is not taken for its last.
     """
-    answer = _marked(after_thought(text))[0]
+    answer = _marked(_conclusion(text))[0]
     return answer if _OPTION.match(answer) else _marked(answer)[0]  # as in <answer>The answer is A.</answer>
 
 
 def stated_answers(text: str) -> list[str]:
     """The final answer and each that is marked after it, which must all be right. Empty if the text hedges."""
-    answers = _stated(after_thought(text))
+    answers = _stated(_conclusion(text))
     if not answers or _OPTION.match(answers[0]):
         return answers
     inner = _stated(answers[0])
     return inner and inner + answers[1:]
 
 
+def _conclusion(text: str) -> str:
+    return _BARE_BOX.sub(r"\\boxed{\1}", after_thought(text))
+
+
 def _stated(text: str) -> list[str]:
     answer, start, end = _marked(text)
     if _DOUBT_BEFORE.search(text[:start][-100:]) or _DOUBT_AFTER.match(text, end):
         return []
-    return [answer, *(final_answer(found[1] or found[2] or "") for found in _RESTATED.finditer(text, end))]
+    return [answer, *(final_answer("".join(found.groups(""))) for found in _RESTATED.finditer(text, end))]
 
 
 def _marked(text: str) -> tuple[str, int, int]:

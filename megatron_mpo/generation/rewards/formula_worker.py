@@ -1,5 +1,6 @@
 """The worker process of `formulas.py`. It answers each line of JSON on its input with `true` or `false`."""
 
+import decimal
 import itertools
 import json
 import logging
@@ -19,6 +20,7 @@ from sympy.core.function import AppliedUndef
 MEMORY_BYTES = 4 * 2**30
 RELATIVE_TOLERANCE = 1e-5
 _HARMLESS = re.compile(rb"from sympy import \*|[-+ ]*(?:Integer|Float|Symbol) ?\('?[-+\w.]+'? ?\)|[A-Z] ?")
+_PROBABILITY = re.compile(r"^(?:P|\\Pr) ?(?:\\left)?\([^()]*(?:[=<>]|\\[lg]eq?\b)[^()]*\)(?= *=)")  # is not parsed
 _CLEANING = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="last")
 _ONLY_THE_BOX = math_verify.LatexExtractionConfig(False, boxed_match_priority=0, normalization_config=_CLEANING)
 
@@ -31,6 +33,7 @@ def _refuse_to_run_text(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _parse(formula: str) -> Any:
+    formula = _PROBABILITY.sub("p", formula)
     text = f"\\boxed{{{' '.join(formula.split())}}}"
     return next(iter(math_verify.parse(text, [_ONLY_THE_BOX], "no_fallback", "first_match", None)), None)
 
@@ -58,15 +61,37 @@ def _equalities_hold(answer: Any, truth: Any) -> bool:
     longest_in_truth = max(map(len, _chains(truth)), default=0)
     for terms in _chains(answer):
         values = list(itertools.dropwhile(_is_name, terms))
+        if len(values) < len(terms):
+            values = [each for each in values if not _is_formula_for(each, values[-1])]
         is_compared_whole = len(terms) <= longest_in_truth and any(term.free_symbols for term in terms)
-        if not is_compared_whole and not all(_equal(value, values[-1]) for value in values[:-1]):
+        if not (is_compared_whole or all(_gives(value, values[-1]) for value in values[:-1])):
             return False
     return True
 
 
 def _is_name(term: Any) -> bool:
-    """Whether a term only names a value, as x, AB and f(2) do."""
-    return is_expr_of_only_symbols(term) or isinstance(term, AppliedUndef)
+    """Whether a term only names a value, as x, AB, f(2) and dy/dx do."""
+    return is_expr_of_only_symbols(term) or isinstance(term, AppliedUndef | sympy.Derivative)
+
+
+def _is_formula_for(term: Any, result: Any) -> bool:
+    """Whether a term has variables whose values the result has put in. A number times letters may be 5 cm."""
+    if not (isinstance(term, sympy.Expr) and term.free_symbols - result.free_symbols):
+        return False
+    number, rest = term.as_independent(*term.free_symbols, as_Add=False)
+    has_unit = number.is_Number and number != 1 and not rest.has(sympy.Add, sympy.Function)
+    return not has_unit
+
+
+def _gives(term: Any, result: Any) -> bool:
+    """Whether a term equals the result or, if that is a decimal, rounds to it."""
+    if _equal(term, result):
+        return True
+    if not (isinstance(result, sympy.Float) and isinstance(term, sympy.Expr) and term.is_number):
+        return False
+    places = max(1, -int(decimal.Decimal(str(result)).normalize().as_tuple().exponent))
+    error = abs((term - result).doit().evalf(30))
+    return bool(error.is_finite and error <= (0.5 + RELATIVE_TOLERANCE) / 10**places)
 
 
 def _chains(formula: Any) -> Iterator[list[Any]]:

@@ -39,14 +39,18 @@ _CHANGES_MEANING = re.compile(
     r"|negative|twice|half|halves|thirds?|quarters?|squared|cubed|root|power|factorial|dozens?|hundreds?|thousands?"
     r"|[mb]illions?|trillions?|[mb]n|lakhs?|crores?|doubled|tripled|unlikely|doubt|square of|up to|out of)\b"
 )
+_HEADING = r"\b(?:step\W{1,3}|(?:part|case|stage|question|problem|figure|table|image|example|method)[ #]{1,2})\d+"
 # What shows that a number is part of the working, and not its result.
 _WORKING = re.compile(
-    r"(?i)\b(?:let(?:'s| me| us)|suppose|assume|step one|need to|(?:start|begin)(?:s|ning|ing)? (?:with|by|from))\b"
-    r"|(?:^|[.,;:] )(?:if|(?:first|next|then|given)(?! there\b))\b"
-    r"|\b(?:step|part|case|stage|question|problem|figure|table|image|example|method)\W{1,3}\d|^\W*\d+[.)]\s+\w"
+    r"(?i)\b(?:suppose|assume|step one|need to|(?:start|begin)(?:s|ning|ing)? (?:with|by|from))\b"
+    r"|\blet(?:'s| me| us)\b(?![a-z ]{0,80}[.:]\s+\D{0,200}\d)"  # unless a later sentence gives the number
+    r"|(?:^|[.,;:] )(?:(?:if|given)\b[^.,;:]*[\d\\]"
+    r"|(?:first|next|then)(?:,| (?:we|i|you|the|take|count|add|subtract|multiply|divide|find|compute|calculate)\b))"
+    rf"|{_HEADING}|^\W*\d+[.)]\s+\w"
 )
 _BREAKS_OFF = re.compile(
     r"(?: (?:and|then|but|so|because|since|which|that|the|an|of|to|with|from|by|for|is|are|was|were|we)"
+    r"|(?<=[a-z]{2}) (?:a|as|at|if|in|into|when|where|while|will)"  # after a number, these may be units
     r"|(?<!\\)[,:;?=\u2026])\s*\Z"
 )
 _VERB = r"\b(?:is|are|was|were|be|has|have|equals?|gets?|see|shows|contains)(?: (?:exactly|equal to|a total of))?|'s"
@@ -85,10 +89,14 @@ class Quantity:
             yield given, right
 
 
-def quantity_in_prose(text: str) -> Quantity | None:
-    """The only number or formula in some sentences, unless a word such as "not", "than" or "step" is there too."""
+def quantity_in_prose(text: str, *, is_marked: bool = False) -> Quantity | None:
+    """The only number or formula in some sentences, unless a word such as "not", "than" or "step" is there too.
+
+    "Case 2" begins some working, unless it is all of a text that `is_marked` as the answer.
+    """
     prose = _MATH.sub(" ", text)
-    if _CHANGES_MEANING.search(_TEXT.sub(r" \1 ", prose)) or _WORKING.search(text) or _BREAKS_OFF.search(text):
+    is_working = _WORKING.search(text) and not (is_marked and re.fullmatch(_HEADING, text, re.IGNORECASE))
+    if is_working or _CHANGES_MEANING.search(_TEXT.sub(r" \1 ", prose)) or _BREAKS_OFF.search(text):
         return None
     formulas = [_inside(found) for found in _MATH.finditer(text)]
     formulas = [each for each in formulas if re.search(r"[\d\\]", each)]  # the others only name variables

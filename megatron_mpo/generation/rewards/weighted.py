@@ -9,20 +9,22 @@ from typing import Any, Self
 
 from megatron_mpo.config import Config
 from megatron_mpo.config.user_code import FORMS, describe_error, import_function, source_checksum
+from megatron_mpo.data.limits import BadExample
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.rewards.answers import answer_reward, check_truth
+from megatron_mpo.generation.rewards.answers import answer_reward, as_option, check_truth
 from megatron_mpo.generation.rewards.boxes import iou_reward, true_boxes
 from megatron_mpo.generation.rewards.extraction import after_thought
 from megatron_mpo.generation.rewards.time_limit import call_within
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.signals import Interrupted
 
-BUILT_IN = ("answer", "iou", "format")
+READ_TRUTH = ("answer", "iou")
+BUILT_IN = (*READ_TRUTH, "format")
 BUILT_IN_VERSION = 2  # rises when a built-in reward pays differently, so that no output mixes two rules
+BAD_TRUTH = "ground truth"  # the cause of a bad example
 TIMEOUT_SECONDS = 300.0
 LARGEST = 1e38  # an advantage is a float32
 _MARKS_AN_ANSWER = re.compile(r"(?is)final answer\W*\w|\\boxed\{.+\}|<answer>.+</answer>")
-_READS_TRUTH: dict[str, Callable[[Any], object]] = {"answer": check_truth, "iou": true_boxes}
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,20 @@ def ground_truth(example: Mapping[str, Any], column: str) -> Any:
             value = json.loads(value)
         value = value.get(name) if isinstance(value, Mapping) else None
     return None if value in ("", []) else value
+
+
+def checked_truth(reward: str, example: Mapping[str, Any], column: str) -> Any:
+    """The ground truth as the built-in `reward` takes it. Raises `BadExample` if that cannot use it."""
+    try:
+        if (truth := ground_truth(example, column)) is None:
+            raise ValueError(f"the {reward} reward needs the column {column}")
+        if reward == "iou":
+            true_boxes(truth)
+        else:
+            check_truth(truth := as_option(truth, example))
+    except ValueError as error:
+        raise BadExample(BAD_TRUTH, f"{error}. See --answer-column") from None
+    return truth
 
 
 @dataclass(frozen=True)
@@ -79,9 +95,10 @@ class Rewards:
         timeout: float = TIMEOUT_SECONDS,
     ) -> Self:
         """Parse --rewards. Each spec is answer, iou, format or a user's function, optionally followed by =WEIGHT."""
+        truth = functools.partial(checked_truth, column=answer_column)
         built_in: dict[str, Reward] = {
-            "answer": lambda response, row: answer_reward(response.conclusion, ground_truth(row, answer_column)),
-            "iou": lambda response, row: iou_reward(response.conclusion, ground_truth(row, answer_column)),
+            "answer": lambda response, row: answer_reward(response.conclusion, truth("answer", row)),
+            "iou": lambda response, row: iou_reward(response.conclusion, truth("iou", row)),
             "format": _format_reward(format_pattern),
         }
         named = {}
@@ -95,22 +112,18 @@ class Rewards:
 
     @property
     def reads_truth(self) -> bool:
-        return bool(self.named.keys() & _READS_TRUTH)
+        return any(name in READ_TRUTH for name in self.named)
 
     @property
     def code(self) -> dict[str, Any]:
         """What identifies each function's code: the version of a built-in one, and the checksum of a user's."""
         return {name: BUILT_IN_VERSION if name in BUILT_IN else source_checksum(name) for name in self.named}
 
-    def check(self, example: Mapping[str, Any], where: str) -> None:
-        """Refuse an example whose ground truth a built-in reward cannot use."""
-        for name in self.named.keys() & _READS_TRUTH:
-            try:
-                if (truth := ground_truth(example, self.answer_column)) is None:
-                    raise ValueError(f"the {name} reward needs the column {self.answer_column}")
-                _READS_TRUTH[name](truth)
-            except ValueError as error:
-                raise UserError(f"{where}: {error}. See --answer-column.") from None
+    def check(self, example: Mapping[str, Any]) -> None:
+        """Raise `BadExample` if a built-in reward cannot use the example's ground truth."""
+        for name in READ_TRUTH:
+            if name in self.named:
+                checked_truth(name, example, self.answer_column)
 
     def __call__(
         self, text: str, example: Mapping[str, Any], where: str, *, opening: str = "", is_cut_off: bool = False

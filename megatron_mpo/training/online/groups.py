@@ -55,11 +55,12 @@ class GroupSampler:
         return groups
 
     def _readable(self, indices: Sequence[int], on_skip: Callable[[Problem], None]) -> dict[int, Prompt]:
-        """The prompts that all ranks can read, by their place in `indices`. Reading one may open its media."""
+        """The prompts that all ranks can read and reward, by their place in `indices`. Reading may open media."""
         prompts, own = {}, {}
         for place, index in enumerate(indices):
             try:
                 prompts[place] = prompt_at(self._context, index)
+                self._rewards.check(prompts[place].for_rewards)
             except BadExample as fault:
                 own[place] = fault
         faults = {place: fault for of_rank in self._context.world.all_gather(own) for place, fault in of_rank.items()}

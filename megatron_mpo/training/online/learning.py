@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_mpo.errors import StopBetweenSteps, UserError
+from megatron_mpo.generation.rewards.weighted import READ_TRUTH
 from megatron_mpo.records import Wanted
 from megatron_mpo.training.online.examples import teaches
 from megatron_mpo.training.online.groups import Group
@@ -56,6 +57,7 @@ class LearningWatch:
         self._weights = WeightWatch(trainer) if self._why_not else None
         self._before, self._idle = Tally(**state["tally"]), Tally()  # the idle steps are the latest, in a row
         self._best_idle_reward, self._has_warned = -math.inf, False
+        self._has_paid: dict[str, bool] = {}  # in the idle steps, for each reward that reads a ground truth
         self._recent: Tally | None = Tally()  # None once it has warned of responses that are cut off
         self._cause = ""
 
@@ -72,12 +74,11 @@ class LearningWatch:
             self._weights.add(metrics)
         if tally.with_signal and has_rate and metrics.get("grad_norm"):
             self._before, self._idle = self._before + self._idle, Tally()
-            self._best_idle_reward, self._has_warned = -math.inf, False
+            self._best_idle_reward, self._has_warned, self._has_paid = -math.inf, False, {}
             if self._why_not and self._weights:
                 self._why_not = self._weights.why_unchanged()
         else:
-            rewards = (each.get("reward") for group in groups for each in self._trained_on(group))
-            self._best_idle_reward = max([self._best_idle_reward, *(each for each in rewards if each is not None)])
+            self._note_idle_rewards([each for group in groups for each in self._trained_on(group)])
             if tally.with_signal:
                 self._cause = self._why_no_update(has_rate=has_rate)
             else:
@@ -113,9 +114,20 @@ class LearningWatch:
 
     @property
     def _has_improved(self) -> bool:
-        """Whether the idle steps have had a response that beats the run's earlier mean, as solved prompts do."""
+        """Whether the idle steps have had a response that beats the run's earlier mean, as solved prompts do.
+
+        A run that earns nothing from its ground truths has solved no prompt, whatever it has learned of a format.
+        """
         earlier = self._before.reward / self._before.rewarded if self._before.rewarded else -math.inf
-        return not self._why_not and self._best_idle_reward > earlier
+        return not self._why_not and self._best_idle_reward > earlier and all(self._has_paid.values())
+
+    def _note_idle_rewards(self, rollouts: list[dict[str, Any]]) -> None:
+        for rollout in rollouts:
+            if rollout.get("reward") is not None:
+                self._best_idle_reward = max(self._best_idle_reward, rollout["reward"])
+            for name, value in rollout.get("rewards", {}).items():
+                if name in READ_TRUTH:
+                    self._has_paid[name] = self._has_paid.get(name, False) or bool(value)
 
     def _trained_on(self, group: Group) -> list[dict[str, Any]]:
         return [each for each in group.rollouts if not (self._drops_cut_off and each["finish_reason"] == "length")]
@@ -172,10 +184,12 @@ class LearningWatch:
         if idle.cut_off_share >= MOSTLY_CUT_OFF:
             return self._describe_cut_off(idle)
         fault = "no prompt gives a pair, since its whole" if self._wanted is Wanted.PAIRS else "each prompt's"
+        unpaid = "".join(f"The {name} reward is 0 for all. " for name, paid in self._has_paid.items() if not paid)
         return (
             f"{fault} responses have equal rewards. Their mean is {idle.reward / idle.rewarded:.3g}, and "
-            f"{idle.cut_off_share:.0%} are cut off. Check --rewards against the responses in the samples folder of "
-            "--save. If the rewards are right, the prompts are too hard or too easy, or --temperature is too low"
+            f"{idle.cut_off_share:.0%} are cut off. {unpaid}Check --rewards against the responses in the samples "
+            "folder of --save. If the rewards are right, the prompts are too hard or too easy, or --temperature is "
+            "too low"
         )
 
     def _describe_cut_off(self, tally: Tally) -> str:

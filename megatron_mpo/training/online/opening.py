@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from megatron_mpo.generation.client import Server
-from megatron_mpo.generation.prompts import check_prompts
+from megatron_mpo.generation.prompts import announce_skipped, check_prompts
 from megatron_mpo.training.online.local_sampler import LocalSampler
 from megatron_mpo.training.online.sampler import Sampler
 from megatron_mpo.training.online.server_sampler import ServerSampler
@@ -21,7 +21,8 @@ def generating(trainer: Trainer) -> Iterator[None]:
         return
     context, world = trainer.context, trainer.context.world
     with world.sync_errors("Checking the prompts"):
-        check_prompts(context.data, config.cfg, context.preprocessor, share=slice(world.rank, None, world.size))
+        own = check_prompts(context.data, config.cfg, context.preprocessor, share=slice(world.rank, None, world.size))
+    announce_skipped(world.all_gather(own), config.cfg.dataset, context.console.say)
     with contextlib.closing(_open_sampler(trainer)) as sampler:
         trainer.sampler = sampler
         if config.cfg.online.on_policy:
