@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from megatron_mpo.data.readers.tables import TableNumber, table_rows
 from megatron_mpo.records import Wanted
 from tests.support import rows
 from tests.support.reading import Reading
@@ -28,6 +29,14 @@ def test_a_whole_number_is_read_from_an_integer_column_and_refused_from_one_with
     assert read(pa.table({"question": ["a"], "answer": [3]})).supervised() == ["3<|im_end|>\n"]
     (problem,) = read(pa.table({"question": ["a", "b"], "answer": [3, 2.5], "score": [1.0, 2.0]})).problems
     assert "a.parquet:1" in problem and "has 3 or 3.0" in problem
+
+
+def test_a_list_of_floats_is_marked_only_where_it_can_become_text():
+    row = {"embedding": [0.5], "rollouts": [{"text": 0.5, "logprobs": [[-0.5]]}], **calling(box=[0.5])}
+    (read,) = table_rows(pa.RecordBatch.from_pylist([row]))
+    (rollout,), (call,) = read["rollouts"], read["messages"][1]["tool_calls"]
+    numbers = read["embedding"][0], rollout["logprobs"][0][0], rollout["text"], call["function"]["arguments"]["box"][0]
+    assert list(map(type, numbers)) == [float, float, TableNumber, TableNumber]
 
 
 def calling(**arguments):

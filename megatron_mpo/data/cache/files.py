@@ -43,6 +43,7 @@ _SCHEMA = pa.schema(
         ("crc", pa.uint32()),
         ("content_keys", pa.list_(pa.uint64())),
         ("original", originals.ARROW_TYPE),  # null, and never read, unless the indexer keeps originals
+        ("copy_of", pa.int32()),  # if not null, the earlier entry that holds this one's media and original
     ]
 )
 
@@ -81,6 +82,7 @@ def write_cache_file(path: Path, examples: Sequence[Checked], *, media_stamps: d
         }
         for example, summary in zip(examples, summaries, strict=True)
     ]
+    _store_copies_once(records, examples)
     metadata = {
         "format_version": str(FORMAT_VERSION),
         **{name: json.dumps(value) for name, value in vars(notes).items()},
@@ -96,6 +98,18 @@ def write_cache_file(path: Path, examples: Sequence[Checked], *, media_stamps: d
         writer.write_batch(batch)
     with upkeep.writing(path):
         write_atomically(path, sink.getvalue())
+
+
+def _store_copies_once(records: list[dict[str, Any]], examples: Sequence[Checked]) -> None:
+    """Each rollout of a row can be an entry, and their media and original may be megabytes."""
+    first, held = 0, None
+    for index, (record, example) in enumerate(zip(records, examples, strict=True)):
+        if len(samples := record.get("samples", ())) != 1 or not (samples[0]["media"] or example.original):
+            continue
+        if (own := (samples[0]["media"], example.original)) == held:
+            record.update(samples=[samples[0] | {"media": []}], original=None, copy_of=first)
+        else:
+            first, held = index, own
 
 
 def in_version(version: int, path: Path) -> Path:
@@ -175,15 +189,22 @@ class CacheFile:
         return BadExample(self._table["cause"][index].as_py(), self._table["detail"][index].as_py())
 
     def original(self, index: int) -> originals.Original:
-        return originals.Original.from_arrow(self._table["original"][index].as_py())
+        return originals.Original.from_arrow(self._table["original"][self._holder(index)].as_py())
 
     def load(self, index: int) -> EncodedExample:
         if (samples := self._table["samples"][index].as_py()) is None:
             raise self.problem(index)
+        if (holder := self._holder(index)) != index:
+            samples[0]["media"] = self._table["samples"][holder][0]["media"].as_py()
         example = tuple(map(read_sample, samples))
         if token_checksum(example) != self._table["crc"][index].as_py():
             raise OSError(f"{self.path} is damaged. Remove it, and it will be rebuilt")
         return example
+
+    def _holder(self, index: int) -> int:
+        """The entry that holds this one's media and original."""
+        first = self._table["copy_of"][index].as_py() if "copy_of" in self._table.schema.names else None
+        return index if first is None else int(first)
 
 
 def _digest(stamps: Iterable[str]) -> str:

@@ -1,5 +1,8 @@
 """Undo what a Parquet or Arrow table does to its rows, in which each field has one type for all of them."""
 
+import functools
+import itertools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,6 +12,7 @@ from megatron_mpo.data.limits import BadExample
 
 # The fields whose keys differ between examples.
 _OPEN_FIELDS = ("arguments", "parameters", "params", "args", "input", "tool_calls", "tools", "functions")
+_JSON_FIELDS = (*_OPEN_FIELDS, "function_call", "content", "value")  # those that can become JSON text
 
 
 class TableNumber(float):
@@ -39,11 +43,15 @@ _NUMBER_OF = {pa.float64(): TableNumber, pa.float32(): _Single, pa.float16(): _H
 
 
 def table_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
-    rows, schema = batch.to_pylist(), str(batch.schema)
-    for column in (each for each in batch.schema if any(name in str(each.type) for name in ("float", "double"))):
-        for row in rows:
-            row[column.name] = _mark_numbers(row[column.name], column.type)
-    return list(map(without_padding, rows)) if any(name in schema for name in _OPEN_FIELDS) else rows
+    rows = batch.to_pylist()
+    for column in batch.schema:
+        name, spelling = column.name, f"{column.name} {column.type}"
+        steps = [_marker(column.type, is_json=name in _JSON_FIELDS)]
+        if any(each in spelling for each in _OPEN_FIELDS):
+            steps.append(functools.partial(without_padding, is_open=name in _OPEN_FIELDS))
+        for step, row in itertools.product(filter(None, steps), rows):
+            row[name] = step(row[name])
+    return rows
 
 
 def without_padding(value: Any, is_open: bool = False) -> Any:
@@ -65,12 +73,19 @@ def as_written(value: Any, what: str) -> Any:
     return float(value.text(what)) if isinstance(value, TableNumber) else value
 
 
-def _mark_numbers(value: Any, kind: pa.DataType) -> Any:
-    if isinstance(value, float) and kind in _NUMBER_OF:
-        return _NUMBER_OF[kind](value)
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {field.name: _mark_numbers(value[field.name], field.type) for field in kind}
-    if isinstance(value, list) and not pa.types.is_map(kind) and hasattr(kind, "value_type"):
-        item_kind = kind.value_type
-        return [_mark_numbers(item, item_kind) for item in value]
-    return value
+def _marker(kind: pa.DataType, *, is_json: bool) -> Callable[[Any], Any] | None:
+    """What turns the floats in a value of this type into `TableNumber`s, or None if none of them can become text.
+
+    A list of floats, such as an embedding, can only where it `is_json`.
+    """
+    if number := _NUMBER_OF.get(kind):
+        return lambda value: None if value is None else number(value)
+    if pa.types.is_struct(kind):
+        markers = {each.name: _marker(each.type, is_json=is_json or each.name in _JSON_FIELDS) for each in kind}
+        fields = {name: mark for name, mark in markers.items() if mark}
+        return (lambda value: value and value | {n: mark(value[n]) for n, mark in fields.items()}) if fields else None
+    is_list = hasattr(kind, "value_field") and not pa.types.is_map(kind)
+    if is_list and (is_json or kind.value_type not in _NUMBER_OF):
+        item = _marker(kind.value_type, is_json=is_json)
+        return (lambda value: value and list(map(item, value))) if item else None
+    return None
