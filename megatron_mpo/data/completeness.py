@@ -42,12 +42,12 @@ def check_complete(chat: Chat, turns: Sequence[Message], options: dict[str, Any]
 
 
 def _changes_what_is_taught(name: str, message: Message) -> bool:
-    value, has_media = message[name], any(part["type"] != "text" for part in message["content"])
+    value, media = message[name], {part["type"] for part in message["content"]} - {"text"}
     return bool(
         (_HOLDS_CONTENT.search(name) and isinstance(value, str | list | dict) and value)
         or _MASKS.search(name)
         or (name in ("prefix", "partial") and value is True)  # Mistral's and Kimi's marks of a begun turn
-        or unread.holds_media(name, value, beside_media=has_media)
+        or unread.holds_media(name, value, beside=media)
         or (name != "weight" and unread.is_weight(name, value))
         or (message["role"] == "assistant" and not is_masked(message) and unread.is_bad_label(name, value))
     )

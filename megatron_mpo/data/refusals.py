@@ -17,8 +17,8 @@ FAULTS = {
     ),
     Trait.LABEL_0: BadExample(
         "bad label",
-        "the example's label marks it as bad, since the file has no labels but good and bad, such as 1 and 0. Use "
-        "--recipe kto, remove such examples, or if the label means something else, pass --rename-columns label=",
+        "the example's label marks it as bad, since the file has no class number such as 2. Remove such examples, use "
+        "--recipe kto with labels of 1 and 0, or if the label means something else, pass --rename-columns label=",
     ),
     Trait.IMPLIED_PROMPT: BadExample(
         "missing field",

@@ -20,6 +20,7 @@ from megatron_mpo.data.cache.traits import Trait, prompt_text, traits_of
 from megatron_mpo.data.formats import unread
 from megatron_mpo.data.formats.embedded import unpack
 from megatron_mpo.data.formats.reader import ExampleReader
+from megatron_mpo.data.formats.remedies import unread_columns_error
 from megatron_mpo.data.formats.sides import has_implied_prompt
 from megatron_mpo.data.limits import BadExample, UnreadFile
 from megatron_mpo.data.media.images import files_checksum
@@ -103,20 +104,22 @@ class _Checker:
         samples = self._job.reader(unpacked := unpack(columns))
         has_rollouts, is_implied = wanted is not Wanted.PROMPTS and "rollouts" in columns, has_implied_prompt(unpacked)
         has_labels = wanted not in (Wanted.PROMPTS, Wanted.UNPAIRED) and not has_rollouts
-        unread.check_columns(
+        found = unread.suspect_columns(
             others,
             prompt=prompt_text(samples[0]),
-            has_media=bool(samples[0].media),
+            media={"image" if each.kind == "image" else "video" for each in samples[0].media},
             is_implied=is_implied,
             has_responses=wanted is not Wanted.PROMPTS,
             has_labels=has_labels,
         )
+        if found:
+            raise unread_columns_error(found, named, self._job.renames)
         label = named.get("label") if has_labels else None
         traits = {
             Trait.EMBEDDED: unpacked is not columns,
             Trait.IMPLIED_PROMPT: is_implied,
-            Trait.LABEL_0: label is not None and unread.is_bad_label("label", label),
-            Trait.CLASS_LABEL: label not in (None, "") and unread.verdict(label) is None,
+            Trait.LABEL_0: unread.class_number(label) in (-1, 0),
+            Trait.CLASS_LABEL: unread.class_number(label) not in (None, -1, 0, 1),
             Trait.ONE_ROLLOUT: wanted is Wanted.CHOSEN and has_rollouts,
         }
         if traits[Trait.ONE_ROLLOUT]:

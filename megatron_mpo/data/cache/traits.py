@@ -32,7 +32,7 @@ class Trait(enum.IntFlag):
     OWN_TIMES = enum.auto()  # a video is a file, or has its own frame rate or clip
     LABEL_0 = enum.auto()  # its label would mean bad, if the file's labels are not classes
     NO_LOGPROBS = enum.auto()
-    CLASS_LABEL = enum.auto()  # its label means neither good nor bad
+    CLASS_LABEL = enum.auto()  # its label is a whole number other than -1, 0 and 1
     IMPLIED_PROMPT = enum.auto()  # its prompt is only what its two texts begin with
     ONE_ROLLOUT = enum.auto()
     CUT_OFF = enum.auto()

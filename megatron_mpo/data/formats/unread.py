@@ -8,12 +8,14 @@ import ast
 import base64
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from megatron_mpo.data.limits import BadExample
 
 UNREAD = "unread column"
+MEDIA, BAD_LABEL = "media", "a label that marks the example as bad"
+OPTIONS, CONTEXT, QUESTION = (f"{what} that the prompt lacks" for what in ("options", "context", "a question"))
 
 _MEDIA_WORD = r"(?:image|img|picture|pic|photo|screenshot|frame|video|audio|media|modal)"
 _MEDIA_NAME = re.compile(rf"{_MEDIA_WORD}s?(?:_?\d+|_?(?:path|url|uri|file|bytes|base64|b64)s?)|img|picture|photo")
@@ -26,7 +28,9 @@ _MEDIA_CONTENT = re.compile(
 )
 _NO_INPUT = re.compile(r"(?:^|_)(?:gt|truth|target|answer|solution|expected|mask|label)s?(?:_|$)|^(?:u*id|source)$")
 _ORIGIN = re.compile(r"(?:path|url|uri|link|name|_id|file|source|src)s?$|^(?:orig|raw_)")
-_OTHER_MEDIA = re.compile(r"\d|reject|neg|chosen|teacher|audio")
+_OTHER_MEDIA = re.compile(rf"{_MEDIA_WORD}s?_?\d|reject|neg|chosen|teacher|audio")
+_QUALIFIER = re.compile(rf"([a-z\d]+)_{_MEDIA_WORD}")
+_PLACE = re.compile(r"orig\w*|raw|source|src|local|remote|full|abs(?:olute)?|rel(?:ative)?|web|hf|s3|coco|flickr|wiki")
 
 _WEIGHED = r"(?:(?:chosen|rejected|response|sample|example|instance|pair|turn|token|train|training|loss)_)*"
 _WEIGHT = re.compile(rf"{_WEIGHED}(?:weights?|loss_scale)")
@@ -35,10 +39,10 @@ _TRAINS = re.compile(r"loss|train|training|trainable|train_on(?:_\w+)?")
 _VERDICT = re.compile(
     r"labels|(?:is_)?(?:desirable|preferred)|is_(?:correct|good|chosen|accepted)|thumbs_up|kto_(?:tag|label)"
 )
-_GOOD = {"1", "1.0", "true", "good", "chosen", "desirable", "correct"}
 _BAD = {"0", "0.0", "-1", "-1.0", "false", "bad", "rejected", "undesirable", "incorrect", "wrong"}
 
-_OPTIONS = re.compile(r"options|choices|answer_choices|(?:option|choice)_?[a-j\d]")
+_OPTIONS = re.compile(r"options|choices|answer_choices|(?:option|choice)_?[a-j\d]|op[a-e]")
+_ABOUT_A_TEXT = frozenset({"key", "label", "id", "title", "role", "from", "type"})
 _LETTERS = frozenset("abcdefghij")  # MMBench has a column for each option
 _OPTION_LABEL = re.compile(r"\A\s*\(?[A-Za-z\d][.):]\s+")
 _QUESTION = re.compile(r"question|prompt|problem|query|instruction|task")
@@ -48,38 +52,40 @@ _SAYS_CUT_OFF |= dict.fromkeys(("stop_reason", "status"), ("length", "max_tokens
 _TURN_CONTENT = re.compile(r"messages|conversations?|turns|trajectory|tool_\w+s|reasoning(?:_content)?|thinking")
 
 
-def check_columns(
-    unread: Mapping[str, Any], *, prompt: str, has_media: bool, is_implied: bool, has_responses: bool, has_labels: bool
-) -> None:
-    """Refuse an example for the columns that it does not read.
+def suspect_columns(
+    unread: Mapping[str, Any],
+    *,
+    prompt: str,
+    media: Collection[str],
+    is_implied: bool,
+    has_responses: bool,
+    has_labels: bool,
+) -> dict[str, str]:
+    """What each of the `unread` columns holds, if it looks like part of the example, which has those kinds of `media`.
 
     `prompt` is all of its prompt's text, which `is_implied` if it is only what the responses begin with. A mask counts
     if the job reads its responses, and a label if those are not rollouts, beside which it would be the ground truth.
     """
 
     def content(name: str, value: Any) -> str | None:
-        if holds_media(name, value, beside_media=has_media):
-            return "media"
+        if holds_media(name, value, beside=media):
+            return MEDIA
         if is_weight(name, value) and (has_responses or name != "weights"):  # a puzzle's, or a rubric's
             return "a weight"
         if has_responses and is_mask(name, value):
             return "a loss mask"
-        if has_labels and name != "label" and is_bad_label(name, value):  # `label` may be a class: see `refusals`
-            return "a label that marks the example as bad"
+        may_be_class = name == "label" and class_number(value) is not None  # see `refusals`
+        if has_labels and not may_be_class and is_bad_label(name, value):
+            return BAD_LABEL
         if name in _BEGUN_TURN and _parsed(value):
             return "the start of the response"
-        is_option = _OPTIONS.fullmatch(name) or (name in _LETTERS and unread.keys() >= {"a", "b", "c", "d"})
-        is_asked = is_option or name in ("context", "passage") or (is_implied and _QUESTION.search(name))
-        return "text that the prompt lacks" if is_asked and _lacks(prompt, value) else None
+        if _OPTIONS.fullmatch(name) or (name in _LETTERS and unread.keys() >= {"a", "b", "c", "d"}):
+            return OPTIONS if _lacks(prompt, value) else None
+        if name in ("context", "passage"):
+            return CONTEXT if _lacks(prompt, value) else None
+        return QUESTION if is_implied and _QUESTION.search(name) and _lacks(prompt, value) else None
 
-    found = {name: what for name, value in unread.items() if not _is_blank(value) and (what := content(name, value))}
-    if not found:
-        return
-    listed = ", ".join(f"`{name:.40}` ({what})" for name, what in list(found.items())[:2])
-    media = [f"{name}={'videos' if 'video' in name else 'images'}" for name, what in found.items() if what == "media"]
-    remedy = f"To read media, pass --rename-columns {' '.join(media)}" if media else "Put it where it is read"
-    drop = f"To drop a note, or what only a reward reads, pass --rename-columns {'= '.join(found)}="
-    raise BadExample(UNREAD, f"nothing reads the column {listed}. {remedy}. {drop}")
+    return {name: what for name, value in unread.items() if not _is_blank(value) and (what := content(name, value))}
 
 
 def check_rollout(fields: Mapping[str, Any], *, is_imitated: bool, is_cut_off: bool) -> None:
@@ -103,19 +109,17 @@ def check_rollout(fields: Mapping[str, Any], *, is_imitated: bool, is_cut_off: b
         raise BadExample(UNREAD, f"nothing reads a rollout's `{name:.40}`, and {what}. {advice}")
 
 
-def holds_media(name: str, value: Any, *, beside_media: bool = False) -> bool:
-    """Whether the field holds media for the model to see. `beside_media` that are read, it may only say where from."""
-    if _NO_INPUT.search(name) or (beside_media and _ORIGIN.search(name) and not _OTHER_MEDIA.search(name)):
+def holds_media(name: str, value: Any, *, beside: Collection[str] = ()) -> bool:
+    """Whether the field holds media for the model to see. `beside` those kinds of media, it may say where from."""
+    if _NO_INPUT.search(name) or (beside and _is_origin(name, beside)):
         return False
     if isinstance(value, list):
-        return any(holds_media(name, each, beside_media=beside_media) for each in value[:4])
+        return any(holds_media(name, each, beside=beside) for each in value[:4])
     if isinstance(value, dict):
         inner = ((name if key in ("bytes", "path", "url") else str(key).lower(), item) for key, item in value.items())
         is_file = "bytes" in value or re.search(_MEDIA_WORD, name)
         return any(
-            holds_media(key, item)
-            for key, item in inner
-            if is_file or (not beside_media and re.search(_MEDIA_WORD, key))
+            holds_media(key, item) for key, item in inner if is_file or (not beside and re.search(_MEDIA_WORD, key))
         )
     if isinstance(value, bytes):
         value = base64.b64encode(value[:12]).decode()
@@ -124,6 +128,18 @@ def holds_media(name: str, value: Any, *, beside_media: bool = False) -> bool:
     is_one_path = len(value) < 2000 and "\n" not in value and (" " not in value or re.search(_MEDIA_WORD, name))
     return bool(
         _MEDIA_NAME.fullmatch(name) or _MEDIA_CONTENT.match(value) or (is_one_path and _MEDIA_FILE.search(value))
+    )
+
+
+def _is_origin(name: str, kinds: Collection[str]) -> bool:
+    """Whether the name is like `image_path` or `coco_url` beside an image, and not `ref_image_path` or `video_path`."""
+    qualifier = _QUALIFIER.search(name)
+    is_other_kind = any(kind in name and kind not in kinds for kind in ("image", "video"))
+    return bool(
+        _ORIGIN.search(name)
+        and not _OTHER_MEDIA.search(name)
+        and (not qualifier or _PLACE.fullmatch(qualifier[1]))
+        and (not is_other_kind or name.endswith(("_id", "name")))  # as of the video that the images are frames of
     )
 
 
@@ -147,23 +163,31 @@ def is_bad_label(name: str, value: Any) -> bool:
     if name != "label" and not _VERDICT.fullmatch(name):
         return False
     steps = _parsed(value)
-    return any(each is False for each in steps) if isinstance(steps, list) else verdict(value) is False
+    return any(each is False for each in steps) if isinstance(steps, list) else str(value).strip().lower() in _BAD
 
 
-def verdict(label: Any) -> bool | None:
-    """Whether a label says good or bad, or None if it is something else, such as the class number 2."""
-    text = str(label).strip().lower()
-    return text in _GOOD if text in _GOOD | _BAD else None
+def class_number(label: Any) -> int | None:
+    """The whole number that a label is or spells."""
+    number = _parsed(label)
+    return int(number) if isinstance(number, int | float) and not isinstance(number, bool) and number % 1 == 0 else None
 
 
 def _lacks(prompt: str, value: Any) -> bool:
     """Whether `value` has a text that is not in the prompt, apart from case, punctuation and an option's letter."""
-    if isinstance(parsed := _parsed(value), dict):
-        parsed = parsed.get("text") or list(parsed.values())
-    texts, said = parsed if isinstance(parsed, list) else [value], _bare(prompt)
-    return any(
-        _bare(_OPTION_LABEL.sub("", str(each))) not in said for each in texts if isinstance(each, str | int | float)
-    )
+    texts, said = _texts(parsed if isinstance(parsed := _parsed(value), list | dict) else value), _bare(prompt)
+    return any(_bare(_OPTION_LABEL.sub("", each)) not in said for each in texts)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """The texts at any depth, apart from their labels and an assistant's turns."""
+    if isinstance(value, dict) and value.get("role", value.get("from")) not in ("assistant", "gpt"):
+        main = next((value[key] for key in ("text", "content", "value") if value.get(key)), None)
+        yield from _texts(main or [item for key, item in value.items() if key not in _ABOUT_A_TEXT])
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _texts(each)
+    elif isinstance(value, str | int | float) and not isinstance(value, bool):
+        yield str(value)
 
 
 def _bare(text: str) -> str:

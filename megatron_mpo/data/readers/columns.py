@@ -75,11 +75,27 @@ def all_columns(content: Any, renames: Mapping[str, str], *, seen: set[str] | No
         if field and isinstance(items := named.get(column), list) and any(field in _keys(each) for each in items):
             named[column] = [_with_field_renamed(each, field, ours) for each in items]
             seen.add(theirs)
-    moved = [(ours, named.pop(theirs)) for theirs, ours in renames.items() if theirs in named]
+    moved = [(media_column(ours) or ours, named.pop(theirs)) for theirs, ours in renames.items() if theirs in named]
     named = dialects.flatten(named)
     for name in dict.fromkeys(ours for ours, _ in moved if ours):
-        named[name] = _joined(name, [value for ours, value in moved if ours == name], named.get(name))
+        values = [value for ours, value in moved if ours == name]
+        own = media_column(name) and column_with(name, named)
+        if own and (given := [each for each in values if each not in (None, "")]) and named.pop(own) != given[0]:
+            advice = f"Put {own}={name} first to read both, or add {own}= to drop the example's own"
+            raise BadExample("ambiguous", f"--rename-columns would replace the example's own {own}. {advice}")
+        named[name] = _joined(name, values, named.get(name))
     return named
+
+
+def media_column(name: str) -> str | None:
+    """The canonical name of a column of media, or None for any other column."""
+    return canonical if (canonical := _CANONICAL.get(name, name)).endswith(("images", "videos")) else None
+
+
+def column_with(canonical: str, named: Columns) -> str | None:
+    """The name under which the example has a value for that column."""
+    names = (name for name, value in named.items() if value not in (None, "", []))
+    return next((name for name in names if _CANONICAL.get(name, name) == canonical), None)
 
 
 def _keys(item: Any) -> list[str]:
@@ -96,13 +112,10 @@ def _with_field_renamed(item: Any, old: str, new: str) -> Any:
 def _joined(name: str, values: list[Any], own: Any) -> Any:
     """The value of the column that all of `values` are renamed to. `own` is its value before that."""
     given = [each for each in values if each not in (None, "")]
-    if not _CANONICAL.get(name, name).endswith(("images", "videos")):
+    if not media_column(name):
         if any(each != given[0] for each in given):
             raise BadExample("ambiguous", f"--rename-columns gives the example two columns {name}, and they differ")
         return given[0] if given else values[-1]
-    if given and own not in (None, "", [], given[0]):
-        advice = f"Add {name}={name} to read both, or {name}= to drop the example's own"
-        raise BadExample("ambiguous", f"--rename-columns would replace the example's own {name}. {advice}")
     if len(given) > 1:
         return [item for each in given for item in (each if isinstance(each, list) else [each])]
     return given[0] if given else own
@@ -119,7 +132,9 @@ def known_columns(named: Columns) -> Columns:
         earlier = example.setdefault(canonical := _CANONICAL.get(name, name), value)
         if earlier not in (value, [value]) and [earlier] != value:
             detail = f"the example has two columns that mean {canonical}, and they differ"
-            raise BadExample("ambiguous", f"{detail}. Drop one, as in --rename-columns {name}=")
+            raise BadExample(
+                "ambiguous", f"{detail}. Drop one, as in --rename-columns {column_with(canonical, named)}="
+            )
     if not example:
         advice = "Map them to prompt, chosen and rejected with --rename-columns OLD=NEW"
         raise BadExample("unknown format", f"none of the columns is known: {', '.join(named)}. {advice}")
