@@ -13,13 +13,13 @@ from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.cache.catalog import Catalog, Problem
 from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.overlap import Overlap
+from megatron_mpo.data.overlap import MAY_ALWAYS_GO, MOST_LOST, Overlap
 from megatron_mpo.data.shuffling import shuffle
 from megatron_mpo.errors import StopBetweenSteps, UserError
 from megatron_mpo.records import EncodedExample, Example
 
 PROBLEMS_SHOWN = 5
-SKIPPED_FRACTION, SKIPPED_EXAMPLES = 0.05, 2  # by default, the larger of these may be skipped
+SKIPPED_FRACTION = 0.05  # of a location, by default
 
 
 class Dataset:
@@ -163,10 +163,18 @@ class Selection:
             )
 
     def check_skipped(self, options: DatasetConfig) -> None:
-        """Raise an error if any location loses more of its examples than --max-skipped-fraction allows."""
-        skipped = np.concatenate([self.bad, self.too_long])
-        lost = {name: indices[np.isin(indices, skipped)] for name, indices in self.drawn.items()}
-        shares = {name: len(lost[name]) / len(self.drawn[name]) for name in lost if len(lost[name])}
+        """Raise an error if a location loses more than --max-skipped-fraction allows, or a source in it most."""
+        is_skipped = np.zeros(len(self.catalog.summaries), bool)
+        is_skipped[self.bad] = is_skipped[self.too_long] = True
+        drawn = dict(self.drawn)
+        ordered = np.sort(np.concatenate([np.zeros(0, np.int32), *drawn.values()]))
+        for source in self.catalog.sources:
+            span = self.catalog.span_of(source)
+            own = ordered[slice(*np.searchsorted(ordered, [span.start, span.stop]))]
+            if len(gone := own[is_skipped[own]]) > MOST_LOST * len(own) and len(np.unique(gone)) > MAY_ALWAYS_GO:
+                drawn[f"the source {source.name}"] = own
+        lost = {name: indices[is_skipped[indices]] for name, indices in drawn.items()}
+        shares = {name: len(lost[name]) / len(drawn[name]) for name in lost if len(lost[name])}
         over = [name for name, share in shares.items() if skips_too_many(len(np.unique(lost[name])), share, options)]
         if not over:
             return
@@ -174,7 +182,7 @@ class Selection:
         bad, too_long = (np.intersect1d(each, lost[name]) for each in (self.bad, self.too_long))
         first = next(dataclasses.replace(self, bad=bad, too_long=too_long).left_out(options))
         raise UserError(
-            f"{shares[name]:.1%} of the {len(self.drawn[name]):,} examples of {name} would be skipped: {len(bad):,} "
+            f"{shares[name]:.1%} of the {len(drawn[name]):,} examples of {name} would be skipped: {len(bad):,} "
             f"are bad, and {len(too_long):,} are too long. The first is {first}. "
             f"{'Raise --seq-length' if len(too_long) > len(bad) else 'Fix them'}, or to go on without them, pass "
             f"--max-skipped-fraction {math.ceil(100 * max(shares.values())) / 100:g}."
@@ -187,7 +195,7 @@ class Selection:
 def skips_too_many(count: int, share: float, options: DatasetConfig) -> bool:
     """Whether `count` different examples, which are that `share` of all, are more than may be skipped."""
     if options.max_skipped_fraction is None:
-        return count > SKIPPED_EXAMPLES and share > SKIPPED_FRACTION
+        return count > MAY_ALWAYS_GO and share > SKIPPED_FRACTION
     return share > options.max_skipped_fraction
 
 

@@ -10,10 +10,13 @@ from typing import Self
 import numpy as np
 
 from megatron_mpo.data.cache.catalog import Catalog
+from megatron_mpo.data.cache.content_keys import KIND_BITS, Kind
 from megatron_mpo.data.shuffling import permutation
 from megatron_mpo.errors import UserError
 
 COMMON = 50  # an image in more prompts than this may be a logo or a few-shot example
+FIXED = 3  # a user's turn under more system messages than this is a fixed one, and those hold the question
+MOST_LOST, MAY_ALWAYS_GO = 0.5, 2  # the share of a source or of the held-out set that may be left out, and the examples
 
 
 def _none() -> np.ndarray:
@@ -40,28 +43,39 @@ class KnownSplit:
 
 @dataclass(frozen=True)
 class Keys:
-    """The content keys of some of a catalog's examples: for each, its prompt's and then its images'."""
+    """The content keys of some of a catalog's examples: those of each one's prompts and images."""
 
     examples: np.ndarray  # [keys] the catalog's index of each key's example, ascending
     values: np.ndarray  # [keys] uint64
-    is_prompt: np.ndarray  # [keys]
+    kinds: np.ndarray  # [keys] `Kind`
 
     @classmethod
     def of(cls, catalog: Catalog, *indices: np.ndarray) -> Self:
         offsets, values = catalog.content_keys()
         examples = np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
-        keys = cls(examples, values, np.diff(examples, prepend=-1) > 0).among(np.concatenate([_none(), *indices]))
-        return keys._where(~is_in(keys.values, keys._fixtures()))
+        kinds = (values & KIND_BITS).astype(np.uint8)
+        keys = cls(examples, values - kinds, kinds).among(np.concatenate([_none(), *indices]))
+        is_fixed = keys._are(Kind.NO_SYSTEM) & is_in(keys.values, keys._fixed_turns())
+        return keys._where(~is_fixed & ~is_in(keys.values, keys._fixtures()))
 
     def among(self, indices: np.ndarray) -> Self:
         return self._where(np.isin(self.examples, indices))
 
     def prompts(self) -> Self:
-        return self._where(self.is_prompt)
+        """One key for each example: that of its whole prompt."""
+        return self._where(self.kinds == 0)
+
+    def held_out(self) -> Self:
+        """The keys that count for a held-out example. Its earlier rounds do not: many chats begin alike."""
+        return self._where(~self._are(Kind.EARLIER))
 
     def unshared(self, shares: str) -> Self:
         """The keys that must not be on both sides, under --valid-shares `shares`."""
-        return self._where(np.where(self.is_prompt, shares != "prompts", shares == "nothing"))
+        return self._where(np.where(self._are(Kind.MEDIA), shares == "nothing", shares != "prompts"))
+
+    def linking(self) -> Self:
+        """Without the earlier rounds that are no example's prompt."""
+        return self._where(is_in(self.values, self.held_out().values))
 
     def examples_with(self, values: np.ndarray) -> np.ndarray:
         return distinct(self.examples[is_in(self.values, values)])
@@ -78,10 +92,20 @@ class Keys:
             links = group[links]
         return group
 
+    def _are(self, kind: Kind) -> np.ndarray:
+        return self.kinds & int(kind) > 0
+
+    def _fixed_turns(self) -> np.ndarray:
+        places = np.flatnonzero(self._are(Kind.NO_SYSTEM))
+        places = places[np.unique(self.values[places - 1], return_index=True)[1]]  # one for each system message
+        values, counts = np.unique(self.values[places], return_counts=True)
+        return values[counts > FIXED]
+
     def _fixtures(self) -> np.ndarray:
         """The common images that always come beside a rarer one, which is the one that tells examples apart."""
         prompts = self.prompts()
-        images = self._where(~self.is_prompt).among(prompts.examples[np.unique(prompts.values, return_index=True)[1]])
+        firsts = prompts.examples[np.unique(prompts.values, return_index=True)[1]]
+        images = self._where(self._are(Kind.MEDIA)).among(firsts)
         values, counts = np.unique(images.values, return_counts=True)
         is_common = is_in(images.values, common := values[counts > COMMON])
         alone = images.values[is_common & ~np.isin(images.examples, images.examples[~is_common])]
@@ -103,7 +127,7 @@ def hold_out(
         raise UserError(
             f"--valid-fraction {fraction:g} of {len(prompts)} prompts leaves none to train on. Lower it, or add data."
         )
-    group_of = keys.among(pool).groups(node_of, len(prompts))
+    group_of = keys.among(pool).linking().groups(node_of, len(prompts))
     groups, sizes = np.unique(group_of, return_counts=True)
     order = permutation(len(groups), seed, "hold out")
     if not len(order := order[sizes[order] <= wanted]):
@@ -121,20 +145,26 @@ def hold_out(
 def find_overlap(
     catalog: Catalog, keys: Keys, *, train: np.ndarray, valid: np.ndarray, known: KnownSplit | None
 ) -> Overlap:
-    """The examples of `valid` that have one of `keys` in common with training. It is an error if all have."""
+    """The examples of `valid` that have one of `keys` in common with training. It is an error if most have."""
     held_out, trained = (
-        keys.among(valid),
+        keys.among(valid).held_out(),
         np.concatenate([keys.among(train).values, *([known.trained] if known else [])]),
     )
     if not len(shared := held_out.examples_with(trained)):
         return Overlap()
-    prompts, first = len(held_out.prompts().examples_with(trained)), catalog.where(int(shared[0]))
+    prompts, first = len(held_out.unshared("images").examples_with(trained)), catalog.where(int(shared[0]))
     kinds = f"{prompts:,} by their prompt and {len(shared) - prompts:,} by an image, first at {first}"
-    if len(shared) == len(distinct(valid)):
-        meant = "to score the training data itself" if prompts else "as new questions about trained images"
+    total = len(distinct(valid))
+
+    def is_most(count: int) -> bool:
+        return count == total or count > max(MAY_ALWAYS_GO, MOST_LOST * total)
+
+    if is_most(len(shared)):
+        meant = "to score the training data itself" if is_most(prompts) else "as new questions about trained images"
         raise UserError(
-            f"All {len(shared):,} held-out examples overlap with the training data: {kinds}. Hold out other examples. "
-            f"If they are meant {meant}, pass --valid-shares {'prompts' if prompts else 'images'}."
+            f"{'All' if len(shared) == total else f'{len(shared):,} of'} {total:,} held-out examples overlap with the "
+            f"training data: {kinds}. Hold out other examples. If they are meant {meant}, pass --valid-shares "
+            f"{'prompts' if is_most(prompts) else 'images'}."
         )
     return Overlap(shared, f"{len(shared):,} held-out examples left out for overlapping with training ({kinds})")
 

@@ -93,11 +93,11 @@ def overlapping(selection: Selection, *, listed: int) -> Iterator[str]:
         return
     yield f"{selection.overlap.note}."
     keys = Keys.of(catalog, train, left_out)
-    trained, shown = keys.among(train), keys.among(left_out[:listed])
+    trained, shown = keys.among(train), keys.among(left_out[:listed]).held_out()
     trained = trained.among(trained.examples_with(shown.values))
     for index in left_out[:listed]:
         own = shown.among(index)
-        for what, values in (("the prompt", own.prompts().values), ("an image", own.values)):
+        for what, values in (("the prompt", own.unshared("images").values), ("an image", own.values)):
             if len(partners := trained.examples_with(values)):
                 yield f"  {catalog.where(index)} has {what} of {catalog.where(partners[0])}"
                 break

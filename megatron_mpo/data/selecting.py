@@ -1,7 +1,7 @@
 """Select the examples that a run trains and evaluates on: sample, blend and split them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,10 +62,26 @@ def select_examples(
         active_sources,
         Indexer(preprocessor, options, world, wanted=wanted, keep_originals=keep_originals, advance=advance),
     )
-    if len(catalog.summaries) and (absent := renames_of(options).keys() - catalog.other_columns):
-        raise UserError(f"--rename-columns names the column {min(absent)}, which no example has. Check its spelling.")
+    if options.given("rename_columns"):
+        check_renames_apply(renames_of(options).keys(), catalog)
     splits_groups = wanted is not Wanted.PAIRS and not whole_groups
     return _select(sources, options, catalog, wanted=wanted, seed=seed, splits_groups=splits_groups, reserved=reserved)
+
+
+def check_renames_apply(columns: Collection[str], *catalogs: Catalog) -> None:
+    absent = set(columns).difference(*(each.other_columns for each in catalogs))
+    if absent and any(len(each.summaries) for each in catalogs):
+        raise UserError(f"--rename-columns names the column {min(absent)}, which no example has. Check its spelling.")
+
+
+def index_prompts(
+    options: DatasetConfig, preprocessor: Preprocessor, world: World, advance: Callable[[int], None]
+) -> Catalog:
+    """All the prompts of --data-path, of any length and for any loss, to check held-out examples against."""
+    options = options.model_copy(update={"seq_length": 2**31, "valid_data_path": []})
+    sources = [source for location in Sources.find(options).train for source in location if source.repeat]
+    indexer = Indexer(preprocessor, options, world, wanted=Wanted.PROMPTS, keep_originals=False, advance=advance)
+    return Catalog(sources, indexer)
 
 
 def _select(

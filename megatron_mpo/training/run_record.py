@@ -85,8 +85,8 @@ class RunRecord:
     def objective_state(self) -> dict[str, float]:
         return (self.checkpoint.manifest if self.checkpoint else self.note.get("run", {})).get("objective", {})
 
-    def prompts(self, which: str) -> np.ndarray:
-        """The content keys of the prompts that were "held_out", or left out as "overlapping"."""
+    def keys(self, which: str) -> np.ndarray:
+        """The content keys of the prompts that were "held_out", or of the "overlapping" prompts and images."""
         return np.frombuffer(base64.b64decode(self.note.get("run", {}).get(which, "")), "<u8")
 
     def start(self) -> selection.Start | None:

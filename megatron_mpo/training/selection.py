@@ -81,12 +81,13 @@ def selection_of_run(
 
 
 def _content_keys(data: Selection) -> dict[str, np.ndarray]:
-    """Of the training prompts and images, of the held-out prompts, and of the prompts left out for overlapping."""
+    """Of the training prompts and images, of the held-out prompts, and of what overlapping examples shared."""
     train, valid, left_out = data.train.indices, data.valid.indices, data.overlap.left_out
     keys = Keys.of(data.catalog, train, valid, left_out)
     trained, held_out = distinct(keys.among(train).values), distinct(keys.among(valid).prompts().values)
-    overlapping = distinct(keys.among(left_out).prompts().values)
-    return {"trained": trained, "held_out": held_out[~is_in(held_out, trained)], "overlapping": overlapping}
+    held_out = held_out[~is_in(held_out, keys.among(train).prompts().values)]
+    overlapping = distinct(keys.among(left_out).held_out().values)
+    return {"trained": trained, "held_out": held_out, "overlapping": overlapping[is_in(overlapping, trained)]}
 
 
 def _split_by_prompt(now: Selection) -> Selection:
@@ -96,7 +97,7 @@ def _split_by_prompt(now: Selection) -> Selection:
     data = now.select_again(now.catalog, shares="prompts")
     train, valid = data.train.indices, data.valid.indices
     keys = Keys.of(data.catalog, train, valid).unshared(data.train.options.valid_shares)
-    if not (count := len(keys.among(valid).examples_with(keys.among(train).values))):
+    if not (count := len(keys.among(valid).held_out().examples_with(keys.among(train).values))):
         return data
     note = f"as when this run began, {count:,} held-out examples overlap with training. `eval` leaves them out"
     return dataclasses.replace(data, overlap=Overlap(note=note))

@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import shlex
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,10 +12,16 @@ import pytest
 
 from megatron_mpo import UserError
 from megatron_mpo.cli import main
+from megatron_mpo.compat import CPU
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data import statistics
 from megatron_mpo.data.chat import Chat
+from megatron_mpo.data.limits import BadExample
+from megatron_mpo.data.media.resolver import data_uri
+from megatron_mpo.data.selecting import Sources, select_examples
+from megatron_mpo.jobs.prompts import with_bad_example_policy
 from megatron_mpo.models.families import read_model
+from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import Wanted
 from tests.data.test_formats import chat, table, turn
 from tests.support import rows
@@ -66,6 +73,10 @@ def advised_drops(problem):
         {"choices": {"text": ["red", "blue"], "label": ["A", "B"]}},
         {"A": "red", "B": "blue", "C": "green", "D": "black"},
         {"context": "The shape is red."},
+        {"options": [{"key": "A", "value": "crimson"}, {"key": "B", "value": "teal"}]},
+        {"context": {"title": ["Shapes"], "sentences": [["The shape is red."]]}},
+        {"context": [{"role": "user", "content": "The shape is red."}]},
+        {"opa": "crimson", "opb": "teal"},
         {"weight": 0},
         {"sample_weight": 0.5},
         {"weights": [0, 1]},
@@ -114,8 +125,12 @@ def test_notes_and_values_that_change_nothing_are_let_through(read):
     assert read([QA | each for each in notes]).texts() == AS_TRAINED * len(notes)
     shown = {"question": "which colour? (A) Red (B) blue", "answer": "A", "options": ["A. red", "B. blue"]}
     origin = QA | {"image": "a.png", "image_path": "coco/000017.jpg", "coco_url": "http://127.0.0.1/17.jpg"}
-    assert read([shown, origin]).problems == []
-    assert "`image_2` (media)" in read([origin | {"image_2": "b.png"}]).problems[0]
+    origin |= {"flickr_300k_url": "http://127.0.0.1/17_z.jpg", "s3_path": "s3://a/17.jpg", "video_id": "17.mp4"}
+    keyed = shown | {"options": [{"key": "1", "value": "red", "is_correct": True}]}
+    assert read([shown, keyed, origin]).problems == []
+    others = ("image_2", "image2_url", "second_image_path", "ref_image_path", "video_path")
+    problems = read([origin | {name: "b.png"} for name in others]).problems
+    assert all(f"`{name}` (media)" in problem for name, problem in zip(others, problems, strict=True))
 
 
 def test_beside_a_prompt_or_rollouts_a_label_is_the_ground_truth(read):
@@ -132,13 +147,53 @@ def test_a_label_of_0_is_a_class_only_beside_other_classes(read):
     assert read([PAIR | {"label": label} for label in (1, 0)], Wanted.PAIRS).lines() == [1]
 
 
+@pytest.mark.parametrize(
+    ("labels", "kept"),
+    [(["correct", "incorrect", "partial"], [1, 3]), ([1, 0, -1, "n/a", 0.5], [1, 4, 5]), ([0, "bad", "2"], [1, 3])],
+    ids=str,
+)
+def test_only_a_class_number_excuses_a_0_and_nothing_excuses_a_bad_word(labels, kept, read):
+    assert read([QA | {"label": label} for label in labels]).lines() == kept
+
+
+JOINED = {"question": "which colour\nit is red"}
+
+
+@pytest.mark.parametrize(
+    ("columns", "renames", "meant"),
+    [
+        ({"img": "a.png", "rejected_img": "b.png"}, [], {"images": ["a.png"], "rejected_images": ["b.png"]}),
+        ({"image": "a.png", "image_2": "b.png"}, [], {"images": ["a.png", "b.png"]}),
+        ({"images": ["a.png"], "image_2": "b.png"}, [], {"images": ["a.png", "b.png"]}),
+        ({"img": "a.png", "image_2": "b.png"}, ["img=image"], {"images": ["a.png", "b.png"]}),
+        ({"image": "a.png", "decoded_image": {"path": "a.png"}}, [], {"images": ["a.png"]}),
+        ({"context": "it is red"}, [], JOINED),
+        ({"question": None, "problem": "which colour", "passage": "it is red"}, ["problem=question"], JOINED),
+    ],
+    ids=str,
+)
+def test_the_advised_rename_gives_the_example_that_was_meant(columns, renames, meant, read):
+    expected = read([PAIR | meant], Wanted.PAIRS).sequences()
+    (problem,) = read([PAIR | columns], Wanted.PAIRS, rename_columns=renames).problems
+    advised = re.search(r"pass --rename-columns (.*?)\. ", problem)[1].split()
+    assert_same(read([PAIR | columns], Wanted.PAIRS, rename_columns=advised).sequences(), expected)
+
+
+def test_no_rename_is_advised_where_none_would_work(read):
+    examples = [{"options": ["teal"]}, {"context": ["it is red"]}, {"metadata": {"image_path": "a.png"}}]
+    examples += [{"scan": base64.b64encode(PNG).decode()}, {"audio_path": "a.wav"}]
+    assert [each.count("--rename-columns") for each in read([QA | each for each in examples]).problems] == [1] * 5
+
+
 def test_several_columns_can_be_read_as_the_images(read):
     example = QA | {"question": "is <image 1> like <image 2>"}
     expected = read([example | {"images": ["a.png", "b.png"]}]).sequences()
     columns, renames = {"image_1": "a.png", "image_2": "b.png", "image_3": None}, [f"image_{n}=images" for n in "123"]
     assert "--rename-columns image_1=images image_2=images." in read([example | columns]).problems[0]
     assert_same(read([example | columns], rename_columns=renames).sequences(), expected)
-    assert "would replace" in read([example | columns | {"images": ["b.png"]}], rename_columns=renames).problems[0]
+    own = example | columns | {"image": "b.png"}
+    assert "own image. Put image=images first" in read([own], rename_columns=renames).problems[0]
+    assert_same(read([own], rename_columns=[*renames, "image="]).sequences(), expected)
 
 
 @pytest.mark.parametrize(
@@ -250,6 +305,45 @@ def test_skipping_more_than_a_small_share_stops_unless_the_share_is_stated(locat
     check(reading(4, max_skipped_fraction=0.07))
     with pytest.raises(UserError, match="would be skipped"):
         check(reading(1, max_skipped_fraction=0))
+
+
+def test_an_entry_of_a_meta_file_may_not_lose_most_of_its_examples(read, tmp_path):
+    rows.write_jsonl(tmp_path / "short.jsonl", [QA] * 100)
+    rows.write_jsonl(tmp_path / "long.jsonl", [QA | {"answer": "red " * 80}] * 3 + [QA])
+    (meta := tmp_path / "meta.json").write_text(
+        json.dumps({n: {"annotation": f"{n}.jsonl"} for n in ("short", "long")})
+    )
+    with pytest.raises(UserError, match=r"75\.0% of the 4 examples of the source long .* --max-skipped-fraction 0\.75"):
+        check(read(meta, seq_length=64))
+    check(read(meta, seq_length=64, max_skipped_fraction=0.75))
+
+
+def test_a_sampling_job_stops_once_it_has_skipped_too_many_prompts(read):
+    def work(prompt):
+        raise BadExample("refused", "the server refused it")
+
+    reading, said = read([QA] * 20, Wanted.PROMPTS, on_bad_row="skip"), []
+    data = mock.Mock(
+        selection=reading.selection, cfg=mock.Mock(dataset=reading.options), console=mock.Mock(say=said.append)
+    )
+    guarded, prompt = with_bad_example_policy(data, work), mock.Mock(origin="a.jsonl:1")
+    assert [guarded(prompt), guarded(prompt)] == [[], []] and len(said) == 2
+    with pytest.raises(UserError, match=r"refused it\. That makes 3 of 20 examples skipped"):
+        guarded(prompt)
+
+
+def test_the_rollouts_of_a_row_share_one_copy_of_its_image_and_columns(preprocessor, tmp_path):
+    images = [rows.noise_image(tmp_path / f"{seed}.png", (96, 96), seed).read_bytes() for seed in (0, 1)]
+    examples = [QA | {"image": data_uri(each), "rollouts": [{"text": f"{n}"} for n in range(8)]} for each in images]
+    path = rows.write_jsonl(tmp_path / "a.jsonl", examples)
+    options = DatasetConfig(data_path=path, num_workers=1, data_cache_path=tmp_path / "cache")
+    with join_world(CPU) as world:
+        catalog = select_examples(
+            Sources.find(options), preprocessor, options, world, wanted=Wanted.CHOSEN, seed=0, keep_originals=True
+        ).catalog
+    assert [catalog.load(n)[0].media[0].files for n in range(16)] == [(images[n // 8],) for n in range(16)]
+    assert [json.loads(catalog.original(n).text) for n in range(16)] == [examples[n // 8] for n in range(16)]
+    assert sum(each.stat().st_size for each in (tmp_path / "cache").rglob("*.arrow")) < 3 * path.stat().st_size
 
 
 def test_a_huge_text_is_left_out_without_being_tokenized_until_it_might_fit(read, tmp_path, monkeypatch):

@@ -12,7 +12,8 @@ from scipy.sparse.csgraph import connected_components
 
 from megatron_mpo import UserError, train
 from megatron_mpo.data.media.resolver import data_uri
-from megatron_mpo.data.overlap import COMMON, Keys
+from megatron_mpo.data.overlap import COMMON, FIXED, Keys
+from megatron_mpo.records import Wanted
 from tests.support import rows, runs
 from tests.support.ranks import on_ranks
 from tests.support.reading import Reading
@@ -61,14 +62,14 @@ def test_questions_about_one_image_are_split_only_if_that_is_meant(checkpoint, w
 
 
 @pytest.mark.parametrize(
-    ("shares", "kept"), [("nothing", [1, 2]), ("images", [1, 2, 3, 4]), ("prompts", [*range(1, 7)])]
+    ("shares", "kept"), [("nothing", [1, 2, 7, 8]), ("images", [1, 2, 3, 4, 7, 8]), ("prompts", [*range(1, 9)])]
 )
 def test_a_held_out_file_loses_what_overlaps_and_lists_it(shares, kept, checkpoint, write):
     data = write("a", [("what", 0), ("where", 1), ("why",)])
-    valid = write("b", [("what", 2), ("what",), ("which", 0), ("both", 3, 1), ("what", 0), ("why",)])
+    valid = write("b", [("what", 2), ("what",), ("which", 0), ("both", 3, 1), ("what", 0), ("why",), ("a",), ("b",)])
     reading = Reading(checkpoint(), data, valid_data_path=valid, valid_shares=shares)
     listed = [(each.line, each.cause) for each in reading.selection.left_out(reading.options)]
-    assert reading.lines("valid") == kept and listed == [(n, "trained on") for n in range(1, 7) if n not in kept]
+    assert reading.lines("valid") == kept and listed == [(n, "trained on") for n in range(1, 9) if n not in kept]
     assert len(reading.lines()) == 3
 
 
@@ -86,6 +87,40 @@ def test_a_copy_of_the_training_file_is_refused(checkpoint, write, tmp_path):
         Reading(checkpoint(), data, valid_data_path=shutil.copy(data, tmp_path / "copy.jsonl"))
 
 
+def test_a_held_out_file_may_not_lose_most_of_its_examples(checkpoint, write):
+    data, valid = write("a", [("what", 0)]), write("b", [("what", 0), ("where", 0), ("why", 0), ("what", 1)])
+    with pytest.raises(UserError, match=r"3 of 4 held-out examples overlap .*--valid-shares images"):
+        Reading(checkpoint(), data, valid_data_path=valid)
+    assert Reading(checkpoint(), data, valid_data_path=valid, valid_shares="images").lines("valid") == [2, 3, 4]
+
+
+def chats(path, *examples):
+    """Each is a system message or None, and then the questions."""
+    written = []
+    for system, *questions in examples:
+        turns = [each for question in questions for each in (rows.user(question), rows.assistant("red"))]
+        written.append({"messages": turns, "system": system})
+    return rows.write_jsonl(path, written)
+
+
+def test_a_question_is_found_in_a_longer_chat_and_under_another_system_message(checkpoint, tmp_path):
+    trained = [("be brief", "first", "more"), ("be brief", "second"), (None, "third"), (None, "hello")]
+    trained += [(f"text {n}", "sum it up") for n in range(FIXED)]
+    shared = [(None, "first"), (None, "second"), ("be long", "third"), ("text 0", "sum it up")]
+    new = [(None, "more"), (None, "hello", "what"), ("another text", "sum it up"), (None, "new")]
+    data, valid = chats(tmp_path / "a.jsonl", *trained), chats(tmp_path / "b.jsonl", *shared, *new)
+    assert Reading(checkpoint(), data, valid_data_path=valid, wanted=Wanted.CHOSEN).lines("valid") == [5, 6, 7, 8]
+
+
+def test_a_fraction_keeps_a_question_with_its_longer_chat_and_parts_chats_that_only_begin_alike(checkpoint, tmp_path):
+    examples = [each for word in "abcd" for each in ((None, word), (None, word, "more"))]
+    examples += [(None, "hello", word) for word in "abcdefgh"]
+    data = chats(tmp_path / "a.jsonl", *examples)
+    reading = Reading(checkpoint(), data, valid_fraction=0.5, wanted=Wanted.CHOSEN)
+    kept, valid = ({each[1] for each in side} for side in sides(reading, examples))
+    assert kept & valid == {"hello"} and len(valid) > 1 and not len(reading.selection.overlap.left_out)
+
+
 @pytest.mark.parametrize("count", [1, 40, 2000])
 def test_the_groups_are_scipys_connected_components(count):
     rng = random.Random(count)
@@ -93,7 +128,7 @@ def test_the_groups_are_scipys_connected_components(count):
     values = np.array([rng.randrange(2 * count) for _ in examples])
     graph = coo_array((np.ones(len(values)), (examples, count + values)), shape=(3 * count,) * 2)
     labels = connected_components(graph, directed=False)[1][:count].tolist()
-    found = Keys(examples, values.astype(np.uint64), np.zeros(len(values), bool)).groups(np.arange(count), count)
+    found = Keys(examples, values.astype(np.uint64), np.zeros(len(values), np.uint8)).groups(np.arange(count), count)
     assert found.tolist() == [labels.index(each) for each in labels]
 
 

@@ -21,13 +21,16 @@ from safetensors.torch import load_file, save_file
 from megatron_mpo import UserError, train
 from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
+from megatron_mpo.config import Config
 from megatron_mpo.data.readers.sources import DataSource
 from megatron_mpo.files import locked
 from megatron_mpo.jobs.evaluation import intervals
 from megatron_mpo.jobs.evaluation.evaluate import evaluate, open_evaluation
 from megatron_mpo.jobs.evaluation.models import changed_options
+from megatron_mpo.jobs.evaluation.run_options import with_run_options
 from megatron_mpo.training.context import open_context
 from megatron_mpo.training.held_out_set import HeldOutSet, source_names
+from megatron_mpo.training.run_record import RunRecord
 from tests.release import scenarios, scenarios_v2
 from tests.support import oracle, rows, runs
 from tests.support.ranks import on_ranks
@@ -427,13 +430,85 @@ def test_another_seed_length_and_loss_find_the_same_split(split_run):
 def test_a_held_out_file_is_checked_against_what_the_run_trained_on(split_run, tmp_path):
     pairs = [*rows.read_jsonl(split_run / "a.jsonl"), *rows.read_jsonl(split_run / "b.jsonl")][:-1]
     pairs = [each | {"prompt": [rows.user("a new question", 1)]} if each["images"] else each for each in pairs]
+    pairs += [pairs[1] | {"prompt": [rows.user(f"new {n}")]} for n in range(6)]
     valid = rows.write_jsonl(tmp_path / "valid.jsonl", pairs)
-    held_out = np.load(split_run / "run/iter_0000002/selection.npz")["valid"].cumsum()
+    held_out = [*np.load(split_run / "run/iter_0000002/selection.npz")["valid"].cumsum(), *range(11, 17)]
     found, origin = held_out_by(eval_config(split_run / "run", valid, "sft", system_prompt="be long"))
     assert found == sorted(f"{valid}:{index + 1}" for index in held_out) and "left out" in origin
     assert "give --data-path to check" in held_out_by(eval_config(split_run / "hf", valid, "sft"))[1]
     checked = eval_config(split_run / "hf", valid, "sft", data_path=split_run / "a.jsonl")
-    assert held_out_by(checked)[0] == sorted(f"{valid}:{line}" for line in (7, 8, 11))
+    assert held_out_by(checked)[0] == sorted(f"{valid}:{line}" for line in (7, 8, *range(11, 18)))
+
+
+@pytest.fixture(scope="module")
+def renaming_run(alone, checkpoint, tmp_path_factory):
+    """An SFT run with relative paths that trains on `solution`. Its first held-out example has a trained image."""
+    folder = tmp_path_factory.mktemp("renaming")
+    rows.noise_image(folder / "a.png", (32, 32), 0)
+    examples = [{"question": f"which {n}", "answer": "red", "solution": "blue"} for n in range(6)]
+    for name, (first, *rest) in (("train", examples[:2]), ("valid", examples[2:])):
+        rows.write_jsonl(folder / f"{name}.jsonl", [first | {"image": "a.png"}, *rest])
+    options = {"valid_data_path": "valid.jsonl", "rename_columns": "solution=response", "save": "run"}
+    options |= {"export_hf": "hf", "train_iters": 1, "global_batch_size": 2, "tensorboard": False}
+    alone(train_in, folder, runs.config(checkpoint(), "train.jsonl", "sft", **options))
+    return folder
+
+
+def train_in(folder, cfg):
+    with contextlib.chdir(folder):
+        train(cfg)
+
+
+def test_another_held_out_file_is_read_with_the_runs_renames_where_they_apply(renaming_run, tmp_path):
+    def scored(example, **options):
+        path = rows.write_jsonl(tmp_path / "new.jsonl", [{"question": "new", "answer": "red"} | example])
+        with open_evaluation(eval_config(renaming_run / "hf", path, "sft", **options)) as (context, _, _):
+            return context.preprocessor.chat.decode(context.data.valid.load(0)[0].responses[0].tolist())
+
+    assert scored({}).startswith("red")
+    assert scored({"solution": "blue", "weight": 2}, rename_columns="weight=").startswith("blue")
+    assert scored({"solution": "blue", "steps": "green"}, rename_columns="steps=response").startswith("green")
+    with pytest.raises(UserError, match="names the column steps, which no example has"):
+        scored({}, rename_columns="steps=response")
+
+
+def test_what_a_run_left_out_for_an_image_comes_back_if_images_may_be_shared(renaming_run):
+    for model in ("run", "hf"):
+        cfg = eval_config(renaming_run / model, renaming_run / "valid.jsonl", "sft")
+        found, origin = held_out_by(cfg)
+        assert len(found) == 3 and "0 by their prompt and 1 by an image" in origin
+        cfg.dataset.valid_shares = "images"
+        assert len(held_out_by(cfg)[0]) == 4
+
+
+def test_another_file_at_the_runs_relative_path_is_refused(renaming_run, tmp_path):
+    cfg = runs.config(renaming_run / "run", [], "sft")
+    with contextlib.chdir(renaming_run):
+        assert held_out_by(cfg)[0] == [f"valid.jsonl:{line}" for line in (2, 3, 4)]
+    rows.write_jsonl(tmp_path / "valid.jsonl", [{"question": each, "solution": "blue"} for each in ("which 3", "new")])
+    with contextlib.chdir(tmp_path), pytest.raises(UserError, match=r"valid\.jsonl, as found from .* lacks prompts"):
+        held_out_by(cfg)
+
+
+def test_earlier_training_data_is_checked_against_whatever_its_loss_and_length(checkpoint, tmp_path):
+    questions = ("what", "where", "why")
+    pairs = [{"question": each, "chosen": "red", "rejected": "blue"} for each in questions]
+    chat = [rows.user("where"), rows.assistant("red"), rows.user("more " * 200), rows.assistant("red")]
+    earlier = [{"question": "what", "answer": "red"}, {"messages": chat}, {"answer": "red"}]
+    valid, data = rows.write_jsonl(tmp_path / "valid.jsonl", pairs), rows.write_jsonl(tmp_path / "sft.jsonl", earlier)
+    cfg = eval_config(checkpoint(), valid, "dpo", data_path=data, reference_checkpoint=checkpoint(), seq_length=64)
+    with pytest.raises(UserError, match=r"^\S*sft\.jsonl:3: the example has no prompt"):
+        held_out_by(cfg)
+    cfg.dataset.on_bad_row = "skip"
+    found, origin = held_out_by(cfg)
+    assert found == [f"{valid}:3"] and "--data-path, except for 1 bad examples" in origin
+
+
+@pytest.mark.parametrize("options", [{"loss_types": ["mine.loss"]}, {"on_policy": True, "rewards": ["mine.reward=2"]}])
+def test_an_export_cannot_name_a_function_to_import(options, tmp_path):
+    record = RunRecord(tmp_path, {"loss": "1 grpo", "run": {"options": options}}, None)
+    with pytest.raises(UserError, match="a function of your own"):
+        with_run_options(Config(), record, has_recipe=False)
 
 
 @pytest.mark.parametrize("release", [scenarios.V1, scenarios_v2.V2], ids=["835be89", "de7c3b7"])

@@ -3,14 +3,26 @@
 Checkpoints and exports store them, so the way that they are computed is a stored format.
 """
 
+import enum
 import hashlib
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megatron_mpo.data.formats.turns import text_in, turn
 from megatron_mpo.data.media.images import media_errors
 from megatron_mpo.records import Media, Sample
+
+KIND_BITS = 7  # the lowest bits of a key in the cache are its `Kind`, and the rest its value
+
+
+class Kind(enum.IntFlag):
+    """What a key stands for. With no flag, it is an example's whole prompt with its media."""
+
+    MEDIA = 1  # one image or video
+    EARLIER = 2  # the prompt of an earlier answer in the chat
+    NO_SYSTEM = 4  # the same prompt as the key before it, without the system message
 
 
 class ContentKeys:
@@ -21,16 +33,30 @@ class ContentKeys:
         self._of_paths: dict[str, int] = {}
 
     def __call__(self, samples: Sequence[Sample]) -> list[int]:
-        """The key of the prompt with its media, and then that of each distinct image and video."""
-        prompt = samples[0].prompt
-        turns = [turn("user", prompt)] if isinstance(prompt, str) else prompt
-        texts = [
-            text_in(each).strip() for each in turns if (each["role"], text_in(each)) != ("system", self._system_prompt)
-        ]
-        shown = sum(part["type"] != "text" for each in turns for part in each["content"])  # the rest are a response's
-        own = [[self._of_media(each), each.clip] for each in samples[0].media[:shown]]
-        media = (self._of_media(each) for sample in samples for each in sample.media)
-        return [_key(json.dumps([texts, own]).encode()), *dict.fromkeys(media)]
+        """The keys of the prompts that the example has answers to, and of each distinct image and video."""
+        media = dict.fromkeys(self._of_media(each) for sample in samples for each in sample.media)
+        keys = [*self._of_prompts(samples[0]), *((key, Kind.MEDIA) for key in media)]
+        return [key & ~KIND_BITS | int(kind) for key, kind in keys]
+
+    def _of_prompts(self, sample: Sample) -> Iterator[tuple[int, Kind]]:
+        whole, bare, media = hashlib.sha256(), hashlib.sha256(), iter(sample.media)
+
+        def keys(kind: Kind) -> Iterator[tuple[int, Kind]]:
+            yield int.from_bytes(whole.digest()[:8]), kind
+            if bare.digest() != whole.digest():
+                yield int.from_bytes(bare.digest()[:8]), kind | Kind.NO_SYSTEM
+
+        for each in [turn("user", sample.prompt)] if isinstance(sample.prompt, str) else sample.prompt:
+            if (each["role"], text := text_in(each)) == ("system", self._system_prompt):
+                continue
+            if each["role"] == "assistant":
+                yield from keys(Kind.EARLIER)
+            shown = itertools.islice(media, sum(part["type"] != "text" for part in each["content"]))
+            content = json.dumps([text.strip(), [[self._of_media(one), one.clip] for one in shown]]).encode()
+            whole.update(content)
+            if each["role"] != "system":
+                bare.update(content)
+        yield from keys(Kind(0))
 
     def _of_media(self, media: Media) -> int:
         keys = list(map(self._of_file, media.files))

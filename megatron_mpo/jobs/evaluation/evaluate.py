@@ -11,12 +11,15 @@ from megatron_mpo.compat import Platform
 from megatron_mpo.compat.modelopt import require_modelopt
 from megatron_mpo.config import Config
 from megatron_mpo.data.batch_source import FileBatchSource
+from megatron_mpo.data.cache.catalog import Catalog
+from megatron_mpo.data.readers.sources import check_locations
+from megatron_mpo.data.selecting import check_renames_apply, index_prompts
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.prompts import check_prompts
 from megatron_mpo.jobs.evaluation.folder import check_output, open_folder
 from megatron_mpo.jobs.evaluation.models import check_frozen_models, objective_state
-from megatron_mpo.jobs.evaluation.run_options import is_from_recipe, with_run_options
-from megatron_mpo.jobs.evaluation.split import held_out_of_run
+from megatron_mpo.jobs.evaluation.run_options import is_from_recipe, own_renames, with_run_options
+from megatron_mpo.jobs.evaluation.split import check_is_runs_data, held_out_of_run
 from megatron_mpo.jobs.evaluation.summary import opening_facts, result_table
 from megatron_mpo.slurm import adopt_slurm_variables
 from megatron_mpo.training.context import TrainContext, open_context
@@ -75,11 +78,22 @@ def open_evaluation(
     if (adapter := cfg.peft.lora_adapter) and not Path(adapter).is_dir():
         raise UserError(f"--lora-adapter {adapter} is not a folder.")
     record = RunRecord.find(adapter or cfg.checkpoint.pretrained_checkpoint)
+    given = cfg.dataset
     cfg = with_run_options(cfg, record, has_recipe=is_from_recipe(cfg) if has_recipe is None else has_recipe)
+    has_runs_paths = not (given.valid_data_path or (given.data_path and cfg.dataset.valid_fraction))
+    # Unless the examples are a fraction of it, --data-path is only checked against, and need not suit this loss.
+    checked_against = [] if cfg.dataset.valid_fraction else cfg.dataset.data_path
+    if checked_against:
+        check_locations(cfg.dataset)
+        cfg.dataset.data_path = []
     with open_context(cfg, Platform.detect(), is_training=False) as context:
+        context, others = _with_other_data(context, checked_against) if checked_against else (context, None)
         with context.world.sync_errors("Reading the run's record"):
+            check_renames_apply(own_renames(cfg, record), context.data.catalog, *filter(None, [others]))
             check_frozen_models(context, record)
-            data, origin = held_out_of_run(context.data, record)
+            if record and has_runs_paths:
+                check_is_runs_data(context.data, record)
+            data, origin = held_out_of_run(context.data, record, others)
         context = dataclasses.replace(context, data=data)
         if context.config.cfg.model.quantize:  # its input ranges are calibrated on the first batch of this source
             require_modelopt()
@@ -87,3 +101,12 @@ def open_evaluation(
             source = FileBatchSource(data.valid, batch_size=size, seed=None, pairs_per_prompt=1)
             context = dataclasses.replace(context, batch_source=source)
         yield context, record, origin
+
+
+def _with_other_data(context: TrainContext, data_path: list[str]) -> tuple[TrainContext, Catalog]:
+    """The context with `data_path` among its options, and the prompts of that data."""
+    cfg = context.config.cfg.editable_copy()
+    cfg.dataset.data_path = data_path
+    with context.console.counting("Reading --data-path") as advance:
+        others = index_prompts(cfg.dataset, context.preprocessor, context.world, advance)
+    return dataclasses.replace(context, config=dataclasses.replace(context.config, cfg=cfg.freeze())), others

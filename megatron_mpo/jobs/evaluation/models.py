@@ -41,9 +41,11 @@ def check_frozen_models(context: TrainContext, record: RunRecord | None) -> None
 
 
 def changed_options(context: TrainContext, record: RunRecord) -> Iterator[str]:
-    """The options that the user has given otherwise than the run had them."""
+    """The renames, which decide what is scored, and the options that the user has given otherwise than the run."""
     cfg, run = context.config.cfg, record.options()
     passed_over = {*READING_OPTIONS, *SPLIT_OPTIONS, *context.config.ignored, "global_batch_size", "rewards"}
+    if run.get("rename_columns") or cfg.dataset.rename_columns:
+        yield f"--rename-columns {' '.join(cfg.dataset.rename_columns)}"
     for name in sorted(RECORDED_OPTIONS.intersection(run) - passed_over):
         if run[name] != (now := getattr(cfg.section_of(name), name)):
             yield f"{flag(name)} {now} (the run's: {run[name]})"

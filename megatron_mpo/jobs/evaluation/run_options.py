@@ -8,12 +8,14 @@ from typing import Any
 from megatron_mpo.config import Config
 from megatron_mpo.config.option_groups import MEDIA_OPTIONS, READING_OPTIONS, RECORDED_OPTIONS, SPLIT_OPTIONS
 from megatron_mpo.config.overrides import override
-from megatron_mpo.config.schema import ObjectiveConfig
+from megatron_mpo.config.schema import DatasetConfig, ObjectiveConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.data.cache import upkeep
+from megatron_mpo.data.cache.indexer import renames_of
 from megatron_mpo.data.readers.sources import check_locations
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import write_atomically
+from megatron_mpo.generation.rewards.weighted import BUILT_IN
 from megatron_mpo.objectives.choice import KIND_OF
 from megatron_mpo.objectives.preference import PreferenceObjective
 from megatron_mpo.resolve.resolved import make_objective
@@ -38,8 +40,9 @@ def is_from_recipe(cfg: Config) -> bool:
 def with_run_options(cfg: Config, record: RunRecord | None, *, has_recipe: bool) -> Config:
     """A copy of `cfg`. With `has_recipe` the user has chosen a recipe, whose kind of loss then holds."""
     cfg = cfg.editable_copy()
+    run = record.options() if record else {}
+    _take_renames(cfg.dataset, run)
     if record:
-        run = record.options()
         _take(cfg, run, _ALWAYS)
         _take_loss(cfg, run, is_chosen=has_recipe or cfg.objective.given("loss_types"))
         _take_data(cfg, run, record.path)
@@ -56,7 +59,7 @@ def _is_set(cfg: Config, name: str) -> bool:
 def _take(cfg: Config, run: Mapping[str, Any], names: Collection[str]) -> None:
     taken = {name: run[name] for name in names if name in run and not _is_set(cfg, name)}
     for name in taken.keys() & {"loss_types", "rewards"}:
-        if any(":" in each for each in taken[name]):  # a downloaded model must not be able to run code
+        if not all(_is_built_in(name, each) for each in taken[name]):  # a downloaded model must not be able to run code
             raise UserError(
                 f"The run used a function of your own, and eval imports none unless you name it. Give {flag(name)} "
                 f"{' '.join(taken[name])}, with the function's path on this machine, or choose another."
@@ -65,6 +68,24 @@ def _take(cfg: Config, run: Mapping[str, Any], names: Collection[str]) -> None:
     # As defaults, they are dropped where this job has no use for them. A default pixel limit would only be a cap.
     for name in taken.keys() - {*MEDIA_OPTIONS}:
         cfg.section_of(name).model_fields_set.discard(name)
+
+
+def _is_built_in(option: str, function: str) -> bool:
+    return function.partition("=")[0] in BUILT_IN if option == "rewards" else function in KIND_OF
+
+
+def _take_renames(data: DatasetConfig, run: Mapping[str, Any]) -> None:
+    """The run's, but for the columns that the user's read or give. As a default, they need not all apply."""
+    own = renames_of(data)
+    inherited = renames_of(DatasetConfig(rename_columns=run.get("rename_columns", [])))
+    kept = [f"{old}={new}" for old, new in inherited.items() if old not in own and not (new and new in own.values())]
+    data.set_default("rename_columns", [*kept, *data.rename_columns])
+
+
+def own_renames(cfg: Config, record: RunRecord | None) -> set[str]:
+    """The columns that `cfg` renames and the run did not. Only for these is it a mistake if no example has them."""
+    run = record.options().get("rename_columns", []) if record else []
+    return renames_of(cfg.dataset).keys() - renames_of(DatasetConfig(rename_columns=run)).keys()
 
 
 def _take_loss(cfg: Config, run: Mapping[str, Any], *, is_chosen: bool) -> None:
@@ -84,8 +105,8 @@ def _take_loss(cfg: Config, run: Mapping[str, Any], *, is_chosen: bool) -> None:
 
 
 def _take_data(cfg: Config, run: Mapping[str, Any], path: Path) -> None:
-    """How the run's files are read holds only for those files."""
-    data, names = cfg.dataset, {*READING_OPTIONS, "media_root", "valid_shares"}
+    """What the run let pass in its files holds only for those files."""
+    data, names = cfg.dataset, {*READING_OPTIONS, "media_root", "valid_shares"} - {"rename_columns"}
     if not data.valid_data_path:
         if data.valid_fraction or run.get("valid_fraction"):
             names |= {"data_path", "valid_fraction"}

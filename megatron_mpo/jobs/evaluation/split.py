@@ -1,11 +1,11 @@
 """Choose the examples that `eval` scores: those that the run held out, and none that it is known to have trained on."""
 
-import dataclasses
+from pathlib import Path
 
 import numpy as np
 
 from megatron_mpo.data.cache.catalog import Catalog
-from megatron_mpo.data.dataset import Selection
+from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error
 from megatron_mpo.data.overlap import Keys, KnownSplit, distinct, is_in
 from megatron_mpo.errors import UserError
 from megatron_mpo.training.run_record import RunRecord
@@ -14,21 +14,52 @@ from megatron_mpo.training.selection import Start
 _NO_KEYS = np.zeros(0, np.uint64)
 
 
-def held_out_of_run(drawn: Selection, record: RunRecord | None) -> tuple[Selection, str]:
-    """The selection by what `record` knows in place of the one just `drawn`, and what to tell the user of it."""
+def held_out_of_run(drawn: Selection, record: RunRecord | None, others: Catalog | None) -> tuple[Selection, str]:
+    """The selection by what `record` knows in place of the one just `drawn`, and what to tell the user of it.
+
+    `others` has further prompts that the model was trained on.
+    """
     options, catalog, start = drawn.valid.options, drawn.catalog, record.start() if record else None
     data, held_out, lists_all = drawn, None, bool(start and start.keys)
+    trained = [_all_keys(others)] if others else []
+    if others and options.on_bad_row == "error" and len(bad := np.flatnonzero(others.summaries["bad"])):
+        raise bad_examples_error([others.problem(int(index)) for index in bad[:PROBLEMS_SHOWN]], len(bad))
     if record:
-        trained = np.concatenate([record.prompts("overlapping"), _trained(catalog, start) if start else _NO_KEYS])
+        trained += [record.keys("overlapping"), _trained(catalog, start) if start else _NO_KEYS]
         if options.valid_fraction and (held_out := _held_out(drawn, record, start)) is None and not lists_all:
             raise UserError(
                 f"{record.path} does not show which of these examples its run held out with --valid-fraction "
                 f"{options.valid_fraction:g}, so eval could score some that it trained on. Give the run's own data "
                 "and options, or its checkpoint in place of an export, or a held-out file as --valid-data-path."
             )
-        data = drawn.select_again(catalog, known=KnownSplit(held_out, trained))
-    said = [_origin(data, held_out), data.overlap.note, _check(data, lists_all=lists_all)]
-    return data if options.valid_fraction else _only_held_out(data), "; ".join(filter(None, said))
+    if trained:
+        data = drawn.select_again(catalog, known=KnownSplit(held_out, np.concatenate(trained)))
+    said = [_origin(data, held_out), data.overlap.note, _check(data, others, lists_all=lists_all)]
+    return data, "; ".join(filter(None, said))
+
+
+def check_is_runs_data(data: Selection, record: RunRecord) -> None:
+    """Refuse files that are at the run's paths and lack its held-out prompts. A relative path may name any file."""
+    if not (start := record.start()) or not len(start.valid):
+        return
+    catalog, options = data.catalog, data.valid.options
+    if start.keys:
+        found = _all_keys(catalog)
+        missing = int(np.count_nonzero(~is_in(start.keys["held_out"], found)))
+        knows_any = bool(is_in(found, np.concatenate([start.keys["held_out"], start.keys["trained"]])).any())
+    else:  # release de7c3b7 knew prompts by their tokens, some of which are read differently since
+        missing, knows_any = 0, bool(len(_with_tokens_of(catalog, start, start.valid)))
+    if not knows_any or missing > len(data.bad):
+        paths = " ".join([*options.data_path, *options.valid_data_path])
+        option = "--data-path" if options.valid_fraction else "--valid-data-path"
+        raise UserError(
+            f"{paths}, as found from {Path.cwd()}, lacks prompts that the run in {record.path} held out. Start eval in "
+            f"the run's working directory, or name the files with {option}."
+        )
+
+
+def _all_keys(catalog: Catalog) -> np.ndarray:
+    return Keys.of(catalog, np.arange(len(catalog.summaries))).values
 
 
 def _origin(data: Selection, held_out: np.ndarray | None) -> str:
@@ -38,25 +69,17 @@ def _origin(data: Selection, held_out: np.ndarray | None) -> str:
     return "the run's own split" + (f", less {missing:,} of its {len(held_out):,} prompts" if missing else "")
 
 
-def _check(data: Selection, *, lists_all: bool) -> str:
+def _check(data: Selection, others: Catalog | None, *, lists_all: bool) -> str:
     options = data.valid.options
     if options.valid_shares == "prompts":
         return "they may be training examples, by --valid-shares prompts"
-    against = [
-        what for what, has in (("what the run trained on", lists_all), ("--data-path", options.data_path)) if has
-    ]
+    against = ["what the run trained on"] if lists_all else []
+    if others or options.data_path:
+        bad = np.count_nonzero(others.summaries["bad"]) if others else 0
+        against.append(f"--data-path, except for {bad:,} bad examples of it" if bad else "--data-path")
     if against:
         return f"checked for overlap with {' and '.join(against)}"
     return "these weights lack a full list of their training data: give --data-path to check for overlap"
-
-
-def _only_held_out(data: Selection) -> Selection:
-    """Without the examples that --data-path has lost, which was read only to check against."""
-    given = [indices for name, indices in data.drawn.items() if name.startswith("--valid-data-path")]
-    bad, too_long, truncated = (
-        np.intersect1d(each, np.concatenate(given)) for each in (data.bad, data.too_long, data.truncated)
-    )
-    return dataclasses.replace(data, bad=bad, too_long=too_long, truncated=truncated)
 
 
 def _trained(catalog: Catalog, start: Start) -> np.ndarray:
@@ -69,7 +92,7 @@ def _held_out(drawn: Selection, record: RunRecord, start: Start | None) -> np.nd
     if drawn.valid.options.valid_fraction != record.options().get("valid_fraction"):
         return None
     if "run" in record.note:
-        keys = record.prompts("held_out")
+        keys = record.keys("held_out")
     elif start:
         keys = _with_tokens_of(catalog, start, start.valid)
     else:  # a checkpoint of release 835be89 has only a fingerprint of its training examples
