@@ -1,5 +1,6 @@
 """A wheel that was built from the sdist, used away from the checkout."""
 
+import graphlib
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import tarfile
 import zipfile
 
+import grimp
 import pytest
 
 from tests.support import rows
@@ -51,3 +53,9 @@ print(*(sys.modules["megatron_mpo." + name].__file__ for name in ("kernels._cpu"
     result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr
     assert "head: C++" in result.stdout and result.stdout.count(str(tmp_path / "site")) == 2
+
+
+def test_no_modules_import_each_other():
+    graph = grimp.build_graph("megatron_mpo", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)  # a circle raises

@@ -16,13 +16,14 @@ from benchmarks.trace.operations import require
 
 def _pairs() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     """The owner and the name of each kernel, and its reference."""
-    from megatron_mpo.kernels import flash, head_triton, permutation_triton, rotary, rotary_triton
+    from megatron_mpo.kernels import flash, head_triton, permutation, permutation_triton, rotary, rotary_triton
 
     yield rotary_triton, "apply_rope", rotary.torch_rope
-    for kernels in (flash.TorchFlash, head_triton.TritonTiles, permutation_triton.TritonRows):
+    references: dict[type, Any] = {each: each.__base__ for each in (flash.TorchFlash, head_triton.TritonTiles)}
+    for kernels, reference in (references | {permutation_triton.TritonRows: permutation.TorchRows}).items():
         for name, method in list(vars(kernels).items()):
             if callable(method) and not name.startswith("_"):
-                yield kernels, name, getattr(kernels.__base__, name)
+                yield kernels, name, getattr(reference, name)
 
 
 @contextlib.contextmanager

@@ -4,10 +4,13 @@
 identical reference get identical results. Each of the two operations is the other's backward pass.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from megatron_mpo.kernels.permutation_triton import TritonRows
 
 
 def permute(tokens: Tensor, slots: Tensor) -> Tensor:
@@ -43,7 +46,7 @@ class TorchRows:
         return total.to(rows.dtype)
 
 
-def _kernels(like: Tensor) -> TorchRows:
+def _kernels(like: Tensor) -> "TorchRows | TritonRows":
     if like.is_cuda:
         from megatron_mpo.kernels.permutation_triton import TritonRows
 

@@ -5,8 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_mpo.kernels.permutation import TorchRows
-
 WARPS = 8
 
 
@@ -58,7 +56,9 @@ def collect_kernel(
     tl.store(out + token * WIDTH + column, total, mask=inside)
 
 
-class TritonRows(TorchRows):
+class TritonRows:
+    """As `permutation.TorchRows`."""
+
     def spread(
         self, tokens: Tensor, slots: Tensor, weights: Tensor | None = None, rows: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from megatron_mpo.kernels.tiling import KEEP_BYTES, TILE_BYTES
+from megatron_mpo.models.architecture import TokenCounts
 from megatron_mpo.models.draft.shape import DraftShape
-from megatron_mpo.models.mixers.mixer import TokenCounts
 from megatron_mpo.models.spec import ModelSpec
 
 

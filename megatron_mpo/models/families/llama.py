@@ -6,10 +6,9 @@ from typing import Any
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megatron_mpo.errors import UserError
-from megatron_mpo.models.architecture import Architecture
+from megatron_mpo.models.architecture import Architecture, TokenMixer
 from megatron_mpo.models.families.family import Family
 from megatron_mpo.models.mixers.gqa import GroupedQuery
-from megatron_mpo.models.mixers.mixer import TokenMixer
 from megatron_mpo.models.native_keys import NativeForm
 from megatron_mpo.models.rope import Rotary, geometric_frequencies
 

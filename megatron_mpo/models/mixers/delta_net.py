@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_mpo.checkpoint.rules import Rule, Rules, StoredTensor, split, whole
-from megatron_mpo.models.architecture import Architecture
-from megatron_mpo.models.mixers.mixer import TokenCounts, TokenMixer
+from megatron_mpo.models.architecture import Architecture, TokenCounts, TokenMixer
 from megatron_mpo.parallel.layout import Layout
 
 
@@ -72,7 +71,8 @@ class DeltaNet(TokenMixer):
     def configure(self, attention_spec: Any) -> None:
         from megatron_mpo.models.mixers.delta_net_layer import DeltaNetLayer
 
-        attention_spec.module, attention_spec.params = DeltaNetLayer, {"shape": self}
+        sizes = ("projected", "convolved", "key_size", "value_size", "convolution_width")
+        attention_spec.module, attention_spec.params = DeltaNetLayer, {name: getattr(self, name) for name in sizes}
 
     def activations(self, arch: Architecture, layout: Layout, tokens: TokenCounts, *, selective: bool) -> float:
         values = sum(self.projected) + 4 * self.convolved[2]  # the norm's input and output, its gate, and their product

@@ -1,6 +1,7 @@
 """The gated delta net on Megatron's parallel linear layers. Megatron's own takes no state in, and gives none out."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,33 +15,47 @@ from megatron_mpo.kernels.delta_rule import gated_delta_rule
 from megatron_mpo.kernels.forks import Forks
 from megatron_mpo.kernels.norm import rms_norm
 from megatron_mpo.models.mixers.attention_core import AttentionInputs
-from megatron_mpo.models.mixers.delta_net import DeltaNet
 from megatron_mpo.models.modules import linear_options
 from megatron_mpo.parallel import context_parallel
 
 
 class DeltaNetLayer(nn.Module):
-    """Takes the place of a `TransformerLayer`'s `self_attention`, and builds the same two kinds of linear layer."""
+    """Takes the place of a `TransformerLayer`'s `self_attention`, and builds the same two kinds of linear layer.
 
-    def __init__(self, config: TransformerConfig, submodules: Any, *, shape: DeltaNet, **_: Any) -> None:
+    The sizes are those of `delta_net.DeltaNet`.
+    """
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: Any,
+        *,
+        projected: Sequence[int],
+        convolved: Sequence[int],
+        key_size: int,
+        value_size: int,
+        convolution_width: int,
+        **_: Any,
+    ) -> None:
         super().__init__()
-        self.config, self.shape = config, shape
+        self.config, self.key_size, self.value_size = config, key_size, value_size
         ranks, hidden = config.tensor_model_parallel_size, config.hidden_size
-        self.projected = [width // ranks for width in shape.projected]
-        self.convolved = [width // ranks for width in shape.convolved]
+        self.projected = [width // ranks for width in projected]
+        self.convolved = [width // ranks for width in convolved]
 
         def parameter(*size: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(size, dtype=config.params_dtype))
 
-        self.conv_weight = parameter(sum(self.convolved), 1, shape.convolution_width)
-        self.A_log, self.dt_bias = parameter(shape.value_heads // ranks), parameter(shape.value_heads // ranks)
-        self.norm_weight = parameter(shape.value_size)
+        self.conv_weight = parameter(sum(self.convolved), 1, convolution_width)
+        value_heads = self.convolved[2] // value_size
+        self.A_log, self.dt_bias = parameter(value_heads), parameter(value_heads)
+        self.norm_weight = parameter(value_size)
         linear = functools.partial(build_module, is_expert=False, **linear_options(config))
         self.linear_qkv = linear(
-            submodules.linear_qkv, hidden, sum(shape.projected), gather_output=False, tp_comm_buffer_name="qkv"
+            submodules.linear_qkv, hidden, sum(projected), gather_output=False, tp_comm_buffer_name="qkv"
         )
         self.linear_proj = linear(
-            submodules.linear_proj, shape.convolved[2], hidden, input_is_parallel=True, tp_comm_buffer_name="proj"
+            submodules.linear_proj, convolved[2], hidden, input_is_parallel=True, tp_comm_buffer_name="proj"
         )
 
     def forward(self, hidden: Tensor, *, packed_seq_params: AttentionInputs, **_: Any) -> tuple[Tensor, None]:
@@ -64,8 +79,8 @@ class DeltaNetLayer(nn.Module):
             weight = weight.chunk(ranks)[parallel_state.get_context_parallel_rank()]
             (qkv,), (g, beta) = context_parallel.scatter_heads(qkv), context_parallel.scatter_heads(g, beta)
         query, key, value = causal_convolution(qkv, weight, forks).split([each // ranks for each in self.convolved], 1)
-        query, key = (each.unflatten(1, (-1, self.shape.key_size)) for each in (query, key))
-        out = gated_delta_rule(query, key, value.unflatten(1, (-1, self.shape.value_size)), g, beta, forks)
+        query, key = (each.unflatten(1, (-1, self.key_size)) for each in (query, key))
+        out = gated_delta_rule(query, key, value.unflatten(1, (-1, self.value_size)), g, beta, forks)
         return context_parallel.heads_to_tokens(out) if ranks > 1 else out
 
     def _by_context_rank(self, channels: Tensor, *, dim: int) -> Tensor:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from megatron_mpo.checkpoint.rules import Rule, Rules, StoredTensor, split, whole
-from megatron_mpo.models.architecture import Architecture
-from megatron_mpo.models.mixers.mixer import TokenCounts, TokenMixer
+from megatron_mpo.models.architecture import Architecture, TokenCounts, TokenMixer
 from megatron_mpo.parallel.layout import Layout
 
 

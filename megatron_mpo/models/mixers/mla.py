@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_mpo.checkpoint.rules import Rule, Rules, split, whole
-from megatron_mpo.models.architecture import Architecture
-from megatron_mpo.models.mixers.mixer import TokenCounts, TokenMixer
+from megatron_mpo.models.architecture import Architecture, TokenCounts, TokenMixer
 from megatron_mpo.parallel.layout import Layout
 
 
@@ -62,7 +61,8 @@ class Latent(TokenMixer):
         from megatron_mpo.models.mixers.attention_core import PackedAttention
         from megatron_mpo.models.mixers.mla_layers import LatentSelfAttention
 
-        attention_spec.module, attention_spec.params = LatentSelfAttention, attention_spec.params | {"latent": self}
+        options = {"scale": self.scale, "pairs_adjacent": self.pairs_adjacent}
+        attention_spec.module, attention_spec.params = LatentSelfAttention, attention_spec.params | options
         parts = attention_spec.submodules
         parts.core_attention = PackedAttention
         parts.linear_q_down_proj = parts.linear_kv_down_proj = parts.linear_q_proj  # column-parallel in either back end

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from megatron_mpo.kernels.rotary import rotate
 from megatron_mpo.models.mixers.attention_core import AttentionInputs, PackedAttention
-from megatron_mpo.models.mixers.mla import Latent
 from megatron_mpo.models.modules import Norm, linear_options
 
 LATENT_NORM_EPSILON = 1e-6  # whatever the config's rms_norm_eps is
@@ -58,28 +57,29 @@ class LatentSelfAttention(MLASelfAttention):
     It also never sums the rotary key's gradient over the tensor-parallel ranks.
     """
 
-    def __init__(self, config: TransformerConfig, *, latent: Latent, **options: Any) -> None:
+    def __init__(self, config: TransformerConfig, *, scale: float, pairs_adjacent: bool, **options: Any) -> None:
         super().__init__(config, **options)
-        self.latent, self.core_attention = latent, _LatentCore(config, latent)
+        self.core_attention = _LatentCore(config, scale=scale, pairs_adjacent=pairs_adjacent)
         # Megatron would add these under `qk_layernorm`, but then also sums the query norm's gradient, which is
         # already complete, over the tensor-parallel ranks.
-        self.kv_layernorm = Norm(config, latent.rank, LATENT_NORM_EPSILON)
-        if latent.query_rank:
-            self.q_layernorm = Norm(config, latent.query_rank, LATENT_NORM_EPSILON)
+        self.kv_layernorm = Norm(config, config.kv_lora_rank, LATENT_NORM_EPSILON)
+        if config.q_lora_rank:
+            self.q_layernorm = Norm(config, config.q_lora_rank, LATENT_NORM_EPSILON)
 
     def get_query_key_value_tensors(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor | None, ...]:
         """Compute queries, keys and values without RoPE, which the attention core applies."""
-        latent, heads = self.latent, self.num_attention_heads_per_partition
+        config, heads = self.config, self.num_attention_heads_per_partition
         gather = tensor_parallel.gather_from_tensor_model_parallel_region
-        if latent.query_rank:
+        if config.q_lora_rank:
             query = self.linear_q_up_proj(
                 self.q_layernorm(self._local_tokens(gather(self.linear_q_down_proj(hidden)[0])))
             )[0]
         else:
             query = self.linear_q_proj(hidden)[0]
-        compressed, rotary = gather(self.linear_kv_down_proj(hidden)[0]).split([latent.rank, latent.rotary_size], dim=2)
+        down = gather(self.linear_kv_down_proj(hidden)[0])
+        compressed, rotary = down.split([config.kv_lora_rank, config.qk_pos_emb_head_dim], dim=2)
         both = self.linear_kv_up_proj(self.kv_layernorm(self._local_tokens(compressed)))[0].unflatten(2, (heads, -1))
-        plain, value = both.split([self.config.qk_head_dim, latent.value_size], dim=3)
+        plain, value = both.split([config.qk_head_dim, config.v_head_dim], dim=3)
         # Each rank's heads use the one rotary key, so its gradient is their sum.
         rotary = tensor_parallel.copy_to_tensor_model_parallel_region(rotary)[:, :, None].expand(-1, -1, heads, -1)
         return query.unflatten(2, (heads, -1)), torch.cat([plain, rotary], dim=3), value, None, None
@@ -91,10 +91,10 @@ class LatentSelfAttention(MLASelfAttention):
 class _LatentCore(PackedAttention):
     """An attention core that applies RoPE only to the last coordinates of each head."""
 
-    def __init__(self, config: TransformerConfig, latent: Latent) -> None:
+    def __init__(self, config: TransformerConfig, *, scale: float, pairs_adjacent: bool) -> None:
         super().__init__(config)
-        self.scale, self.pairs_adjacent = latent.scale, latent.pairs_adjacent
-        self.sizes = [config.qk_head_dim, latent.rotary_size]
+        self.scale, self.pairs_adjacent = scale, pairs_adjacent
+        self.sizes = [config.qk_head_dim, config.qk_pos_emb_head_dim]
 
     def prepare(
         self, query: Tensor, key: Tensor, value: Tensor, inputs: AttentionInputs
