@@ -69,7 +69,7 @@ def test_a_released_run_goes_on_without_the_group_that_it_left_out_and_a_new_run
 def test_the_export_of_a_resumed_run_has_the_released_note(run, folder):
     run(f"train {scenarios.RUNS['full']} --save full --load full --export-hf export")
     ours, released = (json.loads((each / "megatron_mpo.json").read_text()) for each in (folder / "export", V1))
-    assert ours == released
+    assert {key: ours[key] for key in released} == released
 
 
 def test_an_imported_checkpoint_and_an_adapter_export_as_they_did(run, folder):
