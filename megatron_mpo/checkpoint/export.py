@@ -19,8 +19,9 @@ from megatron_mpo.checkpoint.huggingface import (
     save_tensors,
     write_index,
 )
+from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, write_json
 from megatron_mpo.checkpoint.rules import TensorInfo
-from megatron_mpo.checkpoint.store import EXPORT_NOTE, WeightStore, write_json
+from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.checkpoint.identity import CachedHashes, Fingerprint, TensorHash, WeightHashes
-from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG as ADAPTER_CONFIG
-from megatron_mpo.checkpoint.model_files import EXPORT_NOTE as EXPORT_NOTE
-from megatron_mpo.checkpoint.model_files import TRACKER as TRACKER
-from megatron_mpo.checkpoint.model_files import known_files
-from megatron_mpo.checkpoint.model_files import read_json as read_json
-from megatron_mpo.checkpoint.model_files import write_files as write_files
-from megatron_mpo.checkpoint.model_files import write_json as write_json
+from megatron_mpo.checkpoint.model_files import (
+    known_files,
+    read_json,
+    write_files,
+    write_json,
+)
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World

@@ -16,6 +16,7 @@ import transformers
 from megatron_mpo.data.chat import Chat
 from megatron_mpo.data.chat_encoder import ChatEncoder, TokenSequence, misplaced_media
 from megatron_mpo.data.formats.rollouts import prompt_checksum
+from megatron_mpo.data.formats.turns import text_in
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.processor import MediaLayout, MediaProcessor
 from megatron_mpo.data.media.resolver import PIXEL_LIMITS
@@ -144,6 +145,7 @@ class Preprocessor:
         if (largest := max(map(max, (tree.prompt, *tree.responses, *teacher_ids)))) >= self._vocab_size:
             raise BadExample("no tokens", f"token {largest} is outside the model's vocabulary of {self._vocab_size}")
 
+        self._check_tokenizer(sample)
         ids = np.array(tree.prompt, np.int32)
         frame_indices = [index for index, token in enumerate(tree.prompt) if token in self.media.feature_ids]
         if len(frame_indices) != sum(each.grid[0] for each in layouts):
@@ -169,6 +171,17 @@ class Preprocessor:
             raise BadExample("another prompt", f"{detail}. {advice}")
         identity = ids.tobytes() + repr([each.checksum for each in layouts]).encode()
         return encoded, int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
+
+    def _check_tokenizer(self, sample: Sample) -> None:
+        """Refuse another tokenizer's ids. A server may trim a text, or take its reasoning out, so half is enough."""
+        for response, rollout in zip(sample.responses, sample.rollouts, strict=False):
+            if rollout.token_ids is None or rollout.prompt_checksum is not None:  # which is of this tokenizer's prompt
+                continue
+            words = re.findall(r"\w+", response if isinstance(response, str) else text_in(response[0]))
+            spelled = self.chat.tokenizer.decode(rollout.token_ids)
+            if 2 * sum(word in spelled for word in words) < len(words):
+                detail = f"a rollout's token_ids spell {spelled!r:.60} under this model's tokenizer, and not its text"
+                raise BadExample("another tokenizer", f"{detail}. To train on the text, remove token_ids and logprobs")
 
     def open_thought(self, sample: EncodedSample) -> str:
         """`<think>` with the space after it, if the prompt ends by opening the model's reasoning, and else nothing."""

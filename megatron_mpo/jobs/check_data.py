@@ -4,7 +4,7 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.ignored import Job
 from megatron_mpo.data import pitfalls, statistics
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.prompts import check_prompts
+from megatron_mpo.generation.prompts import announce_skipped, check_prompts
 from megatron_mpo.jobs.job_data import read_data
 from megatron_mpo.records import Wanted
 from megatron_mpo.resolve.resolved import make_objective, reserved_tokens, wanted_from_files
@@ -39,4 +39,4 @@ def check_data(cfg: Config, *, decoded: int, listed: int) -> None:
         )
     selection.check(options)
     if generates:
-        check_prompts(selection, data.cfg, data.preprocessor)
+        announce_skipped([check_prompts(selection, data.cfg, data.preprocessor)], options, data.console.say)

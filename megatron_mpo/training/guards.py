@@ -8,6 +8,7 @@ from megatron_mpo.config.schema import TrainConfig
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.dataset import BadExamples
 from megatron_mpo.errors import StopBetweenSteps
+from megatron_mpo.generation.rewards.weighted import BAD_TRUTH
 
 RECENT_EXAMPLES = 100
 FEWEST_LOST = 3  # one or two bad files are no outage, however small the data is
@@ -33,6 +34,7 @@ class Guard:
 
     def admit(self, kept: int, lost: list[Problem]) -> None:
         """Count the examples of the next step, or raise `BadExamples` if too many of the recent ones are lost."""
+        lost = _gone_bad(lost)
         self._recent.append((kept + len(lost), lost))
         while sum(size for size, _ in self._recent) - self._recent[0][0] >= RECENT_EXAMPLES:
             self._recent.popleft()
@@ -70,7 +72,13 @@ class Guard:
         return f"The run skipped {' and '.join(parts)}." if parts else None
 
 
+def _gone_bad(problems: Collection[Problem]) -> list[Problem]:
+    """Without the unusable ground truths, which were held to --max-skipped-fraction before anything was sampled."""
+    return [each for each in problems if each.cause != BAD_TRUTH]
+
+
 def check_lost(lost: Collection[Problem], total: int, options: TrainConfig, *, which: str) -> None:
+    lost = _gone_bad(lost)
     if len(set(lost)) >= FEWEST_LOST and len(lost) > options.max_lost_fraction * total:
         raise BadExamples(
             f"{len(lost):,} of {which} {total:,} examples have gone bad since the run began, which is over "

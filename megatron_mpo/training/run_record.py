@@ -14,8 +14,7 @@ import numpy as np
 
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
-from megatron_mpo.checkpoint.model_files import read_json
-from megatron_mpo.checkpoint.store import EXPORT_NOTE
+from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, read_json
 from megatron_mpo.config.option_groups import MEDIA_OPTIONS, RECORDED_OPTIONS
 from megatron_mpo.errors import UserError
 from megatron_mpo.objectives.objective import Objective

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from megatron_mpo.checkpoint.store import read_json
+from megatron_mpo.checkpoint.model_files import read_json
 from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.chat import TEMPLATE_DATE

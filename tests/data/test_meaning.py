@@ -221,7 +221,7 @@ def test_such_a_field_of_a_turn_is_refused_until_it_is_dropped(field, read):
     ids=str,
 )
 def test_such_a_field_of_a_rollout_is_refused_until_it_is_dropped(field, read):
-    rollout = {"text": "red", "token_ids": [5, 6], "reward": 1, "action_mask": [1, 1], "weight_version": 3}
+    rollout = {"text": "", "token_ids": [5, 6], "reward": 1, "action_mask": [1, 1], "weight_version": 3}
     examples = [{"question": "a", "rollouts": [rollout | field]}]
     (problem,) = read(examples, Wanted.REWARDED).problems
     ((sample,),) = read(examples, Wanted.REWARDED, rename_columns=advised_drops(problem)).items

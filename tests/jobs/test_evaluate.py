@@ -189,8 +189,8 @@ def examples_for(recipe, folder):
             {"prompt": each["prompt"], "completion": each["chosen"], "label": n < 2} for n, each in enumerate(pairs)
         ]
     if recipe == "grpo":
-        sampled = [{"text": word, "token_ids": [5, 6 + len(word)], "logprobs": [-5.5, -6.0]} for word in rows.WORDS[:3]]
-        groups = ([each | {"reward": len(each["text"]) * n} for each in sampled] for n in range(3))
+        sampled = [{"text": "", "token_ids": [5, 6 + len(word)], "logprobs": [-5.5, -6.0]} for word in rows.WORDS[:3]]
+        groups = ([each | {"reward": (each["token_ids"][1] - 6) * n} for each in sampled] for n in range(3))
         return [{"prompt": each["prompt"], "rollouts": group} for each, group in zip(pairs, groups, strict=True)]
     return pairs
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from megatron_mpo import UserError, train
-from megatron_mpo.checkpoint.store import read_json
+from megatron_mpo.checkpoint.model_files import read_json
 from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
 from megatron_mpo.generation.local import TransformersGenerator

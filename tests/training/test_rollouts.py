@@ -36,12 +36,12 @@ def distributions(model, processor, row, tokens, *, prompt="prompt", temperature
 
 
 def sampled(folder):
-    """The ids are not what the texts would come to."""
+    """Only the ids say what was sampled."""
     rng, found = random.Random(0), []
     for row, rewards in zip(rows.pairs(folder, (1, 0, 2, 1)), REWARDS, strict=True):
         rollouts = [
             {
-                "text": "red",
+                "text": "",
                 "reward": reward,
                 "token_ids": rng.choices(range(300), k=rng.randint(1, 9)),
                 "finish_reason": "length" if n == 1 else "stop",
@@ -225,6 +225,7 @@ def test_text_alone_is_tokenized_and_has_no_end_if_it_was_cut_off(checkpoint, tm
         ({"reward": "good"}, Wanted.REWARDED, "must be a finite number"),
         ({"text": None}, Wanted.REWARDED, "must be text"),
         ({"token_ids": [1, 999]}, Wanted.REWARDED, "outside the model's vocabulary"),
+        ({"text": "the red shape"}, Wanted.REWARDED, "under this model's tokenizer, and not its text"),
         ({"token_ids": [1, -1]}, Wanted.REWARDED, "must be token ids"),
         ({"logprobs": [-1.0]}, Wanted.REWARDED, "token_ids of the same length"),
         ({"logprobs": [0.5, 0.2]}, Wanted.REWARDED, "must be log-probs"),
@@ -236,6 +237,6 @@ def test_text_alone_is_tokenized_and_has_no_end_if_it_was_cut_off(checkpoint, tm
     ],
 )
 def test_a_rollout_that_would_be_misread_is_a_bad_row(rollout, wanted, message, checkpoint, tmp_path):
-    row = {"question": "what", "rollouts": [{"text": "red", "reward": 1, "token_ids": [1, 2]} | rollout]}
+    row = {"question": "what", "rollouts": [{"text": "", "reward": 1, "token_ids": [1, 2]} | rollout]}
     (problem,) = Reading(checkpoint(), rows.write_jsonl(tmp_path / "a.jsonl", [row]), wanted=wanted).problems
     assert message in problem

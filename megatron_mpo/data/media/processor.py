@@ -14,7 +14,7 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from megatron_mpo.checkpoint.store import read_json
+from megatron_mpo.checkpoint.model_files import read_json
 from megatron_mpo.compat.pillow import allow_images_up_to
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data import limits

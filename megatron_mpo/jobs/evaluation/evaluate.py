@@ -15,7 +15,7 @@ from megatron_mpo.data.cache.catalog import Catalog
 from megatron_mpo.data.readers.sources import check_locations
 from megatron_mpo.data.selecting import check_renames_apply, index_prompts
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.prompts import check_prompts
+from megatron_mpo.generation.prompts import announce_skipped, check_prompts
 from megatron_mpo.jobs.evaluation.folder import check_output, open_folder
 from megatron_mpo.jobs.evaluation.models import check_frozen_models, objective_state
 from megatron_mpo.jobs.evaluation.run_options import is_from_recipe, own_renames, with_run_options
@@ -50,7 +50,8 @@ def evaluate(cfg: Config, output: str | os.PathLike[str], *, has_recipe: bool | 
                 dataclasses.replace(context.data, train=context.data.valid),
                 slice(world.rank, None, world.size),
             )
-            check_prompts(data, context.config.cfg, context.preprocessor, share=share)
+            own = check_prompts(data, context.config.cfg, context.preprocessor, share=share)
+        announce_skipped(world.all_gather(own), context.config.cfg.dataset, context.console.say)
         with open_folder(output, context, held_out) as folder:
             context.console.facts(opening_facts(context, held_out, folder, record, origin))
             with with_megatron(context):

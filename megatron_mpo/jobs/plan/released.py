@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from megatron_mpo.checkpoint import locate
-from megatron_mpo.checkpoint.store import write_json
+from megatron_mpo.checkpoint.model_files import write_json
 from megatron_mpo.models.families import families
 
 

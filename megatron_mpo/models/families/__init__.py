@@ -11,7 +11,7 @@ from typing import Any
 
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
 from megatron_mpo.checkpoint.huggingface import INDEX, HuggingFaceStore, has_weights
-from megatron_mpo.checkpoint.store import ADAPTER_CONFIG, read_json
+from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, read_json
 from megatron_mpo.compat.huggingface import read_config
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.media.processor import MediaProcessor

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from megatron_mpo.checkpoint.store import read_json
+from megatron_mpo.checkpoint.model_files import read_json
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.errors import UserError
 from megatron_mpo.training.context import TrainContext
