@@ -127,7 +127,8 @@ def test_whole_modules_have_pefts_names_however_the_base_is_stored(checkpoint):
     whole = WholeWeights.of(arch, rules).choose(["lm_head"], lambda _: True)
     assert whole.modules == ["model.language_model.embed_tokens", "lm_head"]
     assert set(whole.tensors.values()) == {"decoder.embed_tokens.weight"}
-    merger = AdapterMerger(Adapter(Settings(1, 1), [], whole=whole), Weights(None, WeightTable(rules, {}, {})))
+    base = Weights(None, WeightTable(rules, {}, {}))
+    merger = AdapterMerger(Adapter(Settings(1, 1), [], whole=whole), base, torch.float32)
     assert merger.needs(["decoder.embed_tokens.weight", "output.weight", "decoder.norm.weight"]) == list(whole.tensors)
 
 

@@ -124,7 +124,7 @@ def test_a_rate_of_0_holds_its_part_still_despite_weight_decay(job, checkpoint, 
 def test_an_adapters_parts_move_at_their_own_rates(job, tmp_path):
     """B starts at 0, and Adam's first step moves each value by the rate."""
     options = {"lora_rank": 2, "vision_lr": 1e-4, "projector_lr": 0, "adam_eps": 1e-12, "train_iters": 1}
-    on_ranks(2, train, job(**options, tp=2, export_adapter=tmp_path / "peft"))
+    on_ranks(2, train, job(**options, lora_targets=["all-linear"], tp=2, export_adapter=tmp_path / "peft"))
     for name, tensor in models.read_tensors(tmp_path / "peft").items():
         if "lora_B" in name:
             rate = {"decoder": 1e-3, "vision": 1e-4, "projector": 0}[part_of(name)]

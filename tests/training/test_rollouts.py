@@ -233,7 +233,7 @@ def test_text_alone_is_tokenized_and_has_no_end_if_it_was_cut_off(checkpoint, tm
         ({"finish_reason": "oops"}, Wanted.REWARDED, "finish_reason"),
         ({}, Wanted.TEACHER_TOP_K, "no --teacher-checkpoint"),
         ({"top_token_ids": [[1, 1], [1, 2]], "top_logprobs": [[-1, -2]] * 2}, Wanted.TEACHER_TOP_K, "distinct"),
-        ({}, Wanted.PAIRS, "build_pairs.py"),
+        ({}, Wanted.PAIRS, "Make pairs of them with build-pairs"),
     ],
 )
 def test_a_rollout_that_would_be_misread_is_a_bad_row(rollout, wanted, message, checkpoint, tmp_path):

@@ -59,8 +59,9 @@ def test_the_first_margins_and_gradients_are_those_of_transformers(ranks, option
 
 
 def test_cached_scores_belong_to_the_references_weights(job, checkpoint, expected, tmp_path):
-    adapter = {"lora_rank": 2, "lr": 0.0, "export_adapter": tmp_path / "adapter"}
+    adapter = {"lora_rank": 2, "lr": 0.0}
     assert scored(job(reference="cache", pretrained_checkpoint=checkpoint(), reference_checkpoint=None, **adapter)) == 4
+    assert scored(job(reference="cache", export_adapter=tmp_path / "adapter", **adapter)) == 0
     assert scored(job(reference="cache", lora_adapter=tmp_path / "adapter", save=tmp_path / "run")) == 0
     assert runs.steps_of(tmp_path / "run")[0]["loss"] == pytest.approx(expected[0]["loss"], abs=1e-5)
     assert scored(job(reference="cache", reference_checkpoint=checkpoint(drift=0.2))) == 4

@@ -75,6 +75,10 @@ class Estimate:
         timer = StepTimer(self.config, self.workload.example, micro_batches=self.micro_batches, counts=counts)
         return timer(gpu, FAST), timer(gpu, SLOW)
 
+    @functools.cached_property
+    def _backbone_trains(self) -> bool:
+        return FlopCount(self.config).backbone_has_backward
+
     def _rank_memory(self, rank: int, counts: Counts, frozen_model: int) -> RankMemory:
         config, options, size = self.config, self.config.cfg.optimizer, self.config.spec.dtype.itemsize
         moments = sum(2 if dtype == "bf16" else 4 for dtype in (options.exp_avg_dtype, options.exp_avg_sq_dtype))
@@ -86,7 +90,7 @@ class Estimate:
             gradients=4 * (counts.dense + counts.experts),
             optimizer=state * on_gpu * counts.updated(config.spec.layout),
             reference=size * frozen_model,
-            activations=_activations(config, rank, self._fullest, self.micro_batches),
+            activations=_activations(config, rank, self._fullest, self.micro_batches, self._backbone_trains),
         )
 
 
@@ -103,7 +107,9 @@ def _full_micro_batch(config: ResolvedConfig, workload: Workload, *, examples: f
     return MicroBatchShape(tokens, image_tokens, tokens * example.labels / example.tokens, examples)
 
 
-def _activations(config: ResolvedConfig, rank: int, micro_batch: MicroBatchShape, micro_batches: int) -> float:
+def _activations(
+    config: ResolvedConfig, rank: int, micro_batch: MicroBatchShape, micro_batches: int, backbone_trains: bool
+) -> float:
     """What is saved for the backward pass, and the larger of what one layer and the output layer need meanwhile."""
     spec, layout, pixels, head = config.spec, config.spec.layout, 0.0, 0.0
     working = max(activations.layer_bytes(spec, layer, micro_batch) for layer in (0, spec.arch.layers - 1))
@@ -121,7 +127,6 @@ def _activations(config: ResolvedConfig, rank: int, micro_batch: MicroBatchShape
         rank + layout.pipeline * (n // layout.pipeline % layout.virtual)
         for n in range(min(in_flight, micro_batches * layout.virtual))
     )
-    backbone_trains = FlopCount(config).backbone_has_backward
     total = sum(activations.stage_bytes(spec, stage, micro_batch, backbone_trains=backbone_trains) for stage in stages)
     if not later_ranks:
         trains = config.trains("head.weight") and not config.cfg.peft.lora_rank
