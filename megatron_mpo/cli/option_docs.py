@@ -18,7 +18,7 @@ def page() -> str:
             "",
             f"## `{title}`",
             "",
-            str(type(section).__doc__),
+            " ".join(str(type(section).__doc__).split()),
             "",
             "| Option | Default | Meaning |",
             "|---|---|---|",

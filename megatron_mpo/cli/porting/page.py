@@ -19,13 +19,13 @@ all that must change: unknown flags, refused flags, wrong values, and options th
 
 | From | Start with |
 |---|---|
-| ms-swift's `megatron sft`, `swift sft` | `torchrun --nproc-per-node N -m megatron_mpo train --recipe sft` |
-| `megatron rlhf`, `swift rlhf` | `torchrun --nproc-per-node N -m megatron_mpo train`, with their `--rlhf_type dpo` |
+| ms-swift's `megatron sft`, `swift sft` | `torchrun --nproc-per-node N tools/pretrain_mpo.py --recipe sft` |
+| `megatron rlhf`, `swift rlhf` | `torchrun --nproc-per-node N tools/pretrain_mpo.py`, with their `--rlhf_type dpo` |
 | TRL's DPO and SFT scripts, Megatron-LM | The same, with `--recipe dpo` or `--recipe sft` |
 | Megatron-Bridge's `run_recipe.py` | The same. `--recipe qwen3_vl_8b_sft_config` and its kin exist here |
 
 ```console
-$ megatron-mpo train --rlhf_type dpo --model Qwen/Qwen3-VL-8B-Instruct --dataset pairs.jsonl#500 \\
+$ python tools/pretrain_mpo.py --rlhf_type dpo --model Qwen/Qwen3-VL-8B-Instruct --dataset pairs.jsonl#500 \\
     --sequence_parallel true --max_length 2048 --learning_rate fast --eval_steps 100
 error: There are 3 things to change:
   - --learning_rate (optimizer.lr) cannot be 'fast'. ...
@@ -62,7 +62,7 @@ def page() -> str:
         return ((_theirs(row), _meaning(row)) for row in ROWS if isinstance(row, kinds))
 
     ours = [
-        (f"`{flag(name)}`", f"Where {rule.because}")
+        (f"`{flag(name)}`", f"Where {rule.because.replace(' ({0.loss})', '')}")
         for rule in RULES["train"]
         if rule.harmless
         for name in rule.options
