@@ -24,6 +24,7 @@ from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config import Config
 from megatron_mpo.data.balancing import Load
+from megatron_mpo.data.loader import DEVICE_PIXEL_BYTES
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.weights import weight_rules
@@ -133,6 +134,9 @@ def _whole_step(trainer: Any, device: FakeDevice) -> Trace:
         fewer, more = (add_up(with_micro_batches(device.events, int(number) + extra)) for extra in (0, 1))
         micro_batch = more.plus(fewer, -1)
         step = fewer.plus(micro_batch, number % 1)
+        pixels = sum(each.nbytes for one in batch.micro_batches if one.media for each in one.media.pixels)
+        of_whole_step = min(int(pixels * number / len(batch.micro_batches)), DEVICE_PIXEL_BYTES)
+        device.peak_bytes += max(of_whole_step - pixels, 0)  # the other micro-batches' pixels wait on the device too
     load = batch.load.times(len(examples) / batch.num_examples)
     return Trace(
         config,

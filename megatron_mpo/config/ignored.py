@@ -482,7 +482,7 @@ def reject_or_reset_ignored(job: Job) -> frozenset[str]:
     # If several rules apply to an option, the later one is the more basic reason.
     for name, rule in {name: rule for name, rule in ignored if _asks_for_something(job, name, rule)}.items():
         if rule.harmless:
-            cfg.command_line.harmless.append(f"{flag(name)} ({rule.because})")
+            cfg.command_line.harmless.append(f"{flag(name)} ({rule.because.format(job)})")
             continue
         where = f" ({SECTION_OF[name]}.{name} in a config)" if name in SECTION_OF else ""
         complaints.add(

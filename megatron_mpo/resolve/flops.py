@@ -43,9 +43,12 @@ class FlopCount:
         self.forward_passes = scorings * (2 if has_reference else 1)
 
     @property
-    def backbone_has_backward(self) -> bool:
-        """Whether the vision encoder's backbone trains, whole or through an adapter."""
-        return self._trains("vision.backbone.") or any(self._adapter_work(("vision.backbone.",)))
+    def trained_vision_parts(self) -> frozenset[str]:
+        """Of `backbone` and `projector`, those that train, whole or through an adapter."""
+        prefixes = {part: f"vision.{part}." for part in ("backbone", "projector")}
+        return frozenset(
+            part for part, prefix in prefixes.items() if self._trains(prefix) or any(self._adapter_work((prefix,)))
+        )
 
     def __call__(self, load: Load) -> Flops:
         layers = self.layers(load, range(self._arch.layers))

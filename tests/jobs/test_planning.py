@@ -27,6 +27,7 @@ from megatron_mpo.jobs.plan.workload import assumed_workload
 from megatron_mpo.jobs.to_mla import Sizes
 from megatron_mpo.models.families import read_model
 from megatron_mpo.recipes.released import GPU_COUNTS
+from megatron_mpo.resolve.flops import FlopCount
 from megatron_mpo.resolve.resolved import resolve
 from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks
@@ -221,7 +222,7 @@ def _saved_and_estimated(cfg):
             len(micro_batch.tokens), image_tokens, len(micro_batch.labels), len(kept.lengths)
         )
         return sum(saved.values()), activations.stage_bytes(
-            config.spec, 0, shape, backbone_trains=config.trains("vision.backbone.")
+            config.spec, 0, shape, trained_vision=FlopCount(config).trained_vision_parts
         )
 
 

@@ -52,6 +52,7 @@ def _rank_main(rank, world, environment, folder, function, arguments):
     log = (folder / f"{rank}.log").open("w")
     os.dup2(log.fileno(), 1)
     os.dup2(log.fileno(), 2)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     faulthandler.register(signal.SIGUSR1, log, chain=False)
     if 0 < torch.cuda.device_count() < world:  # NCCL lets ranks share a card if it takes them for separate hosts
         os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket")

@@ -1,6 +1,7 @@
 """Estimate the bytes of activations that a rank saves for one micro-batch's backward pass."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from megatron_mpo.kernels.tiling import KEEP_BYTES, TILE_BYTES
@@ -17,15 +18,18 @@ class MicroBatchShape:
     examples: float
 
 
-def stage_bytes(spec: ModelSpec, stage: int, micro_batch: MicroBatchShape, *, backbone_trains: bool) -> float:
-    """The activations of one pipeline stage or model chunk, without the output layer's logits."""
+def stage_bytes(spec: ModelSpec, stage: int, micro_batch: MicroBatchShape, *, trained_vision: Collection[str]) -> float:
+    """The activations of one pipeline stage or model chunk, without the output layer's logits.
+
+    `trained_vision` has the parts of the vision encoder that train. With none, it saves nothing.
+    """
     arch, size, layout = spec.arch, spec.dtype.itemsize, spec.layout
     residual = size * arch.hidden * micro_batch.tokens / layout.token_multiple
     layers = enumerate(spec.stages[stage])
     kept = [residual if spec.recomputes(index) else layer_bytes(spec, layer, micro_batch) for index, layer in layers]
     total = sum(kept) + 4 * arch.head_size * micro_batch.tokens / layout.context  # plus the RoPE angles
-    if stage == 0 and arch.vision:
-        patches = micro_batch.image_tokens * arch.vision.merge**2
+    if stage == 0 and arch.vision and trained_vision:
+        patches, backbone_trains = micro_batch.image_tokens * arch.vision.merge**2, "backbone" in trained_vision
         total += size * patches * arch.vision.saved_values(backbone_trains=backbone_trains, recompute=spec.recompute)
     if stage == len(spec.stages) - 1:
         total += residual + size * arch.hidden * micro_batch.supervised / layout.context

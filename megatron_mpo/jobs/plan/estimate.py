@@ -76,8 +76,8 @@ class Estimate:
         return timer(gpu, FAST), timer(gpu, SLOW)
 
     @functools.cached_property
-    def _backbone_trains(self) -> bool:
-        return FlopCount(self.config).backbone_has_backward
+    def _trained_vision(self) -> frozenset[str]:
+        return FlopCount(self.config).trained_vision_parts
 
     def _rank_memory(self, rank: int, counts: Counts, frozen_model: int) -> RankMemory:
         config, options, size = self.config, self.config.cfg.optimizer, self.config.spec.dtype.itemsize
@@ -90,7 +90,7 @@ class Estimate:
             gradients=4 * (counts.dense + counts.experts),
             optimizer=state * on_gpu * counts.updated(config.spec.layout),
             reference=size * frozen_model,
-            activations=_activations(config, rank, self._fullest, self.micro_batches, self._backbone_trains),
+            activations=_activations(config, rank, self._fullest, self.micro_batches, self._trained_vision),
         )
 
 
@@ -108,7 +108,7 @@ def _full_micro_batch(config: ResolvedConfig, workload: Workload, *, examples: f
 
 
 def _activations(
-    config: ResolvedConfig, rank: int, micro_batch: MicroBatchShape, micro_batches: int, backbone_trains: bool
+    config: ResolvedConfig, rank: int, micro_batch: MicroBatchShape, micro_batches: int, trained_vision: frozenset[str]
 ) -> float:
     """What is saved for the backward pass, and the larger of what one layer and the output layer need meanwhile."""
     spec, layout, pixels, head = config.spec, config.spec.layout, 0.0, 0.0
@@ -127,7 +127,7 @@ def _activations(
         rank + layout.pipeline * (n // layout.pipeline % layout.virtual)
         for n in range(min(in_flight, micro_batches * layout.virtual))
     )
-    total = sum(activations.stage_bytes(spec, stage, micro_batch, backbone_trains=backbone_trains) for stage in stages)
+    total = sum(activations.stage_bytes(spec, stage, micro_batch, trained_vision=trained_vision) for stage in stages)
     if not later_ranks:
         trains = config.trains("head.weight") and not config.cfg.peft.lora_rank
         tokens, models = micro_batch.supervised / layout.context, 2 if config.teacher else 1

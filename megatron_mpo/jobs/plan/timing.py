@@ -159,7 +159,7 @@ class StepTimer:
         if not (vision and (images := sum(load.grids.values()))):
             return 0.0
         share = math.ceil((whole := max(1, round(images))) / self._ranks) / whole  # of the busiest rank
-        flops, trains = self._count.vision(load), self._count.backbone_has_backward
+        flops, trains = self._count.vision(load), "backbone" in self._count.trained_vision_parts
         passes = self._count.forward_passes + 2 if trains else 1
         recomputed = trains and spec.recompute == "full"
         attention = 2 * sum(count * vision.attention_cost(grid) for grid, count in load.grids.items())
