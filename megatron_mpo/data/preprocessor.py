@@ -179,7 +179,8 @@ class Preprocessor:
                 continue
             words = re.findall(r"\w+", response if isinstance(response, str) else text_in(response[0]))
             spelled = self.chat.tokenizer.decode(rollout.token_ids)
-            if 2 * sum(word in spelled for word in words) < len(words):
+            bare = self.chat.tokenizer.decode(rollout.token_ids, skip_special_tokens=True)  # as most texts are
+            if 2 * sum(word in spelled or word in bare for word in words) < len(words):
                 detail = f"a rollout's token_ids spell {spelled!r:.60} under this model's tokenizer, and not its text"
                 raise BadExample("another tokenizer", f"{detail}. To train on the text, remove token_ids and logprobs")
 

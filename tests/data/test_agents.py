@@ -234,7 +234,7 @@ def test_a_limit_beside_an_images_path_holds_and_one_on_a_placeholder_is_refused
 
 def test_a_label_of_0_is_false_in_any_format(read):
     for example in ({"prompt": QUESTION, "completion": BAD}, {"messages": QUESTION + BAD}):
-        assert "Use --recipe kto" in read(example | {"label": 0}, wanted=Wanted.CHOSEN).problems[0]
+        assert "use --recipe kto" in read(example | {"label": 0}, wanted=Wanted.CHOSEN).problems[0].lower()
 
 
 @pytest.mark.parametrize("label", [{"label": False}, {"kto_tag": False}, {"label": "false"}], ids=str)
