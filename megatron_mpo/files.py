@@ -1,4 +1,4 @@
-"""Write a file that others may be reading, and keep a second job away from an output."""
+"""Find the cache, write a file that others may be reading, and keep a second job away from an output."""
 
 import contextlib
 import fcntl
@@ -15,6 +15,12 @@ from megatron_mpo.errors import UserError
 
 LOCK = ".lock"
 _HOLDERS: dict[Path, int] = {}  # the thread that holds each of this process's locks, which the system cannot tell
+
+
+def cache_root(named: str | None) -> Path:
+    """`named` is --data-cache-path."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron_mpo"
+    return Path(named or default).absolute()
 
 
 def write_atomically(path: Path, content: Any) -> None:

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.trace import collectives, fla, flex
 from benchmarks.trace.device import FakeDevice
 from megatron_mpo.compat import platform
-from megatron_mpo.data.cache.upkeep import cache_root
+from megatron_mpo.files import cache_root
 
 CAPABILITY = (9, 0)
 DRIVER = Path(__file__).with_name("driver.cpp")

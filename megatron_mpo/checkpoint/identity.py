@@ -5,7 +5,6 @@ The chat template, the processor's files and generation_config.json are no part 
 
 import hashlib
 import json
-import os
 import re
 import time
 import warnings
@@ -26,7 +25,7 @@ from megatron_mpo.checkpoint.model_files import (
 )
 from megatron_mpo.compat.huggingface import read_config
 from megatron_mpo.errors import UserError
-from megatron_mpo.files import write_atomically
+from megatron_mpo.files import cache_root, write_atomically
 
 VERSION = "v2"
 _SETTLED_SECONDS = 2  # a file that changed more recently may change again within one tick of its filesystem's clock
@@ -171,8 +170,7 @@ class CachedHashes:
     def __init__(self, cache: str | None, files: Iterable[Path], form: object) -> None:
         found = {str(path.resolve()): path.stat() for path in files}
         stamps = {path: (each.st_size, each.st_mtime_ns, each.st_ctime_ns) for path, each in found.items()}
-        root = cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron_mpo"
-        self._path = Path(root) / "weights-v1" / f"{_hash([stamps, repr(form)])[:32]}.json"
+        self._path = cache_root(cache) / "weights-v1" / f"{_hash([stamps, repr(form)])[:32]}.json"
         self._is_settled = all(time.time() - each.st_ctime > _SETTLED_SECONDS for each in found.values())
 
     def read(self) -> WeightHashes | None:

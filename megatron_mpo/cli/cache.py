@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from megatron_mpo.cli.options import Parser, bounded
 from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
 from megatron_mpo.console import Console
-from megatron_mpo.data.cache.upkeep import cache_root
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import cache_root
 from megatron_mpo.jobs import cache
 
 

@@ -1,6 +1,5 @@
 """The one table of options that a job would ignore. Giving such an option is an error, unless it is harmless."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +25,7 @@ from megatron_mpo.config.schema import (
     WeightSyncConfig,
 )
 from megatron_mpo.config.section import flag
+from megatron_mpo.config.user_code import users_functions
 
 _FREEZE_VISION = ("freeze_vision_model", "freeze_vision_projection")
 _FREEZE = (*_FREEZE_VISION, "freeze_language_model")
@@ -185,7 +185,7 @@ _TRAINING = (
     ),
     Rule(
         ["accept_code"],
-        lambda job: not any(re.match(r"[^=]*[:.]", name) for name in (*job["loss_types"], *job["rewards"])),
+        lambda job: not users_functions(job["loss_types"], job["rewards"]),
         "the run has no reward or loss of your own",
     ),
     Rule(["save_optim", "save_safetensors"], lambda job: not job["save"], "there is no --save", default_passes=True),

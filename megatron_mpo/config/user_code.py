@@ -6,7 +6,7 @@ import sys
 import traceback
 import types
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,12 @@ from megatron_mpo.config.code_identity import checksum_of_module, checksum_of_va
 from megatron_mpo.errors import UserError
 
 FORMS = "my.module:function or file.py:function"
+
+
+def users_functions(losses: Iterable[str], rewards: Iterable[str]) -> list[str]:
+    """The names of the losses and rewards that are not built in, without the rewards' weights."""
+    names = [*losses, *(each.partition("=")[0] for each in rewards)]
+    return [name for name in names if ":" in name or "." in name]
 
 
 def import_function(name: str, *, kind: str) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.readers.sources import find_sources
 from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
-from megatron_mpo.files import write_atomically
+from megatron_mpo.files import cache_root, write_atomically
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Wanted
 
@@ -38,7 +38,7 @@ def with_mock_examples(
         raise UserError("--mock-data has no teacher's log-probs. Add --teacher-checkpoint.")
     recipe = FORMAT_VERSION, preprocessor.key, wanted.name, batch, options.seq_length, options.pairs_per_prompt
     name = hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
-    folder = upkeep.cache_root(options.data_cache_path) / f"mock-v{FORMAT_VERSION}" / name
+    folder = cache_root(options.data_cache_path) / f"mock-v{FORMAT_VERSION}" / name
     path = folder / "examples.jsonl"
     upkeep.hold(folder)
     with world.sync_errors("Writing the mock examples"), upkeep.writing(folder):

@@ -3,6 +3,7 @@
 They include the forward pass of a live reference, a teacher or a draft's target.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class FlopCount:
         scorings = 2 if "kto" in config.objective.weights else 1  # its KL term scores mismatched pairs too
         self.forward_passes = scorings * (2 if has_reference else 1)
 
-    @property
+    @functools.cached_property
     def trained_vision_parts(self) -> frozenset[str]:
         """Of `backbone` and `projector`, those that train, whole or through an adapter."""
         prefixes = {part: f"vision.{part}." for part in ("backbone", "projector")}
@@ -75,7 +76,7 @@ class FlopCount:
             return Flops()
         backbone, projector = (sum(self._adapter_work((f"vision.{part}.",))) for part in ("backbone", "projector"))
         trains_backbone, trains_projector = self._trains("vision.backbone."), self._trains("vision.projector.")
-        in_backbone, in_projector = bool(trains_backbone or backbone), bool(trains_projector or projector)
+        in_backbone, in_projector = (part in self.trained_vision_parts for part in ("backbone", "projector"))
         forward = self.forward_passes if in_backbone else 1
         projector_passes = (self.forward_passes + 1 if in_backbone or in_projector else 1) + trains_projector
         patch: float = (forward + trains_backbone) * vision.per_patch_embedded + 3 * backbone

@@ -14,6 +14,7 @@ from megatron.core import parallel_state
 from megatron_mpo.data.cache import reference_scores, upkeep
 from megatron_mpo.data.cache.reference_scores import ScoreCache
 from megatron_mpo.data.loader import Batch
+from megatron_mpo.files import cache_root
 from megatron_mpo.models.cache_key import architecture_key
 from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.models.model import ShardedModel
@@ -70,7 +71,7 @@ def examples_to_come(context: TrainContext) -> Needed:
 def cached_reference(context: TrainContext, needs: Sequence[Needed], *, title: str = "Reference scores") -> Reference:
     """Score whatever the run will need and the cache lacks. Call it before the policy takes its memory."""
     world, console = context.world, context.console
-    root = upkeep.cache_root(context.config.cfg.dataset.data_cache_path)
+    root = cache_root(context.config.cfg.dataset.data_cache_path)
     upkeep.hold(folder := root / f"scores-v{reference_scores.FORMAT_VERSION}" / _key(context))
     cache = ScoreCache(folder)
     missing_here = (np.flatnonzero(cache.missing(each.summaries)) for each in needs)

@@ -11,11 +11,11 @@ from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.config import Config
-from megatron_mpo.config.option_groups import LAYOUT_OPTIONS
+from megatron_mpo.config.option_groups import ACCEPTING_OPTIONS, LAYOUT_OPTIONS
 from megatron_mpo.config.overrides import read_yaml
 from megatron_mpo.config.schema import SECTION_OF, CheckpointConfig, DraftConfig
 from megatron_mpo.config.section import flag
-from megatron_mpo.config.user_code import source_checksum
+from megatron_mpo.config.user_code import source_checksum, users_functions
 from megatron_mpo.data.batch_source import FileBatchSource
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.weights import WeightTable
@@ -51,7 +51,7 @@ _FREE = {
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all", "loss_scale": "default"}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt")) | {"on_policy": False}
 _SAME_EXAMPLES = {"data_path", "valid_data_path", "media_root", "data_cache_path", "num_workers", "on_bad_row"}
-_SAME_EXAMPLES |= {"max_skipped_fraction", "literal_media_tags", "keep_plain_rows", "train_empty_think"}
+_SAME_EXAMPLES |= set(ACCEPTING_OPTIONS)
 _CHANGE_EVALUATIONS = {"eval_iters", "rewards", "max_new_tokens", "answer_column", "format_pattern"}
 # Keys of the manifest
 WHOLE_GROUPS, HAS_OPTIMIZER, HELD_OUT, USER_CODE = "whole_groups", "has_optimizer", "held_out", "user_code"
@@ -162,8 +162,7 @@ def _refuse_changes(checkpoint: DistributedStore, cfg: Config) -> None:
 
 def user_code_of(cfg: Config) -> dict[str, str]:
     """The checksum of each reward and loss of the user's, by its name."""
-    names = [*cfg.objective.loss_types, *(each.partition("=")[0] for each in cfg.generation.rewards)]
-    return {name: source_checksum(name) for name in names if ":" in name or "." in name}
+    return {name: source_checksum(name) for name in users_functions(cfg.objective.loss_types, cfg.generation.rewards)}
 
 
 def check_same_code(checkpoint: DistributedStore, user_code: Mapping[str, str], *, accepted: int | None) -> None:

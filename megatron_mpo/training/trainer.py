@@ -32,7 +32,6 @@ class Trainer:
         self.guard, self.diagnostics = Guard(cfg.train), Diagnostics(context)
         self.source: BatchSource = context.batch_source  # an online run puts its own here
         self.sampler: Sampler | None = None  # in a run that generates
-        self.signalled = context.world.signals.arrived  # on this rank, so that a long wait can end early
         self.can_save = True  # false where an exception would leave the ranks' state unfit for a checkpoint
 
     def batches(self, on_skip: OnSkip = refuse_to_skip) -> Generator[Batch, None, None]:

@@ -24,7 +24,7 @@ from megatron_mpo.data.readers.columns import ANNOTATIONS, COLUMNS
 from megatron_mpo.data.readers.containers import RawExample, column_name, read_examples
 from megatron_mpo.data.readers.sources import DataSource
 from megatron_mpo.errors import UserError
-from megatron_mpo.files import write_atomically
+from megatron_mpo.files import cache_root, write_atomically
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Wanted
 
@@ -51,7 +51,7 @@ class Indexer:
     ) -> None:
         self._preprocessor, self.options, self._wanted, self._advance = preprocessor, options, wanted, advance
         self._renames, self._keep_originals = renames_of(options), keep_originals
-        self._root = upkeep.cache_root(options.data_cache_path) / f"rows-v{files.FORMAT_VERSION}"
+        self._root = cache_root(options.data_cache_path) / f"rows-v{files.FORMAT_VERSION}"
         self._world = world
         self._rank, self._ranks = self._ranks_sharing_cache()
         self.examples_checked = 0  # by this rank, and not found in the cache

@@ -32,12 +32,6 @@ class Entry:
     last_use: float  # as `time.time` gives it
 
 
-def cache_root(named: str | None) -> Path:
-    """`named` is --data-cache-path."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron_mpo"
-    return Path(named or default).absolute()
-
-
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Explain a failure to write `path` in the cache."""

@@ -122,7 +122,7 @@ def _joined(name: str, values: list[Any], own: Any) -> Any:
 
 
 def known_columns(named: Columns) -> Columns:
-    """Those of `all_columns` that a format reads and that are not null, each under its canonical name."""
+    """Keep the columns that a format reads and that are not null, each under its canonical name."""
     example: Columns = {}
     for name, value in named.items():
         if name not in COLUMNS or value is None or (name not in _TEXTS and value == ""):

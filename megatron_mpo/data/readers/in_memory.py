@@ -22,6 +22,7 @@ from megatron_mpo.data.media.resolver import data_uri
 from megatron_mpo.data.readers.sources import IN_MEMORY
 from megatron_mpo.data.readers.tables import without_padding
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import cache_root
 from megatron_mpo.parallel.world import World
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
@@ -32,7 +33,7 @@ def store_examples(examples: Iterable[Any], name: str, *, cache: str | None, wor
 
     Every rank must call it, with the same examples. The first of each node writes them.
     """
-    root, writes = upkeep.cache_root(cache) / IN_MEMORY, os.environ.get("LOCAL_RANK", "0") == "0"
+    root, writes = cache_root(cache) / IN_MEMORY, os.environ.get("LOCAL_RANK", "0") == "0"
     staged, digest = root / f".{uuid.uuid4().hex}" / f"{name}.jsonl", hashlib.sha256(name.encode())
     with contextlib.ExitStack() as stack:
         with world.sync_errors(f"Reading {name}"):

@@ -4,7 +4,6 @@ The function runs in this process, on its main thread: it may hold a model on th
 Math-Verify does. That leaves SIGALRM to it, so the interruption is SIGVTALRM.
 """
 
-import concurrent.futures
 import signal
 import sys
 import threading
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from megatron_mpo.errors import UserError
+from megatron_mpo.parallel.threads import in_thread
 
 T = TypeVar("T")
 TICK_SECONDS = 0.5  # between attempts, since the function may catch one
@@ -29,7 +29,8 @@ def call_within(seconds: float, function: Callable[[], T], *, message: str) -> T
     try:
         if threading.current_thread() is threading.main_thread():
             return _call_until(deadline, function, message)
-        return _call_in_a_thread(function).result(seconds)
+        # Only the main thread handles signals. Any other leaves a function that runs over behind, in its thread.
+        return in_thread(function, "reward").result(seconds)
     finally:
         if time.monotonic() >= deadline:
             raise UserError(message)
@@ -61,17 +62,3 @@ def _call_until(deadline: float, function: Callable[[], T], message: str) -> T:
         has_ended.set()
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous or signal.SIG_IGN)  # by default a late tick would end the process
-
-
-def _call_in_a_thread(function: Callable[[], T]) -> concurrent.futures.Future[T]:
-    """Only the main thread handles signals. Any other leaves a function that runs over behind, in a daemon thread."""
-    future = concurrent.futures.Future[T]()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="reward", daemon=True).start()
-    return future

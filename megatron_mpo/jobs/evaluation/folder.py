@@ -17,7 +17,7 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.option_groups import ACCEPTING_OPTIONS, EVAL_OPTIONS, LAYOUT_OPTIONS
 from megatron_mpo.config.overrides import override, read_yaml, to_yaml
 from megatron_mpo.config.section import flag
-from megatron_mpo.config.user_code import has_source_checksum, source_checksum
+from megatron_mpo.config.user_code import has_source_checksum, source_checksum, users_functions
 from megatron_mpo.data.cache.catalog import Problem
 from megatron_mpo.data.cache.traits import Trait
 from megatron_mpo.errors import UserError
@@ -130,7 +130,7 @@ def _settings(context: TrainContext, held_out: HeldOutSet, path: Path) -> dict[s
     examples = hashlib.sha256(data.valid.fingerprint.encode() + data.valid.indices.tobytes())
     for index in held_out.prompts if context.config.generates else ():  # a reward may read any column
         examples.update(repr(data.catalog.original(index).text).encode())
-    functions = [*cfg.objective.loss_types, *(each.partition("=")[0] for each in cfg.generation.rewards)]
+    rewards = [each.partition("=")[0] for each in cfg.generation.rewards]
     weights = {name: _identity(cfg, name, store, path) for name, store in context.weights.read_only.items()}
     has_changed = "kto" in cfg.objective.loss_types or data.valid.count(Trait.NO_LOGPROBS)  # since version 1
     return {
@@ -139,10 +139,9 @@ def _settings(context: TrainContext, held_out: HeldOutSet, path: Path) -> dict[s
         **{f"the weights of {flag(name)}": identity for name, identity in weights.items()},
         **{
             f"the code of {name}": Identity(source_checksum(name), functools.partial(has_source_checksum, name))
-            for name in functions
-            if ":" in name or "." in name
+            for name in users_functions(cfg.objective.loss_types, cfg.generation.rewards)
         },
-        **{f"the {name} reward of version": BUILT_IN_VERSION for name in functions if name in BUILT_IN},
+        **{f"the {name} reward of version": BUILT_IN_VERSION for name in rewards if name in BUILT_IN},
         "the examples": examples.hexdigest()[:16],
     }
 

@@ -14,7 +14,7 @@ from megatron_mpo.data.cache import upkeep
 from megatron_mpo.data.cache.indexer import renames_of
 from megatron_mpo.data.readers.sources import check_locations
 from megatron_mpo.errors import UserError
-from megatron_mpo.files import write_atomically
+from megatron_mpo.files import cache_root, write_atomically
 from megatron_mpo.generation.rewards.weighted import BUILT_IN
 from megatron_mpo.objectives.choice import KIND_OF
 from megatron_mpo.objectives.preference import PreferenceObjective
@@ -141,7 +141,7 @@ def _adapters_template(cfg: Config, record: RunRecord | None) -> Path | None:
     if not (text := record.checkpoint.manifest.get("edited_files", {}).get(_TEMPLATE)):
         return None
     name = hashlib.sha256(content := text.encode()).hexdigest()[:32]
-    path = upkeep.cache_root(cfg.dataset.data_cache_path) / "templates" / f"{name}.jinja"
+    path = cache_root(cfg.dataset.data_cache_path) / "templates" / f"{name}.jinja"
     with upkeep.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content)

@@ -99,7 +99,7 @@ class Dropout:
 
     @property
     def keys(self) -> RowKeys:
-        """Those of the micro-batch that is running."""
+        """The keys that the running micro-batch's dropout masks are drawn from."""
         return self._micro_batches[torch.initial_seed()]
 
     @contextlib.contextmanager

@@ -23,7 +23,7 @@ class Group:
 
     @property
     def rewards(self) -> list[float]:
-        """Those of the rollouts that have one. A rollout has none if every function returned None for it."""
+        """The rollouts' rewards, leaving out any rollout for which every function returned None."""
         return [rollout["reward"] for rollout in self.rollouts if rollout["reward"] is not None]
 
 

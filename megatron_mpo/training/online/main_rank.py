@@ -1,7 +1,6 @@
 """Work that rank 0 does in a thread, for as long as it takes, and whose result every rank gets."""
 
 import concurrent.futures
-import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,24 +10,11 @@ import torch.distributed as dist
 
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.vllm import ServerLost
+from megatron_mpo.parallel.threads import in_thread
 from megatron_mpo.training.trainer import Trainer
 
 T = TypeVar("T")
 REPORT_SECONDS = 5.0
-
-
-def in_thread(work: Callable[[], T]) -> "Future[T]":
-    """Unlike a pool's threads, this one does not keep a failed run from exiting."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="server", daemon=True).start()
-    return future
 
 
 def start_on_main(trainer: Trainer, work: Callable[[], T]) -> Callable[[], T]:
@@ -38,14 +24,14 @@ def start_on_main(trainer: Trainer, work: Callable[[], T]) -> Callable[[], T]:
     After a signal it gives the work up, so that the run has time to save.
     """
     world, seconds = trainer.context.world, min(REPORT_SECONDS, trainer.context.timeout.total_seconds() / 10)
-    future = in_thread(work) if world.is_main else None
+    future = in_thread(work, "server") if world.is_main else None
 
     def result() -> T:
         report: list[Any] = [None]
         while report[0] is None:
             if future and concurrent.futures.wait([future], seconds).done:
                 report = [_outcome(future)]
-            elif future and trainer.signalled.is_set():
+            elif future and world.signals.arrived.is_set():
                 report = [(None, UserError("Stopped by a signal, while waiting for the server."))]
             if world.size > 1:
                 dist.broadcast_object_list(report, src=0, group=world.group)

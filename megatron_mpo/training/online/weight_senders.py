@@ -21,9 +21,10 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.generation.client import SHORT_TIMEOUT, RequestFailed
 from megatron_mpo.generation.replies import WorldSize
 from megatron_mpo.generation.vllm import REPLACED, ServerLost, Vllm
+from megatron_mpo.parallel.threads import in_thread
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.exporting import export_for_vllm, export_safetensors, stream_weights
-from megatron_mpo.training.online.main_rank import in_thread, on_main
+from megatron_mpo.training.online.main_rank import on_main
 from megatron_mpo.training.trainer import Trainer
 
 T = TypeVar("T")
@@ -231,7 +232,7 @@ class NcclSender(WeightSender):
             except RuntimeError as error:
                 raise UserError(f"NCCL failed between rank 0 and the server: {error}") from error
 
-        ours, theirs = in_thread(our_side), in_thread(lambda: self._vllm.call(route, body))
+        ours, theirs = in_thread(our_side, "server"), in_thread(lambda: self._vllm.call(route, body), "server")
         both: list[concurrent.futures.Future[Any]] = [ours, theirs]
         done, waiting = concurrent.futures.wait(both, self._vllm.server.timeout, concurrent.futures.FIRST_EXCEPTION)
         if waiting:
