@@ -2,11 +2,15 @@
 
 import json
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from megatron_mpo.compat import CPU
 from megatron_mpo.data import statistics
+from megatron_mpo.data.readers.in_memory import store_examples
+from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import Wanted
 from tests.support import oracle, rows
 from tests.support.reading import Reading
@@ -60,8 +64,8 @@ def read(templated, tmp_path):
     return reading
 
 
-def served(model, turns):
-    return oracle.load_processor(model).tokenizer.apply_chat_template(turns, tools=TOOLS, tokenize=False)
+def served(model, turns, tools=TOOLS):
+    return oracle.load_processor(model).tokenizer.apply_chat_template(turns, tools=tools, tokenize=False)
 
 
 @pytest.mark.parametrize("template", ["qwen3_vl", "qwen2_5"])
@@ -77,6 +81,32 @@ def test_parquets_nulls_do_not_become_arguments(templated, tmp_path):
     pq.write_table(pa.Table.from_pylist([FORMS["transformers"] | {"tools": json.dumps(TOOLS)}]), tmp_path / "a.parquet")
     found = Reading(templated(), tmp_path / "a.parquet", wanted=Wanted.CHOSEN)
     assert found.texts()[0][0] == served(templated(), AS_A_SERVER_HAS_IT)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+@pytest.mark.parametrize(
+    ("schema", "required", "is_given"),
+    [
+        ({"type": ["integer", "null"]}, ["depth"], True),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, ["depth"], True),
+        ({"type": "integer", "nullable": True}, ["depth"], True),
+        ({"type": "integer"}, ["depth"], False),
+        ({"type": ["integer", "null"]}, [], False),
+    ],
+)
+def test_a_tables_null_is_an_argument_if_its_tool_requires_one_and_allows_null(
+    schema, required, is_given, in_memory, templated, tmp_path
+):
+    parameters = {"type": "object", "properties": {"depth": schema}, "required": required}
+    tools = [{"type": "function", "function": FUNCTION | {"parameters": parameters}}]
+    first = {"name": "look", "arguments": {"depth": None} if is_given else {}}
+    turns = [ASK, calls(first, RIGHT, LEFT | {"name": "turn"}), *RESULTS, say("tool", "THREE"), ANSWER]
+    examples, path = [{"messages": turns, "tools": json.dumps(tools)}], tmp_path / "a.parquet"
+    pq.write_table(table := pa.Table.from_pylist(examples), path)
+    if in_memory:
+        with join_world(CPU) as world:
+            path = store_examples(datasets.Dataset(table), "train_dataset", cache=str(tmp_path), world=world)
+    assert Reading(templated(), path, wanted=Wanted.CHOSEN).texts()[0][0] == served(templated(), turns, tools)
 
 
 def test_a_null_that_a_json_file_gives_as_an_argument_is_kept(read):

@@ -72,7 +72,8 @@ def _lines(examples: Any, name: str) -> Iterator[bytes]:
         )
     datasets = sys.modules.get("datasets")
     if datasets and isinstance(examples, datasets.Dataset):
-        examples = map(without_padding, examples if examples.format["type"] == "custom" else _stored_rows(examples))
+        rows = examples if examples.format["type"] == "custom" else _stored_rows(examples)
+        examples = (without_padding(row, row.keys()) for row in rows)
     number = -1
     for number, example in enumerate(examples):
         if not isinstance(example, Mapping):

@@ -1,8 +1,8 @@
 """Undo what a Parquet or Arrow table does to its rows, in which each field has one type for all of them."""
 
-import functools
-import itertools
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from megatron_mpo.data.limits import BadExample
 # The fields whose keys differ between examples.
 _OPEN_FIELDS = ("arguments", "parameters", "params", "args", "input", "tool_calls", "tools", "functions")
 _JSON_FIELDS = (*_OPEN_FIELDS, "function_call", "content", "value")  # those that can become JSON text
+_MAY_HOLD_TOOLS = re.compile("tool|function|chat_template_kwargs")  # by a column's name, before any is renamed
 
 
 class TableNumber(float):
@@ -45,23 +46,65 @@ _NUMBER_OF = {pa.float64(): TableNumber, pa.float32(): _Single, pa.float16(): _H
 def table_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
     rows = batch.to_pylist()
     for column in batch.schema:
-        name, spelling = column.name, f"{column.name} {column.type}"
-        steps = [_marker(column.type, is_json=name in _JSON_FIELDS)]
-        if any(each in spelling for each in _OPEN_FIELDS):
-            steps.append(functools.partial(without_padding, is_open=name in _OPEN_FIELDS))
-        for step, row in itertools.product(filter(None, steps), rows):
-            row[name] = step(row[name])
-    return rows
+        if mark := _marker(column.type, is_json=column.name in _JSON_FIELDS):
+            for row in rows:
+                row[column.name] = mark(row[column.name])
+    padded = [each.name for each in batch.schema if any(name in f"{each.name} {each.type}" for name in _OPEN_FIELDS)]
+    return [without_padding(row, padded) for row in rows] if padded else rows
 
 
-def without_padding(value: Any, is_open: bool = False) -> Any:
-    """A table gives each struct the fields of all the others, as nulls. In tools and their calls, drop those."""
-    if isinstance(value, list):
-        return [without_padding(item, is_open) for item in value]
-    if not isinstance(value, dict):
-        return value
-    fields = ((key, item) for key, item in value.items() if item is not None or not is_open)
-    return {key: without_padding(item, is_open or key in _OPEN_FIELDS) for key, item in fields}
+def without_padding(row: dict[str, Any], columns: Collection[str]) -> dict[str, Any]:
+    """Drop from the tools and calls in `columns` the nulls with which a table gives each struct the others' fields.
+
+    A null is the call's own where its tool requires that argument and allows null, as strict function calling does.
+    """
+    nullable = set(_nullable_arguments([value for name, value in row.items() if _MAY_HOLD_TOOLS.search(name)]))
+
+    def unpadded(value: Any, is_open: bool, called: str | None = None) -> Any:
+        if isinstance(value, list):
+            return [unpadded(item, is_open) for item in value]
+        if not isinstance(value, dict):
+            return value
+        name = value["name"] if isinstance(value.get("name"), str) else None
+        return {
+            key: unpadded(item, is_open or key in _OPEN_FIELDS, name if key == "arguments" else None)
+            for key, item in value.items()
+            if item is not None or not is_open or (called, key) in nullable
+        }
+
+    return row | {name: unpadded(row[name], name in _OPEN_FIELDS) for name in columns}
+
+
+def _nullable_arguments(tools: Any) -> Iterator[tuple[str, str]]:
+    """The function's name and the argument's, for each argument that `tools` require and allow to be null."""
+    match _parsed(tools):
+        case [*several]:
+            for each in several:
+                yield from _nullable_arguments(each)
+        case {"function": dict(inner)} | {"tools": inner}:
+            yield from _nullable_arguments(inner)
+        case {"name": str(function), "parameters": parameters}:
+            match _parsed(parameters):
+                case {"properties": dict(schemas), "required": list(required)}:
+                    yield from ((function, key) for key in schemas if key in required and _allows_null(schemas[key]))
+
+
+def _allows_null(schema: Any) -> bool:
+    match schema:
+        case {"type": "null"} | {"nullable": True}:
+            return True
+        case {"type": list(types)}:
+            return "null" in types
+        case {"anyOf": list(options)} | {"oneOf": list(options)}:
+            return any(map(_allows_null, options))
+    return False
+
+
+def _parsed(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):  # the format that reads these tools reports it, with the example's line
+        return None
 
 
 def as_written(value: Any, what: str) -> Any:
