@@ -124,7 +124,7 @@ def double(monkeypatch, checkpoint):
 
 @pytest.fixture
 def data(tmp_path):
-    return rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, (1, 0, 0, 2)))
+    return rows.write_jsonl(tmp_path / "a.jsonl", rows.with_relative_images(rows.pairs(tmp_path, (1, 0, 0, 2))))
 
 
 def test_it_survives_every_transient_fault(double, command, data, capsys):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -39,6 +40,11 @@ def pairs(folder, image_counts, *, seed=0):
         sides = {side: [assistant(sentence(rng, 1, 9))] for side in ("chosen", "rejected")}
         rows.append({"prompt": [user(sentence(rng, 2, 8), count)], **sides, "images": images})
     return rows
+
+
+def with_relative_images(rows):
+    """For a file beside the images. A prompt's columns seed its samples, which must not vary with the test's folder."""
+    return [row | {"images": [Path(image).name for image in row["images"]]} for row in rows]
 
 
 def write_jsonl(path, rows):

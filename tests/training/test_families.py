@@ -144,7 +144,9 @@ def test_sft_and_dpo_in_bf16_have_the_losses_of_transformers_and_keep_the_types(
 @both
 def test_grpo_finds_the_log_probs_that_sampling_recorded(name, pairs, checkpoint, tmp_path):
     write_video(tmp_path / "v.mp4", 12, 3)
-    rows.write_jsonl(tmp_path / "a.jsonl", [*pairs[:2], {"question": "what", "video": "v.mp4"}])
+    rows.write_jsonl(
+        tmp_path / "a.jsonl", [*rows.with_relative_images(pairs[:2]), {"question": "what", "video": "v.mp4"}]
+    )
     (meta := tmp_path / "meta.json").write_text(json.dumps({"a": {"annotation": "a.jsonl", "max_dynamic_patch": 2}}))
     paths = "--pretrained-checkpoint", checkpoint(name), "--data-path", meta, "--output", tmp_path / "rollouts.jsonl"
     rewards = "--rewards", "format", "--format-pattern", "(?s).*[a-m].*"

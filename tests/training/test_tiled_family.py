@@ -83,8 +83,8 @@ def test_sft_and_distillation_have_the_losses_of_transformers(model, pairs, data
         assert runs.steps_of(tmp_path / recipe)[0]["loss"] == pytest.approx(float(expected), rel=1e-4)
 
 
-def test_grpo_finds_the_log_probs_that_sampling_recorded(model, data, tmp_path):
-    output = tmp_path / "rollouts.jsonl"
+def test_grpo_finds_the_log_probs_that_sampling_recorded(model, pairs, tmp_path):
+    data, output = rows.write_jsonl(tmp_path / "a.jsonl", rows.with_relative_images(pairs)), tmp_path / "rollouts.jsonl"
     rewards = "--rewards", "format", "--format-pattern", "(?s).*[a-m].*"
     sampling = "-n", 4, "--max-new-tokens", 2, "--num-workers", 1
     command(
