@@ -23,12 +23,12 @@ from benchmarks import harness, workloads
 from megatron_mpo.compat import CPU, prepare_megatron
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.balancing import Limits, plan_micro_batches
-from megatron_mpo.data.prefix_tree import Branch, Prompt, Unit, tokens_of, units_of
+from megatron_mpo.data.prefix_tree import Branch, LossItem, PrefixNode, items_of, tokens_of
 from megatron_mpo.data.selecting import Sources, select_examples
 from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.models.families import read_model
 from megatron_mpo.parallel.world import join_world
-from megatron_mpo.records import EncodedSample, Wanted
+from megatron_mpo.records import EncodedSample, ExampleKind
 
 PAIRS_PER_PROMPT, IMAGES = 15, 2000
 BATCH, RANKS = 256, 8
@@ -72,11 +72,16 @@ def index(checkpoint: Path, data: Path, pairs_per_prompt: int = 1, capped: bool 
             in_use = int(Path("/proc/self/status").read_text().partition("VmData:")[2].split()[0]) * 1024
             resource.setrlimit(resource.RLIMIT_DATA, (in_use + HEADROOM,) * 2)
         began = time.perf_counter()
-        selection = select_examples(Sources.find(options), preprocessor, options, world, wanted=Wanted.PAIRS, seed=0)
+        selection = select_examples(
+            Sources.find(options), preprocessor, options, world, example_kind=ExampleKind.PAIRS, seed=0
+        )
         indexed, train = time.perf_counter(), selection.train
     step = train.examples(train.epoch_order(0, seed=0, pairs_per_prompt=pairs_per_prompt)[:BATCH])
-    units_of(
-        [each.load() for each in step], preprocessor.media, sides=2, prompt_keys=[each.prompt_key for each in step]
+    items_of(
+        [each.load() for each in step],
+        preprocessor.media,
+        completions=2,
+        prompt_keys=[each.prompt_key for each in step],
     )
     seconds = indexed - began, time.perf_counter() - indexed
     # This process's own ru_maxrss may be inherited from its parent, so only the workers' peak is read that way.
@@ -113,21 +118,21 @@ def refusals(checkpoint: Path) -> Iterator[list[str]]:
         yield [name, f"{start.seconds:.1f}"]
 
 
-def _random_step(rng: np.random.Generator, per_prompt: int, capacity: int) -> list[Unit]:
+def _random_step(rng: np.random.Generator, per_prompt: int, capacity: int) -> list[LossItem]:
     """Lengths are log-normal around the means of MMPR's two question types. Pairs that do not fit are left out."""
-    (chosen, rejected), units = workloads.ANSWERS[per_prompt], []
-    while len(units) < BATCH:
+    (chosen, rejected), items = workloads.ANSWERS[per_prompt], []
+    while len(items) < BATCH:
         means = np.repeat([(80, 300, 350), (25, 211, 171)][rng.integers(2)], (1, chosen, rejected))
         question, *answers = (means * rng.lognormal(-0.18, 0.6, means.shape)).astype(int).tolist()
         rows, columns, none = *rng.integers(16, 37, 2).tolist(), np.zeros(0, np.int32)
         sample = EncodedSample(none, none, none, (), (), ((1, 2 * rows, 2 * columns),))
-        prompt = Prompt(sample, question + rows * columns)
+        prompt = PrefixNode(sample, question + rows * columns)
         branches = [Branch(prompt, np.zeros(length, np.int32), None, None, None) for length in answers]
         for number in range(per_prompt):
-            sides = (branches[number % chosen],), (branches[chosen + number % rejected],)
-            if tokens_of([unit := Unit(example=len(units), sides=sides)]) <= capacity:
-                units.append(unit)
-    return units[:BATCH]
+            completions = (branches[number % chosen],), (branches[chosen + number % rejected],)
+            if tokens_of([item := LossItem(example=len(items), completions=completions)]) <= capacity:
+                items.append(item)
+    return items[:BATCH]
 
 
 def packing(steps: int = 50) -> Iterator[list[str]]:
@@ -139,17 +144,17 @@ def packing(steps: int = 50) -> Iterator[list[str]]:
         cost = cost_model(read_model(files("Qwen/Qwen3-VL-8B-Instruct")).arch, encoder_trains=True)
     rng = np.random.default_rng(0)
 
-    def work(units: list[Unit]) -> float:
-        return sum(map(cost, {node for unit in units for node in unit.nodes}))
+    def work(items: list[LossItem]) -> float:
+        return sum(map(cost, {node for item in items for node in item.nodes}))
 
     for capacity, per_prompt in itertools.product((4096, 16_384), workloads.ANSWERS):
         least = done = busiest = seconds = 0.0
         for _ in range(steps):
-            units, began = _random_step(rng, per_prompt, capacity), time.perf_counter()
-            plan = plan_micro_batches(units, Limits(ranks=RANKS, capacity=capacity), cost)
+            items, began = _random_step(rng, per_prompt, capacity), time.perf_counter()
+            plan = plan_micro_batches(items, Limits(ranks=RANKS, capacity=capacity), cost)
             seconds += time.perf_counter() - began
             loads = [sum(map(work, share)) for share in plan]
-            least, done, busiest = least + work(units), done + sum(loads), busiest + RANKS * max(loads)
+            least, done, busiest = least + work(items), done + sum(loads), busiest + RANKS * max(loads)
         shares = f"{done / least - 1:.1%}", f"{done / busiest:.1%}"
         yield [f"{capacity:,}", str(per_prompt), *shares, f"{seconds / steps * 1000:.0f}"]
 

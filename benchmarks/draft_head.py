@@ -12,7 +12,7 @@ from benchmarks import harness
 from benchmarks.harness import DEVICE
 from benchmarks.head import Size
 from megatron_mpo.kernels.comparison import compare_tokens
-from megatron_mpo.kernels.head_torch import Divergence, Kind
+from megatron_mpo.kernels.head_torch import Divergence, DivergenceKind
 from megatron_mpo.kernels.tiling import Factors
 from megatron_mpo.objectives import dspark_loss
 
@@ -28,7 +28,7 @@ def _eager(student: Factors, teacher: Factors, labels: Tensor) -> Tensor:
 
 def _ours(student: Factors, teacher: Factors, labels: Tensor) -> Tensor:
     share = torch.ones_like(labels) / len(labels)
-    options = {"divergence": Divergence(Kind.L1), "vocab_size": len(student[0][1])}
+    options = {"divergence": Divergence(DivergenceKind.L1), "vocab_size": len(student[0][1])}
     return compare_tokens(
         student, teacher, labels, nll_weights=0.1 * share, divergence_weights=0.9 * share, **options
     ).total

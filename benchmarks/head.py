@@ -14,7 +14,7 @@ from torch import Tensor
 
 from benchmarks import harness
 from benchmarks.harness import DEVICE
-from megatron_mpo.kernels import linear_logprobs
+from megatron_mpo.kernels.head import linear_logprobs
 
 RESPONSE_TOKENS = 256
 BETA = 0.1

@@ -4,7 +4,7 @@
 
 An *example* is what a step counts: a pair, a chat, or a prompt with its rollouts. A *sample* is one prompt with its
 responses. An example is one sample, or one for each response where its responses do not share their prompt.
-A *unit* is a pair or a single response, as branches of the step's prefix trees: see `data/prefix_tree.py`.
+An *item* is a pair or a single response, as branches of the step's prefix trees: see `data/prefix_tree.py`.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ Grid = tuple[int, int, int]
 """The size of an image or a video in patches: frames (or tiles), height, width. Attention stays within a frame."""
 
 
-class Wanted(enum.Enum):
+class ExampleKind(enum.Enum):
     """Which parts of each example a job reads."""
 
     PROMPTS = enum.auto()  # only the prompt
@@ -40,12 +40,12 @@ class Wanted(enum.Enum):
     @property
     def is_rollouts(self) -> bool:
         """Whether every example must be a prompt with rollouts."""
-        return self in (Wanted.REWARDED, Wanted.TEACHER_TOP_K)
+        return self in (ExampleKind.REWARDED, ExampleKind.TEACHER_TOP_K)
 
     @property
-    def sides(self) -> int:
+    def completions(self) -> int:
         """How many responses an example must have."""
-        return {Wanted.PROMPTS: 0, Wanted.PAIRS: 2}.get(self, 1)
+        return {ExampleKind.PROMPTS: 0, ExampleKind.PAIRS: 2}.get(self, 1)
 
 
 def _moved(record: Any, device: torch.device, *names: str) -> Any:
@@ -122,15 +122,15 @@ class EncodedSample:
 EncodedExample = tuple[EncodedSample, ...]
 
 
-def sides_of(example: EncodedExample) -> list[list[tuple[EncodedSample, int]]]:
+def completions_of(example: EncodedExample) -> list[list[tuple[EncodedSample, int]]]:
     """The chosen side and the rejected, or each rollout. A side lists its responses, by sample and index."""
-    sides: list[list[tuple[EncodedSample, int]]] = []
+    completions: list[list[tuple[EncodedSample, int]]] = []
     for sample in example:
         for number in range(len(sample.responses)):
             if not (sample.continues and sample.continues[number]):
-                sides.append([])
-            sides[-1].append((sample, number))
-    return sides
+                completions.append([])
+            completions[-1].append((sample, number))
+    return completions
 
 
 @dataclass(frozen=True)
@@ -152,12 +152,12 @@ class Example:
 class PackedRollouts:
     """The recorded values of a micro-batch's rollouts. NaN marks a value that was not recorded."""
 
-    rewards: Tensor  # [units] float64
-    group_rewards: Tensor  # [units, largest group] of all the example's rollouts, also those in other micro-batches
-    is_first: Tensor  # [units] whether it is its example's first rollout
-    truncated: Tensor  # [units] bool
-    logprobs: Tensor  # [units, sides, longest]
-    sampler_logprobs: Tensor  # [units, sides, longest]
+    rewards: Tensor  # [items] float64
+    group_rewards: Tensor  # [items, largest group] of all the example's rollouts, also those in other micro-batches
+    is_first: Tensor  # [items] whether it is its example's first rollout
+    truncated: Tensor  # [items] bool
+    logprobs: Tensor  # [items, completions, longest]
+    sampler_logprobs: Tensor  # [items, completions, longest]
     temperatures: Tensor  # [supervised]
     top_token_ids: Tensor  # [supervised, k]
     top_logprobs: Tensor  # [supervised, k]
@@ -181,9 +181,9 @@ class MediaShare:
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """One micro-batch: the prefix trees of its units, packed end to end.
+    """One micro-batch: the prefix trees of its items, packed end to end.
 
-    A supervised token is computed once, and may be a *response token* of several units. A micro-batch with no units
+    A supervised token is computed once, and may be a *response token* of several items. A micro-batch with no items
     only keeps its rank in step with the others.
     """
 
@@ -195,11 +195,11 @@ class PackedBatch:
     media: MediaShare | None  # None without media, and on the pipeline stages after the first
     label_indices: Tensor  # [supervised] indices into `tokens`, ascending
     labels: Tensor  # [supervised]
-    lengths: Tensor  # [units, sides] number of response tokens
-    ties: Tensor  # [units] whether the two sides are identical
-    is_desirable: Tensor  # [units] the labels of unpaired responses
+    lengths: Tensor  # [items, completions] number of response tokens
+    ties: Tensor  # [items] whether the two sides are identical
+    is_desirable: Tensor  # [items] the labels of unpaired responses
     label_sources: Tensor  # [response tokens] indices into the supervised tokens
-    response_indices: Tensor  # [response tokens] indices into a flattened [units, sides, longest]
+    response_indices: Tensor  # [response tokens] indices into a flattened [items, completions, longest]
     longest: int  # the largest of `lengths`
     rollouts: PackedRollouts | None = None  # None unless the job reads rollouts
 
@@ -216,7 +216,7 @@ class PackedBatch:
         )
 
     def by_response(self, values: Tensor) -> Tensor:
-        """Arrange `values` [..., supervised] as [..., units, sides, longest], with 0 past each response's end."""
+        """Arrange `values` [..., supervised] as [..., items, completions, longest], with 0 past each response's end."""
         return self.tabulate(values.index_select(-1, self.label_sources))
 
     def tabulate(self, values: Tensor) -> Tensor:
@@ -230,12 +230,12 @@ class PackedBatch:
 
 
 @dataclass(frozen=True)
-class Scores:
+class TokenLogprobs:
     """A model's per-token log-probs for a micro-batch's responses. Entries past a response's length are 0."""
 
-    logprobs: Tensor  # [units, sides, longest] float32
-    log_sum_p2: Tensor  # [units, sides, longest] log(sum of p^2 over the vocabulary), for WPO; no gradient
-    lengths: Tensor  # [units, sides]
+    logprobs: Tensor  # [items, completions, longest] float32
+    log_sum_p2: Tensor  # [items, completions, longest] log(sum of p^2 over the vocabulary), for WPO; no gradient
+    lengths: Tensor  # [items, completions]
 
 
 @dataclass(frozen=True)
@@ -266,17 +266,17 @@ class Blocks:
 class LossOutput:
     """An objective's loss and metrics for one micro-batch.
 
-    A step logs each entry of `sums` divided by its count, after adding up both over all units.
+    A step logs each entry of `sums` divided by its count, after adding up both over all items.
     """
 
     loss: Tensor  # [] the micro-batch's summed loss, not yet divided by the step's denominator
-    sums: dict[str, Tensor]  # [units]
-    counts: dict[str, Tensor]  # [units] denominators for the entries of `sums` that are not means over examples
+    sums: dict[str, Tensor]  # [items]
+    counts: dict[str, Tensor]  # [items] denominators for the entries of `sums` that are not means over examples
 
 
 @dataclass(frozen=True)
 class MetricSums:
-    """The `sums` and `counts` of `LossOutput`, added up over some units, on the host."""
+    """The `sums` and `counts` of `LossOutput`, added up over some items, on the host."""
 
     sums: dict[str, float]
     counts: dict[str, float]
@@ -291,7 +291,7 @@ class MetricSums:
         return total
 
     def means(self, examples: int) -> dict[str, float]:
-        """The metrics, if the units are those of `examples` examples. A metric whose count is 0 is 0."""
+        """The metrics, if the items are those of `examples` examples. A metric whose count is 0 is 0."""
         return {name: value / (self.counts.get(name, examples) or 1) for name, value in self.sums.items()}
 
 

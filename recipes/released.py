@@ -8,7 +8,7 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override
 from megatron_mpo.config.tuned import TunedConfig
 from megatron_mpo.recipes import generic
-from megatron_mpo.recipes.sizes import SIZES, Layout, Size
+from megatron_mpo.recipes.sizes import SIZES, RecipeLayout, Size
 
 Recipe = Callable[[], Config]
 
@@ -53,7 +53,7 @@ def recipes_of(family: str) -> dict[str, Recipe]:
     return {f"{name}_config": _recipe(name, *parts) for name, parts in _ALL.items() if name.startswith(f"{family}_")}
 
 
-def _recipe(name: str, size: Size, task: _Task, layout: Layout) -> Recipe:
+def _recipe(name: str, size: Size, task: _Task, layout: RecipeLayout) -> Recipe:
     # After to-mla the released model is the teacher, and the user names the converted one.
     model = {"teacher_checkpoint" if task.kind == "mla" else "pretrained_checkpoint": size.model}
 

@@ -18,10 +18,10 @@ from benchmarks.workloads import ANSWERS, GPU_SEQ_LENGTH, Lengths, Workload
 from megatron_mpo import recipes
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
-from megatron_mpo.config.gpus import GPUS, known_gpu
+from megatron_mpo.config.gpus import GIB, GPUS, known_gpu
 from megatron_mpo.config.overrides import override
 from megatron_mpo.jobs.plan import tables
-from megatron_mpo.jobs.plan.estimate import GIB, Estimate
+from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.workload import assumed_workload
 from megatron_mpo.resolve import resolve
 from megatron_mpo.resolve.flops import FlopCount

@@ -7,8 +7,8 @@ from typing import Self
 
 from benchmarks.trace.events import VERSIONS, Totals
 from benchmarks.trace.step import Trace
-from megatron_mpo.config.gpus import GPUS
-from megatron_mpo.jobs.plan.estimate import GIB, Estimate
+from megatron_mpo.config.gpus import GIB, GPUS
+from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.rates import PEAK_FLOPS
 from megatron_mpo.jobs.plan.workload import Workload
 from megatron_mpo.resolve import ResolvedConfig

@@ -23,7 +23,7 @@ from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config import Config
-from megatron_mpo.data.balancing import Load
+from megatron_mpo.data.balancing import BatchStats
 from megatron_mpo.data.loader import DEVICE_PIXEL_BYTES
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import read_model
@@ -37,7 +37,7 @@ from megatron_mpo.training.launch import open_trainer
 @dataclass(frozen=True)
 class Trace:
     config: ResolvedConfig
-    load: Load  # of the step, over all ranks
+    load: BatchStats  # of the step, over all ranks
     micro_batches: float  # of this rank in a step
     tokens: int  # in a micro-batch
     micro_batch: Totals
@@ -110,11 +110,11 @@ def _report_a_loss(trainer: Any) -> None:
 
 def _whole_step(trainer: Any, device: FakeDevice) -> Trace:
     """Under a pipeline, trace it all. Otherwise three full micro-batches tell what any number of them costs."""
-    from megatron_mpo.models.stage import Stage
+    from megatron_mpo.models.stage import ModelChunk
     from megatron_mpo.training.batches import load_batches
 
     def mark(module: nn.Module, _: Any) -> None:
-        if isinstance(module, Stage):
+        if isinstance(module, ModelChunk):
             device.record(MicroBatchStart())
 
     config, examples = trainer.context.config, trainer.context.batch_source.next(1)

@@ -15,7 +15,7 @@ from megatron_mpo.checkpoint import dcp
 from megatron_mpo.checkpoint.checksums import Checksums
 from megatron_mpo.checkpoint.distributed import MODEL_FILES
 from megatron_mpo.checkpoint.model_files import read_json
-from megatron_mpo.checkpoint.native_keys import KeyMap, Place, Places
+from megatron_mpo.checkpoint.native_keys import KeyMap, MegatronKey, Places
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore, refuse_tensors
 from megatron_mpo.errors import UserError
@@ -105,17 +105,17 @@ class NativeStore(WeightStore):
         }
         self.tensors |= {copy: self.tensors[name] for copy, name in copies.items()}
 
-    def _check(self, places: Places) -> list[Place]:
+    def _check(self, places: Places) -> list[MegatronKey]:
         """The place that each parameter is read from."""
         stored, where = self._stored, f"{self.path} does not match {self.model_files / 'config.json'}"
         present = {name: [each for each in own if each.key in stored] for name, own in places.items()}
         every = [each for own in present.values() for each in own]
 
-        def names(own: list[Place]) -> str:
+        def names(own: list[MegatronKey]) -> str:
             first, *others = dict.fromkeys(each.key for each in sorted(own, key=lambda each: not each.is_written))
             return f"{first} (also named {' or '.join(others)})" if others else first
 
-        def fits(place: Place) -> bool:
+        def fits(place: MegatronKey) -> bool:
             first = 1 if place.is_vocabulary else 0
             return stored[place.key].shape[first:] == place.shape[first:]
 

@@ -16,7 +16,7 @@ from megatron_mpo.checkpoint.distributed import MODEL_FILES, write_megatron_file
 from megatron_mpo.checkpoint.export import Export, write_note
 from megatron_mpo.checkpoint.model_files import read_json, write_json
 from megatron_mpo.checkpoint.native import CHECKSUMS, CHECKSUMS_VERSION, NativeStore
-from megatron_mpo.checkpoint.native_keys import KeyMap, Place, Places
+from megatron_mpo.checkpoint.native_keys import KeyMap, MegatronKey, Places
 from megatron_mpo.checkpoint.rules import Chunk, Shape, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.errors import UserError
@@ -73,7 +73,7 @@ class NativeExport(Export):
         return NativeStore(iteration, self.places, model_files=iteration / MODEL_FILES, copies=self.copies)
 
     @functools.cached_property
-    def _written(self) -> list[Place]:
+    def _written(self) -> list[MegatronKey]:
         return [place for own in self.places.values() for place in own if place.is_written]
 
     @functools.cached_property

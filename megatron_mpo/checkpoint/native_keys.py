@@ -4,15 +4,15 @@ import collections
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from megatron_mpo.checkpoint.rules import Chunk, Rule, Shape, StoredTensor
+from megatron_mpo.checkpoint.rules import Chunk, Shape, StoredTensor, WeightMapping
 
 
 @dataclass(frozen=True)
-class Place:
+class MegatronKey:
     """Where a native checkpoint holds one parameter. It is the parameter of `rule` as a single rank has it."""
 
     key: str
-    rule: Rule
+    rule: WeightMapping
     index: Shape = ()  # along the leading axes on which Megatron stacks layers, and then experts
     stack: Shape = ()  # the lengths of those axes
     is_written: bool = True  # False for a name that is only read
@@ -29,13 +29,13 @@ class Place:
         return f"{self.key.rpartition('.')[0]}._extra_state/shard_{index}_{stack}"
 
 
-Places = dict[str, list[Place]]
+Places = dict[str, list[MegatronKey]]
 """Each parameter's places in all of Megatron's specs and frameworks, by its name in the weight table."""
 
 
 class KeyMap:
-    def __init__(self, places: Iterable[Place]) -> None:
-        self._blocks: dict[str, list[tuple[Place, StoredTensor, int, int, int]]] = collections.defaultdict(list)
+    def __init__(self, places: Iterable[MegatronKey]) -> None:
+        self._blocks: dict[str, list[tuple[MegatronKey, StoredTensor, int, int, int]]] = collections.defaultdict(list)
         for place in places:
             for block in place.rule.blocks(place.rule.dim or 0, 1):
                 self._blocks[block[0].name].append((place, *block))

@@ -68,7 +68,7 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
-class Rule:
+class WeightMapping:
     """How one parameter is assembled from stored tensors and sharded over ranks.
 
     Each part of each source is split into `groups` blocks, the blocks are interleaved, and each rank gets an equal
@@ -93,7 +93,7 @@ class Rule:
                 source_offsets = (*offsets[:dim], source_start + low - start, *offsets[dim + 1 :])
                 yield source.chunk(source_offsets, data.narrow(dim, low - first, high - low))
 
-    def renamed(self, names: Mapping[str, str]) -> "Rule":
+    def renamed(self, names: Mapping[str, str]) -> "WeightMapping":
         """The same rule, with each source that `names` lists under its new name."""
         sources = (dataclasses.replace(each, name=names.get(each.name, each.name)) for each in self.sources)
         return dataclasses.replace(self, sources=tuple(sources))
@@ -120,21 +120,21 @@ class Rule:
                 start += length
 
 
-Rules = dict[str, Rule]
+WeightMappings = dict[str, WeightMapping]
 """The rule for each parameter, by the parameter's name."""
 
 
-def whole(name: str, *shape: int) -> Rule:
+def whole(name: str, *shape: int) -> WeightMapping:
     """A rule that replicates the stored tensor `name` on every tensor-parallel rank."""
-    return Rule((StoredTensor(name, shape),))
+    return WeightMapping((StoredTensor(name, shape),))
 
 
-def split(name: str, *shape: int, dim: int) -> Rule:
+def split(name: str, *shape: int, dim: int) -> WeightMapping:
     """A rule that shards the stored tensor `name` along `dim` over the tensor-parallel ranks."""
-    return Rule((StoredTensor(name, shape),), dim)
+    return WeightMapping((StoredTensor(name, shape),), dim)
 
 
-def under(module: str, rules: Rules) -> Rules:
+def under(module: str, rules: WeightMappings) -> WeightMappings:
     """Prefix the parameter names in `rules` with the submodule `module`."""
     return {f"{module}.{name}": rule for name, rule in rules.items()}
 
@@ -144,10 +144,10 @@ class Shard:
     """A parameter on this rank, with its rule. One that stacks several experts' matrices has a rule for each."""
 
     parameter: torch.nn.Parameter
-    rule: Rule  # of a stack, the first
+    rule: WeightMapping  # of a stack, the first
     rank: int
     ranks: int
-    stacked: tuple[Rule, ...] = ()
+    stacked: tuple[WeightMapping, ...] = ()
 
     @property
     def is_padded(self) -> bool:

@@ -6,7 +6,7 @@ What a running job uses is never removed. Whatever is removed is computed again 
 from collections.abc import Sequence
 
 from megatron_mpo.cli.options import Parser, bounded
-from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
+from megatron_mpo.config.ignored import OptionContext, reject_or_reset_ignored
 from megatron_mpo.console import Console
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import cache_root
@@ -21,7 +21,7 @@ def run(arguments: Sequence[str]) -> None:
     add("--older-than-days", type=amount, metavar="X", help="Prune what has not been used for this many days.")
     add("--max-gb", type=amount, metavar="X", help="Prune the least recently used entries down to this size.")
     parsed = parser.parse(arguments)
-    reject_or_reset_ignored(Job("cache", arguments=vars(parsed)))
+    reject_or_reset_ignored(OptionContext("cache", arguments=vars(parsed)))
     root = cache_root(parsed.data_cache_path)
     if parsed.data_cache_path and not root.is_dir():
         raise UserError(f"--data-cache-path {parsed.data_cache_path} is not a folder.")

@@ -14,7 +14,7 @@ from megatron_mpo.cli.arguments import split_arguments, truth
 from megatron_mpo.cli.reading import OptionReader, kinds_of, no_such_option
 from megatron_mpo.cli.recipes import load_recipe, recipe_name
 from megatron_mpo.config import Config
-from megatron_mpo.config.complaints import Complaints
+from megatron_mpo.config.complaints import ConfigErrors
 from megatron_mpo.config.overrides import override, read_yaml
 from megatron_mpo.config.schema import FIELDS, SECTION_OF, DatasetConfig
 from megatron_mpo.config.section import flag
@@ -78,7 +78,7 @@ class Parser(argparse.ArgumentParser):
         parsed, unknown = self.parse_known_args(self._plain(arguments))
         typed = {_hyphenated(argument): argument for argument in arguments}
         strays = (each.typed for each in split_arguments([typed.get(word, word) for word in unknown]))
-        Complaints(no_such_option(stray, self._option_string_actions) for stray in strays).raise_if_any()
+        ConfigErrors(no_such_option(stray, self._option_string_actions) for stray in strays).raise_if_any()
         return parsed
 
     def _plain(self, arguments: Sequence[str]) -> list[str]:
@@ -155,7 +155,7 @@ class ConfigParser(Parser):
         complaints.raise_if_any()
         return cfg, parsed
 
-    def read_config(self, arguments: Sequence[str]) -> tuple[Config, argparse.Namespace, Complaints]:
+    def read_config(self, arguments: Sequence[str]) -> tuple[Config, argparse.Namespace, ConfigErrors]:
         """The config without the arguments that are wrong, and the complaints about those.
 
         It raises them itself only if it cannot tell what the other arguments would change.

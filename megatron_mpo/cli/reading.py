@@ -14,7 +14,7 @@ from megatron_mpo.cli.arguments import Argument, truth
 from megatron_mpo.cli.porting.rows import Alias, Derived, Refused, Row, Table
 from megatron_mpo.cli.porting.table import ROWS
 from megatron_mpo.config import Config
-from megatron_mpo.config.complaints import Complaints
+from megatron_mpo.config.complaints import ConfigErrors
 from megatron_mpo.config.overrides import leaf_name, override
 from megatron_mpo.config.schema import FIELDS, SECTION_OF, CommandLine
 from megatron_mpo.config.section import flag
@@ -29,7 +29,7 @@ class OptionReader:
     """
 
     def __init__(self, command: str, flags: Mapping[str, str | None], *, trains: bool) -> None:
-        self.complaints = Complaints()
+        self.complaints = ConfigErrors()
         self.own_words: list[str] = []  # for argparse
         self._command, self._flags, self._table = command, flags, Table(ROWS if trains else _rows_for(flags))
         self._notes, self._options, self._own = CommandLine(), dict[str, Any](), dict[str, Any]()

@@ -16,8 +16,8 @@ from megatron_mpo.cli.porting.defaults import differing_defaults
 from megatron_mpo.cli.porting.table import VARIABLES
 from megatron_mpo.config import Config
 from megatron_mpo.config.checks import contradictions
-from megatron_mpo.config.complaints import Complaints
-from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
+from megatron_mpo.config.complaints import ConfigErrors
+from megatron_mpo.config.ignored import OptionContext, reject_or_reset_ignored
 from megatron_mpo.recipes.released import GPU_COUNTS
 from megatron_mpo.slurm import adopt_slurm_variables
 
@@ -43,12 +43,12 @@ def run(arguments: Sequence[str]) -> None:
         print(text)
 
 
-def _complain_of_the_rest(cfg: Config, parsed: argparse.Namespace, complaints: Complaints) -> None:
+def _complain_of_the_rest(cfg: Config, parsed: argparse.Namespace, complaints: ConfigErrors) -> None:
     """Make the run's own first checks, each without what the one before refused, so that one message has it all."""
     from megatron_mpo.data.readers.sources import check_locations  # too slow for --help
 
     with complaints.collecting():
-        reject_or_reset_ignored(Job("launch", arguments=vars(parsed)))
+        reject_or_reset_ignored(OptionContext("launch", arguments=vars(parsed)))
     for option, message in list(contradictions(cfg)):
         complaints.add(message)
         cfg.reset(option)

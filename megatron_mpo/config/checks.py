@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from megatron_mpo.config.complaints import Complaints
+from megatron_mpo.config.complaints import ConfigErrors
 from megatron_mpo.config.schema import Config, SchedulerConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
@@ -16,7 +16,7 @@ def check_config(cfg: Config, *, needs_data: bool = True) -> None:
         raise UserError("Give the training examples with --data-path.")
     if cfg.train.train_iters is None and cfg.train.epochs is None:
         raise UserError("Give the length of the run with --train-iters or --epochs.")
-    Complaints(message for _, message in contradictions(cfg)).raise_if_any()
+    ConfigErrors(message for _, message in contradictions(cfg)).raise_if_any()
 
 
 def check_evaluation(cfg: Config) -> None:
@@ -50,7 +50,7 @@ def contradictions(cfg: Config) -> Iterator[tuple[str, str]]:
 
 def check_warmup(cfg: Config, steps: int | None) -> None:
     """Refuse a warm-up or a final decay that does not fit in the schedule of a run of `steps`."""
-    Complaints(message for _, message in _longer_than_schedule(cfg.scheduler, steps)).raise_if_any()
+    ConfigErrors(message for _, message in _longer_than_schedule(cfg.scheduler, steps)).raise_if_any()
 
 
 def _longer_than_schedule(options: SchedulerConfig, steps: int | None) -> Iterator[tuple[str, str]]:

@@ -13,7 +13,7 @@ class _SeveralErrors(UserError):
         return "\n  - ".join([f"There are {len(self.args)} things to change:", *self.args])
 
 
-class Complaints:
+class ConfigErrors:
     """Messages for the user, each kept once."""
 
     def __init__(self, messages: Iterable[str] = ()) -> None:

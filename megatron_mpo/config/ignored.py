@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_mpo.config.complaints import Complaints
+from megatron_mpo.config.complaints import ConfigErrors
 from megatron_mpo.config.option_groups import (
     CORRECTION_OPTIONS,
     DECODING_OPTIONS,
@@ -36,7 +36,7 @@ _OF_AN_ADAPTER = ("lora_rank", "lora_alpha")
 
 
 @dataclass(frozen=True)
-class Job:
+class OptionContext:
     """What the rules need to know of a job. `job["name"]` is the value of an option."""
 
     command: str
@@ -65,38 +65,40 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Rule:
+class OptionRule:
     options: Collection[str]
-    when: Callable[[Job], object]
+    when: Callable[[OptionContext], object]
     because: str  # a format string, with the job as {0}
     default_passes: bool = False  # whether the user may still give the option its default value
     harmless: bool = False  # whether the run is what the user asked for all the same, so that it only says so
 
 
-def _unless_the_loss_uses(name: str, because: str, options: Collection[str] = ()) -> Rule:
-    return Rule(options or [name], lambda job: name not in job.loss_uses, because)
+def _unless_the_loss_uses(name: str, because: str, options: Collection[str] = ()) -> OptionRule:
+    return OptionRule(options or [name], lambda job: name not in job.loss_uses, because)
 
 
-def _unless_the_processor_reads(name: str, because: str) -> Rule:
-    return Rule([name], lambda job: job.media_options and name not in job.media_options, because)
+def _unless_the_processor_reads(name: str, because: str) -> OptionRule:
+    return OptionRule([name], lambda job: job.media_options and name not in job.media_options, because)
 
 
 _MEDIA = (
-    Rule(
+    OptionRule(
         [*_FREEZE_VISION, "media_root", "allow_remote_media", "literal_media_tags", *MEDIA_OPTIONS],
         lambda job: not job.media_options,
         "{0.model} reads text only",
     ),
     _unless_the_processor_reads("min_pixels", "{0.model} scales every image to whole tiles"),
-    Rule(
+    OptionRule(
         VIDEO_OPTIONS,
         lambda job: job.media_options and not set(VIDEO_OPTIONS).intersection(job.media_options),
         "video is not supported for {0.model}",
     ),
     _unless_the_processor_reads("video_max_pixels", "{0.model} scales every frame to one tile"),
 )
-_HF_MODEL = Rule(["hf_model"], lambda job: not job.has_native_checkpoint, "no checkpoint is a native Megatron one")
-_VALID_SHARES = Rule(
+_HF_MODEL = OptionRule(
+    ["hf_model"], lambda job: not job.has_native_checkpoint, "no checkpoint is a native Megatron one"
+)
+_VALID_SHARES = OptionRule(
     ["valid_shares"],
     lambda job: not (job["valid_data_path"] or job["valid_fraction"]),
     "there is no --valid-data-path or --valid-fraction",
@@ -104,117 +106,121 @@ _VALID_SHARES = Rule(
 )
 _TRAINING = (
     _VALID_SHARES,
-    Rule(["greater_is_better"], lambda job: not job.cfg.validation.best_metric, "there is no --metric-for-best-model"),
-    Rule(
+    OptionRule(
+        ["greater_is_better"], lambda job: not job.cfg.validation.best_metric, "there is no --metric-for-best-model"
+    ),
+    OptionRule(
         ["early_stopping_threshold"],
         lambda job: not job["early_stopping_patience"],
         "there is no --early-stopping-patience",
         default_passes=True,
     ),
-    Rule(["early_stopping_patience"], lambda job: not job["eval_interval"], "there is no --eval-interval"),
-    Rule(["load_best_model_at_end"], lambda job: not job["save"], "there is no --save"),
-    Rule(
+    OptionRule(["early_stopping_patience"], lambda job: not job["eval_interval"], "there is no --eval-interval"),
+    OptionRule(["load_best_model_at_end"], lambda job: not job["save"], "there is no --save"),
+    OptionRule(
         ["metric_for_best_model"],
         lambda job: not (job["save"] or job["early_stopping_patience"]),
         "there is no --save or --early-stopping-patience",
     ),
-    Rule(
+    OptionRule(
         ValidationConfig.model_fields,
         lambda job: not (job["valid_data_path"] or job["valid_fraction"]),
         "there is no --valid-data-path or --valid-fraction",
     ),
-    Rule(
+    OptionRule(
         ["min_lr"],
         lambda job: job["lr_decay_style"] == "constant" and job["min_lr"] != job["lr"],
         "--lr-decay-style is constant",
     ),
-    Rule(
+    OptionRule(
         ["lr_decay_iters"],
         lambda job: job["lr_decay_style"] == "constant" and not job["lr_warmup_fraction"],
         "--lr-decay-style is constant",
     ),
-    Rule(
+    OptionRule(
         ["lr_wsd_decay_iters", "lr_wsd_decay_style"],
         lambda job: job["lr_decay_style"] != "WSD",
         "--lr-decay-style is not WSD",
         default_passes=True,
     ),
-    Rule(
+    OptionRule(
         ["optimizer_offload_fraction"],
         lambda job: not job["optimizer_cpu_offload"],
         "there is no --optimizer-cpu-offload",
         default_passes=True,
     ),
-    Rule(
+    OptionRule(
         _MOMENT_TYPES,
         lambda job: not job["use_precision_aware_optimizer"],
         "there is no --use-precision-aware-optimizer",
         default_passes=True,
     ),
-    Rule(
+    OptionRule(
         _MOMENT_TYPES, lambda job: job["optimizer_cpu_offload"], "an offloaded optimizer is fp32", default_passes=True
     ),
-    Rule(
+    OptionRule(
         ["use_precision_aware_optimizer"],
         lambda job: all(job[name] == "fp32" for name in _MOMENT_TYPES),
         "both moments are fp32",
         harmless=True,
     ),
-    Rule(
+    OptionRule(
         ["pairs_per_prompt"],
         lambda job: not job["shuffle"],
         "--no-shuffle takes the examples in file order",
         default_passes=True,
     ),
-    Rule(
+    OptionRule(
         ["export_shard_gb"],
         lambda job: not (job["export_hf"] or job["export_megatron"] or job["save_safetensors"] or job["server"]),
         "there is no --export-hf, --export-megatron or --save-safetensors",
         default_passes=True,
     ),
-    Rule(
+    OptionRule(
         ["max_lost_fraction"],
         lambda job: job["on_bad_row"] == "error",
         "any bad example stops the run without --on-bad-row skip",
         default_passes=True,
     ),
-    Rule(
+    OptionRule(
         ["save_interval_in_mins", "accept_code"],
         lambda job: not any(job[name] for name in ("save", "load", "export_hf", "export_adapter", "export_megatron")),
         "there is no --save or export",
     ),
-    Rule(
+    OptionRule(
         ["accept_code"],
         lambda job: not users_functions(job["loss_types"], job["rewards"]),
         "the run has no reward or loss of your own",
     ),
-    Rule(["save_optim", "save_safetensors"], lambda job: not job["save"], "there is no --save", default_passes=True),
+    OptionRule(
+        ["save_optim", "save_safetensors"], lambda job: not job["save"], "there is no --save", default_passes=True
+    ),
     _HF_MODEL,
-    Rule(
+    OptionRule(
         ["profile_step_start", "profile_step_end", "profile_ranks"],
         lambda job: not job["profile"],
         "there is no --profile",
     ),
-    Rule(
+    OptionRule(
         ["data_path", "data_weights", "media_root", "allow_remote_media", "rename_columns", "min_reward"],
         lambda job: job["mock_data"],
         "--mock-data makes its own examples",
         default_passes=True,
     ),
-    Rule(["wandb_exp_name"], lambda job: not job["wandb_project"], "there is no --wandb-project"),
-    Rule(
+    OptionRule(["wandb_exp_name"], lambda job: not job["wandb_project"], "there is no --wandb-project"),
+    OptionRule(
         ["tensorboard", "save_interval", "most_recent_k", "async_save", "exit_interval", "exit_duration_in_mins"],
         lambda job: not job["save"],
         "there is no --save",
     ),
     # The layout
-    Rule(
+    OptionRule(
         ["sequence_parallel"],
         lambda job: job["tensor_model_parallel_size"] == 1,
         "--tensor-model-parallel-size is 1",
         harmless=True,
     ),
-    Rule(
+    OptionRule(
         [
             "num_layers_in_first_pipeline_stage",
             "num_layers_in_last_pipeline_stage",
@@ -223,56 +229,58 @@ _TRAINING = (
         lambda job: job["pipeline_model_parallel_size"] == 1,
         "--pipeline-model-parallel-size is 1",
     ),
-    Rule(
+    OptionRule(
         ["expert_model_parallel_size", "expert_tensor_parallel_size"],
         lambda job: not (job.has_experts or job.teacher_has_experts),
         "{0.model} has no experts",
     ),
-    Rule(
+    OptionRule(
         ["optimizer_cpu_offload", "optimizer_offload_fraction"],
         lambda job: not job.on_gpu,
         "the run is on the CPU already",
         default_passes=True,
     ),
-    Rule(
+    OptionRule(
         ["recompute_method", "recompute_num_layers"],
         lambda job: job["recompute_granularity"] != "full",
         "--recompute-granularity is not full",
         default_passes=True,
     ),
     # Performance
-    Rule(["flash_attention_impl"], lambda job: not job.on_gpu, "flash attention runs only on a GPU"),
-    Rule(["flash_attention_impl"], lambda job: job["precision"] == "fp32", "flash attention has no fp32"),
-    Rule(
+    OptionRule(["flash_attention_impl"], lambda job: not job.on_gpu, "flash attention runs only on a GPU"),
+    OptionRule(["flash_attention_impl"], lambda job: job["precision"] == "fp32", "flash attention has no fp32"),
+    OptionRule(
         ["gradient_accumulation_fusion"],
         lambda job: job["quantize"],
         "--quantize takes each weight's gradient through its fake quantization",
     ),
-    Rule(
+    OptionRule(
         ["overlap_p2p_comm"],
         lambda job: job["pipeline_model_parallel_size"] == 1 or (job["virtual_pipeline_model_parallel_size"] or 1) == 1,
         "there are no virtual pipeline stages",
     ),
-    Rule(["moe_router_fusion", "moe_enable_deepep"], lambda job: not job.has_experts, "{0.model} has no experts"),
+    OptionRule(["moe_router_fusion", "moe_enable_deepep"], lambda job: not job.has_experts, "{0.model} has no experts"),
     # What trains
-    Rule(
+    OptionRule(
         [*_FREEZE, *_PART_RATES, "moe_aux_loss_coeff"],
         lambda job: job["train_only_attention"],
         "--train-only-attention decides what trains",
     ),
-    Rule(["vision_lr"], lambda job: job["freeze_vision_model"], "the vision encoder is frozen"),
-    Rule(["projector_lr"], lambda job: job["freeze_vision_projection"], "the projector is frozen"),
-    Rule(_PART_RATES, lambda job: not job.media_options, "{0.model} reads text only"),
-    Rule(["moe_aux_loss_coeff"], lambda job: job["freeze_language_model"], "the routers are frozen"),
-    Rule(["moe_aux_loss_coeff"], lambda job: job["lora_rank"], "LoRA leaves the routers frozen", harmless=True),
-    Rule(["moe_aux_loss_coeff"], lambda job: not job.has_experts, "{0.model} has no experts"),
-    Rule(
+    OptionRule(["vision_lr"], lambda job: job["freeze_vision_model"], "the vision encoder is frozen"),
+    OptionRule(["projector_lr"], lambda job: job["freeze_vision_projection"], "the projector is frozen"),
+    OptionRule(_PART_RATES, lambda job: not job.media_options, "{0.model} reads text only"),
+    OptionRule(["moe_aux_loss_coeff"], lambda job: job["freeze_language_model"], "the routers are frozen"),
+    OptionRule(["moe_aux_loss_coeff"], lambda job: job["lora_rank"], "LoRA leaves the routers frozen", harmless=True),
+    OptionRule(["moe_aux_loss_coeff"], lambda job: not job.has_experts, "{0.model} has no experts"),
+    OptionRule(
         ["lora_alpha", "lora_targets", "lora_dropout", "modules_to_save", "export_adapter", "merge_in_fp32"],
         lambda job: not job["lora_rank"],
         "there is no --lora-rank",
     ),
-    Rule(["merge_in_fp32"], lambda job: not (job["export_hf"] or job["export_megatron"]), "there is no --export-hf"),
-    Rule(
+    OptionRule(
+        ["merge_in_fp32"], lambda job: not (job["export_hf"] or job["export_megatron"]), "there is no --export-hf"
+    ),
+    OptionRule(
         ["lora_targets", "modules_to_save", *_FREEZE, "train_only_attention"],
         lambda job: job["lora_adapter"],
         "--lora-adapter decides which layers train",
@@ -284,58 +292,60 @@ _TRAINING = (
         if name not in ("loss_types", "loss_weights")
     ),
     _unless_the_loss_uses("truncate_responses", "the loss ({0.loss}) takes responses whole, as they were sampled"),
-    Rule(
+    OptionRule(
         ["calculate_per_token_loss"],
         lambda job: {"grpo", "dapo", "gkd"}.intersection(job["loss_types"]),
         "the loss ({0.loss}) is a mean over tokens already",
         harmless=True,
     ),
-    Rule(
+    OptionRule(
         ["train_empty_think"],
         lambda job: job["loss_scale"] == "ignore_empty_think",
         "--loss-scale ignore_empty_think leaves the empty reasoning out of the loss",
     ),
-    Rule(
+    OptionRule(
         ["min_reward"],
         lambda job: job.reads_rollouts or "rejected" in job.loss_uses,
         "it selects the rollouts that sft or a draft trains on",
     ),
-    Rule(["loss_scale"], lambda job: job.reads_rollouts, "a rollout is trained as sampled", default_passes=True),
-    Rule(["loss_turns"], lambda job: job.reads_rollouts, "a rollout is one turn", default_passes=True),
+    OptionRule(["loss_scale"], lambda job: job.reads_rollouts, "a rollout is trained as sampled", default_passes=True),
+    OptionRule(["loss_turns"], lambda job: job.reads_rollouts, "a rollout is one turn", default_passes=True),
     _unless_the_loss_uses("share_prompt", "a draft computes each example on its own"),
-    Rule(
+    OptionRule(
         ["pairs_per_prompt"],
         lambda job: "draft" in job.loss_uses,
         "a draft computes each example on its own",
         default_passes=True,
     ),
     _unless_the_loss_uses("teacher_checkpoint", "the loss ({0.loss}) has no teacher"),
-    Rule(
+    OptionRule(
         ["reference_checkpoint"],
         lambda job: "reference" not in job.loss_uses and not (job.command == "eval" and job["rewards"]),
         "the loss ({0.loss}) has no reference",
     ),
     # Drafts
-    Rule(["markov_head_type", "confidence_head_with_markov"], lambda job: not job["markov_rank"], "--markov-rank is 0"),
+    OptionRule(
+        ["markov_head_type", "confidence_head_with_markov"], lambda job: not job["markov_rank"], "--markov-rank is 0"
+    ),
     _unless_the_loss_uses("confidence_head_with_markov", "the loss has no draft_confidence"),
     _unless_the_loss_uses("draft", "the loss ({0.loss}) trains no draft", DraftConfig.model_fields),
-    Rule(
+    OptionRule(
         [*_FREEZE, *_PART_RATES, "train_only_attention", "moe_aux_loss_coeff", *PeftConfig.model_fields, "quantize"],
         lambda job: "draft" in job.loss_uses,
         "a draft's target model is wholly frozen",
     ),
 )
 _REWARDS = (
-    Rule(["reward_timeout"], lambda job: not job["rewards"], "there are no --rewards"),
-    Rule(["format_pattern"], lambda job: not job.rewards("format"), "--rewards does not list format"),
-    Rule(
+    OptionRule(["reward_timeout"], lambda job: not job["rewards"], "there are no --rewards"),
+    OptionRule(["format_pattern"], lambda job: not job.rewards("format"), "--rewards does not list format"),
+    OptionRule(
         ["answer_column"],
         lambda job: not (job.rewards("answer") or job.rewards("iou")),
         "--rewards does not list answer or iou",
     ),
 )
 _SAMPLING = ("num_generations", "temperature", "top_p")
-_ONLY_PROMPTS = Rule(
+_ONLY_PROMPTS = OptionRule(
     ["sampling_temperature", "truncate_responses", "loss_scale", "loss_turns", "pairs_per_prompt", "min_reward"],
     lambda job: job["on_policy"],
     "an online run reads only prompts, and trains on responses as it samples them",
@@ -343,32 +353,36 @@ _ONLY_PROMPTS = Rule(
 )
 _GENERATING_IN_TRAINING = (
     *_REWARDS,
-    Rule(["top_logprobs"], lambda job: True, "it is for sample-rollouts"),
-    Rule(["method", "kept_fraction"], lambda job: True, "it is for build-pairs"),
-    Rule(["max_pairs"], lambda job: "rejected" not in job.loss_uses, "the loss ({0.loss}) takes no pairs"),
-    Rule(["max_resample_times"], lambda job: not job["dynamic_sample"], "there is no --dynamic-sample"),
-    Rule(["dynamic_sample", "max_resample_times"], lambda job: "gkd" in job["loss_types"], "gkd reads no rewards"),
-    Rule(["log_prompts"], lambda job: not job["save"], "there is no --save"),
-    Rule(CORRECTION_OPTIONS[1:], lambda job: not job[CORRECTION_OPTIONS[0]], "the correction is turned off"),
-    Rule(["weight_sync_dir"], lambda job: job["weight_sync_mode"] == "nccl", "--weight-sync-mode nccl writes no files"),
-    Rule(
+    OptionRule(["top_logprobs"], lambda job: True, "it is for sample-rollouts"),
+    OptionRule(["method", "kept_fraction"], lambda job: True, "it is for build-pairs"),
+    OptionRule(["max_pairs"], lambda job: "rejected" not in job.loss_uses, "the loss ({0.loss}) takes no pairs"),
+    OptionRule(["max_resample_times"], lambda job: not job["dynamic_sample"], "there is no --dynamic-sample"),
+    OptionRule(
+        ["dynamic_sample", "max_resample_times"], lambda job: "gkd" in job["loss_types"], "gkd reads no rewards"
+    ),
+    OptionRule(["log_prompts"], lambda job: not job["save"], "there is no --save"),
+    OptionRule(CORRECTION_OPTIONS[1:], lambda job: not job[CORRECTION_OPTIONS[0]], "the correction is turned off"),
+    OptionRule(
+        ["weight_sync_dir"], lambda job: job["weight_sync_mode"] == "nccl", "--weight-sync-mode nccl writes no files"
+    ),
+    OptionRule(
         ["server_api", "served_model_name", "timeout", "retries", "max_staleness", *WeightSyncConfig.model_fields],
         lambda job: not job["server"],
         "there is no --server",
         default_passes=True,
     ),
     _ONLY_PROMPTS,
-    Rule(
+    OptionRule(
         [*_SAMPLING, *CORRECTION_OPTIONS, "max_pairs", *OnlineConfig.model_fields.keys() - {"on_policy"}],
         lambda job: not job["on_policy"],
         "the run trains on stored responses. The recipes grpo_online, mpo_online and distill_online sample their own",
     ),
-    Rule(
+    OptionRule(
         [*GenerationConfig.model_fields.keys() - {"max_new_tokens"}, *WeightSyncConfig.model_fields],
         lambda job: not job.generates,
         "the run generates nothing: that takes an online recipe, or --rewards with held-out examples",
     ),
-    Rule(
+    OptionRule(
         ["max_new_tokens"],
         lambda job: not (job.generates or "max_new_tokens" in job.loss_uses),
         "the run generates nothing: that takes an online recipe, or --rewards with held-out examples",
@@ -376,14 +390,14 @@ _GENERATING_IN_TRAINING = (
 )
 _EVALUATING = (
     *_REWARDS,
-    Rule(["top_p"], lambda job: not job["temperature"], "--temperature is 0", default_passes=True),
-    Rule(DECODING_OPTIONS, lambda job: not job["rewards"], "eval generates only with --rewards"),
-    Rule(
+    OptionRule(["top_p"], lambda job: not job["temperature"], "--temperature is 0", default_passes=True),
+    OptionRule(DECODING_OPTIONS, lambda job: not job["rewards"], "eval generates only with --rewards"),
+    OptionRule(
         ["max_new_tokens"],
         lambda job: not (job["rewards"] or "max_new_tokens" in job.loss_uses),
         "eval generates only with --rewards",
     ),
-    Rule(
+    OptionRule(
         [
             *ObjectiveConfig.model_fields.keys() - {"loss_types", "loss_weights"},
             *("teacher_checkpoint", "truncate_responses", "loss_scale", "loss_turns", "share_prompt", "quantize"),
@@ -391,48 +405,52 @@ _EVALUATING = (
         lambda job: job["on_policy"],
         "with --on-policy, eval reads only prompts and computes no loss",
     ),
-    Rule(
+    OptionRule(
         [name for name in LAYOUT_OPTIONS if name != "transformer_impl"],  # `resolve` has set that one by now
         lambda job: job["on_policy"],
         "each rank generates with a whole model",
         harmless=True,
     ),
-    Rule(sorted(SECTION_OF.keys() - EVAL_OPTIONS - {*_OF_AN_ADAPTER}), lambda job: True, "only training reads it"),
-    Rule(["load"], lambda job: True, "eval takes a run's checkpoint as --pretrained-checkpoint, or as --lora-adapter"),
-    Rule(_OF_AN_ADAPTER, lambda job: not job["lora_adapter"], "there is no --lora-adapter"),
-    Rule(
+    OptionRule(
+        sorted(SECTION_OF.keys() - EVAL_OPTIONS - {*_OF_AN_ADAPTER}), lambda job: True, "only training reads it"
+    ),
+    OptionRule(
+        ["load"], lambda job: True, "eval takes a run's checkpoint as --pretrained-checkpoint, or as --lora-adapter"
+    ),
+    OptionRule(_OF_AN_ADAPTER, lambda job: not job["lora_adapter"], "there is no --lora-adapter"),
+    OptionRule(
         ["server", "server_api", "served_model_name", "timeout", "retries", "num_generations", "top_logprobs"],
         lambda job: True,
         "eval generates one response to each prompt, on its own ranks. `megatron-mpo sample-rollouts` takes it",
     ),
 )
 _SERVER = (
-    Rule(
+    OptionRule(
         ["server_api", "served_model_name", "concurrency", "timeout", "retries"],
         lambda job: not job["server"],
         "there is no --server",
     ),
-    Rule(["precision"], lambda job: job["server"] and not job["teacher_checkpoint"], "the model is the server's"),
+    OptionRule(["precision"], lambda job: job["server"] and not job["teacher_checkpoint"], "the model is the server's"),
 )
 
-RULES: dict[str, tuple[Rule, ...]] = {
+RULES: dict[str, tuple[OptionRule, ...]] = {
     "train": (*_TRAINING, *_GENERATING_IN_TRAINING, *_MEDIA),
     "eval": (*_TRAINING, *_MEDIA, *_EVALUATING),
     "sample-rollouts": (
         *_MEDIA,
         *_SERVER,
         *_REWARDS,
-        Rule(["top_logprobs"], lambda job: not job["teacher_checkpoint"], "there is no --teacher-checkpoint"),
+        OptionRule(["top_logprobs"], lambda job: not job["teacher_checkpoint"], "there is no --teacher-checkpoint"),
     ),
     "build-pairs": (
         *_MEDIA,
         *_SERVER,
-        Rule(
+        OptionRule(
             ["answer_column"],
             lambda job: job["method"] in ("dropout", "reward"),
             "--method {0.cfg.pairs.method} reads no ground truth",
         ),
-        Rule(
+        OptionRule(
             ["kept_fraction", "server", "max_new_tokens", "temperature", "top_p"],
             lambda job: job["method"] in ("correctness", "reward"),
             "--method {0.cfg.pairs.method} generates nothing",
@@ -440,21 +458,21 @@ RULES: dict[str, tuple[Rule, ...]] = {
         ),
     ),
     "launch": (
-        Rule(
+        OptionRule(
             ["world_size", "gpu_memory_gb", "example_tokens", "gpu_type"],
             lambda job: not job["dry_run"],
             "it is for --dry-run, and torchrun sets the ranks of a real run",
         ),
     ),
-    "cache": (Rule(["older_than_days", "max_gb"], lambda job: not job["prune"], "there is no --prune"),),
+    "cache": (OptionRule(["older_than_days", "max_gb"], lambda job: not job["prune"], "there is no --prune"),),
     "convert-checkpoint": (
-        Rule(["merge_into"], lambda job: job["action"] != "export", "it is for export"),
-        Rule(
+        OptionRule(["merge_into"], lambda job: job["action"] != "export", "it is for export"),
+        OptionRule(
             ["max_shard_gb"],
             lambda job: job["action"] != "export" and job["keys"] != "megatron",
             "it is for export, and for import --keys megatron",
         ),
-        Rule(["keys"], lambda job: job["action"] != "import", "it is for import"),
+        OptionRule(["keys"], lambda job: job["action"] != "import", "it is for import"),
         _HF_MODEL,
     ),
     "check-data": (
@@ -464,20 +482,20 @@ RULES: dict[str, tuple[Rule, ...]] = {
         _ONLY_PROMPTS,
         _VALID_SHARES,
         # These are harmless, so that the command takes the run_config.yaml of any run.
-        Rule(["max_new_tokens"], lambda job: not job["on_policy"], "the recipe is not online", harmless=True),
-        Rule(["rewards"], lambda job: not job.generates, "the run would generate nothing", harmless=True),
+        OptionRule(["max_new_tokens"], lambda job: not job["on_policy"], "the recipe is not online", harmless=True),
+        OptionRule(["rewards"], lambda job: not job.generates, "the run would generate nothing", harmless=True),
     ),
     **dict.fromkeys(("eval-draft", "quantize", "to-mla"), _MEDIA),
 }
 """The rules of each command. `launch` is the command line of `train`, whose own flags a Python caller does not have."""
 
 
-def reject_or_reset_ignored(job: Job) -> frozenset[str]:
+def reject_or_reset_ignored(job: OptionContext) -> frozenset[str]:
     """Refuse, in one message, the ignored options that the user gave. Reset the other ignored ones in `job.cfg`.
 
     Returns the names of all the options that the job ignores.
     """
-    cfg, complaints = job.cfg, Complaints()
+    cfg, complaints = job.cfg, ConfigErrors()
     ignored = [(name, rule) for rule in RULES[job.command] if rule.when(job) for name in rule.options]
     # If several rules apply to an option, the later one is the more basic reason.
     for name, rule in {name: rule for name, rule in ignored if _asks_for_something(job, name, rule)}.items():
@@ -495,7 +513,7 @@ def reject_or_reset_ignored(job: Job) -> frozenset[str]:
     return names
 
 
-def _asks_for_something(job: Job, name: str, rule: Rule) -> bool:
+def _asks_for_something(job: OptionContext, name: str, rule: OptionRule) -> bool:
     """Whether the user gave the option a value other than "off". Turning off an ignored option is no error."""
     value = job[name]
     if name not in SECTION_OF:

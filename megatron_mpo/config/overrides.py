@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from megatron_mpo.config.complaints import Complaints
+from megatron_mpo.config.complaints import ConfigErrors
 from megatron_mpo.config.repeats import repeated_key
 from megatron_mpo.config.schema import SECTION_OF, Config
 from megatron_mpo.config.section import flag
@@ -35,7 +35,7 @@ def override(cfg: Config, options: Mapping[str, Any]) -> None:
         section = cfg.section_of(name)
         if other := section.displaces.get(name):
             section.set_default(other, getattr(section, other))
-    complaints = Complaints()
+    complaints = ConfigErrors()
     for name, value in options.items():
         try:
             setattr(cfg.section_of(name), name, value)
@@ -72,7 +72,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         )
 
     options: dict[str, Any] = {}
-    complaints = Complaints()
+    complaints = ConfigErrors()
     for name, section in sections.items():
         if not isinstance(section, dict | None) or name not in Config.model_fields:
             complaints.add(f"{name} is not a section of options. Sections: {', '.join(Config.model_fields)}.")
@@ -80,7 +80,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         for option, value in (section or {}).items():
             with complaints.collecting():
                 options[leaf_name(f"{name}.{option}")] = value
-    Complaints(f"{path}: {message}" for message in complaints.messages).raise_if_any()
+    ConfigErrors(f"{path}: {message}" for message in complaints.messages).raise_if_any()
     return options
 
 

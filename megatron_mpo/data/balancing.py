@@ -10,10 +10,10 @@ from typing import Self
 
 import numpy as np
 
-from megatron_mpo.data.prefix_tree import Branch, Prompt, Unit
+from megatron_mpo.data.prefix_tree import Branch, LossItem, PrefixNode
 from megatron_mpo.records import Grid
 
-Plan = list[list[list[Unit]]]
+Plan = list[list[list[LossItem]]]
 """By rank and micro-batch."""
 
 _FINER = 0.85  # each try at levelling the ranks caps a subtree's cost at this fraction of the last try's costliest
@@ -29,13 +29,13 @@ class CostModel:
     label: float = 0.0  # in the output layer
     media: Callable[[Grid], float] = lambda _: 0.0
 
-    def __call__(self, node: Prompt | Branch) -> float:
+    def __call__(self, node: PrefixNode | Branch) -> float:
         encoder = sum(map(self.media, node.grids))
         return self.token * node.tokens + self.attended * node.attended + self.label * node.own_labels + encoder
 
 
 @dataclass(frozen=True)
-class Load:
+class BatchStats:
     """What some micro-batches compute, with a shared prompt or response counted once in each."""
 
     tokens: float
@@ -45,12 +45,12 @@ class Load:
     grids: Mapping[Grid, float]  # how many images or videos have each grid
 
     @classmethod
-    def of(cls, micro_batches: Iterable[Sequence[Unit]]) -> Self:
-        nodes: list[Prompt | Branch] = []
+    def of(cls, micro_batches: Iterable[Sequence[LossItem]]) -> Self:
+        nodes: list[PrefixNode | Branch] = []
         examples: set[int] = set()
-        for units in micro_batches:
-            nodes += {node for unit in units for node in unit.nodes}
-            examples.update(unit.example for unit in units)
+        for items in micro_batches:
+            nodes += {node for item in items for node in item.nodes}
+            examples.update(item.example for item in items)
         sums = (sum(getattr(node, name) for node in nodes) for name in ("tokens", "attended", "own_labels"))
         tokens, attended, labels = sums
         grids = collections.Counter(grid for node in nodes for grid in node.grids)
@@ -60,10 +60,12 @@ class Load:
     def patches(self) -> float:
         return sum(count * math.prod(grid) for grid, count in self.grids.items())
 
-    def times(self, factor: float) -> "Load":
+    def times(self, factor: float) -> "BatchStats":
         counts = (factor * each for each in (self.tokens, self.attended, self.labels, self.examples))
         tokens, attended, labels, examples = counts
-        return Load(tokens, attended, labels, examples, {grid: factor * count for grid, count in self.grids.items()})
+        return BatchStats(
+            tokens, attended, labels, examples, {grid: factor * count for grid, count in self.grids.items()}
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,27 +83,27 @@ class Limits:
 class _Subtree:
     """Units that go into one micro-batch together: a whole tree, or part of one."""
 
-    units: list[Unit] = field(default_factory=list)
-    nodes: set[Prompt | Branch] = field(default_factory=set)
+    items: list[LossItem] = field(default_factory=list)
+    nodes: set[PrefixNode | Branch] = field(default_factory=set)
     examples: set[int] = field(default_factory=set)
     tokens: int = 0
     cost: float = 0.0
 
     @property
     def can_split(self) -> bool:
-        return len(self.nodes) > len(self.units[0].nodes)
+        return len(self.nodes) > len(self.items[0].nodes)
 
 
 _Shares = list[list[list[_Subtree]]]
 
 
-def plan_micro_batches(units: Sequence[Unit], limits: Limits, cost_model: CostModel) -> Plan:
-    """Assign each unit to a micro-batch, and those to ranks. Every unit must fit in a micro-batch on its own.
+def plan_micro_batches(items: Sequence[LossItem], limits: Limits, cost_model: CostModel) -> Plan:
+    """Assign each item to a micro-batch, and those to ranks. Every item must fit in a micro-batch on its own.
 
     A tree stays whole unless it does not fit, or the step ends sooner with it split, as when ranks would be idle. All
     ranks get the same number of micro-batches, the fewest that first-fit packing needs. Some may be empty.
     """
-    cost, trees, max_cost = functools.cache(cost_model), _connected(units), math.inf
+    cost, trees, max_cost = functools.cache(cost_model), _connected(items), math.inf
     by_tree = [_split(tree, limits, cost, max_cost=max_cost) for tree in trees]
     best = _schedule(list(itertools.chain(*by_tree)), limits)
     while splittable := [subtree.cost for subtree in itertools.chain(*by_tree) if subtree.can_split]:
@@ -114,53 +116,53 @@ def plan_micro_batches(units: Sequence[Unit], limits: Limits, cost_model: CostMo
         if _cost(subtrees) / limits.ranks >= _WORTHWHILE * _duration(best, limits):
             break  # with the repeated prompts, not even perfect balance would gain
         best = min(best, _schedule(subtrees, limits), key=lambda shares: _duration(shares, limits))
-    place = {unit: number for number, unit in enumerate(units)}
+    place = {item: number for number, item in enumerate(items)}
     return [
-        [sorted((unit for subtree in each for unit in subtree.units), key=place.__getitem__) for each in share]
+        [sorted((item for subtree in each for item in subtree.items), key=place.__getitem__) for each in share]
         for share in best
     ]
 
 
-def _connected(units: Sequence[Unit]) -> list[list[Unit]]:
-    """Group units by tree. A unit with several prompts, as when its sides differ in images, joins their trees."""
-    joined: dict[Prompt, Prompt] = {}
+def _connected(items: Sequence[LossItem]) -> list[list[LossItem]]:
+    """Group items by tree. An item with several prompts, as when its sides differ in images, joins their trees."""
+    joined: dict[PrefixNode, PrefixNode] = {}
 
-    def root(prompt: Prompt) -> Prompt:
+    def root(prompt: PrefixNode) -> PrefixNode:
         while prompt in joined:
             prompt = joined[prompt]
         return prompt
 
-    for unit in units:
-        for branch in unit.branches[1:]:
-            if (first := root(unit.branches[0].prompt)) is not (other := root(branch.prompt)):
+    for item in items:
+        for branch in item.branches[1:]:
+            if (first := root(item.branches[0].prompt)) is not (other := root(branch.prompt)):
                 joined[other] = first
-    trees: dict[Prompt, list[Unit]] = {}
-    for unit in units:
-        trees.setdefault(root(unit.branches[0].prompt), []).append(unit)
+    trees: dict[PrefixNode, list[LossItem]] = {}
+    for item in items:
+        trees.setdefault(root(item.branches[0].prompt), []).append(item)
     return list(trees.values())
 
 
 def _split(
-    tree: list[Unit], limits: Limits, cost: Callable[[Prompt | Branch], float], *, max_cost: float
+    tree: list[LossItem], limits: Limits, cost: Callable[[PrefixNode | Branch], float], *, max_cost: float
 ) -> list[_Subtree]:
-    """Cut a tree into subtrees that keep to the limits. Each unit goes where it adds the fewest tokens."""
+    """Cut a tree into subtrees that keep to the limits. Each item goes where it adds the fewest tokens."""
     subtrees: list[_Subtree] = []
     # Longest first packs tightly, and puts the pairs that have the same chosen response next to each other.
-    for unit in sorted(tree, key=lambda unit: [-branch.tokens for branch in unit.branches]):
-        nodes, best, fewest = unit.nodes, None, math.inf
+    for item in sorted(tree, key=lambda item: [-branch.tokens for branch in item.branches]):
+        nodes, best, fewest = item.nodes, None, math.inf
         for subtree in subtrees:
             new = [node for node in nodes if node not in subtree.nodes]
             tokens = sum(node.tokens for node in new)
-            has_room = unit.example in subtree.examples or len(subtree.examples) != limits.max_examples
+            has_room = item.example in subtree.examples or len(subtree.examples) != limits.max_examples
             is_cheap = not new or subtree.cost + sum(map(cost, new)) <= max_cost
             if tokens < fewest and subtree.tokens + tokens <= limits.capacity and has_room and is_cheap:
                 best, fewest = subtree, tokens
         if best is None:
             subtrees.append(best := _Subtree())
         new = [node for node in nodes if node not in best.nodes]
-        best.units.append(unit)
+        best.items.append(item)
         best.nodes.update(new)
-        best.examples.add(unit.example)
+        best.examples.add(item.example)
         best.tokens += sum(node.tokens for node in new)
         best.cost += sum(map(cost, new))
     return subtrees
@@ -169,7 +171,7 @@ def _split(
 def _schedule(subtrees: list[_Subtree], limits: Limits) -> _Shares:
     """The fastest of three packings: level in cost, level in tokens, and first-fit, which alone is sure to succeed."""
     first_fit = _pack(subtrees, limits, count=len(subtrees), size=lambda subtree: subtree.tokens, level=False)
-    assert first_fit is not None, "a unit is longer than a micro-batch"
+    assert first_fit is not None, "an item is longer than a micro-batch"
     first_fit = list(filter(None, first_fit))
     count = max(1, math.ceil(len(first_fit) / (limits.ranks * limits.multiple))) * limits.ranks * limits.multiple
     packings = (

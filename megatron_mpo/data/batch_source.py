@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_mpo.data.cache.catalog import Problem
+from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.dataset import Dataset
 from megatron_mpo.records import Example
 
@@ -22,7 +22,7 @@ class BatchSource(ABC):
     def next(self, step: int) -> list[Example]:
         """The global batch of `step`, which counts from 1."""
 
-    def lost(self, step: int) -> list[Problem]:
+    def lost(self, step: int) -> list[SkippedExample]:
         """The examples that `next` leaves out of `step`, because they have gone bad since the run began."""
         return []
 
@@ -68,7 +68,7 @@ class FileBatchSource(BatchSource):
         """The catalog's indices of the examples of `step`."""
         return self.dataset.usable(self._places(step))
 
-    def lost(self, step: int) -> list[Problem]:
+    def lost(self, step: int) -> list[SkippedExample]:
         if not len(self.dataset.lost):
             return []
         places = self._places(step)

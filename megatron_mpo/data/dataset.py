@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatron_mpo.config.schema import DatasetConfig
-from megatron_mpo.data.cache.catalog import Catalog, Problem
-from megatron_mpo.data.cache.traits import Trait
+from megatron_mpo.data.cache.catalog import Catalog, SkippedExample
+from megatron_mpo.data.cache.traits import ExampleFlags
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.overlap import MAY_ALWAYS_GO, MOST_LOST, Overlap
 from megatron_mpo.data.shuffling import shuffle
@@ -40,7 +40,7 @@ class Dataset:
     def usable(self, indices: np.ndarray) -> np.ndarray:
         return indices if self._unusable is None else indices[~np.isin(indices, self._unusable)]
 
-    def count(self, trait: Trait) -> int:
+    def count(self, trait: ExampleFlags) -> int:
         return int(np.count_nonzero(self.catalog.summaries["traits"][self.usable(self.indices)] & int(trait)))
 
     def examples(self, indices: np.ndarray) -> list[Example]:
@@ -99,16 +99,16 @@ class Selection:
         valid_set = Dataset(self.catalog, train_set.usable(valid), self.train.options)
         return dataclasses.replace(self, train=train_set, valid=valid_set)
 
-    def problems(self, indices: np.ndarray) -> Iterator[Problem]:
+    def problems(self, indices: np.ndarray) -> Iterator[SkippedExample]:
         return (self.catalog.problem(int(index)) for index in indices)
 
-    def left_out(self, options: DatasetConfig) -> Iterator[Problem]:
+    def left_out(self, options: DatasetConfig) -> Iterator[SkippedExample]:
         """A problem for each example that is bad, too long, or held out but also trained on."""
         yield from self.problems(self.bad)
         lengths, is_split = room_needed(self.catalog, self.too_long, options, splits_groups=self.splits_groups)
         for index, length, split in zip(self.too_long.tolist(), lengths.tolist(), is_split.tolist(), strict=True):
             what = "the prompt with its longest rollout" if split else "the example"
-            about = "about " if self.catalog.summaries["traits"][index] & int(Trait.UNTOKENIZED) else ""
+            about = "about " if self.catalog.summaries["traits"][index] & int(ExampleFlags.UNTOKENIZED) else ""
             detail = f"{what} has {about}{length} tokens, and does not fit in --seq-length {options.seq_length}"
             if self.reserved:
                 detail += f" with the {self.reserved} that --max-new-tokens keeps for its responses"
@@ -119,8 +119,10 @@ class Selection:
     def check(self, options: DatasetConfig) -> None:
         """Raise an error unless a run may train on these examples."""
         self.check_usable(options)
-        if not (options.train_empty_think or options.mock_data) and (count := self.train.count(Trait.SKIPS_REASONING)):
-            first = self._first_with(Trait.SKIPS_REASONING, self.train.indices)
+        if not (options.train_empty_think or options.mock_data) and (
+            count := self.train.count(ExampleFlags.SKIPS_REASONING)
+        ):
+            first = self._first_with(ExampleFlags.SKIPS_REASONING, self.train.indices)
             raise UserError(
                 f"{first}: the answer has no reasoning, so the chat template writes an empty <think></think>, which "
                 f"teaches the model to skip its reasoning (such examples: {count:,}). Add the reasoning, leave the "
@@ -147,18 +149,18 @@ class Selection:
                     f"than --seq-length {options.seq_length}{room}.{first}"
                 )
         self.check_skipped(options)
-        if options.min_reward is not None and len(self.train) and not self.train.count(Trait.ONE_ROLLOUT):
+        if options.min_reward is not None and len(self.train) and not self.train.count(ExampleFlags.ONE_ROLLOUT):
             raise UserError("--min-reward selects rollouts for sft and drafts, and none are trained on. Remove it.")
         if not options.keep_plain_rows:
             self._check_no_mixture()
 
     def _check_no_mixture(self) -> None:
         used = np.concatenate([self.train.indices, self.valid.indices])
-        plain = used[self.catalog.summaries["traits"][used] & int(Trait.CHAT) == 0]
+        plain = used[self.catalog.summaries["traits"][used] & int(ExampleFlags.CHAT) == 0]
         if 0 < len(plain) < len(used):
             raise UserError(
                 f"{self.catalog.where(int(plain[0]))}: the example is plain strings, which get no chat template (such "
-                f"examples: {len(plain):,}), while {self._first_with(Trait.CHAT, used)} is a chat. Pass "
+                f"examples: {len(plain):,}), while {self._first_with(ExampleFlags.CHAT, used)} is a chat. Pass "
                 "--template-plain-rows to make them all chats, or --keep-plain-rows if the mixture is meant."
             )
 
@@ -188,7 +190,7 @@ class Selection:
             f"--max-skipped-fraction {math.ceil(100 * max(shares.values())) / 100:g}."
         )
 
-    def _first_with(self, trait: Trait, indices: np.ndarray) -> str:
+    def _first_with(self, trait: ExampleFlags, indices: np.ndarray) -> str:
         return self.catalog.where(int(indices[self.catalog.summaries["traits"][indices] & int(trait) > 0][0]))
 
 
@@ -203,7 +205,7 @@ class BadExamples(StopBetweenSteps):
     """The examples cannot be trained on."""
 
 
-def bad_examples_error(shown: Sequence[Problem], count: int) -> BadExamples:
+def bad_examples_error(shown: Sequence[SkippedExample], count: int) -> BadExamples:
     """The error for `count` bad examples, of which it lists those in `shown`."""
     lines = [f"{problem}." for problem in shown]
     if count > len(shown):
@@ -240,4 +242,4 @@ def token_counts(
 
 
 def _is_branched(catalog: Catalog, indices: np.ndarray | slice) -> np.ndarray:
-    return catalog.summaries["traits"][indices] & int(Trait.BRANCHED) > 0
+    return catalog.summaries["traits"][indices] & int(ExampleFlags.BRANCHED) > 0

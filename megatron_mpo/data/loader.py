@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.config.schema import DatasetConfig
-from megatron_mpo.data.balancing import CostModel, Limits, Load, plan_micro_batches
-from megatron_mpo.data.cache.catalog import Problem
+from megatron_mpo.data.balancing import BatchStats, CostModel, Limits, plan_micro_batches
+from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.cache.indexer import worker_count
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, bad_examples_error
 from megatron_mpo.data.limits import BadExample
@@ -23,10 +23,10 @@ from megatron_mpo.data.media.assignment import Piece, assign_media
 from megatron_mpo.data.media.images import files_checksum
 from megatron_mpo.data.media.processor import MediaProcessor, changed_since_checked
 from megatron_mpo.data.packing import collate, pack_rollouts, sample_of
-from megatron_mpo.data.prefix_tree import Prompt, Unit, tokens_of, trees_of, units_of
+from megatron_mpo.data.prefix_tree import LossItem, PrefixNode, items_of, tokens_of, trees_of
 from megatron_mpo.data.prompts import prompt_tokens
 from megatron_mpo.errors import UserError
-from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.parallel.layout import ParallelDims
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Example, Grid, Media, MediaShare, PackedBatch
 
@@ -37,7 +37,7 @@ DEVICE_PIXEL_BYTES = 2**30  # of a step. The rest go up each time that the visio
 class RankInfo:
     """Which part of a step this rank needs, and in what form."""
 
-    layout: Layout
+    layout: ParallelDims
     data_rank: int
     vision_rank: int  # among the tensor- and context-parallel ranks, which divide a micro-batch's media
     vision_cost: Callable[[Grid], float] | None  # of one image or video; None on a rank without the vision encoder
@@ -46,7 +46,7 @@ class RankInfo:
     token_multiple: int  # a micro-batch is padded to a multiple of this
     micro_batch_size: int | None
     dtype: torch.dtype
-    sides: int  # of a unit
+    completions: int  # of an item
     has_rollouts: bool  # whether every response is a rollout
     shares_prompts: bool
     cost: CostModel
@@ -58,10 +58,10 @@ class Batch:
 
     micro_batches: list[PackedBatch]
     teacher_micro_batches: list[PackedBatch]  # the same responses after the teacher's own prompts, if any has one
-    units: list[list[Unit]]  # in each of `micro_batches`
+    items: list[list[LossItem]]  # in each of `micro_batches`
     examples: list[Example]  # of the whole step
     tokens_by_rank: list[list[int]]  # in each micro-batch of each data-parallel rank
-    load: Load
+    load: BatchStats
 
     @property
     def num_examples(self) -> int:
@@ -76,7 +76,7 @@ class Batch:
         return sum(map(bool, itertools.chain(*self.tokens_by_rank)))
 
 
-_Decoding = list[tuple[Prompt, Future[Tensor]]]
+_Decoding = list[tuple[PrefixNode, Future[Tensor]]]
 """The pixels that a micro-batch is waiting for, each with the prompt that it belongs to."""
 
 
@@ -114,7 +114,7 @@ class Loader:
         rank: RankInfo,
         world: World,
         *,
-        on_skip: Callable[[Problem], None],
+        on_skip: Callable[[SkippedExample], None],
     ) -> None:
         self._options, self._processor, self._rank = options, processor, rank
         self._world, self._on_skip = world, on_skip
@@ -148,7 +148,9 @@ class Loader:
         """Return the batch without pixels, and each micro-batch's pixel futures: the policy's, then the teacher's."""
         rank, layout, encoded = self._rank, self._rank.layout, [example.load() for example in examples]
         keys = [example.prompt_key for example in examples] if finds_copies else []
-        units = units_of(encoded, self._processor, sides=rank.sides, share=rank.shares_prompts, prompt_keys=keys)
+        items = items_of(
+            encoded, self._processor, completions=rank.completions, share=rank.shares_prompts, prompt_keys=keys
+        )
         limits = Limits(
             ranks=layout.data,
             capacity=self._options.seq_length,
@@ -156,7 +158,7 @@ class Loader:
             multiple=layout.micro_batch_multiple,
             padded=layout.pipeline > 1,
         )
-        plan = plan_micro_batches(units, limits, rank.cost)
+        plan = plan_micro_batches(items, limits, rank.cost)
         local = plan[rank.data_rank]
         # Pad with an example's first token. Its activations occur in the data, so they widen no quantization range.
         pad_token = int(encoded[0][0].prompt[0]) if examples else 0
@@ -167,23 +169,23 @@ class Loader:
         batch = Batch(
             micro_batches=micro_batches[: len(local)],
             teacher_micro_batches=micro_batches[len(local) :],
-            units=local,
+            items=local,
             examples=examples,
             tokens_by_rank=[list(map(tokens_of, share)) for share in plan],
-            load=Load.of(itertools.chain(*plan)),
+            load=BatchStats.of(itertools.chain(*plan)),
         )
         return batch, [decoding for _, decoding in packed]
 
     def _pack(
-        self, decoder: _Decoder, local: list[list[Unit]], pad_token: int, *, for_teacher: bool
+        self, decoder: _Decoder, local: list[list[LossItem]], pad_token: int, *, for_teacher: bool
     ) -> list[tuple[PackedBatch, _Decoding]]:
-        """One micro-batch for each list of units."""
+        """One micro-batch for each list of items."""
         rank, processor, multiple = self._rank, self._processor, self._rank.token_multiple
 
-        def length(units: list[Unit]) -> int:
+        def length(items: list[LossItem]) -> int:
             return sum(
                 prompt_tokens(sample_of(prompt, for_teacher=for_teacher), processor) + sum(b.tokens for b in branches)
-                for prompt, branches in trees_of(units).items()
+                for prompt, branches in trees_of(items).items()
             )
 
         if rank.layout.pipeline > 1:
@@ -191,22 +193,22 @@ class Loader:
             # So a rank's micro-batches, nearly equal in length anyway, are padded to one length.
             multiple *= max(1, math.ceil(max(map(length, local)) / multiple))
         packed = []
-        for units in local:
+        for items in local:
             micro_batch = collate(
-                units,
+                items,
                 processor,
-                sides=rank.sides,
+                completions=rank.completions,
                 for_teacher=for_teacher,
                 token_multiple=multiple,
                 pad_token=pad_token,
             )
-            share, decoding = self._start_decoding(decoder, trees_of(units), for_teacher=for_teacher)
-            rollouts = pack_rollouts(units, sides=rank.sides) if rank.has_rollouts else None
+            share, decoding = self._start_decoding(decoder, trees_of(items), for_teacher=for_teacher)
+            rollouts = pack_rollouts(items, completions=rank.completions) if rank.has_rollouts else None
             packed.append((dataclasses.replace(micro_batch, media=share, rollouts=rollouts), decoding))
         return packed
 
     def _start_decoding(
-        self, decoder: _Decoder, prompts: Iterable[Prompt], *, for_teacher: bool
+        self, decoder: _Decoder, prompts: Iterable[PrefixNode], *, for_teacher: bool
     ) -> tuple[MediaShare | None, _Decoding]:
         """Decode this rank's share of one micro-batch's media, and no others."""
         owners, media = [], []
@@ -240,7 +242,7 @@ class Loader:
 
     def _wait_for(self, pool: ThreadPoolExecutor, prefetch: _Prefetch) -> Batch:
         """The finished batch, on the device. If media have become unreadable, it is rebuilt without them."""
-        faults: dict[str, Problem] = {}
+        faults: dict[str, SkippedExample] = {}
         prefetch.decoder.is_due.set()
         with self._world.sync_errors("Reading the data cache"):
             try:
@@ -249,9 +251,9 @@ class Loader:
                 raise OSError(f"another job has found that an example has become unreadable: {fault}") from None
             for prompt, future in itertools.chain.from_iterable(decoding):
                 if isinstance(error := future.exception(), BadExample):
-                    units = (unit for unit in itertools.chain(*batch.units) if prompt in unit.nodes)
-                    for example in (batch.examples[unit.example] for unit in units):
-                        faults[example.origin] = Problem(example.file, example.line, error.cause, error.detail)
+                    items = (item for item in itertools.chain(*batch.items) if prompt in item.nodes)
+                    for example in (batch.examples[item.example] for item in items):
+                        faults[example.origin] = SkippedExample(example.file, example.line, error.cause, error.detail)
                 elif error:
                     raise error
         by_rank = self._world.all_gather((faults, hash(tuple(map(tuple, batch.tokens_by_rank)))))

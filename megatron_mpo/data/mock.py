@@ -20,7 +20,7 @@ from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import cache_root, write_atomically
 from megatron_mpo.parallel.world import World
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 
 FORMAT_VERSION = 1
 STEPS = 16  # in one epoch
@@ -31,12 +31,18 @@ IMAGES, ROLLOUTS = 8, 8
 
 
 def with_mock_examples(
-    sources: Sources, preprocessor: Preprocessor, options: DatasetConfig, world: World, *, wanted: Wanted, batch: int
+    sources: Sources,
+    preprocessor: Preprocessor,
+    options: DatasetConfig,
+    world: World,
+    *,
+    example_kind: ExampleKind,
+    batch: int,
 ) -> Sources:
     """`sources` with mock training examples, which are written to the data cache unless they are there already."""
-    if wanted is Wanted.TEACHER_TOP_K:
+    if example_kind is ExampleKind.TEACHER_TOP_K:
         raise UserError("--mock-data has no teacher's log-probs. Add --teacher-checkpoint.")
-    recipe = FORMAT_VERSION, preprocessor.key, wanted.name, batch, options.seq_length, options.pairs_per_prompt
+    recipe = FORMAT_VERSION, preprocessor.key, example_kind.name, batch, options.seq_length, options.pairs_per_prompt
     name = hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
     folder = cache_root(options.data_cache_path) / f"mock-v{FORMAT_VERSION}" / name
     path = folder / "examples.jsonl"
@@ -44,7 +50,7 @@ def with_mock_examples(
     with world.sync_errors("Writing the mock examples"), upkeep.writing(folder):
         if os.environ.get("LOCAL_RANK", "0") == "0" and not path.exists():
             folder.mkdir(parents=True, exist_ok=True)
-            examples = _examples(folder, preprocessor, options, wanted, count=STEPS * batch)
+            examples = _examples(folder, preprocessor, options, example_kind, count=STEPS * batch)
             write_atomically(path, "".join(f"{json.dumps(example)}\n" for example in examples).encode())
     return dataclasses.replace(
         sources, train=[find_sources(str(path), media_root=None, held_out=False, download=False)]
@@ -52,7 +58,7 @@ def with_mock_examples(
 
 
 def _examples(
-    folder: Path, preprocessor: Preprocessor, options: DatasetConfig, wanted: Wanted, *, count: int
+    folder: Path, preprocessor: Preprocessor, options: DatasetConfig, example_kind: ExampleKind, *, count: int
 ) -> Iterator[dict[str, Any]]:
     rng, scale = random.Random(0), min(1.0, options.seq_length / FULL_SIZE_FROM)
     words = _one_token_words(preprocessor.media.tokenizer, rng)
@@ -69,9 +75,9 @@ def _examples(
             own_images = rng.sample(images, 1) if images else []
             content = [*({"type": "image"} for _ in own_images), {"type": "text", "text": text(PROMPT_WORDS)}]
             prompt = {"prompt": [{"role": "user", "content": content}], "images": own_images}
-        if wanted is Wanted.REWARDED:
+        if example_kind is ExampleKind.REWARDED:
             yield prompt | {"rollouts": [{"text": text(RESPONSE_WORDS), "reward": n % 2} for n in range(ROLLOUTS)]}
-        elif wanted is Wanted.UNPAIRED:
+        elif example_kind is ExampleKind.UNPAIRED:
             yield prompt | {"completion": answer(), "label": number % 2 == 0}
         else:
             yield prompt | {"chosen": answer(), "rejected": answer()}

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from megatron_mpo.data.cache.catalog import Catalog
-from megatron_mpo.data.cache.content_keys import KIND_BITS, Kind
+from megatron_mpo.data.cache.content_keys import KIND_BITS, ContentKind
 from megatron_mpo.data.shuffling import permutation
 from megatron_mpo.errors import UserError
 
@@ -47,7 +47,7 @@ class Keys:
 
     examples: np.ndarray  # [keys] the catalog's index of each key's example, ascending
     values: np.ndarray  # [keys] uint64
-    kinds: np.ndarray  # [keys] `Kind`
+    kinds: np.ndarray  # [keys] `ContentKind`
 
     @classmethod
     def of(cls, catalog: Catalog, *indices: np.ndarray) -> Self:
@@ -55,7 +55,7 @@ class Keys:
         examples = np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
         kinds = (values & KIND_BITS).astype(np.uint8)
         keys = cls(examples, values - kinds, kinds).among(np.concatenate([_none(), *indices]))
-        is_fixed = keys._are(Kind.NO_SYSTEM) & is_in(keys.values, keys._fixed_turns())
+        is_fixed = keys._are(ContentKind.NO_SYSTEM) & is_in(keys.values, keys._fixed_turns())
         return keys._where(~is_fixed & ~is_in(keys.values, keys._fixtures()))
 
     def among(self, indices: np.ndarray) -> Self:
@@ -67,11 +67,11 @@ class Keys:
 
     def held_out(self) -> Self:
         """The keys that count for a held-out example. Its earlier rounds do not: many chats begin alike."""
-        return self._where(~self._are(Kind.EARLIER))
+        return self._where(~self._are(ContentKind.EARLIER))
 
     def unshared(self, shares: str) -> Self:
         """The keys that must not be on both sides, under --valid-shares `shares`."""
-        return self._where(np.where(self._are(Kind.MEDIA), shares == "nothing", shares != "prompts"))
+        return self._where(np.where(self._are(ContentKind.MEDIA), shares == "nothing", shares != "prompts"))
 
     def linking(self) -> Self:
         """Without the earlier rounds that are no example's prompt."""
@@ -92,11 +92,11 @@ class Keys:
             links = group[links]
         return group
 
-    def _are(self, kind: Kind) -> np.ndarray:
+    def _are(self, kind: ContentKind) -> np.ndarray:
         return self.kinds & int(kind) > 0
 
     def _fixed_turns(self) -> np.ndarray:
-        places = np.flatnonzero(self._are(Kind.NO_SYSTEM))
+        places = np.flatnonzero(self._are(ContentKind.NO_SYSTEM))
         places = places[np.unique(self.values[places - 1], return_index=True)[1]]  # one for each system message
         values, counts = np.unique(self.values[places], return_counts=True)
         return values[counts > FIXED]
@@ -105,7 +105,7 @@ class Keys:
         """The common images that always come beside a rarer one, which is the one that tells examples apart."""
         prompts = self.prompts()
         firsts = prompts.examples[np.unique(prompts.values, return_index=True)[1]]
-        images = self._where(self._are(Kind.MEDIA)).among(firsts)
+        images = self._where(self._are(ContentKind.MEDIA)).among(firsts)
         values, counts = np.unique(images.values, return_counts=True)
         is_common = is_in(images.values, common := values[counts > COMMON])
         alone = images.values[is_common & ~np.isin(images.examples, images.examples[~is_common])]

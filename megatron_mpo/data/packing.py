@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.data.media.processor import MediaProcessor
-from megatron_mpo.data.prefix_tree import Branch, Prompt, Unit, trees_of
+from megatron_mpo.data.prefix_tree import Branch, LossItem, PrefixNode, trees_of
 from megatron_mpo.data.prompts import expand_prompt
 from megatron_mpo.records import EncodedSample, PackedBatch, PackedRollouts
 from megatron_mpo.segments import Segments
@@ -16,21 +16,21 @@ from megatron_mpo.segments import Segments
 _NO_LABEL = -1
 
 
-def sample_of(prompt: Prompt, *, for_teacher: bool) -> EncodedSample:
+def sample_of(prompt: PrefixNode, *, for_teacher: bool) -> EncodedSample:
     """The prompt as the policy sees it, or as a teacher does."""
     return prompt.sample.teacher if for_teacher and prompt.sample.teacher else prompt.sample
 
 
 def collate(
-    units: Sequence[Unit],
+    items: Sequence[LossItem],
     processor: MediaProcessor,
     *,
-    sides: int,
+    completions: int,
     for_teacher: bool = False,
     token_multiple: int = 1,
     pad_token: int = 0,
 ) -> PackedBatch:
-    """Pack units of `sides` sides into a micro-batch, without its media. A tree is its prompt, then each branch.
+    """Pack items of `completions` sides into a micro-batch, without its media. A tree is its prompt, then each branch.
 
     The prompt's last token is repeated at the start of each branch, because it predicts that branch's first token.
     The prompt and the first branch form one attention segment. Each further branch is a segment that has the prompt
@@ -41,7 +41,7 @@ def collate(
     prefixes: list[range] = []
     sources: dict[Branch, np.ndarray] = {}  # the indices of each branch's labels, among the micro-batch's
     end = label_end = 0
-    for root, branches in trees_of(units).items():
+    for root, branches in trees_of(items).items():
         prompt = expand_prompt(sample_of(root, for_teacher=for_teacher), processor)
         prefix = range(end, end + len(prompt.tokens) - 1)
         history = np.arange(label_end, label_end + prompt.loss_mask[1:].sum())
@@ -66,7 +66,9 @@ def collate(
         prefixes.append(range(0))
     all_labels = _concatenate(labels)
     label_indices = (all_labels != _NO_LABEL).nonzero()[:, 0]
-    responses = [np.concatenate([sources[branch] for branch in side]) for unit in units for side in unit.sides]
+    responses = [
+        np.concatenate([sources[branch] for branch in completion]) for item in items for completion in item.completions
+    ]
     longest = max(map(len, responses), default=0)
     return PackedBatch(
         tokens=_concatenate(tokens),
@@ -77,18 +79,18 @@ def collate(
         media=None,
         label_indices=label_indices,
         labels=all_labels[label_indices],
-        lengths=torch.tensor(list(map(len, responses)), dtype=torch.long).view(len(units), sides),
-        ties=torch.tensor([unit.is_tie for unit in units], dtype=torch.bool),
-        is_desirable=torch.tensor([unit.is_desirable for unit in units], dtype=torch.bool),
+        lengths=torch.tensor(list(map(len, responses)), dtype=torch.long).view(len(items), completions),
+        ties=torch.tensor([item.is_tie for item in items], dtype=torch.bool),
+        is_desirable=torch.tensor([item.is_desirable for item in items], dtype=torch.bool),
         label_sources=_concatenate(responses),
         response_indices=_concatenate([n * longest + np.arange(len(each)) for n, each in enumerate(responses)]),
         longest=longest,
     )
 
 
-def pack_rollouts(units: Sequence[Unit], *, sides: int) -> PackedRollouts:
-    """Pack the recorded values of a micro-batch in which each side of a unit is one rollout."""
-    branches = [branch for tree in trees_of(units).values() for branch in tree]
+def pack_rollouts(items: Sequence[LossItem], *, completions: int) -> PackedRollouts:
+    """Pack the recorded values of a micro-batch in which each side of an item is one rollout."""
+    branches = [branch for tree in trees_of(items).values() for branch in tree]
     top_k = max((each.top_token_ids.shape[1] for each in branches if each.top_token_ids is not None), default=0)
     supervised, end = sum(branch.tokens for branch in branches), 0
     temperatures, top_ids, top_logprobs = _nan(supervised), np.zeros((supervised, top_k), int), _nan(supervised, top_k)
@@ -99,21 +101,23 @@ def pack_rollouts(units: Sequence[Unit], *, sides: int) -> PackedRollouts:
             width = branch.top_token_ids.shape[1]
             top_ids[span, :width], top_logprobs[span, :width] = branch.top_token_ids, branch.top_logprobs
 
-    logprobs, sampler_logprobs = _nan(2, len(units), sides, max((branch.tokens for branch in branches), default=0))
-    rewards = np.full(len(units), np.nan)  # float64, or large rewards would lose their differences
-    group_rewards = np.full((len(units), max((len(unit.group) for unit in units), default=0)), np.nan)
-    truncated = np.zeros(len(units), bool)
-    for row, unit in enumerate(units):
-        rewards[row], truncated[row] = unit.rollouts[0].reward, unit.rollouts[0].truncated
-        group_rewards[row, : len(unit.group)] = [rollout.reward for rollout in unit.group]  # None becomes NaN
-        for side, rollout in enumerate(unit.rollouts):
+    logprobs, sampler_logprobs = _nan(
+        2, len(items), completions, max((branch.tokens for branch in branches), default=0)
+    )
+    rewards = np.full(len(items), np.nan)  # float64, or large rewards would lose their differences
+    group_rewards = np.full((len(items), max((len(item.group) for item in items), default=0)), np.nan)
+    truncated = np.zeros(len(items), bool)
+    for row, item in enumerate(items):
+        rewards[row], truncated[row] = item.rollouts[0].reward, item.rollouts[0].truncated
+        group_rewards[row, : len(item.group)] = [rollout.reward for rollout in item.group]  # None becomes NaN
+        for completion, rollout in enumerate(item.rollouts):
             for table, values in ((logprobs, rollout.logprobs), (sampler_logprobs, rollout.sampler_logprobs)):
                 if values is not None:
-                    table[row, side, : len(values)] = values
+                    table[row, completion, : len(values)] = values
     return PackedRollouts(
         rewards=torch.from_numpy(rewards),
         group_rewards=torch.from_numpy(group_rewards),
-        is_first=torch.tensor([unit.is_first for unit in units], dtype=torch.bool),
+        is_first=torch.tensor([item.is_first for item in items], dtype=torch.bool),
         truncated=torch.from_numpy(truncated),
         logprobs=torch.from_numpy(logprobs),
         sampler_logprobs=torch.from_numpy(sampler_logprobs),

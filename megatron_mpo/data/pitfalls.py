@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from megatron_mpo.data.cache.catalog import Catalog
-from megatron_mpo.data.cache.traits import Trait
+from megatron_mpo.data.cache.traits import ExampleFlags
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.overlap import Keys, distinct
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 
 BIASED_ACCURACY = 0.7  # of a judge that sees only the lengths
 BIASED_DEVIATIONS = 3  # from a fair coin, so that a small source does not warn by chance
@@ -52,17 +52,19 @@ def length_bias(selection: Selection, *, listed: int) -> Iterator[str]:
     yield from warnings
 
 
-def contradictions(selection: Selection, wanted: Wanted, *, listed: int) -> Iterator[str]:
+def contradictions(selection: Selection, example_kind: ExampleKind, *, listed: int) -> Iterator[str]:
     """Pairs that another pair reverses, or unpaired responses that have both labels, under one prompt and its media."""
     catalog, summaries = selection.catalog, selection.catalog.summaries
     indices = distinct(np.concatenate([selection.train.indices, selection.valid.indices]))
     total = len(indices)
-    if wanted is Wanted.PAIRS:  # sides that have prompts or images of their own compare those, and not the responses
+    if (
+        example_kind is ExampleKind.PAIRS
+    ):  # sides that have prompts or images of their own compare those, and not the responses
         indices = indices[summaries["shared"][indices]]
 
     def mirrors(indices: np.ndarray, sides: np.ndarray) -> np.ndarray:
         # An unpaired example is a pair with one side empty.
-        is_undesirable = summaries["traits"][indices] & int(Trait.UNDESIRABLE) > 0
+        is_undesirable = summaries["traits"][indices] & int(ExampleFlags.UNDESIRABLE) > 0
         return _mirrors(summaries["prompt_key"][indices], np.where(is_undesirable[:, None], sides[:, ::-1], sides))
 
     # Only where the lengths are mirrored can the tokens be, and the summaries have the lengths.
@@ -76,7 +78,9 @@ def contradictions(selection: Selection, wanted: Wanted, *, listed: int) -> Iter
     sides = np.fromiter(hashes, np.int64).reshape(-1, 2)
     partners = mirrors(indices, sides)
     found = np.flatnonzero((partners >= 0) & (sides[:, 0] != sides[:, 1]))
-    other = "the two responses swapped" if wanted is Wanted.PAIRS else "the same response under the other label"
+    other = (
+        "the two responses swapped" if example_kind is ExampleKind.PAIRS else "the same response under the other label"
+    )
     count = f"{len(found):,} of {total:,} examples have their prompt and media in another example, with {other}."
     yield f"WARNING: {count} Their gradients work against each other. Keep the right ones." if len(found) else count
     later = found[partners[found] < found]  # so that two that contradict each other are listed once

@@ -1,6 +1,6 @@
 """Find what a step's examples have in common, so that each distinct prompt and response is computed once.
 
-A *prefix tree* is a prompt with its media, and a *branch* for each distinct response to it. A *unit* is what a loss
+A *prefix tree* is a prompt with its media, and a *branch* for each distinct response to it. An *item* is what a loss
 must see in one micro-batch: the two *sides* of a pair, or a single side, as of a chat or a rollout. A side is one
 branch, or several if its turns are trained after histories that do not contain each other.
 """
@@ -19,11 +19,11 @@ import numpy as np
 
 from megatron_mpo.data.media.processor import MediaProcessor
 from megatron_mpo.data.prompts import prompt_tokens
-from megatron_mpo.records import EncodedExample, EncodedSample, Grid, Rollout, sides_of
+from megatron_mpo.records import EncodedExample, EncodedSample, Grid, Rollout, completions_of
 
 
 @dataclass(frozen=True, eq=False)
-class Prompt:
+class PrefixNode:
     """The root of a tree. Like branches, roots compare by identity: one object is computed once in a micro-batch."""
 
     sample: EncodedSample  # the first that has this prompt; its responses are not read
@@ -47,7 +47,7 @@ class Prompt:
 class Branch:
     """A response, and what else its per-token values depend on."""
 
-    prompt: Prompt
+    prompt: PrefixNode
     response: np.ndarray  # [tokens] int32
     temperature: float | None
     top_token_ids: np.ndarray | None  # [tokens, k], with `top_logprobs` a teacher's stored distribution
@@ -76,22 +76,22 @@ class Branch:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Unit:
+class LossItem:
     example: int  # its example's index in the step
-    sides: tuple[tuple[Branch, ...], ...]  # chosen first
+    completions: tuple[tuple[Branch, ...], ...]  # chosen first
     is_tie: bool = False  # whether it is a pair of identical sides
     is_desirable: bool = True
-    first_label: int = 0  # how many of the example's supervised tokens belong to its earlier units
+    first_label: int = 0  # how many of the example's supervised tokens belong to its earlier items
     rollouts: tuple[Rollout, ...] = ()  # one for each side, if they were sampled
     group: tuple[Rollout, ...] = ()  # all of the example's rollouts, in whichever micro-batches they are
 
     @functools.cached_property
     def branches(self) -> tuple[Branch, ...]:
-        return tuple(itertools.chain(*self.sides))
+        return tuple(itertools.chain(*self.completions))
 
     @property
     def is_first(self) -> bool:
-        """Whether it is its example's first unit."""
+        """Whether it is its example's first item."""
         return not self.first_label
 
     @property
@@ -99,59 +99,62 @@ class Unit:
         return sum(branch.labels for branch in self.branches)
 
     @functools.cached_property
-    def nodes(self) -> list[Prompt | Branch]:
+    def nodes(self) -> list[PrefixNode | Branch]:
         """Its distinct prompts and branches."""
         return list(dict.fromkeys(node for branch in self.branches for node in (branch.prompt, branch)))
 
 
-def trees_of(units: Iterable[Unit]) -> dict[Prompt, list[Branch]]:
-    """The distinct prompts of `units`, each with its distinct branches, in order of first use."""
+def trees_of(items: Iterable[LossItem]) -> dict[PrefixNode, list[Branch]]:
+    """The distinct prompts of `items`, each with its distinct branches, in order of first use."""
     trees = collections.defaultdict(list)
-    for branch in dict.fromkeys(branch for unit in units for branch in unit.branches):
+    for branch in dict.fromkeys(branch for item in items for branch in item.branches):
         trees[branch.prompt].append(branch)
     return trees
 
 
-def tokens_of(units: Iterable[Unit]) -> int:
-    """How many tokens `units` occupy in one micro-batch."""
-    return sum(node.tokens for node in {node for unit in units for node in unit.nodes})
+def tokens_of(items: Iterable[LossItem]) -> int:
+    """How many tokens `items` occupy in one micro-batch."""
+    return sum(node.tokens for node in {node for item in items for node in item.nodes})
 
 
-def units_of(
+def items_of(
     examples: Sequence[EncodedExample],
     processor: MediaProcessor,
     *,
-    sides: int,
+    completions: int,
     share: bool = True,
     prompt_keys: Sequence[int] = (),
-) -> list[Unit]:
-    """Cut each example into units of `sides` sides. Without `share`, every response gets a prompt of its own.
+) -> list[LossItem]:
+    """Cut each example into items of `completions` sides. Without `share`, every response gets a prompt of its own.
 
     Media are equal if they name the same files. Copies of a file are recognized too, given each example's `prompt_key`.
     """
-    nodes, units = _Nodes(processor), []
+    nodes, items = _Nodes(processor), []
     for number, example in enumerate(examples):
         key = prompt_keys[number] if prompt_keys else None
         prompts = {id(sample): nodes.prompt(sample, key if sample is example[0] else None) for sample in example}
-        found = [tuple(nodes.branch(prompts[id(each)], each, n) for each, n in side) for side in sides_of(example)]
+        found = [
+            tuple(nodes.branch(prompts[id(each)], each, n) for each, n in completion)
+            for completion in completions_of(example)
+        ]
         group, first_label = example[0].rollouts, 0
-        for first in range(0, len(found), sides):
-            own = found[first : first + sides]
+        for first in range(0, len(found), completions):
+            own = found[first : first + completions]
             is_tie = len(set(own)) < len(own)
             if not share:
-                own = [tuple(map(_with_own_prompt, side)) for side in own]
-            unit = Unit(
+                own = [tuple(map(_with_own_prompt, completion)) for completion in own]
+            item = LossItem(
                 example=number,
-                sides=tuple(own),
+                completions=tuple(own),
                 is_tie=is_tie,
                 is_desirable=example[0].is_desirable is not False,
                 first_label=first_label,
-                rollouts=group[first : first + sides],
+                rollouts=group[first : first + completions],
                 group=group,
             )
-            units.append(unit)
-            first_label += unit.labels
-    return units
+            items.append(item)
+            first_label += item.labels
+    return items
 
 
 def _with_own_prompt(branch: Branch) -> Branch:
@@ -163,27 +166,27 @@ class _Nodes:
 
     def __init__(self, processor: MediaProcessor) -> None:
         self._processor = processor
-        self._by_names: dict[Hashable, Prompt] = {}
-        self._by_contents: dict[Hashable, Prompt] = {}
-        self._first_with_key: dict[int, Prompt] = {}
+        self._by_names: dict[Hashable, PrefixNode] = {}
+        self._by_contents: dict[Hashable, PrefixNode] = {}
+        self._first_with_key: dict[int, PrefixNode] = {}
         self._keys_read: set[int] = set()
         self._branches: dict[Hashable, Branch] = {}
 
-    def prompt(self, sample: EncodedSample, key: int | None) -> Prompt:
+    def prompt(self, sample: EncodedSample, key: int | None) -> PrefixNode:
         names = _identity(sample, lambda file: file)
         if names not in self._by_names:
-            prompt = Prompt(sample, prompt_tokens(sample, self._processor))
+            prompt = PrefixNode(sample, prompt_tokens(sample, self._processor))
             self._by_names[names] = prompt if key is None else self._earliest_copy(prompt, key)
         return self._by_names[names]
 
-    def branch(self, prompt: Prompt, sample: EncodedSample, number: int) -> Branch:
+    def branch(self, prompt: PrefixNode, sample: EncodedSample, number: int) -> Branch:
         response, rollout = sample.responses[number], sample.rollouts[number] if sample.rollouts else Rollout()
         context = sample.context_indices[number] if sample.context_indices else None
         arrays = rollout.top_token_ids, rollout.top_logprobs, context
         key = prompt, rollout.temperature, *(b"" if each is None else each.tobytes() for each in (response, *arrays))
         return self._branches.setdefault(key, Branch(prompt, response, rollout.temperature, *arrays))
 
-    def _earliest_copy(self, prompt: Prompt, key: int) -> Prompt:
+    def _earliest_copy(self, prompt: PrefixNode, key: int) -> PrefixNode:
         """`prompt`, or an earlier one that differs only in where its files are.
 
         A key covers media by 32-bit checksums, which collide in a long run, so it only says which files to compare.

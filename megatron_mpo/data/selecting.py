@@ -17,7 +17,7 @@ from megatron_mpo.data.readers.sources import DataSource, find_sources
 from megatron_mpo.data.shuffling import permutation
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def select_examples(
     options: DatasetConfig,
     world: World,
     *,
-    wanted: Wanted,
+    example_kind: ExampleKind,
     seed: int,
     keep_originals: bool = False,
     whole_groups: bool = False,
@@ -60,12 +60,16 @@ def select_examples(
     active_sources = [source for location in (*sources.train, *sources.valid) for source in location if source.repeat]
     catalog = Catalog(
         active_sources,
-        Indexer(preprocessor, options, world, wanted=wanted, keep_originals=keep_originals, advance=advance),
+        Indexer(
+            preprocessor, options, world, example_kind=example_kind, keep_originals=keep_originals, advance=advance
+        ),
     )
     if options.given("rename_columns"):
         check_renames_apply(renames_of(options).keys(), catalog)
-    splits_groups = wanted is not Wanted.PAIRS and not whole_groups
-    return _select(sources, options, catalog, wanted=wanted, seed=seed, splits_groups=splits_groups, reserved=reserved)
+    splits_groups = example_kind is not ExampleKind.PAIRS and not whole_groups
+    return _select(
+        sources, options, catalog, example_kind=example_kind, seed=seed, splits_groups=splits_groups, reserved=reserved
+    )
 
 
 def check_renames_apply(columns: Collection[str], *catalogs: Catalog) -> None:
@@ -80,7 +84,9 @@ def index_prompts(
     """All the prompts of --data-path, of any length and for any loss, to check held-out examples against."""
     options = options.model_copy(update={"seq_length": 2**31, "valid_data_path": []})
     sources = [source for location in Sources.find(options).train for source in location if source.repeat]
-    indexer = Indexer(preprocessor, options, world, wanted=Wanted.PROMPTS, keep_originals=False, advance=advance)
+    indexer = Indexer(
+        preprocessor, options, world, example_kind=ExampleKind.PROMPTS, keep_originals=False, advance=advance
+    )
     return Catalog(sources, indexer)
 
 
@@ -89,7 +95,7 @@ def _select(
     options: DatasetConfig,
     catalog: Catalog,
     *,
-    wanted: Wanted,
+    example_kind: ExampleKind,
     seed: int,
     splits_groups: bool,
     reserved: int,
@@ -112,7 +118,7 @@ def _select(
     selected, is_bad = np.zeros(len(catalog.summaries), bool), catalog.summaries["bad"]
     for indices in (*train, *valid):
         selected[indices] = True
-    fits, is_truncated = _fits(catalog, options, wanted, splits_groups=splits_groups, reserved=reserved)
+    fits, is_truncated = _fits(catalog, options, example_kind, splits_groups=splits_groups, reserved=reserved)
     usable = selected & ~is_bad & fits
     train, valid = [indices[usable[indices]] for indices in train], [indices[usable[indices]] for indices in valid]
 
@@ -138,7 +144,7 @@ def _select(
             _select,
             sources,
             options,
-            wanted=wanted,
+            example_kind=example_kind,
             seed=seed,
             splits_groups=splits_groups,
             reserved=reserved,
@@ -155,7 +161,7 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
 
 
 def _fits(
-    catalog: Catalog, options: DatasetConfig, wanted: Wanted, *, splits_groups: bool, reserved: int
+    catalog: Catalog, options: DatasetConfig, example_kind: ExampleKind, *, splits_groups: bool, reserved: int
 ) -> np.ndarray:
     """[2, examples]: whether each example fits in --seq-length, and whether its responses are truncated.
 
@@ -167,7 +173,9 @@ def _fits(
         lengths = prompts + responses.sum(1)
         over = np.flatnonzero(lengths > options.seq_length)
         lengths[over] = room_needed(catalog, block.start + over, options, splits_groups=splits_groups)[0]
-        found[0, block] = (lengths + reserved <= options.seq_length) & (responses[:, : wanted.sides] > 0).all(1)
+        found[0, block] = (lengths + reserved <= options.seq_length) & (
+            responses[:, : example_kind.completions] > 0
+        ).all(1)
         found[1, block] = (responses != catalog.summaries["responses"][block]).any(1)
     return found
 

@@ -10,10 +10,10 @@ from megatron_mpo.config.schema import Config, DatasetConfig
 from megatron_mpo.data.balancing import CostModel, Limits, plan_micro_batches
 from megatron_mpo.data.cache.checking import UNREAD_COLUMNS_KEPT
 from megatron_mpo.data.cache.indexer import renames_of
-from megatron_mpo.data.cache.traits import DESCRIPTIONS, Trait
+from megatron_mpo.data.cache.traits import DESCRIPTIONS, ExampleFlags
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.media.processor import MediaProcessor
-from megatron_mpo.data.prefix_tree import tokens_of, units_of
+from megatron_mpo.data.prefix_tree import items_of, tokens_of
 from megatron_mpo.data.preprocessor import Preprocessor
 
 SAMPLED = 4096  # examples, for the table of what sharing saves
@@ -25,7 +25,7 @@ def counts(selection: Selection) -> str:
     train = selection.train
     usable = len(train.usable(train.indices))
     others = {what: train.count(trait) for trait, what in DESCRIPTIONS.items()} | {
-        "of plain strings, which get no chat template": usable - train.count(Trait.CHAT),
+        "of plain strings, which get no chat template": usable - train.count(ExampleFlags.CHAT),
         "rollouts left out as below --min-reward": selection.catalog.below_min_reward,
         "held out": len(selection.valid),
         "truncated": len(selection.truncated),
@@ -106,7 +106,7 @@ def lengths(selection: Selection, options: DatasetConfig) -> Iterator[str]:
         yield f"Sharing the prompt saves {saved.sum():,} of {unshared.sum():,} tokens ({fraction:.0%}) within examples."
 
 
-def sharing(selection: Selection, cfg: Config, processor: MediaProcessor, *, sides: int) -> Iterator[str]:
+def sharing(selection: Selection, cfg: Config, processor: MediaProcessor, *, completions: int) -> Iterator[str]:
     """What --pairs-per-prompt saves, and costs in distinct prompts, in the first steps of a run on one rank."""
     dataset, size = selection.train, cfg.train.global_batch_size
     if not len(dataset):
@@ -120,9 +120,9 @@ def sharing(selection: Selection, cfg: Config, processor: MediaProcessor, *, sid
         for start in range(0, count, size):
             step = dataset.examples(order[start : start + size])
             keys = [example.prompt_key for example in step]
-            units = units_of([example.load() for example in step], processor, sides=sides, prompt_keys=keys)
-            computed += sum(map(tokens_of, plan_micro_batches(units, limits, CostModel())[0]))
-            unshared += sum(branch.prompt.tokens + branch.tokens for unit in units for branch in unit.branches)
+            items = items_of([example.load() for example in step], processor, completions=completions, prompt_keys=keys)
+            computed += sum(map(tokens_of, plan_micro_batches(items, limits, CostModel())[0]))
+            unshared += sum(branch.prompt.tokens + branch.tokens for item in items for branch in item.branches)
             prompts.append(len(set(keys)))
         saved = f"{unshared - computed:,} ({1 - computed / unshared:.0%})"
         yield f"{together:>18}{computed:>14,}{saved:>22}{np.mean(prompts):>20,.1f}"
@@ -142,14 +142,14 @@ def examples(selection: Selection, preprocessor: Preprocessor, *, count: int) ->
     indices = selection.train.indices
     for index in indices[np.linspace(0, len(indices) - 1, min(count, len(indices))).astype(int)].tolist():
         yield selection.catalog.where(index)
-        sides = iter(("chosen", "rejected"))
+        completions = iter(("chosen", "rejected"))
         for sample in selection.train.load(index):
             frames = (preprocessor.media.feature_tokens((1, *g[1:])) for g in sample.grids for _ in range(g[0]))
             sizes = dict(zip(sample.frame_indices.tolist(), frames, strict=True))
             yield f"  prompt    {_marked(sample.prompt, sample.supervised_indices, sizes, preprocessor)}"
             for number, response in enumerate(sample.responses):
                 continues = sample.continues and sample.continues[number]
-                label = "and" if continues else "rollout" if sample.rollouts else next(sides)
+                label = "and" if continues else "rollout" if sample.rollouts else next(completions)
                 supervised = np.delete(
                     np.arange(len(response)), sample.context_indices[number] if sample.continues else []
                 )

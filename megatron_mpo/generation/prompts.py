@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from megatron_mpo.config.schema import Config, DatasetConfig
-from megatron_mpo.data.cache.catalog import Catalog, Problem
+from megatron_mpo.data.cache.catalog import Catalog, SkippedExample
 from megatron_mpo.data.cache.indexer import renames_of
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error, skips_too_many
 from megatron_mpo.data.formats.embedded import unpack
@@ -25,11 +25,11 @@ from megatron_mpo.data.readers.columns import COLUMNS, Columns, from_cell, to_co
 from megatron_mpo.data.readers.containers import column_name
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.rewards.weighted import Rewards, ground_truth
-from megatron_mpo.records import EncodedSample, Sample, Wanted
+from megatron_mpo.records import EncodedSample, ExampleKind, Sample
 
 
 @dataclass(frozen=True)
-class Prompt:
+class RolloutPrompt:
     index: int  # in the catalog
     origin: str  # its file and line
     original: dict[str, Any]  # its columns as the file has them, in JSON's types
@@ -77,7 +77,7 @@ class Prompt:
         return [each | common | reward(each["text"], is_cut_off=each["finish_reason"] == "length") for each in rollouts]
 
 
-def read_prompt(catalog: Catalog, index: int, options: DatasetConfig, preprocessor: Preprocessor) -> Prompt:
+def read_prompt(catalog: Catalog, index: int, options: DatasetConfig, preprocessor: Preprocessor) -> RolloutPrompt:
     """The prompt of a usable example, from a cache that keeps the originals. That also holds any remote media."""
     renames, stored = renames_of(options), catalog.original(index)
 
@@ -91,13 +91,13 @@ def read_prompt(catalog: Catalog, index: int, options: DatasetConfig, preprocess
     digest = hashlib.blake2b(json.dumps(original, sort_keys=True).encode(), digest_size=12).hexdigest()
     resolver = dataclasses.replace(catalog.resolver_of(index), downloads=stored.downloads)
     columns = unpack(to_columns(stored.content, renames))
-    reader = ExampleReader.of(Wanted.PROMPTS, resolver, options, preprocessor.media)
+    reader = ExampleReader.of(ExampleKind.PROMPTS, resolver, options, preprocessor.media)
     if (encoded := catalog.load(index)[0]).responses:
         encoded = preprocessor(reader.prompt_alone(columns))
     # An example that is copied to another file keeps its source's cap. A video takes none.
     if resolver.max_pixels and {each.kind for each in encoded.media} == {"image"}:
         original["max_pixels"] = original.get("max_pixels") or resolver.max_pixels
-    return Prompt(
+    return RolloutPrompt(
         index=index,
         origin=catalog.where(index),
         original=original,
@@ -110,7 +110,7 @@ def read_prompt(catalog: Catalog, index: int, options: DatasetConfig, preprocess
     )
 
 
-Verdicts = Mapping[int, Problem | None]
+Verdicts = Mapping[int, SkippedExample | None]
 """For each prompt that was checked, by its index in the catalog, what is wrong with it."""
 
 
@@ -126,7 +126,7 @@ def check_each(catalog: Catalog, indices: Iterable[int], cfg: Config, preprocess
     The first such example stops the job, except under --on-bad-row skip.
     """
     rewards, has_teacher = Rewards.of(cfg), cfg.online.on_policy and cfg.checkpoint.teacher_checkpoint
-    verdicts: dict[int, Problem | None] = {}
+    verdicts: dict[int, SkippedExample | None] = {}
     for index in indices if rewards.reads_truth or has_teacher else ():
         verdicts[index] = None
         try:

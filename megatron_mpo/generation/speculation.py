@@ -43,7 +43,7 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class Round:
+class DraftStep:
     """The token counts of one round of proposal and verification."""
 
     submitted: int  # draft tokens sent to the target
@@ -99,7 +99,7 @@ def decode_without_draft(model: Any, inputs: dict[str, Tensor], decoding: Decodi
 @torch.no_grad()
 def speculate(
     model: Any, drafter: Drafter, inputs: dict[str, Tensor], decoding: Decoding
-) -> tuple[list[int], list[Round]]:
+) -> tuple[list[int], list[DraftStep]]:
     """Decode one response speculatively. Returns its tokens, and the counts of each round.
 
     Before each round, the target's and the draft's KV caches hold all but the last token.
@@ -115,7 +115,7 @@ def speculate(
         context = drafter.extend(context, aux_states, accepted + 1)
         extended = [*tokens, *proposals[:accepted].tolist(), next_token]
         extended = extended[: decoding.final_length(extended)]
-        rounds.append(Round(len(proposals), accepted, len(extended) - len(tokens)))
+        rounds.append(DraftStep(len(proposals), accepted, len(extended) - len(tokens)))
         tokens = extended
     return tokens, rounds
 

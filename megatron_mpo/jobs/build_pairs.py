@@ -24,14 +24,14 @@ from megatron_mpo.files import write_atomically
 from megatron_mpo.generation.client import Server
 from megatron_mpo.generation.generator import Generator, Request, Sampling
 from megatron_mpo.generation.pairs import ranked_pairs
-from megatron_mpo.generation.prompts import Prompt
+from megatron_mpo.generation.prompts import RolloutPrompt
 from megatron_mpo.generation.rewards.answers import answer_reward
 from megatron_mpo.generation.rewards.weighted import BUILT_IN_VERSION, checked_truth
 from megatron_mpo.jobs.job_data import JobData
 from megatron_mpo.jobs.journal import Identity, Records, open_journal
 from megatron_mpo.jobs.prompts import prompt_data, read_prompts, with_bad_example_policy
 from megatron_mpo.jobs.sample import SamplingModel, choose_model, prompt_settings
-from megatron_mpo.records import Media, Message, Sample, Wanted
+from megatron_mpo.records import ExampleKind, Media, Message, Sample
 
 
 def build_pairs(cfg: Config, output: Path) -> None:
@@ -109,7 +109,7 @@ class PairBuilder:
         """The generator, which is started only when the dropout method first needs it."""
         return self.model.start()
 
-    def method_of(self, prompt: Prompt) -> str:
+    def method_of(self, prompt: RolloutPrompt) -> str:
         if self.options.method != "auto":
             return self.options.method
         has_truth = prompt.truth(self.answer_column) is not None
@@ -119,8 +119,8 @@ class PairBuilder:
             return "reward"
         return "correctness" if has_truth else "dropout"
 
-    def __call__(self, prompt: Prompt) -> Records:
-        rollouts, method = read_rollouts(prompt.columns, Wanted.RESPONSES), self.method_of(prompt)
+    def __call__(self, prompt: RolloutPrompt) -> Records:
+        rollouts, method = read_rollouts(prompt.columns, ExampleKind.RESPONSES), self.method_of(prompt)
         rewards = {text: each.reward for text, each in rollouts if text.strip() and not each.truncated}
         seed, most = self.data.cfg.train.seed, self.options.max_pairs
         by_texts = json.dumps([seed, prompt.encoded.prompt.tolist(), [text for text, _ in rollouts]])
@@ -137,7 +137,7 @@ class PairBuilder:
         columns = self._prompt_columns(prompt.sample) if pairs else {}
         return [columns | {"chosen": chosen, "rejected": rejected} for chosen, rejected in pairs]
 
-    def _correctness(self, prompt: Prompt, texts: list[str]) -> dict[str, float]:
+    def _correctness(self, prompt: RolloutPrompt, texts: list[str]) -> dict[str, float]:
         if prompt.truth(self.answer_column) is None:
             raise BadExample(
                 "missing field", f"the example has no column {self.answer_column} to check its rollouts against"
@@ -145,12 +145,12 @@ class PairBuilder:
         truth = checked_truth("answer", prompt.for_rewards, self.answer_column)
         return {text: answer_reward(prompt.opening + text, truth) for text in texts}
 
-    def _dropout_pairs(self, prompt: Prompt, texts: list[str], rng: random.Random) -> list[tuple[str, str]]:
+    def _dropout_pairs(self, prompt: RolloutPrompt, texts: list[str], rng: random.Random) -> list[tuple[str, str]]:
         chosen = rng.sample(texts, min(len(texts), self.options.max_pairs))
         pairs = ((text, self._complete_without_media(prompt, text, rng.randrange(2**31))) for text in chosen)
         return [(text, other) for text, other in pairs if other and other != text]
 
-    def _complete_without_media(self, prompt: Prompt, text: str, seed: int) -> str | None:
+    def _complete_without_media(self, prompt: RolloutPrompt, text: str, seed: int) -> str | None:
         """The dropout method: keep the start of a response, and generate the rest without the prompt's media."""
         sample, chat = prompt.sample, self.data.preprocessor.chat
         if not sample.media or isinstance(sample.prompt, str):
@@ -201,7 +201,7 @@ class PairBuilder:
         return path
 
 
-def _stored_rollouts(prompt: Prompt) -> Records:
+def _stored_rollouts(prompt: RolloutPrompt) -> Records:
     """As the file has them. `read_rollouts` refuses a column of another shape."""
     listed = prompt.columns.get("rollouts")
     return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []

@@ -1,32 +1,34 @@
 """The check-data command: check the examples as a run would, and report on them."""
 
 from megatron_mpo.config import Config
-from megatron_mpo.config.ignored import Job
+from megatron_mpo.config.ignored import OptionContext
 from megatron_mpo.data import pitfalls, statistics
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.prompts import announce_skipped, check_prompts
 from megatron_mpo.jobs.job_data import read_data
-from megatron_mpo.records import Wanted
-from megatron_mpo.resolve.resolved import make_objective, reserved_tokens, wanted_from_files
+from megatron_mpo.records import ExampleKind
+from megatron_mpo.resolve.resolved import kind_in_files, make_objective, reserved_tokens
 
 
 def check_data(cfg: Config, *, decoded: int, listed: int) -> None:
     """Print the report, with `decoded` examples in full and up to `listed` examples for each problem."""
-    wanted, generates = wanted_from_files(cfg), Job("check-data", cfg).generates
-    data = read_data("check-data", cfg, wanted, keep_originals=generates, reserved=reserved_tokens(cfg))
+    example_kind, generates = kind_in_files(cfg), OptionContext("check-data", cfg).generates
+    data = read_data("check-data", cfg, example_kind, keep_originals=generates, reserved=reserved_tokens(cfg))
     selection, options = data.selection, data.cfg.dataset
     if harmless := data.cfg.command_line.harmless:
         data.console.say(f"No effect: {', '.join(harmless)}\n")
-    shares = wanted.sides and "share_prompt" in make_objective(cfg).uses
-    sharing = statistics.sharing(selection, data.cfg, data.preprocessor.media, sides=wanted.sides)
-    contradictions = pitfalls.contradictions(selection, wanted, listed=listed)
+    shares = example_kind.completions and "share_prompt" in make_objective(cfg).uses
+    sharing = statistics.sharing(selection, data.cfg, data.preprocessor.media, completions=example_kind.completions)
+    contradictions = pitfalls.contradictions(selection, example_kind, listed=listed)
     sections = {
         "Sources": statistics.sources(selection, options),
         "Lengths in tokens": statistics.lengths(selection, options),
         "Sharing between examples": sharing if shares else (),
         "Examples, with supervised tokens in [[ ]]": statistics.examples(selection, data.preprocessor, count=decoded),
-        "Length bias, in tokens": pitfalls.length_bias(selection, listed=listed) if wanted is Wanted.PAIRS else (),
-        "Contradictions": contradictions if wanted in (Wanted.PAIRS, Wanted.UNPAIRED) else (),
+        "Length bias, in tokens": pitfalls.length_bias(selection, listed=listed)
+        if example_kind is ExampleKind.PAIRS
+        else (),
+        "Contradictions": contradictions if example_kind in (ExampleKind.PAIRS, ExampleKind.UNPAIRED) else (),
         "Held-out examples": pitfalls.overlapping(selection, listed=listed),
         "Bad examples": statistics.bad_examples(selection, each=listed),
     }

@@ -19,7 +19,7 @@ from megatron_mpo.checkpoint.peft import export_for_peft
 from megatron_mpo.checkpoint.rules import Chunk, Shape, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import CPU
-from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
+from megatron_mpo.config.ignored import OptionContext, reject_or_reset_ignored
 from megatron_mpo.config.overrides import override, read_yaml
 from megatron_mpo.config.schema import Config, DatasetConfig
 from megatron_mpo.data.tokenizer import read_template
@@ -64,7 +64,9 @@ class Conversion:
         override(cfg, {"hf_model": self.hf_model} if self.hf_model else {})
         sources = (self.megatron_path, self.merge_into) if self.hf_model else ()
         is_native = any(locate.native_checkpoint(str(each)) for each in sources if each)
-        reject_or_reset_ignored(Job("convert-checkpoint", cfg, arguments=vars(self), has_native_checkpoint=is_native))
+        reject_or_reset_ignored(
+            OptionContext("convert-checkpoint", cfg, arguments=vars(self), has_native_checkpoint=is_native)
+        )
 
     def run(self) -> str:
         """Import or export, and return a line to print."""

@@ -20,7 +20,14 @@ from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import locked
 from megatron_mpo.generation.hf_model import model_inputs, open_huggingface, stop_tokens
-from megatron_mpo.generation.speculation import GREEDY_BELOW, Decoding, Drafter, Round, decode_without_draft, speculate
+from megatron_mpo.generation.speculation import (
+    GREEDY_BELOW,
+    Decoding,
+    Drafter,
+    DraftStep,
+    decode_without_draft,
+    speculate,
+)
 from megatron_mpo.jobs.job_data import JobData, usable_data
 from megatron_mpo.models.architecture import NO_ROLLBACK, Architecture
 from megatron_mpo.models.draft.shape import DraftShape
@@ -28,7 +35,7 @@ from megatron_mpo.models.draft.weights import BORROWED, draft_rules
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.models.weights import Weights, WeightTable
 from megatron_mpo.parallel.world import join_world
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 
 FORMAT_VERSION = 1
 T = TypeVar("T")
@@ -97,7 +104,7 @@ def eval_draft(cfg: Config, draft: str, output: Path | None, *, prompts: int, th
     with locked(output) if output else contextlib.nullcontext():
         if output and (output.exists() or not has_folder):
             raise UserError(f"--output {output} must be a new file in a folder that exists.")
-        data = usable_data("eval-draft", cfg, Wanted.PROMPTS)
+        data = usable_data("eval-draft", cfg, ExampleKind.PROMPTS)
         report = _measure(data, draft, prompts=prompts, threshold=threshold)
         data.console.facts(_describe(report))
         if output:
@@ -127,7 +134,7 @@ def _measure(data: JobData, draft: str, *, prompts: int, threshold: float) -> di
     max_tokens, temperature = data.cfg.generation.max_new_tokens, data.cfg.generation.temperature
     generator = torch.Generator(model.device).manual_seed(data.cfg.train.seed)
     decoding = Decoding(max_tokens, stop_tokens(model, data.preprocessor), generator, temperature)
-    rounds: list[Round] = []
+    rounds: list[DraftStep] = []
     seconds, tokens, equal, count = [0.0, 0.0], [0, 0], 0, 0  # each list is [plain, speculative]
 
     def timed(kind: int, work: Callable[..., T], *arguments: Any) -> T:

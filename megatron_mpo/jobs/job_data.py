@@ -10,7 +10,7 @@ from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import CPU, Platform
 from megatron_mpo.config import Config
 from megatron_mpo.config.checks import check_config
-from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
+from megatron_mpo.config.ignored import OptionContext, reject_or_reset_ignored
 from megatron_mpo.console import Console
 from megatron_mpo.data.dataset import Dataset, Selection
 from megatron_mpo.data.preprocessor import Preprocessor
@@ -18,7 +18,7 @@ from megatron_mpo.data.selecting import Sources, select_examples
 from megatron_mpo.generation.hf_model import load_model, open_huggingface
 from megatron_mpo.models.families import ModelFiles, read_model
 from megatron_mpo.parallel.world import join_world
-from megatron_mpo.records import EncodedExample, Wanted
+from megatron_mpo.records import EncodedExample, ExampleKind
 from megatron_mpo.resolve.sources import config_source, has_native_checkpoint
 
 
@@ -47,7 +47,9 @@ class JobData:
         return load_model(store.path, self.platform, self.cfg.model.precision, on_all_gpus=on_all_gpus)
 
 
-def read_data(command: str, cfg: Config, wanted: Wanted, *, keep_originals: bool = False, reserved: int = 0) -> JobData:
+def read_data(
+    command: str, cfg: Config, example_kind: ExampleKind, *, keep_originals: bool = False, reserved: int = 0
+) -> JobData:
     """Check and tokenize the examples. Bad ones are left for the caller to report, or to refuse."""
     cfg = cfg.editable_copy()
     check_config(cfg)
@@ -55,11 +57,11 @@ def read_data(command: str, cfg: Config, wanted: Wanted, *, keep_originals: bool
     model = read_model(model_files(config_source(cfg.checkpoint, "pretrained_checkpoint")))
     media_options, is_native = model.family.media_processor.options, has_native_checkpoint(cfg.checkpoint)
     reject_or_reset_ignored(
-        Job(command, cfg, model=model.arch.name, media_options=media_options, has_native_checkpoint=is_native)
+        OptionContext(command, cfg, model=model.arch.name, media_options=media_options, has_native_checkpoint=is_native)
     )
     preprocessor = model.preprocessor(cfg.freeze().dataset)
     selection, console = check_examples(
-        sources, preprocessor, cfg, wanted, keep_originals=keep_originals, reserved=reserved
+        sources, preprocessor, cfg, example_kind, keep_originals=keep_originals, reserved=reserved
     )
     return JobData(cfg, Platform.detect(), model, preprocessor, selection, console)
 
@@ -68,7 +70,7 @@ def check_examples(
     sources: Sources,
     preprocessor: Preprocessor,
     cfg: Config,
-    wanted: Wanted,
+    example_kind: ExampleKind,
     *,
     keep_originals: bool = False,
     reserved: int = 0,
@@ -82,7 +84,7 @@ def check_examples(
                 preprocessor,
                 cfg.dataset,
                 world,
-                wanted=wanted,
+                example_kind=example_kind,
                 seed=cfg.train.seed,
                 keep_originals=keep_originals,
                 reserved=reserved,
@@ -91,9 +93,9 @@ def check_examples(
     return selection, console
 
 
-def usable_data(command: str, cfg: Config, wanted: Wanted, *, keep_originals: bool = False) -> JobData:
+def usable_data(command: str, cfg: Config, example_kind: ExampleKind, *, keep_originals: bool = False) -> JobData:
     """Like `read_data`, but apply --on-bad-row and print how many examples are left out."""
-    data = read_data(command, cfg, wanted, keep_originals=keep_originals)
+    data = read_data(command, cfg, example_kind, keep_originals=keep_originals)
     data.selection.check_usable(data.cfg.dataset)
     if left_out := len(data.selection.bad) + len(data.selection.too_long):
         first = next(data.selection.left_out(cfg.dataset))

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import locked
-from megatron_mpo.generation.prompts import Prompt
+from megatron_mpo.generation.prompts import RolloutPrompt
 
 FORMAT_VERSION = 1
 Records = list[dict[str, Any]]
@@ -70,10 +70,10 @@ class Journal:
 
     def fill(
         self,
-        prompts: Iterable[Prompt],
-        work: Callable[[Prompt], list[Any]],
+        prompts: Iterable[RolloutPrompt],
+        work: Callable[[RolloutPrompt], list[Any]],
         *,
-        finish: Callable[[Prompt, list[Any]], Records] = lambda _, results: results,
+        finish: Callable[[RolloutPrompt, list[Any]], Records] = lambda _, results: results,
         threads: int,
         advance: Callable[[int], None],
     ) -> None:
@@ -81,9 +81,9 @@ class Journal:
 
         If the work fails on one prompt, what it has already done for others is still written.
         """
-        running: collections.deque[tuple[Prompt, Future[list[Any]]]] = collections.deque()
+        running: collections.deque[tuple[RolloutPrompt, Future[list[Any]]]] = collections.deque()
 
-        def write(prompt: Prompt, future: Future[list[Any]]) -> None:
+        def write(prompt: RolloutPrompt, future: Future[list[Any]]) -> None:
             self.add(prompt.key, finish(prompt, future.result()))
             advance(1)
 

@@ -22,7 +22,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import response_logits
 from megatron_mpo.jobs.job_data import JobData, usable_data
 from megatron_mpo.models.architecture import NOT_QUANTIZED
-from megatron_mpo.records import EncodedExample, EncodedSample, Wanted, sides_of
+from megatron_mpo.records import EncodedExample, EncodedSample, ExampleKind, completions_of
 
 # An inference server fuses each of these groups into one GEMM, so a group must share its per-tensor scale.
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
@@ -32,7 +32,7 @@ def quantize(cfg: Config, target: Path, name: str, *, samples: int, measured: in
     """The quantize command. `name` is the format, a key of `SCHEMES`."""
     require_modelopt()
     folders.check_vacant(target, "--output")
-    data = usable_data("quantize", cfg, Wanted.PAIRS)
+    data = usable_data("quantize", cfg, ExampleKind.PAIRS)
     data.model.arch.refuse_if_recurrent("quantize", NOT_QUANTIZED)
     if data.model.arch.experts and name != "fp8":
         raise UserError(f"--format {name} has no export for a model with experts. Use fp8.")
@@ -92,7 +92,9 @@ def _logprobs(model: Any, data: JobData, example: EncodedExample, advance: Calla
         logprobs = logits.log_softmax(1).cpu().numpy()[np.arange(len(response)), response]
         return np.delete(logprobs, sample.context_indices[number] if sample.continues else [])
 
-    logprobs = [torch.from_numpy(np.concatenate([of_response(*each) for each in side])) for side in sides_of(example)]
+    logprobs = [
+        torch.from_numpy(np.concatenate([of_response(*each) for each in side])) for side in completions_of(example)
+    ]
     advance(1)
     return logprobs
 

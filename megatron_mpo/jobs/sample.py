@@ -17,7 +17,7 @@ from megatron_mpo.generation.client import Server
 from megatron_mpo.generation.generator import Generator, Request, RolloutFields, Sampling
 from megatron_mpo.generation.hf_model import open_huggingface, response_logits
 from megatron_mpo.generation.local import TransformersGenerator
-from megatron_mpo.generation.prompts import Prompt, announce_skipped, check_each
+from megatron_mpo.generation.prompts import RolloutPrompt, announce_skipped, check_each
 from megatron_mpo.generation.rewards.weighted import Rewards
 from megatron_mpo.generation.server import ServerGenerator
 from megatron_mpo.jobs.job_data import JobData
@@ -110,7 +110,7 @@ class Teacher:
         )
 
     @torch.no_grad()
-    def top_logprobs(self, prompt: Prompt, rollouts: list[RolloutFields]) -> list[RolloutFields]:
+    def top_logprobs(self, prompt: RolloutPrompt, rollouts: list[RolloutFields]) -> list[RolloutFields]:
         """The fields to add to each rollout."""
         own_prompt = prompt.reader.teachers_prompt(prompt.columns)
         encoded, found = self._preprocessor(own_prompt) if own_prompt else prompt.encoded, []
@@ -137,7 +137,7 @@ class RolloutJob:
         resumed, cfg = len(journal.done), self.data.cfg
         seen: list[tuple[float | None, bool]] = []
 
-        def record(prompt: Prompt, sampled: list[tuple[RolloutFields, RolloutFields]]) -> Records:
+        def record(prompt: RolloutPrompt, sampled: list[tuple[RolloutFields, RolloutFields]]) -> Records:
             """It runs in the main thread, the only one in which a reward can use signals or be interrupted."""
             scored = prompt.scored([rollout for rollout, _ in sampled], self.rewards, cfg.generation.temperature)
             rollouts = [rollout | teachers for rollout, (_, teachers) in zip(scored, sampled, strict=True)]
@@ -159,7 +159,7 @@ class RolloutJob:
             report["No reward"] = f"{len(seen) - len(rewards):,} rollouts, for which every function returned None"
         return report
 
-    def _sample(self, prompt: Prompt) -> list[tuple[RolloutFields, RolloutFields]]:
+    def _sample(self, prompt: RolloutPrompt) -> list[tuple[RolloutFields, RolloutFields]]:
         """Each rollout, with the fields that a teacher adds to it."""
         cfg = self.data.cfg
         request = Request(prompt.sample, prompt.encoded, cfg.generation.num_generations, prompt.seed(cfg.train.seed))

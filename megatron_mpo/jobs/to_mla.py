@@ -29,7 +29,7 @@ from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families import ModelFiles, families, read_model
 from megatron_mpo.models.mixers.gqa import Bottleneck, GroupedQuery
 from megatron_mpo.models.mixers.mla import Latent
-from megatron_mpo.records import EncodedSample, Wanted
+from megatron_mpo.records import EncodedSample, ExampleKind
 
 MOST_MEASURED = 64
 _MODEL_CARD = """# {name}
@@ -92,7 +92,7 @@ def to_mla(
     folders.check_vacant(target, "--output")
     source = read_model(locate.model_files(str(cfg.checkpoint.pretrained_checkpoint)))
     sizes = Sizes.of(source, pairs=pairs, rank=rank, balance=balance)
-    data = usable_data("to-mla", cfg, Wanted.CHOSEN)
+    data = usable_data("to-mla", cfg, ExampleKind.CHOSEN)
     data.console.facts(sizes.savings(source.arch))
     data.console.facts(_convert(data, target, sizes, samples=samples))
     for remark in left_out(source.folder):

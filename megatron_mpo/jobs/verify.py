@@ -25,7 +25,7 @@ from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.formats.turns import turn
 from megatron_mpo.data.media.processor import MediaProcessor
 from megatron_mpo.data.packing import collate
-from megatron_mpo.data.prefix_tree import units_of
+from megatron_mpo.data.prefix_tree import items_of
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import open_huggingface
@@ -63,7 +63,7 @@ def verify_model(name: str, path: Path | None, hf_model: str | None = None) -> s
             report = " ".join([*ours.remarks, f"All {len(ours.tensors)} tensors are equal. "])
         preprocessor = read_model(ours.model_files).preprocessor(DatasetConfig(max_pixels=_MAX_PIXELS))
         sample, media = _fixed_sample(preprocessor), preprocessor.media
-        micro_batch = collate(units_of([(sample,)], media, sides=1), media, sides=1)
+        micro_batch = collate(items_of([(sample,)], media, completions=1), media, completions=1)
         actual = our_logprobs(ours, _with_pixels(micro_batch, sample, media))
         expected = their_logprobs(theirs.path, micro_batch, media.model_inputs(sample.media, sample.grids))
     gap = float((actual - expected).abs().max())
@@ -105,7 +105,7 @@ def _with_pixels(micro_batch: PackedBatch, sample: EncodedSample, media: MediaPr
 @torch.no_grad()
 def our_logprobs(store: WeightStore, micro_batch: PackedBatch) -> Tensor:
     prepare_megatron(CPU)
-    from megatron_mpo.models.head import Head
+    from megatron_mpo.models.head import LMHead
     from megatron_mpo.models.model import Model
     from megatron_mpo.parallel.groups import model_parallel
 
@@ -117,7 +117,7 @@ def our_logprobs(store: WeightStore, micro_batch: PackedBatch) -> Tensor:
         for module in stage.modules():
             own = [shards[parameter] for parameter in module.parameters(recurse=False)]
             # The output layer's weight is used after its forward returns, and it is the last module anyway.
-            _load_while_running(module, own, store, release=not isinstance(module, Head))
+            _load_while_running(module, own, store, release=not isinstance(module, LMHead))
         return stage.eval()(micro_batch).scores().logprobs.flatten()
 
 

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_mpo.kernels import cpp, delta_net_cpp
-from megatron_mpo.kernels.forks import Edges, Forks
+from megatron_mpo.kernels.forks import Edges, RecurrentLayout
 
 
-def causal_convolution(inputs: Tensor, weight: Tensor, forks: Forks) -> Tensor:
+def causal_convolution(inputs: Tensor, weight: Tensor, forks: RecurrentLayout) -> Tensor:
     """Convolve each channel of `inputs` [tokens, channels] with its `weight` [channels, width], and apply SiLU.
 
     The last tap is the token's own. Only the inputs are kept for the backward pass.

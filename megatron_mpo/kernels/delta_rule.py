@@ -14,18 +14,20 @@ from torch import Tensor
 
 from megatron_mpo.errors import UserError
 from megatron_mpo.kernels import cpp, delta_net_cpp
-from megatron_mpo.kernels.forks import CHUNK, Forks, Runs
+from megatron_mpo.kernels.forks import CHUNK, RecurrentLayout, VarlenSeqs
 from megatron_mpo.kernels.norm import rms_norm
 from megatron_mpo.versions import check_versions
 
 UNIT_EPSILON = 1e-6  # added to a query's or a key's sum of squares
 _FORGOTTEN = -30.0  # a log decay below this counts as a decay to 0, since subnormal numbers are slow on a CPU
 
-Scan = Callable[[Sequence[Tensor], Runs, Tensor | None], tuple[Tensor, Tensor]]
+Scan = Callable[[Sequence[Tensor], VarlenSeqs, Tensor | None], tuple[Tensor, Tensor]]
 """From the five inputs and each run's initial state (by default zeros), to the outputs and each run's final state."""
 
 
-def gated_delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, forks: Forks) -> Tensor:
+def gated_delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, forks: RecurrentLayout
+) -> Tensor:
     """The outputs [tokens, value heads, value size]. A branch starts from the final state of its trunk.
 
     `query` and `key` are [tokens, key heads, key size], and each head serves a group of consecutive value heads.
@@ -38,7 +40,7 @@ def gated_delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta:
     by_run = [each.split(forks.lengths) for each in inputs]
     outputs: dict[int, Tensor] = {}
 
-    def final_states(numbers: list[int], runs: Runs, initial: Tensor | None) -> dict[int, Tensor]:
+    def final_states(numbers: list[int], runs: VarlenSeqs, initial: Tensor | None) -> dict[int, Tensor]:
         out, final = scan([torch.cat([each[run] for run in numbers]) for each in by_run], runs, initial)
         outputs.update(zip(numbers, out.split(runs.lengths), strict=True))
         return dict(zip(numbers, final.unbind(), strict=True))
@@ -76,7 +78,7 @@ def check_fla(device: torch.device) -> None:
         )
 
 
-def _fla_scan(inputs: Sequence[Tensor], runs: Runs, initial: Tensor | None) -> tuple[Tensor, Tensor]:
+def _fla_scan(inputs: Sequence[Tensor], runs: VarlenSeqs, initial: Tensor | None) -> tuple[Tensor, Tensor]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     out, final = chunk_gated_delta_rule(
@@ -92,7 +94,7 @@ def _fla_scan(inputs: Sequence[Tensor], runs: Runs, initial: Tensor | None) -> t
     return out.squeeze(0), final
 
 
-def float32_scan(inputs: Sequence[Tensor], runs: Runs, initial: Tensor | None) -> tuple[Tensor, Tensor]:
+def float32_scan(inputs: Sequence[Tensor], runs: VarlenSeqs, initial: Tensor | None) -> tuple[Tensor, Tensor]:
     """The same scan in float32, in C++ or else in torch."""
     query, key, value, g, beta = (each.float() for each in inputs)
     size = key.shape[2]
@@ -110,7 +112,7 @@ def float32_scan(inputs: Sequence[Tensor], runs: Runs, initial: Tensor | None) -
 
 
 def _chunked_scan(
-    runs: Runs, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, initial: Tensor
+    runs: VarlenSeqs, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, initial: Tensor
 ) -> tuple[Tensor, Tensor]:
     """GEMMs within each chunk, and a loop over each run's chunks."""
     group = value.shape[1] // key.shape[1]

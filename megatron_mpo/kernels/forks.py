@@ -17,7 +17,7 @@ CHUNK = 64  # the tokens that a chunked recurrence takes at once
 
 
 @dataclass(frozen=True)
-class Runs:
+class VarlenSeqs:
     """Runs of tokens laid end to end, none of them empty."""
 
     lengths: tuple[int, ...]
@@ -42,7 +42,7 @@ class Edges:
     is_inside: Tensor  # [edges, width, 1] false before the start of its sample
 
 
-class Forks:
+class RecurrentLayout:
     """The trunks and branches of a micro-batch. A segment's prefix is a trunk, and what follows that is a branch.
 
     Padding, and a prompt with one response, are trunks without branches.
@@ -74,12 +74,12 @@ class Forks:
             self.parents.append(parent)
 
     @functools.cached_property
-    def trunk_runs(self) -> Runs:
-        return Runs.of([self.lengths[run] for run in self.trunks], self._device)
+    def trunk_runs(self) -> VarlenSeqs:
+        return VarlenSeqs.of([self.lengths[run] for run in self.trunks], self._device)
 
     @functools.cached_property
-    def branch_runs(self) -> Runs:
-        return Runs.of([self.lengths[run] for run in self.branches], self._device)
+    def branch_runs(self) -> VarlenSeqs:
+        return VarlenSeqs.of([self.lengths[run] for run in self.branches], self._device)
 
     def windows(self, width: int) -> np.ndarray:
         """[tokens, width] each token's row and those before it on its path, oldest first. -1 is before its sample."""

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 
-class Kind(enum.IntEnum):
+class DivergenceKind(enum.IntEnum):
     """The kinds of divergence. The C++ and Triton kernels rely on these numbers."""
 
     L1 = 0
@@ -30,15 +30,15 @@ class Kind(enum.IntEnum):
 class Divergence:
     """A sum over the vocabulary of some f(q, p), for a student's q and a teacher's p."""
 
-    kind: Kind
+    kind: DivergenceKind
     share: float = 0.5  # the teacher's weight in the Jensen-Shannon mixture
 
     @classmethod
     def generalised(cls, share: float) -> Self:
         """GKD's generalised Jensen-Shannon divergence, arXiv:2306.13649: KL(p || q) at 0, and KL(q || p) at 1."""
         if 0 < share < 1:
-            return cls(Kind.JENSEN_SHANNON, share)
-        return cls(Kind.FORWARD_KL if share == 0 else Kind.REVERSE_KL)
+            return cls(DivergenceKind.JENSEN_SHANNON, share)
+        return cls(DivergenceKind.FORWARD_KL if share == 0 else DivergenceKind.REVERSE_KL)
 
     def terms(self, log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
         """The terms f of the divergence, and the *pull* q df/dq, from which the logits' gradient follows.
@@ -46,11 +46,11 @@ class Divergence:
         The pull may be off by a multiple of q, which cancels in the gradient of a softmax.
         """
         q, p = log_q.exp(), log_p.exp()
-        if self.kind == Kind.L1:
+        if self.kind == DivergenceKind.L1:
             return (q - p).abs(), q * (q - p).sign()
-        if self.kind == Kind.FORWARD_KL:
+        if self.kind == DivergenceKind.FORWARD_KL:
             return p * (log_p - log_q), -p
-        if self.kind == Kind.REVERSE_KL:
+        if self.kind == DivergenceKind.REVERSE_KL:
             pull = q * (log_q - log_p)
             return pull, pull
         log_mix = torch.logaddexp(log_p + math.log(self.share), log_q + math.log1p(-self.share))

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from megatron_mpo.checkpoint.rules import Rules
+from megatron_mpo.checkpoint.rules import WeightMappings
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.rope import Rotary
 from megatron_mpo.models.vision.encoder import VisionSpec
-from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.parallel.layout import ParallelDims
 
 # The reasons that `Architecture.refuse_if_recurrent` gives.
 NO_ROLLBACK = "their state cannot be rolled back past rejected tokens. Choose a target that has attention alone"
@@ -87,7 +87,7 @@ class Architecture:
     def is_sparse(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
 
-    def check_divides(self, layout: Layout) -> None:
+    def check_divides(self, layout: ParallelDims) -> None:
         """Refuse a layout whose ranks cannot split this model evenly."""
         tensor = f"--tensor-model-parallel-size {layout.tensor}"
         context = f"--context-parallel-size {layout.context}" + (f" x {tensor}" if layout.tensor > 1 else "")
@@ -105,7 +105,7 @@ class Architecture:
             if count % ranks:
                 raise UserError(f"{flags} does not divide the model's {count} {what}. Choose a size that does.")
 
-    def check_suits_fp8(self, layout: Layout) -> None:
+    def check_suits_fp8(self, layout: ParallelDims) -> None:
         """Refuse a layout that leaves a rank a matrix which FP8 GEMMs cannot take."""
         widths = {"hidden units": self.hidden}
         widths |= {what: width // layout.tensor for what, width in self._column_parallel_widths().items()}
@@ -143,14 +143,14 @@ class TokenMixer(ABC):
     is_recurrent: ClassVar[bool] = False  # whether it keeps a state in the place of keys and values
 
     @abstractmethod
-    def weight_rules(self, arch: Architecture, hf_layer: str) -> Rules:
+    def weight_rules(self, arch: Architecture, hf_layer: str) -> WeightMappings:
         """The rules of Megatron's `self_attention` module, for the Hugging Face layer named `hf_layer`."""
 
     @abstractmethod
     def column_parallel_widths(self, arch: Architecture) -> dict[str, int]:
         """The output sizes of the GEMMs that tensor parallelism splits, by a description for messages."""
 
-    def head_counts(self, arch: Architecture, layout: Layout) -> Iterator[tuple[str, int]]:
+    def head_counts(self, arch: Architecture, layout: ParallelDims) -> Iterator[tuple[str, int]]:
         """The counts other than widths that the tensor-parallel size must divide, each with its description."""
         yield "attention heads", arch.heads
         if layout.tensor % arch.kv_heads:  # with fewer key/value heads than ranks, Megatron repeats them
@@ -160,7 +160,7 @@ class TokenMixer(ABC):
         """The heads that tensor and context parallelism divide between them, with their description."""
         return "attention heads", arch.heads
 
-    def exchanged_width(self, arch: Architecture, layout: Layout) -> float:
+    def exchanged_width(self, arch: Architecture, layout: ParallelDims) -> float:
         """For the planner: the values of a token that context parallelism exchanges on a rank, there and back."""
         return 2 * (arch.heads / layout.tensor + max(arch.kv_heads / layout.tensor, layout.context)) * arch.head_size
 
@@ -180,7 +180,7 @@ class TokenMixer(ABC):
     def configure(self, attention_spec: Any) -> None:
         """Put our modules into Megatron's spec of `self_attention`."""
 
-    def activations(self, arch: Architecture, layout: Layout, tokens: TokenCounts, *, selective: bool) -> float:
+    def activations(self, arch: Architecture, layout: ParallelDims, tokens: TokenCounts, *, selective: bool) -> float:
         """For the planner: the values that a rank saves for the backward pass, with or without selective recompute."""
         queries = arch.heads * arch.head_size / layout.tensor
         keys = max(arch.kv_heads / layout.tensor, 1) * arch.head_size

@@ -12,10 +12,10 @@ from megatron_mpo.kernels.head import score_tokens
 from megatron_mpo.kernels.head_torch import Divergence
 from megatron_mpo.kernels.tiling import Factors
 from megatron_mpo.parallel import context_parallel
-from megatron_mpo.records import Comparison, PackedBatch, Scores
+from megatron_mpo.records import Comparison, PackedBatch, TokenLogprobs
 
 
-class Head(nn.Module):
+class LMHead(nn.Module):
     """This rank's shard of the output layer's weight.
 
     It is a module because an overlapped parameter gather finishes only when the module that holds a weight is called.
@@ -67,16 +67,16 @@ class Head(nn.Module):
 
 
 @dataclass(frozen=True)
-class FinalStates:
+class LastHiddenStates:
     """The last stage's output for a micro-batch. No logits have been computed yet."""
 
     micro_batch: PackedBatch
     local_span: slice  # this context-parallel rank's slice of the micro-batch's supervised tokens
     hidden: Tensor  # [tokens in that slice, hidden] after the final norm
-    head: Head
+    head: LMHead
     aux_hidden_states: list[Tensor]  # one [this context-parallel rank's tokens, 1, hidden] for each of `aux_layers`
 
-    def scores(self, temperatures: Tensor | None = None) -> Scores:
+    def scores(self, temperatures: Tensor | None = None) -> TokenLogprobs:
         """Compute the responses' log-probs. `temperatures` has an entry for each supervised token on any rank."""
         hidden = (
             self.hidden
@@ -86,12 +86,12 @@ class FinalStates:
         logprobs, log_sum_p2 = self.by_response(
             torch.stack(self.head.score(hidden, self.micro_batch.labels[self.local_span]))
         )
-        return Scores(logprobs, log_sum_p2.detach(), self.micro_batch.lengths)
+        return TokenLogprobs(logprobs, log_sum_p2.detach(), self.micro_batch.lengths)
 
     def by_response(self, values: Tensor) -> Tensor:
         """Arrange per-token values by response, summed over the context-parallel ranks.
 
-        Takes [kinds, this rank's supervised tokens], and returns [kinds, units, sides, longest].
+        Takes [kinds, this rank's supervised tokens], and returns [kinds, items, completions, longest].
         """
         return self.micro_batch.by_response(context_parallel.sum_for_one_loss(nn.functional.pad(values, self._others)))
 

@@ -14,7 +14,7 @@ from megatron_mpo.models.load_balancing import LoadBalancer
 from megatron_mpo.models.lora.dropout import Dropout
 from megatron_mpo.models.routing import IndexRouter
 from megatron_mpo.models.spec import ModelSpec
-from megatron_mpo.models.stage import Stage
+from megatron_mpo.models.stage import ModelChunk
 from megatron_mpo.models.vision.encoder import VisionEncoder
 from megatron_mpo.models.weights import WeightTable
 
@@ -53,12 +53,12 @@ class ShardedModel:
 class Model(ShardedModel):
     """This rank's stages of a decoder and its vision encoder. `trains` says by name if a parameter is trained."""
 
-    stages: list[Stage]
+    stages: list[ModelChunk]
 
     def __init__(self, spec: ModelSpec, table: WeightTable, *, trains: Callable[[str], bool]) -> None:
         self.spec, self.config = spec, decoder_config(spec)
         vp_stages = range(spec.layout.virtual) if spec.layout.virtual > 1 else [None]
-        self.stages = [Stage(spec, self.config, vp_stage).to(spec.platform.device) for vp_stage in vp_stages]
+        self.stages = [ModelChunk(spec, self.config, vp_stage).to(spec.platform.device) for vp_stage in vp_stages]
         self.shards = dict(self._shards(table))
         self._mark_split_parameters()
         for name, shard in self.shards.items():

@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from megatron_mpo.checkpoint.native_keys import Place, Places
-from megatron_mpo.checkpoint.rules import Rule, Rules
+from megatron_mpo.checkpoint.native_keys import MegatronKey, Places
+from megatron_mpo.checkpoint.rules import WeightMapping, WeightMappings
 from megatron_mpo.models.architecture import Architecture
 
 _ENDS = {
@@ -31,7 +31,7 @@ class NativeForm:
     """What the frameworks on Megatron add to `GPTModel`'s keys for a family."""
 
     prefix: str = ""  # of the decoder's keys
-    vision: Callable[[str, Rule], Iterable[Place]] = lambda name, rule: ()
+    vision: Callable[[str, WeightMapping], Iterable[MegatronKey]] = lambda name, rule: ()
     """The places of a parameter of the vision encoder, by its name below the backbone or the projector."""
     numbers_layers: bool = False
     """Whether they list each layer's kind, so that the keys are numbered even if all layers are alike."""
@@ -39,7 +39,7 @@ class NativeForm:
     """Whether its released Hugging Face files hold a layer's experts stacked and transposed, and not one by one."""
 
 
-def native_places(arch: Architecture, form: NativeForm, rules: Rules) -> Places:
+def native_places(arch: Architecture, form: NativeForm, rules: WeightMappings) -> Places:
     places: Places = {}
     are_alike = len(set(map(arch.is_sparse, range(arch.layers)))) == 1
     forms = {"stacked": are_alike, "numbered": form.numbers_layers or not are_alike}
@@ -55,18 +55,20 @@ def native_places(arch: Architecture, form: NativeForm, rules: Rules) -> Places:
             ]
         elif not (name == "head.weight" and arch.tied):
             is_norm = name == "final_layernorm.weight"
-            places[name] = [Place(form.prefix + _ENDS[name], rule, has_extra_state=is_norm, is_vocabulary=not is_norm)]
+            places[name] = [
+                MegatronKey(form.prefix + _ENDS[name], rule, has_extra_state=is_norm, is_vocabulary=not is_norm)
+            ]
     return places
 
 
-def in_module(key: str, rule: Rule) -> Place:
+def in_module(key: str, rule: WeightMapping) -> MegatronKey:
     """A place in one of Megatron's modules. Its linear layers have an extra state, as Transformer Engine's norms do."""
-    return Place(key, rule, has_extra_state=bool(_HAS_EXTRA_STATE.fullmatch(key)))
+    return MegatronKey(key, rule, has_extra_state=bool(_HAS_EXTRA_STATE.fullmatch(key)))
 
 
 def in_list(
-    place: Place, modules: str, number: int, count: int, *, stacked: bool = True, numbered: bool = False
-) -> list[Place]:
+    place: MegatronKey, modules: str, number: int, count: int, *, stacked: bool = True, numbered: bool = False
+) -> list[MegatronKey]:
     """Put `place` in one of `count` modules. Megatron stacks their tensors if they are alike, or else numbers the keys.
 
     Both forms are read, and the flags say which are written.
@@ -78,7 +80,7 @@ def in_list(
     ]
 
 
-def _within_layer(arch: Architecture, rules: Rules, layer: str, name: str) -> Iterator[Place]:
+def _within_layer(arch: Architecture, rules: WeightMappings, layer: str, name: str) -> Iterator[MegatronKey]:
     rule = rules[f"{layer}.{name}"]
     if arch.experts and (expert := re.fullmatch(r"mlp\.experts\.(\d+)\.(.+)", name)):
         place = in_module(f"mlp.experts.experts.{expert[2]}", rule)
@@ -90,5 +92,5 @@ def _within_layer(arch: Architecture, rules: Rules, layer: str, name: str) -> It
     # With fused queries, keys and values, the local spec stores both of a layer's norms as if they were folded too.
     local_folds = name in _LAYER_NORMS and f"{layer}.self_attention.linear_qkv.weight" in rules
     if engine_folds or local_folds:
-        yield Place(f"{linear}.layer_norm_weight", rule)
+        yield MegatronKey(f"{linear}.layer_norm_weight", rule)
     yield replace(own, is_written=not (engine_folds and local_folds))

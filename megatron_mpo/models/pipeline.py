@@ -3,7 +3,7 @@
 from megatron_mpo.errors import UserError
 from megatron_mpo.models import work
 from megatron_mpo.models.architecture import Architecture
-from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.parallel.layout import ParallelDims
 
 IMAGE_SHARE, LABEL_SHARE = 0.6, 0.3  # of an example's tokens, about as in MMPR
 IMAGE_GRID = (1, 56, 58)  # a typical one, in patches
@@ -12,7 +12,7 @@ MOE_SLOWDOWN = 2  # an MoE layer takes about twice as long as its GEMMs, for mov
 
 def split_layers(
     arch: Architecture,
-    layout: Layout,
+    layout: ParallelDims,
     *,
     first: int | None = None,
     last: int | None = None,

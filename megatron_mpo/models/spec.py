@@ -7,7 +7,7 @@ import torch
 
 from megatron_mpo.compat import Platform
 from megatron_mpo.models.architecture import Architecture
-from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.parallel.layout import ParallelDims
 
 Precision = Literal["fp32", "bf16", "fp8"]
 
@@ -27,7 +27,7 @@ class Tuning:
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     arch: Architecture
-    layout: Layout
+    layout: ParallelDims
     stages: list[range]  # the layers of each pipeline stage, virtual ones included
     platform: Platform
     precision: Precision
@@ -39,7 +39,9 @@ class ModelSpec:
 
     @classmethod
     def on_one_rank(cls, arch: Architecture, platform: Platform, precision: Precision) -> Self:
-        return cls(arch=arch, layout=Layout(), stages=[range(arch.layers)], platform=platform, precision=precision)
+        return cls(
+            arch=arch, layout=ParallelDims(), stages=[range(arch.layers)], platform=platform, precision=precision
+        )
 
     @property
     def dtype(self) -> torch.dtype:

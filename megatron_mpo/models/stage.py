@@ -11,7 +11,7 @@ from megatron.core.utils import make_viewless_tensor
 from torch import Tensor, nn
 
 from megatron_mpo.kernels.norm import Residual
-from megatron_mpo.models.head import FinalStates, Head
+from megatron_mpo.models.head import LastHiddenStates, LMHead
 from megatron_mpo.models.layers import build_layer, run_layer
 from megatron_mpo.models.mixers.attention_core import AttentionInputs
 from megatron_mpo.models.modules import ResidualNorm, vocab_parallel_embedding
@@ -24,7 +24,7 @@ from megatron_mpo.records import PackedBatch
 from megatron_mpo.uploads import upload
 
 
-class Stage(MegatronModule):
+class ModelChunk(MegatronModule):
     """This rank's model chunk for one (virtual) pipeline stage.
 
     The attributes that it does not use itself are read by Megatron's schedules.
@@ -57,9 +57,9 @@ class Stage(MegatronModule):
         if self.post_process:
             self.final_layernorm = ResidualNorm(config, arch.hidden, arch.norm_epsilon)
             if arch.tied and self.pre_process:
-                self.head = Head(self.embedding.weight, arch.vocab)
+                self.head = LMHead(self.embedding.weight, arch.vocab)
             else:
-                self.head = Head(nn.Parameter(torch.empty(local_vocab, arch.hidden, dtype=spec.dtype)), arch.vocab)
+                self.head = LMHead(nn.Parameter(torch.empty(local_vocab, arch.hidden, dtype=spec.dtype)), arch.vocab)
         if arch.tied and self.pre_process != self.post_process:
             # The first and last stage each hold a copy. Megatron sums their gradients, and counts one in the norm.
             vars(self.shared_embedding_or_output_weight()).update(shared_embedding=True, shared=self.post_process)
@@ -70,8 +70,8 @@ class Stage(MegatronModule):
     def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
         (self.input_tensor,) = tensors
 
-    def forward(self, micro_batch: PackedBatch, *, aux_layers: Sequence[int] = ()) -> Tensor | FinalStates:
-        """Run the stage. The last one returns `FinalStates`, and the others their hidden states.
+    def forward(self, micro_batch: PackedBatch, *, aux_layers: Sequence[int] = ()) -> Tensor | LastHiddenStates:
+        """Run the stage. The last one returns `LastHiddenStates`, and the others their hidden states.
 
         `aux_layers` are the layers whose output, as the next layer reads it, is kept as auxiliary hidden states.
         Layer -1 is the embedding.
@@ -95,7 +95,7 @@ class Stage(MegatronModule):
         span = _within(micro_batch.label_indices, local)
         indices = upload(micro_batch.label_indices[span] - local.start, hidden.device)
         final = self._all_tokens(self.final_layernorm(stream)[1]).squeeze(1).index_select(0, indices)
-        return FinalStates(micro_batch, span, final, self.head, aux_hidden_states)
+        return LastHiddenStates(micro_batch, span, final, self.head, aux_hidden_states)
 
     def _embed(self, micro_batch: PackedBatch, local: slice) -> tuple[Tensor, list[Tensor]]:
         """The input embeddings with image features in place, and what DeepStack adds after each of the first layers."""

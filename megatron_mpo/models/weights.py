@@ -9,11 +9,11 @@ import torch
 
 from megatron_mpo.checkpoint.rules import (
     Chunk,
-    Rule,
-    Rules,
     Shape,
     StoredTensor,
     TensorInfo,
+    WeightMapping,
+    WeightMappings,
     split,
     under,
     whole,
@@ -27,7 +27,7 @@ HEAD = "lm_head.weight"
 
 @dataclass(frozen=True)
 class WeightTable:
-    rules: Rules
+    rules: WeightMappings
     tensors: dict[str, TensorInfo]  # what an export holds: the source's tensors, in the source's form
     tied_weights: dict[str, str]  # the embedding's name to the head's, if they are tied and the source stores both
     carried: tuple[str, ...] = ()  # those of `tensors` that are no part of the model, and are only copied
@@ -42,7 +42,7 @@ class WeightTable:
 
     @classmethod
     def checked(
-        cls, rules: Rules, store: WeightStore, *, unused_prefixes: tuple[str, ...] = (), head: str = HEAD
+        cls, rules: WeightMappings, store: WeightStore, *, unused_prefixes: tuple[str, ...] = (), head: str = HEAD
     ) -> Self:
         """Build a table from `rules`, and refuse a store whose tensors do not match them."""
         # Old Llama files hold the rotary frequencies, which transformers does not read either.
@@ -110,14 +110,14 @@ class Weights:
         return cls(store, WeightTable.of(arch, store))
 
 
-def weight_rules(arch: Architecture, stored: Stored) -> Rules:
+def weight_rules(arch: Architecture, stored: Stored) -> WeightMappings:
     """The rule for each parameter. The `stored` tensors decide between the forms that a config leaves open."""
     names = arch.stored_names(stored)
     rules = _rules_by_names_in_memory(arch, {own: stored[name] for own, name in names.items()})
     return {name: rule.renamed(names) for name, rule in rules.items()} if arch.saved_prefixes else rules
 
 
-def _rules_by_names_in_memory(arch: Architecture, stored: Stored) -> Rules:
+def _rules_by_names_in_memory(arch: Architecture, stored: Stored) -> WeightMappings:
     embedding = f"{arch.prefix}.embed_tokens.weight"
     if arch.tied and embedding not in stored and HEAD in stored:
         embedding = HEAD
@@ -142,9 +142,9 @@ def _rules_by_names_in_memory(arch: Architecture, stored: Stored) -> Rules:
     return rules
 
 
-def gated_mlp(mlp: str, *, hidden: int, ffn: int) -> Rules:
+def gated_mlp(mlp: str, *, hidden: int, ffn: int) -> WeightMappings:
     return {
-        "linear_fc1.weight": Rule(
+        "linear_fc1.weight": WeightMapping(
             tuple(StoredTensor(f"{mlp}.{x}_proj.weight", (ffn, hidden)) for x in ("gate", "up")), 0
         ),
         "linear_fc2.weight": split(f"{mlp}.down_proj.weight", hidden, ffn, dim=1),
@@ -163,7 +163,7 @@ def stacked_experts(arch: Architecture) -> dict[str, Shape]:
     }
 
 
-def _experts(experts: Experts, hidden: int, mlp: str, stored: Stored) -> Rules:
+def _experts(experts: Experts, hidden: int, mlp: str, stored: Stored) -> WeightMappings:
     def stacked(name: str, expert: int, shape: tuple[int, int], parts: int) -> tuple[StoredTensor]:
         name = f"{mlp}.experts.{name}"
         # The released files hold each matrix transposed. As in transformers, this is detected from the shape.
@@ -181,8 +181,10 @@ def _experts(experts: Experts, hidden: int, mlp: str, stored: Stored) -> Rules:
     for expert in range(experts.count):
         if f"{mlp}.experts.gate_up_proj" in stored:
             own = {
-                "linear_fc1.weight": Rule(stacked("gate_up_proj", expert, (2 * experts.ffn, hidden), parts=2), dim=0),
-                "linear_fc2.weight": Rule(stacked("down_proj", expert, (hidden, experts.ffn), parts=1), dim=1),
+                "linear_fc1.weight": WeightMapping(
+                    stacked("gate_up_proj", expert, (2 * experts.ffn, hidden), parts=2), dim=0
+                ),
+                "linear_fc2.weight": WeightMapping(stacked("down_proj", expert, (hidden, experts.ffn), parts=1), dim=1),
             }
         else:
             own = gated_mlp(f"{mlp}.experts.{expert}", hidden=hidden, ffn=experts.ffn)

@@ -5,14 +5,14 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from megatron_mpo.checkpoint.rules import Rules
-from megatron_mpo.data.balancing import Load
+from megatron_mpo.checkpoint.rules import WeightMappings
+from megatron_mpo.data.balancing import BatchStats
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.weights import weight_rules
 
 
 @functools.cache
-def rules_with_one_expert(arch: Architecture) -> Rules:
+def rules_with_one_expert(arch: Architecture) -> WeightMappings:
     """The weight rules with only the first expert of each layer, which stands for all of them."""
     return {
         name: rule for name, rule in weight_rules(arch, {}).items() if ".experts." not in name or ".experts.0." in name
@@ -48,7 +48,7 @@ def per_attended_key(arch: Architecture, layers: Iterable[int] | None = None) ->
     return sum(mixer.per_attended_key(arch) for mixer in mixers)
 
 
-def in_mixers(arch: Architecture, load: Load, layers: Sequence[int] | None = None) -> float:
+def in_mixers(arch: Architecture, load: BatchStats, layers: Sequence[int] | None = None) -> float:
     """The multiply-adds of attention and of recurrences for `load`, in `layers`, by default all."""
     mixers = arch.mixers if layers is None else (arch.mixers[layer] for layer in layers)
     return load.attended * per_attended_key(arch, layers) + load.tokens * sum(mixer.per_token() for mixer in mixers)

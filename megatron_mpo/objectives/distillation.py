@@ -8,7 +8,7 @@ from torch import Tensor
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.kernels.head_torch import Divergence
 from megatron_mpo.objectives.objective import Objective
-from megatron_mpo.records import LossOutput, Wanted
+from megatron_mpo.records import ExampleKind, LossOutput
 
 
 class DistillationObjective(Objective):
@@ -21,8 +21,8 @@ class DistillationObjective(Objective):
         self.divergence = Divergence.generalised(options.gkd_lambda)
 
     @property
-    def wanted(self) -> Wanted:
-        return Wanted.RESPONSES if self.has_teacher else Wanted.TEACHER_TOP_K
+    def example_kind(self) -> ExampleKind:
+        return ExampleKind.RESPONSES if self.has_teacher else ExampleKind.TEACHER_TOP_K
 
     def top_k_divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         """The divergence [tokens] from the student's and teacher's log-probs [tokens, k] of the teacher's top-k tokens.
@@ -41,7 +41,7 @@ class DistillationObjective(Objective):
     def __call__(self, total: Tensor, *, divergences: Tensor, nll: Tensor, lengths: Tensor) -> LossOutput:
         """The loss and metrics of a micro-batch, whose summed divergence is `total`.
 
-        `divergences` and `nll` are [units, 1, longest], and are only logged.
+        `divergences` and `nll` are [items, 1, longest], and are only logged.
         """
         weight, summed = self.weights["gkd"], divergences.sum((1, 2))
         sums = {"loss": weight * summed, "loss/gkd": summed, "nll": nll.sum((1, 2))}

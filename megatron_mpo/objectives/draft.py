@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.objectives.objective import Objective
-from megatron_mpo.records import Blocks, Comparison, LossOutput, Wanted
+from megatron_mpo.records import Blocks, Comparison, ExampleKind, LossOutput
 from megatron_mpo.uploads import upload
 
 CompareSlots = Callable[[Tensor, Tensor], Comparison]
@@ -76,7 +76,7 @@ class DraftObjective(Objective):
         "draft_l1": _USES,
         "draft_confidence": _USES | {"confidence_head_with_markov"},
     }
-    wanted = Wanted.CHOSEN
+    example_kind = ExampleKind.CHOSEN
 
     def __init__(self, options: ObjectiveConfig, *, has_teacher: bool = False) -> None:
         super().__init__(options, has_teacher=has_teacher)

@@ -9,7 +9,7 @@ from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.errors import UserError
 from megatron_mpo.objectives import mismatch
 from megatron_mpo.objectives.objective import Objective
-from megatron_mpo.records import LossOutput, PackedBatch, PackedRollouts, Scores, Wanted
+from megatron_mpo.records import ExampleKind, LossOutput, PackedBatch, PackedRollouts, TokenLogprobs
 
 STD_FLOOR = 1e-4
 _USES = frozenset(
@@ -30,7 +30,7 @@ class GrpoObjective(Objective):
         "grpo_per_sequence": _USES,  # over each rollout and then over the rollouts, as the paper and TRL's `grpo` do
         "dr_grpo": _USES | {"max_new_tokens"},  # as if each rollout had the greatest length, arXiv:2503.20783
     }
-    wanted = Wanted.REWARDED
+    example_kind = ExampleKind.REWARDED
 
     def __init__(self, options: ObjectiveConfig, *, has_teacher: bool = False) -> None:
         super().__init__(options, has_teacher=has_teacher)
@@ -45,7 +45,7 @@ class GrpoObjective(Objective):
         return micro_batch.rollouts.temperatures.nan_to_num(self.options.sampling_temperature)
 
     def denominators(self, micro_batch: PackedBatch, max_length: int) -> Tensor:
-        """What each rollout adds to the step's denominator, as [units]."""
+        """What each rollout adds to the step's denominator, as [items]."""
         tokens = self._tokens(micro_batch)
         fixed = {"grpo_per_sequence": 1, "dr_grpo": max_length}.get(self.term)
         return torch.full_like(tokens, fixed) if fixed else tokens
@@ -53,8 +53,8 @@ class GrpoObjective(Objective):
     def __call__(
         self,
         micro_batch: PackedBatch,
-        policy: Scores,
-        reference: Scores | None,
+        policy: TokenLogprobs,
+        reference: TokenLogprobs | None,
         *,
         max_length: int,
         batch_std: float | None,
@@ -99,7 +99,12 @@ class GrpoObjective(Objective):
         )
 
     def _per_token(
-        self, policy: Scores, reference: Scores | None, rollouts: PackedRollouts, advantages: Tensor, loss_mask: Tensor
+        self,
+        policy: TokenLogprobs,
+        reference: TokenLogprobs | None,
+        rollouts: PackedRollouts,
+        advantages: Tensor,
+        loss_mask: Tensor,
     ) -> dict[str, Tensor]:
         """The clipped surrogate as `loss`, whether it was clipped, and with a reference the estimate of the KL."""
         options = self.options
@@ -117,7 +122,7 @@ class GrpoObjective(Objective):
         return values
 
     def _tokens(self, micro_batch: PackedBatch) -> Tensor:
-        """How many tokens of each rollout count in the loss, as [units]."""
+        """How many tokens of each rollout count in the loss, as [items]."""
         assert micro_batch.rollouts is not None
         lengths = micro_batch.lengths[:, 0]
         return lengths * ~micro_batch.rollouts.truncated if self.options.mask_truncated else lengths

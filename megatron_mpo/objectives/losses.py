@@ -37,10 +37,10 @@ class Pairs:
 
     @property
     def margin(self) -> Tensor:
-        return gap(self.rewards)
+        return difference(self.rewards)
 
 
-def gap(both: Tensor) -> Tensor:
+def difference(both: Tensor) -> Tensor:
     """Chosen minus rejected."""
     return both[:, 0] - both[:, 1]
 
@@ -102,7 +102,7 @@ def hinge(pairs: Pairs) -> Tensor:
 @loss(*LIKE_DPO)
 def ipo(pairs: Pairs) -> Tensor:
     """IPO, arXiv:2310.12036, on length-normalized log-ratios."""
-    return (gap(pairs.log_ratios / pairs.lengths) - 0.5 / pairs.options.beta) ** 2
+    return (difference(pairs.log_ratios / pairs.lengths) - 0.5 / pairs.options.beta) ** 2
 
 
 @loss(*LIKE_DPO, "label_smoothing")
@@ -115,7 +115,7 @@ def robust(pairs: Pairs) -> Tensor:
 @loss(*LIKE_DPO)
 def sigmoid_norm(pairs: Pairs) -> Tensor:
     """DPO on length-normalized rewards."""
-    return -logsigmoid(gap(pairs.rewards / pairs.lengths))
+    return -logsigmoid(difference(pairs.rewards / pairs.lengths))
 
 
 @loss(*LIKE_DPO, "label_smoothing")
@@ -143,7 +143,7 @@ def sppo_hard(pairs: Pairs) -> Tensor:
 @loss(*LIKE_DPO)
 def apo_zero(pairs: Pairs) -> Tensor:
     """APO, arXiv:2408.06266, for chosen responses better than the model's own."""
-    return 1 - gap(pairs.rewards.sigmoid())
+    return 1 - difference(pairs.rewards.sigmoid())
 
 
 @loss(*LIKE_DPO)
@@ -173,7 +173,7 @@ def udpo(pairs: Pairs) -> Tensor:
 @loss("rejected", "beta", "ld_alpha", "simpo_gamma")
 def simpo(pairs: Pairs) -> Tensor:
     """SimPO, arXiv:2405.14734."""
-    return -logsigmoid(pairs.options.beta * gap(pairs.logps / pairs.lengths) - pairs.options.simpo_gamma)
+    return -logsigmoid(pairs.options.beta * difference(pairs.logps / pairs.lengths) - pairs.options.simpo_gamma)
 
 
 @loss("rejected", "ld_alpha")
@@ -181,4 +181,4 @@ def orpo(pairs: Pairs) -> Tensor:
     """ORPO's odds-ratio term, arXiv:2403.07691. Mix it with `sft`."""
     # A response whose probability rounds to 1 would have infinite odds.
     logps = (pairs.logps / pairs.lengths).clamp(max=-torch.finfo(torch.float32).eps)
-    return -logsigmoid(gap(logps - (-logps.expm1()).log()))
+    return -logsigmoid(difference(logps - (-logps.expm1()).log()))

@@ -22,7 +22,7 @@ def log_weights(logprobs: Tensor, micro_batch: PackedBatch) -> Tensor:
 
 
 def metrics(logprobs: Tensor, micro_batch: PackedBatch) -> dict[str, Tensor]:
-    """Sums over each unit's tokens."""
+    """Sums over each item's tokens."""
     difference = log_weights(logprobs, micro_batch)
     return {GAP: difference.abs().sum((1, 2)), RATIO: (difference.exp() * _is_token(micro_batch)).sum((1, 2))}
 

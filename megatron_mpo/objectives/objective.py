@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.errors import UserError
-from megatron_mpo.records import PackedBatch, Wanted
+from megatron_mpo.records import ExampleKind, PackedBatch
 
 VERSION = 2
 """Of the losses. In 1, kto had no KL term, GRPO no ratio without stored log-probs, and LoRA one dropout mask a step."""
@@ -27,7 +27,7 @@ class Objective(ABC):
 
     @property
     @abstractmethod
-    def wanted(self) -> Wanted:
+    def example_kind(self) -> ExampleKind:
         """Which parts of each example the loss reads."""
 
     def __init__(self, options: ObjectiveConfig, *, has_teacher: bool = False) -> None:
@@ -108,8 +108,8 @@ class ShiftedObjective(Objective):
 
     def end_step(self, means: Mapping[str, float], examples: int) -> None:
         if self.has_running_shift:
-            self._reward_sum += examples * self.wanted.sides * self.mean_reward(means)
-            self._reward_count += examples * self.wanted.sides
+            self._reward_sum += examples * self.example_kind.completions * self.mean_reward(means)
+            self._reward_count += examples * self.example_kind.completions
 
     def state_dict(self) -> dict[str, float]:
         return super().state_dict() | {"reward_sum": self._reward_sum, "reward_count": self._reward_count}

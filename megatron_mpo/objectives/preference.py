@@ -8,10 +8,10 @@ from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.errors import UserError
-from megatron_mpo.objectives.losses import LOSSES, Loss, Pairs, gap
+from megatron_mpo.objectives.losses import LOSSES, Loss, Pairs, difference
 from megatron_mpo.objectives.objective import ShiftedObjective
 from megatron_mpo.objectives.user_losses import is_users, user_loss
-from megatron_mpo.records import Scores, Wanted
+from megatron_mpo.records import ExampleKind, TokenLogprobs
 
 _ALWAYS = frozenset({"truncate_responses", "share_prompt"})
 CHOSEN_LONGER, LONGER_PREFERRED = "lengths/chosen_longer", "lengths/longer_preferred"
@@ -39,8 +39,8 @@ class PreferenceObjective(ShiftedObjective):
         return _uses(user_loss(term)) if is_users(term) else cls.terms[term]
 
     @property
-    def wanted(self) -> Wanted:
-        return Wanted.PAIRS if "rejected" in self.uses else Wanted.CHOSEN
+    def example_kind(self) -> ExampleKind:
+        return ExampleKind.PAIRS if "rejected" in self.uses else ExampleKind.CHOSEN
 
     @property
     def comparable_metric(self) -> str:
@@ -49,7 +49,12 @@ class PreferenceObjective(ShiftedObjective):
         return "loss/sigmoid" if "sigmoid" in self.weights else "rewards/accuracies"
 
     def __call__(
-        self, policy: Scores, reference: Scores | None, ties: Tensor | None = None, *, mean_length: float | None = None
+        self,
+        policy: TokenLogprobs,
+        reference: TokenLogprobs | None,
+        ties: Tensor | None = None,
+        *,
+        mean_length: float | None = None,
     ) -> dict[str, Tensor]:
         """`ties` marks the pairs with identical sides, which rounding must not count as ranked correctly.
 
@@ -93,35 +98,35 @@ class PreferenceObjective(ShiftedObjective):
         # Each batch's loss has its own count of tokens, and loss/sft has that of them all.
         return means | {"loss": sum(weight * means[f"loss/{name}"] for name, weight in self.weights.items())}
 
-    def _summed_logprobs(self, scores: Scores) -> Tensor:
+    def _summed_logprobs(self, scores: TokenLogprobs) -> Tensor:
         if self.options.ld_alpha is None:
             return scores.logprobs.sum(2)
         position = torch.arange(scores.logprobs.shape[2], device=scores.logprobs.device)
         shorter = scores.lengths.amin(1)[:, None, None]
         return (scores.logprobs * torch.where(position < shorter, 1.0, self.options.ld_alpha)).sum(2)
 
-    def _metrics(self, pairs: Pairs, sides_differ: Tensor | bool) -> dict[str, Tensor]:
-        if self.wanted is Wanted.CHOSEN:
+    def _metrics(self, pairs: Pairs, completions_differ: Tensor | bool) -> dict[str, Tensor]:
+        if self.example_kind is ExampleKind.CHOSEN:
             return {"logps/chosen": pairs.logps[:, 0]}
         if self.needs_reference:
             rewards = pairs.rewards
         else:
             rewards = pairs.logps / pairs.lengths * (self.options.beta if "beta" in self.uses else 1)
-        longer = gap(pairs.lengths).sign()  # in the two shares below, a tie counts as a half
+        longer = difference(pairs.lengths).sign()  # in the two shares below, a tie counts as a half
         return {
             "logps/chosen": pairs.logps[:, 0],
             "logps/rejected": pairs.logps[:, 1],
-            "logps/accuracies": (gap(pairs.plain_logps) > 0) & sides_differ,
+            "logps/accuracies": (difference(pairs.plain_logps) > 0) & completions_differ,
             "rewards/chosen": rewards[:, 0],
             "rewards/rejected": rewards[:, 1],
-            "rewards/margins": gap(rewards),
-            "rewards/accuracies": (gap(rewards) > 0) & sides_differ,
+            "rewards/margins": difference(rewards),
+            "rewards/accuracies": (difference(rewards) > 0) & completions_differ,
             CHOSEN_LONGER: (1 + longer) / 2,
-            LONGER_PREFERRED: (1 + longer * gap(rewards).sign()) / 2,
+            LONGER_PREFERRED: (1 + longer * difference(rewards).sign()) / 2,
         }
 
 
-def _wpo_weights(policy: Scores) -> Tensor:
+def _wpo_weights(policy: TokenLogprobs) -> Tensor:
     """Each pair's weight under WPO, arXiv:2406.11827."""
     aligned = (policy.logprobs.detach() - policy.log_sum_p2).sum(2) / policy.lengths
     return aligned.sum(1).exp()

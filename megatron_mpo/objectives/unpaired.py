@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from megatron_mpo.objectives.objective import ShiftedObjective
-from megatron_mpo.records import LossOutput, PackedBatch, Scores, Wanted
+from megatron_mpo.records import ExampleKind, LossOutput, PackedBatch, TokenLogprobs
 
 _BOTH = frozenset({"reference", "beta", "desirable_weight", "undesirable_weight", "truncate_responses", "share_prompt"})
 
@@ -21,15 +21,15 @@ class UnpairedObjective(ShiftedObjective):
     terms: ClassVar = {"kto": _BOTH, "apo_zero_unpaired": _BOTH, "bco": _BOTH | {"bco_shift"}}
 
     @property
-    def wanted(self) -> Wanted:
-        return Wanted.UNPAIRED
+    def example_kind(self) -> ExampleKind:
+        return ExampleKind.UNPAIRED
 
     @property
     def comparable_metric(self) -> str:
         return "loss/apo_zero_unpaired" if self.has_running_shift or "kto" in self.weights else "loss"
 
     def __call__(
-        self, micro_batch: PackedBatch, policy: Scores, reference: Scores | None, *, kl: float = 0.0
+        self, micro_batch: PackedBatch, policy: TokenLogprobs, reference: TokenLogprobs | None, *, kl: float = 0.0
     ) -> LossOutput:
         """`kl` is the step's estimate of the policy's KL divergence from the reference, for `kto`."""
         assert reference is not None
@@ -47,9 +47,9 @@ class UnpairedObjective(ShiftedObjective):
         sums, counts = {"loss": loss, **terms, "rewards/mean": rewards}, {}
         if "kto" in self.weights:
             sums["kl"] = torch.full_like(rewards, kl)
-        for side, mask in (("chosen", is_desirable), ("rejected", ~is_desirable)):
+        for completion, mask in (("chosen", is_desirable), ("rejected", ~is_desirable)):
             for name, values in (("logps", logps), ("rewards", rewards)):
-                sums[f"{name}/{side}"], counts[f"{name}/{side}"] = values * mask, mask
+                sums[f"{name}/{completion}"], counts[f"{name}/{completion}"] = values * mask, mask
         return LossOutput(loss.sum(), sums, counts)
 
     def mean_reward(self, means: Mapping[str, float]) -> float:

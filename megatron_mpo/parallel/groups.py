@@ -8,14 +8,14 @@ from datetime import timedelta
 
 from megatron.core import parallel_state, tensor_parallel
 
-from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.parallel.layout import ParallelDims
 from megatron_mpo.parallel.world import can_shut_down_alone
 
 _JOBS = itertools.count()  # of this process
 
 
 @contextlib.contextmanager
-def model_parallel(layout: Layout, *, seed: int, timeout: timedelta) -> Iterator[None]:
+def model_parallel(layout: ParallelDims, *, seed: int, timeout: timedelta) -> Iterator[None]:
     if next(_JOBS):
         parallel_state.destroy_model_parallel()  # an earlier job may have failed, and left its groups
         gc.collect()  # DDP's hooks tie its models into cycles

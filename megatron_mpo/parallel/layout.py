@@ -15,7 +15,7 @@ def world_size() -> int:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelDims:
     """The size of each kind of parallelism. Experts use the same ranks as the other layers, grouped differently."""
 
     world: int = 1

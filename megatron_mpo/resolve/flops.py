@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from megatron_mpo.data.balancing import Load
+from megatron_mpo.data.balancing import BatchStats
 from megatron_mpo.models import work
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.draft.shape import DraftShape
@@ -34,7 +34,7 @@ class Flops:
 
 
 class FlopCount:
-    """The FLOPs of a run's models for a `Load`. A backward pass costs a forward pass for each gradient it takes."""
+    """The FLOPs of a run's models for a batch. A backward pass costs a forward pass for each gradient it takes."""
 
     def __init__(self, config: ResolvedConfig) -> None:
         self._config, self._arch = config, config.spec.arch
@@ -51,11 +51,11 @@ class FlopCount:
             part for part, prefix in prefixes.items() if self._trains(prefix) or any(self._adapter_work((prefix,)))
         )
 
-    def __call__(self, load: Load) -> Flops:
+    def __call__(self, load: BatchStats) -> Flops:
         layers = self.layers(load, range(self._arch.layers))
         return layers + self.vision(load) + self.head(load) + self.other_model(load)
 
-    def layers(self, load: Load, layers: range) -> Flops:
+    def layers(self, load: BatchStats, layers: range) -> Flops:
         arch, backward = self._arch, 0 if self._config.draft else 1
         gemm = (self.forward_passes + backward) * work.per_token(arch, layers)
         gemm += work.per_token(arch, layers, counts=self._trains)
@@ -64,13 +64,13 @@ class FlopCount:
         attention = (self.forward_passes + 2 * backward) * work.in_mixers(arch, load, layers)
         return Flops(2 * load.tokens * gemm, 2 * attention)
 
-    def head(self, load: Load) -> Flops:
+    def head(self, load: BatchStats) -> Flops:
         if self._config.draft:
             return Flops()
         passes = self.forward_passes + 1 + self._trains("head.weight")
         return Flops(2 * passes * load.labels * self._arch.hidden * self._arch.vocab)
 
-    def vision(self, load: Load) -> Flops:
+    def vision(self, load: BatchStats) -> Flops:
         """What is frozen from the pixels on runs once, for the policy and its reference."""
         if (vision := self._arch.vision) is None:
             return Flops()
@@ -85,7 +85,7 @@ class FlopCount:
         attention = sum(count * vision.attention_cost(grid) for grid, count in load.grids.items())
         return Flops(2 * load.patches * patch, 2 * (forward + 2 * in_backbone) * attention)
 
-    def other_model(self, load: Load) -> Flops:
+    def other_model(self, load: BatchStats) -> Flops:
         """The teacher's FLOPs, or the draft's."""
         if self._config.teacher:
             return _forward_pass(self._config.teacher.arch, load)
@@ -105,7 +105,7 @@ class FlopCount:
                 yield size * work.uses_by_a_token(self._arch, name)
 
 
-def _forward_pass(arch: Architecture, load: Load) -> Flops:
+def _forward_pass(arch: Architecture, load: BatchStats) -> Flops:
     gemm = load.tokens * work.per_token(arch) + load.labels * arch.hidden * arch.vocab
     attention = work.in_mixers(arch, load)
     if vision := arch.vision:
@@ -114,7 +114,7 @@ def _forward_pass(arch: Architecture, load: Load) -> Flops:
     return Flops(2 * gemm, 2 * attention)
 
 
-def _draft(draft: DraftShape, load: Load, *, has_teacher: bool) -> Flops:
+def _draft(draft: DraftShape, load: BatchStats, *, has_teacher: bool) -> Flops:
     """An estimate, which takes every slot of a block to have a label, and every anchor to lie in mid-response."""
     arch, sizes = draft.arch, {name: math.prod(rule.local_shape(1)) for name, rule in draft_rules(draft).items()}
     slots = min(load.labels, load.examples * draft.max_anchors) * draft.slots

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 from megatron_mpo.config import Config
-from megatron_mpo.config.complaints import Complaints
+from megatron_mpo.config.complaints import ConfigErrors
 from megatron_mpo.objectives.objective import Objective
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 
 
 def resolve_generation(cfg: Config, objective: Objective) -> None:
     if not (cfg.online.on_policy or cfg.generation.rewards):
         return
-    complaints = Complaints(_against_generating(cfg, objective))
+    complaints = ConfigErrors(_against_generating(cfg, objective))
     if cfg.online.on_policy:
         for message in _against_training_online(cfg, objective):
             complaints.add(message)
@@ -33,8 +33,8 @@ def _against_generating(cfg: Config, objective: Objective) -> Iterator[str]:
 
 
 def _against_training_online(cfg: Config, objective: Objective) -> Iterator[str]:
-    options, compares = cfg.generation, objective.wanted in (Wanted.REWARDED, Wanted.PAIRS)
-    if objective.wanted is Wanted.TEACHER_TOP_K:
+    options, compares = cfg.generation, objective.example_kind in (ExampleKind.REWARDED, ExampleKind.PAIRS)
+    if objective.example_kind is ExampleKind.TEACHER_TOP_K:
         yield "Online distillation needs a --teacher-checkpoint."
     elif not compares and "gkd" not in objective.weights:
         yield f"The loss ({objective}) cannot train online. That takes GRPO, a loss on pairs, or gkd."

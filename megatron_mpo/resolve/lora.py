@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from megatron_mpo.checkpoint import locate
-from megatron_mpo.checkpoint.rules import Rules
+from megatron_mpo.checkpoint.rules import WeightMappings
 from megatron_mpo.config.schema import OptimizerConfig, PeftConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
@@ -43,7 +43,12 @@ def check_part_rates(options: OptimizerConfig, adapter: Adapter) -> None:
 
 
 def choose_adapter(
-    peft: PeftConfig, arch: Architecture, rules: Rules, trains: Callable[[str], bool], *, resumed: Collection[str] = ()
+    peft: PeftConfig,
+    arch: Architecture,
+    rules: WeightMappings,
+    trains: Callable[[str], bool],
+    *,
+    resumed: Collection[str] = (),
 ) -> Adapter | None:
     """The adapter that the run trains, if any. `trains` says by a weight's name whether it is left unfrozen.
 

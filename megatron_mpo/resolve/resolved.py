@@ -9,7 +9,7 @@ from megatron_mpo.checkpoint import locate
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
 from megatron_mpo.config.checks import check_config, turn_on
-from megatron_mpo.config.ignored import Job, reject_or_reset_ignored
+from megatron_mpo.config.ignored import OptionContext, reject_or_reset_ignored
 from megatron_mpo.config.overrides import override, to_yaml
 from megatron_mpo.config.tuned import for_job
 from megatron_mpo.errors import UserError
@@ -21,8 +21,8 @@ from megatron_mpo.models.pipeline import split_layers
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.objectives.choice import choose_objective
 from megatron_mpo.objectives.objective import Objective
-from megatron_mpo.parallel.layout import Layout
-from megatron_mpo.records import Wanted
+from megatron_mpo.parallel.layout import ParallelDims
+from megatron_mpo.records import ExampleKind
 from megatron_mpo.resolve.draft import resolve_draft
 from megatron_mpo.resolve.generation import resolve_generation
 from megatron_mpo.resolve.lora import resolve_lora
@@ -81,14 +81,14 @@ def make_objective(cfg: Config) -> Objective:
     return choose_objective(cfg.objective, has_teacher=bool(cfg.checkpoint.teacher_checkpoint))
 
 
-def wanted_from_files(cfg: Config) -> Wanted:
+def kind_in_files(cfg: Config) -> ExampleKind:
     """Which parts of its examples a run reads."""
-    return Wanted.PROMPTS if cfg.online.on_policy else make_objective(cfg).wanted
+    return ExampleKind.PROMPTS if cfg.online.on_policy else make_objective(cfg).example_kind
 
 
 def reserved_tokens(cfg: Config) -> int:
     """The room that a prompt must leave in a micro-batch, for the responses that an online run samples."""
-    return cfg.generation.max_new_tokens * make_objective(cfg).wanted.sides if cfg.online.on_policy else 0
+    return cfg.generation.max_new_tokens * make_objective(cfg).example_kind.completions if cfg.online.on_policy else 0
 
 
 def resolve(
@@ -127,7 +127,7 @@ def resolve(
     model, teacher = read_model(find(config_source(cfg.checkpoint, "pretrained_checkpoint"))), None
     if cfg.checkpoint.teacher_checkpoint and "teacher_checkpoint" in objective.uses:
         teacher = read_model(find(config_source(cfg.checkpoint, "teacher_checkpoint")))
-    job = Job(
+    job = OptionContext(
         "train" if is_training else "eval",
         cfg,
         model=model.arch.name,
@@ -136,7 +136,7 @@ def resolve(
         teacher_has_experts=bool(teacher and teacher.arch.experts),
         loss=str(objective),
         loss_uses=objective.uses,
-        reads_rollouts=objective.wanted.is_rollouts,
+        reads_rollouts=objective.example_kind.is_rollouts,
         on_gpu=platform.is_gpu,
         has_native_checkpoint=has_native_checkpoint(cfg.checkpoint),
     )
@@ -149,7 +149,7 @@ def resolve(
     _resolve_for_model(cfg, model.arch, any_experts=job.has_experts or job.teacher_has_experts)
 
     ends = cfg.model.num_layers_in_first_pipeline_stage, cfg.model.num_layers_in_last_pipeline_stage
-    spec = _model_spec(cfg, model.arch, platform, Layout.of(cfg.model, world_size), *ends)
+    spec = _model_spec(cfg, model.arch, platform, ParallelDims.of(cfg.model, world_size), *ends)
     draft = resolve_draft(cfg, objective, model, spec)
     if cfg.checkpoint.export_megatron and draft:
         raise UserError("--export-megatron cannot be used: Megatron has no model for a draft. Use --export-hf.")
@@ -169,7 +169,7 @@ def _resolve_for_evaluation(cfg: Config, objective: Objective) -> None:
 
 
 def _model_spec(
-    cfg: Config, arch: Architecture, platform: Platform, layout: Layout, first: int | None, last: int | None
+    cfg: Config, arch: Architecture, platform: Platform, layout: ParallelDims, first: int | None, last: int | None
 ) -> ModelSpec:
     assert cfg.model.precision is not None
     arch.check_divides(layout)

@@ -9,7 +9,7 @@ from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.spec import Tuning
-from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.parallel.layout import ParallelDims
 
 
 def settle_overlap(cfg: Config) -> None:
@@ -21,7 +21,7 @@ def settle_overlap(cfg: Config) -> None:
         turn_on(cfg, "overlap_grad_reduce", needed_by="--overlap-param-gather")
 
 
-def resolve_tuning(cfg: Config, arch: Architecture, layout: Layout, platform: Platform) -> Tuning:
+def resolve_tuning(cfg: Config, arch: Architecture, layout: ParallelDims, platform: Platform) -> Tuning:
     options = cfg.performance
     _check_recomputation(cfg)
     for name in ("tp_comm_overlap", "moe_router_fusion", "moe_enable_deepep"):
@@ -83,7 +83,7 @@ def _check_machine(cfg: Config, platform: Platform) -> None:
         raise UserError(f"--moe-enable-deepep cannot use DeepEP: {platform.deep_ep_fault}.")
 
 
-def _check_tensor_overlap(cfg: Config, layout: Layout) -> None:
+def _check_tensor_overlap(cfg: Config, layout: ParallelDims) -> None:
     if not layout.sequence_parallel:
         raise UserError("--tp-comm-overlap needs --sequence-parallel, and a --tensor-model-parallel-size above 1.")
     if cfg.checkpoint.teacher_checkpoint:

@@ -7,7 +7,7 @@ from typing import NoReturn
 from megatron.core import parallel_state
 
 from megatron_mpo.data.balancing import CostModel
-from megatron_mpo.data.cache.catalog import Problem
+from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.loader import Batch, Loader, RankInfo
 from megatron_mpo.errors import UserError
 from megatron_mpo.models import work
@@ -15,11 +15,11 @@ from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.records import Example
 from megatron_mpo.training.context import TrainContext
 
-OnSkip = Callable[[Problem], None]
+OnSkip = Callable[[SkippedExample], None]
 """Called for each example whose media have become unreadable since they were checked, under --on-bad-row skip."""
 
 
-def refuse_to_skip(problem: Problem) -> NoReturn:
+def refuse_to_skip(problem: SkippedExample) -> NoReturn:
     """The `OnSkip` for work that cannot leave out an example, such as filling the reference cache."""
     raise UserError(f"{problem}. It passed the check a moment ago: start again, and it will be checked anew.")
 
@@ -55,8 +55,8 @@ def load_batches(
         token_multiple=spec.token_multiple,
         micro_batch_size=cfg.train.micro_batch_size,
         dtype=spec.dtype,
-        sides=context.config.objective.wanted.sides,
-        has_rollouts=context.config.objective.wanted.is_rollouts or cfg.online.on_policy,
+        completions=context.config.objective.example_kind.completions,
+        has_rollouts=context.config.objective.example_kind.is_rollouts or cfg.online.on_policy,
         shares_prompts=context.config.shares_prompts,
         cost=cost_model(spec.arch, encoder_trains=context.config.trains("vision.backbone.")),
     )

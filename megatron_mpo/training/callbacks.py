@@ -11,14 +11,14 @@ from megatron_mpo.errors import UserError
 if TYPE_CHECKING:
     from megatron_mpo.parallel.world import World
 
-Kind = Literal["step", "evaluation", "save"]
+EventKind = Literal["step", "evaluation", "save"]
 
 
 @dataclass(frozen=True)
 class Event:
     """A step, an evaluation or a save that has ended. But for `rank` and the timings, it is the same on all ranks."""
 
-    kind: Kind
+    kind: EventKind
     step: int
     metrics: dict[str, float]  # as in metrics.jsonl; empty for a save
     checkpoint: Path | None  # of a save, complete on disk
@@ -57,7 +57,7 @@ class Callbacks:
         self.failure: str | None = None  # any rank's
 
     def notify(
-        self, kind: Kind, step: int, metrics: Mapping[str, float] | None = None, checkpoint: Path | None = None
+        self, kind: EventKind, step: int, metrics: Mapping[str, float] | None = None, checkpoint: Path | None = None
     ) -> None:
         if not self._exist or self.failure:
             return

@@ -17,7 +17,7 @@ from megatron_mpo.config.checks import check_config, check_evaluation, check_war
 from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.console import Console
 from megatron_mpo.data.batch_source import FileBatchSource
-from megatron_mpo.data.cache.traits import Trait
+from megatron_mpo.data.cache.traits import ExampleFlags
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.mock import with_mock_examples
 from megatron_mpo.data.preprocessor import Preprocessor
@@ -27,14 +27,14 @@ from megatron_mpo.models.lora.adapter import check_base
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.world import World, join_world
 from megatron_mpo.resolve import ResolvedConfig, resolve
-from megatron_mpo.resolve.resolved import reserved_tokens, wanted_from_files
+from megatron_mpo.resolve.resolved import kind_in_files, reserved_tokens
 from megatron_mpo.resolve.sources import MODELS, config_source
 from megatron_mpo.resolve.teacher import check_reference, check_teacher
 from megatron_mpo.training import preflight, resume, run_folder
 from megatron_mpo.training.best import has_stopped_early
 from megatron_mpo.training.logging.summary import run_summary
 from megatron_mpo.training.run_weights import RunWeights, open_run_weights
-from megatron_mpo.training.selection import Start, selection_of_run
+from megatron_mpo.training.selection import DataSnapshot, selection_of_run
 from megatron_mpo.training.serving import chat_files
 
 
@@ -46,7 +46,7 @@ class TrainContext:
     console: Console
     preprocessor: Preprocessor
     data: Selection  # the training and the held-out examples, and those that were left out
-    start: Start  # the examples that the run began with, for its checkpoints
+    start: DataSnapshot  # the examples that the run began with, for its checkpoints
     batch_source: FileBatchSource  # of each step's examples, or of the prompts of an online run
     steps: int  # in the whole run; 0 for `eval`
     user_code: dict[str, str]  # the checksum of each reward and loss of the user's, as the run began
@@ -83,7 +83,7 @@ def open_context(cfg: Config, platform: Platform, *, is_training: bool = True) -
             user_code = resume.user_code_of(cfg)
         _check_weights(weights, cfg, world, console, user_code)
         data, start = _check_data(config, weights, sources, preprocessor, world, console)
-        if data.train.count(Trait.CHAT) and not config.draft:
+        if data.train.count(ExampleFlags.CHAT) and not config.draft:
             store = weights.pretrained.store
             store.edited_files = {**store.edited_files, **chat_files(preprocessor)}
         seed = cfg.train.seed if cfg.dataset.shuffle else None
@@ -187,20 +187,20 @@ def _check_data(
     preprocessor: Preprocessor,
     world: World,
     console: Console,
-) -> tuple[Selection, Start]:
-    options, wanted, seed = config.cfg.dataset, wanted_from_files(config.cfg), config.cfg.train.seed
+) -> tuple[Selection, DataSnapshot]:
+    options, example_kind, seed = config.cfg.dataset, kind_in_files(config.cfg), config.cfg.train.seed
     whole_groups = resume.keeps_groups_whole(weights.resume_from)
     world.watchdog.note("the check of the data")
     if options.mock_data:
         batch = config.cfg.train.global_batch_size
-        sources = with_mock_examples(sources, preprocessor, options, world, wanted=wanted, batch=batch)
+        sources = with_mock_examples(sources, preprocessor, options, world, example_kind=example_kind, batch=batch)
     with console.counting("Checking the data") as advance:
         data = select_examples(
             sources,
             preprocessor,
             options,
             world,
-            wanted=wanted,
+            example_kind=example_kind,
             seed=seed,
             keep_originals=config.generates,
             whole_groups=whole_groups,

@@ -18,7 +18,7 @@ SIGMAS = 4  # the tests are repeated at every step, so chance gets many tries
 FALL_NATS, FALL_SHARE = 1.0, 0.1  # of a response's log-prob. Most healthy DPO runs lose a little
 UNBIASED, BIASED, WHOLLY_BIASED = 0.6, 0.7, 0.95  # the share of pairs that length alone ranks correctly
 ROUNDING = {"fp32": 1e-3, "bf16": 2e-2}  # how far two computations of a log-prob may differ, as a share of it
-_SIDES = ("chosen", "rejected")
+_COMPLETIONS = ("chosen", "rejected")
 
 
 class Diagnostics:
@@ -61,13 +61,13 @@ class Diagnostics:
     def _levels(self, metrics: Mapping[str, float]) -> list[float]:
         """Each side's log-prob, less the reference's if there is one, which takes out most of a batch's noise."""
         scale = self._cfg.objective.beta if self._level == "rewards" else 1
-        return [metrics[f"{self._level}/{side}"] / scale for side in _SIDES]
+        return [metrics[f"{self._level}/{completion}"] / scale for completion in _COMPLETIONS]
 
     def _first_loss(self, metrics: Mapping[str, float]) -> str | None:
         """Before any update the policy is its reference, so every log-ratio is 0 but for rounding."""
         if not self._starts_as_reference:
             return None
-        size = max(abs(metrics[f"logps/{side}"]) for side in _SIDES)
+        size = max(abs(metrics[f"logps/{completion}"]) for completion in _COMPLETIONS)
         slack, faults = ROUNDING[str(self._cfg.model.precision)] * (size + 5), []
         ratios = torch.tensor(list(itertools.product((0.0, -slack, slack), repeat=2)), dtype=torch.float64)
         pairs = Pairs(ratios, ratios, 0 * ratios, torch.ones_like(ratios), None, 0.0, self._cfg.objective)
@@ -77,9 +77,11 @@ class Diagnostics:
                 allowed, value = LOSSES[name].formula(pairs), metrics[f"loss/{name}"]
                 if not allowed.min() - 1e-5 * (1 + value) <= value <= allowed.max() + 1e-5 * (1 + value):
                     faults.append(f"loss/{name} is {value:.4g}, where the formula gives {allowed[0]:.4g}")
-        for side, level in zip(_SIDES, self._levels(metrics), strict=True):
+        for completion, level in zip(_COMPLETIONS, self._levels(metrics), strict=True):
             if abs(level) > slack:
-                faults.append(f"rewards/{side} is {metrics[f'rewards/{side}']:.3g}, where the formula gives 0")
+                faults.append(
+                    f"rewards/{completion} is {metrics[f'rewards/{completion}']:.3g}, where the formula gives 0"
+                )
         if not faults:
             return None
         advice = "Check that both are loaded from the weights that you meant, and compare a run with --precision fp32"
@@ -97,8 +99,8 @@ class Diagnostics:
             return None
         latest = [metrics for _, metrics in self._recent][-self._window :]
         before = [[0.0, 0.0]] * 2 if self._starts_as_reference else self._first
-        sides = zip(zip(*before, strict=True), zip(*map(self._levels, latest), strict=True), strict=True)
-        chosen, rejected = (_fall(then, now) for then, now in sides)
+        completions = zip(zip(*before, strict=True), zip(*map(self._levels, latest), strict=True), strict=True)
+        chosen, rejected = (_fall(then, now) for then, now in completions)
         start = statistics.fmean(metrics["logps/chosen"] for metrics in latest) + chosen
         if chosen < max(FALL_NATS, FALL_SHARE * abs(start)) or not rejected:
             return None

@@ -69,12 +69,12 @@ def score(
 
     with contextlib.closing(load_batches(context, map(examples_of, batches), on_skip)) as loaded:
         for batch in loaded:
-            units = collections.defaultdict(list)
+            items = collections.defaultdict(list)
             if batch.num_examples:
                 for of_rank in context.world.all_gather(task.forward_backward(stages, batch, step=0)):
-                    for number, sums in of_rank.units:
-                        units[number].append(sums)
-            yield {index_of.pop(example): MetricSums.of(units[n]) for n, example in enumerate(batch.examples)}
+                    for number, sums in of_rank.items:
+                        items[number].append(sums)
+            yield {index_of.pop(example): MetricSums.of(items[n]) for n, example in enumerate(batch.examples)}
 
 
 def loss_metrics(

@@ -10,9 +10,9 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
 from megatron_mpo.errors import RankError, is_out_of_memory
-from megatron_mpo.models.head import FinalStates
+from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.models.model import ShardedModel
-from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.parallel.layout import ParallelDims
 from megatron_mpo.records import PackedBatch
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ T = TypeVar("T")
 def run_micro_batches(
     stages: Sequence[nn.Module],
     micro_batches: Sequence[PackedBatch],
-    layout: Layout,
+    layout: ParallelDims,
     loss_func: Callable[[int, Any], Tensor | None],
     *,
     train: bool,
@@ -85,7 +85,7 @@ def _explain_out_of_memory(latest: Callable[[], PackedBatch]) -> Iterator[None]:
 
 
 def forward_only_pass(
-    model: ShardedModel, micro_batches: Sequence[PackedBatch], read: Callable[[FinalStates], T]
+    model: ShardedModel, micro_batches: Sequence[PackedBatch], read: Callable[[LastHiddenStates], T]
 ) -> dict[int, T]:
     """Run the micro-batches without gradients, and return `read` of each one's output, by its index.
 

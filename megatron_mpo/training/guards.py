@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from megatron_mpo.config.schema import TrainConfig
-from megatron_mpo.data.cache.catalog import Problem
+from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.dataset import BadExamples
 from megatron_mpo.errors import StopBetweenSteps
 from megatron_mpo.generation.rewards.weighted import BAD_TRUTH
@@ -23,7 +23,7 @@ class Guard:
         self.lost_examples = self.skipped_steps = 0
         self.fault = ""  # of the latest step that was skipped
         self._losses: collections.deque[float] = collections.deque(maxlen=RECENT_LOSSES)
-        self._recent: collections.deque[tuple[int, list[Problem]]] = collections.deque()
+        self._recent: collections.deque[tuple[int, list[SkippedExample]]] = collections.deque()
 
     def state_dict(self) -> dict[str, Any]:
         return {"lost_examples": self.lost_examples, "skipped_steps": self.skipped_steps, "losses": list(self._losses)}
@@ -32,7 +32,7 @@ class Guard:
         self.lost_examples, self.skipped_steps = state.get("lost_examples", 0), state.get("skipped_steps", 0)
         self._losses.extend(state.get("losses", ()))
 
-    def admit(self, kept: int, lost: list[Problem]) -> None:
+    def admit(self, kept: int, lost: list[SkippedExample]) -> None:
         """Count the examples of the next step, or raise `BadExamples` if too many of the recent ones are lost."""
         lost = _gone_bad(lost)
         self._recent.append((kept + len(lost), lost))
@@ -72,12 +72,12 @@ class Guard:
         return f"The run skipped {' and '.join(parts)}." if parts else None
 
 
-def _gone_bad(problems: Collection[Problem]) -> list[Problem]:
+def _gone_bad(problems: Collection[SkippedExample]) -> list[SkippedExample]:
     """Without the unusable ground truths, which were held to --max-skipped-fraction before anything was sampled."""
     return [each for each in problems if each.cause != BAD_TRUTH]
 
 
-def check_lost(lost: Collection[Problem], total: int, options: TrainConfig, *, which: str) -> None:
+def check_lost(lost: Collection[SkippedExample], total: int, options: TrainConfig, *, which: str) -> None:
     lost = _gone_bad(lost)
     if len(set(lost)) >= FEWEST_LOST and len(lost) > options.max_lost_fraction * total:
         raise BadExamples(

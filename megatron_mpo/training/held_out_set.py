@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from megatron_mpo.data.cache.traits import Trait
+from megatron_mpo.data.cache.traits import ExampleFlags
 from megatron_mpo.data.readers.file_names import is_data_file
 from megatron_mpo.data.readers.sources import DataSource
 from megatron_mpo.training.context import TrainContext
@@ -27,7 +27,7 @@ class HeldOutSet:
         firsts: dict[tuple[int, int], int] = {}
         summaries = catalog.summaries[self.indices]
         # A branched chat's `prompt_key` covers only the turns before its first branch, so its other turns count too.
-        rest = np.where(summaries["traits"] & int(Trait.BRANCHED), summaries["checksum"], 0)
+        rest = np.where(summaries["traits"] & int(ExampleFlags.BRANCHED), summaries["checksum"], 0)
         keys = zip(summaries["prompt_key"].tolist(), rest.tolist(), strict=True)
         # For each example, the first one with the same prompt. Only that one gets a generated response.
         self._first = {index: firsts.setdefault(key, index) for index, key in zip(self.indices, keys, strict=True)}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.config.user_code import describe_error
-from megatron_mpo.data.cache.catalog import Problem
+from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.errors import RankError, UserError
 from megatron_mpo.parallel.signals import SIGNALS
@@ -94,7 +94,7 @@ class _Loop:
         self._trainer, self._log, self._stops, self._best, self._callbacks = trainer, log, stops, best, callbacks
         self._context, self._cfg = trainer.context, trainer.context.config.cfg
         self._say, self._watchdog = trainer.context.console.say, trainer.context.world.watchdog
-        self._lost: list[Problem] = []  # from the step that is being loaded
+        self._lost: list[SkippedExample] = []  # from the step that is being loaded
         self.saver, resumed = Saver(trainer, self._saved), trainer.context.weights.resume_from
         self.checkpoint = resumed.path if resumed else None  # the latest
         # torchrun kills its workers this long after it has passed a signal on.
@@ -179,7 +179,7 @@ class _Loop:
         values |= meter.end(batch, sampling_seconds=values.get("sampling_seconds", 0.0))
         if SKIPPED_STEP in values:
             detail = f"step {trainer.step} was skipped, because {trainer.guard.fault}"
-            self._log.skipped(Problem(each.file, each.line, "skipped step", detail) for each in batch.examples)
+            self._log.skipped(SkippedExample(each.file, each.line, "skipped step", detail) for each in batch.examples)
             self._say(f"Warning: {detail}.")
         line = self._log.training(trainer.step, values)
         trainer.source.end_step(values)
@@ -250,7 +250,7 @@ class _Loop:
     def _evaluate(self) -> str | None:
         """Returns the signal that cut it short, if one did. A resumed run then evaluates again."""
         step = self._trainer.step
-        lost: list[Problem] = []
+        lost: list[SkippedExample] = []
         self._watchdog.note(f"the evaluation after step {step}")
         values = evaluate(self._trainer, lost.append, should_stop=self._stops.signal)
         if values is None:
@@ -268,7 +268,7 @@ class _Loop:
         self._callbacks.notify("evaluation", step, line)
         return None
 
-    def _skip(self, problem: Problem) -> None:
+    def _skip(self, problem: SkippedExample) -> None:
         self._log.skipped([problem])
         self._say(f"Skipped {problem}.")
 

@@ -9,22 +9,22 @@ from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.objectives.draft import DraftObjective
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.objectives.preference import CHOSEN_LONGER, LONGER_PREFERRED
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from megatron_mpo.resolve.resolved import make_objective
 
-_SIDES = ("logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected")
+_COMPLETIONS = ("logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected")
 _BY_DATA = {
-    Wanted.CHOSEN: ("logps/chosen",),
-    Wanted.PAIRS: (
-        *_SIDES,
+    ExampleKind.CHOSEN: ("logps/chosen",),
+    ExampleKind.PAIRS: (
+        *_COMPLETIONS,
         "logps/accuracies",
         "rewards/margins",
         "rewards/accuracies",
         CHOSEN_LONGER,
         LONGER_PREFERRED,
     ),
-    Wanted.UNPAIRED: (*_SIDES, "rewards/mean"),
-    Wanted.REWARDED: (
+    ExampleKind.UNPAIRED: (*_COMPLETIONS, "rewards/mean"),
+    ExampleKind.REWARDED: (
         *("reward", "reward_std", "frac_reward_zero_std", "clip_ratio"),
         *("completions/mean_length", "completions/clipped_ratio"),
     ),
@@ -66,12 +66,12 @@ def evaluation_keys(cfg: Config) -> list[str]:
 
 
 def _keys_of_loss(objective: Objective) -> list[str]:
-    terms = [*objective.weights, *(["apo_zero_unpaired"] if objective.wanted is Wanted.UNPAIRED else [])]
+    terms = [*objective.weights, *(["apo_zero_unpaired"] if objective.example_kind is ExampleKind.UNPAIRED else [])]
     keys = ["loss", *(f"loss/{name}" for name in dict.fromkeys(terms))]
     if isinstance(objective, DraftObjective):
         return [*keys, "accept_rate", "accept_rate/N", "tau"] if objective.needs_teacher else keys
     if isinstance(objective, DistillationObjective):
         return [*keys, "nll"]
-    if "kto" in terms or (objective.wanted is Wanted.REWARDED and objective.needs_reference):
+    if "kto" in terms or (objective.example_kind is ExampleKind.REWARDED and objective.needs_reference):
         keys.append("kl")
-    return [*keys, *_BY_DATA[objective.wanted]]
+    return [*keys, *_BY_DATA[objective.example_kind]]

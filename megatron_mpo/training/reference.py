@@ -19,14 +19,14 @@ from megatron_mpo.models.cache_key import architecture_key
 from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.models.model import ShardedModel
 from megatron_mpo.parallel.world import World
-from megatron_mpo.records import Example, Scores
+from megatron_mpo.records import Example, TokenLogprobs
 from megatron_mpo.training.batches import load_batches
 from megatron_mpo.training.building import build_reference
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.forward_backward import forward_only_pass
 from megatron_mpo.uploads import upload
 
-Reference = Callable[[Batch], dict[int, Scores]]
+Reference = Callable[[Batch], dict[int, TokenLogprobs]]
 """Gives the last pipeline stage the scores of each micro-batch, by its number. The other stages get nothing."""
 
 EXAMPLES_IN_A_FILE = 256
@@ -40,7 +40,7 @@ def live_reference(context: TrainContext, policy: ShardedModel | None = None) ->
         model.vision.share_frozen_parts(model.vision)
     temperatures = context.config.objective.temperatures
 
-    def score(batch: Batch) -> dict[int, Scores]:
+    def score(batch: Batch) -> dict[int, TokenLogprobs]:
         with model.as_reference() if isinstance(model, AdaptedModel) else contextlib.nullcontext():
             return forward_only_pass(model, batch.micro_batches, lambda out: out.scores(temperatures(out.micro_batch)))
 
@@ -88,16 +88,16 @@ def cached_reference(context: TrainContext, needs: Sequence[Needed], *, title: s
             _fill(context, cache, reference, needed, places)
         cache.reopen()
 
-    def read(batch: Batch) -> dict[int, Scores]:
+    def read(batch: Batch) -> dict[int, TokenLogprobs]:
         stored = {
-            number: cache.read(batch.examples[number]) for number in {u.example for us in batch.units for u in us}
+            number: cache.read(batch.examples[number]) for number in {u.example for us in batch.items for u in us}
         }
         scores = {}
-        for number, (micro_batch, units) in enumerate(zip(batch.micro_batches, batch.units, strict=True)):
-            parts = (stored[unit.example][unit.first_label :][: unit.labels] for unit in units)
+        for number, (micro_batch, items) in enumerate(zip(batch.micro_batches, batch.items, strict=True)):
+            parts = (stored[item.example][item.first_label :][: item.labels] for item in items)
             values = torch.from_numpy(np.concatenate([np.zeros(0, np.float32), *parts]))
             table = micro_batch.tabulate(upload(values, world.device))
-            scores[number] = Scores(table, torch.zeros_like(table), micro_batch.lengths)
+            scores[number] = TokenLogprobs(table, torch.zeros_like(table), micro_batch.lengths)
         return scores
 
     is_last = parallel_state.get_pipeline_model_parallel_rank() == context.config.spec.layout.pipeline - 1
@@ -140,20 +140,20 @@ def _fill(context: TrainContext, cache: ScoreCache, reference: Reference, needed
             advance(batch.num_examples)
 
 
-def gather_logprobs(batch: Batch, scores: dict[int, Scores], world: World) -> dict[int, np.ndarray]:
+def gather_logprobs(batch: Batch, scores: dict[int, TokenLogprobs], world: World) -> dict[int, np.ndarray]:
     """Give every rank the log-probs of each example's responses, end to end, by the example's index in the batch."""
     is_duplicate = parallel_state.get_tensor_model_parallel_rank() or parallel_state.get_context_parallel_rank()
-    by_rank = world.all_gather({} if is_duplicate else _by_unit(batch, scores))
+    by_rank = world.all_gather({} if is_duplicate else _by_item(batch, scores))
     parts = dict(each for of_rank in by_rank for each in of_rank.items())
     by_example = itertools.groupby(sorted(parts), key=lambda key: key[0])
     return {number: np.concatenate([parts[key] for key in keys]) for number, keys in by_example}
 
 
-def _by_unit(batch: Batch, scores: dict[int, Scores]) -> dict[tuple[int, int], np.ndarray]:
-    """The log-probs of this rank's units, by their `example` and `first_label`."""
+def _by_item(batch: Batch, scores: dict[int, TokenLogprobs]) -> dict[tuple[int, int], np.ndarray]:
+    """The log-probs of this rank's items, by their `example` and `first_label`."""
     found = {}
     for number, each in scores.items():
-        units, values = batch.units[number], each.logprobs.flatten()[batch.micro_batches[number].response_indices]
-        for unit, logprobs in zip(units, values.cpu().split([unit.labels for unit in units]), strict=True):
-            found[unit.example, unit.first_label] = logprobs.numpy()
+        items, values = batch.items[number], each.logprobs.flatten()[batch.micro_batches[number].response_indices]
+        for item, logprobs in zip(items, values.cpu().split([item.labels for item in items]), strict=True):
+            found[item.example, item.first_label] = logprobs.numpy()
     return found

@@ -14,7 +14,7 @@ import numpy as np
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.config import Config
 from megatron_mpo.data.cache.catalog import Catalog
-from megatron_mpo.data.cache.traits import Trait
+from megatron_mpo.data.cache.traits import ExampleFlags
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error
 from megatron_mpo.data.formats.sides import BEGUN_TURN
 from megatron_mpo.data.formats.unread import UNREAD
@@ -24,11 +24,13 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.training import resume
 from megatron_mpo.training.logging.metrics import SKIPPED
 
-_UNCHANGED = Trait.CHAT | Trait.IMAGES | Trait.VIDEO | Trait.EMPTY | Trait.IDENTICAL
-_UNCHANGED |= Trait.STRAY_TAG | Trait.SPECIAL_TOKEN_IN_TEXT | Trait.LABEL_0 | Trait.NO_LOGPROBS
-_UNCHANGED |= Trait.CLASS_LABEL | Trait.IMPLIED_PROMPT
+_UNCHANGED = ExampleFlags.CHAT | ExampleFlags.IMAGES | ExampleFlags.VIDEO | ExampleFlags.EMPTY | ExampleFlags.IDENTICAL
+_UNCHANGED |= (
+    ExampleFlags.STRAY_TAG | ExampleFlags.SPECIAL_TOKEN_IN_TEXT | ExampleFlags.LABEL_0 | ExampleFlags.NO_LOGPROBS
+)
+_UNCHANGED |= ExampleFlags.CLASS_LABEL | ExampleFlags.IMPLIED_PROMPT
 # The causes whose messages name an option under which the example is read as the earlier releases read it.
-_UNDONE_BY_AN_OPTION = {UNREAD, BEGUN_TURN, FAULTS[Trait.STRAY_TAG].cause, FAULTS[Trait.LABEL_0].cause}
+_UNDONE_BY_AN_OPTION = {UNREAD, BEGUN_TURN, FAULTS[ExampleFlags.STRAY_TAG].cause, FAULTS[ExampleFlags.LABEL_0].cause}
 
 
 def check_same_reading(checkpoint: DistributedStore, now: Selection) -> None:
@@ -37,7 +39,7 @@ def check_same_reading(checkpoint: DistributedStore, now: Selection) -> None:
         checkpoint
     ):
         return
-    if now.train.count(Trait.ONE_ROLLOUT):
+    if now.train.count(ExampleFlags.ONE_ROLLOUT):
         raise UserError(
             f"{checkpoint.path} was trained on the examples' own answers, and not on their rollouts. To go on with "
             "those answers, pass --rename-columns rollouts=. To train on the rollouts, begin a new run."

@@ -88,6 +88,6 @@ class RunRecord:
         """The content keys of the prompts that were "held_out", or of the "overlapping" prompts and images."""
         return np.frombuffer(base64.b64decode(self.note.get("run", {}).get(which, "")), "<u8")
 
-    def start(self) -> selection.Start | None:
+    def start(self) -> selection.DataSnapshot | None:
         has_start = self.checkpoint and (self.path / selection.FILE).is_file()
-        return selection.Start.read(self.checkpoint) if self.checkpoint and has_start else None
+        return selection.DataSnapshot.read(self.checkpoint) if self.checkpoint and has_start else None

@@ -22,7 +22,7 @@ _KEYS = ("trained", "held_out", "overlapping")
 
 
 @dataclass(frozen=True)
-class Start:
+class DataSnapshot:
     train: np.ndarray  # indices into the catalog
     valid: np.ndarray
     summaries: dict[str, np.ndarray]  # some fields of the whole catalog's
@@ -56,9 +56,9 @@ class Start:
 
 def selection_of_run(
     now: Selection, cfg: Config, checkpoint: DistributedStore | None, *, has_date: bool
-) -> tuple[Selection, Start]:
+) -> tuple[Selection, DataSnapshot]:
     """What to train on, given what the files hold `now`. `has_date` is as `released_runs` takes it."""
-    start = Start.read(checkpoint) if checkpoint and (checkpoint.path / FILE).is_file() else None
+    start = DataSnapshot.read(checkpoint) if checkpoint and (checkpoint.path / FILE).is_file() else None
     if is_by_prompt := start.is_by_prompt if start else checkpoint is not None:
         now = _split_by_prompt(now)
     if checkpoint:
@@ -77,7 +77,7 @@ def selection_of_run(
         now = released_runs.continued_selection(checkpoint, cfg, now, has_date=has_date)
     if not now.change_note:
         now.check(cfg.dataset)
-    return now, Start.of(now, is_by_prompt=is_by_prompt)
+    return now, DataSnapshot.of(now, is_by_prompt=is_by_prompt)
 
 
 def _content_keys(data: Selection) -> dict[str, np.ndarray]:
@@ -103,7 +103,7 @@ def _split_by_prompt(now: Selection) -> Selection:
     return dataclasses.replace(data, overlap=Overlap(note=note))
 
 
-def _continued(now: Selection, cfg: Config, checkpoint: DistributedStore, start: Start) -> Selection:
+def _continued(now: Selection, cfg: Config, checkpoint: DistributedStore, start: DataSnapshot) -> Selection:
     """The starting selection, if all that differs is which examples are bad."""
     then, summaries = start.summaries, now.catalog.summaries
     if reason := resume.changed_data_options(checkpoint, cfg):

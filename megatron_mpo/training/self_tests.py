@@ -21,7 +21,7 @@ from megatron_mpo.kernels import activations
 from megatron_mpo.kernels.attention import segment_attention
 from megatron_mpo.kernels.convolution import causal_convolution
 from megatron_mpo.kernels.delta_rule import check_fla, gated_delta_rule, uses_fla
-from megatron_mpo.kernels.forks import Forks
+from megatron_mpo.kernels.forks import RecurrentLayout
 from megatron_mpo.kernels.gemm import accumulating_linear, add_weight_gradient, grouped_linear
 from megatron_mpo.kernels.norm import Residual, add_and_norm
 from megatron_mpo.kernels.permutation import permute, unpermute
@@ -169,11 +169,11 @@ def delta_net_tests(shape: DeltaNet) -> Iterator[SelfTest]:
     segments = Segments.of([200, 2, 67, 31], (range(0), range(70), range(70), range(0)), causal=True)
 
     def scan(query: Tensor, key: Tensor, value: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        forks = Forks(segments.to(query.device))
+        forks = RecurrentLayout(segments.to(query.device))
         return gated_delta_rule(query, key, value, -0.02 * a.float().sigmoid(), b.float().sigmoid(), forks)
 
     def convolve(rows: Tensor, taps: Tensor) -> Tensor:
-        return causal_convolution(rows, taps, Forks(segments.to(rows.device)))
+        return causal_convolution(rows, taps, RecurrentLayout(segments.to(rows.device)))
 
     heads, keys = 2 * shape.value_heads // shape.key_heads, (300, 2, shape.key_size)
     shapes = [keys, keys, (300, heads, shape.value_size), (300, heads), (300, heads)]

@@ -10,7 +10,7 @@ from megatron_mpo import UserError, train
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.generation.rewards.weighted import Rewards
 from megatron_mpo.objectives.choice import choose_objective
-from megatron_mpo.records import Scores
+from megatron_mpo.records import TokenLogprobs
 from tests.support import oracle, rows, runs
 from tests.support.ranks import on_ranks
 
@@ -53,7 +53,7 @@ def file(tmp_path, monkeypatch):
 def values_of(*names, **options):
     objective = choose_objective(ObjectiveConfig(loss_types=list(names), **options))
     logprobs = torch.full((2, 2, 1), -1.0, requires_grad=True)
-    policy, reference = (Scores(each, each, torch.ones(2, 2)) for each in (logprobs, logprobs.detach()))
+    policy, reference = (TokenLogprobs(each, each, torch.ones(2, 2)) for each in (logprobs, logprobs.detach()))
     values = objective(policy, reference if objective.needs_reference else None)
     objective.raise_if_failed()
     return objective, values

@@ -34,8 +34,10 @@ def test_the_report_says_what_pairs_per_prompt_saves(checkpoint, tmp_path, capsy
     processor, trees, unshared = oracle.load_processor(checkpoint()), 0, 0
     for word in ("red", "blue"):
         row = {"prompt": [rows.user(word, 1)], "images": [tmp_path / "a.png"]}
-        row |= {side: [rows.assistant(PAIR[side])] for side in ("chosen", "rejected")}
-        (chosen, start), (rejected, _) = (oracle.encode(processor, row, side) for side in ("chosen", "rejected"))
+        row |= {completion: [rows.assistant(PAIR[completion])] for completion in ("chosen", "rejected")}
+        (chosen, start), (rejected, _) = (
+            oracle.encode(processor, row, completion) for completion in ("chosen", "rejected")
+        )
         both = chosen["input_ids"].numel() + rejected["input_ids"].numel() - 2
         trees, unshared = trees + both - (start - 1), unshared + 8 * both
     assert [line[0] for line in table] == ["1", "2", "4", "8"]
@@ -123,10 +125,10 @@ def test_a_held_out_prompt_is_found_in_the_training_data_by_its_text_and_pixels(
     assert f"{valid}:3 has an image of {tmp_path / 'a.jsonl'}:1\n" in output
 
 
-@pytest.mark.parametrize(("recipe", "sides"), [("grpo_online", 1), ("mpo_online", 2), ("distill_online", 1)])
-def test_an_online_recipes_prompts_must_leave_room_for_its_responses(recipe, sides, checkpoint, tmp_path, capsys):
+@pytest.mark.parametrize(("recipe", "completions"), [("grpo_online", 1), ("mpo_online", 2), ("distill_online", 1)])
+def test_an_online_recipes_prompts_must_leave_room_for_its_responses(recipe, completions, checkpoint, tmp_path, capsys):
     examples = [{"question": "red", "answer": "1"}, {"question": "red " * 60, "answer": "1"}]
-    flags = "--recipe", recipe, "--seq-length", "300", "--max-new-tokens", str(250 // sides), "--num-workers", "1"
+    flags = "--recipe", recipe, "--seq-length", "300", "--max-new-tokens", str(250 // completions), "--num-workers", "1"
     check(checkpoint, tmp_path, examples, *flags)
     output = capsys.readouterr().out
     assert re.search(r"a.jsonl +2 +1 +0 +0 +1\n", output) and "[[1" not in output

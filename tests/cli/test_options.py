@@ -15,7 +15,7 @@ from megatron_mpo.cli import COMMANDS, main, option_docs
 from megatron_mpo.cli.options import TRAINING_OPTIONS, ConfigParser
 from megatron_mpo.compat import CPU, Platform
 from megatron_mpo.config.checks import check_config
-from megatron_mpo.config.ignored import RULES, Job, reject_or_reset_ignored
+from megatron_mpo.config.ignored import RULES, OptionContext, reject_or_reset_ignored
 from megatron_mpo.config.schema import SECTION_OF
 from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.objectives.choice import KIND_OF
@@ -344,5 +344,5 @@ def test_an_option_that_this_machine_cannot_run_is_refused_before_anything_loads
 
 def test_a_harmless_option_is_named_with_the_runs_own_loss():
     cfg = parse("--recipe grpo --calculate-per-token-loss")
-    reject_or_reset_ignored(Job("train", cfg, loss="1 grpo"))
+    reject_or_reset_ignored(OptionContext("train", cfg, loss="1 grpo"))
     assert cfg.command_line.harmless == ["--calculate-per-token-loss (the loss (1 grpo) is a mean over tokens already)"]

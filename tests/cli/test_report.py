@@ -9,7 +9,8 @@ import pytest
 from megatron_mpo import train
 from megatron_mpo.cli import main
 from megatron_mpo.files import locked
-from megatron_mpo.jobs.report import draw, read_curves
+from megatron_mpo.jobs.curves import read_curves
+from megatron_mpo.jobs.report import draw
 from tests.support import rows, runs
 from tests.support.ranks import on_ranks
 

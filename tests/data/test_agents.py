@@ -11,7 +11,7 @@ from megatron_mpo.compat import CPU
 from megatron_mpo.data import statistics
 from megatron_mpo.data.readers.in_memory import store_examples
 from megatron_mpo.parallel.world import join_world
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.support import oracle, rows
 from tests.support.reading import Reading
 
@@ -58,8 +58,10 @@ FORMS = {
 
 @pytest.fixture
 def read(templated, tmp_path):
-    def reading(*examples, template="qwen3_vl", wanted=Wanted.PAIRS, **options):
-        return Reading(templated(template), rows.write_jsonl(tmp_path / "a.jsonl", examples), wanted=wanted, **options)
+    def reading(*examples, template="qwen3_vl", example_kind=ExampleKind.PAIRS, **options):
+        return Reading(
+            templated(template), rows.write_jsonl(tmp_path / "a.jsonl", examples), example_kind=example_kind, **options
+        )
 
     return reading
 
@@ -71,7 +73,7 @@ def served(model, turns, tools=TOOLS):
 @pytest.mark.parametrize("template", ["qwen3_vl", "qwen2_5"])
 @pytest.mark.parametrize("form", FORMS)
 def test_parallel_calls_in_any_form_are_one_turn_as_a_server_writes_it(form, template, read, templated):
-    found = read(FORMS[form], template=template, wanted=Wanted.CHOSEN)
+    found = read(FORMS[form], template=template, example_kind=ExampleKind.CHOSEN)
     assert found.texts()[0][0] == served(templated(template), AS_A_SERVER_HAS_IT)
     first, second = found.supervised()
     assert (first.count("<tool_call>"), first.count("<|im_end|>"), second) == (2, 1, "left<|im_end|>\n")
@@ -79,7 +81,7 @@ def test_parallel_calls_in_any_form_are_one_turn_as_a_server_writes_it(form, tem
 
 def test_parquets_nulls_do_not_become_arguments(templated, tmp_path):
     pq.write_table(pa.Table.from_pylist([FORMS["transformers"] | {"tools": json.dumps(TOOLS)}]), tmp_path / "a.parquet")
-    found = Reading(templated(), tmp_path / "a.parquet", wanted=Wanted.CHOSEN)
+    found = Reading(templated(), tmp_path / "a.parquet", example_kind=ExampleKind.CHOSEN)
     assert found.texts()[0][0] == served(templated(), AS_A_SERVER_HAS_IT)
 
 
@@ -106,12 +108,14 @@ def test_a_tables_null_is_an_argument_if_its_tool_requires_one_and_allows_null(
     if in_memory:
         with join_world(CPU) as world:
             path = store_examples(datasets.Dataset(table), "train_dataset", cache=str(tmp_path), world=world)
-    assert Reading(templated(), path, wanted=Wanted.CHOSEN).texts()[0][0] == served(templated(), turns, tools)
+    assert Reading(templated(), path, example_kind=ExampleKind.CHOSEN).texts()[0][0] == served(
+        templated(), turns, tools
+    )
 
 
 def test_a_null_that_a_json_file_gives_as_an_argument_is_kept(read):
     example = {"messages": [ASK, calls({"name": "look", "arguments": {"side": None}})]}
-    assert '"side": null' in read(example, wanted=Wanted.CHOSEN).supervised()[0]
+    assert '"side": null' in read(example, example_kind=ExampleKind.CHOSEN).supervised()[0]
 
 
 NO = say("assistant", "no")
@@ -145,7 +149,7 @@ def test_a_users_turn_inside_a_response_is_not_scored(read):
 
 def test_an_unpaired_trajectory_scores_its_calls_in_either_form(read):
     forms = {"messages": SWIFT}, {"prompt": [ASK], "completion": SWIFT[1:]}
-    one, other = (read(each | {"label": False}, wanted=Wanted.UNPAIRED).turns() for each in forms)
+    one, other = (read(each | {"label": False}, example_kind=ExampleKind.UNPAIRED).turns() for each in forms)
     assert one == other and len(one) == 2
 
 
@@ -160,7 +164,7 @@ def test_results_that_begin_a_side_are_context(read):
 @pytest.mark.parametrize("result", [[1, 2], [{"a": 1}, {"a": 2}], {"text": "hi", "score": 9}, {"type": "sunny"}, True])
 def test_a_result_that_is_no_text_is_written_as_json(result, read):
     example = {"messages": [ASK, calls(LEFT), say("tool", result), ANSWER]}
-    assert f"\n{json.dumps(result)}\n" in read(example, wanted=Wanted.CHOSEN).texts()[0][0]
+    assert f"\n{json.dumps(result)}\n" in read(example, example_kind=ExampleKind.CHOSEN).texts()[0][0]
 
 
 @pytest.mark.parametrize(
@@ -169,12 +173,12 @@ def test_a_result_that_is_no_text_is_written_as_json(result, read):
 )
 def test_arguments_are_found_under_their_other_names(call, read):
     example = {"messages": [ASK, say("assistant", "", tool_calls=[call])]}
-    assert json.dumps(LEFT) in read(example, wanted=Wanted.CHOSEN).supervised()[0]
+    assert json.dumps(LEFT) in read(example, example_kind=ExampleKind.CHOSEN).supervised()[0]
 
 
 def test_the_reasoning_of_a_call_that_joins_a_turn_is_kept(read):
     example = {"messages": [ASK, ANSWER, say("tool_call", json.dumps(LEFT), reasoning_content="WHY")]}
-    assert "WHY" in read(example, template="qwen3", wanted=Wanted.CHOSEN).supervised()[0]
+    assert "WHY" in read(example, template="qwen3", example_kind=ExampleKind.CHOSEN).supervised()[0]
 
 
 @pytest.mark.parametrize(
@@ -189,12 +193,12 @@ def test_the_reasoning_of_a_call_that_joins_a_turn_is_kept(read):
     ],
 )
 def test_a_field_that_nothing_reads_and_that_changes_the_meaning_is_refused(answer, cause, read):
-    assert cause in read({"messages": [ASK, answer]}, wanted=Wanted.CHOSEN).problems[0]
+    assert cause in read({"messages": [ASK, answer]}, example_kind=ExampleKind.CHOSEN).problems[0]
 
 
 def test_notes_in_a_message_change_nothing(read):
     noted = ANSWER | {"language": "English", "finish_reason": "stop", "reasoning_tokens": 0, "refusal": None}
-    one, other = read({"messages": [ASK, noted]}, {"messages": [ASK, ANSWER]}, wanted=Wanted.CHOSEN).turns()
+    one, other = read({"messages": [ASK, noted]}, {"messages": [ASK, ANSWER]}, example_kind=ExampleKind.CHOSEN).turns()
     assert one == other
 
 
@@ -245,7 +249,7 @@ def test_messages_as_python_prints_them_are_refused(read):
 def test_an_image_in_an_img_tag_is_read(read, tmp_path):
     rows.noise_image(tmp_path / "a.png", (64, 64))
     tagged, listed = {"query": "<img>a.png</img>what"}, {"query": "<image>what", "images": ["a.png"]}
-    found = read(tagged | {"response": "b"}, listed | {"response": "b"}, wanted=Wanted.CHOSEN)
+    found = read(tagged | {"response": "b"}, listed | {"response": "b"}, example_kind=ExampleKind.CHOSEN)
     assert found.turns()[0] == found.turns()[1] and "2 with images" in statistics.counts(found.selection)
 
 
@@ -257,16 +261,18 @@ def test_an_img_tag_where_none_is_read_is_refused(read):
 def test_a_limit_beside_an_images_path_holds_and_one_on_a_placeholder_is_refused(read, tmp_path):
     rows.noise_image(tmp_path / "a.png", (128, 128))
     example = {"question": "a", "answer": "b", "images": [{"image": "a.png", "max_pixels": 64 * 64}]}
-    assert read(example, wanted=Wanted.CHOSEN).texts()[0][0].count("<|image_pad|>") == 4
+    assert read(example, example_kind=ExampleKind.CHOSEN).texts()[0][0].count("<|image_pad|>") == 4
     example = {"messages": [say("user", [{"type": "image", "max_pixels": 4096}]), *GOOD], "images": ["a.png"]}
-    assert "has its own max_pixels" in read(example, wanted=Wanted.CHOSEN).problems[0]
+    assert "has its own max_pixels" in read(example, example_kind=ExampleKind.CHOSEN).problems[0]
 
 
 def test_a_label_of_0_is_false_in_any_format(read):
     for example in ({"prompt": QUESTION, "completion": BAD}, {"messages": QUESTION + BAD}):
-        assert "use --recipe kto" in read(example | {"label": 0}, wanted=Wanted.CHOSEN).problems[0].lower()
+        assert "use --recipe kto" in read(example | {"label": 0}, example_kind=ExampleKind.CHOSEN).problems[0].lower()
 
 
 @pytest.mark.parametrize("label", [{"label": False}, {"kto_tag": False}, {"label": "false"}], ids=str)
 def test_an_undesirable_answer_is_not_trained_on_as_a_good_one(label, read):
-    assert "Use --recipe kto" in read({"messages": QUESTION + BAD, **label}, wanted=Wanted.CHOSEN).problems[0]
+    assert (
+        "Use --recipe kto" in read({"messages": QUESTION + BAD, **label}, example_kind=ExampleKind.CHOSEN).problems[0]
+    )

@@ -14,7 +14,7 @@ from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data import limits
 from megatron_mpo.data.readers.columns import COLUMNS
 from megatron_mpo.models.families import read_model
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.data.test_formats import TEXT_ONLY, WITH_IMAGE, write
 from tests.support import rows
 from tests.support.reading import Reading
@@ -191,9 +191,9 @@ EXAMPLES = st.builds(
 
 
 @settings(SEEDED, max_examples=150)
-@given(st.lists(EXAMPLES, min_size=10, max_size=10), st.sampled_from(list(Wanted)))
-def test_any_example_is_either_used_or_named(read, some, wanted):
-    reading = read("r.jsonl", "\n".join(map(json.dumps, [GOOD, *some])), wanted=wanted)
+@given(st.lists(EXAMPLES, min_size=10, max_size=10), st.sampled_from(list(ExampleKind)))
+def test_any_example_is_either_used_or_named(read, some, example_kind):
+    reading = read("r.jsonl", "\n".join(map(json.dumps, [GOOD, *some])), example_kind=example_kind)
     assert len(reading.lines()) + len(reading.problems) == 11
 
 

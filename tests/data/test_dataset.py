@@ -14,7 +14,7 @@ from megatron_mpo import UserError
 from megatron_mpo.data import statistics
 from megatron_mpo.data.batch_source import FileBatchSource
 from megatron_mpo.data.cache import indexer
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.support import rows
 from tests.support.reading import Reading, assert_same
 
@@ -117,7 +117,7 @@ def edit_keeping_size_and_time(path, old, new):
         (lambda d: (d / "0-0-0.png").unlink(), {}, 32),
         (lambda d: os.truncate(next(d.glob("cache/*/*/000001.arrow")), 99), {}, 8),
         (lambda d: None, {"max_pixels": 2048}, 40),
-        (lambda d: None, {"wanted": Wanted.CHOSEN}, 40),
+        (lambda d: None, {"example_kind": ExampleKind.CHOSEN}, 40),
     ],
     ids=["data", "template", "processor", "an image", "a missing image", "a damaged cache file", "pixel cap", "sft"],
 )

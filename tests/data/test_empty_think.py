@@ -2,7 +2,7 @@
 
 import pytest
 
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.support import oracle, rows
 from tests.support.reading import Reading
 
@@ -17,11 +17,11 @@ def turns(*texts):
 
 @pytest.fixture
 def read(templated, tmp_path):
-    def run(example, template="qwen3", wanted=Wanted.CHOSEN, loss_scale="ignore_empty_think"):
+    def run(example, template="qwen3", example_kind=ExampleKind.CHOSEN, loss_scale="ignore_empty_think"):
         path = tmp_path / "a.jsonl"
         if not path.exists():  # so that a second reading could find the first in the cache
             rows.write_jsonl(path, [example])
-        return Reading(templated(template), path, wanted=wanted, loss_scale=loss_scale)
+        return Reading(templated(template), path, example_kind=example_kind, loss_scale=loss_scale)
 
     return run
 
@@ -43,14 +43,14 @@ def test_reasoning_is_still_trained_in_any_turn(read):
 
 def test_the_sides_of_a_pair_are_judged_apart(read):
     example = {"messages": turns("what", f"{THOUGHT}blue"), "rejected_response": "green"}
-    reading = read(example, wanted=Wanted.PAIRS)
+    reading = read(example, example_kind=ExampleKind.PAIRS)
     assert reading.supervised() == [f"{THOUGHT}blue{END}", f"green{END}"]
     assert reading.texts()[1][0].endswith(f"assistant\n{EMPTY}green{END}")
 
 
 def test_a_teacher_with_its_own_prompt_is_refused(read):
     example = {"messages": turns("what", "blue"), "teacher_prompt": turns("which")}
-    (problem,) = read(example, wanted=Wanted.RESPONSES).problems
+    (problem,) = read(example, example_kind=ExampleKind.RESPONSES).problems
     assert "Remove --loss-scale" in problem
 
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.support import oracle, rows
 from tests.support.reading import Reading, assert_same
 
@@ -101,9 +101,11 @@ def expected(checkpoint, tmp_path):
 def test_every_format_gives_what_transformers_does_even_mixed_in_one_file(
     formats, images, expected, checkpoint, tmp_path
 ):
-    wanted = expected(images)
+    example_kind = expected(images)
     found = Reading(checkpoint(), rows.write_jsonl(tmp_path / "rows.jsonl", formats.values())).sequences()
-    assert_same({name: found[2 * n : 2 * n + 2] for n, name in enumerate(formats)}, dict.fromkeys(formats, wanted))
+    assert_same(
+        {name: found[2 * n : 2 * n + 2] for n, name in enumerate(formats)}, dict.fromkeys(formats, example_kind)
+    )
 
 
 def write(path, content, encoding="utf-8"):
@@ -176,17 +178,17 @@ CONTAINERS = {
 
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_every_container_gives_what_transformers_does(container, expected, checkpoint, tmp_path):
-    wanted = expected(1)
-    assert_same(Reading(checkpoint(), CONTAINERS[container](tmp_path)).sequences(), wanted)
+    example_kind = expected(1)
+    assert_same(Reading(checkpoint(), CONTAINERS[container](tmp_path)).sequences(), example_kind)
 
 
 def test_columns_can_be_renamed_and_media_kept_elsewhere(expected, checkpoint, tmp_path):
-    wanted = expected(1)
+    example_kind = expected(1)
     path = write(
         tmp_path / "elsewhere/r.jsonl", json.dumps({"Pic": "a.png", "ask": ASKED, "good": CHOSEN, "chosen": REJECTED})
     )
     renames = ["pic=image", "ask=question", "good=chosen", "chosen=rejected"]
-    assert_same(Reading(checkpoint(), path, rename_columns=renames, media_root=tmp_path).sequences(), wanted)
+    assert_same(Reading(checkpoint(), path, rename_columns=renames, media_root=tmp_path).sequences(), example_kind)
 
 
 def chat(*turns):
@@ -241,11 +243,11 @@ def test_system_history_input_and_tools_reach_the_template(checkpoint, tmp_path)
 def test_sft_supervises_every_assistant_turn_of_a_chat_but_only_the_last_of_a_pair(checkpoint, tmp_path):
     turns = [turn("user", "a"), turn("assistant", "b"), turn("user", "c"), turn("assistant", "d")]
     whole = chat(*((each["role"], each["content"]) for each in turns))
-    assert texts(checkpoint, tmp_path, {"messages": turns}, wanted=Wanted.CHOSEN) == [
+    assert texts(checkpoint, tmp_path, {"messages": turns}, example_kind=ExampleKind.CHOSEN) == [
         (whole, "b<|im_end|>\nd<|im_end|>\n")
     ]
     pair = {"messages": turns, "rejected_response": "e"}
-    assert texts(checkpoint, tmp_path, pair, wanted=Wanted.CHOSEN) == [(whole, "d<|im_end|>\n")]
+    assert texts(checkpoint, tmp_path, pair, example_kind=ExampleKind.CHOSEN) == [(whole, "d<|im_end|>\n")]
 
 
 def test_sides_with_different_images_are_two_samples(checkpoint, tmp_path):

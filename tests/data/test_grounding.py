@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from megatron_mpo.data.media.images import decode_image
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.support import oracle, rows
 from tests.support.reading import Reading
 
@@ -18,7 +18,7 @@ def read(templated, tmp_path):
 
     def reading(question, answer, **columns):
         example = {"messages": [rows.user(question), rows.assistant(answer)], "images": ["a.png"]} | columns
-        return Reading(templated(), rows.write_jsonl(tmp_path / "a.jsonl", [example]), wanted=Wanted.CHOSEN)
+        return Reading(templated(), rows.write_jsonl(tmp_path / "a.jsonl", [example]), example_kind=ExampleKind.CHOSEN)
 
     return reading
 

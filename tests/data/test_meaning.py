@@ -22,7 +22,7 @@ from megatron_mpo.data.selecting import Sources, select_examples
 from megatron_mpo.jobs.prompts import with_bad_example_policy
 from megatron_mpo.models.families import read_model
 from megatron_mpo.parallel.world import join_world
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.data.test_formats import chat, table, turn
 from tests.support import rows
 from tests.support.reading import Reading, assert_same
@@ -44,9 +44,9 @@ def read(preprocessor, tmp_path):
     for seed, name in enumerate(("a.png", "b.png")):
         rows.noise_image(tmp_path / name, (32, 32), seed)
 
-    def run(examples, wanted=Wanted.CHOSEN, **options):
+    def run(examples, example_kind=ExampleKind.CHOSEN, **options):
         path = rows.write_jsonl(tmp_path / "a.jsonl", examples) if isinstance(examples, list) else examples
-        return Reading(None, path, preprocessor=preprocessor, wanted=wanted, **options)
+        return Reading(None, path, preprocessor=preprocessor, example_kind=example_kind, **options)
 
     return run
 
@@ -135,7 +135,8 @@ def test_notes_and_values_that_change_nothing_are_let_through(read):
 
 def test_beside_a_prompt_or_rollouts_a_label_is_the_ground_truth(read):
     assert (
-        read([QA | {"label": 0, "labels": [False], "mask": [0, 1], "weights": [2, 3]}], Wanted.PROMPTS).problems == []
+        read([QA | {"label": 0, "labels": [False], "mask": [0, 1], "weights": [2, 3]}], ExampleKind.PROMPTS).problems
+        == []
     )
     assert read([QA | {"label": 0, "rollouts": [{"text": "red"}]}]).texts() == AS_TRAINED
 
@@ -144,7 +145,7 @@ def test_a_label_of_0_is_a_class_only_beside_other_classes(read):
     examples = [{"messages": [ASKED, SAID], "label": label} for label in (1, 0, 2)]
     assert read(examples).lines() == [1, 2, 3]
     assert read(examples[:2]).lines() == [1]
-    assert read([PAIR | {"label": label} for label in (1, 0)], Wanted.PAIRS).lines() == [1]
+    assert read([PAIR | {"label": label} for label in (1, 0)], ExampleKind.PAIRS).lines() == [1]
 
 
 @pytest.mark.parametrize(
@@ -173,10 +174,10 @@ JOINED = {"question": "which colour\nit is red"}
     ids=str,
 )
 def test_the_advised_rename_gives_the_example_that_was_meant(columns, renames, meant, read):
-    expected = read([PAIR | meant], Wanted.PAIRS).sequences()
-    (problem,) = read([PAIR | columns], Wanted.PAIRS, rename_columns=renames).problems
+    expected = read([PAIR | meant], ExampleKind.PAIRS).sequences()
+    (problem,) = read([PAIR | columns], ExampleKind.PAIRS, rename_columns=renames).problems
     advised = re.search(r"pass --rename-columns (.*?)\. ", problem)[1].split()
-    assert_same(read([PAIR | columns], Wanted.PAIRS, rename_columns=advised).sequences(), expected)
+    assert_same(read([PAIR | columns], ExampleKind.PAIRS, rename_columns=advised).sequences(), expected)
 
 
 def test_no_rename_is_advised_where_none_would_work(read):
@@ -223,44 +224,44 @@ def test_such_a_field_of_a_turn_is_refused_until_it_is_dropped(field, read):
 def test_such_a_field_of_a_rollout_is_refused_until_it_is_dropped(field, read):
     rollout = {"text": "", "token_ids": [5, 6], "reward": 1, "action_mask": [1, 1], "weight_version": 3}
     examples = [{"question": "a", "rollouts": [rollout | field]}]
-    (problem,) = read(examples, Wanted.REWARDED).problems
-    ((sample,),) = read(examples, Wanted.REWARDED, rename_columns=advised_drops(problem)).items
+    (problem,) = read(examples, ExampleKind.REWARDED).problems
+    ((sample,),) = read(examples, ExampleKind.REWARDED, rename_columns=advised_drops(problem)).items
     assert sample.responses[0].tolist() == [5, 6]
 
 
-@pytest.mark.parametrize("wanted", [Wanted.PROMPTS, Wanted.CHOSEN])
-def test_a_tag_without_its_media_is_bad_for_a_vision_model_unless_it_is_meant(wanted, read, checkpoint, tmp_path):
+@pytest.mark.parametrize("example_kind", [ExampleKind.PROMPTS, ExampleKind.CHOSEN])
+def test_a_tag_without_its_media_is_bad_for_a_vision_model_unless_it_is_meant(example_kind, read, checkpoint, tmp_path):
     examples = [QA | {"question": f"{tag} which"} for tag in ("<image>", "<image 1>", "<|image_1|>", "<video>")]
     examples += [QA | {"question": "<image 2> which", "image": "a.png"}, {"prompt": "<image>", "completion": "red"}]
-    assert ["--literal-media-tags" in each for each in read(examples, wanted).problems] == [True] * 6
-    meant = read(tmp_path / "a.jsonl", wanted, literal_media_tags=True)
+    assert ["--literal-media-tags" in each for each in read(examples, example_kind).problems] == [True] * 6
+    meant = read(tmp_path / "a.jsonl", example_kind, literal_media_tags=True)
     assert meant.selection.catalog.examples_checked == 0
     assert "user\n<image 1> which<|im_end|>" in meant.preprocessor.chat.tokenizer.decode(meant.items[1][0].prompt)
-    assert Reading(checkpoint("qwen3"), tmp_path / "a.jsonl", wanted=wanted).lines() == [1, 2, 3, 4, 6]
+    assert Reading(checkpoint("qwen3"), tmp_path / "a.jsonl", example_kind=example_kind).lines() == [1, 2, 3, 4, 6]
 
 
 def test_a_begun_assistant_turn_is_refused(read):
     begun = [ASKED, turn("assistant", "the colour is")]
-    for example, wanted in (
-        ({"prompt": begun, "answer": "red"}, Wanted.PROMPTS),
-        ({"messages": [ASKED, SAID | {"prefix": True}]}, Wanted.PROMPTS),
-        ({"prompt": begun, "rollouts": [{"text": " red", "reward": 1}]}, Wanted.REWARDED),
-        ({"prompt": begun, "completion": [SAID]}, Wanted.CHOSEN),
-        ({"prompt": begun, "chosen": " red", "rejected": " blue"}, Wanted.PAIRS),
+    for example, example_kind in (
+        ({"prompt": begun, "answer": "red"}, ExampleKind.PROMPTS),
+        ({"messages": [ASKED, SAID | {"prefix": True}]}, ExampleKind.PROMPTS),
+        ({"prompt": begun, "rollouts": [{"text": " red", "reward": 1}]}, ExampleKind.REWARDED),
+        ({"prompt": begun, "completion": [SAID]}, ExampleKind.CHOSEN),
+        ({"prompt": begun, "chosen": " red", "rejected": " blue"}, ExampleKind.PAIRS),
     ):
-        assert "begun assistant turn" in read([example], wanted).problems[0]
+        assert "begun assistant turn" in read([example], example_kind).problems[0]
     assert "lacks the `completion`" in read([{"messages": begun, "completion": " red"}]).problems[0]
-    answered = read([{"prompt": begun}], Wanted.PROMPTS, rename_columns=["prompt=messages"])
-    assert answered.items[0][0].prompt.tolist() == read([QA], Wanted.PROMPTS).items[0][0].prompt.tolist()
+    answered = read([{"prompt": begun}], ExampleKind.PROMPTS, rename_columns=["prompt=messages"])
+    assert answered.items[0][0].prompt.tolist() == read([QA], ExampleKind.PROMPTS).items[0][0].prompt.tolist()
 
 
 @pytest.mark.parametrize("options", [{}, {"system_prompt": "be short"}], ids=["plain", "templated"])
 def test_a_row_without_its_question_is_bad(options, read):
     sides = {"chosen": "it is red", "rejected": "it is blue"}
     lacking = [sides, sides | {"question": " ", "system": "be short"}, sides | {"prompt": [turn("system", "be short")]}]
-    assert read([PAIR, *lacking, sides | {"prompt": " "}], Wanted.PAIRS, **options).lines() == [1]
-    assert "has no question" in read([sides | {"system": "be short"}], Wanted.PAIRS, **options).problems[0]
-    assert "`problem`" in read([sides | {"problem": "which colour"}], Wanted.PAIRS, **options).problems[0]
+    assert read([PAIR, *lacking, sides | {"prompt": " "}], ExampleKind.PAIRS, **options).lines() == [1]
+    assert "has no question" in read([sides | {"system": "be short"}], ExampleKind.PAIRS, **options).problems[0]
+    assert "`problem`" in read([sides | {"problem": "which colour"}], ExampleKind.PAIRS, **options).problems[0]
 
 
 def test_plain_strings_are_counted_and_a_mixture_with_chats_is_refused(read):
@@ -275,16 +276,16 @@ def test_plain_strings_are_counted_and_a_mixture_with_chats_is_refused(read):
 
 @pytest.mark.parametrize("template", ["qwen3_5_think", "qwen3"])
 def test_plain_answers_do_not_teach_a_model_to_skip_its_reasoning(template, templated, tmp_path):
-    def supervised(example, wanted=Wanted.CHOSEN, **options):
+    def supervised(example, example_kind=ExampleKind.CHOSEN, **options):
         path = rows.write_jsonl(tmp_path / "a.jsonl", [example])
-        return check(Reading(templated(template), path, wanted=wanted, **options)).supervised()[0]
+        return check(Reading(templated(template), path, example_kind=example_kind, **options)).supervised()[0]
 
     with pytest.raises(UserError, match=r"a\.jsonl:1: .* skip its reasoning"):
         supervised(QA)
     for remedy in ({"loss_scale": "ignore_empty_think"}, {"chat_template_kwargs": {"enable_thinking": False}}):
         assert supervised(QA, **remedy) == "red<|im_end|>\n"
     assert supervised(QA, train_empty_think=True) == supervised(QA | {"answer": "<think>\n\n</think>\n\nred"})
-    assert "so" in supervised(PAIR | {"chosen": "<think>\nso\n</think>\n\nred"}, Wanted.PAIRS)
+    assert "so" in supervised(PAIR | {"chosen": "<think>\nso\n</think>\n\nred"}, ExampleKind.PAIRS)
 
 
 @pytest.mark.parametrize(
@@ -322,7 +323,7 @@ def test_a_sampling_job_stops_once_it_has_skipped_too_many_prompts(read):
     def work(prompt):
         raise BadExample("refused", "the server refused it")
 
-    reading, said = read([QA] * 20, Wanted.PROMPTS, on_bad_row="skip"), []
+    reading, said = read([QA] * 20, ExampleKind.PROMPTS, on_bad_row="skip"), []
     data = mock.Mock(
         selection=reading.selection, cfg=mock.Mock(dataset=reading.options), console=mock.Mock(say=said.append)
     )
@@ -339,7 +340,13 @@ def test_the_rollouts_of_a_row_share_one_copy_of_its_image_and_columns(preproces
     options = DatasetConfig(data_path=path, num_workers=1, data_cache_path=tmp_path / "cache")
     with join_world(CPU) as world:
         catalog = select_examples(
-            Sources.find(options), preprocessor, options, world, wanted=Wanted.CHOSEN, seed=0, keep_originals=True
+            Sources.find(options),
+            preprocessor,
+            options,
+            world,
+            example_kind=ExampleKind.CHOSEN,
+            seed=0,
+            keep_originals=True,
         ).catalog
     assert [catalog.load(n)[0].media[0].files for n in range(16)] == [(images[n // 8],) for n in range(16)]
     assert [json.loads(catalog.original(n).text) for n in range(16)] == [examples[n // 8] for n in range(16)]

@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from megatron_mpo import UserError, train
 from megatron_mpo.data.media.resolver import data_uri
 from megatron_mpo.data.overlap import COMMON, FIXED, Keys
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.support import rows, runs
 from tests.support.ranks import on_ranks
 from tests.support.reading import Reading
@@ -109,14 +109,19 @@ def test_a_question_is_found_in_a_longer_chat_and_under_another_system_message(c
     shared = [(None, "first"), (None, "second"), ("be long", "third"), ("text 0", "sum it up")]
     new = [(None, "more"), (None, "hello", "what"), ("another text", "sum it up"), (None, "new")]
     data, valid = chats(tmp_path / "a.jsonl", *trained), chats(tmp_path / "b.jsonl", *shared, *new)
-    assert Reading(checkpoint(), data, valid_data_path=valid, wanted=Wanted.CHOSEN).lines("valid") == [5, 6, 7, 8]
+    assert Reading(checkpoint(), data, valid_data_path=valid, example_kind=ExampleKind.CHOSEN).lines("valid") == [
+        5,
+        6,
+        7,
+        8,
+    ]
 
 
 def test_a_fraction_keeps_a_question_with_its_longer_chat_and_parts_chats_that_only_begin_alike(checkpoint, tmp_path):
     examples = [each for word in "abcd" for each in ((None, word), (None, word, "more"))]
     examples += [(None, "hello", word) for word in "abcdefgh"]
     data = chats(tmp_path / "a.jsonl", *examples)
-    reading = Reading(checkpoint(), data, valid_fraction=0.5, wanted=Wanted.CHOSEN)
+    reading = Reading(checkpoint(), data, valid_fraction=0.5, example_kind=ExampleKind.CHOSEN)
     kept, valid = ({each[1] for each in side} for side in sides(reading, examples))
     assert kept & valid == {"hello"} and len(valid) > 1 and not len(reading.selection.overlap.left_out)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from megatron_mpo.data.balancing import CostModel, Limits, plan_micro_batches
 from megatron_mpo.data.media.processor import TextOnly
 from megatron_mpo.data.packing import collate
-from megatron_mpo.data.prefix_tree import tokens_of, trees_of, units_of
+from megatron_mpo.data.prefix_tree import items_of, tokens_of, trees_of
 from megatron_mpo.records import EncodedSample, Media, Rollout
 from tests.support.trees import visible_keys
 
@@ -46,12 +46,12 @@ def examples_of(lengths, tokens):
     ),
 )
 def test_a_plan_places_every_pair_once_within_the_limits(examples, share, limits):
-    plan = plan_micro_batches(units_of(examples, TEXT, sides=2, share=share), limits, CostModel())
+    plan = plan_micro_batches(items_of(examples, TEXT, completions=2, share=share), limits, CostModel())
     micro_batches = list(itertools.chain(*plan))
-    assert sorted(unit.example for unit in itertools.chain(*micro_batches)) == list(range(len(examples)))
-    for units in micro_batches:
-        assert collate(units, TEXT, sides=2).used_tokens == tokens_of(units) <= limits.capacity
-        assert len(units) <= (limits.max_examples or 40)
+    assert sorted(item.example for item in itertools.chain(*micro_batches)) == list(range(len(examples)))
+    for items in micro_batches:
+        assert collate(items, TEXT, completions=2).used_tokens == tokens_of(items) <= limits.capacity
+        assert len(items) <= (limits.max_examples or 40)
     (count,) = {len(share) for share in plan}
     assert len(plan) == limits.ranks and count > 0 and count % limits.multiple == 0
     if not share:
@@ -62,7 +62,9 @@ def test_a_plan_places_every_pair_once_within_the_limits(examples, share, limits
 @SEEDED
 @given(st.lists(examples_of(st.integers(1, 3), st.integers(1, 2)), max_size=6), st.booleans(), st.integers(1, 8))
 def test_each_label_is_predicted_from_its_own_prompt_and_past_alone(examples, share, multiple):
-    micro_batch = collate(units_of(examples, TEXT, sides=2, share=share), TEXT, sides=2, token_multiple=multiple)
+    micro_batch = collate(
+        items_of(examples, TEXT, completions=2, share=share), TEXT, completions=2, token_multiple=multiple
+    )
     segments, tokens = micro_batch.segments, len(micro_batch.tokens)
     seen = [row.nonzero()[:, 0].tolist() for row in visible_keys(segments)]
     indices, labels = micro_batch.by_response(torch.stack([micro_batch.label_indices, micro_batch.labels])).flatten(
@@ -88,21 +90,21 @@ def test_each_label_is_predicted_from_its_own_prompt_and_past_alone(examples, sh
 
 def test_the_supervised_turns_of_a_shared_prompt_count_for_each_chat():
     chats = [(sample([5, 6, 7, 8], last, supervised=[1, 2]),) for last in ([1], [2, 3])]
-    units = units_of([*chats, (sample([5, 6, 7, 8], [1]),)], TEXT, sides=1)
-    micro_batch = collate(units, TEXT, sides=1)
+    items = items_of([*chats, (sample([5, 6, 7, 8], [1]),)], TEXT, completions=1)
+    micro_batch = collate(items, TEXT, completions=1)
     assert micro_batch.by_response(micro_batch.labels)[:, 0].tolist() == [[6, 7, 1, 0], [6, 7, 2, 3], [1, 0, 0, 0]]
     assert (micro_batch.labels.tolist(), micro_batch.label_uses().tolist()) == ([6, 7, 1, 2, 3, 1], [2, 2, 1, 1, 1, 1])
 
 
 def test_rollouts_share_a_branch_only_at_the_same_temperature():
     rollouts = Rollout(reward=0, temperature=1), Rollout(reward=1, temperature=1), Rollout(temperature=0.5)
-    first, second, third = units_of([(sample([1, 2], [3], [3], [3], rollouts=rollouts),)], TEXT, sides=1)
+    first, second, third = items_of([(sample([1, 2], [3], [3], [3], rollouts=rollouts),)], TEXT, completions=1)
     assert first.branches == second.branches != third.branches
 
 
 def test_prompts_that_a_teacher_sees_differently_are_not_shared():
     examples = [(sample([1, 2], [3], teacher=teacher),) for teacher in (None, sample([4]), sample([5]), sample([4]))]
-    assert len(trees_of(units_of(examples, TEXT, sides=1))) == 3
+    assert len(trees_of(items_of(examples, TEXT, completions=1))) == 3
 
 
 def test_copies_of_a_file_are_one_prompt_and_files_with_the_same_checksum_are_not(tmp_path):
@@ -110,12 +112,12 @@ def test_copies_of_a_file_are_one_prompt_and_files_with_the_same_checksum_are_no
         (tmp_path / name).write_bytes(content)
     files = [*(str(tmp_path / name) for name in ("a", "other", "copy", "gone")), b"one"]
     examples = [(sample([1, 2], [3], media=(Media("image", (file,)),)),) for file in files]
-    prompts = [unit.branches[0].prompt for unit in units_of(examples, TEXT, sides=1, prompt_keys=[7] * 5)]
+    prompts = [item.branches[0].prompt for item in items_of(examples, TEXT, completions=1, prompt_keys=[7] * 5)]
     assert list(map(prompts.index, prompts)) == [0, 1, 0, 3, 0]
 
 
-def loads(examples, cost=CostModel(), *, sides=1, **limits):  # noqa: B008
-    plan = plan_micro_batches(units_of(examples, TEXT, sides=sides), Limits(**limits), cost)
+def loads(examples, cost=CostModel(), *, completions=1, **limits):  # noqa: B008
+    plan = plan_micro_batches(items_of(examples, TEXT, completions=completions), Limits(**limits), cost)
     return sorted(sorted(map(tokens_of, share)) for share in plan)
 
 
@@ -142,7 +144,7 @@ def test_trees_stay_whole_when_there_is_one_for_each_rank():
 
 def test_a_split_keeps_pairs_with_common_responses_together():
     pairs = [(sample([9] * 11, [a] * 20, [b] * 20),) for a, b in ((1, 2), (4, 5), (1, 3), (4, 6), (2, 3), (5, 6))]
-    assert loads(pairs, sides=2, ranks=1, capacity=70) == [[70, 70]]
+    assert loads(pairs, completions=2, ranks=1, capacity=70) == [[70, 70]]
 
 
 def test_ranks_are_levelled_on_attention_too():
@@ -158,6 +160,6 @@ def test_ranks_are_levelled_on_the_vision_encoder_too():
 
     examples = [group(0, 10, token=n) for n in range(4)]
     examples[2] = (dataclasses.replace(examples[2][0], grids=((1, 4, 5),)),)
-    units = units_of(examples, OneToken(None, None, None), sides=1)
-    plan = plan_micro_batches(units, Limits(ranks=2, capacity=100), CostModel(media=np.prod))
-    assert sorted([unit.example for unit in each] for (each,) in plan) == [[0, 1, 3], [2]]
+    items = items_of(examples, OneToken(None, None, None), completions=1)
+    plan = plan_micro_batches(items, Limits(ranks=2, capacity=100), CostModel(media=np.prod))
+    assert sorted([item.example for item in each] for (each,) in plan) == [[0, 1, 3], [2]]

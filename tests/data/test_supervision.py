@@ -10,7 +10,7 @@ from PIL import Image
 
 from megatron_mpo import UserError
 from megatron_mpo.data import statistics
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.support import models, oracle, rows
 from tests.support.reading import Reading
 
@@ -96,7 +96,7 @@ def test_each_turn_follows_its_history_and_only_the_assistant_is_supervised(temp
     examples = [random_chat(rng, TEMPLATES[template].split(), image) for _ in range(25)]
     processor = oracle.load_processor(model)
 
-    found = Reading(model, rows.write_jsonl(tmp_path / "a.jsonl", examples), wanted=Wanted.CHOSEN).turns()
+    found = Reading(model, rows.write_jsonl(tmp_path / "a.jsonl", examples), example_kind=ExampleKind.CHOSEN).turns()
 
     answers = [(each, n) for each in examples for n, turn in enumerate(each["messages"]) if turn["role"] == "assistant"]
     for (before, own), (example, index) in zip(found, answers, strict=True):
@@ -107,8 +107,10 @@ def test_each_turn_follows_its_history_and_only_the_assistant_is_supervised(temp
 
 @pytest.fixture
 def read(templated, tmp_path):
-    def reading(*examples, template="qwen3_vl", wanted=Wanted.CHOSEN, **options):
-        return Reading(templated(template), rows.write_jsonl(tmp_path / "a.jsonl", examples), wanted=wanted, **options)
+    def reading(*examples, template="qwen3_vl", example_kind=ExampleKind.CHOSEN, **options):
+        return Reading(
+            templated(template), rows.write_jsonl(tmp_path / "a.jsonl", examples), example_kind=example_kind, **options
+        )
 
     return reading
 
@@ -212,14 +214,16 @@ def test_a_later_system_turn_is_kept_by_a_template_that_writes_it(read):
 
 def test_sides_that_end_up_with_the_same_tokens_are_counted_as_identical(read):
     pair = {"prompt": [rows.user("a")], "chosen": "b", "rejected": " b\n"}
-    assert "1 with identical" in statistics.counts(read(pair, template="llama3", wanted=Wanted.PAIRS).selection)
-    assert "identical" not in statistics.counts(read(pair, wanted=Wanted.PAIRS).selection)
+    assert "1 with identical" in statistics.counts(
+        read(pair, template="llama3", example_kind=ExampleKind.PAIRS).selection
+    )
+    assert "identical" not in statistics.counts(read(pair, example_kind=ExampleKind.PAIRS).selection)
 
 
 def test_a_rollout_is_trained_as_it_was_written_under_a_template_that_would_rewrite_it(read):
     texts = ["it could be 8 or", "9\n</think>\n\nNINE </think> 9", "9\n</think>\n\n9"]
     example = {"prompt": [rows.user("a")], "rollouts": [{"text": text, "reward": 0} for text in texts]}
-    found = read(example, template=THINKING, wanted=Wanted.REWARDED).supervised()
+    found = read(example, template=THINKING, example_kind=ExampleKind.REWARDED).supervised()
     assert found == [f"{text}<|im_end|>\n" for text in texts]
 
 

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from megatron_mpo.data.readers.tables import TableNumber, table_rows
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.support import rows
 from tests.support.reading import Reading
 
@@ -14,7 +14,7 @@ from tests.support.reading import Reading
 def read(checkpoint, tmp_path):
     def from_table(table):
         pq.write_table(table, tmp_path / "a.parquet")
-        return Reading(checkpoint(), tmp_path / "a.parquet", wanted=Wanted.CHOSEN, on_bad_row="skip")
+        return Reading(checkpoint(), tmp_path / "a.parquet", example_kind=ExampleKind.CHOSEN, on_bad_row="skip")
 
     return from_table
 
@@ -46,7 +46,7 @@ def calling(**arguments):
 
 def test_a_call_keeps_its_own_arguments_and_is_refused_where_the_table_changed_one(read, checkpoint, tmp_path):
     examples = [calling(scale=0.1), calling(page=3)]
-    lines = Reading(checkpoint(), rows.write_jsonl(tmp_path / "a.jsonl", examples), wanted=Wanted.CHOSEN)
+    lines = Reading(checkpoint(), rows.write_jsonl(tmp_path / "a.jsonl", examples), example_kind=ExampleKind.CHOSEN)
     assert read(pa.Table.from_pylist(examples)).texts() == lines.texts()
     (problem,) = read(pa.Table.from_pylist([*examples, calling(scale=2)])).problems
     assert "a.parquet:3" in problem and "zoom has 2 or 2.0" in problem

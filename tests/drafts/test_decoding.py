@@ -17,7 +17,7 @@ from megatron_mpo.jobs.eval_draft import check_target
 from megatron_mpo.kernels.block_attention import BlockAttention
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.opening import open_model
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.support import drafts, models, oracle, rows, runs
 from tests.support.ranks import on_ranks
 from tests.support.reading import Reading
@@ -52,7 +52,10 @@ def opened(made, threshold=0.0):
     from megatron_mpo.jobs.eval_draft import loaded_drafter, open_draft
 
     target, draft, data, _ = made
-    reading, model = Reading(target, data, wanted=Wanted.PROMPTS), load_model(target, Platform.detect(), "fp32")
+    reading, model = (
+        Reading(target, data, example_kind=ExampleKind.PROMPTS),
+        load_model(target, Platform.detect(), "fp32"),
+    )
     shape, weights = open_draft(str(draft), read_model(target).arch, threshold=threshold)
     with torch.no_grad(), loaded_drafter(shape, weights, model, threshold=threshold) as drafter:
         yield model, drafter, [model_inputs(sample, reading.preprocessor) for (sample,) in reading.items]
@@ -137,9 +140,11 @@ def test_sampled_tokens_have_the_targets_frequencies(made, threshold, count=500)
     prompt = generated(made[0], made[3][1])[0]["input_ids"].expand(27, -1)
     with torch.no_grad():
         logits = oracle.load_model(made[0])(input_ids=torch.cat([prompt, every], 1)).logits[:, -4:-1, :3]
-    wanted = count * logits.softmax(2).gather(2, every[..., None]).prod(1)[:, 0]
+    example_kind = count * logits.softmax(2).gather(2, every[..., None]).prod(1)[:, 0]
     seen = torch.tensor([collections.Counter(answers)[tuple(each)] for each in every.tolist()])
-    assert ((seen - wanted).square() / wanted).sum() < 54  # chi-squared with 26 degrees passes this once in 1,000
+    assert (
+        (seen - example_kind).square() / example_kind
+    ).sum() < 54  # chi-squared with 26 degrees passes this once in 1,000
     assert submitted == {3} if not threshold else len(submitted) > 1
 
 

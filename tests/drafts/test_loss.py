@@ -9,7 +9,7 @@ import torch
 
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.kernels.comparison import compare_tokens
-from megatron_mpo.kernels.head_torch import Divergence, Kind
+from megatron_mpo.kernels.head_torch import Divergence, DivergenceKind
 from megatron_mpo.objectives import dspark_loss
 from megatron_mpo.objectives.draft import DraftObjective, supervised
 from megatron_mpo.records import Blocks
@@ -77,7 +77,12 @@ def fused(arguments, gamma):
     )
     student, teacher = ([(arguments[name][mask].float(), torch.eye(5))] for name in ("draft_logits", "teacher_logits"))
     compare = functools.partial(
-        compare_tokens, student, teacher, arguments["labels"][mask], divergence=Divergence(Kind.L1), vocab_size=5
+        compare_tokens,
+        student,
+        teacher,
+        arguments["labels"][mask],
+        divergence=Divergence(DivergenceKind.L1),
+        vocab_size=5,
     )
     result = objective(
         blocks,

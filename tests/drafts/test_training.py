@@ -13,7 +13,7 @@ from megatron_mpo.cli import main
 from megatron_mpo.data.anchors import draw_blocks
 from megatron_mpo.data.media.processor import TextOnly
 from megatron_mpo.data.packing import collate
-from megatron_mpo.data.prefix_tree import units_of
+from megatron_mpo.data.prefix_tree import items_of
 from megatron_mpo.models.draft.shape import default_target_layers
 from megatron_mpo.models.families import read_model
 from megatron_mpo.records import EncodedSample
@@ -167,7 +167,7 @@ def worked_example(copies=1):
     empty = np.zeros(0, np.int32)
     sample = EncodedSample(np.arange(7), np.array([3, 4, 5]), empty, (np.arange(7, 10),), (), ())
     text = TextOnly(None, None, None)
-    return collate(units_of([(sample,)] * copies, text, sides=1, share=False), text, sides=1)
+    return collate(items_of([(sample,)] * copies, text, completions=1, share=False), text, completions=1)
 
 
 def test_anchors_and_labels_of_a_worked_example():

@@ -13,7 +13,7 @@ import torch
 
 from megatron_mpo import UserError, train
 from megatron_mpo.data.cache import indexer
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.support import oracle, rows, runs
 from tests.support.ranks import on_ranks
 from tests.support.reading import Reading, assert_same
@@ -181,7 +181,7 @@ def test_an_example_with_no_ground_truth_stops_it_before_any_sampling(command, p
 
 
 def prompts_of(checkpoint, path):
-    reading = Reading(checkpoint, path, wanted=Wanted.PROMPTS)
+    reading = Reading(checkpoint, path, example_kind=ExampleKind.PROMPTS)
     return [
         [torch.tensor(each.prompt), *map(reading.preprocessor.media.pixels, each.media, each.grids)]
         for (each,) in reading.items

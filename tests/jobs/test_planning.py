@@ -15,9 +15,9 @@ from megatron_mpo import recipes
 from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
 from megatron_mpo.compat.huggingface import auto_class, read_config
-from megatron_mpo.config.gpus import GPUS
+from megatron_mpo.config.gpus import GIB, GPUS
 from megatron_mpo.jobs.plan import activations
-from megatron_mpo.jobs.plan.estimate import GIB, Estimate
+from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.parameters import count_parameters
 from megatron_mpo.jobs.plan.rates import attention_rate, gemm_seconds
 from megatron_mpo.jobs.plan.released import configs_by_name

@@ -5,12 +5,12 @@ import torch
 import torch.distributed as dist
 
 from megatron_mpo.kernels.comparison import compare_tokens
-from megatron_mpo.kernels.head_torch import Divergence, Kind
+from megatron_mpo.kernels.head_torch import Divergence, DivergenceKind
 from tests.support.divergences import jensen_shannon
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.anywhere
-DIVERGENCES = {"l1": Divergence(Kind.L1), **{share: Divergence.generalised(share) for share in (0, 0.3, 1)}}
+DIVERGENCES = {"l1": Divergence(DivergenceKind.L1), **{share: Divergence.generalised(share) for share in (0, 0.3, 1)}}
 
 
 def problem(rows, vocab, *, scale=2.0, dtype=torch.float32, device="cpu"):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from megatron_mpo import UserError
 from megatron_mpo.kernels import delta_rule
 from megatron_mpo.kernels.convolution import causal_convolution
-from megatron_mpo.kernels.forks import Forks
+from megatron_mpo.kernels.forks import RecurrentLayout
 from megatron_mpo.kernels.norm import rms_norm
 from megatron_mpo.segments import Segments
 
@@ -26,7 +26,7 @@ def packed(device):
             lengths.append(branch + (0 if number else trunk))
             prefixes.append(prefix if number else range(0))
             paths.append([*prefix, *range(end, end := end + branch)])
-    return Forks(Segments.of(lengths, prefixes, causal=True).to(device)), paths, end
+    return RecurrentLayout(Segments.of(lengths, prefixes, causal=True).to(device)), paths, end
 
 
 def assert_same_with_gradients(ours, formula, inputs, paths, device):

@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_mpo.kernels import cpp, head, linear_logprobs, tiling
+from megatron_mpo.kernels import cpp, head, tiling
+from megatron_mpo.kernels.head import linear_logprobs
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.anywhere

@@ -1,6 +1,7 @@
 import torch
 
-from megatron_mpo.kernels import linear_logprobs, memory
+from megatron_mpo.kernels import memory
+from megatron_mpo.kernels.head import linear_logprobs
 
 
 def test_pooled_memory_is_not_reused_while_a_view_of_it_is_alive():

@@ -11,7 +11,7 @@ from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.pipeline import split_layers
 from megatron_mpo.models.weights import WeightTable
-from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.parallel.layout import ParallelDims
 from tests.support.ranks import on_ranks
 
 # As Transformer Engine's LayerNormLinear and GroupedLinear register them, on a rank whose first expert is 2.
@@ -50,7 +50,7 @@ def _fp8_configs(folder):
     vars(moe_utils).update({f"fused_{name}": object() for name in permutes})  # and that these were imported
     arch = read_model(folder).arch
     options = {"precision": "fp8", "transformer_engine": True, "recompute": "full"}
-    spec = ModelSpec(arch=arch, layout=Layout(world=2, context=2), stages=[range(6)], platform=CPU, **options)
+    spec = ModelSpec(arch=arch, layout=ParallelDims(world=2, context=2), stages=[range(6)], platform=CPU, **options)
     decoder = decoder_config(spec)
     return (
         decoder.fp8,
@@ -71,7 +71,7 @@ def released():
 
 
 def sizes_of(arch, ranks, virtual=1, **options):
-    split = split_layers(arch, Layout(world=ranks, pipeline=ranks, virtual=virtual), **options)
+    split = split_layers(arch, ParallelDims(world=ranks, pipeline=ranks, virtual=virtual), **options)
     assert [layer for stage in split for layer in stage] == list(range(arch.layers))
     return [len(stage) for stage in split]
 

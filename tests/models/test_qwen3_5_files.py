@@ -8,7 +8,7 @@ import torch
 from megatron_mpo import UserError
 from megatron_mpo.compat import CPU
 from megatron_mpo.compat.huggingface import auto_class, read_config
-from megatron_mpo.data.balancing import Load
+from megatron_mpo.data.balancing import BatchStats
 from megatron_mpo.generation.generator import Request, Sampling
 from megatron_mpo.generation.hf_model import response_logits
 from megatron_mpo.generation.local import TransformersGenerator
@@ -83,7 +83,7 @@ def test_a_released_size_has_the_parameters_of_transformers(size):
 def test_only_the_attention_layers_cost_more_with_a_longer_context():
     config = resolved("Qwen/Qwen3.5-9B")
     delta_net = 3 * 32 * 128 * 128 + 4 * (16 + 16 + 32) * 128
-    load = Load(tokens=10, attended=55, labels=0, examples=1, grids={})
+    load = BatchStats(tokens=10, attended=55, labels=0, examples=1, grids={})
     assert work.in_mixers(config.spec.arch, load) == 24 * 10 * delta_net + 8 * 55 * 2 * 16 * 256
     recomputed = resolved("Qwen/Qwen3.5-9B", recompute="selective")
     kept, less = (Estimate(each, assumed_workload(each, 2048)).ranks[0].activations for each in (config, recomputed))

@@ -12,7 +12,7 @@ from megatron_mpo import UserError
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.objectives.choice import choose_objective
 from megatron_mpo.objectives.losses import LOSSES
-from megatron_mpo.records import Scores
+from megatron_mpo.records import TokenLogprobs
 
 # The policy's log-probs sum to -3 (chosen, 2 tokens) and -8 (rejected, 4 tokens), and the reference's to -5 and -7.
 # So the log-ratios are 2 and -1, and at beta 0.5 the margin is 1.5.
@@ -22,7 +22,7 @@ REFERENCE = [[-2.0, -3.0, 0, 0], [-1.0, -1.0, -2.0, -3.0]]
 
 def scores(table):
     logprobs = torch.tensor([table], requires_grad=True)
-    return Scores(logprobs, torch.zeros_like(logprobs), torch.tensor([[2, 4]]))
+    return TokenLogprobs(logprobs, torch.zeros_like(logprobs), torch.tensor([[2, 4]]))
 
 
 def objective(*names, **options):
@@ -62,7 +62,7 @@ def test_a_loss_and_its_slope_equal_the_formula(name, options, value, slope):
 
 
 def test_length_desensitisation_spares_the_sft_term():
-    swapped = Scores(torch.tensor([POLICY[::-1]]), torch.zeros(1, 2, 4), torch.tensor([[4, 2]]))
+    swapped = TokenLogprobs(torch.tensor([POLICY[::-1]]), torch.zeros(1, 2, 4), torch.tensor([[4, 2]]))
     values = objective("simpo", "sft", ld_alpha=0.2)(swapped, None)
     assert values["logps/chosen"].item() == pytest.approx(-3 - 0.2 * 5)
     assert values["loss/sft"].item() == pytest.approx(8 / 4)
@@ -91,7 +91,7 @@ def test_certain_and_hopeless_responses_keep_every_loss_finite(name, table):
 
 def test_only_what_the_terms_use_is_asked_for():
     needs = {
-        name: (objective(name).needs_reference, objective(name).wanted.sides)
+        name: (objective(name).needs_reference, objective(name).example_kind.completions)
         for name in ("sft", "simpo", "orpo", "ipo")
     }
     assert needs == {"sft": (False, 1), "simpo": (False, 2), "orpo": (False, 2), "ipo": (True, 2)}

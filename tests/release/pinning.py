@@ -6,7 +6,7 @@ import json
 import megatron_mpo
 from megatron_mpo import recipes
 from megatron_mpo.cli import COMMANDS
-from megatron_mpo.kernels import linear_logprobs
+from megatron_mpo.kernels.head import linear_logprobs
 from megatron_mpo.objectives import dspark_loss
 from megatron_mpo.objectives.choice import KIND_OF
 from tests.release import scenarios

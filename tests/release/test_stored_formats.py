@@ -10,7 +10,7 @@ import torch
 from megatron_mpo.data.media.grids import GridProcessor
 from megatron_mpo.models.cache_key import architecture_key
 from megatron_mpo.models.families import read_model
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.release import scenarios
 from tests.release.scenarios import V1
 from tests.support import models, rows
@@ -35,9 +35,9 @@ def assert_follows_the_release(name, metrics):
     scenarios.assert_same_curve(metrics, PINNED["curves"][name])
 
 
-@pytest.mark.parametrize(("name", "wanted"), [("pairs", Wanted.PAIRS), ("chats", Wanted.CHOSEN)])
-def test_examples_give_the_released_tokens_and_positions(name, wanted):
-    found = Reading(V1 / "model", V1 / f"{name}.jsonl", wanted=wanted).sequences()
+@pytest.mark.parametrize(("name", "example_kind"), [("pairs", ExampleKind.PAIRS), ("chats", ExampleKind.CHOSEN)])
+def test_examples_give_the_released_tokens_and_positions(name, example_kind):
+    found = Reading(V1 / "model", V1 / f"{name}.jsonl", example_kind=example_kind).sequences()
     released = PINNED["tokens"][name]
     assert [{key: each[key].tolist() for key in released[0]} for each in found] == released
 

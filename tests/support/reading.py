@@ -8,20 +8,22 @@ import torch
 from megatron_mpo.compat import CPU
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.packing import collate
-from megatron_mpo.data.prefix_tree import units_of
+from megatron_mpo.data.prefix_tree import items_of
 from megatron_mpo.data.selecting import Sources, select_examples
 from megatron_mpo.models.families import read_model
 from megatron_mpo.parallel.world import join_world
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 
 
 class Reading:
-    def __init__(self, checkpoint, *paths, wanted=Wanted.PAIRS, seed=0, preprocessor=None, **options):
+    def __init__(self, checkpoint, *paths, example_kind=ExampleKind.PAIRS, seed=0, preprocessor=None, **options):
         self.options = DatasetConfig(data_path=list(paths), **{"num_workers": 1} | options)
         self.preprocessor = preprocessor or read_model(checkpoint).preprocessor(self.options)
         with join_world(CPU) as world:
             sources = Sources.find(self.options)
-            self.selection = select_examples(sources, self.preprocessor, self.options, world, wanted=wanted, seed=seed)
+            self.selection = select_examples(
+                sources, self.preprocessor, self.options, world, example_kind=example_kind, seed=seed
+            )
 
     @property
     def items(self):
@@ -43,7 +45,7 @@ class Reading:
                 own = {"responses": (response,), "context_indices": sample.context_indices[n : n + 1]}
                 alone = type(sample)(**vars(sample) | own | {"rollouts": (), "continues": ()})
                 micro_batch = collate(
-                    units_of([(alone,)], self.preprocessor.media, sides=1), self.preprocessor.media, sides=1
+                    items_of([(alone,)], self.preprocessor.media, completions=1), self.preprocessor.media, completions=1
                 )
                 pixels = [
                     self.preprocessor.media.pixels(*pair) for pair in zip(sample.media, sample.grids, strict=True)
@@ -61,11 +63,11 @@ class Reading:
     def turns(self):
         """For each run of supervised tokens, the tokens before it and its own."""
         found = []
-        for item in self.items:
-            for unit in units_of([item], self.preprocessor.media, sides=1, share=False):
-                for branch in unit.branches:
-                    alone = dataclasses.replace(unit, sides=((branch,),))
-                    micro_batch = collate([alone], self.preprocessor.media, sides=1)
+        for example in self.items:
+            for item in items_of([example], self.preprocessor.media, completions=1, share=False):
+                for branch in item.branches:
+                    alone = dataclasses.replace(item, completions=((branch,),))
+                    micro_batch = collate([alone], self.preprocessor.media, completions=1)
                     ids = [*micro_batch.tokens.tolist(), int(micro_batch.labels[-1])]
                     places = (micro_batch.label_indices + 1).numpy()
                     for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):

@@ -4,7 +4,7 @@ import pytest
 
 from megatron_mpo import UserError, train
 from megatron_mpo.data import statistics
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.support import oracle, rows, runs
 from tests.support.ranks import on_ranks
 from tests.support.reading import Reading
@@ -55,9 +55,11 @@ def test_a_draft_has_the_loss_of_the_same_answers_as_chats(checkpoint, tmp_path)
 
 @pytest.fixture
 def read(checkpoint, tmp_path):
-    def run(rollouts, wanted=Wanted.CHOSEN, **options):
+    def run(rollouts, example_kind=ExampleKind.CHOSEN, **options):
         example = {"question": "which", "chosen": "large", "rejected": "small", "rollouts": rollouts}
-        return Reading(checkpoint(), rows.write_jsonl(tmp_path / "a.jsonl", [example]), wanted=wanted, **options)
+        return Reading(
+            checkpoint(), rows.write_jsonl(tmp_path / "a.jsonl", [example]), example_kind=example_kind, **options
+        )
 
     return run
 
@@ -86,7 +88,7 @@ def test_the_ground_truth_never_stands_in_for_rollouts(read):
     assert "has no reward" in read([{"text": "red"}], min_reward=1).problems[0]
     assert "must have rollouts" in read([]).problems[0]
     assert "marks the rollout as bad" in read([{"text": "red", "is_correct": False}]).problems[0]
-    assert "build-pairs" in read([{"text": "red"}], Wanted.PAIRS).problems[0]
+    assert "build-pairs" in read([{"text": "red"}], ExampleKind.PAIRS).problems[0]
 
     reading = read([{"text": "red", "reward": 1}], rename_columns=["rollouts="], min_reward=1)
     assert reading.supervised() == [f"large{END}"]

@@ -12,7 +12,7 @@ import torch
 
 from megatron_mpo import UserError, evaluate, train
 from megatron_mpo.objectives import mismatch
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 from tests.support import models, oracle, rows, runs
 from tests.support.divergences import jensen_shannon
 from tests.support.ranks import on_ranks
@@ -178,7 +178,7 @@ def test_a_group_is_too_long_only_if_one_of_its_rollouts_is(checkpoint, tmp_path
     assert max(needed) <= SPLITS_GROUPS < max(p + sum(each) for p, each in zip(prompts, lengths, strict=True))
     path = rows.write_jsonl(tmp_path / "a.jsonl", some)
     for limit, share in itertools.product({*needed, *(each - 1 for each in needed)}, (True, False)):
-        reading = Reading(checkpoint(), path, wanted=Wanted.REWARDED, seq_length=limit, share_prompt=share)
+        reading = Reading(checkpoint(), path, example_kind=ExampleKind.REWARDED, seq_length=limit, share_prompt=share)
         assert reading.lines() == [line for line, each in enumerate(needed, start=1) if each <= limit]
         left_out = [problem.detail for problem in reading.selection.left_out(reading.options)]
         assert [re.search(r"has (\d+) tokens", detail)[1] for detail in left_out] == [
@@ -213,30 +213,32 @@ def test_text_alone_is_tokenized_and_has_no_end_if_it_was_cut_off(checkpoint, tm
     reading = Reading(
         checkpoint(),
         rows.write_jsonl(tmp_path / "a.jsonl", [{"question": "what", "rollouts": rollouts}]),
-        wanted=Wanted.RESPONSES,
+        example_kind=ExampleKind.RESPONSES,
     )
     assert [answer for _, answer in reading.texts()] == ["red<|im_end|>\n", "the blue"]
 
 
 @pytest.mark.parametrize(
-    ("rollout", "wanted", "message"),
+    ("rollout", "example_kind", "message"),
     [
-        ({"reward": None}, Wanted.REWARDED, "has no reward"),
-        ({"reward": "good"}, Wanted.REWARDED, "must be a finite number"),
-        ({"text": None}, Wanted.REWARDED, "must be text"),
-        ({"token_ids": [1, 999]}, Wanted.REWARDED, "outside the model's vocabulary"),
-        ({"text": "the red shape"}, Wanted.REWARDED, "under this model's tokenizer, and not its text"),
-        ({"token_ids": [1, -1]}, Wanted.REWARDED, "must be token ids"),
-        ({"logprobs": [-1.0]}, Wanted.REWARDED, "token_ids of the same length"),
-        ({"logprobs": [0.5, 0.2]}, Wanted.REWARDED, "must be log-probs"),
-        ({"temperature": 0}, Wanted.REWARDED, "greedy"),
-        ({"finish_reason": "oops"}, Wanted.REWARDED, "finish_reason"),
-        ({}, Wanted.TEACHER_TOP_K, "no --teacher-checkpoint"),
-        ({"top_token_ids": [[1, 1], [1, 2]], "top_logprobs": [[-1, -2]] * 2}, Wanted.TEACHER_TOP_K, "distinct"),
-        ({}, Wanted.PAIRS, "Make pairs of them with build-pairs"),
+        ({"reward": None}, ExampleKind.REWARDED, "has no reward"),
+        ({"reward": "good"}, ExampleKind.REWARDED, "must be a finite number"),
+        ({"text": None}, ExampleKind.REWARDED, "must be text"),
+        ({"token_ids": [1, 999]}, ExampleKind.REWARDED, "outside the model's vocabulary"),
+        ({"text": "the red shape"}, ExampleKind.REWARDED, "under this model's tokenizer, and not its text"),
+        ({"token_ids": [1, -1]}, ExampleKind.REWARDED, "must be token ids"),
+        ({"logprobs": [-1.0]}, ExampleKind.REWARDED, "token_ids of the same length"),
+        ({"logprobs": [0.5, 0.2]}, ExampleKind.REWARDED, "must be log-probs"),
+        ({"temperature": 0}, ExampleKind.REWARDED, "greedy"),
+        ({"finish_reason": "oops"}, ExampleKind.REWARDED, "finish_reason"),
+        ({}, ExampleKind.TEACHER_TOP_K, "no --teacher-checkpoint"),
+        ({"top_token_ids": [[1, 1], [1, 2]], "top_logprobs": [[-1, -2]] * 2}, ExampleKind.TEACHER_TOP_K, "distinct"),
+        ({}, ExampleKind.PAIRS, "Make pairs of them with build-pairs"),
     ],
 )
-def test_a_rollout_that_would_be_misread_is_a_bad_row(rollout, wanted, message, checkpoint, tmp_path):
+def test_a_rollout_that_would_be_misread_is_a_bad_row(rollout, example_kind, message, checkpoint, tmp_path):
     row = {"question": "what", "rollouts": [{"text": "", "reward": 1, "token_ids": [1, 2]} | rollout]}
-    (problem,) = Reading(checkpoint(), rows.write_jsonl(tmp_path / "a.jsonl", [row]), wanted=wanted).problems
+    (problem,) = Reading(
+        checkpoint(), rows.write_jsonl(tmp_path / "a.jsonl", [row]), example_kind=example_kind
+    ).problems
     assert message in problem

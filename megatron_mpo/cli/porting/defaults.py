@@ -30,7 +30,7 @@ class Default:
 
 
 @dataclass(frozen=True)
-class Trainer:
+class OtherTrainer:
     name: str
     flags: tuple[str, ...]  # by which its scripts are known
     defaults: tuple[Default, ...]
@@ -47,7 +47,7 @@ _OF_BOTH = (
     Default("lora_dropout", 0.05, "LoRA's dropout", WITH_LORA),
 )
 TRAINERS = (
-    Trainer(
+    OtherTrainer(
         "Megatron-SWIFT",
         ("--model", "--mcore_model", "--dataset", "--rlhf_type", "--tuner_type", "--train_type"),
         (
@@ -62,7 +62,7 @@ TRAINERS = (
             Default("adam_beta2", 0.95, "the decay of Adam's second moment"),
         ),
     ),
-    Trainer(
+    OtherTrainer(
         "TRL",
         ("--model_name_or_path", "--dataset_name"),
         (

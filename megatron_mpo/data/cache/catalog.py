@@ -11,7 +11,7 @@ import numpy as np
 from megatron_mpo.data.cache.files import SUMMARY, CacheFile, in_version
 from megatron_mpo.data.cache.indexer import Indexer
 from megatron_mpo.data.cache.originals import Original
-from megatron_mpo.data.cache.traits import Trait
+from megatron_mpo.data.cache.traits import ExampleFlags
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import MediaResolver
 from megatron_mpo.data.readers.sources import DataSource
@@ -20,7 +20,7 @@ from megatron_mpo.records import EncodedExample
 
 
 @dataclass(frozen=True)
-class Problem:
+class SkippedExample:
     """Where a bad or overlong example is, and what is wrong with it."""
 
     file: str
@@ -60,7 +60,7 @@ class Catalog:
             self.summaries[start:stop], notes = cache_file.summaries(), cache_file.notes()
             self.other_columns.update(notes.columns)
             self.below_min_reward += notes.below_min_reward
-        self._refused: dict[Path, Trait] = {}  # by data file
+        self._refused: dict[Path, ExampleFlags] = {}  # by data file
         for (_, file), (first, last) in zip(files, itertools.pairwise(np.cumsum([0, *map(len, indexed)])), strict=True):
             own = self.summaries[starts[first] : starts[last]]
             self._refused[file] = refused_traits(own["traits"][~own["bad"]], indexer.options)
@@ -94,7 +94,7 @@ class Catalog:
 
     def has_rollouts(self, indices: np.ndarray) -> bool:
         """Whether the first of these usable examples, if there is one, is a prompt with rollouts."""
-        indices = indices[self.summaries["traits"][indices] & int(Trait.UNTOKENIZED) == 0]
+        indices = indices[self.summaries["traits"][indices] & int(ExampleFlags.UNTOKENIZED) == 0]
         return bool(len(indices) and self.load(int(indices[0]))[0].rollouts)
 
     def longest_responses(self, indices: np.ndarray) -> np.ndarray:
@@ -123,12 +123,12 @@ class Catalog:
     def resolver_of(self, index: int) -> MediaResolver:
         return self._cache_files[self._cache_file_number(index)][2]
 
-    def problem(self, index: int, fault: BadExample | None = None) -> Problem:
+    def problem(self, index: int, fault: BadExample | None = None) -> SkippedExample:
         """Describe the example's problem: `fault` if it is given, or else the one found when it was checked."""
         cache_file, offset, file = self._locate(index)
         refused = self._refused[file] & int(self.summaries["traits"][index])
         fault = fault or next((FAULTS[each] for each in FAULTS if each & refused), None) or cache_file.problem(offset)
-        return Problem(str(file), int(self.summaries["line"][index]), fault.cause, fault.detail)
+        return SkippedExample(str(file), int(self.summaries["line"][index]), fault.cause, fault.detail)
 
     def where(self, index: int) -> str:
         return f"{self.file_of(index)}:{self.summaries['line'][index]}"

@@ -16,7 +16,7 @@ from megatron_mpo.data.cache.columns import token_checksum
 from megatron_mpo.data.cache.content_keys import ContentKeys
 from megatron_mpo.data.cache.files import CacheFile, Checked
 from megatron_mpo.data.cache.originals import Original
-from megatron_mpo.data.cache.traits import Trait, prompt_text, traits_of
+from megatron_mpo.data.cache.traits import ExampleFlags, prompt_text, traits_of
 from megatron_mpo.data.formats import unread
 from megatron_mpo.data.formats.embedded import unpack
 from megatron_mpo.data.formats.reader import ExampleReader
@@ -28,13 +28,13 @@ from megatron_mpo.data.preprocessor import Encoded, Preprocessor
 from megatron_mpo.data.prompts import prompt_tokens
 from megatron_mpo.data.readers.columns import COLUMNS, all_columns, known_columns
 from megatron_mpo.data.readers.containers import RawExample
-from megatron_mpo.records import EncodedExample, EncodedSample, Sample, Wanted, sides_of
+from megatron_mpo.records import EncodedExample, EncodedSample, ExampleKind, Sample, completions_of
 
 UNREAD_COLUMNS_KEPT = 32
 
 
 @dataclass(frozen=True)
-class Job:
+class IndexTask:
     """The examples of one cache file, and what a worker needs to check them."""
 
     path: Path
@@ -54,7 +54,7 @@ class _Stored:
     checksum: int
 
 
-def build_cache_file(job: Job, preprocessor: Preprocessor) -> None:
+def build_cache_file(job: IndexTask, preprocessor: Preprocessor) -> None:
     preprocessor.forget_media()  # otherwise a file's stamp could be newer than its remembered layout
     checker = _Checker(job, preprocessor)
     checked = [each for raw in job.examples for each in checker.check(raw)]
@@ -64,7 +64,7 @@ def build_cache_file(job: Job, preprocessor: Preprocessor) -> None:
 class _Checker:
     """Checks the examples of one job, and gathers what its cache file says of them all."""
 
-    def __init__(self, job: Job, preprocessor: Preprocessor) -> None:
+    def __init__(self, job: IndexTask, preprocessor: Preprocessor) -> None:
         self._job, self._preprocessor, self._stored = job, preprocessor, _stored_examples(job)
         self._checksum, self._content_keys = functools.cache(files_checksum), ContentKeys(job.reader.system_prompt)
         self.stamps: dict[str, str] = {}
@@ -86,43 +86,49 @@ class _Checker:
             return [self._bad(raw.line, problem)]
         self.stamps |= {file: files.stamp(file) for file in _media_files(samples) if file not in self.stamps}
         original = Original.of(raw.content, dict(reader.media.downloads)) if self._job.keep_originals else None
-        if not traits & Trait.ONE_ROLLOUT:
+        if not traits & ExampleFlags.ONE_ROLLOUT:
             return [self._entry(raw.line, samples, traits, original)]
         entries = []
         for response, rollout in zip(samples[0].responses, samples[0].rollouts, strict=True):
             alone = dataclasses.replace(samples[0], responses=(response,), rollouts=(rollout,))
-            entries.append(self._entry(raw.line, (alone,), traits | Trait.CUT_OFF * rollout.truncated, original))
+            entries.append(self._entry(raw.line, (alone,), traits | ExampleFlags.CUT_OFF * rollout.truncated, original))
         return entries
 
     def _read(self, raw: RawExample) -> tuple[tuple[Sample, ...], int]:
         """The example's samples, and those of its traits that only its columns show."""
-        wanted, named = self._job.reader.wanted, all_columns(raw.content, self._job.renames, seen=self._renamed)
+        example_kind, named = (
+            self._job.reader.example_kind,
+            all_columns(raw.content, self._job.renames, seen=self._renamed),
+        )
         columns = known_columns(named)
         read = {*COLUMNS, *columns, *(["kto_tag"] if "label" in columns else [])}
         others = {name: value for name, value in named.items() if name not in read}
         self._unread.update(others)
         samples = self._job.reader(unpacked := unpack(columns))
-        has_rollouts, is_implied = wanted is not Wanted.PROMPTS and "rollouts" in columns, has_implied_prompt(unpacked)
-        has_labels = wanted not in (Wanted.PROMPTS, Wanted.UNPAIRED) and not has_rollouts
+        has_rollouts, is_implied = (
+            example_kind is not ExampleKind.PROMPTS and "rollouts" in columns,
+            has_implied_prompt(unpacked),
+        )
+        has_labels = example_kind not in (ExampleKind.PROMPTS, ExampleKind.UNPAIRED) and not has_rollouts
         found = unread.suspect_columns(
             others,
             prompt=prompt_text(samples[0]),
             media={"image" if each.kind == "image" else "video" for each in samples[0].media},
             is_implied=is_implied,
-            has_responses=wanted is not Wanted.PROMPTS,
+            has_responses=example_kind is not ExampleKind.PROMPTS,
             has_labels=has_labels,
         )
         if found:
             raise unread_columns_error(found, named, self._job.renames)
         label = named.get("label") if has_labels else None
         traits = {
-            Trait.EMBEDDED: unpacked is not columns,
-            Trait.IMPLIED_PROMPT: is_implied,
-            Trait.LABEL_0: unread.class_number(label) in (-1, 0),
-            Trait.CLASS_LABEL: unread.class_number(label) not in (None, -1, 0, 1),
-            Trait.ONE_ROLLOUT: wanted is Wanted.CHOSEN and has_rollouts,
+            ExampleFlags.EMBEDDED: unpacked is not columns,
+            ExampleFlags.IMPLIED_PROMPT: is_implied,
+            ExampleFlags.LABEL_0: unread.class_number(label) in (-1, 0),
+            ExampleFlags.CLASS_LABEL: unread.class_number(label) not in (None, -1, 0, 1),
+            ExampleFlags.ONE_ROLLOUT: example_kind is ExampleKind.CHOSEN and has_rollouts,
         }
-        if traits[Trait.ONE_ROLLOUT]:
+        if traits[ExampleFlags.ONE_ROLLOUT]:
             self._below_min_reward += len(columns["rollouts"]) - len(samples[0].rollouts)
         return samples, sum(trait for trait, applies in traits.items() if applies)
 
@@ -133,10 +139,10 @@ class _Checker:
         )
         if tokens := max(chat.estimate_if_huge(side, room=room) or 0 for side in sides):
             self._has_untokenized = True
-            summary = line, 0, 0, (tokens, 0), (1, 1), False, False, traits | Trait.UNTOKENIZED
+            summary = line, 0, 0, (tokens, 0), (1, 1), False, False, traits | ExampleFlags.UNTOKENIZED
             return Checked(summary, BadExample("too long", f"the example has about {tokens} tokens"))
         try:
-            if traits & Trait.ONE_ROLLOUT:
+            if traits & ExampleFlags.ONE_ROLLOUT:
                 samples = (self._preprocessor.to_imitate(samples[0]),)
             fields, example = _encode(line, samples, self._preprocessor, self._stored.get(line), traits)
             example = tuple(_with_checksums(each, self._checksum) for each in example)
@@ -166,14 +172,14 @@ def _with_checksums(sample: EncodedSample, checksum: Callable[[Sequence[str | by
     )
 
 
-def _stored_examples(job: Job) -> dict[int, _Stored]:
+def _stored_examples(job: IndexTask) -> dict[int, _Stored]:
     """The usable examples in the job's file of an earlier version, by line, unless its media have changed."""
     earlier = (files.in_version(version, job.path) for version in range(files.FORMAT_VERSION - 1, 0, -1))
     if not (path := next(filter(CacheFile.is_current, earlier), None)):
         return {}
     cache_file, stored = CacheFile(path), {}
     for index, summary in enumerate(cache_file.summaries()):
-        if not summary["bad"] and summary["traits"] & (Trait.IMAGES | Trait.VIDEO) == Trait.IMAGES:
+        if not summary["bad"] and summary["traits"] & (ExampleFlags.IMAGES | ExampleFlags.VIDEO) == ExampleFlags.IMAGES:
             try:
                 example = cache_file.load(index)
             except OSError:
@@ -193,7 +199,7 @@ def _encode(
         example, keys = tuple(each.sample for each in encoded), tuple(each.key for each in encoded)
         key, checksum = keys[0], zlib.crc32(repr(keys).encode(), token_checksum(example))
     prompts = [prompt_tokens(sample, preprocessor.media) for sample in example for _ in sample.responses or [None]]
-    sides = [sum(len(sample.responses[number]) for sample, number in side) for side in sides_of(example)]
+    sides = [sum(len(sample.responses[number]) for sample, number in side) for side in completions_of(example)]
     lengths = (prompts[0], sum(prompts[1:])), (sum(sides[:1]), sum(sides[1:]))
     is_shared = len(example) == 1 and len(example[0].responses) > 1
     return (

@@ -14,10 +14,10 @@ from megatron_mpo.data.formats.turns import text_in, turn
 from megatron_mpo.data.media.images import media_errors
 from megatron_mpo.records import Media, Sample
 
-KIND_BITS = 7  # the lowest bits of a key in the cache are its `Kind`, and the rest its value
+KIND_BITS = 7  # the lowest bits of a key in the cache are its `ContentKind`, and the rest its value
 
 
-class Kind(enum.IntFlag):
+class ContentKind(enum.IntFlag):
     """What a key stands for. With no flag, it is an example's whole prompt with its media."""
 
     MEDIA = 1  # one image or video
@@ -35,28 +35,28 @@ class ContentKeys:
     def __call__(self, samples: Sequence[Sample]) -> list[int]:
         """The keys of the prompts that the example has answers to, and of each distinct image and video."""
         media = dict.fromkeys(self._of_media(each) for sample in samples for each in sample.media)
-        keys = [*self._of_prompts(samples[0]), *((key, Kind.MEDIA) for key in media)]
+        keys = [*self._of_prompts(samples[0]), *((key, ContentKind.MEDIA) for key in media)]
         return [key & ~KIND_BITS | int(kind) for key, kind in keys]
 
-    def _of_prompts(self, sample: Sample) -> Iterator[tuple[int, Kind]]:
+    def _of_prompts(self, sample: Sample) -> Iterator[tuple[int, ContentKind]]:
         whole, bare, media = hashlib.sha256(), hashlib.sha256(), iter(sample.media)
 
-        def keys(kind: Kind) -> Iterator[tuple[int, Kind]]:
+        def keys(kind: ContentKind) -> Iterator[tuple[int, ContentKind]]:
             yield int.from_bytes(whole.digest()[:8]), kind
             if bare.digest() != whole.digest():
-                yield int.from_bytes(bare.digest()[:8]), kind | Kind.NO_SYSTEM
+                yield int.from_bytes(bare.digest()[:8]), kind | ContentKind.NO_SYSTEM
 
         for each in [turn("user", sample.prompt)] if isinstance(sample.prompt, str) else sample.prompt:
             if (each["role"], text := text_in(each)) == ("system", self._system_prompt):
                 continue
             if each["role"] == "assistant":
-                yield from keys(Kind.EARLIER)
+                yield from keys(ContentKind.EARLIER)
             shown = itertools.islice(media, sum(part["type"] != "text" for part in each["content"]))
             content = json.dumps([text.strip(), [[self._of_media(one), one.clip] for one in shown]]).encode()
             whole.update(content)
             if each["role"] != "system":
                 bare.update(content)
-        yield from keys(Kind(0))
+        yield from keys(ContentKind(0))
 
     def _of_media(self, media: Media) -> int:
         keys = list(map(self._of_file, media.files))

@@ -15,7 +15,7 @@ import torch
 
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.cache import files, keys, upkeep
-from megatron_mpo.data.cache.checking import Job, build_cache_file
+from megatron_mpo.data.cache.checking import IndexTask, build_cache_file
 from megatron_mpo.data.cache.files import CacheFile
 from megatron_mpo.data.formats.reader import ExampleReader
 from megatron_mpo.data.media.resolver import MediaResolver
@@ -26,7 +26,7 @@ from megatron_mpo.data.readers.sources import DataSource
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import cache_root, write_atomically
 from megatron_mpo.parallel.world import World
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 
 # The first cache files are small, so that even a short file of large images is spread over the cores.
 FIRST_FILE_EXAMPLES, FILE_EXAMPLES, FILE_BYTES = 32, 1024, 16 * 2**20
@@ -45,11 +45,16 @@ class Indexer:
         options: DatasetConfig,
         world: World,
         *,
-        wanted: Wanted,
+        example_kind: ExampleKind,
         keep_originals: bool,
         advance: Callable[[int], None],
     ) -> None:
-        self._preprocessor, self.options, self._wanted, self._advance = preprocessor, options, wanted, advance
+        self._preprocessor, self.options, self._example_kind, self._advance = (
+            preprocessor,
+            options,
+            example_kind,
+            advance,
+        )
         self._renames, self._keep_originals = renames_of(options), keep_originals
         self._root = cache_root(options.data_cache_path) / f"rows-v{files.FORMAT_VERSION}"
         self._world = world
@@ -102,13 +107,13 @@ class Indexer:
         return sharers.index(self._world.rank), len(sharers)
 
     def _reader(self, resolver: MediaResolver) -> ExampleReader:
-        return ExampleReader.of(self._wanted, resolver, self.options, self._preprocessor.media)
+        return ExampleReader.of(self._example_kind, resolver, self.options, self._preprocessor.media)
 
     def _folder(self, file: Path, reader: ExampleReader) -> Path:
         name = keys.folder_name(file, reader, self._renames, self._preprocessor.key)
         return self._root / (f"{name}-originals" if self._keep_originals else name)
 
-    def _jobs(self, file: Path, reader: ExampleReader, folder: Path, *, first_rank: int) -> Iterator[Job]:
+    def _jobs(self, file: Path, reader: ExampleReader, folder: Path, *, first_rank: int) -> Iterator[IndexTask]:
         def needs_building(number: int) -> bool:
             is_local = (first_rank + number) % self._ranks == self._rank
             return is_local and not CacheFile.is_current(_cache_file_path(folder, number), self.options.seq_length)
@@ -122,14 +127,14 @@ class Indexer:
             if needs_building(count):
                 self.examples_checked += len(examples)
                 path = _cache_file_path(folder, count)
-                yield Job(path, examples, reader, self._renames, self._keep_originals, self.options.seq_length)
+                yield IndexTask(path, examples, reader, self._renames, self._keep_originals, self.options.seq_length)
             self._advance(len(examples))
             self._world.watchdog.note()
             count += 1
         with upkeep.writing(folder):
             write_atomically(folder / _COUNT_FILE, str(count).encode())
 
-    def _run(self, jobs: Iterator[Job]) -> None:
+    def _run(self, jobs: Iterator[IndexTask]) -> None:
         if (workers := worker_count(self.options)) == 1:
             for job in jobs:
                 build_cache_file(job, self._preprocessor)
@@ -228,5 +233,5 @@ def _start_worker(preprocessor: Preprocessor) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, and ends the pool
 
 
-def _build_cache_file_in_worker(job: Job) -> None:
+def _build_cache_file_in_worker(job: IndexTask) -> None:
     build_cache_file(job, _worker_preprocessor)

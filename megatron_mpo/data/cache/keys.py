@@ -6,22 +6,22 @@ from pathlib import Path
 
 from megatron_mpo.data.cache.files import stamp
 from megatron_mpo.data.formats.reader import ExampleReader
-from megatron_mpo.records import Wanted
+from megatron_mpo.records import ExampleKind
 
 # The hashed text is the same in every format version. Changing a character of it makes every user's cache a miss.
 _WANTED = {
-    Wanted.PROMPTS: ("PROMPTS", "its prompt alone"),
-    Wanted.CHOSEN: ("CHOSEN", "one response: a chat row's, or the chosen side of a pair"),
-    Wanted.PAIRS: ("PAIRS", "both sides of a pair"),
-    Wanted.UNPAIRED: ("UNPAIRED", "one response and its label"),
-    Wanted.REWARDED: ("REWARDED", "rollouts, each with its reward"),
-    Wanted.TEACHER_TOP_K: ("TAUGHT", "rollouts, each with a teacher's likeliest tokens"),
-    Wanted.RESPONSES: ("ANSWERS", "its rollouts if it has any, and else one response; and its teacher's prompt"),
+    ExampleKind.PROMPTS: ("PROMPTS", "its prompt alone"),
+    ExampleKind.CHOSEN: ("CHOSEN", "one response: a chat row's, or the chosen side of a pair"),
+    ExampleKind.PAIRS: ("PAIRS", "both sides of a pair"),
+    ExampleKind.UNPAIRED: ("UNPAIRED", "one response and its label"),
+    ExampleKind.REWARDED: ("REWARDED", "rollouts, each with its reward"),
+    ExampleKind.TEACHER_TOP_K: ("TAUGHT", "rollouts, each with a teacher's likeliest tokens"),
+    ExampleKind.RESPONSES: ("ANSWERS", "its rollouts if it has any, and else one response; and its teacher's prompt"),
 }
 
 
 def folder_name(file: Path, reader: ExampleReader, renames: Mapping[str, str], preprocessor_key: str) -> str:
-    name, meaning = _WANTED[reader.wanted]
+    name, meaning = _WANTED[reader.example_kind]
     reading = (
         f"RowReader(wanted=<Wanted.{name}: {meaning!r}>, "
         f"media=MediaResolver(root={reader.media.root!r}, allow_remote={reader.media.allow_remote}), "

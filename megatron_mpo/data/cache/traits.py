@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from megatron_mpo.data.formats.turns import REASONING, is_masked, text_in
 from megatron_mpo.data.preprocessor import Encoded, Preprocessor
-from megatron_mpo.records import Message, Sample, sides_of
+from megatron_mpo.records import Message, Sample, completions_of
 
 
-class Trait(enum.IntFlag):
+class ExampleFlags(enum.IntFlag):
     """The values are stored in the cache, so a new one goes last."""
 
     IMAGES = enum.auto()
@@ -40,26 +40,26 @@ class Trait(enum.IntFlag):
 
 
 DESCRIPTIONS = {
-    Trait.IMAGES: "with images",
-    Trait.VIDEO: "with video",
-    Trait.IDENTICAL: "with identical responses",
-    Trait.EMPTY: "with an empty response",
-    Trait.STRAY_TAG: "with a tag such as <image> that is only text",
-    Trait.SPECIAL_TOKEN_IN_TEXT: "with a special token in their text, which is encoded as plain text",
-    Trait.SEVERAL_TURNS: "with several supervised turns",
-    Trait.REASONING: "with reasoning",
-    Trait.SKIPS_REASONING: "with a plain answer that teaches the model to skip its reasoning",
-    Trait.TOOLS: "with tools",
-    Trait.MASKED_TURN: "with an assistant turn that is not supervised",
-    Trait.GROUNDING: "with box markers or other special tokens that are kept as tokens",
-    Trait.OWN_PIXEL_LIMITS: "with their own pixel limits",
-    Trait.EMBEDDED: "with messages or media paths written inside a text",
-    Trait.UNDESIRABLE: "labelled undesirable",
-    Trait.LABEL_0: "with a label of 0, which is taken for a class",
-    Trait.IMPLIED_PROMPT: "whose prompt is what chosen and rejected begin with",
-    Trait.ONE_ROLLOUT: "that are each one rollout",
-    Trait.CUT_OFF: "that were cut off, and so get no end token",
-    Trait.NO_LOGPROBS: "with rollouts that have no log-probs, which the starting weights score",
+    ExampleFlags.IMAGES: "with images",
+    ExampleFlags.VIDEO: "with video",
+    ExampleFlags.IDENTICAL: "with identical responses",
+    ExampleFlags.EMPTY: "with an empty response",
+    ExampleFlags.STRAY_TAG: "with a tag such as <image> that is only text",
+    ExampleFlags.SPECIAL_TOKEN_IN_TEXT: "with a special token in their text, which is encoded as plain text",
+    ExampleFlags.SEVERAL_TURNS: "with several supervised turns",
+    ExampleFlags.REASONING: "with reasoning",
+    ExampleFlags.SKIPS_REASONING: "with a plain answer that teaches the model to skip its reasoning",
+    ExampleFlags.TOOLS: "with tools",
+    ExampleFlags.MASKED_TURN: "with an assistant turn that is not supervised",
+    ExampleFlags.GROUNDING: "with box markers or other special tokens that are kept as tokens",
+    ExampleFlags.OWN_PIXEL_LIMITS: "with their own pixel limits",
+    ExampleFlags.EMBEDDED: "with messages or media paths written inside a text",
+    ExampleFlags.UNDESIRABLE: "labelled undesirable",
+    ExampleFlags.LABEL_0: "with a label of 0, which is taken for a class",
+    ExampleFlags.IMPLIED_PROMPT: "whose prompt is what chosen and rejected begin with",
+    ExampleFlags.ONE_ROLLOUT: "that are each one rollout",
+    ExampleFlags.CUT_OFF: "that were cut off, and so get no end token",
+    ExampleFlags.NO_LOGPROBS: "with rollouts that have no log-probs, which the starting weights score",
 }
 
 
@@ -74,30 +74,32 @@ def traits_of(samples: Sequence[Sample], encoded: Sequence[Encoded], preprocesso
     kinds, keys = {each.kind == "image" for each in media}, {id(each.sample): each.key for each in encoded}
     sides = [
         tuple((keys[id(sample)], sample.responses[number].tobytes()) for sample, number in side)
-        for side in sides_of(example)
+        for side in completions_of(example)
     ]
     is_branched = any(sample.continues for sample in example)
     text = repr([(sample.prompt, sample.responses) for sample in samples])
     traits = {
-        Trait.IMAGES: True in kinds,
-        Trait.VIDEO: False in kinds,
-        Trait.IDENTICAL: len(sides) > 1 and len(set(sides)) == 1,
-        Trait.EMPTY: any(map(_is_empty, responses)),
-        Trait.STRAY_TAG: bool(preprocessor.media.options)
+        ExampleFlags.IMAGES: True in kinds,
+        ExampleFlags.VIDEO: False in kinds,
+        ExampleFlags.IDENTICAL: len(sides) > 1 and len(set(sides)) == 1,
+        ExampleFlags.EMPTY: any(map(_is_empty, responses)),
+        ExampleFlags.STRAY_TAG: bool(preprocessor.media.options)
         and any(map(_has_stray_tag, filter(None, (*samples, samples[0].teacher)))),
-        Trait.SPECIAL_TOKEN_IN_TEXT: any(map(preprocessor.contains_special_token, samples)),
-        Trait.SEVERAL_TURNS: any(each.has_several_turns for each in encoded),
-        Trait.BRANCHED: is_branched,
-        Trait.REASONING: any(REASONING in each or "</think>" in text_in(each) for each in answers),
-        Trait.SKIPS_REASONING: encoded[0].skips_reasoning and samples[0].is_desirable is not False,
-        Trait.TOOLS: "tools" in samples[0].template_options or any("tool_calls" in each for each in answers),
-        Trait.MASKED_TURN: any(map(is_masked, answers)),
-        Trait.GROUNDING: preprocessor.chat.has_content_token(text),
-        Trait.OWN_PIXEL_LIMITS: any(each.min_pixels or each.max_pixels for each in media),
-        Trait.OWN_TIMES: any(each.kind == "video" or each.fps or each.clip for each in media),
-        Trait.CHAT: not isinstance(samples[0].prompt, str),
-        Trait.UNDESIRABLE: samples[0].is_desirable is False,
-        Trait.NO_LOGPROBS: any(each.reward is not None and each.logprobs is None for each in samples[0].rollouts),
+        ExampleFlags.SPECIAL_TOKEN_IN_TEXT: any(map(preprocessor.contains_special_token, samples)),
+        ExampleFlags.SEVERAL_TURNS: any(each.has_several_turns for each in encoded),
+        ExampleFlags.BRANCHED: is_branched,
+        ExampleFlags.REASONING: any(REASONING in each or "</think>" in text_in(each) for each in answers),
+        ExampleFlags.SKIPS_REASONING: encoded[0].skips_reasoning and samples[0].is_desirable is not False,
+        ExampleFlags.TOOLS: "tools" in samples[0].template_options or any("tool_calls" in each for each in answers),
+        ExampleFlags.MASKED_TURN: any(map(is_masked, answers)),
+        ExampleFlags.GROUNDING: preprocessor.chat.has_content_token(text),
+        ExampleFlags.OWN_PIXEL_LIMITS: any(each.min_pixels or each.max_pixels for each in media),
+        ExampleFlags.OWN_TIMES: any(each.kind == "video" or each.fps or each.clip for each in media),
+        ExampleFlags.CHAT: not isinstance(samples[0].prompt, str),
+        ExampleFlags.UNDESIRABLE: samples[0].is_desirable is False,
+        ExampleFlags.NO_LOGPROBS: any(
+            each.reward is not None and each.logprobs is None for each in samples[0].rollouts
+        ),
     }
     return sum(trait for trait, applies in traits.items() if applies)
 

@@ -28,7 +28,7 @@ from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.processor import BoxFormat, MediaProcessor
 from megatron_mpo.data.media.resolver import MEDIA_OPTIONS, PIXEL_LIMITS, MediaResolver, check_count
 from megatron_mpo.data.readers.columns import QUESTIONS, RESPONSE_COLUMNS, Columns, parse_json
-from megatron_mpo.records import Sample, Wanted
+from megatron_mpo.records import ExampleKind, Sample
 
 _KINDS = ("image", "video")
 # transformers passes these from a template's arguments to the processor.
@@ -37,9 +37,9 @@ _PROCESSOR_ARGUMENTS = {*MEDIA_OPTIONS, "num_frames", "size", "do_resize", "do_s
 
 @dataclass(frozen=True)
 class ExampleReader:
-    """Converts an example's columns to samples that hold what the objective needs (`wanted`)."""
+    """Converts an example's columns to samples that hold what the objective needs (`example_kind`)."""
 
-    wanted: Wanted
+    example_kind: ExampleKind
     media: MediaResolver
     template_plain_rows: bool
     system_prompt: str | None  # for the examples that have none
@@ -49,17 +49,19 @@ class ExampleReader:
     min_reward: float | None
 
     @classmethod
-    def of(cls, wanted: Wanted, resolver: MediaResolver, options: DatasetConfig, processor: MediaProcessor) -> Self:
+    def of(
+        cls, example_kind: ExampleKind, resolver: MediaResolver, options: DatasetConfig, processor: MediaProcessor
+    ) -> Self:
         arguments = options.chat_template_kwargs or {}
         return cls(
-            wanted,
+            example_kind,
             resolver,
             template_plain_rows=options.template_plain_rows or bool(options.system_prompt or arguments),
             system_prompt=options.system_prompt,
             template_arguments=arguments,
             loss_turns=options.loss_turns,
             box_format=processor.box_format,
-            min_reward=options.min_reward if wanted is Wanted.CHOSEN else None,
+            min_reward=options.min_reward if example_kind is ExampleKind.CHOSEN else None,
         )
 
     def __call__(self, example: Columns) -> tuple[Sample, ...]:
@@ -70,9 +72,11 @@ class ExampleReader:
         if "audios" in example:
             raise BadExample("unsupported", "the example has audio, and only text, images and video are supported")
         conflicts.check_one_prompt(example)
-        if self.wanted is Wanted.PROMPTS:
+        if self.example_kind is ExampleKind.PROMPTS:
             return (self.prompt_alone(example),)
-        if self.wanted.is_rollouts or (self.wanted in (Wanted.CHOSEN, Wanted.RESPONSES) and "rollouts" in example):
+        if self.example_kind.is_rollouts or (
+            self.example_kind in (ExampleKind.CHOSEN, ExampleKind.RESPONSES) and "rollouts" in example
+        ):
             samples: tuple[Sample, ...] = (self._with_rollouts(example),)
         elif example.get("rollouts"):
             advice = "Make pairs of them with build-pairs, or to use its other columns, pass --rename-columns rollouts="
@@ -80,11 +84,11 @@ class ExampleReader:
                 UNREAD, f"the example has rollouts, which only sft, grpo, distill and drafts read. {advice}"
             )
         else:
-            _check_label(example, self.wanted)
+            _check_label(example, self.example_kind)
             samples = self._with_responses(example)
-        if self.wanted is Wanted.UNPAIRED:
+        if self.example_kind is ExampleKind.UNPAIRED:
             return (dataclasses.replace(samples[0], is_desirable=bool(example["label"]), supervise_history=False),)
-        if self.wanted is Wanted.RESPONSES and (teacher := self.teachers_prompt(example)):
+        if self.example_kind is ExampleKind.RESPONSES and (teacher := self.teachers_prompt(example)):
             if any(not isinstance(response, str) and len(response) > 1 for response in samples[0].responses):
                 raise BadExample("unsupported", "with a teacher's own prompt, the response must be one turn")
             return (dataclasses.replace(samples[0], teacher=teacher, supervise_history=False),)
@@ -114,16 +118,16 @@ class ExampleReader:
 
     def _with_rollouts(self, example: Columns) -> Sample:
         sample, least = self.prompt_alone(example), self.min_reward
-        found = read_rollouts(example, self.wanted, needs_rewards=least is not None)
+        found = read_rollouts(example, self.example_kind, needs_rewards=least is not None)
         if least is not None:
             found = [(text, each) for text, each in found if each.reward is not None and each.reward >= least]
-        if self.wanted is not Wanted.REWARDED:  # an example's checksum covers only what is trained on
+        if self.example_kind is not ExampleKind.REWARDED:  # an example's checksum covers only what is trained on
             found = [(text, dataclasses.replace(each, reward=None)) for text, each in found]
         responses = (text if isinstance(sample.prompt, str) else (turn("assistant", text),) for text, _ in found)
         return dataclasses.replace(sample, responses=tuple(responses), rollouts=tuple(each for _, each in found))
 
     def _with_responses(self, example: Columns) -> tuple[Sample, ...]:
-        raw_responses, count = responses_of(example), self.wanted.sides
+        raw_responses, count = responses_of(example), self.example_kind.completions
         if len(raw_responses) < count:
             advice = (
                 "For examples with a label, use --recipe kto"
@@ -158,7 +162,9 @@ class ExampleReader:
         if (prompt := prompt_of(example)) is None:
             if "rejected" not in example:
                 raise BadExample("missing field", f"the example has no prompt. Its columns are {', '.join(example)}")
-            return dataclasses.replace(dataclasses.replace(self, wanted=Wanted.PAIRS)(example)[0], responses=())
+            return dataclasses.replace(
+                dataclasses.replace(self, example_kind=ExampleKind.PAIRS)(example)[0], responses=()
+            )
         is_chat = example.keys() & CHAT_COLUMNS or any(_has_turns(example.get(name)) for name in RESPONSE_COLUMNS)
         if isinstance(example.get("prompt"), str) and not is_chat and not self.template_plain_rows:
             return _plain(example["prompt"], ())
@@ -221,13 +227,13 @@ def _check_has_question(prompt: Turns) -> None:
         raise BadExample("missing field", "the prompt is empty, or its last question is")
 
 
-def _check_label(example: Columns, wanted: Wanted) -> None:
-    if wanted is Wanted.UNPAIRED and "label" not in example:
+def _check_label(example: Columns, example_kind: ExampleKind) -> None:
+    if example_kind is ExampleKind.UNPAIRED and "label" not in example:
         detail = "the example needs one response, and a label of true or false. For pairs, use --recipe dpo"
         raise BadExample("missing field", detail)
     # Only in TRL's unpaired format is 0 surely false. Elsewhere it may be a class: see `data/refusals.py`.
     label = example.get("label")
-    if wanted is not Wanted.UNPAIRED and (label is False or (label == 0 and "completion" in example)):
+    if example_kind is not ExampleKind.UNPAIRED and (label is False or (label == 0 and "completion" in example)):
         advice = "Use --recipe kto, remove such examples, or train on them anyway with --rename-columns label="
         detail = "the example's label is false, which in KTO data marks an undesirable completion"
         raise BadExample("unsupported", f"{detail}. {advice}")

@@ -9,7 +9,7 @@ from megatron_mpo.data.formats import unread
 from megatron_mpo.data.formats.turns import text_of
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.readers.columns import Columns
-from megatron_mpo.records import EncodedSample, Rollout, Wanted
+from megatron_mpo.records import EncodedSample, ExampleKind, Rollout
 
 FORMAT_VERSION = 1
 FINISH_REASONS = {
@@ -23,18 +23,24 @@ FINISH_REASONS = {
 """For each finish reason, whether it means that the response is truncated."""
 
 
-def read_rollouts(example: Columns, wanted: Wanted, *, needs_rewards: bool = False) -> list[tuple[str, Rollout]]:
+def read_rollouts(
+    example: Columns, example_kind: ExampleKind, *, needs_rewards: bool = False
+) -> list[tuple[str, Rollout]]:
     """Each rollout's text, and those of its recorded values that the job needs."""
     listed = example.get("rollouts")
     if not (isinstance(listed, list) and listed and all(isinstance(each, dict) for each in listed)):
         raise BadExample("missing field", "the example must have rollouts, as a list of objects")
     for each in listed:
-        if (needs_rewards or wanted is Wanted.REWARDED) and each.get("reward") is None and not _is_abstention(each):
+        if (
+            (needs_rewards or example_kind is ExampleKind.REWARDED)
+            and each.get("reward") is None
+            and not _is_abstention(each)
+        ):
             raise BadExample("missing field", "a rollout has no reward")
-    return [(text_of(each.get("text"), "a rollout's text"), _rollout(each, wanted)) for each in listed]
+    return [(text_of(each.get("text"), "a rollout's text"), _rollout(each, example_kind)) for each in listed]
 
 
-def _rollout(fields: dict[str, Any], wanted: Wanted) -> Rollout:
+def _rollout(fields: dict[str, Any], example_kind: ExampleKind) -> Rollout:
     if (version := fields.get("format_version") or FORMAT_VERSION) != FORMAT_VERSION:
         raise BadExample(
             "unsupported", f"a rollout has format version {version}, and this release reads {FORMAT_VERSION}"
@@ -43,7 +49,7 @@ def _rollout(fields: dict[str, Any], wanted: Wanted) -> Rollout:
         raise BadExample(
             "wrong type", f"a rollout's finish_reason is {reason!r:.30}, not one of {', '.join(FINISH_REASONS)}"
         )
-    unread.check_rollout(fields, is_imitated=wanted is Wanted.CHOSEN, is_cut_off=FINISH_REASONS[reason])
+    unread.check_rollout(fields, is_imitated=example_kind is ExampleKind.CHOSEN, is_cut_off=FINISH_REASONS[reason])
     token_ids = _numbers(fields, "token_ids", 1)
 
     def per_token(name: str, axes: int) -> np.ndarray | None:
@@ -55,12 +61,12 @@ def _rollout(fields: dict[str, Any], wanted: Wanted) -> Rollout:
 
     found: dict[str, Any] = {}
     reward = _numbers(fields, "reward", 0)
-    if wanted is Wanted.REWARDED:
+    if example_kind is ExampleKind.REWARDED:
         temperature = _numbers(fields, "temperature", 0)
         if temperature is not None and temperature <= 0:
             raise BadExample("wrong type", "a rollout's temperature must be above 0: a greedy response is not sampled")
         found = {"temperature": temperature and float(temperature), "logprobs": per_token("logprobs", 1)}
-    if wanted is Wanted.TEACHER_TOP_K:
+    if example_kind is ExampleKind.TEACHER_TOP_K:
         found = {name: per_token(name, 2) for name in ("top_token_ids", "top_logprobs")}
         _check_teacher_top_k(*found.values())
     if any(found.get(name) is not None for name in ("logprobs", "top_logprobs")):

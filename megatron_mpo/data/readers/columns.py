@@ -31,8 +31,8 @@ _TEXTS = frozenset(
     {"prompt", "input", "rejected", "rejected_response", "teacher_prompt", *QUESTIONS, *RESPONSE_COLUMNS}
 )
 _SETTINGS = ("history", "chat_template_kwargs", "clip", "media_root", "min_pixels", "max_pixels")
-_SIDES = ("chosen_messages", "rejected_messages")
-COLUMNS = frozenset({*_CANONICAL, *_TEXTS, *_SETTINGS, *_SIDES, "rollouts", "teacher_images"})
+_COMPLETIONS = ("chosen_messages", "rejected_messages")
+COLUMNS = frozenset({*_CANONICAL, *_TEXTS, *_SETTINGS, *_COMPLETIONS, "rollouts", "teacher_images"})
 ANNOTATIONS = frozenset({"label", "kto_tag", "objects"})
 """Columns that many data sets have with another meaning. They are read only where they have ours."""
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from megatron_mpo.config.complaints import Complaints
+from megatron_mpo.config.complaints import ConfigErrors
 from megatron_mpo.config.repeats import repeated_key
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.readers.file_names import SUFFIXES, default_splits, is_data_file, named_after, split_words
@@ -84,7 +84,7 @@ def _sources(location: str, *, media_root: str | None, held_out: bool, download:
 def check_locations(options: DatasetConfig) -> None:
     """Refuse a mistyped path at once. This needs neither torch nor the network."""
     _refuse_inline_weights(list(map(str, options.data_path)))
-    complaints = Complaints()
+    complaints = ConfigErrors()
     for given in map(str, (*options.data_path, *options.valid_data_path)):
         with complaints.collecting():
             location, _ = _without_size(given)

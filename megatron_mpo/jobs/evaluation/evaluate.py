@@ -56,14 +56,14 @@ def evaluate(cfg: Config, output: str | os.PathLike[str], *, has_recipe: bool | 
             context.console.facts(opening_facts(context, held_out, folder, record, origin))
             with with_megatron(context):
                 from megatron_mpo.jobs.evaluation.passes import run_passes
-                from megatron_mpo.jobs.evaluation.results import Results
+                from megatron_mpo.jobs.evaluation.results import EvalResults
 
                 run_passes(context, held_out, folder, objective_state(context, record))
             check_lost(folder.lost, len(held_out.indices), context.config.cfg.train, which="the held-out")
             summary: dict[str, Any] = {}
             with world.sync_errors(f"Writing to {output}"):
                 if world.is_main:
-                    results = Results(context, held_out, folder.scores, folder.responses)
+                    results = EvalResults(context, held_out, folder.scores, folder.responses)
                     folder.finish(results.lines(), summary := results.summary())
         summary = world.broadcast(summary)
         for line in result_table(summary, output):

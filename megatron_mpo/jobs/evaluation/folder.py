@@ -18,8 +18,8 @@ from megatron_mpo.config.option_groups import ACCEPTING_OPTIONS, EVAL_OPTIONS, L
 from megatron_mpo.config.overrides import override, read_yaml, to_yaml
 from megatron_mpo.config.section import flag
 from megatron_mpo.config.user_code import has_source_checksum, source_checksum, users_functions
-from megatron_mpo.data.cache.catalog import Problem
-from megatron_mpo.data.cache.traits import Trait
+from megatron_mpo.data.cache.catalog import SkippedExample
+from megatron_mpo.data.cache.traits import ExampleFlags
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import LOCK, write_atomically
 from megatron_mpo.generation.rewards.weighted import BUILT_IN, BUILT_IN_VERSION
@@ -53,7 +53,7 @@ class EvalFolder:
         self.path, self._context, self._journal = path, context, journal
         self.scores: dict[int, MetricSums] = {}
         self.responses: dict[str, dict[int, Generated]] = {MODEL: {}, REFERENCE: {}}
-        self.lost: list[Problem] = []  # examples whose media have gone bad since they were checked
+        self.lost: list[SkippedExample] = []  # examples whose media have gone bad since they were checked
         for record in context.world.broadcast(list(journal.records()) if journal else []):
             self.scores |= {int(index): MetricSums(**sums) for index, sums in record.get("scores", {}).items()}
             for who, responses in self.responses.items():
@@ -72,7 +72,7 @@ class EvalFolder:
         self.responses[who] |= responses
         self._record(who, responses)
 
-    def skip(self, lost: list[Problem]) -> None:
+    def skip(self, lost: list[SkippedExample]) -> None:
         """List these examples with those that the check of the data left out. A resumed job tries them again."""
         context = self._context
         self.lost = list({(each.file, each.line): each for each in (*lost, *self.lost)}.values())
@@ -132,7 +132,7 @@ def _settings(context: TrainContext, held_out: HeldOutSet, path: Path) -> dict[s
         examples.update(repr(data.catalog.original(index).text).encode())
     rewards = [each.partition("=")[0] for each in cfg.generation.rewards]
     weights = {name: _identity(cfg, name, store, path) for name, store in context.weights.read_only.items()}
-    has_changed = "kto" in cfg.objective.loss_types or data.valid.count(Trait.NO_LOGPROBS)  # since version 1
+    has_changed = "kto" in cfg.objective.loss_types or data.valid.count(ExampleFlags.NO_LOGPROBS)  # since version 1
     return {
         **{flag(name): value for name, value in _options(cfg).items()},
         **({"the loss of version": objective.VERSION} if has_changed else {}),

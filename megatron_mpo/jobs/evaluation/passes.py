@@ -5,7 +5,7 @@ import gc
 from collections.abc import Mapping
 
 from megatron_mpo.checkpoint.store import WeightStore
-from megatron_mpo.data.cache.catalog import Problem
+from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.generation.generator import Sampling
 from megatron_mpo.jobs.evaluation.folder import MODEL, REFERENCE, EvalFolder
 from megatron_mpo.jobs.evaluation.models import reference_weights
@@ -33,7 +33,7 @@ def run_passes(context: TrainContext, held_out: HeldOutSet, folder: EvalFolder, 
 def _score(context: TrainContext, batches: list[list[int]], folder: EvalFolder, state: Mapping[str, float]) -> None:
     if not batches:
         return
-    task, lost = TASKS[type(context.config.objective)](context), list[Problem]()
+    task, lost = TASKS[type(context.config.objective)](context), list[SkippedExample]()
     if state:
         task.objective.load_state_dict(state)
     context.world.watchdog.note("the scoring")
@@ -58,7 +58,7 @@ def _generate(
     if not (prompts := [index for index in held_out.prompts if index not in folder.responses[who]]):
         return
     gc.collect()  # an earlier pass's models refer to themselves through their hooks
-    options, lost = context.config.cfg.generation, list[Problem]()
+    options, lost = context.config.cfg.generation, list[SkippedExample]()
     sampler, size = StoredSampler(context, weights, adapter), options.concurrency * context.world.size
     context.world.watchdog.note(f"the generation with the {who}")
     with context.console.counting(f"Generating with the {who}", total=len(prompts), unit="prompts") as advance:

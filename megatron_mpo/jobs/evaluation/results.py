@@ -25,7 +25,7 @@ _INTERVALS = {  # of a model's own mean, and of the difference between two model
 }
 
 
-class Results:
+class EvalResults:
     def __init__(
         self,
         context: TrainContext,

@@ -9,7 +9,7 @@ from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_er
 from megatron_mpo.data.overlap import Keys, KnownSplit, distinct, is_in
 from megatron_mpo.errors import UserError
 from megatron_mpo.training.run_record import RunRecord
-from megatron_mpo.training.selection import Start
+from megatron_mpo.training.selection import DataSnapshot
 
 _NO_KEYS = np.zeros(0, np.uint64)
 
@@ -82,11 +82,11 @@ def _check(data: Selection, others: Catalog | None, *, lists_all: bool) -> str:
     return "these weights lack a full list of their training data: give --data-path to check for overlap"
 
 
-def _trained(catalog: Catalog, start: Start) -> np.ndarray:
+def _trained(catalog: Catalog, start: DataSnapshot) -> np.ndarray:
     return start.keys["trained"] if start.keys else _with_tokens_of(catalog, start, start.train)
 
 
-def _held_out(drawn: Selection, record: RunRecord, start: Start | None) -> np.ndarray | None:
+def _held_out(drawn: Selection, record: RunRecord, start: DataSnapshot | None) -> np.ndarray | None:
     """The prompts that the run held out, if it drew this fraction and the data has any of them."""
     catalog = drawn.catalog
     if drawn.valid.options.valid_fraction != record.options().get("valid_fraction"):
@@ -103,7 +103,7 @@ def _held_out(drawn: Selection, record: RunRecord, start: Start | None) -> np.nd
     return keys if is_in(keys, usable.values).any() else None
 
 
-def _with_tokens_of(catalog: Catalog, start: Start, indices: np.ndarray) -> np.ndarray:
+def _with_tokens_of(catalog: Catalog, start: DataSnapshot, indices: np.ndarray) -> np.ndarray:
     """The content keys of the prompts that have the tokens of a run's examples, for a run that kept no such keys."""
     same = np.flatnonzero(is_in(catalog.summaries["prompt_key"], start.summaries["prompt_key"][indices]))
     return distinct(Keys.of(catalog, same).prompts().values)

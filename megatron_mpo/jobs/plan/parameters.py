@@ -11,7 +11,7 @@ from megatron_mpo.models.draft.weights import BORROWED, draft_rules
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.models.weights import weight_rules
 from megatron_mpo.models.work import rules_with_one_expert
-from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.parallel.layout import ParallelDims
 from megatron_mpo.resolve.adapter_sizes import adapter_sizes
 from megatron_mpo.resolve.resolved import ResolvedConfig
 
@@ -28,7 +28,7 @@ class Counts:
     def total(self) -> int:
         return self.frozen + self.dense + self.experts
 
-    def updated(self, layout: Layout) -> float:
+    def updated(self, layout: ParallelDims) -> float:
         """The parameters whose optimizer state this rank holds."""
         return self.dense / (layout.data * layout.context) + self.experts / layout.expert_copies
 

@@ -5,14 +5,14 @@ import os
 from collections.abc import Iterator
 
 from megatron_mpo.config import Config
-from megatron_mpo.config.gpus import Gpu
+from megatron_mpo.config.gpus import GIB, Gpu
 from megatron_mpo.config.overrides import override, to_yaml
 from megatron_mpo.config.section import flag
 from megatron_mpo.config.tuned import for_job
 from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.plan import tables
-from megatron_mpo.jobs.plan.estimate import GIB, Estimate
+from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.jobs.plan.search import SEARCHED, Search, planned_platform
 from megatron_mpo.jobs.plan.workload import Workload, assumed_workload, measured_workload

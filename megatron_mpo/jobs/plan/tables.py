@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from megatron_mpo.config.gpus import GPUS, Gpu
-from megatron_mpo.jobs.plan.estimate import GIB, Estimate
+from megatron_mpo.config.gpus import GIB, GPUS, Gpu
+from megatron_mpo.jobs.plan.estimate import Estimate
 
 _MILLION = 10**6
 

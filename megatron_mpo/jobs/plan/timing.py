@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_mpo.config.gpus import GPUS_IN_A_NODE, Gpu
-from megatron_mpo.data.balancing import Load
+from megatron_mpo.data.balancing import BatchStats
 from megatron_mpo.jobs.plan import rates as kernel_rates
 from megatron_mpo.jobs.plan.activations import MicroBatchShape, layer_bytes
 from megatron_mpo.jobs.plan.parameters import Counts
@@ -67,7 +67,9 @@ def pipeline_seconds(ranks: Sequence[float], *, micro_batches: float, virtual: i
 class StepTimer:
     """Times a step of `micro_batches` on each data-parallel rank. `counts` has each pipeline rank's parameters."""
 
-    def __init__(self, config: ResolvedConfig, example: Load, *, micro_batches: int, counts: Sequence[Counts]) -> None:
+    def __init__(
+        self, config: ResolvedConfig, example: BatchStats, *, micro_batches: int, counts: Sequence[Counts]
+    ) -> None:
         self._config, self._spec, self._layout = config, config.spec, config.spec.layout
         self._count, self._micro_batches, self._counts = FlopCount(config), micro_batches, counts
         examples = math.ceil(config.cfg.train.global_batch_size / self._layout.data)

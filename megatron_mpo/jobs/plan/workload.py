@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_mpo.data.balancing import Load
+from megatron_mpo.data.balancing import BatchStats
 from megatron_mpo.data.batch_source import FileBatchSource
-from megatron_mpo.data.prefix_tree import units_of
+from megatron_mpo.data.prefix_tree import items_of
 from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.job_data import check_examples
 from megatron_mpo.models.pipeline import IMAGE_SHARE, LABEL_SHARE
-from megatron_mpo.records import EncodedExample, Wanted
+from megatron_mpo.records import EncodedExample, ExampleKind
 from megatron_mpo.resolve import ResolvedConfig
-from megatron_mpo.resolve.resolved import reserved_tokens, wanted_from_files
+from megatron_mpo.resolve.resolved import kind_in_files, reserved_tokens
 
 EXAMPLE_TOKENS = 1500  # about as in MMPR
 LARGEST_IMAGE = 1280  # tokens, as the recipes cap it. A longer example has several, or a video's frames
@@ -25,7 +25,7 @@ SAMPLED_EXAMPLES = 2048
 
 @dataclass(frozen=True)
 class Workload:
-    example: Load  # a mean example, after what it shares with the others of its step
+    example: BatchStats  # a mean example, after what it shares with the others of its step
     origin: str  # of those lengths, for the report
     examples: int | None = None  # in an epoch
 
@@ -33,24 +33,24 @@ class Workload:
 def assumed_workload(config: ResolvedConfig, tokens: int | None = None) -> Workload:
     """Examples of `tokens` tokens, most of which are an image's if the model reads images."""
     tokens = min(tokens or EXAMPLE_TOKENS, config.cfg.dataset.seq_length)
-    labels, sides, grids = LABEL_SHARE * tokens, config.objective.wanted.sides, {}
+    labels, completions, grids = LABEL_SHARE * tokens, config.objective.example_kind.completions, {}
     prompt = tokens - labels
     if vision := config.spec.arch.vision:
-        side = max(1, round(math.sqrt(min(IMAGE_SHARE * tokens, LARGEST_IMAGE)))) * vision.merge
-        grids[1, side, side] = IMAGE_SHARE * tokens * vision.merge**2 / side**2
-    attended = prompt**2 / 2 + labels * (prompt + labels / sides / 2)
-    return Workload(Load(tokens, attended, labels, 1, grids), f"assumed examples of {tokens:,} tokens")
+        completion = max(1, round(math.sqrt(min(IMAGE_SHARE * tokens, LARGEST_IMAGE)))) * vision.merge
+        grids[1, completion, completion] = IMAGE_SHARE * tokens * vision.merge**2 / completion**2
+    attended = prompt**2 / 2 + labels * (prompt + labels / completions / 2)
+    return Workload(BatchStats(tokens, attended, labels, 1, grids), f"assumed examples of {tokens:,} tokens")
 
 
 def measured_workload(config: ResolvedConfig) -> Workload:
     """The run's first steps. This checks all the data, as the run would, which then finds it in the cache."""
-    cfg, wanted, options = config.cfg, config.objective.wanted, config.cfg.dataset
+    cfg, example_kind, options = config.cfg, config.objective.example_kind, config.cfg.dataset
     preprocessor = config.model.preprocessor(options)
     data, _ = check_examples(
         Sources.find(options),
         preprocessor,
         cfg,
-        wanted_from_files(cfg),
+        kind_in_files(cfg),
         keep_originals=config.generates,
         reserved=reserved_tokens(cfg),
     )
@@ -64,8 +64,10 @@ def measured_workload(config: ResolvedConfig) -> Workload:
         count += len(encoded)
         if cfg.online.on_policy:
             encoded = _with_longest_responses(encoded, config)
-        steps.append(units_of(encoded, preprocessor.media, sides=wanted.sides, share=config.shares_prompts))
-    example = dataclasses.replace(Load.of(steps).times(1 / count), examples=1)
+        steps.append(
+            items_of(encoded, preprocessor.media, completions=example_kind.completions, share=config.shares_prompts)
+        )
+    example = dataclasses.replace(BatchStats.of(steps).times(1 / count), examples=1)
     origin = f"{count:,} of your {len(data.train):,} examples, which compute {example.tokens:,.0f} tokens each"
     if cfg.online.on_policy:
         origin += f" if every response has --max-new-tokens {cfg.generation.max_new_tokens:,}"
@@ -78,7 +80,7 @@ def _with_longest_responses(prompts: list[EncodedExample], config: ResolvedConfi
     for number, (prompt,) in enumerate(prompts):
         ids = range(number * options.num_generations, (number + 1) * options.num_generations)
         groups = [tuple(np.broadcast_to(np.int32(each), options.max_new_tokens) for each in ids)]
-        if config.objective.wanted is Wanted.PAIRS:
+        if config.objective.example_kind is ExampleKind.PAIRS:
             groups = [*itertools.islice(itertools.combinations(groups[0], 2), config.cfg.pairs.max_pairs)]
         examples += [(dataclasses.replace(prompt, responses=group),) for group in groups]
     return examples

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatron_mpo.jobs.curves import LARGEST_DRAWN, drawable
-from megatron_mpo.jobs.report_page.results import Results
+from megatron_mpo.jobs.report_page.results import ReportInput
 
 SPANS, MEAN_SPANS = 200, 50  # of a curve, each of which keeps its lowest and highest point, or gives its mean
 LOG_RANGE = 30  # a curve that rises this many times above its median gets a log scale
@@ -71,7 +71,7 @@ def number(value: object) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
-def chart(title: str, key: str, runs: Sequence[Results]) -> Chart:
+def chart(title: str, key: str, runs: Sequence[ReportInput]) -> Chart:
     """The chart of `key` in training and held out, for each run that has it."""
     curves, notes = [], []
     for index, run in enumerate(runs):

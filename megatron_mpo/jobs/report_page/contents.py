@@ -31,8 +31,8 @@ from megatron_mpo.jobs.report_page.results import CONFIG
 from megatron_mpo.jobs.report_page.worst import Ranked
 from megatron_mpo.models.families import read_model
 from megatron_mpo.parallel.world import join_world
-from megatron_mpo.records import EncodedExample, EncodedSample, Media, sides_of
-from megatron_mpo.resolve.resolved import wanted_from_files
+from megatron_mpo.records import EncodedExample, EncodedSample, Media, completions_of
+from megatron_mpo.resolve.resolved import kind_in_files
 from megatron_mpo.resolve.sources import config_source
 
 MEDIA_SHOWN, FRAMES_SHOWN, PICTURE_SIDE = 4, 3, 640
@@ -86,14 +86,16 @@ def find_contents(folder: Path, examples: Sequence[Ranked]) -> tuple[list[Conten
 def _catalog(location: str, cfg: Config, preprocessor: Preprocessor, *, held_out: bool) -> Catalog:
     """Index a location as eval did, so that the data cache has it unless it has changed."""
     sources = find_sources(location, media_root=cfg.dataset.media_root, held_out=held_out, download=True)
-    wanted, generates = wanted_from_files(cfg), bool(cfg.generation.rewards)
+    example_kind, generates = kind_in_files(cfg), bool(cfg.generation.rewards)
     with join_world(CPU) as world, Console(shown=True).counting("Checking the data") as advance:
-        indexer = Indexer(preprocessor, cfg.dataset, world, wanted=wanted, keep_originals=generates, advance=advance)
+        indexer = Indexer(
+            preprocessor, cfg.dataset, world, example_kind=example_kind, keep_originals=generates, advance=advance
+        )
         return Catalog([source for source in sources if source.repeat], indexer)
 
 
 def _content(example: EncodedExample, preprocessor: Preprocessor) -> Content:
-    sides = [np.concatenate([sample.responses[n] for sample, n in side]) for side in sides_of(example)]
+    sides = [np.concatenate([sample.responses[n] for sample, n in side]) for side in completions_of(example)]
     if example[0].rollouts:
         titles = [f"Rollout {number}" for number in range(1, len(sides) + 1)]
     elif len(sides) == 2:

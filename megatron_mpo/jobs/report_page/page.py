@@ -14,7 +14,7 @@ from markupsafe import Markup
 from megatron_mpo.console import Console, printable
 from megatron_mpo.jobs.curves import PANELS
 from megatron_mpo.jobs.report_page.charts import Chart, chart, number
-from megatron_mpo.jobs.report_page.results import BY_SOURCE, CONFIG, Results, read_results, split_source
+from megatron_mpo.jobs.report_page.results import BY_SOURCE, CONFIG, ReportInput, read_results, split_source
 from megatron_mpo.jobs.report_page.worst import MARGIN, REWARD, worst_examples
 
 _HEADLINES = ("generated/accuracy", REWARD, "rewards/accuracies", "loss")  # what best says how well a model does
@@ -55,7 +55,7 @@ def _named(paths: Sequence[Path]) -> dict[str, Path]:
     return {os.path.relpath(whole, root): path for whole, path in zip(absolute, paths, strict=True)}
 
 
-def _charts(runs: Sequence[Results]) -> dict[str, list[Chart]]:
+def _charts(runs: Sequence[ReportInput]) -> dict[str, list[Chart]]:
     names = dict.fromkeys(name for run in runs for name in run.curves)
     keys = dict.fromkeys(name.removeprefix("eval/") for name in names if not name.startswith(BY_SOURCE))
     first = [key for key in _FIRST_COLUMNS if key in keys]
@@ -76,7 +76,7 @@ def _charts(runs: Sequence[Results]) -> dict[str, list[Chart]]:
     }
 
 
-def _scores(found: Sequence[Results]) -> dict[str, Any]:
+def _scores(found: Sequence[ReportInput]) -> dict[str, Any]:
     """A row for each source and folder, with the rows of one source together."""
     sources = dict.fromkeys([None, *(source for each in found for source in each.scores)])
     rows = [(source, each, each.scores[source]) for source in sources for each in found if source in each.scores]
@@ -84,7 +84,7 @@ def _scores(found: Sequence[Results]) -> dict[str, Any]:
     return {"rows": rows, "columns": list(dict.fromkeys([*(key for key in _FIRST_COLUMNS if key in keys), *keys]))}
 
 
-def _options(found: Sequence[Results]) -> dict[str, Any]:
+def _options(found: Sequence[ReportInput]) -> dict[str, Any]:
     known = [each for each in found if each.options]
     values = {name: [each.options.get(name) for each in known] for result in known for name in result.options}
     return {
@@ -95,7 +95,7 @@ def _options(found: Sequence[Results]) -> dict[str, Any]:
     }
 
 
-def _worst(evaluation: Results) -> dict[str, Any]:
+def _worst(evaluation: ReportInput) -> dict[str, Any]:
     ranking, shown, reasons = worst_examples(evaluation.folder), [], list[str]()
     if ranking.examples:
         from megatron_mpo.jobs.report_page.contents import find_contents  # torch takes seconds to import

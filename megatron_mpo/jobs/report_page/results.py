@@ -20,7 +20,7 @@ Metrics = dict[str, Any]  # each a number, or a number with the two ends of its 
 
 
 @dataclass(frozen=True)
-class Results:
+class ReportInput:
     name: str  # short, and different from those of the page's other folders
     folder: Path
     is_run: bool
@@ -35,7 +35,7 @@ class Results:
         return self.curves["step"][-1][0] if "step" in self.curves else 0
 
 
-def read_results(path: Path, name: str) -> Results:
+def read_results(path: Path, name: str) -> ReportInput:
     """`path` is a run's folder or its metrics.jsonl, or an evaluation's folder."""
     folder = path if path.is_dir() else path.parent
     if is_run := not (path / "metrics.json").is_file():
@@ -47,7 +47,7 @@ def read_results(path: Path, name: str) -> Results:
     else:
         curves, step, scores = {}, None, _read(path / "metrics.json", _evaluated_scores)
     options = _read(folder / CONFIG, _options) if (folder / CONFIG).is_file() else {}
-    return Results(name, folder, is_run, step, curves, scores, options, _skipped(folder / "skipped_rows.jsonl"))
+    return ReportInput(name, folder, is_run, step, curves, scores, options, _skipped(folder / "skipped_rows.jsonl"))
 
 
 def read_lines(path: Path, parse: Callable[[dict[str, Any]], _Parsed]) -> Iterator[_Parsed]:

@@ -24,7 +24,7 @@ from megatron_mpo.models.modules import Norm, linear_options
 from megatron_mpo.models.rope import Angles, RotaryEmbedding
 from megatron_mpo.models.spec import ModelSpec, Tuning
 from megatron_mpo.models.weights import WeightTable
-from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.parallel.layout import ParallelDims
 from megatron_mpo.records import Blocks
 
 
@@ -125,7 +125,7 @@ class DraftModel(ShardedModel):
 
     def __init__(self, spec: ModelSpec, shape: DraftShape, table: WeightTable, target: Model | None) -> None:
         # The draft's tokens are few, and are not those of the micro-batch, so it uses only tensor parallelism.
-        layout = Layout(world=spec.layout.world, tensor=spec.layout.tensor)
+        layout = ParallelDims(world=spec.layout.world, tensor=spec.layout.tensor)
         # A layer that torch recomputes gets its weights back without the attributes that the fusion needs.
         fuses = spec.tuning.gradient_accumulation_fusion and spec.recompute != "full" and target is not None
         tuning = Tuning(gradient_accumulation_fusion=fuses)

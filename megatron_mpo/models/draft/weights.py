@@ -3,7 +3,7 @@
 import torch
 
 from megatron_mpo.checkpoint.fresh import CopyFrom, FreshStore, RandomInit
-from megatron_mpo.checkpoint.rules import Rule, Rules, StoredTensor, TensorInfo, split, under, whole
+from megatron_mpo.checkpoint.rules import StoredTensor, TensorInfo, WeightMapping, WeightMappings, split, under, whole
 from megatron_mpo.models.draft.shape import DraftShape
 from megatron_mpo.models.weights import Weights, WeightTable, gated_mlp
 
@@ -13,7 +13,7 @@ BORROWED = {"embedding.weight": "embed_tokens.weight", "head.weight": "lm_head.w
 MARKOV_MATRICES = ("markov_head.markov_w1.weight", "markov_head.markov_w2.weight")
 
 
-def draft_rules(shape: DraftShape) -> Rules:
+def draft_rules(shape: DraftShape) -> WeightMappings:
     arch, hidden, rank = shape.arch, shape.arch.hidden, shape.markov_rank
     rules = {table_name: split(stored_name, arch.vocab, hidden, dim=0) for table_name, stored_name in BORROWED.items()}
     rules["fc.weight"] = split("fc.weight", hidden, len(shape.target_layer_ids) * hidden, dim=0)
@@ -26,14 +26,14 @@ def draft_rules(shape: DraftShape) -> Rules:
         own = {
             "input_layernorm.weight": whole(f"{layer}.input_layernorm.weight", hidden),
             "linear_q.weight": split(f"{layer}.self_attn.q_proj.weight", width, hidden, dim=0),
-            "linear_kv.weight": Rule(tuple(keys), dim=0),
+            "linear_kv.weight": WeightMapping(tuple(keys), dim=0),
             **{f"{x}_layernorm.weight": whole(f"{layer}.self_attn.{x}_norm.weight", arch.head_size) for x in "qk"},
             "linear_proj.weight": split(f"{layer}.self_attn.o_proj.weight", hidden, width, dim=1),
             "pre_mlp_layernorm.weight": whole(f"{layer}.post_attention_layernorm.weight", hidden),
         }
         rules |= under(layer, own | under("mlp", gated_mlp(f"{layer}.mlp", hidden=hidden, ffn=arch.ffn)))
 
-    def linear(name: str, outputs: int, inputs: int) -> Rules:
+    def linear(name: str, outputs: int, inputs: int) -> WeightMappings:
         return {"weight": whole(f"{name}.weight", outputs, inputs), "bias": whole(f"{name}.bias", outputs)}
 
     if rank:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import transformers
 
-from megatron_mpo.checkpoint.native_keys import Place
-from megatron_mpo.checkpoint.rules import Rule
+from megatron_mpo.checkpoint.native_keys import MegatronKey
+from megatron_mpo.checkpoint.rules import WeightMapping
 from megatron_mpo.data.media.grids import GridProcessor
 from megatron_mpo.data.media.processor import MediaLayout
 from megatron_mpo.data.media.video import Frames
@@ -126,20 +126,20 @@ def native(arch: Architecture) -> NativeForm:
     return NativeForm(prefix="language_model.", vision=vision, stacks_experts=True)
 
 
-def _vision_places(vision: VisionSpec, name: str, rule: Rule) -> Iterator[Place]:
+def _vision_places(vision: VisionSpec, name: str, rule: WeightMapping) -> Iterator[MegatronKey]:
     """Megatron-Bridge builds the encoder of Megatron's layers. ms-swift, and Bridge before 0.4, use transformers'."""
     key = name
     for theirs, megatrons in _MEGATRON_NAMES.items():
         key = key.replace(theirs, megatrons)
     if listed := re.fullmatch(r"(blocks|deepstack_merger_list)\.(\d+)\.(.+)", key):
         modules, count = ("layers", vision.depth) if listed[1] == "blocks" else (listed[1], vision.injections)
-        by_head = Rule((dataclasses.replace(rule.sources[0], parts=3),), dim=0, groups=vision.heads)
+        by_head = WeightMapping((dataclasses.replace(rule.sources[0], parts=3),), dim=0, groups=vision.heads)
         place = in_module(listed[3], by_head if ".qkv." in name else rule)
         yield from in_list(place, f"vision_model.decoder.{modules}", int(listed[2]), count)
     else:
         yield in_module(f"vision_model.{key}", rule)
-    yield Place(f"visual.visual.{name}", rule)
-    yield Place(f"vision_model.{name}", rule, is_written=False)
+    yield MegatronKey(f"visual.visual.{name}", rule)
+    yield MegatronKey(f"vision_model.{name}", rule, is_written=False)
 
 
 _TEXT = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megatron_mpo.data.loader import Batch
-from megatron_mpo.data.prefix_tree import Unit, trees_of
+from megatron_mpo.data.prefix_tree import LossItem, trees_of
 from megatron_mpo.parallel import context_parallel
 from megatron_mpo.records import PackedBatch
 from megatron_mpo.uploads import upload
@@ -39,8 +39,8 @@ def random_keys(name: bytes, count: int) -> Tensor:
 class RowKeys:
     """The keys of the rows that this rank computes for one micro-batch."""
 
-    def __init__(self, micro_batch: PackedBatch, units: Sequence[Unit], salt: bytes) -> None:
-        self._micro_batch, self._units, self._salt = micro_batch, units, salt
+    def __init__(self, micro_batch: PackedBatch, items: Sequence[LossItem], salt: bytes) -> None:
+        self._micro_batch, self._units, self._salt = micro_batch, items, salt
         self._device = micro_batch.tokens.device
         self._of_patches: dict[int, Tensor] = {}
 
@@ -113,7 +113,7 @@ class Dropout:
             return inputs(index)
 
         salt = f"{seed} {step} ".encode()
-        self._micro_batches = [RowKeys(*each, salt) for each in zip(batch.micro_batches, batch.units, strict=True)]
+        self._micro_batches = [RowKeys(*each, salt) for each in zip(batch.micro_batches, batch.items, strict=True)]
         try:
             with torch.random.fork_rng(devices=[]):
                 yield begin

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from megatron_mpo.checkpoint.peft import EXPERT_STACKS
-from megatron_mpo.checkpoint.rules import Rule, Rules, StoredTensor
+from megatron_mpo.checkpoint.rules import StoredTensor, WeightMapping, WeightMappings
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 
@@ -37,10 +37,13 @@ class Site:
         """Whether vLLM can apply an adapter here. For the vision encoder that takes a flag."""
         return self.part in self.vllm_adapts and not self.name.endswith(_ABSORBED_IN_VLLM)
 
-    def rules(self, rank: int) -> tuple[Rule, Rule]:
+    def rules(self, rank: int) -> tuple[WeightMapping, WeightMapping]:
         """The weight rules for A and B, which are small enough for each rank to hold whole."""
         shapes = {"A": (rank, self.sources[0].shape[1]), "B": (sum(each.shape[0] for each in self.sources), rank)}
-        a, b = (Rule((StoredTensor(f"{self.name}.lora_{x}.weight", shapes[x], expert=self.expert),)) for x in shapes)
+        a, b = (
+            WeightMapping((StoredTensor(f"{self.name}.lora_{x}.weight", shapes[x], expert=self.expert),))
+            for x in shapes
+        )
         return a, b
 
     def add_to(self, name: str, stored: Tensor, adapter: Mapping[str, Tensor], scale: float) -> None:
@@ -53,7 +56,7 @@ class Site:
                 stored[chunk.box] += chunk.data
 
 
-def all_sites(arch: Architecture, rules: Rules) -> Iterator[Site]:
+def all_sites(arch: Architecture, rules: WeightMappings) -> Iterator[Site]:
     """A site for every linear layer except the routers, the output layer and the patch embedding."""
     experts = arch.experts.count if arch.experts else 0
     vision_weights = arch.vision.linear_weights if arch.vision else frozenset()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from megatron_mpo.checkpoint.rules import Rules
+from megatron_mpo.checkpoint.rules import WeightMappings
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.weights import HEAD
@@ -16,13 +16,13 @@ _MEGATRON_NAMES = {"word_embeddings": "embed_tokens", "output_layer": "lm_head"}
 class WholeWeights:
     """Tensors are named as PEFT names them: as in transformers' model, however the base model stores them."""
 
-    rules: Rules = field(default_factory=dict)  # a part of the model's weight table
+    rules: WeightMappings = field(default_factory=dict)  # a part of the model's weight table
     tied: dict[str, str] = field(default_factory=dict)  # a tied weight's name in `rules`, to that of its other module
     tensors: dict[str, str] = field(default_factory=dict)  # each name, to that of the base model's tensor for it
     name_of: Callable[[str], str] = str  # any tensor of the base model
 
     @classmethod
-    def of(cls, arch: Architecture, rules: Rules) -> Self:
+    def of(cls, arch: Architecture, rules: WeightMappings) -> Self:
         """All the weights that can train whole: those of the model, but for its routers and experts."""
         rules = {name: rule for name, rule in rules.items() if not {"router", "experts"} & {*name.split(".")}}
         tensors = arch.stored_names(source.name for rule in rules.values() for source in rule.sources)

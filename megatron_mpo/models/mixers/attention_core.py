@@ -9,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from megatron_mpo.kernels.attention import segment_attention
-from megatron_mpo.kernels.forks import Forks
+from megatron_mpo.kernels.forks import RecurrentLayout
 from megatron_mpo.kernels.rotary import rotate
 from megatron_mpo.parallel import context_parallel
 from megatron_mpo.segments import Segments
@@ -24,9 +24,9 @@ class AttentionInputs(PackedSeqParams):
     sin: Tensor
 
     @functools.cached_property
-    def forks(self) -> Forks:
+    def forks(self) -> RecurrentLayout:
         """The segments as recurrent layers need them."""
-        return Forks(self.segments)
+        return RecurrentLayout(self.segments)
 
 
 class PackedAttention(nn.Module):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from megatron_mpo.kernels.convolution import causal_convolution
 from megatron_mpo.kernels.delta_rule import gated_delta_rule
-from megatron_mpo.kernels.forks import Forks
+from megatron_mpo.kernels.forks import RecurrentLayout
 from megatron_mpo.kernels.norm import rms_norm
 from megatron_mpo.models.mixers.attention_core import AttentionInputs
 from megatron_mpo.models.modules import linear_options
@@ -71,7 +71,7 @@ class DeltaNetLayer(nn.Module):
         out = rms_norm(out, gain, self.config.layernorm_epsilon).flatten(1) * F.silu(gate)
         return self.linear_proj(out.unsqueeze(1))
 
-    def _mix(self, forks: Forks, qkv: Tensor, g: Tensor, beta: Tensor, weight: Tensor) -> Tensor:
+    def _mix(self, forks: RecurrentLayout, qkv: Tensor, g: Tensor, beta: Tensor, weight: Tensor) -> Tensor:
         """The convolution and the recurrence. Under context parallelism, a rank runs some heads over all tokens."""
         ranks = self.config.context_parallel_size
         if ranks > 1:

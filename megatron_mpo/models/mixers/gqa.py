@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from megatron_mpo.checkpoint.rules import Rule, Rules, StoredTensor, split, whole
+from megatron_mpo.checkpoint.rules import StoredTensor, WeightMapping, WeightMappings, split, whole
 from megatron_mpo.models.architecture import Architecture, TokenCounts, TokenMixer
-from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.parallel.layout import ParallelDims
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,12 @@ class GroupedQuery(TokenMixer):
     def _projected_heads(self, arch: Architecture) -> dict[str, int]:
         return {"q": arch.heads, "k": arch.kv_heads, "v": arch.kv_heads}
 
-    def weight_rules(self, arch: Architecture, hf_layer: str) -> Rules:
+    def weight_rules(self, arch: Architecture, hf_layer: str) -> WeightMappings:
         module, heads = f"{hf_layer}.self_attn", self._projected_heads(arch)
 
-        def qkv(kind: str, *columns: int) -> Rule:
+        def qkv(kind: str, *columns: int) -> WeightMapping:
             sources = (StoredTensor(f"{module}.{x}_proj.{kind}", (heads[x] * arch.head_size, *columns)) for x in heads)
-            return Rule(tuple(sources), dim=0, groups=arch.kv_heads)
+            return WeightMapping(tuple(sources), dim=0, groups=arch.kv_heads)
 
         rules = {
             "linear_qkv.weight": qkv("weight", arch.hidden),
@@ -90,14 +90,14 @@ class Bottleneck(GroupedQuery):
 
     is_fused = False
 
-    def weight_rules(self, arch: Architecture, hf_layer: str) -> Rules:
+    def weight_rules(self, arch: Architecture, hf_layer: str) -> WeightMappings:
         module, width = f"{hf_layer}.self_attn", arch.kv_heads * 2 * (arch.head_size - len(self.rope_pairs[0]))
         return super().weight_rules(arch, hf_layer) | {
             "core_attention.linear_down.weight": split(f"{module}.kv_down_proj.weight", self.rank, width, dim=1),
             "core_attention.linear_up.weight": split(f"{module}.kv_up_proj.weight", width, self.rank, dim=0),
         }
 
-    def head_counts(self, arch: Architecture, layout: Layout) -> Iterator[tuple[str, int]]:
+    def head_counts(self, arch: Architecture, layout: ParallelDims) -> Iterator[tuple[str, int]]:
         yield from super().head_counts(arch, layout)
         yield "key/value groups", arch.kv_heads
 

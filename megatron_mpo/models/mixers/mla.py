@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_mpo.checkpoint.rules import Rule, Rules, split, whole
+from megatron_mpo.checkpoint.rules import WeightMapping, WeightMappings, split, whole
 from megatron_mpo.models.architecture import Architecture, TokenCounts, TokenMixer
-from megatron_mpo.parallel.layout import Layout
+from megatron_mpo.parallel.layout import ParallelDims
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,10 @@ class Latent(TokenMixer):
     scale: float
     pairs_adjacent: bool  # whether RoPE pairs each coordinate with its neighbour, and not with one from the other half
 
-    def weight_rules(self, arch: Architecture, hf_layer: str) -> Rules:
+    def weight_rules(self, arch: Architecture, hf_layer: str) -> WeightMappings:
         module = f"{hf_layer}.self_attn"
 
-        def by_rows(name: str, *shape: int) -> Rule:
+        def by_rows(name: str, *shape: int) -> WeightMapping:
             return split(f"{module}.{name}.weight", *shape, dim=0)
 
         queries, without_rope = arch.heads * arch.head_size, arch.head_size - self.rotary_size
@@ -67,7 +67,7 @@ class Latent(TokenMixer):
         parts.core_attention = PackedAttention
         parts.linear_q_down_proj = parts.linear_kv_down_proj = parts.linear_q_proj  # column-parallel in either back end
 
-    def activations(self, arch: Architecture, layout: Layout, tokens: TokenCounts, *, selective: bool) -> float:
+    def activations(self, arch: Architecture, layout: ParallelDims, tokens: TokenCounts, *, selective: bool) -> float:
         latents = 2 * tokens.between_layers * (self.rank + (self.query_rank or 0))
         # Attention pads the values to the keys' size, so the output projection saves a copy without the padding.
         unpadded = 0 if selective else tokens.in_attention * arch.heads * self.value_size / layout.tensor

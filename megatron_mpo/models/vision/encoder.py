@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from megatron_mpo.checkpoint.rules import Rules, whole
+from megatron_mpo.checkpoint.rules import WeightMappings, whole
 from megatron_mpo.kernels.gemm import accumulating_linear
 from megatron_mpo.kernels.norm import Residual, add_and_norm, rms_norm
 from megatron_mpo.records import Grid, MediaShare
@@ -89,7 +89,7 @@ class VisionSpec(ABC):
         return encoder
 
     @functools.cached_property
-    def weight_rules(self) -> Rules:
+    def weight_rules(self) -> WeightMappings:
         """Every rank of the first pipeline stage holds every tensor whole."""
         encoder, prefixes = _outline(self, self.cache_key), (self.backbone_prefix, self.projector_prefix)
         return {
@@ -194,7 +194,7 @@ class RMSNorm(nn.Module):
         return rms_norm(hidden, self.weight, self.epsilon)
 
 
-class ResidualNorm(nn.Module):
+class ResidualLayerNorm(nn.Module):
     """The norm at the start of a sublayer, which also adds the output of the one before to the residual stream."""
 
     def __init__(self, width: int, epsilon: float, *, is_layer_norm: bool) -> None:

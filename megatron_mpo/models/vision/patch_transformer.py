@@ -14,7 +14,7 @@ from megatron_mpo.kernels.attention import segment_attention
 from megatron_mpo.kernels.norm import Residual
 from megatron_mpo.kernels.rotary import split_heads
 from megatron_mpo.models.rope import Angles, Rotary, geometric_frequencies
-from megatron_mpo.models.vision.encoder import Linear, Recompute, ResidualNorm, VisionEncoder, VisionSpec
+from megatron_mpo.models.vision.encoder import Linear, Recompute, ResidualLayerNorm, VisionEncoder, VisionSpec
 from megatron_mpo.records import Grid
 from megatron_mpo.segments import Segments
 
@@ -83,7 +83,9 @@ class Block(nn.Module):
     def __init__(self, spec: VisionSpec) -> None:
         super().__init__()
         width, self.heads = spec.hidden, spec.heads
-        self.norm1, self.norm2 = (ResidualNorm(width, NORM_EPSILON, is_layer_norm=self.has_layer_norms) for _ in "12")
+        self.norm1, self.norm2 = (
+            ResidualLayerNorm(width, NORM_EPSILON, is_layer_norm=self.has_layer_norms) for _ in "12"
+        )
         self.attn = nn.ModuleDict({"qkv": Linear(width, 3 * width), "proj": Linear(width, width)})
         self.mlp = nn.ModuleDict({"linear_fc1": Linear(width, spec.ffn), "linear_fc2": Linear(spec.ffn, width)})
 

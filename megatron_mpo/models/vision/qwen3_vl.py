@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from megatron_mpo.kernels.norm import Residual
 from megatron_mpo.models.rope import RotaryEmbedding
-from megatron_mpo.models.vision.encoder import Linear, Recompute, ResidualNorm, VisionEncoder
+from megatron_mpo.models.vision.encoder import Linear, Recompute, ResidualLayerNorm, VisionEncoder
 from megatron_mpo.models.vision.patch_transformer import (
     NORM_EPSILON,
     Block,
@@ -112,7 +112,7 @@ class Merger(nn.Module):
     def __init__(self, spec: Qwen3Vision, *, norms_square: bool) -> None:
         super().__init__()
         self.square = spec.hidden * spec.merge**2
-        self.norm = ResidualNorm(self.square if norms_square else spec.hidden, NORM_EPSILON, is_layer_norm=True)
+        self.norm = ResidualLayerNorm(self.square if norms_square else spec.hidden, NORM_EPSILON, is_layer_norm=True)
         self.linear_fc1, self.linear_fc2 = Linear(self.square, self.square), Linear(self.square, spec.output_size)
 
     def forward(self, hidden: Tensor) -> Tensor:

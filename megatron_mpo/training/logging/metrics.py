@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from megatron_mpo.checkpoint import locate
-from megatron_mpo.data.cache.catalog import Problem
+from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 from megatron_mpo.resolve import ResolvedConfig
@@ -61,7 +61,7 @@ class RunLog:
         """Log an evaluation, and return its line."""
         return self._write(step, "eval/step", {f"eval/{name}": value for name, value in values.items()})
 
-    def skipped(self, problems: Iterable[Problem]) -> None:
+    def skipped(self, problems: Iterable[SkippedExample]) -> None:
         lines = (json.dumps(dataclasses.asdict(problem)) + "\n" for problem in problems)
         with self._world.sync_errors("Listing the skipped examples"):
             if self._folder and (new := [line for line in lines if line not in self._skipped]):

@@ -5,7 +5,7 @@ import torch
 from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.config import Config
 from megatron_mpo.data import statistics
-from megatron_mpo.data.cache.traits import Trait
+from megatron_mpo.data.cache.traits import ExampleFlags
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.kernels import delta_rule
@@ -109,7 +109,7 @@ def run_summary(
         lines["Resume"] = f"no checkpoint in {cfg.checkpoint.load}, so starting afresh"
     edited = dict(weights.pretrained.store.edited_files)
     if (
-        data.train.count(Trait.CHAT)
+        data.train.count(ExampleFlags.CHAT)
         and not config.draft
         and (advice := serving.advice(preprocessor, cfg.dataset, edited))
     ):

@@ -8,7 +8,7 @@ import numpy as np
 
 from megatron_mpo.generation.generator import RolloutFields
 from megatron_mpo.generation.pairs import ranked_pairs
-from megatron_mpo.records import Example, Rollout, Wanted
+from megatron_mpo.records import Example, ExampleKind, Rollout
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.online.groups import Group
 
@@ -17,7 +17,7 @@ OLD_LOGPROBS = "old_logprobs"  # a rollout's field: the trainer's own log-probs 
 
 def examples_of(group: Group, context: TrainContext) -> list[Example]:
     """The examples of a group. They share one prompt and their common responses in the step's prefix tree."""
-    wanted, prompt = context.config.objective.wanted, group.prompt.encoded
+    example_kind, prompt = context.config.objective.example_kind, group.prompt.encoded
     (handle,) = context.data.train.examples(np.array([group.prompt.index]))
 
     def example(rollouts: Sequence[RolloutFields]) -> Example:
@@ -25,14 +25,14 @@ def examples_of(group: Group, context: TrainContext) -> list[Example]:
         sample = dataclasses.replace(prompt, responses=responses, rollouts=tuple(map(_recorded, rollouts)))
         return dataclasses.replace(handle, load=lambda: (sample,))
 
-    if wanted is Wanted.PAIRS:
+    if example_kind is ExampleKind.PAIRS:
         return [example(pair) for pair in _pairs(group, context)]
     return [example(group.rollouts)]
 
 
-def teaches(group: Group, context: TrainContext) -> bool:
+def has_reward_signal(group: Group, context: TrainContext) -> bool:
     """Whether the loss has a better and a worse response of the group to compare."""
-    if context.config.objective.wanted is Wanted.PAIRS:
+    if context.config.objective.example_kind is ExampleKind.PAIRS:
         return bool(_pairs(group, context))
     return len(set(group.rewards)) > 1
 

@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from megatron_mpo.data.cache.catalog import Problem
+from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, bad_examples_error
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.generation.generator import Request, RolloutFields, Sampling
-from megatron_mpo.generation.prompts import Prompt, read_prompt
+from megatron_mpo.generation.prompts import RolloutPrompt, read_prompt
 from megatron_mpo.generation.rewards.weighted import Rewards
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.online.sampler import Sampler
@@ -17,7 +17,7 @@ from megatron_mpo.training.online.sampler import Sampler
 
 @dataclass(frozen=True)
 class Group:
-    prompt: Prompt
+    prompt: RolloutPrompt
     rollouts: list[RolloutFields]  # as in a rollouts file
     seed: int  # of its samples, and of any draw among them
 
@@ -35,7 +35,7 @@ class GroupSampler:
         self._rewards = Rewards.of(context.config.cfg)
 
     def submit(
-        self, indices: Sequence[int], seeds: Sequence[int], on_skip: Callable[[Problem], None]
+        self, indices: Sequence[int], seeds: Sequence[int], on_skip: Callable[[SkippedExample], None]
     ) -> Callable[[], list[Group]]:
         """Start to sample the catalog's examples `indices`. The result waits for the groups, and rewards them."""
         prompts = self._readable(indices, on_skip)
@@ -54,7 +54,7 @@ class GroupSampler:
 
         return groups
 
-    def _readable(self, indices: Sequence[int], on_skip: Callable[[Problem], None]) -> dict[int, Prompt]:
+    def _readable(self, indices: Sequence[int], on_skip: Callable[[SkippedExample], None]) -> dict[int, RolloutPrompt]:
         """The prompts that all ranks can read and reward, by their place in `indices`. Reading may open media."""
         prompts, own = {}, {}
         for place, index in enumerate(indices):
@@ -67,7 +67,7 @@ class GroupSampler:
         self._skip([(indices[place], fault) for place, fault in faults.items()], on_skip)
         return {place: prompt for place, prompt in prompts.items() if place not in faults}
 
-    def _skip(self, faults: list[tuple[int, BadExample]], on_skip: Callable[[Problem], None]) -> None:
+    def _skip(self, faults: list[tuple[int, BadExample]], on_skip: Callable[[SkippedExample], None]) -> None:
         """Apply --on-bad-row to faults, each with its example's index in the catalog."""
         problems = [self._context.data.catalog.problem(index, fault) for index, fault in faults]
         if problems and self._context.config.cfg.dataset.on_bad_row == "error":
@@ -87,7 +87,7 @@ class GroupSampler:
         ]
 
 
-def prompt_at(context: TrainContext, index: int) -> Prompt:
+def prompt_at(context: TrainContext, index: int) -> RolloutPrompt:
     """The prompt of the catalog's example `index`. In online distillation it holds any that the teacher has too."""
     cfg = context.config.cfg
     prompt = read_prompt(context.data.catalog, index, cfg.dataset, context.preprocessor)

@@ -8,8 +8,8 @@ from typing import Any
 
 from megatron_mpo.errors import StopBetweenSteps, UserError
 from megatron_mpo.generation.rewards.weighted import READ_TRUTH
-from megatron_mpo.records import Wanted
-from megatron_mpo.training.online.examples import teaches
+from megatron_mpo.records import ExampleKind
+from megatron_mpo.training.online.examples import has_reward_signal
 from megatron_mpo.training.online.groups import Group
 from megatron_mpo.training.preflight import EXPORTS
 from megatron_mpo.training.trainer import SKIPPED_STEP, Trainer
@@ -50,8 +50,8 @@ class LearningWatch:
     def __init__(self, trainer: Trainer, state: Mapping[str, Any] | None) -> None:
         """`state` is None at a run's start, and in a checkpoint of a release that kept none."""
         self._context, self._cfg = trainer.context, trainer.context.config.cfg
-        self._wanted = self._context.config.objective.wanted
-        self._drops_cut_off = self._wanted is Wanted.PAIRS or self._cfg.objective.mask_truncated
+        self._example_kind = self._context.config.objective.example_kind
+        self._drops_cut_off = self._example_kind is ExampleKind.PAIRS or self._cfg.objective.mask_truncated
         state = state or {"tally": {}, "why_not": None if trainer.step else "it has taken no step"}
         self._why_not: str | None = state["why_not"]  # None once the run has learned anything
         self._weights = WeightWatch(trainer) if self._why_not else None
@@ -133,14 +133,15 @@ class LearningWatch:
         return [each for each in group.rollouts if not (self._drops_cut_off and each["finish_reason"] == "length")]
 
     def _tally(self, groups: Sequence[Group]) -> Tally:
-        compares = self._wanted in (Wanted.REWARDED, Wanted.PAIRS)
+        compares = self._example_kind in (ExampleKind.REWARDED, ExampleKind.PAIRS)
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         rewards = [each["reward"] for each in rollouts if each.get("reward") is not None]
         return Tally(
             steps=1,
             prompts=len(groups),
             with_signal=sum(
-                bool(self._trained_on(group)) and (not compares or teaches(group, self._context)) for group in groups
+                bool(self._trained_on(group)) and (not compares or has_reward_signal(group, self._context))
+                for group in groups
             ),
             responses=len(rollouts),
             cut_off=sum(each["finish_reason"] == "length" for each in rollouts),
@@ -183,7 +184,9 @@ class LearningWatch:
             return "every reward is None. See that the reward functions return their scores"
         if idle.cut_off_share >= MOSTLY_CUT_OFF:
             return self._describe_cut_off(idle)
-        fault = "no prompt gives a pair, since its whole" if self._wanted is Wanted.PAIRS else "each prompt's"
+        fault = (
+            "no prompt gives a pair, since its whole" if self._example_kind is ExampleKind.PAIRS else "each prompt's"
+        )
         unpaid = "".join(f"The {name} reward is 0 for all. " for name, paid in self._has_paid.items() if not paid)
         return (
             f"{fault} responses have equal rewards. Their mean is {idle.reward / idle.rewarded:.3g}, and "
@@ -193,7 +196,9 @@ class LearningWatch:
         )
 
     def _describe_cut_off(self, tally: Tally) -> str:
-        effect = "those are in no pair" if self._wanted is Wanted.PAIRS else "--mask-truncated leaves those out"
+        effect = (
+            "those are in no pair" if self._example_kind is ExampleKind.PAIRS else "--mask-truncated leaves those out"
+        )
         return (
             f"{tally.cut_off:,} of {tally.responses:,} responses are cut off at --max-new-tokens "
             f"{self._cfg.generation.max_new_tokens}, and "

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from megatron_mpo.checkpoint.model_files import read_json
-from megatron_mpo.data.cache.catalog import Problem
+from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.errors import UserError
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.online.groups import Group, prompt_at
@@ -17,11 +17,11 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Round:
+class RolloutBatch:
     first_step: int
     batches: list[list[Group]]  # one for each step of a pass over the round
     metrics: dict[str, float]  # of all the groups that were sampled, also those that were dropped
-    lost: list[Problem] = dataclasses.field(default_factory=list)  # the prompts that could not be sampled
+    lost: list[SkippedExample] = dataclasses.field(default_factory=list)  # the prompts that could not be sampled
     sampled: int = 0  # how many could
     dropped: list[Group] = dataclasses.field(default_factory=list)  # by --dynamic-sample, for equal rewards
 

@@ -12,19 +12,19 @@ from typing import Any
 import numpy as np
 
 from megatron_mpo.data.batch_source import BatchSource
-from megatron_mpo.data.cache.catalog import Problem
+from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.errors import StopBetweenSteps, between_steps
 from megatron_mpo.files import write_atomically
 from megatron_mpo.generation.generator import Sampling
 from megatron_mpo.objectives import mismatch
-from megatron_mpo.records import Example, Wanted
+from megatron_mpo.records import Example, ExampleKind
 from megatron_mpo.training.batches import load_batches
 from megatron_mpo.training.forward_backward import forward_only_pass
 from megatron_mpo.training.online import rounds
-from megatron_mpo.training.online.examples import OLD_LOGPROBS, examples_of, teaches
+from megatron_mpo.training.online.examples import OLD_LOGPROBS, examples_of, has_reward_signal
 from megatron_mpo.training.online.groups import Group, GroupSampler, group_metrics
 from megatron_mpo.training.online.learning import LearningWatch
-from megatron_mpo.training.online.rounds import Round
+from megatron_mpo.training.online.rounds import RolloutBatch
 from megatron_mpo.training.online.sampler import Sampler
 from megatron_mpo.training.reference import gather_logprobs
 from megatron_mpo.training.trainer import Trainer
@@ -38,7 +38,7 @@ class _Draw:
     """One round's worth of prompts that are being sampled."""
 
     wait: Callable[[], list[Group]]
-    lost: list[Problem]  # complete once `wait` has returned
+    lost: list[SkippedExample]  # complete once `wait` has returned
 
 
 class OnlineBatchSource(BatchSource):
@@ -54,7 +54,7 @@ class OnlineBatchSource(BatchSource):
         self._round_steps = self._options.steps_per_generation * self._options.num_iterations
         self._drawn = 0  # the global batches of prompts that the rounds so far have used
         self._drawn_before = 0  # the latest round
-        self._round: Round | None = None
+        self._round: RolloutBatch | None = None
         self._is_checked = True  # whether the gap between sampler and trainer has been judged in this round
         self._ahead: _Draw | None = None  # of the next round, under --max-staleness
         self._seconds = 0.0  # that the latest step has waited for its rollouts
@@ -64,7 +64,7 @@ class OnlineBatchSource(BatchSource):
             self._drawn = checkpoint.manifest[_DRAWN]
             if trainer.step % self._round_steps:
                 with self._context.world.sync_errors("Reading the checkpoint"):
-                    self._round = Round.read(checkpoint.path, self._context)
+                    self._round = RolloutBatch.read(checkpoint.path, self._context)
 
     def next(self, step: int) -> list[Example]:
         began = time.perf_counter()
@@ -77,7 +77,7 @@ class OnlineBatchSource(BatchSource):
         self._seconds = time.perf_counter() - began
         return self._examples(self._round.groups(step))
 
-    def lost(self, step: int) -> list[Problem]:
+    def lost(self, step: int) -> list[SkippedExample]:
         return self._round.lost if self._round and step == self._round.first_step else []
 
     def kept(self, step: int, loaded: int) -> int:
@@ -110,21 +110,23 @@ class OnlineBatchSource(BatchSource):
     def files(self) -> dict[str, bytes]:
         return {rounds.FILE: self._round.content} if self._round and self._trainer.step % self._round_steps else {}
 
-    def _sample_round(self, step: int) -> Round:
+    def _sample_round(self, step: int) -> RolloutBatch:
         """Sample until the round is full. `_drawn` moves only at the end, so a failure leaves the prompts to come."""
         options, drawn = self._options, self._drawn
         size = options.steps_per_generation * self._cfg.train.global_batch_size
         sampled: list[Group] = []
         kept: list[Group] = []
         dropped: list[Group] = []
-        lost: list[Problem] = []
+        lost: list[SkippedExample] = []
         self._context.world.watchdog.note(f"the sampling for step {step}")
         for _ in range(1 + options.max_resample_times if options.dynamic_sample else 1):
             draw, self._ahead = self._ahead or self._draw(drawn), None
             groups, drawn = draw.wait(), drawn + options.steps_per_generation
             sampled, lost = sampled + groups, lost + draw.lost
             for group in groups:
-                (dropped if options.dynamic_sample and not teaches(group, self._context) else kept).append(group)
+                (dropped if options.dynamic_sample and not has_reward_signal(group, self._context) else kept).append(
+                    group
+                )
             if len(kept) >= size:
                 break
         if options.max_staleness and step + self._round_steps <= self._context.steps:
@@ -132,12 +134,12 @@ class OnlineBatchSource(BatchSource):
         self._log(step, sampled[: options.log_prompts])
         shares = np.array_split(np.arange(min(len(kept), size)), options.steps_per_generation)
         batches = [[kept[number] for number in share] for share in shares]
-        if self._context.config.objective.wanted is Wanted.REWARDED:
+        if self._context.config.objective.example_kind is ExampleKind.REWARDED:
             # The policy of the round's first step is the old policy, so a batch that only that step takes needs none.
             for batch in batches[0 if options.num_iterations > 1 else 1 :]:
                 self._record_old_logprobs(batch)
         self._drawn_before, self._drawn = self._drawn, drawn
-        return Round(step, batches, group_metrics(sampled), lost, len(sampled), dropped)
+        return RolloutBatch(step, batches, group_metrics(sampled), lost, len(sampled), dropped)
 
     def _draw(self, drawn: int) -> _Draw:
         """Start to sample the prompts that follow the first `drawn` global batches."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.data.loader import Batch
-from megatron_mpo.models.head import FinalStates
+from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.parallel import context_parallel
 from megatron_mpo.records import Comparison, LossOutput, PackedBatch
@@ -28,7 +28,7 @@ class DistillationTask(Task[DistillationObjective]):
                 self._teacher_head = last.head.shard_as_of(context.config.spec.arch.vocab)
 
     def prepare(self, batch: Batch, *, step: int) -> StepFunctions:
-        def read(states: FinalStates) -> Tensor:
+        def read(states: LastHiddenStates) -> Tensor:
             # If the teacher has its own prompt, the same response tokens are on different context-parallel ranks.
             return states.all_hidden() if batch.teacher_micro_batches else states.hidden
 
@@ -37,7 +37,7 @@ class DistillationTask(Task[DistillationObjective]):
             inputs = list(map(self._in_shared_vocab, batch.teacher_micro_batches or batch.micro_batches))
             teacher_states = forward_only_pass(self.teacher, inputs, read)
 
-        def terms(number: int, states: FinalStates) -> LossOutput:
+        def terms(number: int, states: LastHiddenStates) -> LossOutput:
             if self.teacher:
                 hidden = teacher_states.pop(number)
                 comparison = self._compare_with_teacher(
@@ -58,7 +58,7 @@ class DistillationTask(Task[DistillationObjective]):
         """A student can sample a row of padding that the teacher lacks. The teacher then reads its own last row."""
         return dataclasses.replace(micro_batch, tokens=micro_batch.tokens.clamp(max=self._shared_vocab - 1))
 
-    def _compare_with_teacher(self, states: FinalStates, hidden: Tensor) -> Comparison:
+    def _compare_with_teacher(self, states: LastHiddenStates, hidden: Tensor) -> Comparison:
         labels = states.micro_batch.labels[states.local_span].clamp(max=self._shared_vocab - 1)
         student, teacher = [(states.hidden, states.head())], [(hidden, self._teacher_head)]
         weights = torch.zeros_like(labels), states.micro_batch.label_uses()[states.local_span]
@@ -66,7 +66,7 @@ class DistillationTask(Task[DistillationObjective]):
             student, teacher, labels, self.objective.divergence, *weights, vocab_size=self._shared_vocab
         )
 
-    def _compare_with_top_k(self, states: FinalStates) -> Comparison:
+    def _compare_with_top_k(self, states: LastHiddenStates) -> Comparison:
         assert states.micro_batch.rollouts is not None
         stored, local_span = states.micro_batch.rollouts, states.local_span
         logprobs, _ = states.head.score(

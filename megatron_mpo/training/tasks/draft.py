@@ -10,9 +10,9 @@ from torch import Tensor
 
 from megatron_mpo.data.anchors import draw_blocks
 from megatron_mpo.data.loader import Batch
-from megatron_mpo.kernels.head_torch import Divergence, Kind
+from megatron_mpo.kernels.head_torch import Divergence, DivergenceKind
 from megatron_mpo.models.draft.model import DraftInputs, DraftModel, DraftOutputs
-from megatron_mpo.models.head import FinalStates
+from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.objectives.draft import DraftObjective, supervised
 from megatron_mpo.records import Blocks, LossOutput, PackedBatch
 from megatron_mpo.training.building import build_frozen
@@ -38,14 +38,14 @@ class DraftTask(Task[DraftObjective]):
         blocks = [
             draw_blocks(
                 micro_batch,
-                [(seed % 2**32, seed >> 32, batch.examples[unit.example].checksum, step) for unit in units],
+                [(seed % 2**32, seed >> 32, batch.examples[item.example].checksum, step) for item in items],
                 max_blocks=self.shape.max_anchors,
                 slots=self.shape.slots,
-                sequences=[len(unit.branches) for unit in units],
+                sequences=[len(item.branches) for item in items],
             )
-            for micro_batch, units in zip(batch.micro_batches, batch.units, strict=True)
+            for micro_batch, items in zip(batch.micro_batches, batch.items, strict=True)
         ]
-        states: dict[int, FinalStates] = {}
+        states: dict[int, LastHiddenStates] = {}
 
         def inputs(number: int) -> DraftInputs:
             states[number], draft_inputs = self.features(batch.micro_batches[number], blocks[number])
@@ -57,7 +57,7 @@ class DraftTask(Task[DraftObjective]):
         return StepFunctions(inputs, terms, self.sum_over_data_ranks(sum(map(self.objective.weight_of, blocks))))
 
     @torch.no_grad()
-    def features(self, micro_batch: PackedBatch, blocks: Blocks) -> tuple[FinalStates, DraftInputs]:
+    def features(self, micro_batch: PackedBatch, blocks: Blocks) -> tuple[LastHiddenStates, DraftInputs]:
         """Run the target model, and return its final states and the draft's inputs."""
         states = self.target.eval()(micro_batch, aux_layers=self.shape.target_layer_ids)
         move = functools.partial(upload, device=micro_batch.tokens.device)
@@ -74,7 +74,7 @@ class DraftTask(Task[DraftObjective]):
             torch.cat(states.aux_hidden_states, dim=2), embedded, previous, move(positions), blocks
         )
 
-    def _terms(self, proposals: DraftOutputs, target: FinalStates, blocks: Blocks) -> LossOutput:
+    def _terms(self, proposals: DraftOutputs, target: LastHiddenStates, blocks: Blocks) -> LossOutput:
         mask, device = supervised(blocks.eval_mask, blocks.keep_mask), proposals.hidden.device
         slots, target_indices = (
             upload(each, device) for each in (mask.flatten().nonzero()[:, 0], blocks.targets[mask])
@@ -88,7 +88,11 @@ class DraftTask(Task[DraftObjective]):
             student.append((pick(proposals.markov), markov.weight))
         teacher = [(target.hidden[target_indices], target.head())] if self.objective.needs_teacher else None
         head = functools.partial(
-            target.head.compare, student, teacher, target.micro_batch.labels[target_indices], Divergence(Kind.L1)
+            target.head.compare,
+            student,
+            teacher,
+            target.micro_batch.labels[target_indices],
+            Divergence(DivergenceKind.L1),
         )
         confidence = None if proposals.confidence is None else pick(proposals.confidence)
         return self.objective(

@@ -7,7 +7,7 @@ import statistics
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.errors import UserError
 from megatron_mpo.objectives.grpo import GrpoObjective
-from megatron_mpo.records import PackedBatch, Scores
+from megatron_mpo.records import PackedBatch, TokenLogprobs
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.reference import Reference, cached_reference, examples_to_come
 from megatron_mpo.training.tasks.released import is_released_run, lacks_logprobs
@@ -59,7 +59,7 @@ def _starting_weights(context: TrainContext) -> Reference | None:
     return cached_reference(context, [examples_to_come(context)], title="Log-probs of the starting weights")
 
 
-def _with_old_logprobs(micro_batch: PackedBatch, old: Scores) -> PackedBatch:
+def _with_old_logprobs(micro_batch: PackedBatch, old: TokenLogprobs) -> PackedBatch:
     rollouts = micro_batch.rollouts
     assert rollouts is not None
     logprobs = old.logprobs.where(rollouts.logprobs.isnan(), rollouts.logprobs)

@@ -1,6 +1,6 @@
 """Resume a run that began with version 1 of the losses, so that its loss does not change unannounced."""
 
-from megatron_mpo.data.cache.traits import Trait
+from megatron_mpo.data.cache.traits import ExampleFlags
 from megatron_mpo.errors import UserError
 from megatron_mpo.objectives.objective import VERSION, version_of
 from megatron_mpo.training import resume
@@ -13,7 +13,7 @@ def is_released_run(context: TrainContext) -> bool:
 
 
 def lacks_logprobs(context: TrainContext) -> bool:
-    return any(dataset.count(Trait.NO_LOGPROBS) for dataset in (context.data.train, context.data.valid))
+    return any(dataset.count(ExampleFlags.NO_LOGPROBS) for dataset in (context.data.train, context.data.valid))
 
 
 def check_released_run(context: TrainContext) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from torch import nn
 
 from megatron_mpo.data.loader import Batch
-from megatron_mpo.models.head import FinalStates
+from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.objectives.preference import PreferenceObjective
-from megatron_mpo.records import LossOutput, PackedBatch, Scores
+from megatron_mpo.records import LossOutput, PackedBatch, TokenLogprobs
 from megatron_mpo.training.building import build_policy
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.reference import Needed, Reference, cached_reference, examples_to_come, live_reference
@@ -30,14 +30,14 @@ class ScoringTask(Task[AnObjective]):
 
     def against(
         self,
-        reference: dict[int, Scores],
+        reference: dict[int, TokenLogprobs],
         batch: Batch,
-        loss: Callable[[PackedBatch, Scores, Scores | None], LossOutput],
+        loss: Callable[[PackedBatch, TokenLogprobs, TokenLogprobs | None], LossOutput],
         denominator: float,
     ) -> StepFunctions:
         """A step in which `loss` compares the policy's scores with `reference`, the reference's of the same batch."""
 
-        def score_and_compare(index: int, states: FinalStates) -> LossOutput:
+        def score_and_compare(index: int, states: LastHiddenStates) -> LossOutput:
             temperatures = self.objective.temperatures(states.micro_batch)
             policy = states.scores(temperatures)
             output = loss(states.micro_batch, policy, reference.pop(index, None))
@@ -57,10 +57,10 @@ class PreferenceTask(ScoringTask[PreferenceObjective]):
     def prepare(self, batch: Batch, *, step: int) -> StepFunctions:
         mean_length = None
         if self.objective.options.calculate_per_token_loss:
-            tokens = sum(branch.labels for units in batch.units for unit in units for branch in unit.sides[0])
+            tokens = sum(branch.labels for items in batch.items for item in items for branch in item.completions[0])
             mean_length = self.sum_over_data_ranks(tokens) / batch.num_examples
 
-        def loss(micro_batch: PackedBatch, policy: Scores, reference: Scores | None) -> LossOutput:
+        def loss(micro_batch: PackedBatch, policy: TokenLogprobs, reference: TokenLogprobs | None) -> LossOutput:
             values, counts = self.objective(policy, reference, micro_batch.ties, mean_length=mean_length), {}
             if mean_length:
                 values["loss/sft"], counts["loss/sft"] = values["loss/sft"] * mean_length, policy.lengths[:, 0]

@@ -11,7 +11,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from megatron_mpo.data.loader import Batch
-from megatron_mpo.models.head import FinalStates
+from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.models.model import ShardedModel
 from megatron_mpo.objectives import mismatch
 from megatron_mpo.objectives.objective import Objective
@@ -28,9 +28,9 @@ AnObjective = TypeVar("AnObjective", bound=Objective)
 class RankMetrics(MetricSums):
     """One rank's part of a batch's metrics. Over all ranks, each example counts once."""
 
-    non_finite_origins: list[str]  # of the units whose loss is not finite
-    # In an evaluation, each unit's own sums, with its example's index in the batch.
-    units: list[tuple[int, MetricSums]] = field(default_factory=list)
+    non_finite_origins: list[str]  # of the items whose loss is not finite
+    # In an evaluation, each item's own sums, with its example's index in the batch.
+    items: list[tuple[int, MetricSums]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -78,14 +78,14 @@ class Task(ABC, Generic[AnObjective]):
                 inputs = stack.enter_context(dropout.drawn(batch, inputs, seed=seed, step=step))
             run_micro_batches(stages, batch.micro_batches, layout, loss_share, train=step > 0, inputs=inputs)
 
-        metrics = _add_up(batch, found, keeps_units=not step)
+        metrics = _add_up(batch, found, keeps_items=not step)
         if step and balancer and (experts := self.policy.spec.arch.experts):
             mean = float(balancer.total) / batch.nonempty_micro_batches / len(experts.layers)
             metrics.sums["moe_aux_loss"] = mean * batch.num_examples
         return metrics
 
     def with_sampler_gap(
-        self, output: LossOutput, states: FinalStates, logprobs: Tensor | None, *, is_tempered: bool = False
+        self, output: LossOutput, states: LastHiddenStates, logprobs: Tensor | None, *, is_tempered: bool = False
     ) -> LossOutput:
         """In an online run, add the metrics that compare the policy with the sampler. `logprobs` may save a pass."""
         cfg, rollouts = self.context.config.cfg, states.micro_batch.rollouts
@@ -104,7 +104,7 @@ class Task(ABC, Generic[AnObjective]):
         return sum(parts.values())
 
 
-def _add_up(batch: Batch, found: dict[int, LossOutput], *, keeps_units: bool) -> RankMetrics:
+def _add_up(batch: Batch, found: dict[int, LossOutput], *, keeps_items: bool) -> RankMetrics:
     # Tensor- and context-parallel ranks all hold the same values, so only the first reports them.
     is_duplicate = parallel_state.get_tensor_model_parallel_rank() or parallel_state.get_context_parallel_rank()
     if is_duplicate or not found:
@@ -115,17 +115,17 @@ def _add_up(batch: Batch, found: dict[int, LossOutput], *, keeps_units: bool) ->
         return dict(zip(parts[0], torch.stack(columns).cpu(), strict=True)) if columns else {}
 
     sums, counts = joined([each.sums for each in found.values()]), joined([each.counts for each in found.values()])
-    owners = [unit.example for index in found for unit in batch.units[index]]
+    owners = [item.example for index in found for item in batch.items[index]]
 
-    def at(unit: int) -> MetricSums:
-        return MetricSums(*({name: float(values[unit]) for name, values in each.items()} for each in (sums, counts)))
+    def at(item: int) -> MetricSums:
+        return MetricSums(*({name: float(values[item]) for name, values in each.items()} for each in (sums, counts)))
 
     is_finite = sums["loss"].isfinite().tolist()
     return RankMetrics(
         {name: float(values.sum()) for name, values in sums.items()},
         {name: float(values.sum()) for name, values in counts.items()},
         [batch.examples[owner].origin for owner, finite in zip(owners, is_finite, strict=True) if not finite],
-        [(owner, at(unit)) for unit, owner in enumerate(owners)] if keeps_units else [],
+        [(owner, at(item)) for item, owner in enumerate(owners)] if keeps_items else [],
     )
 
 
