@@ -75,35 +75,41 @@ def run(code, folder, ranks, commands):
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
 
 
-def contents(folder):
-    return {
-        str(path.relative_to(folder)): runs.repeatable_metrics(path.parent)
-        if path.name == "metrics.jsonl"
-        else hashlib.sha256(path.read_bytes()).hexdigest()
-        for path in folder.rglob("*")
-        if path.is_file()
-    }
+def content(path):
+    """torch gives each save a random id, which is in .metadata and so in the manifest's checksums."""
+    if path.name == "metrics.jsonl":
+        return runs.repeatable_metrics(path.parent)
+    if path.name == "manifest.json":
+        manifest = json.loads(path.read_text())
+        return manifest | {"crc32": None, "files": sorted(manifest["files"])}
+    return None if path.name == ".metadata" else hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def results(code, folder, ranks, *, is_base):
-    """Both run in one place, since some files hold their own path."""
+def contents(folder, pattern):
+    return {str(path.relative_to(folder)): content(path) for path in folder.glob(pattern) if path.is_file()}
+
+
+def train_all(code, folder, ranks, *, is_base):
+    """Both commits run in one place, since some files hold their own path."""
     names, place, stopped = RANKS[ranks], folder / f"on_{ranks}", folder / f"stopped_on_{ranks}"
     shutil.rmtree(place, ignore_errors=True)
-    stopping = [f"{train(name, each)} --exit-interval 3" for name in names for each in ("resumed", "carried")]
     if is_base:
-        run(code, place, ranks, stopping[1::2])
+        run(code, place, ranks, [f"{train(name, 'carried')} --exit-interval 3" for name in names])
         shutil.copytree(place, stopped)
     else:
         shutil.copytree(stopped, place)
+    stopping = [f"{train(name, 'resumed')} --exit-interval 3" for name in names]
     to_the_end = [train(name, each) for name in names for each in ("unbroken", "resumed", "carried")]
-    run(code, place, ranks, [*stopping[::2], *to_the_end, *(JOBS if ranks == 1 else ())])
-    return {f"{place.name}/{name}": content for name, content in contents(place).items()}
+    run(code, place, ranks, stopping + to_the_end)
 
 
-def all_results(code, folder, *, is_base):
-    with ThreadPoolExecutor(1 if is_base else 2) as pool:  # the first fills the cache
-        one, two = pool.map(lambda ranks: results(code, folder, ranks, is_base=is_base), RANKS)
-    return one | two | {"cache": sorted(contents(folder / "cache"))}
+def results(code, folder, *, is_base):
+    cached = set(folder.glob("cache/*/*"))
+    with ThreadPoolExecutor(1 if is_base else 2) as pool:
+        list(pool.map(lambda ranks: train_all(code, folder, ranks, is_base=is_base), RANKS))
+    assert is_base or set(folder.glob("cache/*/*")) == cached, "the runs have missed the cache"
+    run(code, folder / "on_1", 1, JOBS)
+    return contents(folder, "on_*/**/*")
 
 
 def main(commit, folder):
@@ -114,8 +120,8 @@ def main(commit, folder):
         for library in ROOT.glob("megatron_mpo/kernels/*.so"):
             shutil.copy(library, code / "megatron_mpo/kernels")
         write_inputs(folder)
-        pinned.write_text(json.dumps(all_results(code, folder, is_base=True)))
-    before, after = json.loads(pinned.read_text()), all_results(ROOT, folder, is_base=False)
+        pinned.write_text(json.dumps(results(code, folder, is_base=True)))
+    before, after = json.loads(pinned.read_text()), results(ROOT, folder, is_base=False)
     differing = sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name))
     print(*differing, f"{len(differing)} of {len(before)} files differ from those of {commit}.", sep="\n")
     sys.exit(bool(differing))
