@@ -57,8 +57,7 @@ lint: .venv/ready
 	.venv/bin/lint-imports
 
 docs: .venv/ready
-	.venv/bin/python -m megatron_mpo.cli.option_docs > docs/options.md
-	.venv/bin/python -m megatron_mpo.cli.porting.page > docs/porting.md
+	.venv/bin/python -m megatron_mpo.cli.pages
 
 bench: .venv/ready
 	.venv/bin/pip install --quiet liger-kernel

@@ -16,13 +16,13 @@ import transformers
 from benchmarks import harness
 from benchmarks.harness import DEVICE
 from benchmarks.profiles import Profile, StepClock
+from benchmarks.stepping import open_stepper
 from benchmarks.workloads import Workload, any_reward
 from megatron_mpo import Config, recipes
 from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config.overrides import override
 from megatron_mpo.kernels.flash import kernel_for
 from megatron_mpo.resolve.flops import FlopCount
-from megatron_mpo.training.launch import open_trainer
 
 LR, GRPO_BETA = 1e-6, 0.04
 GROUP, NEW_TOKENS = 8, 128
@@ -60,11 +60,11 @@ def config(work: Workload, **options: Any) -> Config:
 
 def ours(work: Workload, options: dict[str, Any]) -> Result:
     prepare_megatron(Platform.detect())
-    importlib.import_module("megatron_mpo.training.loop")  # before the peak is reset, as TRL's imports are
+    importlib.import_module("megatron_mpo.engine.megatron")  # before the peak is reset, as TRL's imports are
 
     harness.reset_peak()
     values, tokens, flops, clock = [], [], [], StepClock(steps=work.steps, profiled=work.profiled_steps)
-    with contextlib.redirect_stdout(io.StringIO()), open_trainer(config(work, **options)) as trainer:
+    with contextlib.redirect_stdout(io.StringIO()), open_stepper(config(work, **options)) as trainer:
         count = FlopCount(trainer.context.config)
         attention = kernel_for(DEVICE, work.dtype, trainer.context.config.spec.arch.head_size).name
         clock.tick()

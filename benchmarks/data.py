@@ -138,7 +138,7 @@ def _random_step(rng: np.random.Generator, per_prompt: int, capacity: int) -> li
 def packing(steps: int = 50) -> Iterator[list[str]]:
     """Plan MMPR-like steps for Qwen3-VL-8B's shape. Work is that of the planner's own cost model."""
     prepare_megatron(CPU)
-    from megatron_mpo.training.batches import cost_model
+    from megatron_mpo.engine.batches import cost_model
 
     with configs_by_name() as files:
         cost = cost_model(read_model(files("Qwen/Qwen3-VL-8B-Instruct")).arch, encoder_trains=True)

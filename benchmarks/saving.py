@@ -4,6 +4,7 @@ Run it with `python -m benchmarks.saving`. It writes three checkpoints of 4 GB.
 """
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -21,8 +22,11 @@ import torch
 
 from benchmarks import harness, workloads
 from benchmarks.contenders import config
+from benchmarks.stepping import open_stepper
 from benchmarks.workloads import Lengths, Workload
-from megatron_mpo.training.launch import open_trainer
+from megatron_mpo.training.exporting import Exporter
+from megatron_mpo.training.saving import Saver
+from megatron_mpo.training.state import RunState
 
 SAVES, SHARD_GB = 3, 0.15
 
@@ -31,25 +35,26 @@ def measure(folder: Path, options: dict[str, Any]) -> dict[str, Any]:
     """On each rank: save after each step, or else export, and return the figures."""
     work = Workload(folder / "model", folder / "pairs.jsonl", 1, SAVES, torch.float32)
     cfg = config(work, reference="cache", **options)
-    with contextlib.redirect_stdout(io.StringIO()), open_trainer(cfg) as trainer:
-        from megatron_mpo.training.exporting import export_results
-        from megatron_mpo.training.saving import Saver
-
+    with contextlib.redirect_stdout(io.StringIO()), open_stepper(cfg) as trainer:
+        context, engine = trainer.context, trainer.engine
+        note = functools.partial(context.description.note, engine.objective)
         if cfg.checkpoint.export_hf:
-            trainer.context.world.all_gather(None)
+            context.world.all_gather(None)
             before, began = harness.reset_peak(), time.perf_counter()
-            list(export_results(trainer))
+            Exporter(context.config, engine.weights, note(0), context.world).export_all()
             seconds = time.perf_counter() - began
-            return {"seconds": seconds, "memory": trainer.context.world.all_gather((before, harness.peak()))}
-        pauses = []
-        with Saver(trainer) as saver:
+            return {"seconds": seconds, "memory": context.world.all_gather((before, harness.peak()))}
+        pauses, state = [], RunState(0, context.steps)
+        with Saver(state, context.config.cfg.checkpoint, engine, note, context.world) as saver:
+            saver.parts = [context.description, engine, trainer.source]
             for batch in trainer.batches():
                 trainer.train_step(batch)
+                state.step = trainer.step
                 saver.wait()  # as in a real run, where saves are far apart
                 began = time.perf_counter()
                 saver.save()
                 pauses.append(time.perf_counter() - began)
-        return {"pauses": pauses, "parameters": trainer.context.weights.initial.table.parameter_count}
+        return {"pauses": pauses, "parameters": context.weights.initial.table.parameter_count}
 
 
 def on_ranks(ranks: int, folder: Path, **options: Any) -> dict[str, Any]:

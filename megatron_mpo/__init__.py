@@ -10,8 +10,10 @@ from typing import Any, Literal
 
 from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.rewards.answers import answer_reward
-from megatron_mpo.training.callbacks import Callback, Event, Result
+from megatron_mpo.events import Callback, Event, Result
+from megatron_mpo.resolve import OptionContext
+from megatron_mpo.resolve.rules import judge
+from megatron_mpo.rollout.rewards.answers import answer_reward
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,14 +50,13 @@ def train(
         UserError: an option, a file or the run itself needs the user's attention.
         KeyboardInterrupt, SystemExit: Ctrl-C or another signal has stopped the run, which has saved.
     """
-    from megatron_mpo.config.checks import check_config
     from megatron_mpo.jobs.calling import running_job
 
-    check_config(cfg, needs_data=train_dataset is None)
+    judge(OptionContext("train at once", cfg, {"needs_no_data": train_dataset is not None}))
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UserError("callbacks must be a list of functions, each of which takes a megatron_mpo.Event.")
     with running_job(cfg, train_dataset=train_dataset, eval_dataset=eval_dataset) as with_data:
-        from megatron_mpo.training.launch import launch
+        from megatron_mpo.jobs.train import launch
 
         return launch(with_data, callbacks)
 

@@ -41,3 +41,47 @@ def is_out_of_memory(error: BaseException) -> bool:
     """torch's CPU allocator and Pillow's decoders say so only in their messages."""
     is_typed = isinstance(error, MemoryError) or getattr(error, "errno", None) in (errno.ENOMEM, errno.EAGAIN)
     return is_typed or (isinstance(error, RuntimeError | OSError) and bool(_OUT_OF_MEMORY.search(str(error))))
+
+
+def check_format(path: object, version: int, known: int) -> None:
+    """Refuse a stored file whose format is later than the `known` version."""
+    if version > known:
+        raise UserError(
+            f"{path} is from a later release: it has format version {version}, and this one reads {known}. "
+            "Upgrade megatron_mpo."
+        )
+
+
+class _SeveralErrors(UserError):
+    """Its arguments are the messages."""
+
+    def __str__(self) -> str:
+        return "\n  - ".join([f"There are {len(self.args)} things to change:", *self.args])
+
+
+class ConfigErrors:
+    """Collects all that is wrong with a job's options, so that one launch shows it all. Each message is kept once."""
+
+    def __init__(self, messages: Iterable[str] = ()) -> None:
+        self.messages = list(messages)
+
+    def __bool__(self) -> bool:
+        return bool(self.messages)
+
+    def add(self, *messages: str) -> None:
+        self.messages += [message for message in messages if message not in self.messages]
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Keep a `UserError` of this block for `raise_if_any`, and go on after the block."""
+        try:
+            yield
+        except UserError as error:
+            self.add(*(error.args if isinstance(error, _SeveralErrors) else [str(error)]))
+
+    def error(self) -> UserError:
+        return (UserError if len(self.messages) == 1 else _SeveralErrors)(*self.messages)
+
+    def raise_if_any(self) -> None:
+        if self.messages:
+            raise self.error()

@@ -2,12 +2,13 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import socket
 import threading
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,6 +32,10 @@ def write_atomically(path: Path, content: Any) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_json_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    write_atomically(path, "".join(f"{json.dumps(record)}\n" for record in records).encode())
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """One frozen record for each stage that data passes through.
 
-    example in a file -> Sample -> EncodedSample -> Unit -> PackedBatch -> Scores -> LossOutput
+    example in a file -> Sample -> EncodedSample -> LossItem -> PackedBatch -> TokenLogprobs -> LossOutput
 
 An *example* is what a step counts: a pair, a chat, or a prompt with its rollouts. A *sample* is one prompt with its
 responses. An example is one sample, or one for each response where its responses do not share their prompt.
@@ -67,18 +67,25 @@ class Media:
 
 
 @dataclass(frozen=True)
-class Rollout:
-    """What was recorded with a sampled response, apart from its text."""
+class Trajectory:
+    """One sampled response, from the sampler to the loss or to a rollouts file. What is not known is None.
+
+    A sampler gives the text, the tokens and their log-probs, and `TrajectoryGroup.rewarded` adds the rewards. In the
+    data cache a sample's `responses` hold the tokens, and only what a loss reads is kept.
+    """
 
     reward: float | None = None
-    truncated: bool = False
+    truncated: bool = False  # whether it was cut off at the limit on its length
     temperature: float | None = None
     prompt_checksum: int | None = None  # of the prompt that the log-probs are conditioned on; dropped once checked
     token_ids: np.ndarray | None = None  # [tokens] int32; encoding moves them into the sample's `responses`
-    logprobs: np.ndarray | None = None  # [tokens] float32, under the policy that sampled them
-    sampler_logprobs: np.ndarray | None = None  # [tokens] in an online run, where `logprobs` are the trainer's own
+    logprobs: np.ndarray | None = None  # [tokens] the old policy's, for GRPO's ratio: a file's, or the trainer's own
+    sampler_logprobs: np.ndarray | None = None  # [tokens] as the sampler gave them
     top_token_ids: np.ndarray | None = None  # [tokens, k] int32
-    top_logprobs: np.ndarray | None = None  # [tokens, k] float32, under a teacher
+    top_logprobs: np.ndarray | None = None  # [tokens, k] under a teacher
+    text: str = ""
+    rewards: dict[str, float | None] | None = None  # each reward function's own value; `reward` is their weighted sum
+    weight_version: int | None = None  # the optimizer steps that the sampler's weights had taken
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,7 @@ class Sample:
     media: tuple[Media, ...]  # one for each image or video part, in order. Only a sample's sole response may have any
     template_options: dict[str, Any]  # arguments for the chat template, such as tools
     supervise_history: bool  # whether the prompt's own assistant turns are supervised too
-    rollouts: tuple[Rollout, ...] = ()  # one for each response, if the responses were sampled
+    rollouts: tuple[Trajectory, ...] = ()  # one for each response, if the responses were sampled
     teacher: "Sample | None" = None  # the prompt that a teacher sees in place of this one
     is_desirable: bool | None = None  # the label of an unpaired response
 
@@ -108,7 +115,7 @@ class EncodedSample:
     responses: tuple[np.ndarray, ...]  # each [tokens] int32
     media: tuple[Media, ...]
     grids: tuple[Grid, ...]  # one for each entry of `media`
-    rollouts: tuple[Rollout, ...] = ()
+    rollouts: tuple[Trajectory, ...] = ()
     teacher: "EncodedSample | None" = None  # the teacher's prompt; it has no responses of its own
     is_desirable: bool | None = None
     # A side of several turns may be several responses, with tokens that are only context. These are otherwise empty.
@@ -293,6 +300,15 @@ class MetricSums:
     def means(self, examples: int) -> dict[str, float]:
         """The metrics, if the items are those of `examples` examples. A metric whose count is 0 is 0."""
         return {name: value / (self.counts.get(name, examples) or 1) for name, value in self.sums.items()}
+
+
+@dataclass(frozen=True)
+class BatchOutput:
+    """What a pass over a whole batch has found. It is the same on all ranks."""
+
+    metrics: dict[str, float]  # empty if the batch has no example
+    num_examples: int
+    non_finite_origins: list[str]  # the file and line of each example whose loss is not finite
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import Any
 
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override
-from megatron_mpo.config.tuned import TunedConfig
 from megatron_mpo.recipes import generic
 from megatron_mpo.recipes.sizes import SIZES, RecipeLayout, Size
 
@@ -48,11 +47,6 @@ GPU_COUNTS: dict[str, int] = {name: layout.gpus for name, (*_, layout) in _ALL.i
 """The number of GPUs that each recipe's layout is for."""
 
 
-def recipes_of(family: str) -> dict[str, Recipe]:
-    """A family's recipes, by the names of their functions."""
-    return {f"{name}_config": _recipe(name, *parts) for name, parts in _ALL.items() if name.startswith(f"{family}_")}
-
-
 def _recipe(name: str, size: Size, task: _Task, layout: RecipeLayout) -> Recipe:
     # After to-mla the released model is the teacher, and the user names the converted one.
     model = {"teacher_checkpoint" if task.kind == "mla" else "pretrained_checkpoint": size.model}
@@ -60,10 +54,13 @@ def _recipe(name: str, size: Size, task: _Task, layout: RecipeLayout) -> Recipe:
     def config() -> Config:
         cfg = task.base()
         override(cfg, {**task.options, **model, **layout.options})
-        cfg.as_defaults()
-        return TunedConfig.of(cfg, {each.gpus: each.options for each in layout.tuned}) if layout.tuned else cfg
+        return cfg.as_defaults()
 
     config.__name__ = config.__qualname__ = f"{name}_config"
     config.__module__ = __package__  # where pickle finds it
-    config.__doc__ = f"{task.title} for {size.model}: {layout.tuned[0] if layout.tuned else layout}."
+    config.__doc__ = f"{task.title} for {size.model}: {layout}."
     return config
+
+
+BY_FUNCTION_NAME = {f"{name}_config": _recipe(name, *parts) for name, parts in _ALL.items()}
+"""The recipes, by the names of their functions."""

@@ -17,9 +17,6 @@ class RecipeLayout:
     ep: int = 1
     recompute: bool = False
     recomputed_layers: int | None = None  # by default all
-    tuned: tuple[
-        "RecipeLayout", ...
-    ] = ()  # faster ones that leave less memory, the first for `gpus`: see `TunedConfig`
 
     @property
     def options(self) -> dict[str, Any]:
@@ -79,47 +76,30 @@ SIZES: dict[str, dict[str, Size]] = {
         ),
         "8b": Size(
             "Qwen/Qwen3-VL-8B-Instruct",
-            full=RecipeLayout(8, tp=4, tuned=(RecipeLayout(8, tp=2, cp=2),)),
+            full=RecipeLayout(8, tp=4),
             lora=RecipeLayout(1, recompute=True),
             draft=RecipeLayout(8),
-            video=RecipeLayout(8, tp=4, recompute=True, tuned=(RecipeLayout(8, tp=4, cp=2),)),
+            video=RecipeLayout(8, tp=4, recompute=True),
             mla=RecipeLayout(8, tp=2),
         ),
         "32b": Size(
             "Qwen/Qwen3-VL-32B-Instruct",
             full=RecipeLayout(32, tp=8),
-            lora=RecipeLayout(4, tp=4, recompute=True, tuned=(RecipeLayout(4, tp=4),)),
+            lora=RecipeLayout(4, tp=4, recompute=True),
             draft=RecipeLayout(8, tp=2),
-            mla=RecipeLayout(8, tp=8, tuned=(RecipeLayout(8, tp=4),)),
+            mla=RecipeLayout(8, tp=8),
         ),
         "30b_a3b": Size(
             "Qwen/Qwen3-VL-30B-A3B-Instruct",
-            full=RecipeLayout(
-                16,
-                tp=4,
-                ep=8,
-                recompute=True,
-                tuned=(
-                    RecipeLayout(16, tp=2, ep=8, recompute=True, recomputed_layers=36),
-                    RecipeLayout(32, tp=2, ep=8, recompute=True, recomputed_layers=16),
-                    RecipeLayout(64, tp=2, ep=8, recompute=True, recomputed_layers=4),
-                ),
-            ),
-            lora=RecipeLayout(4, ep=4, recompute=True, tuned=(RecipeLayout(4, tp=2, ep=4),)),
+            full=RecipeLayout(16, tp=4, ep=8, recompute=True),
+            lora=RecipeLayout(4, ep=4, recompute=True),
             draft=RecipeLayout(8, ep=8),
             video=RecipeLayout(16, tp=4, ep=8, recompute=True),
             mla=RecipeLayout(8, tp=2, ep=8),
         ),
         "235b_a22b": Size(
             "Qwen/Qwen3-VL-235B-A22B-Instruct",
-            full=RecipeLayout(
-                128,
-                tp=4,
-                pp=8,
-                ep=8,
-                recompute=True,
-                tuned=(RecipeLayout(128, tp=4, pp=8, vpp=4, ep=8, recompute=True),),
-            ),
+            full=RecipeLayout(128, tp=4, pp=8, ep=8, recompute=True),
             lora=RecipeLayout(16, tp=2, pp=2, ep=8, recompute=True),
             draft=RecipeLayout(16, tp=4, ep=16),
         ),

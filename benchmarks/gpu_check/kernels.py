@@ -86,7 +86,7 @@ def _rope() -> Iterator[Check]:
 
 
 def _attention(version: str, model: str) -> Iterator[Check]:
-    from megatron_mpo.training.self_tests import attention_test
+    from megatron_mpo.engine.self_tests import attention_test
 
     size, group = HEADS[model]
     with flash_attention(version):
@@ -98,20 +98,20 @@ def _self_tests(tests: Iterable[Any]) -> Iterator[Check]:
 
 
 def _fused() -> Iterator[Check]:
-    from megatron_mpo.training.self_tests import fused_tests
+    from megatron_mpo.engine.self_tests import fused_tests
 
     for width, size, is_encoder in ((2048, 128, False), (5120, 128, False), (1024, 64, True), (1152, 72, True)):
         yield from _self_tests(fused_tests(width, size, is_encoder=is_encoder))
 
 
 def _experts() -> Iterator[Check]:
-    from megatron_mpo.training.self_tests import EXPERT_TESTS, EXPERTS_ACCUMULATION_TEST
+    from megatron_mpo.engine.self_tests import EXPERT_TESTS, EXPERTS_ACCUMULATION_TEST
 
     return _self_tests([*EXPERT_TESTS, EXPERTS_ACCUMULATION_TEST])
 
 
 def _delta_net() -> Iterator[Check]:
-    from megatron_mpo.training.self_tests import delta_net_tests
+    from megatron_mpo.engine.self_tests import delta_net_tests
 
     if DEVICE.type == "cuda":
         try:

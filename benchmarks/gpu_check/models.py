@@ -16,9 +16,9 @@ from torch.nn.functional import logsigmoid
 from benchmarks import contenders, harness, workloads
 from benchmarks.gpu_check.checks import Check, NotRun, Setting, table_of
 from benchmarks.harness import DEVICE
+from benchmarks.stepping import open_stepper
 from benchmarks.workloads import GPU_SEQ_LENGTH, Lengths, Workload
 from megatron_mpo.compat import Platform
-from megatron_mpo.training.launch import open_trainer
 
 PARTS = {"vision encoder": "model.visual", "decoder": "model.language_model"}
 LAYERS = {
@@ -69,7 +69,7 @@ def _transformers_step(work: Workload, dtype: torch.dtype) -> tuple[Tensor, dict
 
 def _our_step(work: Workload, options: dict[str, Any]) -> tuple[dict[str, float], dict[str, Tensor]]:
     cfg = contenders.config(work, clip_grad=0, seq_length=GPU_SEQ_LENGTH, **options)
-    with contextlib.redirect_stdout(io.StringIO()), open_trainer(cfg) as trainer:
+    with contextlib.redirect_stdout(io.StringIO()), open_stepper(cfg) as trainer:
         tensors = trainer.context.weights.initial.table.tensors
         gradients = {name: torch.zeros(info.shape) for name, info in tensors.items()}
         values = trainer.train_step(next(trainer.batches()))

@@ -96,6 +96,6 @@ def _when_its_turn_comes(job: Job, turn: Any) -> None:
     os.setpgrp()  # so that the ranks which it starts can be stopped with it
     multiprocessing.set_start_method("fork", force=True)  # Linux's default, which TRL's data loaders expect
     prepare_megatron(Platform.detect())
-    importlib.import_module("megatron_mpo.training.loop")
+    importlib.import_module("megatron_mpo.engine.megatron")
     turn.wait()
     job.run()

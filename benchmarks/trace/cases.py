@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.trace import published
 from benchmarks.trace.model_files import write_model_files
-from megatron_mpo.cli.options import TRAINING_OPTIONS, ConfigParser
+from megatron_mpo.cli.command import TRAINING_OPTIONS, ConfigCommand
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override
 from megatron_mpo.errors import UserError
@@ -27,13 +27,17 @@ SMALL_MODELS = {"delta_net": "Qwen/Qwen3.5-9B"}  # in the place of the recipe's
 SMALL_DEPTH = 3
 
 
+class _Trace(ConfigCommand):
+    name, options = "gpu-trace", TRAINING_OPTIONS
+
+    gpus: int | None = None
+
+
 def configure(name: str, flags: Sequence[str], folder: Path) -> tuple[Config, int]:
     """The config of a recipe or a small case with `train`'s flags, and its GPUs. Model files go into `folder`."""
     if name in published.RUNS:
         return published.configure(name, folder), 1
-    parser = ConfigParser("gpu-trace", "", only=TRAINING_OPTIONS)
-    parser.add_argument("--gpus", type=int)
-    cfg, parsed = parser.parse_config(["--recipe", recipe := SMALL.get(name, name), *flags])
+    parsed, cfg = _Trace.parse(["--recipe", recipe := SMALL.get(name, name), *flags])
     if not (gpus := parsed.gpus or GPU_COUNTS.get(recipe)):
         raise UserError(f"The recipe {recipe} has no number of GPUs. Add --gpus.")
     options: dict[str, Any] = {

@@ -1,6 +1,7 @@
 """Run the trainer on the fake device, with --mock-data and no weights, and add up a whole step."""
 
 import contextlib
+import dataclasses
 import io
 import math
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from benchmarks.stepping import open_stepper
 from benchmarks.trace import collectives, runtime
 from benchmarks.trace.device import FakeDevice
 from benchmarks.trace.events import MicroBatchStart, Totals, add_up, with_micro_batches
@@ -29,9 +31,9 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.weights import weight_rules
 from megatron_mpo.parallel import world
-from megatron_mpo.resolve import ResolvedConfig
+from megatron_mpo.records import BatchOutput
 from megatron_mpo.resolve.flops import FlopCount, Flops
-from megatron_mpo.training.launch import open_trainer
+from megatron_mpo.resolve.resolved import ResolvedConfig
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,8 @@ def trace(cfg: Config, *, gpus: int, rank: int = 0) -> Trace:
         raise UserError("--reference cache cannot be traced: it would score all the examples first.")
     device = runtime.install()
     collectives.join(rank=rank, world=gpus)
-    with device, _as_one_of_many(rank), contextlib.redirect_stdout(io.StringIO()), open_trainer(cfg) as trainer:
-        list(trainer.optimizer.state())  # Adam's moments, as from the second step on
+    with device, _as_one_of_many(rank), contextlib.redirect_stdout(io.StringIO()), open_stepper(cfg) as trainer:
+        list(trainer.engine.optimizer.state())  # Adam's moments, as from the second step on
         _report_a_loss(trainer)
         device.peak_bytes = device.live_bytes
         with watching_layers(device), comparing_with_references(device):
@@ -84,7 +86,7 @@ def _as_one_of_many(rank: int) -> Iterator[None]:
     The self-tests run, and are held to their shapes alone.
     """
     prepare_megatron(Platform.detect())
-    from megatron_mpo.training import self_tests
+    from megatron_mpo.engine import self_tests
 
     with (
         mock.patch.object(locate, "open_weights", _NoWeights),
@@ -97,33 +99,29 @@ def _as_one_of_many(rank: int) -> Iterator[None]:
 
 def _report_a_loss(trainer: Any) -> None:
     """The loss comes from a rank of the last pipeline stage, which this one may not be."""
-    from megatron_mpo.training.tasks.task import RankMetrics
+    forward_backward = trainer.engine.forward_backward
 
-    forward_backward = trainer.task.forward_backward
+    def with_a_loss(*args: Any, **options: Any) -> BatchOutput:
+        return dataclasses.replace(forward_backward(*args, **options), metrics={"loss": 1.0})
 
-    def with_a_loss(*args: Any, **options: Any) -> RankMetrics:
-        forward_backward(*args, **options)
-        return RankMetrics({"loss": 1.0}, {}, [])
-
-    trainer.task.forward_backward, trainer.objective.end_step = with_a_loss, lambda *_: None
+    trainer.engine.forward_backward, trainer.engine.objective.end_step = with_a_loss, lambda *_: None
 
 
 def _whole_step(trainer: Any, device: FakeDevice) -> Trace:
     """Under a pipeline, trace it all. Otherwise three full micro-batches tell what any number of them costs."""
     from megatron_mpo.models.stage import ModelChunk
-    from megatron_mpo.training.batches import load_batches
 
     def mark(module: nn.Module, _: Any) -> None:
         if isinstance(module, ModelChunk):
             device.record(MicroBatchStart())
 
-    config, examples = trainer.context.config, trainer.context.batch_source.next(1)
+    config, examples = trainer.context.config, trainer.context.order.examples(1)
     layout = config.spec.layout
-    (alone,) = load_batches(trainer.context, [examples[:1]])
+    (alone,) = trainer.engine.load([examples[:1]])
     full = min(config.cfg.dataset.seq_length // alone.tokens, config.cfg.train.micro_batch_size or len(examples))
     number = len(examples) / (max(full, 1) * layout.data)
     is_whole = layout.pipeline > 1 or number <= 3 or not full
-    (batch,) = load_batches(trainer.context, [examples if is_whole else examples[: 3 * full * layout.data]])
+    (batch,) = trainer.engine.load([examples if is_whole else examples[: 3 * full * layout.data]])
     device.events.clear()  # the uploads, which the time model leaves out
     with nn.modules.module.register_module_forward_pre_hook(mark):
         trainer.train_step(batch)

@@ -11,7 +11,7 @@ for saved in "$OUT"/iter_*/run_config.yaml; do
     if [[ -f $saved ]]; then pairs=$(sed -n 's/^ *pairs_per_prompt: //p' "$saved"); fi
 done
 
-torchrun --nproc-per-node "${GPUS:-${CARDS:-8}}" -m megatron_mpo train --recipe qwen3_vl_8b_mpo \
+torchrun --nproc-per-node "${GPUS:-8}" -m megatron_mpo train --recipe qwen3_vl_8b_mpo \
     --pretrained-checkpoint "$MODEL" --data-path "$DATA" --valid-fraction 0.001 --pairs-per-prompt "${pairs:-1}" \
     --save "$OUT" --save-interval 500 --most-recent-k 2 --export-hf "$OUT/export" "$@"
 megatron-mpo report "$OUT"

@@ -6,7 +6,7 @@
 # If a node's host name is not its address on the cluster's network, export GLOO_SOCKET_IFNAME with NCCL_SOCKET_IFNAME.
 set -euo pipefail
 : "${MODEL:=Qwen/Qwen3-VL-30B-A3B-Instruct}" "${DATA:?must name the pairs}" "${OUT:?must name a folder that all nodes share}"
-gpus=${GPUS:-${CARDS:-8}}
+gpus=${GPUS:-8}
 
 case ${LAUNCHER:-torchrun} in
 srun)

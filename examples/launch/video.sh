@@ -4,6 +4,6 @@
 set -euo pipefail
 : "${MODEL:=Qwen/Qwen3-VL-8B-Instruct}" "${DATA:?must name a file of pairs with a video column}" "${OUT:=runs/video}"
 
-torchrun --nproc-per-node "${GPUS:-${CARDS:-8}}" -m megatron_mpo train --recipe qwen3_vl_8b_mpo_video \
+torchrun --nproc-per-node "${GPUS:-8}" -m megatron_mpo train --recipe qwen3_vl_8b_mpo_video \
     --pretrained-checkpoint "$MODEL" --data-path "$DATA" --reference cache \
     --save "$OUT" --export-hf "$OUT/export" "$@"

@@ -4,7 +4,7 @@ import dataclasses
 import re
 import sys
 import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import yaml
@@ -14,25 +14,30 @@ from megatron_mpo.cli.arguments import Argument, truth
 from megatron_mpo.cli.porting.rows import Alias, Derived, Refused, Row, Table
 from megatron_mpo.cli.porting.table import ROWS
 from megatron_mpo.config import Config
-from megatron_mpo.config.complaints import ConfigErrors
 from megatron_mpo.config.overrides import leaf_name, override
 from megatron_mpo.config.schema import FIELDS, SECTION_OF, CommandLine
 from megatron_mpo.config.section import flag
-from megatron_mpo.errors import UserError, did_you_mean
+from megatron_mpo.errors import ConfigErrors, UserError, did_you_mean
 
 
 class OptionReader:
     """Call `read`, and then `apply` with the config that the recipe and the file give.
 
-    `flags` has each flag of the command, with the option that it sets, or None if argparse reads it. A command that
-    does not train takes only those flags of other trainers that are aliases of its own.
+    The command has some of the schema's `options`, and its `own` flags. One that does not train takes only those flags
+    of other trainers that are aliases of its own.
     """
 
-    def __init__(self, command: str, flags: Mapping[str, str | None], *, trains: bool) -> None:
-        self.complaints = ConfigErrors()
-        self.own_words: list[str] = []  # for argparse
-        self._command, self._flags, self._table = command, flags, Table(ROWS if trains else _rows_for(flags))
-        self._notes, self._options, self._own = CommandLine(), dict[str, Any](), dict[str, Any]()
+    def __init__(self, command: str, options: Collection[str], own: Mapping[str, FieldInfo], *, trains: bool) -> None:
+        self.errors = ConfigErrors()
+        self.own: dict[str, Any] = {}  # the values of the command's own flags
+        self._command, self._own_fields, self._fields = (
+            command,
+            own,
+            {name: FIELDS[name] for name in options} | dict(own),
+        )
+        self._flags = {each: name for name, field in self._fields.items() for each in flags_of(name, field)}
+        self._table = Table(ROWS if trains else _rows_for(self._flags) if options else ())
+        self._notes, self._options = CommandLine(), dict[str, Any]()
         self._arguments: list[Argument] = []
         self._waiting: list[tuple[Argument, list[Row]]] = []  # those that can only be judged with the other options
 
@@ -40,7 +45,7 @@ class OptionReader:
         self._arguments = arguments
         for argument in arguments:
             rows = [row for row in self._table.rows_of(argument) if row.covers(argument)]
-            with self.complaints.collecting():
+            with self.errors.collecting():
                 if not rows:
                     self._read_ours(argument, argument)
                 elif rows[0].when or isinstance(rows[0], Derived | Refused):
@@ -51,7 +56,7 @@ class OptionReader:
     def _set_options(self, cfg: Config) -> None:
         cfg.command_line.spellings = dict(self._notes.spellings)
         cfg.command_line.harmless = list(self._notes.harmless)
-        with self.complaints.collecting():
+        with self.errors.collecting():
             override(cfg, self._options)
 
     def apply(self, cfg: Config) -> None:
@@ -60,7 +65,7 @@ class OptionReader:
         refusals: dict[str, list[str]] = {}
         for argument, rows in self._waiting:
             row = next(row for row in rows if not row.when or row.when.holds(cfg))
-            with self.complaints.collecting():
+            with self.errors.collecting():
                 if isinstance(row, Refused):
                     instead = row.instead and row.instead(cfg, argument, self._arguments)
                     advice = f"{row.text}. Here that is {instead}" if instead else row.text
@@ -70,7 +75,7 @@ class OptionReader:
                 else:
                     self._accept(argument, row)
             self._set_options(cfg)
-        self.complaints.add(*(f"{', '.join(typed)}: {advice}." for advice, typed in refusals.items()))
+        self.errors.add(*(f"{', '.join(typed)}: {advice}." for advice, typed in refusals.items()))
 
     def _accept(self, argument: Argument, row: Row) -> None:
         if isinstance(row, Alias):
@@ -93,11 +98,13 @@ class OptionReader:
             raise UserError(no_such_option(argument.typed, [*self._flags, *aliases]))
         elif (name := leaf_name(argument.typed)) not in self._flags.values():
             raise UserError(f"{self._command} has no use for {SECTION_OF[name]}.{name}.")
-        if name is None:
-            _keep_last(self._own, argument.flag, " ".join(argument.values), flag=argument.flag)
-            self.own_words += _words(argument)
+        if argument.is_dotted:
+            value = _from_text(name, argument.values[0])
+        else:
+            value = _value(name, self._fields[name], argument, given.typed)
+        if name in self._own_fields:
+            _keep_last(self.own, name, value, flag=flag(name))
             return
-        value = _from_text(name, argument.values[0]) if argument.is_dotted else _value(name, argument, given.typed)
         _keep_last(self._options, name, value, flag=flag(name))
         self._notes.spellings.pop(name, None)
         if given.flag != argument.flag:
@@ -111,6 +118,12 @@ def no_such_option(typed: str, known: Iterable[str]) -> str:
     return f"There is no option {typed}.{hint or ' --help lists the options.'}"
 
 
+def flags_of(name: str, field: FieldInfo) -> list[str]:
+    if bool in kinds_of(field):
+        return [flag(name), flag(f"no_{name}")]
+    return [flag(name), "-n"] if name == "num_generations" else [flag(name)]
+
+
 def kinds_of(field: FieldInfo) -> list[Any]:
     """The types and literal values that an option's annotation is made of."""
 
@@ -122,7 +135,7 @@ def kinds_of(field: FieldInfo) -> list[Any]:
     return list(kinds(field.annotation))
 
 
-def _rows_for(flags: Mapping[str, str | None]) -> Iterator[Row]:
+def _rows_for(flags: Mapping[str, str]) -> Iterator[Row]:
     """The rows of the flags that the command lacks, and that stand for flags which it has."""
     aliases = [row for row in ROWS if isinstance(row, Alias) and row.text.split()[0] in flags]
     wanted = {each for row in aliases for each in row.flags.split() if each.replace("_", "-") not in flags}
@@ -142,15 +155,8 @@ def _is_option(argument: Argument) -> bool:
     return argument.is_dotted and SECTION_OF.get(leaf) == section
 
 
-def _words(argument: Argument) -> list[str]:
-    """The argument for argparse, which would take a lone value with a leading hyphen for a flag."""
-    return (
-        [f"{argument.typed}={argument.values[0]}"] if len(argument.values) == 1 else [argument.typed, *argument.values]
-    )
-
-
-def _value(name: str, argument: Argument, typed: str) -> Any:
-    kinds, values = kinds_of(FIELDS[name]), argument.values
+def _value(name: str, field: FieldInfo, argument: Argument, typed: str) -> Any:
+    kinds, values = kinds_of(field), argument.values
     if bool in kinds:
         if (is_on := truth(" ".join(values) or "true")) is None:
             raise UserError(f"{typed} is a switch, and cannot be {' '.join(values)!r}. Give true, false or no value.")

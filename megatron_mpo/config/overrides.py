@@ -9,11 +9,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from megatron_mpo.config.complaints import ConfigErrors
-from megatron_mpo.config.repeats import repeated_key
 from megatron_mpo.config.schema import SECTION_OF, Config
 from megatron_mpo.config.section import flag
-from megatron_mpo.errors import UserError
+from megatron_mpo.errors import ConfigErrors, UserError
 
 FORMAT_VERSION = 1
 
@@ -89,3 +87,18 @@ def to_yaml(cfg: Config, *, omit: Collection[str] = ()) -> str:
     sections = {name: section.model_dump(exclude=set(omit)) for name, section in cfg.sections()}
     filled = {name: options for name, options in sections.items() if options}
     return yaml.safe_dump({"format_version": FORMAT_VERSION, **filled}, sort_keys=False)
+
+
+def repeated_key(text: str | bytes) -> str | None:
+    """The first duplicate key in the top-level mapping or in a mapping directly inside it. A loader keeps the last."""
+    top = yaml.compose(text, yaml.SafeLoader)
+    inner = [value for _, value in top.value] if isinstance(top, yaml.MappingNode) else []
+    for mapping in (node for node in (top, *inner) if isinstance(node, yaml.MappingNode)):
+        seen = set()
+        for name in (
+            str(key.value).replace("-", "_") if mapping is not top else str(key.value) for key, _ in mapping.value
+        ):
+            if name in seen:
+                return name
+            seen.add(name)
+    return None

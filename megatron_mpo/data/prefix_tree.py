@@ -19,7 +19,7 @@ import numpy as np
 
 from megatron_mpo.data.media.processor import MediaProcessor
 from megatron_mpo.data.prompts import prompt_tokens
-from megatron_mpo.records import EncodedExample, EncodedSample, Grid, Rollout, completions_of
+from megatron_mpo.records import EncodedExample, EncodedSample, Grid, Trajectory, completions_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +82,8 @@ class LossItem:
     is_tie: bool = False  # whether it is a pair of identical sides
     is_desirable: bool = True
     first_label: int = 0  # how many of the example's supervised tokens belong to its earlier items
-    rollouts: tuple[Rollout, ...] = ()  # one for each side, if they were sampled
-    group: tuple[Rollout, ...] = ()  # all of the example's rollouts, in whichever micro-batches they are
+    rollouts: tuple[Trajectory, ...] = ()  # one for each side, if they were sampled
+    group: tuple[Trajectory, ...] = ()  # all of the example's rollouts, in whichever micro-batches they are
 
     @functools.cached_property
     def branches(self) -> tuple[Branch, ...]:
@@ -180,7 +180,7 @@ class _Nodes:
         return self._by_names[names]
 
     def branch(self, prompt: PrefixNode, sample: EncodedSample, number: int) -> Branch:
-        response, rollout = sample.responses[number], sample.rollouts[number] if sample.rollouts else Rollout()
+        response, rollout = sample.responses[number], sample.rollouts[number] if sample.rollouts else Trajectory()
         context = sample.context_indices[number] if sample.context_indices else None
         arrays = rollout.top_token_ids, rollout.top_logprobs, context
         key = prompt, rollout.temperature, *(b"" if each is None else each.tobytes() for each in (response, *arrays))

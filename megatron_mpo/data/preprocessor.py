@@ -22,7 +22,7 @@ from megatron_mpo.data.media.processor import MediaLayout, MediaProcessor
 from megatron_mpo.data.media.resolver import PIXEL_LIMITS
 from megatron_mpo.data.supervision import split_empty_thought
 from megatron_mpo.errors import UserError
-from megatron_mpo.records import EncodedSample, Grid, Media, Rollout, Sample
+from megatron_mpo.records import EncodedSample, Grid, Media, Sample, Trajectory
 
 _HASHED_FILES = ("*token*", "*template*", "*processor*", "vocab.json", "merges.txt")
 
@@ -109,7 +109,7 @@ class Preprocessor:
         They do not if the text was edited, or if another tokenizer or template gave them.
         """
         (rollout,), decode = sample.rollouts, self.chat.tokenizer.decode
-        written = dataclasses.replace(sample, rollouts=(Rollout(truncated=True),) if rollout.truncated else ())
+        written = dataclasses.replace(sample, rollouts=(Trajectory(truncated=True),) if rollout.truncated else ())
         if rollout.token_ids is None:
             return written
         return sample if decode(rollout.token_ids).rstrip() == decode(self(written).responses[0]).rstrip() else written

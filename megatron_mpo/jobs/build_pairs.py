@@ -21,23 +21,21 @@ from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import PIXEL_LIMITS
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import write_atomically
-from megatron_mpo.generation.client import Server
-from megatron_mpo.generation.generator import Generator, Request, Sampling
-from megatron_mpo.generation.pairs import ranked_pairs
-from megatron_mpo.generation.prompts import RolloutPrompt
-from megatron_mpo.generation.rewards.answers import answer_reward
-from megatron_mpo.generation.rewards.weighted import BUILT_IN_VERSION, checked_truth
-from megatron_mpo.jobs.job_data import JobData
+from megatron_mpo.jobs.job_data import JobData, prompt_data, read_prompts, with_bad_example_policy
 from megatron_mpo.jobs.journal import Identity, Records, open_journal
-from megatron_mpo.jobs.prompts import prompt_data, read_prompts, with_bad_example_policy
 from megatron_mpo.jobs.sample import SamplingModel, choose_model, prompt_settings
-from megatron_mpo.records import ExampleKind, Media, Message, Sample
+from megatron_mpo.records import ExampleKind, Media, Message, Sample, Trajectory
+from megatron_mpo.rollout.groups import ranked_pairs, whole_responses
+from megatron_mpo.rollout.prompts import RolloutPrompt
+from megatron_mpo.rollout.rewards.answers import answer_reward
+from megatron_mpo.rollout.rewards.weighted import BUILT_IN_VERSION, checked_truth
+from megatron_mpo.rollout.sampler import Request, ResponseGenerator, Sampling
 
 
 def build_pairs(cfg: Config, output: Path) -> None:
     """The build-pairs command. It also writes an MMPR meta file beside `output`."""
     data = prompt_data("build-pairs", cfg, output)
-    builder, server, column = PairBuilder(data, output), Server.of(cfg), cfg.generation.answer_column
+    builder, server, column = PairBuilder(data, output), cfg.generation.server, cfg.generation.answer_column
     methods = {prompt.key: builder.method_of(prompt) for prompt in read_prompts(data)}
     if column and not any(prompt.truth(column) is not None for prompt in read_prompts(data)):
         raise UserError(f"No example has the --answer-column {column}.")
@@ -51,7 +49,7 @@ def build_pairs(cfg: Config, output: Path) -> None:
         builder.follow(journal.settings)
         with data.console.counting("Pairing") as advance:
             work = with_bad_example_policy(data, builder)
-            journal.fill(read_prompts(data), work, threads=server.concurrency if server else 1, advance=advance)
+            journal.fill(read_prompts(data), work, threads=cfg.generation.concurrency if server else 1, advance=advance)
         data.console.say("; ".join(f"{count:,} {what}" for what, count in sorted(builder.counts.items())))
         if not journal.lines:
             raise UserError(
@@ -105,7 +103,7 @@ class PairBuilder:
         return choose_model(self.data)
 
     @functools.cached_property
-    def _generator(self) -> Generator:
+    def _generator(self) -> ResponseGenerator:
         """The generator, which is started only when the dropout method first needs it."""
         return self.model.start()
 
@@ -121,29 +119,34 @@ class PairBuilder:
 
     def __call__(self, prompt: RolloutPrompt) -> Records:
         rollouts, method = read_rollouts(prompt.columns, ExampleKind.RESPONSES), self.method_of(prompt)
-        rewards = {text: each.reward for text, each in rollouts if text.strip() and not each.truncated}
-        seed, most = self.data.cfg.train.seed, self.options.max_pairs
+        whole = whole_responses(dataclasses.replace(each, text=text) for text, each in rollouts)
+        seed = self.data.cfg.train.seed
         by_texts = json.dumps([seed, prompt.encoded.prompt.tolist(), [text for text, _ in rollouts]])
         rng = random.Random(by_texts if self._seeds_by_texts else prompt.seed(seed))
         if method == "dropout":
-            pairs = self._dropout_pairs(prompt, list(rewards), rng)
+            pairs = self._dropout_pairs(prompt, [each.text for each in whole], rng)
         elif method == "correctness":
-            pairs = ranked_pairs(self._correctness(prompt, list(rewards)), most, rng)
+            pairs = self._ranked(self._by_correctness(prompt, whole), rng)
         elif any(each.get("reward") is None and not each.get("rewards") for each in _stored_rollouts(prompt)):
             raise BadExample("missing field", "a rollout has no reward")
         else:
-            pairs = ranked_pairs(rewards, most, rng)
+            pairs = self._ranked(whole, rng)
         self.counts.update([f"pairs by {method}"] * len(pairs) or ["prompts that gave no pair"])
         columns = self._prompt_columns(prompt.sample) if pairs else {}
         return [columns | {"chosen": chosen, "rejected": rejected} for chosen, rejected in pairs]
 
-    def _correctness(self, prompt: RolloutPrompt, texts: list[str]) -> dict[str, float]:
+    def _ranked(self, trajectories: list[Trajectory], rng: random.Random) -> list[tuple[str, str]]:
+        return [(one.text, other.text) for one, other in ranked_pairs(trajectories, self.options.max_pairs, rng)]
+
+    def _by_correctness(self, prompt: RolloutPrompt, trajectories: list[Trajectory]) -> list[Trajectory]:
         if prompt.truth(self.answer_column) is None:
             raise BadExample(
                 "missing field", f"the example has no column {self.answer_column} to check its rollouts against"
             )
         truth = checked_truth("answer", prompt.for_rewards, self.answer_column)
-        return {text: answer_reward(prompt.opening + text, truth) for text in texts}
+        return [
+            dataclasses.replace(each, reward=answer_reward(prompt.opening + each.text, truth)) for each in trajectories
+        ]
 
     def _dropout_pairs(self, prompt: RolloutPrompt, texts: list[str], rng: random.Random) -> list[tuple[str, str]]:
         chosen = rng.sample(texts, min(len(texts), self.options.max_pairs))
@@ -164,7 +167,7 @@ class PairBuilder:
         while len(prefill) > 1 and not text.startswith(self._generator.decode(prefill)):  # cut inside a character
             prefill = prefill[:-1]
         ((rest,),) = self._generator.generate([Request(text_only, self.data.preprocessor(text_only), 1, seed, prefill)])
-        return self._generator.decode(prefill) + rest["text"] if rest["finish_reason"] == "stop" else None
+        return self._generator.decode(prefill) + rest.text if not rest.truncated else None
 
     def _prompt_columns(self, sample: Sample) -> dict[str, Any]:
         """The sample's prompt and media, as MMPR's columns.

@@ -6,14 +6,13 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterable, Iterator
-from datetime import timedelta
 from typing import Any
 
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override
 from megatron_mpo.data.readers.sources import check_locations
 from megatron_mpo.errors import UserError
-from megatron_mpo.slurm import adopt_slurm_variables
+from megatron_mpo.parallel.rendezvous import adopt_slurm_variables
 from megatron_mpo.versions import check_versions
 
 _OPTION_OF = {"train_dataset": "data_path", "eval_dataset": "valid_data_path"}
@@ -57,7 +56,7 @@ def _with_files(cfg: Config, datasets: dict[str, Iterable[Any]]) -> Config:
 
     cfg = cfg.editable_copy()
     adopt_slurm_variables()
-    with join_world(Platform.detect(), timedelta(minutes=cfg.train.distributed_timeout_minutes)) as world:
+    with join_world(Platform.detect(), cfg.train.ranks_timeout) as world:
         for name, examples in datasets.items():
             file = store_examples(examples, name, cache=cfg.dataset.data_cache_path, world=world)
             override(cfg, {_OPTION_OF[name]: file})

@@ -1,19 +1,18 @@
 """The check-data command: check the examples as a run would, and report on them."""
 
 from megatron_mpo.config import Config
-from megatron_mpo.config.ignored import OptionContext
 from megatron_mpo.data import pitfalls, statistics
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.prompts import announce_skipped, check_prompts
 from megatron_mpo.jobs.job_data import read_data
+from megatron_mpo.jobs.opening import prompts_of
 from megatron_mpo.records import ExampleKind
-from megatron_mpo.resolve.resolved import kind_in_files, make_objective, reserved_tokens
+from megatron_mpo.resolve.resolved import kind_in_files, make_objective
+from megatron_mpo.rollout.prompts import announce_skipped, sampled_indices
 
 
 def check_data(cfg: Config, *, decoded: int, listed: int) -> None:
     """Print the report, with `decoded` examples in full and up to `listed` examples for each problem."""
-    example_kind, generates = kind_in_files(cfg), OptionContext("check-data", cfg).generates
-    data = read_data("check-data", cfg, example_kind, keep_originals=generates, reserved=reserved_tokens(cfg))
+    data, example_kind = read_data("check-data", cfg), kind_in_files(cfg)
     selection, options = data.selection, data.cfg.dataset
     if harmless := data.cfg.command_line.harmless:
         data.console.say(f"No effect: {', '.join(harmless)}\n")
@@ -40,5 +39,6 @@ def check_data(cfg: Config, *, decoded: int, listed: int) -> None:
             f"{count:,} bad example{'s' if count > 1 else ''}. Fix the data, or train with --on-bad-row skip."
         )
     selection.check(options)
-    if generates:
-        announce_skipped([check_prompts(selection, data.cfg, data.preprocessor)], options, data.console.say)
+    if data.cfg.generates:
+        indices = sampled_indices(selection, is_online=data.cfg.online.on_policy).tolist()
+        announce_skipped([prompts_of(data.cfg, selection, data.preprocessor).check(indices)], options, data.console.say)

@@ -7,35 +7,46 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.distributed import DistributedStore, write_checkpoint
-from megatron_mpo.checkpoint.export import Export, is_export
-from megatron_mpo.checkpoint.huggingface import SHARD_BYTES, has_weights
-from megatron_mpo.checkpoint.locate import BASE_FINGERPRINT, recorded_base
-from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, EXPORT_NOTE, known_files, left_out, read_json
+from megatron_mpo.checkpoint.export import Export, is_export, write_note
+from megatron_mpo.checkpoint.huggingface import SHARD_BYTES, has_weights, write_safetensors
+from megatron_mpo.checkpoint.locate import BASE_FINGERPRINT, open_weights, recorded_base
+from megatron_mpo.checkpoint.model_files import (
+    ADAPTER_CONFIG,
+    EXPORT_NOTE,
+    known_files,
+    left_out,
+    read_json,
+    write_json,
+)
 from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.checkpoint.peft import export_for_peft
 from megatron_mpo.checkpoint.rules import Chunk, Shape, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import CPU
-from megatron_mpo.config.ignored import OptionContext, reject_or_reset_ignored
 from megatron_mpo.config.overrides import override, read_yaml
 from megatron_mpo.config.schema import Config, DatasetConfig
 from megatron_mpo.data.tokenizer import read_template
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.hf_model import open_huggingface
-from megatron_mpo.models.draft.shape import is_draft
+from megatron_mpo.models.draft.shape import ARCHITECTURE, DraftShape, is_draft
+from megatron_mpo.models.draft.weights import MARKOV_MATRICES
 from megatron_mpo.models.families import ModelFiles, read_model
 from megatron_mpo.models.lora.adapter import BASE_NAME, Adapter, check_base
 from megatron_mpo.models.lora.merging import ADAPTER_FOLDER, AdapterMerger, describe_rounding
 from megatron_mpo.models.lora.sites import all_sites
 from megatron_mpo.models.lora.whole import WholeWeights
 from megatron_mpo.models.opening import native_form, open_model, under_native_keys
+from megatron_mpo.models.vllm_form import VllmForm
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.world import World, join_world
-from megatron_mpo.training.logging.metrics import CONFIG
-from megatron_mpo.training.serving import limits_in_files
+from megatron_mpo.resolve import OptionContext
+from megatron_mpo.resolve.rules import judge
+from megatron_mpo.rollout.hf_model import open_huggingface
+from megatron_mpo.training.exporting import limits_in_files
+from megatron_mpo.training.log import CONFIG
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,9 +75,7 @@ class Conversion:
         override(cfg, {"hf_model": self.hf_model} if self.hf_model else {})
         sources = (self.megatron_path, self.merge_into) if self.hf_model else ()
         is_native = any(locate.native_checkpoint(str(each)) for each in sources if each)
-        reject_or_reset_ignored(
-            OptionContext("convert-checkpoint", cfg, arguments=vars(self), has_native_checkpoint=is_native)
-        )
+        judge(OptionContext("convert-checkpoint", cfg, vars(self) | {"has_native_checkpoint": is_native}))
 
     def run(self) -> str:
         """Import or export, and return a line to print."""
@@ -262,3 +271,37 @@ def open_checkpoint(path: Path, world: World, hf_model: str | None) -> WeightSto
         raise UserError(f"--megatron-path {path} holds no checkpoint{because}.")
     store.verify(world)
     return store
+
+
+EMPTY_MARKOV_RANK = 8
+
+
+def copy_for_vllm(name: str, target: Path) -> str:
+    """Copy a model or a draft into the form that vLLM loads, which computes the same. Returns the lines to print."""
+    folders.check_vacant(target, "--output")
+    store = open_weights(name)
+    stored = config = read_json(store.model_files / "config.json")
+    form = VllmForm(frozenset(), {})
+    added: dict[str, Tensor] = {}
+    if stored.get("architectures") == [ARCHITECTURE]:
+        shape = DraftShape.read(stored)
+        if shape.markov_type not in (None, "vanilla"):
+            raise UserError(f"vLLM has no {shape.markov_type} Markov head. Train with --markov-head-type vanilla.")
+        if not shape.markov_rank:  # vLLM always builds the head. One of zeros adds nothing to the logits.
+            dtype = store.tensors["lm_head.weight"].dtype
+            added = {each: torch.zeros(shape.arch.vocab, EMPTY_MARKOV_RANK, dtype=dtype) for each in MARKOV_MATRICES}
+            config = stored | {"markov_rank": EMPTY_MARKOV_RANK, "markov_head_type": "vanilla"}
+    else:
+        form = VllmForm.of(read_model(store.model_files).arch, open_huggingface(name).table)
+        config = form.config(stored)
+    if config == stored and not form.transposed:
+        return f"vLLM needs no other form of {name}, so nothing was written."
+    tensors = store.tensors | {key: TensorInfo(tuple(each.shape), each.dtype) for key, each in added.items()}
+    with folders.staged(target) as staging:
+        store.copy_model_files(staging)
+        write_json(staging / "config.json", config)
+        write_note(staging, read_json(store.path / EXPORT_NOTE) if is_export(store.path) else None)
+        write_safetensors(
+            staging, tensors, lambda key: added[key] if key in added else form.tensor(key, store.read(key))
+        )
+    return "\n".join([*left_out(store.model_files), f"Wrote {len(tensors)} tensors to {target}"])

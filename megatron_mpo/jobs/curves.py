@@ -1,13 +1,13 @@
 """Read a run's metrics.jsonl as curves, for the reports."""
 
 import collections
-import json
 import math
 from pathlib import Path
 
 import numpy as np
 
 from megatron_mpo.errors import UserError
+from megatron_mpo.training.log import METRICS, read_metrics, step_of
 
 Curves = dict[str, list[tuple[int, float]]]
 LARGEST_DRAWN = 1e100  # an axis, with its margins and its ticks, would overflow long before a value does
@@ -26,21 +26,16 @@ PANELS = {  # each panel's title, and a pattern for the metrics that it shows
 
 def read_curves(run: Path) -> Curves:
     """Read each metric's (step, value) points. A last line that is still being written is skipped."""
-    path, curves = run / "metrics.jsonl" if run.is_dir() else run, collections.defaultdict(list)
+    path, curves = run / METRICS if run.is_dir() else run, collections.defaultdict(list)
     try:
-        lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
+        for number, (line, values) in enumerate(read_metrics(path), start=1):
+            if values:
+                for name, value in values.items():
+                    curves[name].append((step_of(values), float(value)))
+            elif line.endswith("\n"):
+                raise UserError(f"{path}:{number} is not a line of metrics.")
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error}") from None
-    for number, line in enumerate(lines, start=1):
-        try:
-            values = json.loads(line)
-            if not 0 <= (step := int(values["eval/step" if "eval/step" in values else "step"])) < 2**53:
-                raise ValueError
-            for name, value in values.items():
-                curves[name].append((step, math.nan if value is None else float(value)))
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
-            if line.endswith("\n"):
-                raise UserError(f"{path}:{number} is not a line of metrics.") from None
     if not curves:
         raise UserError(f"{path} has no steps yet.")
     return dict(curves)

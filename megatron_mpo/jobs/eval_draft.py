@@ -6,7 +6,6 @@ A *slot* is the position of a draft token within a proposed block.
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,15 +18,6 @@ from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import locked
-from megatron_mpo.generation.hf_model import model_inputs, open_huggingface, stop_tokens
-from megatron_mpo.generation.speculation import (
-    GREEDY_BELOW,
-    Decoding,
-    Drafter,
-    DraftStep,
-    decode_without_draft,
-    speculate,
-)
 from megatron_mpo.jobs.job_data import JobData, usable_data
 from megatron_mpo.models.architecture import NO_ROLLBACK, Architecture
 from megatron_mpo.models.draft.shape import DraftShape
@@ -36,6 +26,15 @@ from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.models.weights import Weights, WeightTable
 from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import ExampleKind
+from megatron_mpo.rollout.hf_model import model_inputs, stop_tokens
+from megatron_mpo.rollout.speculation import (
+    GREEDY_BELOW,
+    Decoding,
+    Drafter,
+    DraftStep,
+    decode_without_draft,
+    speculate,
+)
 
 FORMAT_VERSION = 1
 T = TypeVar("T")
@@ -90,7 +89,7 @@ def loaded_drafter(shape: DraftShape, weights: Weights, model: Any, *, threshold
     from megatron_mpo.parallel.groups import model_parallel
 
     spec = ModelSpec.on_one_rank(shape.arch, platform, "fp32" if model.dtype == torch.float32 else "bf16")
-    with join_world(platform) as world, model_parallel(spec.layout, seed=0, timeout=timedelta(minutes=30)):
+    with join_world(platform) as world, model_parallel(spec.layout, seed=0, timeout=world.timeout):
         weights.store.verify(world)
         draft_model = DraftModel(spec, shape, weights.table, target=None)
         draft_model.load(weights.store)
@@ -127,8 +126,7 @@ def _describe(report: dict[str, Any]) -> dict[str, str]:
 def _measure(data: JobData, draft: str, *, prompts: int, threshold: float) -> dict[str, Any]:
     """Decode each prompt without the draft and with it, and return the report."""
     shape, weights = open_draft(draft, data.model.arch, threshold=threshold)
-    target = open_huggingface(str(data.cfg.checkpoint.pretrained_checkpoint))
-    target.store.cache = data.cfg.dataset.data_cache_path
+    target = data.open_weights()
     check_target(weights.store, target)
     model = data.load_model(target.store, on_all_gpus=False)
     max_tokens, temperature = data.cfg.generation.max_new_tokens, data.cfg.generation.temperature

@@ -1,25 +1,35 @@
-"""Read the user's examples for a command that does not train, just as a run would."""
+"""Read the user's examples or prompts for a command that does not train, just as a run would."""
 
+import collections
+import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from megatron_mpo.checkpoint.locate import model_files
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import CPU, Platform
 from megatron_mpo.config import Config
-from megatron_mpo.config.checks import check_config
-from megatron_mpo.config.ignored import OptionContext, reject_or_reset_ignored
 from megatron_mpo.console import Console
-from megatron_mpo.data.dataset import Dataset, Selection
+from megatron_mpo.data.dataset import Dataset, Selection, skips_too_many
+from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.preprocessor import Preprocessor
-from megatron_mpo.data.selecting import Sources, select_examples
-from megatron_mpo.generation.hf_model import load_model, open_huggingface
+from megatron_mpo.data.selecting import Sources
+from megatron_mpo.errors import UserError
+from megatron_mpo.jobs.opening import select_data, select_for_loss
 from megatron_mpo.models.families import ModelFiles, read_model
+from megatron_mpo.models.weights import Weights
 from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import EncodedExample, ExampleKind
+from megatron_mpo.resolve import OptionContext
+from megatron_mpo.resolve.rules import judge
 from megatron_mpo.resolve.sources import config_source, has_native_checkpoint
+from megatron_mpo.rollout.hf_model import load_model, open_huggingface
+from megatron_mpo.rollout.prompts import RolloutPrompt, read_prompt
 
 
 @dataclass(frozen=True)
@@ -38,9 +48,11 @@ class JobData:
         order = dataset.epoch_order(0, seed=self.cfg.train.seed if self.cfg.dataset.shuffle else None)
         return map(dataset.load, itertools.islice(order.tolist(), most))
 
-    def open_weights(self) -> WeightStore:
-        """The tensors of --pretrained-checkpoint, which must be a Hugging Face folder."""
-        return open_huggingface(str(self.cfg.checkpoint.pretrained_checkpoint)).store
+    def open_weights(self, name: str | None = None) -> Weights:
+        """The weights of a Hugging Face folder, by default --pretrained-checkpoint."""
+        weights = open_huggingface(name or str(self.cfg.checkpoint.pretrained_checkpoint))
+        weights.store.cache = self.cfg.dataset.data_cache_path
+        return weights
 
     def load_model(self, store: WeightStore, *, on_all_gpus: bool = True) -> Any:
         """Load `store` as a transformers model."""
@@ -48,49 +60,21 @@ class JobData:
 
 
 def read_data(
-    command: str, cfg: Config, example_kind: ExampleKind, *, keep_originals: bool = False, reserved: int = 0
+    command: str, cfg: Config, example_kind: ExampleKind | None = None, *, keep_originals: bool = False
 ) -> JobData:
-    """Check and tokenize the examples. Bad ones are left for the caller to report, or to refuse."""
+    """Check and tokenize the examples, by default for the loss. The caller reports or refuses the bad ones."""
     cfg = cfg.editable_copy()
-    check_config(cfg)
+    judge(OptionContext("train at once", cfg))
     sources = Sources.find(cfg.dataset)
     model = read_model(model_files(config_source(cfg.checkpoint, "pretrained_checkpoint")))
-    media_options, is_native = model.family.media_processor.options, has_native_checkpoint(cfg.checkpoint)
-    reject_or_reset_ignored(
-        OptionContext(command, cfg, model=model.arch.name, media_options=media_options, has_native_checkpoint=is_native)
-    )
+    judge(OptionContext(command, cfg, {"has_native_checkpoint": has_native_checkpoint(cfg.checkpoint)}, model=model))
     preprocessor = model.preprocessor(cfg.freeze().dataset)
-    selection, console = check_examples(
-        sources, preprocessor, cfg, example_kind, keep_originals=keep_originals, reserved=reserved
-    )
-    return JobData(cfg, Platform.detect(), model, preprocessor, selection, console)
-
-
-def check_examples(
-    sources: Sources,
-    preprocessor: Preprocessor,
-    cfg: Config,
-    example_kind: ExampleKind,
-    *,
-    keep_originals: bool = False,
-    reserved: int = 0,
-) -> tuple[Selection, Console]:
-    """Select the examples on the CPU, and return them with the console that showed the progress."""
     with join_world(CPU) as world:
-        console = Console(shown=world.is_main)
-        with console.counting("Checking the data") as advance:
-            selection = select_examples(
-                sources,
-                preprocessor,
-                cfg.dataset,
-                world,
-                example_kind=example_kind,
-                seed=cfg.train.seed,
-                keep_originals=keep_originals,
-                reserved=reserved,
-                advance=advance,
-            )
-    return selection, console
+        if example_kind:
+            selection = select_data(cfg, sources, preprocessor, world, example_kind, keep_originals=keep_originals)
+        else:
+            selection = select_for_loss(cfg, sources, preprocessor, world)
+        return JobData(cfg, Platform.detect(), model, preprocessor, selection, world.console)
 
 
 def usable_data(command: str, cfg: Config, example_kind: ExampleKind, *, keep_originals: bool = False) -> JobData:
@@ -101,3 +85,43 @@ def usable_data(command: str, cfg: Config, example_kind: ExampleKind, *, keep_or
         first = next(data.selection.left_out(cfg.dataset))
         data.console.say(f"Left out {left_out:,} examples that are bad or too long, such as {first}.")
     return data
+
+
+def prompt_data(command: str, cfg: Config, output: Path) -> JobData:
+    """Check the examples, and cache them in the form that `read_prompts` needs."""
+    if any(Path(path).resolve() == output.resolve() for path in cfg.dataset.data_path):
+        raise UserError("--output must not be one of --data-path.")
+    return usable_data(command, cfg, ExampleKind.PROMPTS, keep_originals=True)
+
+
+def read_prompts(data: JobData) -> Iterator[RolloutPrompt]:
+    """Each usable example once, in file order."""
+    repeats = collections.Counter[str]()
+    for index in np.unique(data.selection.train.indices).tolist():
+        prompt = read_prompt(data.selection.catalog, index, data.cfg.dataset, data.preprocessor)
+        repeats[prompt.digest] += 1
+        yield dataclasses.replace(prompt, repeat=repeats[prompt.digest])
+
+
+def with_bad_example_policy(
+    data: JobData, work: Callable[[RolloutPrompt], list[Any]]
+) -> Callable[[RolloutPrompt], list[Any]]:
+    """Wrap `work`, so that --on-bad-row also applies to bad examples that are only found while it runs."""
+    skipped, total = itertools.count(1), len(np.unique(data.selection.train.indices))
+
+    def guarded(prompt: RolloutPrompt) -> list[Any]:
+        try:
+            return work(prompt)
+        except BadExample as fault:
+            if data.cfg.dataset.on_bad_row == "error":
+                advice = "Fix the example, or pass --on-bad-row skip."
+                raise UserError(f"{prompt.origin}: {fault.detail}. {advice}") from None
+            if skips_too_many(count := next(skipped), count / total, data.cfg.dataset):
+                raise UserError(
+                    f"{prompt.origin}: {fault.detail}. That makes {count:,} of {total:,} examples skipped. Fix the "
+                    "cause, or raise --max-skipped-fraction, and run the same command again."
+                ) from None
+            data.console.say(f"Skipped {prompt.origin}: {fault.detail}.")
+            return []
+
+    return guarded

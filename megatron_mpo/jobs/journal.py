@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import locked
-from megatron_mpo.generation.prompts import RolloutPrompt
+from megatron_mpo.rollout.prompts import RolloutPrompt
 
 FORMAT_VERSION = 1
 Records = list[dict[str, Any]]

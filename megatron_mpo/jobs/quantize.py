@@ -19,10 +19,10 @@ from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat.modelopt import SCHEMES, Scheme, quantization, quietly, require_modelopt
 from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.hf_model import response_logits
 from megatron_mpo.jobs.job_data import JobData, usable_data
 from megatron_mpo.models.architecture import NOT_QUANTIZED
 from megatron_mpo.records import EncodedExample, EncodedSample, ExampleKind, completions_of
+from megatron_mpo.rollout.hf_model import response_logits
 
 # An inference server fuses each of these groups into one GEMM, so a group must share its per-tensor scale.
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
@@ -43,7 +43,7 @@ def quantize(cfg: Config, target: Path, name: str, *, samples: int, measured: in
 
 def _quantize(data: JobData, target: Path, name: str, *, samples: int, measured: int) -> dict[str, str]:
     """Calibrate, measure and export. Returns the lines of the report."""
-    store, vision = data.open_weights(), data.model.arch.vision
+    store, vision = data.open_weights().store, data.model.arch.vision
     model, unquantized = data.load_model(store), {vision.backbone_prefix, vision.projector_prefix} if vision else set()
     remaining = data.examples(data.selection.train)
     calibration = list(itertools.islice(remaining, samples))

@@ -1,5 +1,6 @@
 """The sample-rollouts command: generate responses to each prompt, reward them, and write a record for each prompt."""
 
+import dataclasses
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,31 +10,32 @@ import numpy as np
 import torch
 
 from megatron_mpo.config import Config
-from megatron_mpo.config.option_groups import MEDIA_OPTIONS
+from megatron_mpo.config.schema import MEDIA_OPTIONS
 from megatron_mpo.data.readers.columns import COLUMNS
 from megatron_mpo.data.readers.containers import column_name
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.client import Server
-from megatron_mpo.generation.generator import Generator, Request, RolloutFields, Sampling
-from megatron_mpo.generation.hf_model import open_huggingface, response_logits
-from megatron_mpo.generation.local import TransformersGenerator
-from megatron_mpo.generation.prompts import RolloutPrompt, announce_skipped, check_each
-from megatron_mpo.generation.rewards.weighted import Rewards
-from megatron_mpo.generation.server import ServerGenerator
-from megatron_mpo.jobs.job_data import JobData
+from megatron_mpo.jobs.job_data import JobData, prompt_data, read_prompts, with_bad_example_policy
 from megatron_mpo.jobs.journal import Identity, Journal, Records, open_journal
-from megatron_mpo.jobs.prompts import prompt_data, read_prompts, with_bad_example_policy
-from megatron_mpo.resolve.teacher import check_teacher
+from megatron_mpo.records import Trajectory
+from megatron_mpo.resolve.sources import check_teacher
+from megatron_mpo.rollout.client import Server
+from megatron_mpo.rollout.groups import TrajectoryGroup
+from megatron_mpo.rollout.hf_model import response_logits
+from megatron_mpo.rollout.local import TransformersGenerator
+from megatron_mpo.rollout.prompts import Prompts, RolloutPrompt, announce_skipped
+from megatron_mpo.rollout.rewards.weighted import Rewards
+from megatron_mpo.rollout.sampler import ResponseGenerator, Sampling
+from megatron_mpo.rollout.server import ServerGenerator
 
 TOP_LOGPROBS = 20
 
 
 def sample_rollouts(cfg: Config, output: Path) -> None:
-    options, rewards = cfg.generation, Rewards.of(cfg)
+    options, rewards = cfg.generation, Rewards.of(cfg.generation)
     code = {f"the code of {name}": checksum for name, checksum in rewards.code.items()}
     data = prompt_data("sample-rollouts", cfg, output)
     indices = np.unique(data.selection.train.indices).tolist()
-    verdicts = check_each(data.selection.catalog, indices, data.cfg, data.preprocessor)
+    verdicts = Prompts(data.selection.catalog, data.cfg.dataset, data.preprocessor, rewards).check(indices)
     announce_skipped([verdicts], data.cfg.dataset, data.console.say)
     skipped = {index for index, problem in verdicts.items() if problem}
     model, teacher = choose_model(data), None
@@ -77,19 +79,18 @@ class SamplingModel:
     """The model that generates, in this process or on --server."""
 
     identity: Identity
-    start: Callable[[], Generator]
+    start: Callable[[], ResponseGenerator]
     server: dict[str, str | None]  # what an output records of the server, if there is one. None is not known.
 
 
 def choose_model(data: JobData) -> SamplingModel:
     """A server is checked at once, before an output is begun. Weights are loaded only by `start`."""
     options, sampling = data.cfg.generation, Sampling.of(data.cfg.generation)
-    if server := Server.of(data.cfg):
+    if server := Server.of(options, data.cfg.checkpoint.pretrained_checkpoint):
         served = ServerGenerator.connect(server, data.preprocessor, sampling, say=data.console.say)
         recorded = {"served_weights": served.model.root, "server_api": options.server_api}
         return SamplingModel(Identity(server.model), lambda: served, recorded)
-    store = data.open_weights()
-    store.cache = data.cfg.dataset.data_cache_path
+    store = data.open_weights().store
     identity = Identity(store.fingerprint, store.has_fingerprint)
     return SamplingModel(
         identity, lambda: TransformersGenerator(data.load_model(store), data.preprocessor, sampling), {}
@@ -101,8 +102,7 @@ class Teacher:
 
     def __init__(self, data: JobData, name: str, count: int) -> None:
         self._vocab = check_teacher(name, student=data.model)
-        store, self._preprocessor = open_huggingface(name).store, data.preprocessor
-        store.cache = data.cfg.dataset.data_cache_path
+        store, self._preprocessor = data.open_weights(name).store, data.preprocessor
         self._count, self._model = min(count, self._vocab), data.load_model(store)
         self.identity = Identity(
             [store.fingerprint, self._count],
@@ -110,24 +110,24 @@ class Teacher:
         )
 
     @torch.no_grad()
-    def top_logprobs(self, prompt: RolloutPrompt, rollouts: list[RolloutFields]) -> list[RolloutFields]:
-        """The fields to add to each rollout."""
+    def with_top_logprobs(self, prompt: RolloutPrompt, trajectories: list[Trajectory]) -> list[Trajectory]:
         own_prompt = prompt.reader.teachers_prompt(prompt.columns)
         encoded, found = self._preprocessor(own_prompt) if own_prompt else prompt.encoded, []
-        for rollout in rollouts:
-            if "token_ids" not in rollout:
+        for trajectory in trajectories:
+            if trajectory.token_ids is None:
                 raise UserError("--teacher-checkpoint needs the sampled token ids, and the server gives none.")
-            tokens = np.minimum(rollout["token_ids"], self._vocab - 1)  # the teacher may lack a row of padding
+            tokens = np.minimum(trajectory.token_ids, self._vocab - 1)  # the teacher may lack a row of padding
             logits = response_logits(self._model, encoded, self._preprocessor, tokens)
             logprobs, ids = logits[:, : self._vocab].log_softmax(1).topk(self._count)
-            found.append({"top_token_ids": ids.tolist(), "top_logprobs": logprobs.double().round(decimals=6).tolist()})
+            rounded = logprobs.double().round(decimals=6).cpu().numpy()
+            found.append(dataclasses.replace(trajectory, top_token_ids=ids.cpu().numpy(), top_logprobs=rounded))
         return found
 
 
 @dataclass(frozen=True)
 class RolloutJob:
     data: JobData
-    generator: Generator
+    generator: ResponseGenerator
     rewards: Rewards
     teacher: Teacher | None
     folder: Path  # of the output
@@ -137,12 +137,12 @@ class RolloutJob:
         resumed, cfg = len(journal.done), self.data.cfg
         seen: list[tuple[float | None, bool]] = []
 
-        def record(prompt: RolloutPrompt, sampled: list[tuple[RolloutFields, RolloutFields]]) -> Records:
+        def record(prompt: RolloutPrompt, sampled: list[Trajectory]) -> Records:
             """It runs in the main thread, the only one in which a reward can use signals or be interrupted."""
-            scored = prompt.scored([rollout for rollout, _ in sampled], self.rewards, cfg.generation.temperature)
-            rollouts = [rollout | teachers for rollout, (_, teachers) in zip(scored, sampled, strict=True)]
-            seen.extend((each.get("reward"), each["finish_reason"] == "length") for each in rollouts)
-            return [prompt.record(rollouts, self.folder, cfg.dataset)] if rollouts else []
+            group = TrajectoryGroup(prompt, sampled, prompt.seed(cfg.train.seed))
+            group = group.rewarded(self.rewards, cfg.generation.temperature)
+            seen.extend((each.reward, each.truncated) for each in group.trajectories)
+            return [group.line(self.folder, cfg.dataset)] if sampled else []
 
         total = len(np.unique(self.data.selection.train.indices)) - len(skipped)
         prompts = (prompt for prompt in read_prompts(self.data) if prompt.index not in skipped)
@@ -159,10 +159,9 @@ class RolloutJob:
             report["No reward"] = f"{len(seen) - len(rewards):,} rollouts, for which every function returned None"
         return report
 
-    def _sample(self, prompt: RolloutPrompt) -> list[tuple[RolloutFields, RolloutFields]]:
-        """Each rollout, with the fields that a teacher adds to it."""
+    def _sample(self, prompt: RolloutPrompt) -> list[Trajectory]:
         cfg = self.data.cfg
-        request = Request(prompt.sample, prompt.encoded, cfg.generation.num_generations, prompt.seed(cfg.train.seed))
-        (rollouts,) = self.generator.generate([request])
-        teachers = self.teacher.top_logprobs(prompt, rollouts) if self.teacher else [{}] * len(rollouts)
-        return list(zip(rollouts, teachers, strict=True))
+        (sampled,) = self.generator.generate(
+            [prompt.request(cfg.generation.num_generations, prompt.seed(cfg.train.seed))]
+        )
+        return self.teacher.with_top_logprobs(prompt, sampled) if self.teacher else sampled

@@ -22,7 +22,6 @@ from megatron_mpo.compat.huggingface import MLA_MODULE, MLA_SUFFIX, auto_class, 
 from megatron_mpo.compat.vllm_plugin import HEAD_SIZES, shared_head_size
 from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.hf_model import model_inputs, response_logits
 from megatron_mpo.jobs.job_data import JobData, usable_data
 from megatron_mpo.jobs.mla_calibration import LayerStatistics
 from megatron_mpo.models.architecture import Architecture
@@ -30,6 +29,7 @@ from megatron_mpo.models.families import ModelFiles, families, read_model
 from megatron_mpo.models.mixers.gqa import Bottleneck, GroupedQuery
 from megatron_mpo.models.mixers.mla import Latent
 from megatron_mpo.records import EncodedSample, ExampleKind
+from megatron_mpo.rollout.hf_model import model_inputs, response_logits
 
 MOST_MEASURED = 64
 _MODEL_CARD = """# {name}
@@ -101,7 +101,7 @@ def to_mla(
 
 def _convert(data: JobData, target: Path, sizes: Sizes, *, samples: int) -> dict[str, str]:
     """Calibrate, write the converted model, and measure it against the source. Returns the lines of the report."""
-    arch, store = data.model.arch, data.open_weights()
+    arch, store = data.model.arch, data.open_weights().store
     model = data.load_model(store)
     remaining = (sample for example in data.examples(data.selection.train) for sample in example)
     calibration = list(itertools.islice(remaining, samples))

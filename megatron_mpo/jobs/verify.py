@@ -28,13 +28,13 @@ from megatron_mpo.data.packing import collate
 from megatron_mpo.data.prefix_tree import items_of
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.hf_model import open_huggingface
 from megatron_mpo.jobs.convert import open_checkpoint
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.models.weights import WeightTable
 from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import EncodedSample, Media, MediaShare, PackedBatch, Sample
+from megatron_mpo.rollout.hf_model import open_huggingface
 
 TOLERANCE = 1e-3  # nats per token; float32 rounding stays well below it, and a misplaced tensor far above
 _QUESTION = "Describe what you have been given, in two sentences."

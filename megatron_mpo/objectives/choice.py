@@ -6,10 +6,9 @@ from megatron_mpo.errors import UserError, did_you_mean
 from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.objectives.draft import DraftObjective
 from megatron_mpo.objectives.grpo import GrpoObjective
-from megatron_mpo.objectives.objective import Objective
-from megatron_mpo.objectives.preference import PreferenceObjective
+from megatron_mpo.objectives.objective import Objective, ObjectiveContext
+from megatron_mpo.objectives.preference import PreferenceObjective, is_users
 from megatron_mpo.objectives.unpaired import UnpairedObjective
-from megatron_mpo.objectives.user_losses import is_users
 
 KINDS: tuple[type[Objective], ...] = (
     PreferenceObjective,
@@ -21,7 +20,7 @@ KINDS: tuple[type[Objective], ...] = (
 KIND_OF = {name: kind for kind in KINDS for name in kind.terms}
 
 
-def choose_objective(options: ObjectiveConfig, *, has_teacher: bool = False) -> Objective:
+def choose_objective(options: ObjectiveConfig, job: ObjectiveContext) -> Objective:
     names = options.loss_types
     kind_of = KIND_OF | dict.fromkeys(filter(is_users, names), PreferenceObjective)
     for name in names:
@@ -40,4 +39,4 @@ def choose_objective(options: ObjectiveConfig, *, has_teacher: bool = False) -> 
             f"The loss {own} cannot take the place of {replaced}: a loss of your own is a loss on pairs, which is "
             "another kind of training. To train on pairs, start from --recipe dpo, or online from --recipe mpo_online."
         )
-    return kind_of[names[0]](options, has_teacher=has_teacher)
+    return kind_of[names[0]](options, job)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.kernels.head_torch import Divergence
-from megatron_mpo.objectives.objective import Objective
+from megatron_mpo.objectives.objective import Input, Objective, ObjectiveContext
 from megatron_mpo.records import ExampleKind, LossOutput
 
 
@@ -15,14 +15,19 @@ class DistillationObjective(Objective):
     """The divergence from a teacher, averaged over all the supervised tokens of a step."""
 
     terms: ClassVar = {"gkd": frozenset({"gkd_lambda", "teacher_checkpoint", "share_prompt"})}
+    inputs = Input.TEACHER
 
-    def __init__(self, options: ObjectiveConfig, *, has_teacher: bool = False) -> None:
-        super().__init__(options, has_teacher=has_teacher)
+    def __init__(self, options: ObjectiveConfig, job: ObjectiveContext) -> None:
+        super().__init__(options, job)
         self.divergence = Divergence.generalised(options.gkd_lambda)
 
     @property
     def example_kind(self) -> ExampleKind:
-        return ExampleKind.RESPONSES if self.has_teacher else ExampleKind.TEACHER_TOP_K
+        return ExampleKind.RESPONSES if self.job.has_teacher else ExampleKind.TEACHER_TOP_K
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [*super().metric_names, "nll"]
 
     def top_k_divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
         """The divergence [tokens] from the student's and teacher's log-probs [tokens, k] of the teacher's top-k tokens.

@@ -12,14 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
-from megatron_mpo.objectives.objective import Objective
+from megatron_mpo.objectives.objective import Input, Objective, ObjectiveContext
 from megatron_mpo.records import Blocks, Comparison, ExampleKind, LossOutput
 from megatron_mpo.uploads import upload
 
 CompareSlots = Callable[[Tensor, Tensor], Comparison]
 """Compares the draft with the target on the supervised slots, given each slot's cross-entropy and L1 weights."""
 
-_USES = frozenset({"draft", "loss_decay_gamma", "truncate_responses"})
+_USES = frozenset({"loss_decay_gamma", "truncate_responses"})
 
 
 def supervised(eval_mask: Tensor, block_keep_mask: Tensor) -> Tensor:
@@ -77,11 +77,16 @@ class DraftObjective(Objective):
         "draft_confidence": _USES | {"confidence_head_with_markov"},
     }
     example_kind = ExampleKind.CHOSEN
+    inputs = Input.DRAFT
 
-    def __init__(self, options: ObjectiveConfig, *, has_teacher: bool = False) -> None:
-        super().__init__(options, has_teacher=has_teacher)
+    def __init__(self, options: ObjectiveConfig, job: ObjectiveContext) -> None:
+        super().__init__(options, job)
         self.has_confidence = "draft_confidence" in self.weights
         self.needs_teacher = self.has_confidence or "draft_l1" in self.weights
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [*super().metric_names, *(["accept_rate", "accept_rate/N", "tau"] if self.needs_teacher else [])]
 
     def weight_of(self, blocks: Blocks) -> float:
         """A micro-batch's contribution to the step's denominator: the sum of its slot weights."""

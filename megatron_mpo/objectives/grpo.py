@@ -1,4 +1,4 @@
-"""Group Relative Policy Optimization, arXiv:2402.03300, and its variants."""
+"""Group Relative Policy Optimization (arXiv:2402.03300), its variants, and a sampler's mismatch with the trainer."""
 
 from typing import ClassVar
 
@@ -7,11 +7,12 @@ from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.errors import UserError
-from megatron_mpo.objectives import mismatch
-from megatron_mpo.objectives.objective import Objective
+from megatron_mpo.objectives.objective import Input, LogprobObjective, ObjectiveContext, StepTotals
 from megatron_mpo.records import ExampleKind, LossOutput, PackedBatch, PackedRollouts, TokenLogprobs
 
 STD_FLOOR = 1e-4
+LOGPROB_DIFFERENCE = "sampling/sampling_logp_difference/mean"  # the keys are TRL's
+IMPORTANCE_RATIO = "sampling/importance_sampling_ratio/mean"
 _USES = frozenset(
     {
         *("beta", "clip_low", "clip_high", "mask_truncated", "scale_rewards", "importance_sampling_level"),
@@ -21,7 +22,7 @@ _USES = frozenset(
 )
 
 
-class GrpoObjective(Objective):
+class GrpoObjective(LogprobObjective):
     """The terms have one loss for each token, and differ in how they average it over a step."""
 
     terms: ClassVar = {
@@ -31,36 +32,39 @@ class GrpoObjective(Objective):
         "dr_grpo": _USES | {"max_new_tokens"},  # as if each rollout had the greatest length, arXiv:2503.20783
     }
     example_kind = ExampleKind.REWARDED
+    inputs = Input.LOGPROBS | Input.OLD_POLICY
 
-    def __init__(self, options: ObjectiveConfig, *, has_teacher: bool = False) -> None:
-        super().__init__(options, has_teacher=has_teacher)
+    def __init__(self, options: ObjectiveConfig, job: ObjectiveContext) -> None:
+        super().__init__(options, job)
         if len(self.weights) > 1:
             raise UserError(f"--loss-types cannot mix {' with '.join(self.weights)}: they average one loss. Give one.")
         (self.term,) = self.weights
         if options.beta > 0:
             self.uses |= {"reference", "use_bias_correction_kl"}
+            self.inputs |= Input.REFERENCE
+
+    @property
+    def metric_names(self) -> list[str]:
+        of_rollouts = ["reward", "reward_std", "frac_reward_zero_std", "clip_ratio"]
+        of_lengths = ["completions/mean_length", "completions/clipped_ratio"]
+        return [*super().metric_names, *(["kl"] if self.needs_reference else []), *of_rollouts, *of_lengths]
 
     def temperatures(self, micro_batch: PackedBatch) -> Tensor:
         assert micro_batch.rollouts is not None
         return micro_batch.rollouts.temperatures.nan_to_num(self.options.sampling_temperature)
 
-    def denominators(self, micro_batch: PackedBatch, max_length: int) -> Tensor:
+    def count(self, micro_batch: PackedBatch) -> Tensor:
         """What each rollout adds to the step's denominator, as [items]."""
         tokens = self._tokens(micro_batch)
-        fixed = {"grpo_per_sequence": 1, "dr_grpo": max_length}.get(self.term)
+        fixed = {"grpo_per_sequence": 1, "dr_grpo": self.job.max_new_tokens}.get(self.term)
         return torch.full_like(tokens, fixed) if fixed else tokens
 
-    def __call__(
-        self,
-        micro_batch: PackedBatch,
-        policy: TokenLogprobs,
-        reference: TokenLogprobs | None,
-        *,
-        max_length: int,
-        batch_std: float | None,
-        is_online: bool,
+    def denominator(self, totals: StepTotals) -> float:
+        return totals.count
+
+    def loss(
+        self, micro_batch: PackedBatch, policy: TokenLogprobs, reference: TokenLogprobs | None, totals: StepTotals
     ) -> LossOutput:
-        """`batch_std` is the standard deviation of all the step's rewards, if --scale-rewards is batch."""
         assert micro_batch.rollouts is not None
         tokens, rollouts = self._tokens(micro_batch), micro_batch.rollouts
         group, rewards = rollouts.group_rewards.double(), rollouts.rewards.double()
@@ -69,14 +73,16 @@ class GrpoObjective(Objective):
         std = ((group - mean[:, None]).square().nansum(1) / (group_size - 1).clamp(min=1)).sqrt()
         advantages = rewards - mean
         if self.options.scale_rewards != "none":
-            advantages = advantages / ((std if batch_std is None else batch_std) + STD_FLOOR)
+            advantages = advantages / (
+                (std if self.options.scale_rewards == "group" else totals.reward_std) + STD_FLOOR
+            )
         is_scored = ~rewards.isnan()  # every reward function may have abstained
         rewards, advantages = rewards.where(is_scored, 0), advantages.where(is_scored, 0)
 
         loss_mask = torch.arange(micro_batch.longest, device=tokens.device) < tokens[:, None, None]
         per_token = self._per_token(policy, reference, rollouts, advantages.float()[:, None, None], loss_mask)
-        if is_online and self.options.vllm_importance_sampling_correction:
-            weights = mismatch.log_weights(policy.logprobs, micro_batch).exp()
+        if self.job.is_online and self.options.vllm_importance_sampling_correction:
+            weights = log_weights(policy.logprobs, micro_batch).exp()
             per_token["loss"] = per_token["loss"] * weights.clamp(max=self.options.vllm_importance_sampling_clip_max)
         if reference is not None:
             per_token["loss"] = per_token["loss"] + self.options.beta * per_token["kl"]
@@ -92,7 +98,7 @@ class GrpoObjective(Objective):
         return LossOutput(
             losses["loss"].sum(),
             losses | by_token | by_rollout | by_group,
-            dict.fromkeys(losses, self.denominators(micro_batch, max_length))
+            dict.fromkeys(losses, self.count(micro_batch))
             | dict.fromkeys(by_token, tokens)
             | dict.fromkeys(by_rollout, torch.ones_like(rewards))
             | {"reward": is_scored},
@@ -108,7 +114,7 @@ class GrpoObjective(Objective):
     ) -> dict[str, Tensor]:
         """The clipped surrogate as `loss`, whether it was clipped, and with a reference the estimate of the KL."""
         options = self.options
-        log_ratio = (policy.logprobs - mismatch.old_logprobs(policy.logprobs, rollouts)).where(loss_mask, 0)
+        log_ratio = (policy.logprobs - old_logprobs(policy.logprobs, rollouts)).where(loss_mask, 0)
         ratio = log_ratio.exp()
         if options.importance_sampling_level == "sequence":  # GSPO, arXiv:2507.18071
             ratio = (log_ratio.sum(2, keepdim=True) / loss_mask.sum(2, keepdim=True).clamp(min=1)).exp()
@@ -126,3 +132,28 @@ class GrpoObjective(Objective):
         assert micro_batch.rollouts is not None
         lengths = micro_batch.lengths[:, 0]
         return lengths * ~micro_batch.rollouts.truncated if self.options.mask_truncated else lengths
+
+
+def old_logprobs(logprobs: Tensor, rollouts: PackedRollouts) -> Tensor:
+    """The log-probs under the policy that sampled. Rollouts have none while that is still the present policy."""
+    return logprobs.detach().where(rollouts.logprobs.isnan(), rollouts.logprobs)
+
+
+def log_weights(logprobs: Tensor, micro_batch: PackedBatch) -> Tensor:
+    """Each token's old log-prob less the sampler's, and 0 past a response's end. A sampler's NaN stays NaN."""
+    rollouts = micro_batch.rollouts
+    assert rollouts is not None
+    return (old_logprobs(logprobs, rollouts) - rollouts.sampler_logprobs).where(_is_token(micro_batch), 0)
+
+
+def mismatch_metrics(logprobs: Tensor, micro_batch: PackedBatch) -> dict[str, Tensor]:
+    """How far the sampler's log-probs are from the trainer's, as sums over each item's tokens."""
+    difference = log_weights(logprobs, micro_batch)
+    return {
+        LOGPROB_DIFFERENCE: difference.abs().sum((1, 2)),
+        IMPORTANCE_RATIO: (difference.exp() * _is_token(micro_batch)).sum((1, 2)),
+    }
+
+
+def _is_token(micro_batch: PackedBatch) -> Tensor:
+    return torch.arange(micro_batch.longest, device=micro_batch.lengths.device) < micro_batch.lengths[..., None]

@@ -1,17 +1,24 @@
 """The base class of objectives: a weighted sum of named terms, and the options and inputs that those terms use."""
 
+import enum
+import functools
+import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.errors import UserError
-from megatron_mpo.records import ExampleKind, PackedBatch
+from megatron_mpo.records import Example, ExampleKind, LossOutput, PackedBatch, TokenLogprobs
 
 VERSION = 2
 """Of the losses. In 1, kto had no KL term, GRPO no ratio without stored log-probs, and LoRA one dropout mask a step."""
+
+
+BY_COMPLETION = ("logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected")
 
 
 def version_of(state: Mapping[str, float]) -> float:
@@ -19,18 +26,59 @@ def version_of(state: Mapping[str, float]) -> float:
     return state.get("version", 1)
 
 
+class Input(enum.Flag):
+    """What an objective needs the engine to compute for it."""
+
+    NONE = 0
+    LOGPROBS = enum.auto()  # the policy's, of each response token
+    REFERENCE = enum.auto()  # the reference's log-probs
+    OLD_POLICY = enum.auto()  # the log-probs of the weights that sampled, where a rollout has none
+    MISMATCHED_KL = enum.auto()  # KTO's estimate, from each prompt with another example's response
+    TEACHER = enum.auto()  # each token's divergence from a teacher's distribution
+    DRAFT = enum.auto()  # a draft model's proposals, in place of the policy's log-probs
+
+
+@dataclass(frozen=True)
+class ObjectiveContext:
+    """What an objective must know of its job, beside its own options."""
+
+    has_teacher: bool = False
+    is_online: bool = False
+    max_new_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class StepTotals:
+    """What a micro-batch's loss must know of the whole step."""
+
+    examples: list[Example]
+    count: float  # the sum of `LogprobObjective.count` over all ranks' micro-batches
+    kl: float  # under `Input.MISMATCHED_KL`
+
+    @functools.cached_property
+    def reward_std(self) -> float:
+        """The standard deviation of the rewards of all the step's rollouts."""
+        rollouts = (rollout for example in self.examples for rollout in example.load()[0].rollouts)
+        rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+        return statistics.stdev(rewards) if len(rewards) > 1 else 0.0
+
+
 class Objective(ABC):
-    """One kind of training. The terms of one subclass can be mixed with each other, but not with another's."""
+    """One kind of training. The terms of one subclass can be mixed with each other, but not with another's.
+
+    It declares the examples that it reads, the inputs that it needs and the metrics that it reports.
+    """
 
     terms: ClassVar[Mapping[str, frozenset[str]]]
-    """The options that each term reads, plus "rejected", "reference" or "draft" if it needs that input."""
+    """The options that each term reads."""
+    inputs: Input
 
     @property
     @abstractmethod
     def example_kind(self) -> ExampleKind:
         """Which parts of each example the loss reads."""
 
-    def __init__(self, options: ObjectiveConfig, *, has_teacher: bool = False) -> None:
+    def __init__(self, options: ObjectiveConfig, job: ObjectiveContext) -> None:
         names = options.loss_types
         weights = [1.0] * len(names) if options.loss_weights is None else options.loss_weights
         if len(weights) != len(names):
@@ -41,10 +89,9 @@ class Objective(ABC):
             raise UserError(
                 "--loss-weights are all 0, so nothing would be trained. Give at least one loss a nonzero weight."
             )
-        self.options = options
+        self.options, self.job = options, job
         self.weights = dict(zip(names, weights, strict=True))
         self.uses = frozenset().union(*map(self.uses_of, names))
-        self.has_teacher = has_teacher
         self._version: float = VERSION  # that the run began with
 
     @classmethod
@@ -53,7 +100,16 @@ class Objective(ABC):
 
     @property
     def needs_reference(self) -> bool:
-        return "reference" in self.uses
+        return Input.REFERENCE in self.inputs
+
+    @property
+    def trains_draft(self) -> bool:
+        return Input.DRAFT in self.inputs
+
+    @property
+    def metric_names(self) -> list[str]:
+        """The keys of its metrics. N stands for any number."""
+        return ["loss", *(f"loss/{name}" for name in self.weights)]
 
     @property
     def comparable_metric(self) -> str:
@@ -83,11 +139,35 @@ class Objective(ABC):
         self._version = version_of(state)
 
 
-class ShiftedObjective(Objective):
+class LogprobObjective(Objective):
+    """An objective that is a function of the responses' log-probs."""
+
+    inputs = Input.LOGPROBS
+    can_fail = False  # whether it runs a user's code, and so needs `raise_if_failed` after each pass
+
+    def count(self, micro_batch: PackedBatch) -> Tensor | None:
+        """What each item adds to `StepTotals.count`, if the loss needs a count."""
+        return None
+
+    def denominator(self, totals: StepTotals) -> float:
+        return len(totals.examples)
+
+    @abstractmethod
+    def loss(
+        self, micro_batch: PackedBatch, policy: TokenLogprobs, reference: TokenLogprobs | None, totals: StepTotals
+    ) -> LossOutput: ...
+
+    def raise_if_failed(self) -> None:
+        """Raise the error of a user's loss. Until then its term is NaN, so that the ranks can finish their schedule."""
+
+
+class ShiftedObjective(LogprobObjective):
     """An objective with a BCO term, which measures each reward against the running mean."""
 
-    def __init__(self, options: ObjectiveConfig, *, has_teacher: bool = False) -> None:
-        super().__init__(options, has_teacher=has_teacher)
+    def __init__(self, options: ObjectiveConfig, job: ObjectiveContext) -> None:
+        super().__init__(options, job)
+        if "reference" in self.uses:
+            self.inputs |= Input.REFERENCE
         if "beta" in self.uses and not options.beta:
             raise UserError(f"--beta must be above 0 for the loss ({self}).")
         self._reward_sum = 0.0

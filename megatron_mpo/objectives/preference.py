@@ -1,5 +1,7 @@
-"""A weighted mix of the preference losses, and its metrics."""
+"""A weighted mix of the preference losses and the user's own, and its metrics."""
 
+import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -7,18 +9,33 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
+from megatron_mpo.config.user_code import describe_error, import_function
 from megatron_mpo.errors import UserError
-from megatron_mpo.objectives.losses import LOSSES, Loss, Pairs, difference
-from megatron_mpo.objectives.objective import ShiftedObjective
-from megatron_mpo.objectives.user_losses import is_users, user_loss
-from megatron_mpo.records import ExampleKind, TokenLogprobs
+from megatron_mpo.objectives.losses import LIKE_DPO, LOSSES, Formula, Loss, Pairs, difference
+from megatron_mpo.objectives.objective import BY_COMPLETION, ObjectiveContext, ShiftedObjective, StepTotals
+from megatron_mpo.records import ExampleKind, LossOutput, PackedBatch, TokenLogprobs
 
 _ALWAYS = frozenset({"truncate_responses", "share_prompt"})
 CHOSEN_LONGER, LONGER_PREFERRED = "lengths/chosen_longer", "lengths/longer_preferred"
+_PAIR_METRICS = (
+    *BY_COMPLETION,
+    "logps/accuracies",
+    "rewards/margins",
+    "rewards/accuracies",
+    CHOSEN_LONGER,
+    LONGER_PREFERRED,
+)
+
+
+_USABLE = frozenset().union(*(each.uses for each in LOSSES.values() if "rejected" in each.uses))
 
 
 def _uses(loss: Loss) -> frozenset[str]:
     return loss.uses | _ALWAYS | ({"use_weighting"} if "rejected" in loss.uses else set())
+
+
+def is_users(name: str) -> bool:
+    return ":" in name
 
 
 class PreferenceObjective(ShiftedObjective):
@@ -26,8 +43,8 @@ class PreferenceObjective(ShiftedObjective):
 
     terms: ClassVar = {name: _uses(loss) for name, loss in LOSSES.items()}
 
-    def __init__(self, options: ObjectiveConfig, *, has_teacher: bool = False) -> None:
-        super().__init__(options, has_teacher=has_teacher)
+    def __init__(self, options: ObjectiveConfig, job: ObjectiveContext) -> None:
+        super().__init__(options, job)
         if "exo_pair" in self.weights and not options.label_smoothing:
             raise UserError("exo_pair needs a --label-smoothing above 0, such as 0.001.")
         self._losses = {name: user_loss(name) if is_users(name) else LOSSES[name] for name in self.weights}
@@ -41,6 +58,10 @@ class PreferenceObjective(ShiftedObjective):
     @property
     def example_kind(self) -> ExampleKind:
         return ExampleKind.PAIRS if "rejected" in self.uses else ExampleKind.CHOSEN
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [*super().metric_names, *(_PAIR_METRICS if self.example_kind is ExampleKind.PAIRS else ["logps/chosen"])]
 
     @property
     def comparable_metric(self) -> str:
@@ -77,8 +98,19 @@ class PreferenceObjective(ShiftedObjective):
             **self._metrics(pairs, True if ties is None else ~ties),
         }
 
+    def count(self, micro_batch: PackedBatch) -> Tensor | None:
+        return micro_batch.lengths[:, 0] if self.options.calculate_per_token_loss else None
+
+    def loss(
+        self, micro_batch: PackedBatch, policy: TokenLogprobs, reference: TokenLogprobs | None, totals: StepTotals
+    ) -> LossOutput:
+        mean_length = totals.count / len(totals.examples) if totals.count else None
+        values, counts = self(policy, reference, micro_batch.ties, mean_length=mean_length), {}
+        if mean_length:
+            values["loss/sft"], counts["loss/sft"] = values["loss/sft"] * mean_length, policy.lengths[:, 0]
+        return LossOutput(values["loss"].sum(), values, counts)
+
     def raise_if_failed(self) -> None:
-        """Raise the error of a user's loss. Until then its term is NaN, so that the ranks can finish their schedule."""
         if self._failure:
             raise self._failure
 
@@ -130,3 +162,46 @@ def _wpo_weights(policy: TokenLogprobs) -> Tensor:
     """Each pair's weight under WPO, arXiv:2406.11827."""
     aligned = (policy.logprobs.detach() - policy.log_sum_p2).sum(2) / policy.lengths
     return aligned.sum(1).exp()
+
+
+def user_loss(name: str) -> Loss:
+    """Wrap a user's function as a loss term, whose formula raises `UserError` for whatever is wrong with it."""
+    formula = import_function(name, kind="loss")
+    uses = frozenset(getattr(formula, "uses", LIKE_DPO))
+    if unknown := uses - _USABLE:
+        raise UserError(f"The loss {name} lists {min(unknown)!r} in @loss, which takes {', '.join(sorted(_USABLE))}.")
+    if "bco_shift" in uses and "rejected" not in uses:
+        raise UserError(f"The loss {name} lists 'bco_shift' in @loss, which is a mean over both sides. Add 'rejected'.")
+    return Loss(functools.partial(_checked, name, formula), uses)
+
+
+def _checked(name: str, formula: Formula, pairs: Pairs) -> Tensor:
+    if not (count := len(pairs.logps)):  # a micro-batch that only keeps its rank in step
+        return pairs.logps.sum(1)
+    copies = {key: value.clone() for key, value in vars(pairs).items() if isinstance(value, Tensor)}
+    try:
+        values = formula(dataclasses.replace(pairs, **copies))  # type: ignore[arg-type]  # it may change them in place
+        fault = _fault(values, [copies["logps"], copies["plain_logps"]], count)
+    except Exception as error:  # the user's function may raise anything
+        raise UserError(f"The loss {name} failed: {describe_error(error)}") from error
+    if fault:
+        raise UserError(f"The loss {name} returned {fault}.")
+    return values.to(pairs.logps)
+
+
+def _fault(values: object, logps: list[Tensor], count: int) -> str | None:
+    wanted = f"Return a tensor of shape [{count}], with one value for each pair: the trainer takes the mean"
+    if not isinstance(values, Tensor):
+        return f"a {type(values).__name__}. {wanted}"
+    if values.shape != (count,):
+        return f"a tensor of shape {list(values.shape)}. {wanted}"
+    if not logps[0].requires_grad:  # an evaluation
+        return None
+    # A trial of the formula's own backward pass, which would otherwise fail in the middle of the pipeline's schedule.
+    found = values.requires_grad and torch.autograd.grad(values.sum(), logps, retain_graph=True, allow_unused=True)
+    if not found or all(gradient is None for gradient in found):
+        return (
+            "values with no gradient, so it would train nothing. Compute them from the policy's log-probs with torch's "
+            "operations, and without detach(), item() or numpy"
+        )
+    return None

@@ -1,10 +1,11 @@
-"""Hold a signal until the run can save, and let it cut short the work that need not be finished."""
+"""Hold a signal until the run can save, and run work so that a signal or a failure can leave it unfinished."""
 
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 SIGNALS = {signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C", signal.SIGHUP: "SIGHUP"}
 
@@ -63,3 +64,20 @@ def raise_for_signal(name: str | None) -> None:
         raise KeyboardInterrupt
     for number in (number for number, its_name in SIGNALS.items() if its_name == name):
         raise SystemExit(128 + number)
+
+
+T = TypeVar("T")
+
+
+def in_thread(work: Callable[[], T], name: str) -> Future[T]:
+    """Start `work`. Unlike a pool's threads, this one does not keep a failed run from exiting."""
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future

@@ -1,10 +1,11 @@
 """Initialise torch.distributed, and share objects and errors among all ranks."""
 
 import contextlib
+import functools
 import os
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_mpo.compat.platform import Platform
+from megatron_mpo.console import Console
 from megatron_mpo.errors import RankError, UserError, between_steps
 from megatron_mpo.files import locked
 from megatron_mpo.parallel import rendezvous
@@ -30,6 +32,7 @@ class World:
     group: dist.ProcessGroup
     device: torch.device
     watchdog: Watchdog
+    timeout: timedelta  # how long the ranks wait for each other
     signals: Signals = field(default_factory=Signals)
 
     @property
@@ -43,6 +46,11 @@ class World:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @functools.cached_property
+    def console(self) -> Console:
+        """Only the first rank's shows anything."""
+        return Console(shown=self.is_main)
 
     def all_gather(self, value: T) -> list[T]:
         """All-gather a picklable value, in rank order."""
@@ -80,7 +88,7 @@ class World:
 
     def for_a_thread(self, timeout: timedelta) -> "World":
         """The same ranks in a group of their own, since two threads' collectives must not mix. All ranks call it."""
-        return World(_gloo_group(timeout), self.device, Watchdog(self.rank, timeout))
+        return World(_gloo_group(timeout), self.device, Watchdog(self.rank, timeout), timeout)
 
     @contextlib.contextmanager
     def sync_errors(self, action: str) -> Iterator[None]:
@@ -98,6 +106,14 @@ class World:
             failure, message = error, f"{action} failed: {error}"
         if first := next(filter(None, self.all_gather(message)), None):
             raise UserError(first) from failure
+
+    def on_main(self, action: str, work: Callable[[], T]) -> T:
+        """Run `work` on the first rank, and give every rank its result, or its error as `sync_errors` does."""
+        result: Any = None
+        with self.sync_errors(action):
+            if self.is_main:
+                result = work()
+        return self.broadcast(result)
 
     @contextlib.contextmanager
     def interruptible(self, action: str) -> Iterator[None]:
@@ -136,7 +152,7 @@ def join_world(platform: Platform, timeout: timedelta = timedelta(minutes=30)) -
     watchdog = Watchdog(dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0")), timeout)
     with watchdog.watching(), _default_group(backend, timeout):
         group = _gloo_group(timeout)
-        yield World(group, device, watchdog)
+        yield World(group, device, watchdog, timeout)
         dist.barrier(group)
 
 

@@ -14,7 +14,8 @@ from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.draft.shape import DraftShape
 from megatron_mpo.models.draft.weights import BORROWED, draft_rules
 from megatron_mpo.objectives.draft import DraftObjective
-from megatron_mpo.resolve.adapter_sizes import adapter_sizes
+from megatron_mpo.objectives.objective import Input
+from megatron_mpo.resolve.lora import adapter_sizes
 from megatron_mpo.resolve.resolved import ResolvedConfig
 
 
@@ -39,9 +40,8 @@ class FlopCount:
     def __init__(self, config: ResolvedConfig) -> None:
         self._config, self._arch = config, config.spec.arch
         self._adapter = adapter_sizes(config.cfg.peft, self._arch, config.trains)
-        has_reference = config.objective.needs_reference and config.cfg.objective.reference == "model"
-        scorings = 2 if "kto" in config.objective.weights else 1  # its KL term scores mismatched pairs too
-        self.forward_passes = scorings * (2 if has_reference else 1)
+        scorings = 2 if Input.MISMATCHED_KL in config.objective.inputs else 1
+        self.forward_passes = scorings * (2 if config.has_live_reference else 1)
 
     @functools.cached_property
     def trained_vision_parts(self) -> frozenset[str]:

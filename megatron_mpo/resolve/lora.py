@@ -1,7 +1,10 @@
-"""Resolve a run's LoRA options, against each other and against an adapter that it starts from."""
+"""Resolve a run's LoRA options, against each other and against an adapter that it starts from, and size the adapter."""
 
+import collections
 import dataclasses
+import math
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_mpo.checkpoint import locate
@@ -13,6 +16,7 @@ from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.lora.adapter import Adapter, Settings
 from megatron_mpo.models.lora.sites import all_sites, choose_sites
 from megatron_mpo.models.lora.whole import WholeWeights
+from megatron_mpo.models.work import rules_with_one_expert
 
 
 def resolve_lora(peft: PeftConfig) -> None:
@@ -65,3 +69,21 @@ def choose_adapter(
         raise UserError("--modules-to-save leaves no layer for LoRA. Name fewer modules, or remove --lora-rank.")
     begun = [] if peft.lora_targets else [site for site in free if f"{site.name}.lora_A.weight" in resumed]
     return Adapter(settings, begun or choose_sites(free, peft.lora_targets), whole=whole)
+
+
+@dataclass(frozen=True)
+class AdapterSizes:
+    """Weights go by their names in the weight table. A layer's first expert stands for all of them."""
+
+    added: dict[str, int]  # the parameters that LoRA adds to each weight
+    whole: frozenset[str]  # the weights that train whole beside it
+
+
+def adapter_sizes(peft: PeftConfig, arch: Architecture, trains: Callable[[str], bool]) -> AdapterSizes:
+    """Count the parameters that LoRA adds and trains. A run without LoRA has none."""
+    added: dict[str, int] = collections.Counter()
+    if not (adapter := choose_adapter(peft, arch, rules_with_one_expert(arch), trains)):
+        return AdapterSizes(added, frozenset())
+    for site in adapter.sites:
+        added[site.parameter] += sum(math.prod(rule.local_shape(1)) for rule in site.rules(adapter.settings.rank))
+    return AdapterSizes(added, frozenset(adapter.whole.rules))

@@ -8,26 +8,24 @@ from pathlib import Path
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
-from megatron_mpo.config.checks import check_config, turn_on
-from megatron_mpo.config.ignored import OptionContext, reject_or_reset_ignored
 from megatron_mpo.config.overrides import override, to_yaml
-from megatron_mpo.config.tuned import for_job
-from megatron_mpo.errors import UserError
-from megatron_mpo.models.architecture import NOT_QUANTIZED, Architecture
-from megatron_mpo.models.draft.shape import DraftShape
+from megatron_mpo.errors import ConfigErrors, UserError
+from megatron_mpo.models.architecture import NO_ROLLBACK, NOT_QUANTIZED, Architecture
+from megatron_mpo.models.draft.shape import DraftShape, fit_to_target, with_target_defaults
 from megatron_mpo.models.families import ModelFiles, read_model
 from megatron_mpo.models.opening import native_form
 from megatron_mpo.models.pipeline import split_layers
-from megatron_mpo.models.spec import ModelSpec
+from megatron_mpo.models.spec import ModelSpec, Tuning
 from megatron_mpo.objectives.choice import choose_objective
-from megatron_mpo.objectives.objective import Objective
+from megatron_mpo.objectives.draft import DraftObjective
+from megatron_mpo.objectives.objective import Objective, ObjectiveContext
 from megatron_mpo.parallel.layout import ParallelDims
 from megatron_mpo.records import ExampleKind
-from megatron_mpo.resolve.draft import resolve_draft
-from megatron_mpo.resolve.generation import resolve_generation
+from megatron_mpo.resolve import OptionContext
+from megatron_mpo.resolve.conflicts import missing_for_training
 from megatron_mpo.resolve.lora import resolve_lora
+from megatron_mpo.resolve.rules import judge
 from megatron_mpo.resolve.sources import config_source, has_native_checkpoint
-from megatron_mpo.resolve.tuning import check_profiling, resolve_tuning, settle_overlap
 
 
 @dataclass(frozen=True)
@@ -61,9 +59,8 @@ class ResolvedConfig:
         return self.cfg.dataset.share_prompt and "share_prompt" in self.objective.uses
 
     @property
-    def generates(self) -> bool:
-        """Whether the run generates responses: to train on, or to evaluate."""
-        return self.cfg.online.on_policy or bool(self.cfg.generation.rewards)
+    def has_live_reference(self) -> bool:
+        return self.objective.needs_reference and self.cfg.objective.reference == "model"
 
     def trains(self, parameter: str) -> bool:
         """Whether the options leave a parameter unfrozen, by its name in the weight table."""
@@ -78,7 +75,8 @@ class ResolvedConfig:
 
 
 def make_objective(cfg: Config) -> Objective:
-    return choose_objective(cfg.objective, has_teacher=bool(cfg.checkpoint.teacher_checkpoint))
+    job = ObjectiveContext(bool(cfg.checkpoint.teacher_checkpoint), cfg.online.on_policy, cfg.generation.max_new_tokens)
+    return choose_objective(cfg.objective, job)
 
 
 def kind_in_files(cfg: Config) -> ExampleKind:
@@ -103,56 +101,26 @@ def resolve(
 
     `find` gives the folder with a model's config, by the model's name.
     """
-    cfg = for_job(cfg, gpus=world_size, gpu_gib=platform.gpu_gib)
-    check_config(cfg, needs_data=False)
+    cfg = cfg.editable_copy()
+    ConfigErrors(missing_for_training(OptionContext("train", cfg, {"needs_no_data": True}))).raise_if_any()
     objective = make_objective(cfg)
     resolve_lora(cfg.peft)
-    if is_training:
-        check_profiling(cfg, world_size)
-        if "kto" in objective.weights and cfg.train.global_batch_size < 2:
-            raise UserError(
-                "kto estimates its KL term from the other responses of a step, so --global-batch-size must be at least "
-                "2. --loss-types apo_zero_unpaired has no such term."
-            )
-        if "kto" in objective.weights and cfg.dataset.pairs_per_prompt > 1:
-            raise UserError(
-                "kto estimates its KL term by giving each prompt the response of the example before it, which "
-                f"--pairs-per-prompt {cfg.dataset.pairs_per_prompt} makes a response to the same prompt. Remove that "
-                "option, or use --loss-types apo_zero_unpaired, which has no such term."
-            )
-    else:
-        _resolve_for_evaluation(cfg, objective)
-    _resolve_for_platform(cfg, platform)
-
     model, teacher = read_model(find(config_source(cfg.checkpoint, "pretrained_checkpoint"))), None
     if cfg.checkpoint.teacher_checkpoint and "teacher_checkpoint" in objective.uses:
         teacher = read_model(find(config_source(cfg.checkpoint, "teacher_checkpoint")))
-    job = OptionContext(
-        "train" if is_training else "eval",
-        cfg,
-        model=model.arch.name,
-        media_options=model.family.media_processor.options,
-        has_experts=bool(model.arch.experts),
-        teacher_has_experts=bool(teacher and teacher.arch.experts),
-        loss=str(objective),
-        loss_uses=objective.uses,
-        reads_rollouts=objective.example_kind.is_rollouts,
-        on_gpu=platform.is_gpu,
-        has_native_checkpoint=has_native_checkpoint(cfg.checkpoint),
-    )
-    ignored = reject_or_reset_ignored(job)
-    if is_training:
-        resolve_generation(cfg, objective)
-        if cfg.validation.best_metric and not cfg.validation.metric_for_best_model:
-            metric = "generated/reward" if cfg.online.on_policy else objective.comparable_metric
-            cfg.validation.set_default("metric_for_best_model", metric)
-    _resolve_for_model(cfg, model.arch, any_experts=job.has_experts or job.teacher_has_experts)
+    facts = {"world_size": world_size, "has_native_checkpoint": has_native_checkpoint(cfg.checkpoint)}
+    job = OptionContext("train" if is_training else "eval", cfg, facts, objective, model, teacher, platform)
+    _settle_defaults(job, platform)
+    ignored = judge(job)
+    if cfg.validation.best_metric and not cfg.validation.metric_for_best_model:
+        metric = "generated/reward" if cfg.online.on_policy else objective.comparable_metric
+        cfg.validation.set_default("metric_for_best_model", metric)
 
+    if cfg.model.quantize:
+        model.arch.refuse_if_recurrent("--quantize", NOT_QUANTIZED)
     ends = cfg.model.num_layers_in_first_pipeline_stage, cfg.model.num_layers_in_last_pipeline_stage
     spec = _model_spec(cfg, model.arch, platform, ParallelDims.of(cfg.model, world_size), *ends)
-    draft = resolve_draft(cfg, objective, model, spec)
-    if cfg.checkpoint.export_megatron and draft:
-        raise UserError("--export-megatron cannot be used: Megatron has no model for a draft. Use --export-hf.")
+    draft = _draft_shape(cfg, objective, model, spec) if isinstance(objective, DraftObjective) else None
     if cfg.checkpoint.export_megatron:
         native_form(model, "--export-megatron cannot be used")
     if model.has_tokenizer:
@@ -161,10 +129,22 @@ def resolve(
     return ResolvedConfig(cfg.freeze(), ignored, model, spec, teacher_spec, draft, is_training)
 
 
-def _resolve_for_evaluation(cfg: Config, objective: Objective) -> None:
-    if "draft" in objective.uses:
-        raise UserError(f"eval cannot score a draft's loss ({objective}). `megatron-mpo eval-draft` measures a draft.")
-    if not cfg.generation.given("temperature"):
+def _settle_defaults(job: OptionContext, platform: Platform) -> None:
+    """Give a value to each option whose default depends on the others, on the model or on the platform."""
+    cfg, model, optimizer = job.cfg, job.cfg.model, job.cfg.optimizer
+    override(cfg, {"precision": model.precision or platform.default_precision})
+    # Transformer Engine's GEMMs ask for TF32, and LoRA and --quantize need Megatron's own layers.
+    needs_local = model.precision == "fp32" or model.quantize or cfg.peft.lora_rank
+    default = "transformer_engine" if platform.has_transformer_engine and not needs_local else "local"
+    override(cfg, {"transformer_impl": model.transformer_impl or default})
+    if job.any_experts and model.tensor_model_parallel_size > 1 and not model.given("sequence_parallel"):
+        model.set_default("sequence_parallel", True)
+    # Overlapping the gather needs the overlapped reduction. A recipe's choice gives way to the user's.
+    if not optimizer.given("overlap_grad_reduce"):
+        optimizer.set_default("overlap_grad_reduce", optimizer.overlap_grad_reduce or optimizer.overlap_param_gather)
+    elif not optimizer.given("overlap_param_gather"):
+        optimizer.set_default("overlap_param_gather", optimizer.overlap_param_gather and optimizer.overlap_grad_reduce)
+    if job.command == "eval" and not cfg.generation.given("temperature"):
         cfg.generation.set_default("temperature", 0.0)
 
 
@@ -175,7 +155,7 @@ def _model_spec(
     arch.check_divides(layout)
     if cfg.model.precision == "fp8":
         arch.check_suits_fp8(layout)
-    encoder_trains = not (cfg.model.freeze_vision_model or cfg.model.train_only_attention)
+    speed, encoder_trains = cfg.performance, not (cfg.model.freeze_vision_model or cfg.model.train_only_attention)
     return ModelSpec(
         arch=arch,
         layout=layout,
@@ -186,7 +166,14 @@ def _model_spec(
         recompute=cfg.model.recompute_granularity,
         recompute_num_layers=cfg.model.recompute_num_layers if cfg.model.recompute_method == "block" else None,
         moe_aux_loss_coeff=cfg.model.moe_aux_loss_coeff,
-        tuning=resolve_tuning(cfg, arch, layout, platform),
+        tuning=Tuning(
+            gradient_accumulation_fusion=speed.gradient_accumulation_fusion and not cfg.model.quantize,
+            flash_attention=speed.flash_attention_impl or platform.flash_attentions[0],
+            overlap_p2p_comm=speed.overlap_p2p_comm,
+            moe_router_fusion=speed.moe_router_fusion,
+            moe_enable_deepep=speed.moe_enable_deepep,
+            tp_comm_overlap_tokens=cfg.dataset.seq_length if speed.tp_comm_overlap else None,
+        ),
     )
 
 
@@ -199,49 +186,28 @@ def _teacher_spec(cfg: Config, teacher: Architecture, student: ModelSpec) -> Mod
         raise UserError(f"For --teacher-checkpoint: {error}") from None
 
 
-def _resolve_for_platform(cfg: Config, platform: Platform) -> None:
-    """Choose the precision and the layer implementation."""
-    model = cfg.model
-    override(cfg, {"precision": model.precision or platform.default_precision})
-    if model.quantize and cfg.peft.lora_rank:
-        raise UserError(
-            "--quantize cannot train with LoRA: a server quantizes the merged weights, which the run never has."
-        )
-    if model.quantize or cfg.peft.lora_rank:
-        # Transformer Engine fuses each norm into the next linear layer, so that layer's input is never seen.
-        if model.transformer_impl == "transformer_engine" or model.precision == "fp8":
-            raise UserError(
-                f"{'--quantize' if model.quantize else 'LoRA'} needs Megatron's own layers, and so neither "
-                "Transformer Engine nor --precision fp8."
-            )
-        model.transformer_impl = "local"
-    prefers_engine = platform.has_transformer_engine and model.precision != "fp32"  # its GEMMs ask for TF32
-    model.transformer_impl = model.transformer_impl or ("transformer_engine" if prefers_engine else "local")
-    if model.transformer_impl == "transformer_engine" and not platform.has_transformer_engine:
-        raise UserError("--transformer-impl transformer_engine needs a GPU, and the package's te extra.")
-    if model.precision == "fp8" and model.transformer_impl == "local":
-        raise UserError("--precision fp8 needs a GPU and Transformer Engine's layers, from the package's te extra.")
-    if model.precision == "fp8" and cfg.objective.reference == "cache":
-        raise UserError(
-            "--reference cache cannot be used with --precision fp8, where an example's log-probs depend on the rest "
-            "of its micro-batch. Use --reference model."
-        )
-    settle_overlap(cfg)
+def _draft_shape(cfg: Config, objective: DraftObjective, target: ModelFiles, spec: ModelSpec) -> DraftShape:
+    """Fill in the draft options that depend on the target model, which is built as `spec`."""
+    target.arch.refuse_if_recurrent("A draft", NO_ROLLBACK)
+    override(cfg, with_target_defaults(cfg.draft, target.arch))
+    if target.has_tokenizer:
+        cfg.draft.mask_token_id = _mask_token(cfg, target)
+    dtype, text = str(spec.dtype).removeprefix("torch."), target.config.get_text_config()
+    shape = fit_to_target(cfg.draft, target.arch, text, has_confidence=objective.has_confidence, dtype=dtype)
+    shape.arch.check_divides(spec.layout)
+    return shape
 
 
-def _resolve_for_model(cfg: Config, arch: Architecture, *, any_experts: bool) -> None:
-    model = cfg.model
-    if any_experts and model.tensor_model_parallel_size > 1:
-        turn_on(cfg, "sequence_parallel", needed_by="Tensor parallelism in a model with experts")
-    if model.quantize:
-        arch.refuse_if_recurrent("--quantize", NOT_QUANTIZED)
-    if arch.experts and model.quantize not in (None, "fp8"):
-        raise UserError(f"--quantize {model.quantize} has no export for a model with experts. Use fp8.")
-    if arch.max_positions and cfg.dataset.seq_length > arch.max_positions:
+def _mask_token(cfg: Config, target: ModelFiles) -> int:
+    given, unused = (
+        cfg.draft.mask_token_id,
+        list(target.preprocessor(cfg.dataset).chat.unused_tokens(target.arch.vocab)),
+    )
+    if not unused:
+        raise UserError("A draft needs a mask token that the tokenizer never produces, and this vocabulary has none.")
+    if given is not None and given not in unused:
         raise UserError(
-            f"--seq-length {cfg.dataset.seq_length} is above the model's {arch.max_positions} positions, beyond which "
-            "its dynamic RoPE depends on a sequence's length. Lower it."
+            f"--mask-token-id {given} is outside the vocabulary, or a token that examples can hold. "
+            f"{unused[0]} is free."
         )
-    vision_trains = arch.vision and not (model.freeze_vision_model and model.freeze_vision_projection)
-    if model.freeze_language_model and not vision_trains:
-        raise UserError("Every part of the model is frozen, so nothing would train. Remove a --freeze option.")
+    return unused[0] if given is None else given

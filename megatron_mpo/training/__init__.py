@@ -1,1 +1,1 @@
-"""The training loop and its parts."""
+"""The training loop: a driver, and the guards and hooks that it calls. `jobs/train.py` wires them together."""

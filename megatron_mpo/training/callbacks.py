@@ -1,65 +1,36 @@
-"""What a Python caller sees of a run: events for its callbacks, and the result. Nothing here imports torch."""
+"""The hook that calls a Python caller's callbacks."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
 
 from megatron_mpo.config.user_code import describe_error
+from megatron_mpo.data.batch_source import Work
 from megatron_mpo.errors import UserError
-
-if TYPE_CHECKING:
-    from megatron_mpo.parallel.world import World
-
-EventKind = Literal["step", "evaluation", "save"]
+from megatron_mpo.events import Callback, Event, EventKind
+from megatron_mpo.parallel.world import World
+from megatron_mpo.training.state import BY_CALLBACK, FAILED_CALLBACK, Hook, RunState
 
 
-@dataclass(frozen=True)
-class Event:
-    """A step, an evaluation or a save that has ended. But for `rank` and the timings, it is the same on all ranks."""
-
-    kind: EventKind
-    step: int
-    metrics: dict[str, float]  # as in metrics.jsonl; empty for a save
-    checkpoint: Path | None  # of a save, complete on disk
-    rank: int
-    stop: Callable[[], None] = field(repr=False)  # ends the run on all ranks, as if this step were its last
-
-
-Callback = Callable[[Event], object]
-
-
-@dataclass(frozen=True)
-class Result:
-    """What a run has come to. It is the same on all ranks."""
-
-    step: int  # the steps taken, those before a resume included
-    metrics: dict[str, float]  # of the latest step and the latest evaluation, as in metrics.jsonl
-    checkpoint: Path | None  # the latest
-    best_checkpoint: Path | None
-    export: Path | None  # --export-hf, or else --export-adapter or --export-megatron, once it is written
-    stopped_by: str | None  # None if the run took its last step
-
-
-class Callbacks:
-    """Calls the user's callbacks, and shares their failures among the ranks.
-
-    Every rank must make the same calls, though each may have other callbacks, or none.
+class Callbacks(Hook):
+    """Shares the callbacks' requests and failures among the ranks, each of which may have other callbacks, or none.
 
     An exception is held until `raise_if_failed`, so that the ranks stay in step and the run can save first.
     """
 
-    def __init__(self, callbacks: Sequence[Callback], world: "World") -> None:
-        self._callbacks, self._world = callbacks, world
+    def __init__(self, state: RunState, callbacks: Sequence[Callback], world: World) -> None:
+        self._state, self._callbacks, self._world = state, callbacks, world
         self._exist = any(world.all_gather(bool(callbacks)))
-        self._has_asked = self.want_stop = False  # on this rank; on any, as of the latest event
+        self._has_asked = False  # on this rank
         self._error: BaseException | None = None  # this rank's
-        self.failure: str | None = None  # any rank's
+        self._failure: str | None = None  # any rank's
+
+    def after_step(self, work: Work, metrics: dict[str, float]) -> None:
+        self.notify("step", work.step, {"step": work.step, **metrics})
 
     def notify(
         self, kind: EventKind, step: int, metrics: Mapping[str, float] | None = None, checkpoint: Path | None = None
     ) -> None:
-        if not self._exist or self.failure:
+        if not self._exist or self._failure:
             return
         failure = None
         try:
@@ -69,12 +40,14 @@ class Callbacks:
             self._error = error
             failure = f"A callback failed on rank {self._world.rank}, at step {step}: {describe_error(error)}"
         asked, failures = zip(*self._world.all_gather((self._has_asked, failure)), strict=True)
-        self.want_stop, self.failure = any(asked), next(filter(None, failures), None)
+        self._failure = next(filter(None, failures), None)
+        if self._failure or any(asked):
+            self._state.request(FAILED_CALLBACK if self._failure else BY_CALLBACK)
 
     def raise_if_failed(self) -> None:
         """Raise a callback's own exception on its rank, and `UserError` on the others."""
-        if self.failure:
-            raise self._error or UserError(self.failure)
+        if self._failure:
+            raise self._error or UserError(self._failure)
 
     def _ask_to_stop(self) -> None:
         self._has_asked = True

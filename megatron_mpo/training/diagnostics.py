@@ -9,9 +9,14 @@ from typing import Any
 
 import torch
 
+from megatron_mpo.checkpoint.distributed import DistributedStore
+from megatron_mpo.console import Console
+from megatron_mpo.data.batch_source import Work
 from megatron_mpo.objectives.losses import LOSSES, Pairs
 from megatron_mpo.objectives.preference import CHOSEN_LONGER, LONGER_PREFERRED
-from megatron_mpo.training.context import TrainContext
+from megatron_mpo.resolve.resolved import ResolvedConfig
+from megatron_mpo.resolve.weights import RunWeights
+from megatron_mpo.training.state import Hook
 
 FEWEST_STEPS, FEWEST_EXAMPLES = 10, 64  # that a trend is judged on
 SIGMAS = 4  # the tests are repeated at every step, so chance gets many tries
@@ -21,12 +26,12 @@ ROUNDING = {"fp32": 1e-3, "bf16": 2e-2}  # how far two computations of a log-pro
 _COMPLETIONS = ("chosen", "rejected")
 
 
-class Diagnostics:
+class Diagnostics(Hook):
     """Warns once of each known failure of preference training. All ranks have the same state."""
 
-    def __init__(self, context: TrainContext) -> None:
-        self._cfg, self._objective = context.config.cfg, context.config.objective
-        self._distinct_examples, self._starts_as_reference = len(context.data.train), _starts_as_reference(context)
+    def __init__(self, config: ResolvedConfig, weights: RunWeights, console: Console, *, examples: int) -> None:
+        self._cfg, self._objective, self._console = config.cfg, config.objective, console
+        self._distinct_examples, self._starts_as_reference = examples, _starts_as_reference(config, weights)
         self._window = max(FEWEST_STEPS, math.ceil(FEWEST_EXAMPLES / self._cfg.train.global_batch_size))
         self._recent: collections.deque[tuple[int, Mapping[str, float]]] = collections.deque(maxlen=2 * self._window)
         self._level = "rewards" if {"reference", "beta"} <= self._objective.uses else "logps"
@@ -35,10 +40,15 @@ class Diagnostics:
         self._seen, self._longer = 0, 0.0  # pairs since the start or the resume, and those with a longer chosen side
 
     def state_dict(self) -> dict[str, Any]:
-        return {"warned": self._warned, f"first {self._level}": self._first}
+        return {"diagnostics": {"warned": self._warned, f"first {self._level}": self._first}}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def restore(self, checkpoint: DistributedStore) -> None:
+        state = checkpoint.manifest.get("diagnostics", {})
         self._warned, self._first = state.get("warned", []), state.get(f"first {self._level}", [])
+
+    def after_step(self, work: Work, metrics: dict[str, float]) -> None:
+        for warning in self.warnings(work.step, metrics, work.batch.num_examples):
+            self._console.say(f"Warning: {warning}.")
 
     def warnings(self, step: int, metrics: Mapping[str, float], examples: int) -> Iterator[str]:
         """Take in a step, and yield the warnings that are new."""
@@ -144,9 +154,9 @@ class Diagnostics:
         return share - rate > SIGMAS * math.sqrt(max(0.0, rate * (1 - rate)) / count)
 
 
-def _starts_as_reference(context: TrainContext) -> bool:
+def _starts_as_reference(config: ResolvedConfig, weights: RunWeights) -> bool:
     """Whether the policy and the reference compute the same function at the first step."""
-    cfg, weights, objective = context.config.cfg, context.weights, context.config.objective
+    cfg, objective = config.cfg, config.objective
     if not {"reference", "beta"} <= objective.uses or cfg.model.quantize or cfg.model.precision not in ROUNDING:
         return False
     has_trained_adapter = bool(weights.adapter and weights.adapter.initial_weights)  # a new one adds 0, dropout or not

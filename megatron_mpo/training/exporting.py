@@ -1,141 +1,153 @@
-"""Write a run's exports after its last step, or check those that an earlier attempt finished."""
+"""Write a run's exports, or check those that an earlier attempt finished, and say what serving them takes."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-
-from megatron_mpo.checkpoint.export import Export, export_on_ranks, is_export, other_weights
-from megatron_mpo.checkpoint.gathering import Gatherer
+from megatron_mpo.checkpoint.export import export_on_ranks, is_export, other_weights
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, read_json
-from megatron_mpo.checkpoint.peft import export_for_peft, holds_adapter
-from megatron_mpo.models.lora.merging import ADAPTER_FOLDER, AdapterMerger, describe_rounding
+from megatron_mpo.checkpoint.peft import holds_adapter
+from megatron_mpo.config.schema import MEDIA_OPTIONS, REQUEST_OPTIONS, DatasetConfig
+from megatron_mpo.data.chat import TEMPLATE_DATE
+from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.models.families import ModelFiles
+from megatron_mpo.models.lora.adapter import Adapter
+from megatron_mpo.models.lora.merging import ADAPTER_FOLDER, describe_rounding
 from megatron_mpo.models.opening import under_native_keys
 from megatron_mpo.models.vllm_form import VllmForm
-from megatron_mpo.training import checkpointing, serving, unrounded
-from megatron_mpo.training.preflight import EXPORTS
-from megatron_mpo.training.trainer import Trainer
+from megatron_mpo.models.weights import Weights
+from megatron_mpo.parallel.world import World
+from megatron_mpo.resolve.resolved import ResolvedConfig
+from megatron_mpo.rollout.vllm import adapter_flags
+
+if TYPE_CHECKING:
+    from megatron_mpo.engine.weights import EngineWeights
+
+GENERATION_CONFIG = "generation_config.json"
+_CONVERT = "Serve the copy that `megatron-mpo convert-checkpoint for-vllm` makes"
 
 
-def export_results(trainer: Trainer) -> Iterator[str]:
-    """Write each export that is asked for, and yield the lines to print for it."""
-    context, world = trainer.context, trainer.context.world
-    for name in EXPORTS:
-        if not (given := getattr(context.config.cfg.checkpoint, name)):
-            continue
-        path = Path(given)
-        world.watchdog.note(f"the export to {path}")
-        exists = world.broadcast(is_export(path))
-        if name == "export_adapter" and context.weights.adapter:
-            _export_adapter(trainer, path, exists=exists)
-            remarks = [serving.adapter_advice(context.weights.adapter)]
+@dataclass(frozen=True)
+class Exporter:
+    config: ResolvedConfig
+    weights: "EngineWeights"
+    note: Mapping[str, Any]
+    world: World
+
+    def export_all(self) -> None:
+        """Write each export that is asked for. The adapter's is quick, and so comes first."""
+        world = self.world
+        for name, given in sorted(self.config.cfg.checkpoint.exports.items()):
+            path = Path(given)
+            world.watchdog.note(f"the export to {path}")
+            exists = world.broadcast(is_export(path))
+            if name == "export_adapter":
+                remark = self._adapter(path, exists=exists)
+            else:
+                remark = self._model(path, native=name == "export_megatron", exists=exists)
+            world.console.say(f"{path} already holds this run's export" if exists else f"Exported {path}")
+            if remark:
+                world.console.say(remark)
+
+    def _model(self, target: Path, *, native: bool, exists: bool) -> str | None:
+        """Returns what to tell the user of it."""
+        config, world, options = self.config, self.world, self.config.cfg.checkpoint
+        model = self.weights.whole_model(note=self.note, in_fp32=config.cfg.peft.merge_in_fp32)
+        export = under_native_keys(model.export, config.model, model.table) if native else model.export
+        if model.merger:
+            values = self.weights.adapter_values(receivers=[0])
+            export = dataclasses.replace(
+                export,
+                write_beside=lambda folder: self.weights.write_adapter(folder / ADAPTER_FOLDER, values, self.note),
+            )
+        with world.sync_errors(f"Reading {target}"):  # releases 835be89 and de7c3b7 recorded no `run`
+            is_released = exists and is_export(target) and "run" not in read_json(target / EXPORT_NOTE)
+        rounded_to = config.spec.dtype if is_released else None
+        with world.console.counting("Exporting", total=len(export.tensors), unit="tensors") as advance:
+            export_on_ranks(
+                export, target, world, fetch=model.fetch, only_compares=exists, advance=advance, rounded_to=rounded_to
+            )
+        if exists or not model.merger:
+            return None
+        base, squares = str(options.pretrained_checkpoint), world.all_gather(model.merger.squares)
+        return describe_rounding(squares, target, base=base, hf_model=options.hf_model)
+
+    def _adapter(self, target: Path, *, exists: bool) -> str | None:
+        adapter = self.weights.stored.adapter
+        assert adapter
+        if not exists:
+            self.weights.write(target, note=self.note)
         else:
-            remarks = _export_model(trainer, path, native=name == "export_megatron", exists=exists)
-        yield f"{path} already holds this run's export" if exists else f"Exported {path}"
-        yield from remarks
+            values = self.weights.adapter_values(receivers=[0])
+            if not self.world.on_main(f"Reading {target}", lambda: holds_adapter(target, adapter.config, values)):
+                raise other_weights(target)
+        return adapter_advice(adapter)
 
 
-def export_safetensors(trainer: Trainer, target: Path) -> None:
-    """Write what trains as it is now, in Hugging Face's format or PEFT's."""
-    if trainer.context.weights.adapter:
-        _export_adapter(trainer, target, exists=False)
+def limits_in_files(model: ModelFiles, note: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's processor files that must change to hold the pixel limits in an export's `note`, by name."""
+    limits = {name: value for name, value in note.items() if name in MEDIA_OPTIONS}
+    return model.media_processor(DatasetConfig(**limits)).edited_files if limits else {}
+
+
+def chat_files(preprocessor: Preprocessor) -> dict[str, Any]:
+    """The model's files that training on chats changes, by name."""
+    media, chat = preprocessor.media, preprocessor.chat
+    edited: dict[str, Any] = {}
+    if media.dataset.chat_template:
+        edited["chat_template.jinja"] = template = chat.tokenizer.chat_template
+        for name in ("chat_template.json", "tokenizer_config.json", "processor_config.json"):
+            path = media.folder / name
+            if path.is_file() and "chat_template" in (content := media.edited_files.get(name) or read_json(path)):
+                edited[name] = content | {"chat_template": template}
+
+    if (path := media.folder / GENERATION_CONFIG).is_file():
+        generation = read_json(path)
     else:
-        _WholeModel(trainer).write(target)
+        text_config = media.config.get_text_config()
+        generation = {"eos_token_id": getattr(text_config, "eos_token_id", None) or chat.tokenizer.eos_token_id}
+    listed = generation.get("eos_token_id")
+    stops = listed if isinstance(listed, list) else [] if listed is None else [listed]
+    if chat.end_token is not None and chat.end_token not in stops:
+        # transformers discards a file that is marked as derived from config.json.
+        kept = {name: value for name, value in generation.items() if name != "_from_model_config"}
+        edited[GENERATION_CONFIG] = kept | {"eos_token_id": [chat.end_token, *stops]}
+    return edited
 
 
-def export_for_vllm(trainer: Trainer, target: Path) -> None:
-    """Write the whole model's tensors as they are now, with any adapter merged, for a running vLLM to load."""
-    _WholeModel(trainer, for_vllm=True).write(target)
+def serving_advice(preprocessor: Preprocessor, options: DatasetConfig, edited: dict[str, Any]) -> list[str]:
+    """What the owner of a model that was trained on chats should know. `edited` is the export's changed files."""
+    chat, found = preprocessor.chat, []
+    if options.chat_template:
+        found.append("the export carries --chat-template")
+    if GENERATION_CONFIG in edited:
+        found.append(f"the export will stop at {chat.tokenizer.decode([chat.end_token])}, the template's end token")
+    if given := [name for name in REQUEST_OPTIONS if getattr(options, name)]:
+        found.append(f"each request to a server needs the {' and '.join(given)} that megatron_mpo.json records")
+    if chat.writes_date:
+        found.append(f"the template's date is held at {TEMPLATE_DATE:%d %b %Y}")
+    return found
 
 
-def stream_weights(
-    trainer: Trainer, *, receivers: Collection[int], for_vllm: bool = False
-) -> Iterator[dict[str, Tensor]]:
-    """Yield the whole model as it is now, shard by shard, under its checkpoint's names and with any adapter merged.
-
-    It is a collective. The ranks that are not among `receivers` get empty shards.
-    """
-    model, world = _WholeModel(trainer, for_vllm=for_vllm), trainer.context.world
-    for names in model.export.shards.values():
-        read = model.fetch([names if rank in receivers else [] for rank in range(world.size)])
-        yield {name: read(name) for name in names if world.rank in receivers}
-
-
-def adapter_values(trainer: Trainer, *, receivers: Collection[int]) -> dict[str, Tensor]:
-    """The adapter's tensors as they are now. It is a collective, and ranks that are not among `receivers` get none."""
-    names = list(trainer.context.weights.initial.table.tensors)
-    return _gatherer(trainer)([names if rank in receivers else [] for rank in range(trainer.context.world.size)])
+def vllm_obstacle(config: ResolvedConfig, pretrained: Weights) -> str | None:
+    """Why vLLM will not load the run's export as it is, if it will not."""
+    if draft := config.draft:
+        if draft.markov_type not in (None, "vanilla"):
+            return f"cannot load a draft with --markov-head-type {draft.markov_type}, only vanilla"
+        return None if draft.markov_rank else f"needs a Markov head, which this draft lacks. {_CONVERT}"
+    form = VllmForm.of(config.spec.arch, pretrained.table)
+    if form.differs_from(read_json(config.model.folder / "config.json")):
+        return f"cannot load experts in the form of these weights, which an export keeps. {_CONVERT}"
+    return None
 
 
-class _WholeModel:
-    """The model that trains or, with LoRA, its base. Each rank merges the adapter into the tensors that it fetches."""
-
-    def __init__(self, trainer: Trainer, *, for_vllm: bool = False, in_fp32: bool = False) -> None:
-        self._world, config, weights = trainer.context.world, trainer.context.config, trainer.context.weights
-        self.weights = weights.pretrained if weights.adapter else weights.initial
-        dtype = torch.float32 if in_fp32 else config.spec.dtype
-        self.merger = AdapterMerger(weights.adapter, self.weights, dtype) if weights.adapter else None
-        self.export = Export(
-            source=self.weights.store,
-            tensors=self.merger.tensors if self.merger else unrounded.saved_tensors(trainer.context),
-            note=checkpointing.note(trainer),
-            shard_bytes=int(config.cfg.checkpoint.export_shard_gb * 1e9),
-        )
-        self._gather = _gatherer(trainer)
-        self._form = VllmForm.of(config.spec.arch, self.weights.table) if for_vllm else VllmForm(frozenset(), {})
-
-    def fetch(self, wanted: Sequence[Sequence[str]]) -> Callable[[str], Tensor]:
-        """A collective, as `export_on_ranks` takes it."""
-        merger = self.merger
-        values = self._gather([merger.needs(names) for names in wanted] if merger else wanted)
-        return lambda name: self._form.tensor(name, merger.merged(name, values) if merger else values[name])
-
-    def write(self, target: Path) -> None:
-        export_on_ranks(self.export, target, self._world, fetch=self.fetch, only_compares=False, advance=lambda _: None)
-
-
-def _export_model(trainer: Trainer, target: Path, *, native: bool, exists: bool) -> list[str]:
-    """Returns what to tell the user of it."""
-    context, world, options = trainer.context, trainer.context.world, trainer.context.config.cfg.checkpoint
-    model = _WholeModel(trainer, in_fp32=context.config.cfg.peft.merge_in_fp32)
-    export = under_native_keys(model.export, context.config.model, model.weights.table) if native else model.export
-    if model.merger:
-        values = adapter_values(trainer, receivers=[0])
-        export = dataclasses.replace(
-            export, write_beside=lambda folder: _write_adapter(trainer, folder / ADAPTER_FOLDER, values)
-        )
-    with world.sync_errors(f"Reading {target}"):  # releases 835be89 and de7c3b7 recorded no `run`
-        is_released = exists and is_export(target) and "run" not in read_json(target / EXPORT_NOTE)
-    rounded_to = context.config.spec.dtype if is_released else None
-    with context.console.counting("Exporting", total=len(export.tensors), unit="tensors") as advance:
-        export_on_ranks(
-            export, target, world, fetch=model.fetch, only_compares=exists, advance=advance, rounded_to=rounded_to
-        )
-    if exists or not model.merger:
-        return []
-    base, squares = str(options.pretrained_checkpoint), world.all_gather(model.merger.squares)
-    return [describe_rounding(squares, target, base=base, hf_model=options.hf_model)]
-
-
-def _export_adapter(trainer: Trainer, target: Path, *, exists: bool) -> None:
-    adapter, world = trainer.context.weights.adapter, trainer.context.world
-    assert adapter
-    values = adapter_values(trainer, receivers=[0])
-    with world.sync_errors(f"Writing {target}"):
-        if world.is_main and not exists:
-            _write_adapter(trainer, target, values)
-        elif world.is_main and not holds_adapter(target, adapter.config, values):
-            raise other_weights(target)
-
-
-def _write_adapter(trainer: Trainer, target: Path, values: dict[str, Tensor]) -> None:
-    weights = trainer.context.weights
-    assert weights.adapter
-    edited = weights.pretrained.store.edited_files
-    export_for_peft(target, weights.adapter.config, values, checkpointing.note(trainer), edited)
-
-
-def _gatherer(trainer: Trainer) -> Gatherer:
-    return Gatherer(unrounded.weight_chunks(trainer), unrounded.saved_tensors(trainer.context), trainer.context.world)
+def adapter_advice(adapter: Adapter) -> str:
+    """How to serve `adapter` so that none of it is dropped."""
+    if obstacle := adapter.vllm_obstacle:
+        return f"{obstacle}. Serve it merged, as --export-hf writes it."
+    advice = f"Serve it with vLLM's {adapter_flags(adapter)}."
+    if adapter.adapts_vision:
+        advice += " Otherwise, and always in SGLang, its part on the vision encoder is dropped."
+    return advice

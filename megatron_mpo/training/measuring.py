@@ -1,47 +1,50 @@
-"""Measure each step's speed and memory, and profile the steps that --profile asks for."""
+"""The hooks that measure a run's steps and show them: speed and memory, the profiler, and the progress bar."""
 
 import contextlib
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from datetime import timedelta
 from pathlib import Path
 
 import torch
+from rich import progress
+from rich.table import Column
 from torch import profiler
 
 from megatron_mpo.config.gpus import GIB, known_gpu
-from megatron_mpo.data.loader import Batch
+from megatron_mpo.config.schema import ProfilingConfig
+from megatron_mpo.console import Console
+from megatron_mpo.data.batch_source import Work
+from megatron_mpo.parallel.world import World
 from megatron_mpo.resolve.flops import FlopCount
-from megatron_mpo.training.context import TrainContext
+from megatron_mpo.resolve.resolved import ResolvedConfig
+from megatron_mpo.training.state import Hook, RunState
 
 
-class StepMeter:
-    """Times a step from the moment that its batch is asked for. Every rank must make the same calls."""
+class StepMeter(Hook):
+    """Adds a step's speed and memory to its metrics. It is timed from the moment that its work is asked for."""
 
-    def __init__(self, context: TrainContext) -> None:
-        self._world, self._count = context.world, FlopCount(context.config)
-        self._device = context.config.platform.device
-        self._is_gpu = context.config.platform.is_gpu
+    def __init__(self, config: ResolvedConfig, world: World) -> None:
+        self._world, self._count = world, FlopCount(config)
+        self._device, self._is_gpu = config.platform.device, config.platform.is_gpu
         self._gpu = known_gpu(torch.cuda.get_device_name(self._device)) if self._is_gpu else None
-        self.begin()
 
-    def begin(self) -> None:
+    def before_step(self) -> None:
         if self._is_gpu:
             torch.cuda.reset_peak_memory_stats(self._device)
-        self._began = self._got_batch = time.perf_counter()
+        self._began = time.perf_counter()
 
-    def got_batch(self) -> None:
-        self._got_batch = time.perf_counter()
-
-    def end(self, batch: Batch, *, sampling_seconds: float = 0.0) -> dict[str, float]:
+    def after_step(self, work: Work, metrics: dict[str, float]) -> None:
         if self._is_gpu:
             torch.cuda.synchronize(self._device)
-        seconds = time.perf_counter() - self._began
+        seconds, batch = time.perf_counter() - self._began, work.batch
         flops = self._count(batch.load).total / self._world.size / seconds
-        return {
+        metrics |= {
             "step_seconds": seconds,
-            "data_wait_seconds": self._got_batch - self._began - sampling_seconds,
+            "data_wait_seconds": work.wait_seconds,
             "tokens": batch.tokens,
             "tokens_per_second": batch.tokens / seconds,
             "tflops": flops / 1e12,
@@ -55,25 +58,87 @@ class StepMeter:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-@contextlib.contextmanager
-def profiling(context: TrainContext, *, steps_done: int) -> Iterator[Callable[[], None]]:
-    """Yields a function to call after each step. A run that stops among the profiled steps keeps those it took."""
-    options, world = context.config.cfg.profiling, context.world
-    first, last = max(options.profile_step_start, steps_done) + 1, options.profile_step_end
-    if options.profile and first > min(last, context.steps):
-        context.console.say(f"Warning: nothing is profiled, because the run has no step from {first} to {last}.")
-    if not options.profile or world.rank not in options.profile_ranks or first > last:
-        yield lambda: None
-        return
-    folder = Path(context.config.cfg.checkpoint.save or "") / "profile"
+class Profiler(Hook):
+    """A run that stops among the profiled steps keeps those that it took."""
 
-    def write(finished: profiler.profile) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        finished.export_chrome_trace(str(path := folder / f"rank-{world.rank}.json.gz"))
-        context.console.say(f"Wrote the profile {path}")
+    def __init__(self, state: RunState, options: ProfilingConfig, run: Path, world: World) -> None:
+        self._state, self._options, self._folder, self._world = state, options, run / "profile", world
+        self._profile: profiler.profile | None = None
 
-    before = first - 1 - steps_done
-    warm_up = min(before, 1)
-    schedule = profiler.schedule(wait=before - warm_up, warmup=warm_up, active=last - first + 1, repeat=1)
-    with profiler.profile(schedule=schedule, on_trace_ready=write, record_shapes=True) as running:
-        yield running.step
+    def running(self) -> AbstractContextManager[object]:
+        options, state = self._options, self._state
+        first, last = max(options.profile_step_start, state.step) + 1, options.profile_step_end
+        if first > min(last, state.steps):
+            self._world.console.say(
+                f"Warning: nothing is profiled, because the run has no step from {first} to {last}."
+            )
+        if self._world.rank not in options.profile_ranks or first > last:
+            return contextlib.nullcontext()
+        before = first - 1 - state.step
+        warm_up = min(before, 1)
+        schedule = profiler.schedule(wait=before - warm_up, warmup=warm_up, active=last - first + 1, repeat=1)
+        self._profile = profiler.profile(schedule=schedule, on_trace_ready=self._write, record_shapes=True)
+        return self._profile
+
+    def after_step(self, work: Work, metrics: dict[str, float]) -> None:
+        if self._profile:
+            self._profile.step()
+
+    def _write(self, finished: profiler.profile) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        finished.export_chrome_trace(str(path := self._folder / f"rank-{self._world.rank}.json.gz"))
+        self._world.console.say(f"Wrote the profile {path}")
+
+
+class ProgressBar(Hook):
+    """Where the output is a file, it prints a line each `interval` steps."""
+
+    def __init__(self, state: RunState, console: Console, *, interval: int) -> None:
+        self._state, self._console, self._interval = state, console, interval
+
+    def before_steps(self) -> None:
+        if self._state.is_done:
+            self._console.say(f"The checkpoint is at step {self._state.step}, so there is nothing left to train.")
+
+    def running(self) -> AbstractContextManager[object]:
+        self._began, self._start = time.monotonic(), self._state.step
+        text = progress.TextColumn("{task.description}", markup=False, table_column=Column(ratio=4))
+        self._bar = self._console.bar(progress.BarColumn(None, table_column=Column(ratio=1)), text, expand=True)
+        self._task = self._bar.add_task("", total=self._state.steps, completed=self._start)
+        return self._bar
+
+    def after_step(self, work: Work, metrics: dict[str, float]) -> None:
+        step, total = work.step, self._state.steps
+        seconds_left = (time.monotonic() - self._began) / (step - self._start) * (total - step)
+        speed = f"{metrics['tokens_per_second']:,.0f} tokens/s"
+        if "mfu" in metrics:
+            speed += f"  MFU {metrics['mfu']:.0%}"
+        line = f"step {step}/{total}  {_brief(metrics)}  {speed}  {timedelta(seconds=round(seconds_left))} left"
+        self._bar.update(self._task, completed=step, description=line)
+        if not self._console.is_terminal and (step % self._interval == 0 or step == total):
+            self._console.say(line)
+
+
+def describe_evaluation(step: int, values: Mapping[str, float]) -> str:
+    likelier = f"  chosen likelier {values['logps/accuracies']:.0%}" if "logps/accuracies" in values else ""
+    return f"held out, after step {step}:  {_brief(values)}{likelier}"
+
+
+def _brief(values: Mapping[str, float]) -> str:
+    """The loss, its terms and the accuracies."""
+    terms = {name.removeprefix("loss/"): value for name, value in values.items() if name.startswith("loss/")}
+    generated = {name: values[key] for name in ("reward", "accuracy") if (key := f"generated/{name}") in values}
+    parts = [f"loss {values['loss']:.4f}"] if "loss" in values else [] if generated else ["no examples"]
+    if len(terms) > 1:
+        parts.append("(" + ", ".join(f"{name} {value:.3f}" for name, value in terms.items()) + ")")
+    if "rewards/accuracies" in values:
+        parts.append(f" reward accuracy {values['rewards/accuracies']:.0%}")
+    if "reward" in values:
+        parts.append(f" reward {values['reward']:.3f}")
+    if "accuracy" in generated:
+        parts.append(f" generated accuracy {generated['accuracy']:.1%}")
+    elif generated:
+        parts.append(f" generated reward {generated['reward']:.3f}")
+    if "accept_rate" in values:
+        parts.append(f" accept rate {values['accept_rate']:.0%}")
+    return " ".join(parts).strip()

@@ -1,8 +1,9 @@
 """Find the checkpoint that a run resumes from, and check that it belongs to the same run."""
 
 import json
+import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,21 @@ from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.config import Config
-from megatron_mpo.config.option_groups import ACCEPTING_OPTIONS, LAYOUT_OPTIONS
-from megatron_mpo.config.overrides import read_yaml
-from megatron_mpo.config.schema import SECTION_OF, CheckpointConfig, DraftConfig
+from megatron_mpo.config.overrides import override, read_yaml
+from megatron_mpo.config.schema import (
+    ACCEPTING_OPTIONS,
+    LAYOUT_OPTIONS,
+    SECTION_OF,
+    CheckpointConfig,
+    DraftConfig,
+    SchedulerConfig,
+)
 from megatron_mpo.config.section import flag
 from megatron_mpo.config.user_code import source_checksum, users_functions
-from megatron_mpo.data.batch_source import FileBatchSource
+from megatron_mpo.data.batch_source import BatchOrder
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.weights import WeightTable
-from megatron_mpo.training.logging.metrics import CONFIG
+from megatron_mpo.training.log import CONFIG
 
 # The position in the data, and the optimizer's state, mean something else if any of these changes.
 FIXED = (
@@ -53,6 +60,7 @@ _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", 
 _SAME_EXAMPLES = {"data_path", "valid_data_path", "media_root", "data_cache_path", "num_workers", "on_bad_row"}
 _SAME_EXAMPLES |= set(ACCEPTING_OPTIONS)
 _CHANGE_EVALUATIONS = {"eval_iters", "rewards", "max_new_tokens", "answer_column", "format_pattern"}
+_SCHEDULE = {"lr", "min_lr", "train_iters", "epochs", "num_iterations", *SchedulerConfig.model_fields}
 # Keys of the manifest
 WHOLE_GROUPS, HAS_OPTIMIZER, HELD_OUT, USER_CODE = "whole_groups", "has_optimizer", "held_out", "user_code"
 
@@ -185,11 +193,6 @@ def keeps_groups_whole(checkpoint: DistributedStore | None) -> bool:
     return checkpoint is not None and checkpoint.manifest.get(WHOLE_GROUPS, True)
 
 
-def check_same_data(checkpoint: DistributedStore, source: FileBatchSource, cfg: Config) -> None:
-    if not source.can_resume(checkpoint.manifest):
-        raise other_examples(checkpoint, changed_data_options(checkpoint, cfg))
-
-
 def other_examples(checkpoint: DistributedStore, reason: str) -> UserError:
     return UserError(
         f"{checkpoint.path} was trained on other examples{reason and f': {reason}'}. So its position in the data is "
@@ -225,6 +228,28 @@ def doubt_about_best(checkpoint: DistributedStore, cfg: Config, *, held_out: str
     )
 
 
+def run_length(cfg: Config, order: BatchOrder) -> int:
+    steps_per_epoch = order.steps_per_epoch * cfg.online.num_iterations
+    return cfg.train.train_iters or max(1, math.ceil(round((cfg.train.epochs or 0) * steps_per_epoch, 9)))
+
+
+def change_of_rate(
+    checkpoint: DistributedStore, cfg: Config, order: BatchOrder, rate: Callable[..., float]
+) -> str | None:
+    """Describe what new options do to the learning rate, if they change that of the next step.
+
+    `rate` is the engine's `learning_rate`.
+    """
+    saved, step = Config(), checkpoint.manifest["step"]
+    override(saved, {name: value for name, value in saved_options(checkpoint).items() if name in _SCHEDULE})
+    steps_before, steps = run_length(saved, order), run_length(cfg, order)
+    before, planned = (rate(saved.optimizer, saved.scheduler, steps=steps_before, step=x) for x in (step, step + 1))
+    now = rate(cfg.optimizer, cfg.scheduler, steps=steps, step=step + 1)
+    if step >= steps or (step < steps_before and math.isclose(now, planned)):
+        return None
+    return f"the schedule has changed. The learning rate was {before:.3g} at step {step}, and is {now:.3g} at the next"
+
+
 def _starting_flag(checkpoint: DistributedStore) -> str:
     """The flag that starts a new run from this checkpoint's weights."""
     return "--lora-adapter" if (checkpoint.model_files / ADAPTER_CONFIG).is_file() else "--pretrained-checkpoint"
@@ -237,7 +262,7 @@ def saved_options(checkpoint: DistributedStore) -> dict[str, Any]:
 def changed_options(checkpoint: DistributedStore, cfg: Config) -> Iterator[tuple[str, Any, Any]]:
     """Yield (name, saved value, new value) for each option that affects training and has changed."""
     for name, before in saved_options(checkpoint).items():
-        now = getattr(cfg.section_of(name), name)
+        now = cfg.value_of(name)
         is_output = SECTION_OF[name] in ("checkpoint", "logger", "profiling")
         if now != before and not is_output and not name.startswith("exit_"):
             yield name, before, now

@@ -1,11 +1,11 @@
-"""What a checkpoint or an export records of its run, so that `eval` can score it as the run did.
+"""What a checkpoint or an export records of its run, to resume it and to score it as the run did.
 
-It is under "run" in the note, which an export publishes. So it has no path, and examples only as content keys: those
-of the held-out examples, and none of the training data's others.
+What `eval` needs is under "run" in the note, which an export publishes. So it has no path, and examples only as content
+keys: those of the held-out examples, and none of the training data's others.
 """
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,26 +15,67 @@ import numpy as np
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, read_json
-from megatron_mpo.config.option_groups import MEDIA_OPTIONS, RECORDED_OPTIONS
-from megatron_mpo.errors import UserError
+from megatron_mpo.checkpoint.stateful import Stateful
+from megatron_mpo.config.schema import MEDIA_OPTIONS, RECORDED_OPTIONS, REQUEST_OPTIONS
+from megatron_mpo.data.dataset import Selection
+from megatron_mpo.errors import check_format
 from megatron_mpo.objectives.objective import Objective
+from megatron_mpo.resolve.resolved import ResolvedConfig
+from megatron_mpo.resolve.weights import RunWeights
 from megatron_mpo.training import resume, selection
-from megatron_mpo.training.context import TrainContext
-from megatron_mpo.training.serving import REQUEST_OPTIONS
+from megatron_mpo.training.log import CONFIG
+from megatron_mpo.training.selection import DataSnapshot
 
 FORMAT_VERSION = 1
 
 
-def for_evaluation(context: TrainContext, objective: Objective) -> dict[str, Any]:
-    """The note's part for `eval`."""
-    cfg = context.config.cfg
-    options = {name: getattr(cfg.section_of(name), name) for name in sorted(RECORDED_OPTIONS - context.config.ignored)}
-    for name in options.keys() & {"loss_types", "rewards"}:  # a user's function is named without its folder
-        options[name] = [each.rpartition("/")[2] for each in options[name]]
-    record = {"format_version": FORMAT_VERSION, "options": options, "objective": objective.state_dict()}
-    for name in ("held_out", "overlapping") if cfg.dataset.valid_fraction else ("overlapping",):
-        record[name] = base64.b64encode(context.start.keys[name].astype("<u8").tobytes()).decode()
-    return {"run": record}
+Note = Callable[[int], dict[str, Any]]
+"""Gives the note of the weights after a step."""
+
+
+@dataclass(frozen=True)
+class RunDescription(Stateful):
+    """What a run was started with. A checkpoint holds it so that a resume can be checked against it."""
+
+    config: ResolvedConfig
+    weights: RunWeights
+    data: Selection
+    snapshot: DataSnapshot  # the examples that the run began with
+    user_code: dict[str, str]  # the checksum of each reward and loss of the user's
+
+    def state_dict(self) -> dict[str, Any]:
+        weights = self.weights
+        return {
+            resume.HELD_OUT: self.data.valid.fingerprint,
+            resume.WHOLE_GROUPS: resume.keeps_groups_whole(weights.resume_from),
+            resume.USER_CODE: self.user_code,
+            "frozen": {name: store.fingerprint for name, store in weights.read_only.items()},
+            **({"edited_files": dict(weights.pretrained.store.edited_files)} if weights.adapter else {}),
+        }
+
+    def files(self) -> dict[str, bytes]:
+        return {CONFIG: self.config.yaml.encode(), selection.FILE: self.snapshot.content}
+
+    def note(self, objective: Objective, step: int) -> dict[str, Any]:
+        """The training details that someone who serves or evaluates the model should know. They include no paths."""
+        config, pretrained = self.config, self.weights.pretrained
+        note = {"trained_with": "megatron_mpo", "steps": step, "loss": str(objective)}
+        if self.weights.adapter or config.draft:
+            note[locate.BASE_FINGERPRINT] = pretrained.store.fingerprint
+        if pretrained.table.carried and not config.draft:
+            note["untrained_tensors"] = [f"{prefix}*" for prefix in config.spec.arch.unused_prefixes]
+        note["run"] = self._for_evaluation(objective)
+        return note | config.cfg.dataset.model_dump(include={*MEDIA_OPTIONS, *REQUEST_OPTIONS}, exclude_none=True)
+
+    def _for_evaluation(self, objective: Objective) -> dict[str, Any]:
+        cfg = self.config.cfg
+        options = {name: cfg.value_of(name) for name in sorted(RECORDED_OPTIONS - self.config.ignored)}
+        for name in options.keys() & {"loss_types", "rewards"}:  # a user's function is named without its folder
+            options[name] = [each.rpartition("/")[2] for each in options[name]]
+        record = {"format_version": FORMAT_VERSION, "options": options, "objective": objective.state_dict()}
+        for name in ("held_out", "overlapping") if cfg.dataset.valid_fraction else ("overlapping",):
+            record[name] = base64.b64encode(self.snapshot.keys[name].astype("<u8").tobytes()).decode()
+        return record
 
 
 @dataclass(frozen=True)
@@ -57,8 +98,7 @@ class RunRecord:
             note, checkpoint = read_json(path / EXPORT_NOTE) if (path / EXPORT_NOTE).is_file() else None, None
         if not note or "loss" not in note:
             return None
-        if note.get("run", {}).get("format_version", 0) > FORMAT_VERSION:
-            raise UserError(f"{path} is from a later release of megatron_mpo. Evaluate it with that.")
+        check_format(path, note.get("run", {}).get("format_version", 0), FORMAT_VERSION)
         return cls(path, note, checkpoint)
 
     @property
@@ -88,6 +128,6 @@ class RunRecord:
         """The content keys of the prompts that were "held_out", or of the "overlapping" prompts and images."""
         return np.frombuffer(base64.b64decode(self.note.get("run", {}).get(which, "")), "<u8")
 
-    def start(self) -> selection.DataSnapshot | None:
-        has_start = self.checkpoint and (self.path / selection.FILE).is_file()
-        return selection.DataSnapshot.read(self.checkpoint) if self.checkpoint and has_start else None
+    def snapshot(self) -> DataSnapshot | None:
+        has_snapshot = self.checkpoint and (self.path / selection.FILE).is_file()
+        return DataSnapshot.read(self.checkpoint) if self.checkpoint and has_snapshot else None

@@ -12,8 +12,8 @@ from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.config import Config
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error
 from megatron_mpo.data.overlap import Keys, Overlap, distinct, is_in
-from megatron_mpo.errors import UserError
-from megatron_mpo.training import guards, released_runs, resume
+from megatron_mpo.errors import check_format
+from megatron_mpo.training import guards, legacy, resume
 
 FILE = "selection.npz"
 FORMAT_VERSION = 2  # 1 lacks the content keys and `is_by_prompt`
@@ -40,8 +40,7 @@ class DataSnapshot:
     @classmethod
     def read(cls, checkpoint: DistributedStore) -> Self:
         with np.load(checkpoint.path / FILE, allow_pickle=False) as stored:
-            if stored["format_version"] > FORMAT_VERSION:
-                raise UserError(f"{checkpoint.path / FILE} is from a later release of megatron_mpo. Resume with that.")
+            check_format(checkpoint.path / FILE, stored["format_version"], FORMAT_VERSION)
             train, valid = (stored[name].cumsum(dtype=np.int32) for name in ("train", "valid"))
             summaries, keys = ({name: stored[name] for name in names if name in stored} for names in (_KEPT, _KEYS))
             return cls(train, valid, summaries, str(stored["note"]), keys, bool(stored.get("is_by_prompt", True)))
@@ -58,23 +57,23 @@ def selection_of_run(
     now: Selection, cfg: Config, checkpoint: DistributedStore | None, *, has_date: bool
 ) -> tuple[Selection, DataSnapshot]:
     """What to train on, given what the files hold `now`. `has_date` is as `released_runs` takes it."""
-    start = DataSnapshot.read(checkpoint) if checkpoint and (checkpoint.path / FILE).is_file() else None
-    if is_by_prompt := start.is_by_prompt if start else checkpoint is not None:
+    snapshot = DataSnapshot.read(checkpoint) if checkpoint and (checkpoint.path / FILE).is_file() else None
+    if is_by_prompt := snapshot.is_by_prompt if snapshot else checkpoint is not None:
         now = _split_by_prompt(now)
     if checkpoint:
-        released_runs.check_same_reading(checkpoint, now)
-    if checkpoint and start:
+        legacy.check_same_reading(checkpoint, now)
+    if checkpoint and snapshot:
         if (
-            len(start.summaries["bad"]) == len(is_bad := now.catalog.summaries["bad"])
+            len(snapshot.summaries["bad"]) == len(is_bad := now.catalog.summaries["bad"])
             and cfg.dataset.on_bad_row == "skip"
         ):
-            lost = start.valid[is_bad[start.valid]]
-            guards.check_lost(list(now.problems(lost)), len(start.valid), cfg.train, which="the held-out")
-        if start.note or now.train.fingerprint != checkpoint.manifest["data"]:
-            continued = _continued(now, cfg, checkpoint, start)
-            return continued, dataclasses.replace(start, keys=start.keys or _content_keys(continued))
+            lost = snapshot.valid[is_bad[snapshot.valid]]
+            guards.check_lost(list(now.problems(lost)), len(snapshot.valid), cfg.train, which="the held-out")
+        if snapshot.note or now.train.fingerprint != checkpoint.manifest["data"]:
+            continued = _continued(now, cfg, checkpoint, snapshot)
+            return continued, dataclasses.replace(snapshot, keys=snapshot.keys or _content_keys(continued))
     elif checkpoint:
-        now = released_runs.continued_selection(checkpoint, cfg, now, has_date=has_date)
+        now = legacy.continued_selection(checkpoint, cfg, now, has_date=has_date)
     if not now.change_note:
         now.check(cfg.dataset)
     return now, DataSnapshot.of(now, is_by_prompt=is_by_prompt)
@@ -103,33 +102,33 @@ def _split_by_prompt(now: Selection) -> Selection:
     return dataclasses.replace(data, overlap=Overlap(note=note))
 
 
-def _continued(now: Selection, cfg: Config, checkpoint: DistributedStore, start: DataSnapshot) -> Selection:
+def _continued(now: Selection, cfg: Config, checkpoint: DistributedStore, snapshot: DataSnapshot) -> Selection:
     """The starting selection, if all that differs is which examples are bad."""
-    then, summaries = start.summaries, now.catalog.summaries
+    then, summaries = snapshot.summaries, now.catalog.summaries
     if reason := resume.changed_data_options(checkpoint, cfg):
         raise resume.other_examples(checkpoint, reason)
     if len(summaries) != (count := len(then["bad"])):
         raise resume.other_examples(checkpoint, f"its files held {count:,} examples, and now hold {len(summaries):,}")
-    trained = np.unique(start.train)
+    trained = np.unique(snapshot.train)
     differs = (summaries["checksum"] != then["checksum"]) & ~summaries["bad"] & ~then["bad"]
     if len(changed := trained[differs[trained]]):
         where = now.catalog.where(int(changed[0]))
         raise resume.other_examples(checkpoint, f"the text or media of {len(changed):,} have changed, first at {where}")
-    if not start.note and np.array_equal(summaries["bad"], then["bad"]):
+    if not snapshot.note and np.array_equal(summaries["bad"], then["bad"]):
         raise resume.other_examples(checkpoint, "other shares of them are selected")
 
     lost = trained[(summaries["bad"] & ~then["bad"])[trained]]
     if len(lost) and cfg.dataset.on_bad_row == "error":
         raise bad_examples_error(list(now.problems(lost[:PROBLEMS_SHOWN])), len(lost))
     guards.check_lost(list(now.problems(lost)), len(trained), cfg.train, which="the run's")
-    if not start.note:  # what the run has lost since it began is up to --max-lost-fraction
+    if not snapshot.note:  # what the run has lost since it began is up to --max-lost-fraction
         dataclasses.replace(now, drawn={}).check(cfg.dataset)
     summaries["prompt_key"][lost] = then["prompt_key"][lost]  # the shuffle reads them
     counts = {
         "have gone bad since the run began": np.count_nonzero(summaries["bad"] & ~then["bad"]),
         "were bad when it began, and stay out": np.count_nonzero(then["bad"] & ~summaries["bad"]),
     }
-    notes = [start.note, *(f"examples that {what}: {count:,}" for what, count in counts.items() if count)]
-    continued = now.continuing(start.train, start.valid, fingerprint=checkpoint.manifest["data"])
+    notes = [snapshot.note, *(f"examples that {what}: {count:,}" for what, count in counts.items() if count)]
+    continued = now.continuing(snapshot.train, snapshot.valid, fingerprint=checkpoint.manifest["data"])
     continued.train.lost = lost
     return dataclasses.replace(continued, change_note="; ".join(filter(None, notes)))

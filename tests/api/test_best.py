@@ -11,10 +11,9 @@ import torch
 from megatron_mpo import UserError, export_checkpoint, train
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.compat import CPU
-from megatron_mpo.config.sections.validation import ValidationConfig
-from megatron_mpo.resolve import resolve
-from megatron_mpo.training.best import _has_stalled, has_stopped_early
-from megatron_mpo.training.metric_names import check_best_metric
+from megatron_mpo.config.sections.training import ValidationConfig
+from megatron_mpo.resolve.resolved import resolve
+from megatron_mpo.training.validation import _has_stalled, has_stopped_early
 from tests.support import models, rows, runs
 from tests.support.ranks import on_ranks
 
@@ -79,8 +78,8 @@ def test_a_better_checkpoint_takes_the_place_of_the_best_only_once_it_is_complet
 )
 def test_the_default_metric_measures_against_nothing_that_moves(recipe, options, metric, checkpoint):
     best = {"valid_fraction": 0.1, "eval_interval": 1, "early_stopping_patience": 1}
-    check_best_metric(cfg := runs.config(checkpoint(), "a.jsonl", recipe, **best, **options))
-    check_best_metric(cfg := resolve(cfg, CPU, world_size=1).cfg)
+    cfg = resolve(runs.config(checkpoint(), "a.jsonl", recipe, **best, **options), CPU, world_size=1).cfg
+    cfg = resolve(cfg, CPU, world_size=1).cfg  # as a resumed run would, which refuses a metric that it lacks
     assert cfg.validation.best_metric == metric
     assert cfg.validation.prefers_greater == (not metric.startswith("loss"))
 

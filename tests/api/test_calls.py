@@ -18,7 +18,9 @@ import megatron_mpo
 from megatron_mpo import UserError, train
 from megatron_mpo.data.media.images import decode_image
 from megatron_mpo.data.media.resolver import MediaResolver
-from megatron_mpo.training.metric_names import evaluation_keys
+from megatron_mpo.resolve import OptionContext
+from megatron_mpo.resolve.conflicts import evaluation_keys
+from megatron_mpo.resolve.resolved import make_objective
 from tests.release.scenarios import TIMINGS
 from tests.support import models, rows, runs
 from tests.support.ranks import ROOT, on_ranks, outcomes, run_command
@@ -122,7 +124,8 @@ def test_a_run_in_a_thread_after_a_failure_and_other_models_equals_a_fresh_proce
     assert exact(later.metrics) == exact(fresh.metrics)
     torch.testing.assert_close(*map(models.read_tensors, (later.export, fresh.export)), rtol=0, atol=0)
     for cfg, found in zip(others, keys, strict=True):  # the names that --metric-for-best-model is checked against
-        assert set(found) == {f"eval/{name}" for name in ("step", *evaluation_keys(cfg))}
+        declared = evaluation_keys(OptionContext("train", cfg, objective=make_objective(cfg)))
+        assert set(found) == {f"eval/{name}" for name in ("step", *declared)}
 
 
 def _from_memory(from_files, from_memory, pairs):

@@ -8,8 +8,7 @@ import zlib
 
 import pytest
 
-from megatron_mpo.config.code_identity import checksum_of_value
-from megatron_mpo.config.user_code import has_source_checksum, source_checksum
+from megatron_mpo.config.user_code import checksum_of_value, has_source_checksum, source_checksum
 
 FILES = {
     "reward.py": "import json, torch\nfrom near_helper import scale\ndef score(text, row):\n"

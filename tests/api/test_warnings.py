@@ -81,8 +81,7 @@ def simulate(seed, *, batch, longer, follows_length=False, fall=0.0, **options):
     cfg, rng, said = recipes.dpo_config(), random.Random(seed), []
     override(cfg, {"global_batch_size": batch, "precision": "fp32"} | options)
     config = types.SimpleNamespace(cfg=cfg, objective=make_objective(cfg))
-    weights, data = types.SimpleNamespace(adapter=None, reference=None), types.SimpleNamespace(train=range(10**5))
-    diagnostics = Diagnostics(types.SimpleNamespace(config=config, weights=weights, data=data))
+    diagnostics = Diagnostics(config, types.SimpleNamespace(adapter=None, reference=None), None, examples=10**5)
     for step in range(2, 202):
         pairs = []
         for _ in range(batch):

@@ -11,21 +11,22 @@ import yaml
 from pydantic import ValidationError
 
 from megatron_mpo import Config, UserError, recipes
-from megatron_mpo.cli import COMMANDS, main, option_docs
-from megatron_mpo.cli.options import TRAINING_OPTIONS, ConfigParser
+from megatron_mpo.cli import COMMANDS, main
+from megatron_mpo.cli.pages import options_page
 from megatron_mpo.compat import CPU, Platform
-from megatron_mpo.config.checks import check_config
-from megatron_mpo.config.ignored import RULES, OptionContext, reject_or_reset_ignored
 from megatron_mpo.config.schema import SECTION_OF
 from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.objectives.choice import KIND_OF
-from megatron_mpo.resolve import resolve
+from megatron_mpo.resolve import OptionContext
+from megatron_mpo.resolve.resolved import resolve
+from megatron_mpo.resolve.rules import RULES, judge
 from tests.support import models, rows, runs
 from tests.support.ranks import ROOT, run_command, torchrun_command
+from tests.support.runs import parsed
 
 
 def parse(line):
-    return ConfigParser("train", "", only=TRAINING_OPTIONS).parse_config(line.split())[0]
+    return parsed(line)
 
 
 def test_the_command_line_outranks_the_file_which_outranks_the_recipe(tmp_path):
@@ -55,7 +56,7 @@ def test_a_flag_displaces_the_recipes_alternative_to_it():
     assert (cfg.train.epochs, cfg.scheduler.lr_warmup_fraction, cfg.objective.loss_weights) == (None, None, None)
     cfg = recipes.mpo_config()
     cfg.train.train_iters, cfg.dataset.data_path, cfg.checkpoint.pretrained_checkpoint = 5, ROOT, ROOT
-    check_config(cfg)
+    judge(OptionContext("train at once", cfg))
     assert (cfg.train.epochs, cfg.dataset.data_path) == (None, [str(ROOT)])
 
 
@@ -110,7 +111,9 @@ def test_no_two_sections_share_an_options_name():
 @pytest.fixture
 def command(checkpoint, tmp_path, monkeypatch):
     """Runs `train` here, where loading a weight or starting Megatron would be a failure."""
-    monkeypatch.setattr("megatron_mpo.training.launch.with_megatron", lambda _: pytest.fail("it was not refused"))
+    monkeypatch.setattr(
+        "megatron_mpo.jobs.opening.JobContext.with_megatron", lambda _: pytest.fail("it was not refused")
+    )
     data = rows.write_jsonl(tmp_path / "pairs.jsonl", rows.pairs(tmp_path, [0]))
 
     def run(line, model="qwen3_vl", ranks=1):
@@ -156,7 +159,7 @@ def command(checkpoint, tmp_path, monkeypatch):
         ("--min-pixels 2000", {"model": "smolvlm"}, "smolvlm scales every image to whole tiles"),
         ("--video-fps 1", {"model": "idefics3"}, "video is not supported for idefics3"),
         ("--max-pixels 1000", {"model": "smolvlm"}, "less than one tile of 32 x 32. Give at least 1024"),
-        ("--gpus 8", {}, "--world-size would have no effect, because it is for --dry-run"),
+        ("--gpus 8", {}, "--gpus would have no effect, because it is for --dry-run"),
         ("generation.top_p=0.5", {}, "--top-p would have no effect"),
         ("pairs.method=reward", {}, "has no use for pairs.method"),
         ("--precision fp8", {}, "needs a GPU and Transformer Engine"),
@@ -280,7 +283,7 @@ def test_under_torchrun_a_mistake_is_reported_once():
 
 
 def test_the_docs_list_every_option_and_loss():
-    assert (ROOT / "docs/options.md").read_text() == option_docs.page(), "run `make docs`"
+    assert (ROOT / "docs/options.md").read_text() == options_page(), "run `make docs`"
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     assert [name for name in KIND_OF if f"`{name}`" not in docs] == []
 
@@ -344,5 +347,5 @@ def test_an_option_that_this_machine_cannot_run_is_refused_before_anything_loads
 
 def test_a_harmless_option_is_named_with_the_runs_own_loss():
     cfg = parse("--recipe grpo --calculate-per-token-loss")
-    reject_or_reset_ignored(OptionContext("train", cfg, loss="1 grpo"))
+    judge(OptionContext("train", cfg, loss="1 grpo"))
     assert cfg.command_line.harmless == ["--calculate-per-token-loss (the loss (1 grpo) is a mean over tokens already)"]

@@ -1,25 +1,25 @@
 """The launch scripts of other trainers: each runs, or one message lists what to change and the changed one runs."""
 
-import argparse
 import re
 
 import pytest
 
 from megatron_mpo import UserError, train
-from megatron_mpo.cli import main
+from megatron_mpo.cli import main, pages
 from megatron_mpo.cli.arguments import Argument
-from megatron_mpo.cli.options import DATA_OPTIONS, TRAINING_OPTIONS, ConfigParser, Parser
-from megatron_mpo.cli.porting import page
+from megatron_mpo.cli.command import Command, ConfigCommand
+from megatron_mpo.cli.inference import DATA_OPTIONS
 from megatron_mpo.cli.porting.defaults import differing_defaults
 from megatron_mpo.cli.porting.rows import Alias, Harmless, Refused, Table
 from megatron_mpo.cli.porting.table import ROWS
 from megatron_mpo.config.schema import SECTION_OF
 from tests.support import rows, runs
 from tests.support.ranks import ROOT, on_ranks, outcomes
+from tests.support.runs import parsed
 
 
 def parse(line):
-    return ConfigParser("train", "", only=TRAINING_OPTIONS).parse_config(line.split())[0]
+    return parsed(line)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,10 @@ def test_a_script_of_trl_has_trls_defaults_once_it_adds_what_it_is_told(recipe):
 
 def test_other_commands_take_the_aliases_of_their_own_options_and_keep_their_released_flags():
     def read(line, *more):
-        return ConfigParser("other", "", only={*DATA_OPTIONS, *more}).parse_config(line.split())[0]
+        class Other(ConfigCommand):
+            name, options = "other", {*DATA_OPTIONS, *more}
+
+        return Other.parse(line.split())[1]
 
     cfg = read(f"--model a --dataset {ROOT}/README.md")
     assert (cfg.checkpoint.pretrained_checkpoint, cfg.dataset.data_path) == ("a", [f"{ROOT}/README.md"])
@@ -133,11 +136,18 @@ def test_other_commands_take_the_aliases_of_their_own_options_and_keep_their_rel
 
 
 def test_a_commands_own_switch_takes_true_or_false():
-    parser = Parser("other")
-    parser.add_argument("--dry-run", action="store_true")
-    parser.add_argument("--balance", action=argparse.BooleanOptionalAction, default=True)
-    assert vars(parser.parse(["--dry_run", "True", "--balance", "false"])) == {"dry_run": True, "balance": False}
-    assert vars(parser.parse(["--dry-run=false", "--no-balance", "false"])) == {"dry_run": False, "balance": True}
+    class Other(Command):
+        name, positional = "other", "runs"
+        runs: list[str]
+        dry_run: bool = False
+        balance: bool = True
+
+    def read(line):
+        return tuple(Other.parse(line.split())[0].model_dump().values())
+
+    assert read("--dry_run True --balance false") == ([], True, False)
+    assert read("--dry-run=false --no-balance false") == ([], False, True)
+    assert read("a --dry-run b runs.1=c --balance false d") == (["a", "b", "runs.1=c", "d"], True, False)
 
 
 def test_the_table_names_only_flags_that_exist_and_leaves_no_case_open():
@@ -154,7 +164,7 @@ def test_the_table_names_only_flags_that_exist_and_leaves_no_case_open():
 
 def test_the_page_is_up_to_date_and_has_every_row():
     text = (ROOT / "docs/porting.md").read_text()
-    assert text == page.page(), "run `make docs`"
+    assert text == pages.porting_page(), "run `make docs`"
     for kind, title in ((Alias, "Aliases"), (Harmless, "Harmless flags"), (Refused, "Refused flags")):
         section = text.partition(f"## {title}")[2].partition("\n## ")[0]
         assert all(f"`{flag}`" in section for row in ROWS if isinstance(row, kind) for flag in row.flags.split())

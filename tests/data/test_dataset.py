@@ -12,7 +12,7 @@ import pytest
 
 from megatron_mpo import UserError
 from megatron_mpo.data import statistics
-from megatron_mpo.data.batch_source import FileBatchSource
+from megatron_mpo.data.batch_source import BatchOrder
 from megatron_mpo.data.cache import indexer
 from megatron_mpo.records import ExampleKind
 from tests.support import rows
@@ -56,8 +56,8 @@ def test_each_epoch_has_every_example_once_and_skipping_replays_nothing(checkpoi
     dataset = Reading(checkpoint(), numbered(tmp_path / "a.jsonl", 10)).selection.train
 
     def steps(count, *, seed, skip=0):
-        source = FileBatchSource(dataset, batch_size=4, seed=seed)
-        return [[example.line - 1 for example in source.next(skip + step)] for step in range(1, count + 1)]
+        source = BatchOrder(dataset, batch_size=4, seed=seed)
+        return [[example.line - 1 for example in source.examples(skip + step)] for step in range(1, count + 1)]
 
     assert steps(4, seed=None) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9], [0, 1, 2, 3]]
     shuffled = steps(9, seed=3)

@@ -19,7 +19,7 @@ from megatron_mpo.data.chat import Chat
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import data_uri
 from megatron_mpo.data.selecting import Sources, select_examples
-from megatron_mpo.jobs.prompts import with_bad_example_policy
+from megatron_mpo.jobs.job_data import with_bad_example_policy
 from megatron_mpo.models.families import read_model
 from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import ExampleKind

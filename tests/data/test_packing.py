@@ -13,7 +13,7 @@ from megatron_mpo.data.balancing import CostModel, Limits, plan_micro_batches
 from megatron_mpo.data.media.processor import TextOnly
 from megatron_mpo.data.packing import collate
 from megatron_mpo.data.prefix_tree import items_of, tokens_of, trees_of
-from megatron_mpo.records import EncodedSample, Media, Rollout
+from megatron_mpo.records import EncodedSample, Media, Trajectory
 from tests.support.trees import visible_keys
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=300)
@@ -97,7 +97,7 @@ def test_the_supervised_turns_of_a_shared_prompt_count_for_each_chat():
 
 
 def test_rollouts_share_a_branch_only_at_the_same_temperature():
-    rollouts = Rollout(reward=0, temperature=1), Rollout(reward=1, temperature=1), Rollout(temperature=0.5)
+    rollouts = Trajectory(reward=0, temperature=1), Trajectory(reward=1, temperature=1), Trajectory(temperature=0.5)
     first, second, third = items_of([(sample([1, 2], [3], [3], [3], rollouts=rollouts),)], TEXT, completions=1)
     assert first.branches == second.branches != third.branches
 

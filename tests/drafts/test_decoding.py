@@ -48,8 +48,8 @@ def made(checkpoint, tmp_path_factory):
 def opened(made, threshold=0.0):
     """On a rank: the target, the draft, and each prompt's inputs."""
     from megatron_mpo.compat import Platform
-    from megatron_mpo.generation.hf_model import load_model, model_inputs
     from megatron_mpo.jobs.eval_draft import loaded_drafter, open_draft
+    from megatron_mpo.rollout.hf_model import load_model, model_inputs
 
     target, draft, data, _ = made
     reading, model = (
@@ -72,7 +72,7 @@ def generated(target, row):
 
 def _greedy(made, answers):
     """The draft is told the right guesses, and spoils none, or the one at a slot that moves from round to round."""
-    from megatron_mpo.generation.speculation import Decoding, Drafter, speculate
+    from megatron_mpo.rollout.speculation import Decoding, Drafter, speculate
 
     class Told(Drafter):
         def propose(self, context, anchor, decoding):
@@ -120,7 +120,7 @@ def test_greedy_output_is_the_targets_and_each_guess_is_the_papers(made):
 
 def _sampled(made, threshold, count):
     """Both models are held to three tokens, so that every pair of them is seen often."""
-    from megatron_mpo.generation.speculation import Decoding, speculate
+    from megatron_mpo.rollout.speculation import Decoding, speculate
 
     class Narrow(Decoding):
         def distribution(self, logits):

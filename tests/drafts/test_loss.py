@@ -12,6 +12,7 @@ from megatron_mpo.kernels.comparison import compare_tokens
 from megatron_mpo.kernels.head_torch import Divergence, DivergenceKind
 from megatron_mpo.objectives import dspark_loss
 from megatron_mpo.objectives.draft import DraftObjective, supervised
+from megatron_mpo.objectives.objective import ObjectiveContext
 from megatron_mpo.records import Blocks
 
 EVAL_MASK = [[[1, 1, 1], [1, 1, 0], [1, 1, 1]], [[1, 0, 0], [0, 0, 0], [1, 1, 1]]]
@@ -65,7 +66,7 @@ def fused(arguments, gamma):
     """Compute the loss as training does, with an identity matrix as the head's weight."""
     terms = ["draft_ce", "draft_l1", "draft_confidence"]
     objective = DraftObjective(
-        ObjectiveConfig(loss_types=terms, loss_weights=[0.1, 0.9, 1], loss_decay_gamma=gamma or 0)
+        ObjectiveConfig(loss_types=terms, loss_weights=[0.1, 0.9, 1], loss_decay_gamma=gamma or 0), ObjectiveContext()
     )
     masks, zeros = (
         (arguments["eval_mask"].flatten(0, 1), arguments["block_keep_mask"].flatten()),

@@ -94,11 +94,11 @@ def test_slurms_script_requeues_a_run_that_has_saved_unless_it_has_failed(ending
     assert ("requeue 1" in launch("slurm.sbatch")) == requeues
 
 
-@pytest.mark.parametrize(("gpus", "cards", "expected"), [("", "", "8"), ("", "2", "2"), ("4", "2", "4")])
-def test_the_gpu_count_comes_from_gpus_or_its_older_name(gpus, cards, expected, launch, tmp_path):
+@pytest.mark.parametrize(("gpus", "expected"), [("", "8"), ("4", "4")])
+def test_the_gpu_count_comes_from_gpus(gpus, expected, launch, tmp_path):
     (tmp_path / "bin/torchrun").write_text('#!/bin/sh\necho "$2"\n')
     (tmp_path / "bin/torchrun").chmod(0o755)
-    assert launch("video.sh", GPUS=gpus, CARDS=cards).strip() == expected
+    assert launch("video.sh", GPUS=gpus).strip() == expected
 
 
 @pytest.mark.slow

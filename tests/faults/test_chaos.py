@@ -21,7 +21,10 @@ from unittest import mock
 import pytest
 
 from megatron_mpo import cli
+from megatron_mpo.jobs import opening
+from megatron_mpo.records import MetricSums
 from tests.support import rows, runs
+from tests.support.faults import around_each_step
 from tests.support.ranks import outcomes
 from tests.support.vllm_double import Double
 
@@ -84,12 +87,10 @@ def strike_from_outside(hit, folder):
 def strike_from_inside(hit, folder):
     from torch.utils.tensorboard import SummaryWriter
 
-    from megatron_mpo.training import trainer
-
     os.environ["CHAOS_FAULT"] = hit.fault
     if hit.fault == "NaN":
-        means = trainer.mean_metrics
-        trainer.mean_metrics = lambda *arguments: means(*arguments) | {"loss": math.nan}
+        means = MetricSums.means
+        MetricSums.means = lambda *arguments: means(*arguments) | {"loss": math.nan}
     elif hit.fault == "dead logger":
         SummaryWriter.add_scalar = mock.Mock(side_effect=ConnectionResetError)
     elif hit.fault == "garbage reply":
@@ -100,11 +101,9 @@ def strike_from_inside(hit, folder):
 
 def attempt(line, folder, hit):
     """On a rank: the command's exit status, the last step that it finished, and the seconds that a step takes."""
-    from megatron_mpo.training import context
-    from megatron_mpo.training.trainer import Trainer
 
     timer, times, finished = threading.Timer(hit.delay, strike_from_outside, (hit, folder)), [], [0]
-    open_weights, take_step = context.open_run_weights, Trainer.train_step
+    open_weights = opening.open_run_weights
 
     def reach(step):
         times.append(time.monotonic())
@@ -112,12 +111,8 @@ def attempt(line, folder, hit):
             timer.start()
             strike_from_inside(hit, folder)
 
-    def step(self, batch):
-        reach(self.step + 1)
-        values, finished[0] = take_step(self, batch), self.step
-        return values
-
-    context.open_run_weights, Trainer.train_step = lambda config: reach(0) or open_weights(config), step
+    opening.open_run_weights = lambda *arguments: reach(0) or open_weights(*arguments)
+    around_each_step(before=reach, after=finished.append)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     cli._SECONDS_FOR_FIRST_RANK = status = 0
@@ -137,7 +132,7 @@ def attempt(line, folder, hit):
     if timer.is_alive():
         timer.join()
     resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
-    return status, finished[0], (times[-1] - times[0]) / len(times) if times else 0
+    return status, finished[-1], (times[-1] - times[0]) / len(times) if times else 0
 
 
 @contextlib.contextmanager

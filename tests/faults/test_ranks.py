@@ -50,7 +50,7 @@ def test_sruns_tasks_form_one_job(job, tmp_path, capsys):
 
 
 def test_slurms_variables_give_the_place_of_a_task_and_a_batch_script_is_no_task():
-    from megatron_mpo.slurm import slurm_variables
+    from megatron_mpo.parallel.rendezvous import slurm_variables
 
     task = {"PROCID": "17", "NTASKS": "20", "LOCALID": "1", "NODEID": "2", "TASKS_PER_NODE": "8(x2),4", "JOB_ID": "5"}
     task = {f"SLURM_{name}": value for name, value in task.items()} | {"SLURM_NODELIST": "gpu[07-08,12],other"}

@@ -14,7 +14,7 @@ import torch
 
 from megatron_mpo import UserError, train
 from tests.support import models, rows, runs
-from tests.support.faults import exit_status, send, train_with
+from tests.support.faults import around_each_step, exit_status, send, train_with
 from tests.support.ranks import on_ranks, outcomes
 
 MOE = "qwen3_vl_moe-released"
@@ -53,17 +53,16 @@ def test_an_evaluation_that_loses_its_media_is_not_logged_as_done(job, held_out,
 
 
 def signal_in_the_evaluation(cfg):
-    from megatron_mpo.training.tasks.task import Task
+    from megatron_mpo.engine.megatron import MegatronEngine
 
-    run, batches = Task.forward_backward, []
+    run, batches = MegatronEngine.forward, []
 
-    def signalling(self, stages, batch, *, step):
-        if step == 0:
-            batches.append(batch)
-            send(signal.SIGTERM)
-        return run(self, stages, batch, step=step)
+    def signalling(self, batch):
+        batches.append(batch)
+        send(signal.SIGTERM)
+        return run(self, batch)
 
-    Task.forward_backward = signalling
+    MegatronEngine.forward = signalling
     return exit_status(train, cfg), len(batches)
 
 
@@ -218,23 +217,20 @@ def test_a_checkpoint_is_pruned_only_once_a_later_one_has_given_a_finite_loss(op
 
 def overlap_saves_with_steps(cfg):
     """Each checkpoint is written only once the next step has changed the weights."""
+
     from megatron_mpo.checkpoint import dcp
-    from megatron_mpo.training.trainer import Trainer
 
-    write, take_step, latest = dcp.write_chunks, Trainer.train_step, [0]
-
-    def step(self, batch):
-        values, latest[0] = take_step(self, batch), self.step
-        return values
+    write, latest = dcp.write_chunks, [0]
+    around_each_step(after=latest.append)
 
     def late(folder, *arguments, **options):
         own, deadline = int(folder.name.split(".")[1][5:]), time.monotonic() + 60
-        while latest[0] == own < cfg.train.train_iters:
+        while latest[-1] == own < cfg.train.train_iters:
             assert time.monotonic() < deadline, "training waits for the save"
             time.sleep(0.01)
         write(folder, *arguments, **options)
 
-    dcp.write_chunks, Trainer.train_step = late, step
+    dcp.write_chunks = late
     train(cfg)
 
 
@@ -264,12 +260,12 @@ def train_with_bad_steps(cfg, factors):
     """On the last rank, the loss of each step in `factors` is multiplied by its value."""
     import dataclasses
 
-    from megatron_mpo.training.tasks.scoring import PreferenceTask
+    from megatron_mpo.engine.scoring import ScoringTask
 
-    prepare = PreferenceTask.prepare
+    prepare = ScoringTask.prepare
 
-    def spoiled(self, batch, *, step):
-        functions, factor = prepare(self, batch, step=step), factors.get(step, 1)
+    def spoiled(self, batch, *, seed):
+        functions, factor = prepare(self, batch, seed=seed), factors.get(seed, 1)
 
         def loss(index, output):
             result = functions.loss(index, output)
@@ -279,7 +275,7 @@ def train_with_bad_steps(cfg, factors):
         is_last = int(os.environ["RANK"]) + 1 == int(os.environ["WORLD_SIZE"])
         return dataclasses.replace(functions, loss=loss) if is_last else functions
 
-    PreferenceTask.prepare = spoiled
+    ScoringTask.prepare = spoiled
     train(cfg)
 
 

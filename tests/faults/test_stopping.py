@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron_mpo import UserError, train
 from megatron_mpo.errors import RankError
-from megatron_mpo.training.pruning import replaced_checkpoints
+from megatron_mpo.training.run_folder import replaced_checkpoints
 from tests.faults.test_saving import assert_same_weights, fill_the_disk, train_with_bad_steps
 from tests.support import online, rows, runs
 from tests.support.faults import exit_status, send, train_with
@@ -98,10 +98,10 @@ def test_a_step_that_is_not_finite_saves_the_one_before_and_prunes_nothing(facto
 
 def fail_before_step_3(cfg, error, ranks):
     """Returns the exception that `train` raised, and the seconds that it took to come out."""
-    from megatron_mpo.training import stopping
-    from megatron_mpo.training.guards import Guard
+    from megatron_mpo.training import state
+    from megatron_mpo.training.guards import Guards
 
-    admit, times, stopping._SECONDS_FOR_OTHER_RANKS = Guard.admit, [], 10 if len(ranks) > 1 else 0.5
+    admit, times, state._SECONDS_FOR_OTHER_RANKS = Guards.admit, [], 10 if len(ranks) > 1 else 0.5
 
     def failing(*arguments):
         times.append(time.monotonic())
@@ -109,7 +109,7 @@ def fail_before_step_3(cfg, error, ranks):
             raise error
         admit(*arguments)
 
-    Guard.admit = failing
+    Guards.admit = failing
     with pytest.raises(Exception) as raised:
         train(cfg)
     return raised.value, time.monotonic() - times[-1]
@@ -241,11 +241,11 @@ def test_a_run_says_once_that_torchrun_would_not_wait_for_its_save(job, capsys):
 
 
 def train_on_own_disks(cfg, folder):
-    from megatron_mpo.training import preflight
+    from megatron_mpo.training import run_folder
 
     (own := folder / os.environ["RANK"]).mkdir()
     os.chdir(own)
-    preflight._SECONDS_TO_APPEAR = 0
+    run_folder._SECONDS_TO_APPEAR = 0
     train(cfg)
 
 
@@ -304,7 +304,7 @@ def test_a_signal_cuts_a_reward_short_and_its_step_is_not_taken(ranks, fault, on
 
 
 def train_until_the_sampler_hangs(cfg):
-    from megatron_mpo.generation.local import TransformersGenerator
+    from megatron_mpo.rollout.local import TransformersGenerator
 
     def hang(*_):
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()

@@ -20,16 +20,15 @@ from safetensors.torch import load_file, save_file
 
 from megatron_mpo import UserError, train
 from megatron_mpo.cli import main
-from megatron_mpo.compat import CPU
 from megatron_mpo.config import Config
 from megatron_mpo.data.readers.sources import DataSource
+from megatron_mpo.evaluation import source_names
 from megatron_mpo.files import locked
-from megatron_mpo.jobs.evaluation import intervals
+from megatron_mpo.jobs.evaluation import results
 from megatron_mpo.jobs.evaluation.evaluate import evaluate, open_evaluation
-from megatron_mpo.jobs.evaluation.models import changed_options
 from megatron_mpo.jobs.evaluation.run_options import with_run_options
-from megatron_mpo.training.context import open_context
-from megatron_mpo.training.held_out_set import HeldOutSet, source_names
+from megatron_mpo.jobs.evaluation.summary import changed_options
+from megatron_mpo.records import Trajectory
 from megatron_mpo.training.run_record import RunRecord
 from tests.release import scenarios, scenarios_v2
 from tests.support import oracle, rows, runs
@@ -221,8 +220,8 @@ def test_every_kind_of_loss_has_the_trainers_totals(recipe, frozen, options, alo
 
 def stopping(cfg, output, stop):
     """The batches of each kind that a job finishes before `stop`, which is a kind and a count, interrupts it."""
-    from megatron_mpo.generation.local import TransformersGenerator
-    from megatron_mpo.training.tasks.task import Task
+    from megatron_mpo.engine.megatron import MegatronEngine
+    from megatron_mpo.rollout.local import TransformersGenerator
 
     done = []
 
@@ -236,7 +235,7 @@ def stopping(cfg, output, stop):
         return mock.patch.object(owner, name, counted)
 
     with (
-        counting("score", Task, "forward_backward"),
+        counting("score", MegatronEngine, "forward"),
         counting("generate", TransformersGenerator, "attempt"),
         contextlib.suppress(KeyboardInterrupt),
     ):
@@ -258,10 +257,10 @@ def test_a_stopped_job_resumes_and_neither_loses_nor_repeats_work(alone, trained
 
 def losing_an_image(cfg, output, image):
     """Evaluate, with `image` gone from the time that the examples have been checked."""
-    from megatron_mpo.jobs.evaluation import passes
+    from megatron_mpo.jobs.evaluation import evaluate as job
 
-    run, away = passes.run_passes, image.with_suffix(".away")
-    with mock.patch.object(passes, "run_passes", lambda *arguments: (image.rename(away), run(*arguments))):
+    run, away = job._run_passes, image.with_suffix(".away")
+    with mock.patch.object(job, "_run_passes", lambda *arguments: (image.rename(away), run(*arguments))):
         summary = evaluate(cfg, output)
     away.rename(image)
     return summary
@@ -350,8 +349,8 @@ def test_chats_that_only_begin_alike_each_get_a_response(templated, tmp_path):
     first, answer = rows.user("which shape"), rows.assistant("<think>\nit is round\n</think>\n\nred")
     chats = [{"messages": [first, answer, rows.user(question), answer]} for question in ("where", "what", "what")]
     cfg = eval_config(templated("qwen3"), rows.write_jsonl(tmp_path / "chats.jsonl", chats), "sft")
-    with open_context(cfg, CPU, is_training=False) as context:
-        assert len(set(context.data.catalog.summaries["prompt_key"])) == 1 and HeldOutSet(context).prompts == [0, 1]
+    with open_evaluation(cfg) as (context, _, _):
+        assert len(set(context.data.catalog.summaries["prompt_key"])) == 1 and context.held_out.prompts == [0, 1]
 
 
 def printed_by(directory, arguments):
@@ -551,11 +550,10 @@ def test_a_model_that_trained_quantized_is_scored_so(scheme, alone, checkpoint, 
 
 def with_these_answers(cfg, output, *texts):
     """A tiny model answers nothing rightly, so its responses are read as `texts`, one after another."""
-    from megatron_mpo.generation.local import TransformersGenerator
+    from megatron_mpo.rollout.local import TransformersGenerator
 
-    ended = {"token_ids": [5], "logprobs": [-1.0], "finish_reason": "stop"}
-    rollouts = [ended | {"text": f"Final answer: {each}"} for each in texts]
-    with mock.patch.object(TransformersGenerator, "_rollout", side_effect=rollouts):
+    rollouts = [Trajectory(text=f"Final answer: {each}", token_ids=np.array([5])) for each in texts]
+    with mock.patch.object(TransformersGenerator, "_trajectory", side_effect=rollouts):
         return evaluate(cfg, output)
 
 
@@ -579,13 +577,13 @@ def test_accuracy_on_prompts_alone_has_intervals(alone, checkpoint, tmp_path):
 @pytest.mark.parametrize(("right", "count"), [(0, 1), (0, 20), (20, 20), (412, 600)])
 def test_the_interval_of_an_accuracy_is_scipys(right, count):
     expected = scipy.stats.binomtest(right, count).proportion_ci(method="wilson")
-    assert intervals.of_accuracy([1] * right + [0] * (count - right)) == pytest.approx(expected, abs=1e-12)
+    assert results.of_accuracy([1] * right + [0] * (count - right)) == pytest.approx(expected, abs=1e-12)
 
 
 @pytest.mark.parametrize(("count", "gain", "loss"), [(30, 0.1, 0.1), (50, 0.3, 0.05), (100, 0.02, 0.01)])
 def test_the_interval_of_a_difference_holds_the_true_one_95_times_in_100(count, gain, loss):
     tables = [(won, lost, count - won - lost) for won in range(count + 1) for lost in range(count + 1 - won)]
-    bounds = (intervals.of_accuracy_difference([1] * won + [-1] * lost + [0] * same) for won, lost, same in tables)
+    bounds = (results.of_accuracy_difference([1] * won + [-1] * lost + [0] * same) for won, lost, same in tables)
     chances = scipy.stats.multinomial.pmf(tables, count, [gain, loss, 1 - gain - loss])
     coverage = sum(chance for chance, (low, high) in zip(chances, bounds, strict=True) if low <= gain - loss <= high)
     print(f"coverage {coverage:.3f}")

@@ -14,7 +14,7 @@ import yaml
 
 from megatron_mpo import UserError
 from megatron_mpo.checkpoint import locate
-from megatron_mpo.cli import convert_checkpoint
+from megatron_mpo.cli.inference import ConvertCheckpoint
 from megatron_mpo.jobs import convert, verify
 from megatron_mpo.models.opening import open_model
 from tests.jobs.test_conversion import MakesAFolder, assert_same_folder
@@ -38,7 +38,7 @@ def tensors(source, tmp_path_factory):
 
 
 def command(*words):
-    convert_checkpoint.run([str(word) for word in words])
+    ConvertCheckpoint.main([str(word) for word in words])
 
 
 def config_only(source, folder):

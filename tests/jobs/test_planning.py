@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from benchmarks import workloads
+from benchmarks.stepping import open_stepper
 from megatron_mpo import recipes
 from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
@@ -95,9 +96,8 @@ def test_a_recipes_state_is_what_the_tensors_of_transformers_model_come_to(size)
 
 def _held_and_estimated(cfg):
     """The bytes of all the tensors that are alive after a step, and the planner's figure for them."""
-    from megatron_mpo.training.launch import open_trainer
 
-    with open_trainer(cfg) as trainer:
+    with open_stepper(cfg) as trainer:
         trainer.train_step(next(trainer.batches()))
         gc.collect()
         storages = [each.untyped_storage() for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter)]
@@ -202,9 +202,8 @@ def test_parameter_counts_are_those_of_the_model_built_for_each_rank(size):
 
 
 def _saved_and_estimated(cfg):
-    from megatron_mpo.training.launch import open_trainer
 
-    with open_trainer(cfg) as trainer:
+    with open_stepper(cfg) as trainer:
         ((micro_batch,), (stage,)), saved = (next(trainer.batches()).micro_batches, trainer.policy.stages), {}
 
         def note(tensor):
@@ -328,31 +327,6 @@ def test_a_gemm_is_slower_the_shallower_and_the_smaller_it_is():
     assert rates == sorted(rates, reverse=True) and rates[0] < 798e12, "an H100's measured burst at the first shape"
 
 
-@pytest.mark.parametrize(
-    ("options", "gpus", "layout"),
-    [
-        ({}, 8, "DP2 TP2 CP2 SP"),
-        ({}, 4, "DP1 TP4 SP"),
-        ({"tp": 8}, 8, "DP1 TP8 SP"),
-        ({"pp": 2}, 8, "DP1 TP4 PP2 SP"),
-        ({"recompute": None}, 8, "DP2 TP4 SP"),
-    ],
-    ids=str,
-)
-def test_a_recipes_tuned_layout_is_only_for_its_own_job(options, gpus, layout):
-    assert str(resolved("qwen3_vl_8b_mpo", gpus, **options).spec.layout) == layout
-
-
-def test_a_recipe_that_builds_on_a_tuned_one_keeps_its_own_layout():
-    cfg = recipes.qwen3_vl_8b_mpo_config()
-    cfg.model.tensor_model_parallel_size = 8
-    with configs_by_name() as files:
-        layouts = [
-            resolve(cfg.as_defaults(), planned_platform(cfg), world_size=n, find=files).spec.layout for n in (8, 16)
-        ]
-    assert list(map(str, layouts)) == ["DP1 TP8 SP", "DP2 TP8 SP"]
-
-
 def test_weights_that_train_whole_beside_an_adapter_have_state_and_a_reference():
     plain, whole = (
         estimate(resolved("qwen3_vl_8b_mpo_lora", **each), 1500).ranks[0]
@@ -383,7 +357,7 @@ def test_the_plan_takes_its_lengths_and_its_steps_from_the_data(checkpoint, tmp_
 
 @pytest.mark.slow
 def test_a_suggested_layout_fits_in_a_dry_run(capsys):
-    common = ["--recipe", "qwen3_vl_30b_a3b_mpo", "--world-size", "32", "--gpu-memory-gb", "48"]
+    common = ["--recipe", "qwen3_vl_30b_a3b_mpo", "--gpus", "32", "--gpu-memory-gb", "48"]
     main(["train", "--dry-run", *common, "--expert-model-parallel-size", "2"])
     assert "It does not fit" in capsys.readouterr().out
     main(["plan", *common, "--context-parallel-size", "1"])
@@ -391,7 +365,7 @@ def test_a_suggested_layout_fits_in_a_dry_run(capsys):
     main(["train", "--dry-run", *common, *suggestion[1].split()])
     assert capsys.readouterr().out.splitlines()[-1] == f"# {suggestion[-1]}" and "It fits" in suggestion[-1]
     with pytest.raises(SystemExit, match="No layout fits"):
-        main(["plan", "--pretrained-checkpoint", "Qwen/Qwen3-VL-32B-Instruct", "--cards", "2"])
+        main(["plan", "--pretrained-checkpoint", "Qwen/Qwen3-VL-32B-Instruct", "--gpus", "2"])
 
 
 def test_a_run_that_samples_by_itself_needs_room_for_the_whole_model():

@@ -9,9 +9,6 @@ from megatron_mpo import UserError
 from megatron_mpo.compat import CPU
 from megatron_mpo.compat.huggingface import auto_class, read_config
 from megatron_mpo.data.balancing import BatchStats
-from megatron_mpo.generation.generator import Request, Sampling
-from megatron_mpo.generation.hf_model import response_logits
-from megatron_mpo.generation.local import TransformersGenerator
 from megatron_mpo.jobs.eval_draft import open_draft
 from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.parameters import count_parameters
@@ -21,6 +18,9 @@ from megatron_mpo.jobs.to_mla import Sizes
 from megatron_mpo.models import work
 from megatron_mpo.models.families import read_model
 from megatron_mpo.resolve.resolved import resolve
+from megatron_mpo.rollout.hf_model import response_logits
+from megatron_mpo.rollout.local import TransformersGenerator
+from megatron_mpo.rollout.sampler import Request, Sampling
 from tests.data.test_media import as_written, video_example, write_video
 from tests.support import oracle, qwen3_5, rows, runs
 from tests.support.reading import Reading, assert_same
@@ -63,12 +63,14 @@ def test_sampled_responses_have_the_log_probs_of_a_whole_forward_pass(dense, tmp
     groups = generator.generate([Request(None, sample, count=5, seed=seed) for seed, sample in enumerate(samples)])
 
     (alone,) = generator.generate([Request(None, samples[1], count=5, seed=1)])
-    assert [each["token_ids"] for each in alone] == [each["token_ids"] for each in groups[1]]
-    assert len({len(each["token_ids"]) for each in alone}) > 2
+    assert [each.token_ids.tolist() for each in alone] == [each.token_ids.tolist() for each in groups[1]]
+    assert len({len(each.token_ids) for each in alone}) > 2
     for sample, response in ((sample, each) for sample, group in zip(samples, groups, strict=True) for each in group):
-        tokens = torch.tensor(response["token_ids"])
+        tokens = torch.tensor(response.token_ids).long()
         logprobs = response_logits(model, sample, reading.preprocessor, tokens.numpy()).log_softmax(1)
-        assert response["logprobs"] == pytest.approx(logprobs[range(len(tokens)), tokens].tolist(), abs=1e-4)
+        assert response.sampler_logprobs.tolist() == pytest.approx(
+            logprobs[range(len(tokens)), tokens].tolist(), abs=1e-4
+        )
 
 
 @pytest.mark.parametrize("size", ["0.8B", "2B", "4B", "9B", "27B", "35B-A3B", "122B-A10B", "397B-A17B"])

@@ -12,6 +12,7 @@ from megatron_mpo import UserError
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.objectives.choice import choose_objective
 from megatron_mpo.objectives.losses import LOSSES
+from megatron_mpo.objectives.objective import ObjectiveContext
 from megatron_mpo.records import TokenLogprobs
 
 # The policy's log-probs sum to -3 (chosen, 2 tokens) and -8 (rejected, 4 tokens), and the reference's to -5 and -7.
@@ -26,7 +27,7 @@ def scores(table):
 
 
 def objective(*names, **options):
-    return choose_objective(ObjectiveConfig(loss_types=list(names), beta=0.5, **options))
+    return choose_objective(ObjectiveConfig(loss_types=list(names), beta=0.5, **options), ObjectiveContext())
 
 
 def softplus(x):

@@ -1,4 +1,4 @@
-"""A program written against a release keeps working: every name that it could use is still there."""
+"""A program written against a release keeps working: each name is still there, or has its upgrade step."""
 
 import inspect
 import json
@@ -8,10 +8,7 @@ import pytest
 
 import megatron_mpo
 from megatron_mpo import recipes
-from megatron_mpo.config.overrides import override
-from megatron_mpo.config.tuned import for_job
 from megatron_mpo.objectives.choice import KIND_OF
-from megatron_mpo.recipes.released import GPU_COUNTS
 from tests.release.scenarios import V1, flags_of
 from tests.release.scenarios_v2 import V2
 from tests.support.ranks import ROOT
@@ -19,6 +16,11 @@ from tests.support.ranks import ROOT
 RELEASED = json.loads((V1 / "interface.json").read_text())
 LATEST = json.loads((V2 / "interface.json").read_text())
 OPTIONS = {f"{section}.{name}": value for section, each in RELEASED["options"].items() for name, value in each.items()}
+REMOVED = {"--num-rollouts", "--kept-share", "--model", "--cards", "--card-gb", "--row-tokens", "--world-size"}
+
+
+def test_each_removed_flag_has_its_upgrade_step():
+    assert [flag for flag in REMOVED if f"`{flag}`" not in (ROOT / "CHANGELOG.md").read_text()] == []
 
 
 def released_options_of(cfg):
@@ -30,27 +32,19 @@ def released_options_of(cfg):
 def test_each_command_keeps_its_flags_and_their_choices(command):
     flags = flags_of(command)
     released = RELEASED["commands"][command]
-    assert released.keys() - flags.keys() == set()
-    assert {flag: lost for flag in released if (lost := set(released[flag]) - set(flags[flag]))} == {}
+    assert released.keys() - flags.keys() <= REMOVED
+    assert {flag: lost for flag in released.keys() - REMOVED if (lost := set(released[flag]) - set(flags[flag]))} == {}
 
 
 def test_each_option_keeps_its_section_and_default():
     assert released_options_of(megatron_mpo.Config()) == OPTIONS
 
 
-@pytest.mark.parametrize(
-    ("job", "options"),
-    [({"gpus": 4096}, {}), ({"gpu_gib": 40}, {}), ({}, {"seq_length": 8192}), ({}, {"recompute_granularity": "full"})],
-    ids=str,
-)
-def test_each_recipe_keeps_its_values_but_for_overlap_and_a_layout_for_the_one_job_that_it_was_tuned_for(job, options):
+def test_each_recipe_keeps_its_values_but_for_overlap():
     for name, changes in RELEASED["recipes"].items():
-        cfg = getattr(recipes, name)()
-        override(cfg, options)
-        cfg = for_job(cfg, **{"gpus": GPU_COUNTS.get(name.removesuffix("_config"), 1), "gpu_gib": 80} | job)
-        found = released_options_of(cfg)
+        found = released_options_of(getattr(recipes, name)())
         changed = {path.partition(".")[2] for path, value in (OPTIONS | changes).items() if found[path] != value}
-        assert changed <= {*options, "overlap_grad_reduce", "overlap_param_gather"}, name
+        assert changed <= {"overlap_grad_reduce", "overlap_param_gather"}, name
 
 
 def test_the_tools_and_the_losses_are_still_there():
@@ -72,7 +66,7 @@ def test_the_public_error_is_an_exception():
 
 @pytest.mark.parametrize("command", LATEST["commands"])
 def test_each_command_keeps_the_flags_of_the_latest_release(command):
-    assert LATEST["commands"][command].keys() - flags_of(command).keys() == set()
+    assert LATEST["commands"][command].keys() - flags_of(command).keys() <= REMOVED
 
 
 def test_the_options_and_recipes_of_the_latest_release_keep_their_names():

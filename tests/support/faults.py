@@ -4,21 +4,25 @@ import os
 import signal
 
 from megatron_mpo import train
+from megatron_mpo.training import driver
+
+
+def around_each_step(*, before=lambda step: None, after=lambda step: None):
+    """Both get the step's number. `after` comes before the run counts the step as finished."""
+    take_step = driver.take_step
+
+    def step(work, *arguments):
+        before(work.step)
+        metrics = take_step(work, *arguments)
+        after(work.step)
+        return metrics
+
+    driver.take_step = step
 
 
 def train_with(cfg, action, *arguments, after_step, rank=0):
     """One rank calls `action` when that step has been computed. The next step's media may be decoded already."""
-    from megatron_mpo.training.trainer import Trainer
-
-    take_step = Trainer.train_step
-
-    def step(self, batch):
-        values = take_step(self, batch)
-        if self.step == after_step and int(os.environ["RANK"]) == rank:
-            action(*arguments)
-        return values
-
-    Trainer.train_step = step
+    around_each_step(after=lambda step: step == after_step and int(os.environ["RANK"]) == rank and action(*arguments))
     train(cfg)
 
 

@@ -7,8 +7,8 @@ import torch
 
 from megatron_mpo import train
 from megatron_mpo.compat import Platform, prepare_megatron
-from megatron_mpo.config.ignored import reject_or_reset_ignored
 from megatron_mpo.resolve import resolved
+from megatron_mpo.resolve.rules import judge
 
 
 def train_anywhere(cfg):
@@ -33,7 +33,7 @@ def train_anywhere(cfg):
         return groups
 
     def as_on_a_gpu(job):
-        return reject_or_reset_ignored(dataclasses.replace(job, on_gpu=True))
+        return judge(dataclasses.replace(job, on_gpu=True))
 
     with (
         mock.patch.object(HybridDeviceOptimizer, "_get_sub_optimizer_param_groups", split_as_on_a_gpu),

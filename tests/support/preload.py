@@ -15,10 +15,10 @@ from megatron_mpo.models.families import families
 # CUDA does not work in a child of a process that has initialised it, and importing Megatron on a GPU may do that.
 if not torch.cuda.is_available():
     prepare_megatron(CPU)
-    importlib.import_module("megatron_mpo.training.loop")
+    importlib.import_module("megatron_mpo.engine.megatron")
 register_mla()
 for module in (
-    "megatron_mpo.training.launch",
+    "megatron_mpo.jobs.train",
     "tests.support.runs",
     "accelerate",
     "pytest",

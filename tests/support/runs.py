@@ -4,11 +4,13 @@ import re
 
 import torch
 
+from benchmarks.stepping import open_stepper
 from megatron_mpo import recipes
 from megatron_mpo.checkpoint.locate import open_weights
+from megatron_mpo.cli.command import TRAINING_OPTIONS, ConfigCommand
 from megatron_mpo.compat import CPU
 from megatron_mpo.config.overrides import override
-from megatron_mpo.training.context import open_context
+from megatron_mpo.jobs.train import open_run
 from tests.support.rows import read_jsonl
 
 _MEASURED = re.compile("second|tflops|mfu|peak_memory")
@@ -33,6 +35,18 @@ def config(checkpoint, data, recipe="mpo", **options):
     return cfg
 
 
+class _Options(ConfigCommand):
+    name, options = "train", TRAINING_OPTIONS
+
+    def check(self, *_):
+        """No file need exist."""
+
+
+def parsed(line):
+    """The config that `train` reads from a command line, before any check."""
+    return _Options.parse(line.split())[1]
+
+
 def repeatable_metrics(run):
     """Every line of a run's metrics, without what measures the machine."""
     lines = read_jsonl(run / "metrics.jsonl")
@@ -55,7 +69,7 @@ def gradient_config(checkpoint, data, rows, **options):
 
 def open_and_close(cfg):
     """Everything that a run does before it builds its models, in this process."""
-    with open_context(cfg, CPU) as context:
+    with open_run(cfg, CPU) as context:
         return context
 
 
@@ -64,10 +78,8 @@ def one_step(cfg, policy, *, steps_before=0):
 
     Returns the metrics, and this rank's part of the gradient.
     """
-    from megatron_mpo.training import checkpointing
-    from megatron_mpo.training.launch import open_trainer
 
-    with open_trainer(cfg) as trainer:
+    with open_stepper(cfg) as trainer:
         batches = trainer.batches()
         for _ in range(steps_before):
             trainer.train_step(next(batches))
@@ -77,7 +89,7 @@ def one_step(cfg, policy, *, steps_before=0):
         (batch,) = batches
         values = trainer.train_step(batch) | {"tokens": batch.tokens}
         prefix = "state/exp_avg/"
-        chunks = [c for c in checkpointing.optimizer_chunks(trainer, copies=True) if c.name.startswith(prefix)]
+        chunks = [c for c in trainer.engine.weights.optimizer_chunks(copies=True) if c.name.startswith(prefix)]
         return values, [(c.name.removeprefix(prefix), c.box, c.data.cpu().clone()) for c in chunks]
 
 

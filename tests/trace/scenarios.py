@@ -155,10 +155,9 @@ def compiled_at_each_length():
     triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["key"])
 
     def several_steps(trainer, device):
-        from megatron_mpo.training.batches import load_batches
 
-        examples = trainer.context.batch_source.next(1)
-        for batch in load_batches(trainer.context, [examples[:count] for count in (1, 3, 8)]):
+        examples = trainer.context.order.examples(1)
+        for batch in trainer.engine.load([examples[:count] for count in (1, 3, 8)]):
             trainer.train_step(batch)
             counts.append(len(compiled))
         return whole_step(trainer, device)

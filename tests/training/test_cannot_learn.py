@@ -8,9 +8,12 @@ import pytest
 
 from megatron_mpo import UserError, recipes, train
 from megatron_mpo.config.overrides import override
+from megatron_mpo.records import Trajectory
 from megatron_mpo.resolve.resolved import make_objective
-from megatron_mpo.training.online.groups import Group
-from megatron_mpo.training.online.learning import LearningWatch
+from megatron_mpo.rollout.groups import TrajectoryGroup
+from megatron_mpo.rollout.source import GroupsForLoss, RolloutBatch, RolloutWork
+from megatron_mpo.training.learning import LearningWatch, WeightWatch
+from megatron_mpo.training.state import RunState
 from tests.support import online, rows, runs
 from tests.support.ranks import on_ranks, outcomes
 
@@ -84,28 +87,29 @@ def simulate(reward, *, batch, steps, cut_off=0.0, grad_norm=1.0, resume_at=None
     """What a run says, and the step and error that stop it. `reward` takes the step and a random number."""
     cfg, rng, said = recipes.grpo_online_config(), random.Random(seed), []
     override(cfg, options)
-    config = types.SimpleNamespace(cfg=cfg, objective=make_objective(cfg), teacher=None)
+    state, for_loss = RunState(0, steps), GroupsForLoss(make_objective(cfg).example_kind, max_pairs=15)
     world, console = types.SimpleNamespace(all_gather=lambda each: [each]), types.SimpleNamespace(say=said.append)
-    context = types.SimpleNamespace(config=config, console=console, world=world, steps=steps)
-    trainer = types.SimpleNamespace(context=context, step=0)
-    trainer.weight_checksums = lambda: [trainer.step]
+    weights = WeightWatch(cfg, lambda: [state.step], world)
 
-    def rollout():
-        ending = "length" if rng.random() < cut_off else "stop"
-        return {"reward": reward(trainer.step, rng.random()), "rewards": parts or {}, "finish_reason": ending}
+    def trajectory():
+        is_cut_off = rng.random() < cut_off
+        return Trajectory(reward(state.step, rng.random()), is_cut_off, rewards=parts)
 
-    watch = LearningWatch(trainer, None)
+    watch = LearningWatch(state, cfg, for_loss, weights, console)
     try:
-        while trainer.step < steps:
-            if trainer.step == resume_at:
-                watch = LearningWatch(trainer, watch.state_dict())
-            watch.check()
-            trainer.step += 1
-            groups = [Group(None, [rollout() for _ in range(8)], 0) for _ in range(batch)]
-            watch.add(groups, {"lr": 1e-6, "grad_norm": grad_norm})
+        while state.step < steps:
+            if state.step == resume_at:
+                checkpoint = types.SimpleNamespace(manifest=watch.state_dict())
+                (watch := LearningWatch(state, cfg, for_loss, weights, console)).restore(checkpoint)
+            watch.before_step()
+            state.step += 1
+            groups = [TrajectoryGroup(None, [trajectory() for _ in range(8)], 0) for _ in range(batch)]
+            work = RolloutWork(state.step, None, [], batch, rollouts=RolloutBatch(state.step, [groups], {}, drawn=0))
+            for hook in (weights, watch):
+                hook.after_step(work, {"lr": 1e-6, "grad_norm": grad_norm})
         watch.check_result()
     except UserError as error:
-        return said, trainer.step, str(error)
+        return said, state.step, str(error)
     return said, None, None
 
 

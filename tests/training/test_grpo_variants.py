@@ -5,7 +5,7 @@ import pytest
 import torch
 import trl
 
-from megatron_mpo.generation.local import TransformersGenerator
+from megatron_mpo.rollout.local import TransformersGenerator
 from tests.support import online, oracle, runs
 from tests.support.ranks import on_ranks
 
@@ -15,8 +15,8 @@ TRL_LOSSES = {"grpo": "dapo", "dapo": "dapo", "grpo_per_sequence": "grpo", "dr_g
 
 def second_step(cfg, policy):
     """The first step leaves the weights alone, and `policy` then replaces them. The sampler's log-probs are off."""
-    exact = TransformersGenerator._rollout
-    TransformersGenerator._rollout = lambda self, tokens, logprobs: exact(
+    exact = TransformersGenerator._trajectory
+    TransformersGenerator._trajectory = lambda self, tokens, logprobs: exact(
         self, tokens, [value - 0.15 * (token % 5 - 2) for token, value in zip(tokens, logprobs, strict=True)]
     )
     return runs.one_step(cfg, policy, steps_before=1)

@@ -13,11 +13,12 @@ from safetensors.torch import load_file
 from megatron_mpo import UserError, train
 from megatron_mpo.config.schema import PeftConfig
 from megatron_mpo.jobs import convert
+from megatron_mpo.jobs.opening import JobContext
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.lora.unmerged import add_adapter
 from megatron_mpo.models.opening import open_model
 from megatron_mpo.resolve.lora import choose_adapter
-from megatron_mpo.training import serving
+from megatron_mpo.training.exporting import adapter_advice
 from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks
 
@@ -43,16 +44,15 @@ def pefts_adapter(source, folder, *, targets=None, seed=0, **options):
 def _step_from(cfg, adapter):
     """On a rank: the run's adapter becomes another, so that the policy is not its reference."""
     from megatron_mpo.models.lora.adapter import Adapter
-    from megatron_mpo.training.trainer import Trainer
 
-    build = Trainer.__init__
+    build = JobContext.build_engine
 
-    def with_adapter(self, context):
-        build(self, context)
-        own = context.weights.adapter
-        self.policy.load(Adapter.open(str(adapter), own.sites, own.whole).initial_weights)
+    def with_adapter(context, *arguments):
+        engine, own = build(context, *arguments), context.weights.adapter
+        engine.policy.load(Adapter.open(str(adapter), own.sites, own.whole).initial_weights)
+        return engine
 
-    Trainer.__init__ = with_adapter
+    JobContext.build_engine = with_adapter
     return runs.one_step(cfg, None)
 
 
@@ -206,8 +206,8 @@ def test_the_default_targets_are_those_that_vllm_applies_with_no_flag(model, lay
     default, everywhere = opened(checkpoint(model)), opened(checkpoint(model), lora_targets=["all-linear"])
     assert {site.name.rpartition(".")[2] for site in default.sites} == layers
     assert bool(default.config.get("target_parameters")) == (model == MOE)
-    assert serving.adapter_advice(default) == "Serve it with vLLM's --enable-lora."
-    assert (obstacle or "--enable-tower-connector-lora") in serving.adapter_advice(everywhere)
+    assert adapter_advice(default) == "Serve it with vLLM's --enable-lora."
+    assert (obstacle or "--enable-tower-connector-lora") in adapter_advice(everywhere)
 
 
 def test_a_run_says_at_its_start_that_vllm_cannot_serve_its_targets(checkpoint, tmp_path, capsys):

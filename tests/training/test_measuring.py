@@ -10,6 +10,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import megatron_mpo
+from benchmarks.stepping import open_stepper
 from megatron_mpo import UserError
 from megatron_mpo.config.gpus import GPUS, known_gpu
 from tests.support import models, rows, runs
@@ -20,14 +21,14 @@ aten = torch.ops.aten
 
 def _counted_and_claimed(cfg):
     """The counter cannot see the C++ attention. It is told the sizes of the two GEMMs that it does not know."""
+
     from megatron_mpo.resolve.flops import FlopCount
-    from megatron_mpo.training.launch import open_trainer
 
     def grouped(left, right, *_, **__):
         return 2 * left[0] * left[1] * right[-1]
 
     with (
-        open_trainer(cfg) as trainer,
+        open_stepper(cfg) as trainer,
         FlopCounterMode(display=False, custom_mapping={aten._grouped_mm: grouped}) as counter,
     ):
         trainer.train_step(batch := next(trainer.batches()))
@@ -55,15 +56,15 @@ def test_the_gemms_flops_are_those_of_torchs_counter(model, options, tolerance, 
 
 def _train_slowly(cfg):
     """Each image takes 50 ms to decode."""
+
     from megatron_mpo.data.loader import Loader
     from megatron_mpo.resolve.flops import FlopCount
-    from megatron_mpo.training.launch import open_trainer
 
     decode = Loader._decode
     Loader._decode = lambda *args: (time.sleep(0.05), decode(*args))[1]
     megatron_mpo.train(cfg)
     cfg.checkpoint.save, cfg.profiling = None, type(cfg.profiling)()
-    with open_trainer(cfg) as trainer:
+    with open_stepper(cfg) as trainer:
         return FlopCount(trainer.context.config)(next(trainer.batches()).load).total
 
 
@@ -106,7 +107,7 @@ def test_mock_data_suits_each_kind_of_example(model, recipe, checkpoint):
 )
 def test_an_option_that_cannot_work_is_refused(options, message, checkpoint):
     from megatron_mpo.compat import CPU
-    from megatron_mpo.resolve import resolve
+    from megatron_mpo.resolve.resolved import resolve
 
     with pytest.raises(UserError, match=message):
         resolve(runs.config(checkpoint("qwen3_vl_moe"), [], **options), CPU, world_size=1)
@@ -114,12 +115,12 @@ def test_an_option_that_cannot_work_is_refused(options, message, checkpoint):
 
 def _decoded_ahead(cfg):
     """How many images have been decoded while the first step is held, and how many once the second has been taken."""
+
     from megatron_mpo.data.loader import Loader
-    from megatron_mpo.training.launch import open_trainer
 
     decode, decoded = Loader._decode, []
     Loader._decode = lambda *args: (decoded.append(args), decode(*args))[1]
-    with open_trainer(cfg) as trainer:
+    with open_stepper(cfg) as trainer:
         batches = trainer.batches()
         next(batches)
         time.sleep(0.5)

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.stepping import open_stepper
 from megatron_mpo import UserError, train
 from megatron_mpo.checkpoint.model_files import read_json
 from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
-from megatron_mpo.generation.local import TransformersGenerator
-from megatron_mpo.objectives.mismatch import GAP, RATIO
-from megatron_mpo.resolve import resolve
+from megatron_mpo.objectives.grpo import IMPORTANCE_RATIO, LOGPROB_DIFFERENCE
+from megatron_mpo.resolve.resolved import resolve
+from megatron_mpo.rollout.local import TransformersGenerator
 from tests.support import models, online, oracle, rows, runs
 from tests.support.online import LENGTH, SAMPLING, prompts, samples
 from tests.support.ranks import on_ranks
@@ -48,8 +49,8 @@ def test_an_online_step_is_the_offline_step_on_its_rollouts(recipe, ranks, layou
     offline = on_ranks(1, runs.one_step, cfg, policy)
     assert_same_gradients(online, offline, oracle.gradients(oracle.load_model(policy)))
     values, sampled = online[0][0], [each for record in samples(run) for each in record["rollouts"]]
-    assert values[GAP] < 1e-5
-    assert values[RATIO] == pytest.approx(1, abs=1e-5)
+    assert values[LOGPROB_DIFFERENCE] < 1e-5
+    assert values[IMPORTANCE_RATIO] == pytest.approx(1, abs=1e-5)
     assert values["loss"] == pytest.approx(offline[0][0]["loss"], abs=1e-5)
     assert values[f"rewards/{LENGTH}/mean"] == pytest.approx(sum(len(each["text"]) for each in sampled) / 160)
     assert {each["weight_version"] for each in sampled} == {0}
@@ -106,7 +107,7 @@ def test_the_sampler_follows_each_update_of_the_weights(model, recipe, ranks, op
     on_ranks(ranks, train, runs.config(start, data, f"{recipe}_online", **SAMPLING | size | teacher | options))
 
     steps = runs.steps_of(run)
-    assert max(step[GAP] for step in steps) < 1e-5
+    assert max(step[LOGPROB_DIFFERENCE] for step in steps) < 1e-5
     assert [samples(run, step)[0]["rollouts"][0]["weight_version"] for step in (1, 2, 3)] == [0, 1, 2]
     assert all(step["grad_norm"] > 0 and step["sampling/staleness"] == 0 for step in steps)
     if recipe == "grpo":
@@ -137,15 +138,16 @@ def test_a_stop_and_a_resume_change_nothing_even_within_a_round(checkpoint, tmp_
     steps = runs.steps_of(tmp_path / "whole")
     assert [step["sampling/staleness"] for step in steps] == [0, 1, 2, 3, 0, 1, 2, 3, 0]
     assert all(step["frac_reward_zero_std"] > 0 for step in steps), "of all that were sampled"
-    assert all(step[GAP] < 1e-5 for step in steps), "the old log-probs are those of the weights that sampled"
+    assert all(step[LOGPROB_DIFFERENCE] < 1e-5 for step in steps), (
+        "the old log-probs are those of the weights that sampled"
+    )
     assert [line["eval/step"] for line in runs.evaluations_of(tmp_path / "whole")] == [4, 8, 9]
 
 
 def dynamic_batch(cfg):
-    from megatron_mpo.training.launch import open_trainer
 
-    with open_trainer(cfg) as trainer:
-        return [example.line for example in trainer.source.next(1)], trainer.source.review(1, {})
+    with open_stepper(cfg) as trainer:
+        return [example.line for example in next(trainer.batches()).examples], trainer.work.metrics
 
 
 @pytest.mark.parametrize(("tries", "lines", "sampled_equal"), [(3, [1, 5], 3 / 6), (1, [1], 3 / 4)])
@@ -166,10 +168,10 @@ def test_a_reward_that_raises_names_the_prompt_and_the_function_and_loses_no_ste
 
 
 def train_with_sampler_going_wrong(cfg):
-    from megatron_mpo.training.online import local_sampler
+    from megatron_mpo.engine.weights import EngineWeights
 
     other = models.read_tensors(Path(cfg.checkpoint.reference_checkpoint))
-    train(cfg, [lambda _: setattr(local_sampler, "stream_weights", lambda *_, **__: [other])])
+    train(cfg, [lambda _: setattr(EngineWeights, "stream", lambda *_, **__: [other])])
 
 
 def test_a_sampler_with_other_weights_stops_the_run_before_that_step_and_loses_no_other(checkpoint, tmp_path):

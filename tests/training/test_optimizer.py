@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from megatron_mpo import UserError, train
-from megatron_mpo.config.checks import check_config
-from megatron_mpo.training import compact_adam
+from megatron_mpo.engine import optimizer
+from megatron_mpo.resolve import OptionContext
+from megatron_mpo.resolve.rules import judge
 from tests.support import models, oracle, rows, runs
 from tests.support.offload import train_anywhere
 from tests.support.ranks import on_ranks
@@ -48,9 +49,12 @@ def _megatrons_rates(cfg):
 
 
 def _both_rates(configs):
-    from megatron_mpo.training.optimizer import learning_rate
+    from megatron_mpo.engine.optimizer import learning_rate
 
-    return [([learning_rate(cfg, steps=20, step=n) for n in range(1, 21)], _megatrons_rates(cfg)) for cfg in configs]
+    return [
+        ([learning_rate(cfg.optimizer, cfg.scheduler, steps=20, step=n) for n in range(1, 21)], _megatrons_rates(cfg))
+        for cfg in configs
+    ]
 
 
 def test_every_schedule_is_megatrons_step_for_step():
@@ -137,11 +141,11 @@ def test_a_rate_for_a_part_without_an_adapter_is_refused(job):
 
 
 def test_narrow_moments_are_torchs_rounded_after_each_step(monkeypatch):
-    monkeypatch.setattr(compact_adam, "_PIECE", 64)
+    monkeypatch.setattr(optimizer, "_PIECE", 64)
     ours = torch.randn(200, generator=(random := torch.Generator().manual_seed(0)))
     theirs, settings = ours.clone(), {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.3}
     dtypes = {"exp_avg": torch.bfloat16, "exp_avg_sq": torch.float32}
-    compact = compact_adam.CompactAdamW([{"params": [ours], **settings}], dtypes)
+    compact = optimizer.CompactAdamW([{"params": [ours], **settings}], dtypes)
     plain = torch.optim.AdamW([theirs], **settings, fused=True)
     for _ in range(5):
         ours.grad = theirs.grad = torch.randn(200, generator=random)
@@ -161,9 +165,9 @@ def test_a_decay_that_bf16_would_round_away_is_refused(name, dtype):
     values = torch.arange(128, 256).bfloat16()  # every mantissa
     assert ((0.999 * values.float()).bfloat16() == values).all() and ((0.99 * values.float()).bfloat16() < values).all()
     accepted = BF16_MOMENTS | {"adam_beta1": 0.99, "adam_beta2": 0.99}
-    check_config(runs.config("model", "data", **accepted))
+    judge(OptionContext("train at once", runs.config("model", "data", **accepted)))
     with pytest.raises(UserError, match=f"--{dtype} bf16 is too coarse .* 0.99, or --{dtype} fp32"):
-        check_config(runs.config("model", "data", **accepted | {name: 0.999}))
+        judge(OptionContext("train at once", runs.config("model", "data", **accepted | {name: 0.999})))
 
 
 def test_a_run_with_narrow_moments_resumes_exactly_and_follows_the_plain_one(job, tmp_path):

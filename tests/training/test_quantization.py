@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from benchmarks.stepping import open_stepper
 from megatron_mpo import UserError
 from megatron_mpo.cli import main
 from megatron_mpo.compat import modelopt
@@ -140,9 +141,8 @@ def test_without_the_extra_the_message_says_how_to_get_it(checkpoint, tmp_path, 
 
 def _an_experts_output(cfg):
     """Expert 1's first matrix, read through its GEMM, when expert 0's is a thousand times larger."""
-    from megatron_mpo.training.launch import open_trainer
 
-    with open_trainer(cfg) as trainer, torch.no_grad():
+    with open_stepper(cfg) as trainer, torch.no_grad():
         linear = next(
             each for name, each in trainer.policy.stages[0].named_modules() if name.endswith("experts.linear_fc1")
         )

@@ -228,7 +228,7 @@ def test_the_planners_activations_are_within_a_fifth_of_the_tensors_saved(option
 
 def _self_test(folder, *, is_faulty):
     """On a rank: the torch scan in bf16 stands for the GPU's kernel, and the C++ one in float32 is its twin."""
-    from megatron_mpo.training import self_tests
+    from megatron_mpo.engine import self_tests
 
     def stand_in(inputs, runs, initial):
         with mock.patch.object(cpp, "extension", lambda: None):

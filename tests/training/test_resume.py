@@ -11,7 +11,7 @@ import torch
 
 from megatron_mpo import UserError, train
 from tests.support import models, rows, runs
-from tests.support.faults import exit_status
+from tests.support.faults import around_each_step, exit_status
 from tests.support.offload import train_anywhere
 from tests.support.ranks import on_ranks, outcomes
 
@@ -139,16 +139,10 @@ def test_a_failed_save_ends_the_job_and_leaves_the_last_checkpoint_whole(fault, 
 
 
 def _train_until_signalled(cfg):
-    from megatron_mpo.training.trainer import Trainer
 
-    step = Trainer.train_step
-
-    def signalled(self, batch):
-        if self.step == 2 and os.environ["RANK"] == "1":
-            os.kill(os.getpid(), signal.SIGTERM)
-        return step(self, batch)
-
-    Trainer.train_step = signalled
+    around_each_step(
+        before=lambda step: step == 3 and os.environ["RANK"] == "1" and os.kill(os.getpid(), signal.SIGTERM)
+    )
     return exit_status(train, cfg)
 
 

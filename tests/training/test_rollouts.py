@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from megatron_mpo import UserError, evaluate, train
-from megatron_mpo.objectives import mismatch
+from megatron_mpo.objectives import grpo
 from megatron_mpo.records import ExampleKind
 from tests.support import models, oracle, rows, runs
 from tests.support.divergences import jensen_shannon
@@ -204,7 +204,7 @@ def test_a_samplers_nan_shows_in_the_gap_and_padding_does_not():
     sampler = torch.tensor([[[-1.5, math.nan]], [[math.nan, math.nan]]])
     rollouts = types.SimpleNamespace(logprobs=torch.full_like(sampler, math.nan), sampler_logprobs=sampler)
     micro_batch = types.SimpleNamespace(rollouts=rollouts, lengths=torch.tensor([[1], [2]]), longest=2)
-    gaps = mismatch.metrics(torch.full_like(sampler, -1.0), micro_batch)[mismatch.GAP]
+    gaps = grpo.metrics(torch.full_like(sampler, -1.0), micro_batch)[grpo.LOGPROB_DIFFERENCE]
     assert gaps[0] == 0.5 and gaps[1].isnan()
 
 

@@ -11,8 +11,10 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from benchmarks.stepping import open_stepper
 from megatron_mpo import UserError, train
 from tests.support import models, oracle, rows, runs
+from tests.support.faults import around_each_step
 from tests.support.ranks import ROOT, free_port, on_ranks, outcomes, torchrun_command
 
 QUICK = {"lr": 1e-3, "lr_warmup_iters": 0, "shuffle": False}
@@ -119,9 +121,8 @@ def test_sft_on_chat_rows_has_the_gradient_of_every_answer(checkpoint, pairs, tm
 
 def _poisoned_step(cfg, where):
     """The last rank alone meets a NaN. Returns the error, and whether every weight and moment is as it was."""
-    from megatron_mpo.training.launch import open_trainer
 
-    with open_trainer(cfg) as trainer:
+    with open_stepper(cfg) as trainer:
         batches = trainer.batches()
         trainer.train_step(next(batches))
         norm = trainer.policy.stages[0].final_layernorm
@@ -131,7 +132,7 @@ def _poisoned_step(cfg, where):
             norm.weight.register_hook(lambda grad: grad * torch.inf)
 
         def everything():
-            moments = [tensor for *_, tensors in trainer.optimizer.state() for tensor in tensors.values()]
+            moments = [tensor for *_, tensors in trainer.engine.optimizer.state() for tensor in tensors.values()]
             return torch.cat(
                 [tensor.detach().flatten() for tensor in (*trainer.policy.stages[0].parameters(), *moments)]
             )
@@ -152,15 +153,15 @@ def test_a_non_finite_value_on_one_rank_stops_all_and_reaches_no_weight(where, m
 
 
 def _train_while_an_image_goes(cfg, image):
-    from megatron_mpo.training import loop
+    from megatron_mpo.jobs import train as job
 
-    run_steps = loop.train_and_export
+    build = job.build_source
 
-    def late(trainer, **options):
-        trainer.context.world.all_gather(trainer.context.world.is_main and shutil.copyfile(__file__, image))
-        return run_steps(trainer, **options)
+    def late(context, *arguments):
+        context.world.all_gather(context.world.is_main and shutil.copyfile(__file__, image))
+        return build(context, *arguments)
 
-    loop.train_and_export = late
+    job.build_source = late
     train(cfg)
 
 
@@ -207,13 +208,9 @@ def test_each_image_is_decoded_by_one_rank_of_the_first_stage(layout, job, pairs
 
 
 def _die_at_step_two(cfg):
-    from megatron_mpo.training.trainer import Trainer
 
-    step = Trainer.train_step
     if os.environ["RANK"] == "2":
-        Trainer.train_step = lambda self, batch: (
-            os.kill(os.getpid(), signal.SIGKILL) if self.step else step(self, batch)
-        )
+        around_each_step(before=lambda step: step == 2 and os.kill(os.getpid(), signal.SIGKILL))
     train(cfg)
 
 

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks.stepping import open_stepper
 from megatron_mpo import UserError
 from megatron_mpo.kernels.flash import FlashKernel
 from tests.support import rows, runs
@@ -25,9 +26,9 @@ def _overwrites(inputs, grad_output, main_grad):
 
 def _run(cfg, fault):
     """Kernels that get bf16 stand for the GPU's, and those that get float32 for their references."""
+
+    from megatron_mpo.engine import self_tests
     from megatron_mpo.kernels import attention
-    from megatron_mpo.training import self_tests
-    from megatron_mpo.training.launch import open_trainer
 
     grouped_linear = self_tests.grouped_linear
 
@@ -36,7 +37,7 @@ def _run(cfg, fault):
             weight.register_hook(lambda grad: grad.index_fill(0, torch.tensor([1]), torch.nan))
         return grouped_linear(rows, weight, ends)
 
-    with open_trainer(cfg) as trainer:
+    with open_stepper(cfg) as trainer:
         spec = trainer.context.config.spec
         if fault == "log-sum-exp":
             attention.kernel_for = lambda _, dtype, __: _OwnLogSumExp() if dtype == torch.bfloat16 else FlashKernel()
@@ -83,17 +84,18 @@ def test_a_wrong_kernel_stops_the_run(fault, message, cfg):
 
 
 def _with_a_missing_flash_attention(cfg, is_asked_for):
-    from megatron_mpo.training.gpu_kernels import _first_that_passes
-    from megatron_mpo.training.launch import open_trainer
 
-    with open_trainer(cfg) as trainer:
+    from megatron_mpo.engine.self_tests import _first_that_passes
+
+    with open_stepper(cfg) as trainer:
         config, said = trainer.context.config, []
         options = config.cfg.editable_copy()
         options.performance.flash_attention_impl = "FA3" if is_asked_for else None
         platform = dataclasses.replace(config.platform, flash_attentions=("FA4", "FA3", "FA2"))
         spec = dataclasses.replace(config.spec, platform=platform)
         config = dataclasses.replace(config, cfg=options, spec=spec)
-        _first_that_passes(dataclasses.replace(trainer.context, config=config, console=mock.Mock(say=said.append)))
+        with mock.patch.object(trainer.context.console, "say", said.append):
+            _first_that_passes(config, trainer.context.world)
         return said
 
 

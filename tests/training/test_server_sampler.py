@@ -5,14 +5,14 @@ import math
 import os
 import re
 import signal
-import threading
 import time
 from pathlib import Path
 
 import pytest
 
 from megatron_mpo import UserError, train
-from megatron_mpo.objectives.mismatch import GAP
+from megatron_mpo.objectives.grpo import LOGPROB_DIFFERENCE
+from megatron_mpo.rollout.vllm import start_request
 from tests.support import rows, runs, vllm_double
 from tests.support.faults import exit_status
 from tests.support.ranks import on_ranks, outcomes
@@ -40,7 +40,7 @@ def config(tmp_path):
 
 
 def _train(cfg):
-    from megatron_mpo.generation import vllm
+    from megatron_mpo.rollout import vllm
 
     vllm.POLL_SECONDS = 0.05
     vllm_double.install_transport()
@@ -49,7 +49,7 @@ def _train(cfg):
 
 def assert_followed(run, steps=3):
     lines = runs.steps_of(run)
-    assert len(lines) == steps and all(line[GAP] < 1e-4 and line["grad_norm"] > 0 for line in lines)
+    assert len(lines) == steps and all(line[LOGPROB_DIFFERENCE] < 1e-4 and line["grad_norm"] > 0 for line in lines)
     assert not list(run.glob("server-weights*"))
 
 
@@ -93,7 +93,9 @@ def test_the_next_round_is_sampled_while_this_one_trains(config, checkpoint, tmp
         on_ranks(1, _train, config(double, max_staleness=1, max_logprob_gap=100))
     lines = runs.steps_of(tmp_path / "run")
     assert [line["sampling/staleness"] for line in lines] == [0, 1, 1]
-    assert lines[0][GAP] < 1e-4 < 1e-2 < lines[1][GAP]  # one step moves the policy that far
+    assert (
+        lines[0][LOGPROB_DIFFERENCE] < 1e-4 < 1e-2 < lines[1][LOGPROB_DIFFERENCE]
+    )  # one step moves the policy that far
     phases = [route for route, _ in itertools.groupby(each for each in double.log if each in (CHAT, PAUSE))]
     assert phases == [PAUSE, CHAT] * 2 and double.log.count(CHAT) == 3 * PER_STEP
 
@@ -109,22 +111,18 @@ def test_a_wait_longer_than_the_ranks_time_out_is_no_hang(config, checkpoint):
 def _wait_briefly(cfg):
     """The ranks' time-out is short only during the wait, since a busy machine would exceed it elsewhere."""
     from datetime import timedelta
-    from types import SimpleNamespace
 
     from megatron_mpo.compat import CPU
-    from megatron_mpo.generation.client import Server
-    from megatron_mpo.generation.vllm import Vllm
     from megatron_mpo.parallel.world import join_world
-    from megatron_mpo.training.online.main_rank import on_main
+    from megatron_mpo.rollout.client import Server
+    from megatron_mpo.rollout.vllm import Vllm
 
     with join_world(CPU) as world:
-        vllm, timeout = Vllm(Server.of(cfg)), timedelta(seconds=4)
+        vllm, timeout = Vllm(Server.of(cfg.generation, None)), timedelta(seconds=4)
         world.all_gather(None)
         hasty = world.for_a_thread(timeout)
         with hasty.watchdog.watching():
-            context = SimpleNamespace(world=hasty, timeout=timeout)
-            trainer = SimpleNamespace(context=context, signalled=threading.Event())
-            on_main(trainer, lambda: vllm.wait_until_up(5 / 60, print))
+            start_request(hasty, lambda: vllm.wait_until_up(5 / 60, print))()
 
 
 def _errors(configs):
@@ -183,9 +181,9 @@ def test_a_failure_says_in_what_state_it_leaves_the_server(fault, error, said, c
 
 
 def _train_hastily(cfg):
-    from megatron_mpo.training.online import main_rank
+    from megatron_mpo.rollout import vllm
 
-    main_rank.REPORT_SECONDS = 0.2
+    vllm.REPORT_SECONDS = 0.2
     Path(cfg.checkpoint.save).with_name("pid").write_text(str(os.getpid()))
     return exit_status(train, cfg)
 
@@ -250,12 +248,15 @@ def test_an_nccl_update_that_was_cut_off_does_not_spoil_the_server_for_the_next_
 
 
 def _sync_modes(configs):
-    from megatron_mpo.training.online.weight_senders import sync_mode
+    from megatron_mpo.rollout.weight_senders import sync_mode
+
+    def mode_of(context):
+        return sync_mode(context.config.cfg.weight_sync.weight_sync_mode, context.weights.adapter, is_online=True)
 
     default, everywhere, forced = map(runs.open_and_close, configs)
     with pytest.raises(UserError, match="adapter cannot be used, because vLLM cannot apply"):
-        sync_mode(forced)
-    return sync_mode(default), sync_mode(everywhere)
+        mode_of(forced)
+    return mode_of(default), mode_of(everywhere)
 
 
 @pytest.mark.parametrize("model", ["qwen3_moe", "internvl"])

@@ -6,8 +6,9 @@ import shutil
 
 import pytest
 
+from benchmarks.stepping import open_stepper
 from megatron_mpo import UserError, train
-from megatron_mpo.training.logging.summary import config_summary
+from megatron_mpo.training.summary import config_summary
 from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks
 
@@ -125,12 +126,11 @@ def test_sft_shares_a_chosen_response_between_its_pairs(checkpoint, tmp_path):
 
 def step_after_damaging(cfg, image):
     """On a rank: the first step's metrics, and the lines that it skips."""
-    from megatron_mpo.training.launch import open_trainer
 
-    with open_trainer(cfg) as trainer:
+    with open_stepper(cfg) as trainer:
         trainer.context.world.all_gather(image.write_bytes(b"no longer an image"))
         skipped = []
-        (batch,) = trainer.batches(skipped.append)
+        (batch,) = trainer.engine.load([trainer.context.order.examples(1)], skipped.append)
         return trainer.train_step(batch), sorted(problem.line for problem in skipped)
 
 

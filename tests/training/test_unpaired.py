@@ -8,6 +8,7 @@ import torch
 import trl
 from torch.nn.functional import logsigmoid
 
+from benchmarks.stepping import open_stepper
 from megatron_mpo import UserError, train
 from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks
@@ -136,12 +137,10 @@ def test_a_cached_reference_has_the_mismatched_examples_of_every_epoch_and_evalu
 
 
 def _step_without_its_second_example(cfg):
-    from megatron_mpo.training.batches import load_batches
-    from megatron_mpo.training.launch import open_trainer
 
-    with open_trainer(cfg) as trainer:
-        first, _, *others = trainer.source.next(1)
-        return trainer.train_step(*load_batches(trainer.context, [[first, *others]]))
+    with open_stepper(cfg) as trainer:
+        first, _, *others = trainer.context.order.examples(1)
+        return trainer.train_step(*trainer.engine.load([[first, *others]]))
 
 
 def test_a_skipped_example_leaves_out_the_mismatched_one_that_the_cache_lacks(checkpoint, tmp_path):

@@ -6,6 +6,7 @@ import gc
 import pytest
 import torch
 
+from benchmarks.stepping import open_stepper
 from tests.support import rows, runs
 from tests.support.ranks import on_ranks
 
@@ -13,9 +14,8 @@ from tests.support.ranks import on_ranks
 def _copies_and_calls(cfg):
     """For the backbone and for the projector: how many copies exist, and how often they run in a step."""
     from megatron_mpo.models.vision.encoder import PARTS, VisionEncoder
-    from megatron_mpo.training.launch import open_trainer
 
-    with open_trainer(cfg) as trainer:
+    with open_stepper(cfg) as trainer:
         built = [
             each for each in gc.get_objects() if issubclass(type(each), VisionEncoder) and each.device.type != "meta"
         ]
@@ -47,9 +47,8 @@ def test_frozen_parts_are_held_once_and_run_once(model, options, copies, calls, 
 
 
 def _encoded_frames(cfg):
-    from megatron_mpo.training.launch import open_trainer
 
-    with open_trainer(cfg) as trainer:
+    with open_stepper(cfg) as trainer:
         ((micro_batch,),) = (batch.micro_batches for batch in trainer.batches())
         return torch.cat(micro_batch.media.pixels)
 

@@ -16,7 +16,7 @@ import torch
 
 from megatron_mpo import train
 from megatron_mpo.cli import main
-from megatron_mpo.objectives.mismatch import GAP
+from megatron_mpo.objectives.grpo import LOGPROB_DIFFERENCE
 from tests.support import models, oracle, qwen3_5, rows, runs
 from tests.support.ranks import on_ranks
 from tests.vllm.serving import ENGINE, Vllm, run_in_vllm
@@ -225,7 +225,7 @@ def test_an_export_an_adapter_and_online_training(data, tmp_path):
             options |= {"rewards": ["tests.vllm.on_a_real_vllm:checksum"], "num_generations": 4, "max_new_tokens": 8}
             options |= {"server": server.url, "save": tmp_path / name, "tensorboard": False, "temperature": 0.8}
             trained(export, data, "grpo_online", train_iters=5, **options)
-            gaps = [line[GAP] for line in runs.steps_of(tmp_path / name)]
+            gaps = [line[LOGPROB_DIFFERENCE] for line in runs.steps_of(tmp_path / name)]
             print(f"GAP online, {name}: mean by step", *(f"{each:.1e}" for each in gaps))
             assert len(gaps) == 5 and max(gaps) < TOLERANCE
 

@@ -13,8 +13,7 @@ from megatron_mpo.errors import UserError
 
 def _trains_on_pairs(cfg: Config) -> bool:
     from megatron_mpo.objectives.choice import KIND_OF  # it imports torch, which is too slow for --help
-    from megatron_mpo.objectives.preference import PreferenceObjective
-    from megatron_mpo.objectives.user_losses import is_users
+    from megatron_mpo.objectives.preference import PreferenceObjective, is_users
 
     names = (name for name in cfg.objective.loss_types if name in KIND_OF or is_users(name))
     return any("rejected" in KIND_OF.get(name, PreferenceObjective).uses_of(name) for name in names)

@@ -9,8 +9,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from megatron_mpo.config.section import Section
-from megatron_mpo.config.sections.types import Fraction, Location, Locations, TemplateArguments, as_list
+from megatron_mpo.config.section import Fraction, Location, Locations, Section, TemplateArguments, as_list
 
 
 class DatasetConfig(Section):

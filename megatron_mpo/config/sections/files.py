@@ -10,8 +10,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from megatron_mpo.config.section import Section
-from megatron_mpo.config.sections.types import Location, as_list
+from megatron_mpo.config.section import Location, Section, as_list
 
 
 class CheckpointConfig(Section):
@@ -54,6 +53,13 @@ class CheckpointConfig(Section):
     """New or empty folder for the trained model as a native Megatron checkpoint. A LoRA adapter is merged in."""
     export_adapter: Location | None = None
     """New or empty folder for the LoRA adapter alone, in PEFT's format."""
+
+    @property
+    def exports(self) -> dict[str, str]:
+        """The folder of each export that is asked for, by its option. The first is the run's main result."""
+        return {
+            name: path for name in ("export_hf", "export_adapter", "export_megatron") if (path := getattr(self, name))
+        }
 
 
 class LoggerConfig(Section):

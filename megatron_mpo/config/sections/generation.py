@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from megatron_mpo.config.section import Section
-from megatron_mpo.config.sections.types import Location, as_list
+from megatron_mpo.config.section import Location, Section, as_list
 
 
 class GenerationConfig(Section):
@@ -86,6 +85,10 @@ class OnlineConfig(Section):
     """Stop if the sampler's log-prob of a token differs from the trainer's by more than this, on average."""
     log_prompts: NonNegativeInt = 2
     """Prompts of each round whose rollouts and rewards are written to the samples folder under --save."""
+
+    @property
+    def round_steps(self) -> int:
+        return self.steps_per_generation * self.num_iterations
 
 
 class WeightSyncConfig(Section):

@@ -11,8 +11,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from megatron_mpo.config.section import Section
-from megatron_mpo.config.sections.types import Fraction, Location, as_list, as_none
+from megatron_mpo.config.section import Fraction, Location, Section, as_list, as_none
 
 
 class ModelConfig(Section):

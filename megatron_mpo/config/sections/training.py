@@ -1,6 +1,6 @@
-"""The options for the length of a run, its optimizer, its schedule and its loss."""
+"""The options for the length of a run, its optimizer, its schedule, its loss and its evaluations."""
 
-from collections.abc import Iterator
+from datetime import timedelta
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
@@ -13,10 +13,7 @@ from pydantic import (
     PrivateAttr,
 )
 
-from megatron_mpo.config.section import Section, flag
-from megatron_mpo.config.sections.types import Fraction, as_list
-
-MAX_BF16_BETA = 0.99  # bf16 rounds away a change of less than 0.2% to 0.4%
+from megatron_mpo.config.section import Fraction, Section, as_list
 
 
 class TrainConfig(Section):
@@ -47,6 +44,10 @@ class TrainConfig(Section):
     the run."""
     loss_spike_factor: Annotated[float, Field(gt=1)] | None = None
     """Treat a loss over this many times the highest of the last 100 steps like one that is not finite."""
+
+    @property
+    def ranks_timeout(self) -> timedelta:
+        return timedelta(minutes=self.distributed_timeout_minutes)
 
 
 class OptimizerConfig(Section):
@@ -87,14 +88,6 @@ class OptimizerConfig(Section):
     """Type of Adam's stored second moment, under --use-precision-aware-optimizer. bf16 takes an --adam-beta2 of at
     most 0.99."""
 
-    def stalled_moments(self) -> Iterator[tuple[str, str]]:
-        """Yield each moment's type that would round its decay away, with the message for it."""
-        for dtype, name in (("exp_avg_dtype", "adam_beta1"), ("exp_avg_sq_dtype", "adam_beta2")):
-            beta = getattr(self, name)
-            if self.use_precision_aware_optimizer and getattr(self, dtype) == "bf16" and beta > MAX_BF16_BETA:
-                problem = f"{flag(dtype)} bf16 is too coarse for {flag(name)} {beta:g}: rounding would undo the decay"
-                yield dtype, f"{problem}. Pass {flag(name)} {MAX_BF16_BETA:g}, or {flag(dtype)} fp32."
-
 
 class SchedulerConfig(Section):
     """The learning rate over the run: a linear warm-up from 0, then a decay to --min-lr."""
@@ -121,7 +114,8 @@ class ObjectiveConfig(Section):
     displaces: ClassVar = {"loss_types": "loss_weights"}
 
     loss_types: Annotated[list[str], Field(min_length=1), BeforeValidator(as_list)] = ["sigmoid"]  # noqa: RUF012
-    """The loss terms to sum, such as sigmoid (DPO), bco_pair and sft. docs/objectives.md lists them all."""
+    """The loss terms to sum, such as sigmoid (DPO), bco_pair and sft, or your own FILE.py:FUNCTION. A name that is
+    not known gets the list of them all."""
     loss_weights: Annotated[list[NonNegativeFloat], BeforeValidator(as_list)] | None = None
     """A weight for each of --loss-types. Terms given without weights get 1 each."""
     calculate_per_token_loss: bool = False
@@ -181,3 +175,42 @@ class ObjectiveConfig(Section):
     def replaced_loss(self) -> str | None:
         """A built-in term that `loss_types` held before, such as the recipe's. The other options were set for it."""
         return self._replaced_loss
+
+
+class ValidationConfig(Section):
+    """When to evaluate on held-out examples. There is always an evaluation after the last step."""
+
+    eval_interval: PositiveInt | None = None
+    """Evaluate on the held-out examples every this many steps."""
+    eval_at_start: bool = False
+    """Evaluate on the held-out examples before the first step."""
+    eval_iters: PositiveInt | None = None
+    """Evaluate on only the first this many global batches of the held-out examples. By default on all of them."""
+    metric_for_best_model: Annotated[str, Field(min_length=1)] | None = None
+    """Save a checkpoint whenever this held-out metric is the best so far, and spare the best from --most-recent-k.
+    It is a key of an evaluation, such as rewards/accuracies or generated/accuracy. Where another option needs one, the
+    default is comparable between steps: loss/sigmoid under MPO, generated/reward online, and mostly loss."""
+    greater_is_better: bool | None = None
+    """Whether a higher --metric-for-best-model is better. By default it is, unless the metric is a loss, nll or kl."""
+    load_best_model_at_end: bool = False
+    """Export the best checkpoint's weights, and not the last step's."""
+    early_stopping_patience: PositiveInt | None = None
+    """End the run after this many evaluations in a row that do not improve on the best."""
+    early_stopping_threshold: NonNegativeFloat = 0.0
+    """By how much an evaluation must beat the best, to count as an improvement for --early-stopping-patience."""
+
+    @property
+    def best_metric(self) -> str | None:
+        """The key that ranks the evaluations, without the prefix that logs and transformers give it.
+
+        Where none is named, resolving the config puts the objective's comparable metric in the place of `loss`.
+        """
+        if name := self.metric_for_best_model:
+            return name[len("eval/") :] if name.startswith(("eval/", "eval_")) else name
+        return "loss" if self.load_best_model_at_end or self.early_stopping_patience else None
+
+    @property
+    def prefers_greater(self) -> bool:
+        if self.greater_is_better is not None:
+            return self.greater_is_better
+        return not {"loss", "nll", "kl"}.intersection(str(self.best_metric).split("/"))

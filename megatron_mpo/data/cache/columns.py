@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from megatron_mpo.records import EncodedExample, EncodedSample, Media, Rollout
+from megatron_mpo.records import EncodedExample, EncodedSample, Media, Trajectory
 
 _FILE = pa.struct([("path", pa.string()), ("content", pa.large_binary())])
 _MEDIA = pa.struct(
@@ -86,16 +86,16 @@ def sample_columns(sample: EncodedSample) -> dict[str, Any]:
     }
 
 
-def _rollout_columns(rollout: Rollout) -> dict[str, Any]:
+def _rollout_columns(rollout: Trajectory) -> dict[str, Any]:
     values = {field.name: getattr(rollout, field.name) for field in _ROLLOUT}
     return {name: value.tobytes() if isinstance(value, np.ndarray) else value for name, value in values.items()}
 
 
-def _read_rollout(columns: dict[str, Any], response: bytes) -> Rollout:
+def _read_rollout(columns: dict[str, Any], response: bytes) -> Trajectory:
     arrays = {name: np.frombuffer(columns[name], kind) for name, kind in _ROLLOUT_ARRAYS.items() if columns[name]}
     shaped = {name: each.reshape(len(response) // 4, -1) for name, each in arrays.items() if name.startswith("top_")}
     fields: dict[str, Any] = columns | arrays | shaped
-    return Rollout(**fields)
+    return Trajectory(**fields)
 
 
 def read_sample(columns: dict[str, Any]) -> EncodedSample:

@@ -5,7 +5,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any, Self
 
-from megatron_mpo.config.schema import RESERVED_TEMPLATE_ARGUMENTS, DatasetConfig
+from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.config.section import RESERVED_TEMPLATE_ARGUMENTS
 from megatron_mpo.data.formats import conflicts
 from megatron_mpo.data.formats.embedded import check_no_media_tag
 from megatron_mpo.data.formats.grounding import Objects

@@ -9,7 +9,7 @@ from megatron_mpo.data.formats import unread
 from megatron_mpo.data.formats.turns import text_of
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.readers.columns import Columns
-from megatron_mpo.records import EncodedSample, ExampleKind, Rollout
+from megatron_mpo.records import EncodedSample, ExampleKind, Trajectory
 
 FORMAT_VERSION = 1
 FINISH_REASONS = {
@@ -25,7 +25,7 @@ FINISH_REASONS = {
 
 def read_rollouts(
     example: Columns, example_kind: ExampleKind, *, needs_rewards: bool = False
-) -> list[tuple[str, Rollout]]:
+) -> list[tuple[str, Trajectory]]:
     """Each rollout's text, and those of its recorded values that the job needs."""
     listed = example.get("rollouts")
     if not (isinstance(listed, list) and listed and all(isinstance(each, dict) for each in listed)):
@@ -40,7 +40,7 @@ def read_rollouts(
     return [(text_of(each.get("text"), "a rollout's text"), _rollout(each, example_kind)) for each in listed]
 
 
-def _rollout(fields: dict[str, Any], example_kind: ExampleKind) -> Rollout:
+def _rollout(fields: dict[str, Any], example_kind: ExampleKind) -> Trajectory:
     if (version := fields.get("format_version") or FORMAT_VERSION) != FORMAT_VERSION:
         raise BadExample(
             "unsupported", f"a rollout has format version {version}, and this release reads {FORMAT_VERSION}"
@@ -71,7 +71,7 @@ def _rollout(fields: dict[str, Any], example_kind: ExampleKind) -> Rollout:
         _check_teacher_top_k(*found.values())
     if any(found.get(name) is not None for name in ("logprobs", "top_logprobs")):
         found["prompt_checksum"] = fields.get("prompt_checksum")
-    return Rollout(None if reward is None else float(reward), FINISH_REASONS[reason], token_ids=token_ids, **found)
+    return Trajectory(None if reward is None else float(reward), FINISH_REASONS[reason], token_ids=token_ids, **found)
 
 
 def _is_abstention(fields: dict[str, Any]) -> bool:

@@ -15,8 +15,7 @@ from PIL import Image
 from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from megatron_mpo.config.option_groups import MEDIA_OPTIONS
-from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.config.schema import MEDIA_OPTIONS, DatasetConfig
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media import images
 from megatron_mpo.data.media.processor import BoxFormat, MediaLayout, MediaProcessor, changed_since_checked

@@ -12,12 +12,11 @@ from typing import Any
 
 import yaml
 
-from megatron_mpo.config.complaints import ConfigErrors
-from megatron_mpo.config.repeats import repeated_key
+from megatron_mpo.config.overrides import repeated_key
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.readers.file_names import SUFFIXES, default_splits, is_data_file, named_after, split_words
 from megatron_mpo.data.readers.hub import HubDataset, download_folder, hub_files
-from megatron_mpo.errors import UserError, did_you_mean
+from megatron_mpo.errors import ConfigErrors, UserError, did_you_mean
 
 IN_MEMORY = "memory-v1"  # the cache's folder for examples that were given as Python objects, with its format version
 _META_BYTES = 2**22

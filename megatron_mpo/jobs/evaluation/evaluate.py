@@ -2,30 +2,45 @@
 
 import contextlib
 import dataclasses
+import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import Platform
 from megatron_mpo.compat.modelopt import require_modelopt
 from megatron_mpo.config import Config
-from megatron_mpo.data.batch_source import FileBatchSource
-from megatron_mpo.data.cache.catalog import Catalog
+from megatron_mpo.data.batch_source import BatchOrder
+from megatron_mpo.data.cache.catalog import Catalog, SkippedExample
 from megatron_mpo.data.readers.sources import check_locations
 from megatron_mpo.data.selecting import check_renames_apply, index_prompts
 from megatron_mpo.errors import UserError
-from megatron_mpo.generation.prompts import announce_skipped, check_prompts
-from megatron_mpo.jobs.evaluation.folder import check_output, open_folder
-from megatron_mpo.jobs.evaluation.models import check_frozen_models, objective_state
+from megatron_mpo.jobs.evaluation.folder import MODEL, REFERENCE, EvalFolder, check_output, open_folder
+from megatron_mpo.jobs.evaluation.results import EvalResults
 from megatron_mpo.jobs.evaluation.run_options import is_from_recipe, own_renames, with_run_options
 from megatron_mpo.jobs.evaluation.split import check_is_runs_data, held_out_of_run
-from megatron_mpo.jobs.evaluation.summary import opening_facts, result_table
-from megatron_mpo.slurm import adopt_slurm_variables
-from megatron_mpo.training.context import TrainContext, open_context
+from megatron_mpo.jobs.evaluation.summary import (
+    check_frozen_models,
+    check_has_reference,
+    objective_state,
+    opening_facts,
+    reference_weights,
+    result_table,
+)
+from megatron_mpo.jobs.opening import JobContext, check_same_on_ranks, open_stored, resolve_job, select_for_loss
+from megatron_mpo.models.weights import Weights
+from megatron_mpo.parallel.rendezvous import adopt_slurm_variables
+from megatron_mpo.parallel.world import join_world
+from megatron_mpo.resolve import OptionContext
+from megatron_mpo.resolve.rules import judge
+from megatron_mpo.rollout.groups import GroupSampler
+from megatron_mpo.rollout.local import StoredSampler
+from megatron_mpo.rollout.sampler import Sampling
 from megatron_mpo.training.guards import check_lost
-from megatron_mpo.training.held_out_set import HeldOutSet
-from megatron_mpo.training.megatron_setup import with_megatron
 from megatron_mpo.training.run_record import RunRecord
 
 
@@ -44,28 +59,20 @@ def evaluate(cfg: Config, output: str | os.PathLike[str], *, has_recipe: bool | 
     check_output(output)
     adopt_slurm_variables()
     with open_evaluation(cfg, has_recipe=has_recipe) as (context, record, origin):
-        held_out, world = HeldOutSet(context), context.world
-        with world.sync_errors("Checking the prompts"):
-            data, share = (
-                dataclasses.replace(context.data, train=context.data.valid),
-                slice(world.rank, None, world.size),
-            )
-            own = check_prompts(data, context.config.cfg, context.preprocessor, share=share)
-        announce_skipped(world.all_gather(own), context.config.cfg.dataset, context.console.say)
+        held_out, world = context.held_out, context.world
+        context.prompts.check_on_ranks(np.unique(context.data.valid.indices), world)
         with open_folder(output, context, held_out) as folder:
             context.console.facts(opening_facts(context, held_out, folder, record, origin))
-            with with_megatron(context):
-                from megatron_mpo.jobs.evaluation.passes import run_passes
-                from megatron_mpo.jobs.evaluation.results import EvalResults
-
-                run_passes(context, held_out, folder, objective_state(context, record))
+            with context.with_megatron():
+                _run_passes(context, folder, objective_state(context, record))
             check_lost(folder.lost, len(held_out.indices), context.config.cfg.train, which="the held-out")
-            summary: dict[str, Any] = {}
-            with world.sync_errors(f"Writing to {output}"):
-                if world.is_main:
-                    results = EvalResults(context, held_out, folder.scores, folder.responses)
-                    folder.finish(results.lines(), summary := results.summary())
-        summary = world.broadcast(summary)
+
+            def finish() -> dict[str, Any]:
+                results = EvalResults(context, held_out, folder.scores, folder.responses)
+                folder.finish(results.lines(), summary := results.summary())
+                return summary
+
+            summary = world.on_main(f"Writing to {output}", finish)
         for line in result_table(summary, output):
             context.console.say(line)
     return summary
@@ -74,7 +81,7 @@ def evaluate(cfg: Config, output: str | os.PathLike[str], *, has_recipe: bool | 
 @contextlib.contextmanager
 def open_evaluation(
     cfg: Config, *, has_recipe: bool | None = None
-) -> Iterator[tuple[TrainContext, RunRecord | None, str]]:
+) -> Iterator[tuple[JobContext, RunRecord | None, str]]:
     """The context with the run's options and held-out examples, the run's record, and where the examples come from."""
     if (adapter := cfg.peft.lora_adapter) and not Path(adapter).is_dir():
         raise UserError(f"--lora-adapter {adapter} is not a folder.")
@@ -87,27 +94,78 @@ def open_evaluation(
     if checked_against:
         check_locations(cfg.dataset)
         cfg.dataset.data_path = []
-    with open_context(cfg, Platform.detect(), is_training=False) as context:
+    judge(OptionContext("eval at once", cfg))
+    platform = Platform.detect()
+    config, sources = resolve_job(cfg, platform, is_training=False, check=check_has_reference)
+    if config.cfg.model.quantize:
+        require_modelopt()
+    preprocessor = config.model.preprocessor(config.cfg.dataset)
+    with join_world(platform, config.cfg.train.ranks_timeout) as world:
+        weights, data = open_stored(config, world), select_for_loss(config.cfg, sources, preprocessor, world)
+        with world.sync_errors("Checking the data"):
+            data.check(config.cfg.dataset)
+        check_same_on_ranks(data, world)
+        context = JobContext(config, weights, world, preprocessor, data)
+        context.verify_weights()
         context, others = _with_other_data(context, checked_against) if checked_against else (context, None)
-        with context.world.sync_errors("Reading the run's record"):
-            check_renames_apply(own_renames(cfg, record), context.data.catalog, *filter(None, [others]))
+        with world.sync_errors("Reading the run's record"):
+            check_renames_apply(own_renames(cfg, record), data.catalog, *filter(None, [others]))
             check_frozen_models(context, record)
             if record and has_runs_paths:
-                check_is_runs_data(context.data, record)
-            data, origin = held_out_of_run(context.data, record, others)
-        context = dataclasses.replace(context, data=data)
-        if context.config.cfg.model.quantize:  # its input ranges are calibrated on the first batch of this source
-            require_modelopt()
-            size = context.config.cfg.train.global_batch_size
-            source = FileBatchSource(data.valid, batch_size=size, seed=None, pairs_per_prompt=1)
-            context = dataclasses.replace(context, batch_source=source)
-        yield context, record, origin
+                check_is_runs_data(data, record)
+            data, origin = held_out_of_run(data, record, others)
+        yield dataclasses.replace(context, data=data), record, origin
 
 
-def _with_other_data(context: TrainContext, data_path: list[str]) -> tuple[TrainContext, Catalog]:
+def _with_other_data(context: JobContext, data_path: list[str]) -> tuple[JobContext, Catalog]:
     """The context with `data_path` among its options, and the prompts of that data."""
     cfg = context.config.cfg.editable_copy()
     cfg.dataset.data_path = data_path
     with context.console.counting("Reading --data-path") as advance:
         others = index_prompts(cfg.dataset, context.preprocessor, context.world, advance)
     return dataclasses.replace(context, config=dataclasses.replace(context.config, cfg=cfg.freeze())), others
+
+
+def _run_passes(context: JobContext, folder: EvalFolder, state: Mapping[str, float]) -> None:
+    """Do what the folder lacks. Each pass frees its models before the next. `state` is the objective's, if any."""
+    weights, cfg = context.weights, context.config.cfg
+    left = [batch for batch in context.held_out.batches if not folder.scores.keys() >= set(batch)]
+    if left and not cfg.online.on_policy:
+        _score(context, left, folder, state)
+    if cfg.generates:
+        _generate(context, folder, MODEL, weights.pretrained, weights.scored_adapter)
+        if reference := reference_weights(weights):
+            _generate(context, folder, REFERENCE, reference, None)
+
+
+def _score(context: JobContext, batches: list[list[int]], folder: EvalFolder, state: Mapping[str, float]) -> None:
+    # --quantize calibrates its ranges on the first batch of this order.
+    order = BatchOrder(context.data.valid, batch_size=context.config.cfg.train.global_batch_size, seed=None)
+    engine, lost = context.build_engine(order, range(0)), list[SkippedExample]()
+    if state:
+        engine.objective.load_state_dict(state)
+    context.world.watchdog.note("the scoring")
+    with (
+        context.console.counting("Scoring", total=sum(map(len, batches))) as advance,
+        contextlib.closing(context.held_out.score(engine, batches, lost.append)) as scored,
+    ):
+        for batch, scores in zip(batches, scored, strict=True):
+            folder.add_scores(scores)
+            advance(len(batch))
+    folder.skip(lost)
+
+
+def _generate(context: JobContext, folder: EvalFolder, who: str, weights: Weights, adapter: WeightStore | None) -> None:
+    cfg, held_out, world = context.config.cfg, context.held_out, context.world
+    if not (prompts := [index for index in held_out.prompts if index not in folder.responses[who]]):
+        return
+    gc.collect()  # an earlier pass's models refer to themselves through their hooks
+    sampler = StoredSampler(context.model_copy, weights, context.weights.adapter, adapter)
+    groups = GroupSampler(context.prompts, sampler, world, Sampling.of(cfg.generation))
+    size, lost = cfg.generation.concurrency * world.size, list[SkippedExample]()
+    world.watchdog.note(f"the generation with the {who}")
+    with context.console.counting(f"Generating with the {who}", total=len(prompts), unit="prompts") as advance:
+        for part in (prompts[start : start + size] for start in range(0, len(prompts), size)):
+            folder.add_responses(who, held_out.generate(groups, part, lost.append, seed=cfg.train.seed))
+            advance(len(part))
+    folder.skip(lost)

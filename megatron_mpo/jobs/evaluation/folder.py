@@ -14,25 +14,25 @@ from typing import Any
 from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.config import Config
-from megatron_mpo.config.option_groups import ACCEPTING_OPTIONS, EVAL_OPTIONS, LAYOUT_OPTIONS
 from megatron_mpo.config.overrides import override, read_yaml, to_yaml
+from megatron_mpo.config.schema import ACCEPTING_OPTIONS, EVAL_OPTIONS, LAYOUT_OPTIONS
 from megatron_mpo.config.section import flag
 from megatron_mpo.config.user_code import has_source_checksum, source_checksum, users_functions
 from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.cache.traits import ExampleFlags
 from megatron_mpo.errors import UserError
-from megatron_mpo.files import LOCK, write_atomically
-from megatron_mpo.generation.rewards.weighted import BUILT_IN, BUILT_IN_VERSION
+from megatron_mpo.evaluation import HeldOutSet
+from megatron_mpo.files import LOCK, write_atomically, write_json_lines
 from megatron_mpo.jobs.journal import Identity, Journal, open_journal
+from megatron_mpo.jobs.opening import JobContext
 from megatron_mpo.objectives import objective
 from megatron_mpo.records import Generated, MetricSums
-from megatron_mpo.resolve import ResolvedConfig
+from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.resolve.sources import MODELS
-from megatron_mpo.training.context import TrainContext
-from megatron_mpo.training.held_out_set import HeldOutSet
-from megatron_mpo.training.logging.metrics import CONFIG, SKIPPED
+from megatron_mpo.rollout.rewards.weighted import BUILT_IN, BUILT_IN_VERSION
+from megatron_mpo.training.log import CONFIG, SKIPPED
 
-JOURNAL, EXAMPLES, METRICS = "journal.jsonl", "examples.jsonl", "metrics.json"
+JOURNAL, EXAMPLES, SUMMARY = "journal.jsonl", "examples.jsonl", "metrics.json"
 MODEL, REFERENCE = "model", "reference"  # who has generated a response
 _WEIGHTS = (*MODELS, "hf_model", "lora_adapter")
 _DATA, _PATHS = ("data_path", "valid_data_path"), ("media_root", "chat_template", "data_cache_path")
@@ -49,7 +49,7 @@ class EvalFolder:
     Every rank makes the same calls and holds the same results. Only the first has the `journal`, and writes.
     """
 
-    def __init__(self, path: Path, context: TrainContext, journal: Journal | None) -> None:
+    def __init__(self, path: Path, context: JobContext, journal: Journal | None) -> None:
         self.path, self._context, self._journal = path, context, journal
         self.scores: dict[int, MetricSums] = {}
         self.responses: dict[str, dict[int, Generated]] = {MODEL: {}, REFERENCE: {}}
@@ -60,7 +60,7 @@ class EvalFolder:
                 responses |= {int(index): Generated(**fields) for index, fields in record.get(who, {}).items()}
         with context.world.sync_errors(f"Writing to {path}"):
             if journal:
-                (path / METRICS).unlink(missing_ok=True)  # it says that the other files are complete
+                (path / SUMMARY).unlink(missing_ok=True)  # it says that the other files are complete
                 write_atomically(path / CONFIG, _portable_yaml(context.config).encode())
         self.skip([])
 
@@ -80,22 +80,19 @@ class EvalFolder:
             if self._journal:
                 (self.path / SKIPPED).unlink(missing_ok=True)
                 if problems := [*context.data.left_out(context.config.cfg.dataset), *self.lost]:
-                    self._write_lines(SKIPPED, map(dataclasses.asdict, problems))
+                    write_json_lines(self.path / SKIPPED, map(dataclasses.asdict, problems))
         for problem in lost:
             context.console.say(f"Skipped {problem}.")
 
     def finish(self, lines: Iterable[Mapping[str, Any]], summary: Mapping[str, Any]) -> None:
         """Write the results. Only the first rank calls this."""
-        self._write_lines(EXAMPLES, lines)
-        write_atomically(self.path / METRICS, f"{json.dumps(summary, indent=2)}\n".encode())
+        write_json_lines(self.path / EXAMPLES, lines)
+        write_atomically(self.path / SUMMARY, f"{json.dumps(summary, indent=2)}\n".encode())
 
     def _record(self, kind: str, results: Mapping[int, MetricSums | Generated]) -> None:
         with self._context.world.sync_errors(f"Writing to {self.path}"):
             if self._journal:
                 self._journal.add(str(self._journal.lines), [{kind: {n: vars(each) for n, each in results.items()}}])
-
-    def _write_lines(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        write_atomically(self.path / name, "".join(f"{json.dumps(record)}\n" for record in records).encode())
 
 
 def check_output(path: Path) -> None:
@@ -105,7 +102,7 @@ def check_output(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def open_folder(path: Path, context: TrainContext, held_out: HeldOutSet) -> Iterator[EvalFolder]:
+def open_folder(path: Path, context: JobContext, held_out: HeldOutSet) -> Iterator[EvalFolder]:
     """Open the folder, unless it was started with other settings or another job is writing to it."""
     with context.world.locking(path), contextlib.ExitStack() as stack:
         journal = None
@@ -116,19 +113,15 @@ def open_folder(path: Path, context: TrainContext, held_out: HeldOutSet) -> Iter
         yield EvalFolder(path, context, journal)
 
 
-def _value(cfg: Config, option: str) -> Any:
-    return getattr(cfg.section_of(option), option)
-
-
 def _options(cfg: Config) -> dict[str, Any]:
-    return {name: _value(cfg, name) for name in sorted(EVAL_OPTIONS.difference(_MAY_CHANGE))}
+    return {name: cfg.value_of(name) for name in sorted(EVAL_OPTIONS.difference(_MAY_CHANGE))}
 
 
-def _settings(context: TrainContext, held_out: HeldOutSet, path: Path) -> dict[str, Any]:
+def _settings(context: JobContext, held_out: HeldOutSet, path: Path) -> dict[str, Any]:
     """All that the results depend on, apart from rounding. The keys are part of the journal's format version 1."""
     cfg, data = context.config.cfg, context.data
     examples = hashlib.sha256(data.valid.fingerprint.encode() + data.valid.indices.tobytes())
-    for index in held_out.prompts if context.config.generates else ():  # a reward may read any column
+    for index in held_out.prompts if context.config.cfg.generates else ():  # a reward may read any column
         examples.update(repr(data.catalog.original(index).text).encode())
     rewards = [each.partition("=")[0] for each in cfg.generation.rewards]
     weights = {name: _identity(cfg, name, store, path) for name, store in context.weights.read_only.items()}
@@ -146,7 +139,7 @@ def _settings(context: TrainContext, held_out: HeldOutSet, path: Path) -> dict[s
     }
 
 
-def _optional_settings(context: TrainContext) -> dict[str, Any]:
+def _optional_settings(context: JobContext) -> dict[str, Any]:
     """What a journal of an earlier release may lack: the options at their defaults, and the model's other files."""
     cfg, folder = context.config.cfg, context.config.model.folder
     files = sorted(file for pattern in ("*processor*.json", "generation_config.json") for file in folder.glob(pattern))
@@ -162,7 +155,7 @@ def _identity(cfg: Config, option: str, store: WeightStore, path: Path) -> Ident
         # Release de7c3b7 recorded 16 characters, from a sample of the weights. Unless the folder that it read has been
         # moved, that folder has to be the same too.
         before = read_yaml(path / CONFIG).get(option) if len(recorded) == 16 and (path / CONFIG).is_file() else None
-        is_another = before and Path(before).is_dir() and before != locate.lasting_name(_value(cfg, option))
+        is_another = before and Path(before).is_dir() and before != locate.lasting_name(cfg.value_of(option))
         return not is_another and store.has_fingerprint(recorded)
 
     return Identity(store.fingerprint, accepts)
@@ -172,7 +165,7 @@ def _portable_yaml(config: ResolvedConfig) -> str:
     """The options, with paths that hold in any working directory."""
     cfg = config.cfg.editable_copy()
     for names, portable in ((_WEIGHTS, locate.lasting_name), (_PATHS, lambda path: Path(path).absolute())):
-        override(cfg, {name: portable(value) for name in names if (value := _value(cfg, name))})
+        override(cfg, {name: portable(value) for name in names if (value := cfg.value_of(name))})
     override(cfg, {name: list(map(_portable_location, getattr(cfg.dataset, name))) for name in _DATA})
     return to_yaml(cfg, omit=config.ignored)
 

@@ -3,32 +3,28 @@
 import collections
 import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from megatron_mpo.jobs.evaluation import intervals
+from megatron_mpo.evaluation import HeldOutSet, generated_metrics, loss_metrics
 from megatron_mpo.jobs.evaluation.folder import MODEL, REFERENCE
+from megatron_mpo.jobs.opening import JobContext
 from megatron_mpo.records import Generated, MetricSums
-from megatron_mpo.training.context import TrainContext
-from megatron_mpo.training.evaluation import loss_metrics
-from megatron_mpo.training.held_out_set import HeldOutSet
-from megatron_mpo.training.online.held_out import generated_metrics
+from megatron_mpo.training.log import for_json
 
 FORMAT_VERSION = 1
+CONFIDENCE = 0.95
+_Z = statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 _PREFIXES = {MODEL: "", REFERENCE: "reference/"}
-_INTERVALS = {  # of a model's own mean, and of the difference between two models
-    "generated/accuracy": (intervals.of_accuracy, intervals.of_accuracy_difference),
-    "generated/reward": (intervals.of_mean, intervals.of_mean),
-}
 
 
 class EvalResults:
     def __init__(
         self,
-        context: TrainContext,
+        context: JobContext,
         held_out: HeldOutSet,
         scores: Mapping[int, MetricSums],
         responses: Mapping[str, Mapping[int, Generated]],
@@ -43,7 +39,7 @@ class EvalResults:
                 (example,) = self._context.data.valid.examples(np.array([index]))
                 line = {"file": str(Path(example.file).absolute()), "line": example.line, "source": source}
                 line |= {"checksum": example.checksum} | ({"repeats": repeats} if repeats > 1 else {})
-                line |= _for_json(self._metrics([index]))
+                line |= for_json(self._metrics([index]))
                 for who, prefix in _PREFIXES.items():
                     for response in self._generated(who, [index]).values():
                         line[f"{prefix}generated/text"] = response.text
@@ -66,7 +62,7 @@ class EvalResults:
         }
 
     def _part(self, indices: list[int], *, is_all: bool = False) -> dict[str, Any]:
-        part = {"examples": len(set(indices)), "metrics": _for_json(self._metrics(indices, is_all=is_all))}
+        part = {"examples": len(set(indices)), "metrics": for_json(self._metrics(indices, is_all=is_all))}
         if responses := self._generated(MODEL, indices):
             found = {key: interval(values) for key, values, interval in self._samples(indices)}
             part |= {"prompts": len(responses), "intervals": {key: each for key, each in found.items() if each}}
@@ -101,5 +97,32 @@ class EvalResults:
         return [index for index in indices if index in self._scores or self._generated(MODEL, [index])]
 
 
-def _for_json(values: Mapping[str, float]) -> dict[str, float | None]:
-    return {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
+def of_accuracy(values: Sequence[float]) -> list[float]:
+    """Wilson's score interval, for values that are 0 or 1."""
+    right, count = sum(values), len(values)
+    half = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4)
+    return [min(1.0, max(0.0, (right + _Z**2 / 2 + side) / (count + _Z**2))) for side in (-half, half)]
+
+
+def of_accuracy_difference(differences: Sequence[float]) -> list[float]:
+    """Agresti and Min's interval for matched pairs, for differences that are -1, 0 or 1.
+
+    It adds half a prompt to each cell of the two-by-two table, so it has a width even if the models always agree.
+    """
+    net, disagreements, count = sum(differences), sum(map(abs, differences)) + 1, len(differences) + 2
+    half = _Z * math.sqrt(disagreements - net**2 / count)
+    return [min(1.0, max(-1.0, (net + side) / count)) for side in (-half, half)]
+
+
+def of_mean(values: Sequence[float]) -> list[float] | None:
+    """The normal approximation, or None if the values are all the same and so say nothing of their spread."""
+    if len(set(values)) < 2:
+        return None
+    mean, half = statistics.fmean(values), _Z * statistics.stdev(values) / math.sqrt(len(values))
+    return [mean - half, mean + half]
+
+
+_INTERVALS = {  # of a model's own mean, and of the difference between two models
+    "generated/accuracy": (of_accuracy, of_accuracy_difference),
+    "generated/reward": (of_mean, of_mean),
+}

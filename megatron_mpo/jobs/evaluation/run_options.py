@@ -6,19 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from megatron_mpo.config import Config
-from megatron_mpo.config.option_groups import MEDIA_OPTIONS, READING_OPTIONS, RECORDED_OPTIONS, SPLIT_OPTIONS
 from megatron_mpo.config.overrides import override
-from megatron_mpo.config.schema import DatasetConfig, ObjectiveConfig
+from megatron_mpo.config.schema import (
+    MEDIA_OPTIONS,
+    READING_OPTIONS,
+    RECORDED_OPTIONS,
+    SPLIT_OPTIONS,
+    DatasetConfig,
+    ObjectiveConfig,
+)
 from megatron_mpo.config.section import flag
 from megatron_mpo.data.cache import upkeep
 from megatron_mpo.data.cache.indexer import renames_of
 from megatron_mpo.data.readers.sources import check_locations
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import cache_root, write_atomically
-from megatron_mpo.generation.rewards.weighted import BUILT_IN
 from megatron_mpo.objectives.choice import KIND_OF
 from megatron_mpo.objectives.preference import PreferenceObjective
 from megatron_mpo.resolve.resolved import make_objective
+from megatron_mpo.rollout.rewards.weighted import BUILT_IN
 from megatron_mpo.training.run_record import RunRecord
 
 _TEMPLATE = "chat_template.jinja"

@@ -19,14 +19,14 @@ def held_out_of_run(drawn: Selection, record: RunRecord | None, others: Catalog 
 
     `others` has further prompts that the model was trained on.
     """
-    options, catalog, start = drawn.valid.options, drawn.catalog, record.start() if record else None
-    data, held_out, lists_all = drawn, None, bool(start and start.keys)
+    options, catalog, snapshot = drawn.valid.options, drawn.catalog, record.snapshot() if record else None
+    data, held_out, lists_all = drawn, None, bool(snapshot and snapshot.keys)
     trained = [_all_keys(others)] if others else []
     if others and options.on_bad_row == "error" and len(bad := np.flatnonzero(others.summaries["bad"])):
         raise bad_examples_error([others.problem(int(index)) for index in bad[:PROBLEMS_SHOWN]], len(bad))
     if record:
-        trained += [record.keys("overlapping"), _trained(catalog, start) if start else _NO_KEYS]
-        if options.valid_fraction and (held_out := _held_out(drawn, record, start)) is None and not lists_all:
+        trained += [record.keys("overlapping"), _trained(catalog, snapshot) if snapshot else _NO_KEYS]
+        if options.valid_fraction and (held_out := _held_out(drawn, record, snapshot)) is None and not lists_all:
             raise UserError(
                 f"{record.path} does not show which of these examples its run held out with --valid-fraction "
                 f"{options.valid_fraction:g}, so eval could score some that it trained on. Give the run's own data "
@@ -40,15 +40,15 @@ def held_out_of_run(drawn: Selection, record: RunRecord | None, others: Catalog 
 
 def check_is_runs_data(data: Selection, record: RunRecord) -> None:
     """Refuse files that are at the run's paths and lack its held-out prompts. A relative path may name any file."""
-    if not (start := record.start()) or not len(start.valid):
+    if not (snapshot := record.snapshot()) or not len(snapshot.valid):
         return
     catalog, options = data.catalog, data.valid.options
-    if start.keys:
+    if snapshot.keys:
         found = _all_keys(catalog)
-        missing = int(np.count_nonzero(~is_in(start.keys["held_out"], found)))
-        knows_any = bool(is_in(found, np.concatenate([start.keys["held_out"], start.keys["trained"]])).any())
+        missing = int(np.count_nonzero(~is_in(snapshot.keys["held_out"], found)))
+        knows_any = bool(is_in(found, np.concatenate([snapshot.keys["held_out"], snapshot.keys["trained"]])).any())
     else:  # release de7c3b7 knew prompts by their tokens, some of which are read differently since
-        missing, knows_any = 0, bool(len(_with_tokens_of(catalog, start, start.valid)))
+        missing, knows_any = 0, bool(len(_with_tokens_of(catalog, snapshot, snapshot.valid)))
     if not knows_any or missing > len(data.bad):
         paths = " ".join([*options.data_path, *options.valid_data_path])
         option = "--data-path" if options.valid_fraction else "--valid-data-path"
@@ -82,19 +82,19 @@ def _check(data: Selection, others: Catalog | None, *, lists_all: bool) -> str:
     return "these weights lack a full list of their training data: give --data-path to check for overlap"
 
 
-def _trained(catalog: Catalog, start: DataSnapshot) -> np.ndarray:
-    return start.keys["trained"] if start.keys else _with_tokens_of(catalog, start, start.train)
+def _trained(catalog: Catalog, snapshot: DataSnapshot) -> np.ndarray:
+    return snapshot.keys["trained"] if snapshot.keys else _with_tokens_of(catalog, snapshot, snapshot.train)
 
 
-def _held_out(drawn: Selection, record: RunRecord, start: DataSnapshot | None) -> np.ndarray | None:
+def _held_out(drawn: Selection, record: RunRecord, snapshot: DataSnapshot | None) -> np.ndarray | None:
     """The prompts that the run held out, if it drew this fraction and the data has any of them."""
     catalog = drawn.catalog
     if drawn.valid.options.valid_fraction != record.options().get("valid_fraction"):
         return None
     if "run" in record.note:
         keys = record.keys("held_out")
-    elif start:
-        keys = _with_tokens_of(catalog, start, start.valid)
+    elif snapshot:
+        keys = _with_tokens_of(catalog, snapshot, snapshot.valid)
     else:  # a checkpoint of release 835be89 has only a fingerprint of its training examples
         released = drawn.select_again(catalog, shares="prompts")
         is_same = record.checkpoint and released.train.fingerprint == record.checkpoint.manifest["data"]
@@ -103,7 +103,7 @@ def _held_out(drawn: Selection, record: RunRecord, start: DataSnapshot | None) -
     return keys if is_in(keys, usable.values).any() else None
 
 
-def _with_tokens_of(catalog: Catalog, start: DataSnapshot, indices: np.ndarray) -> np.ndarray:
+def _with_tokens_of(catalog: Catalog, snapshot: DataSnapshot, indices: np.ndarray) -> np.ndarray:
     """The content keys of the prompts that have the tokens of a run's examples, for a run that kept no such keys."""
-    same = np.flatnonzero(is_in(catalog.summaries["prompt_key"], start.summaries["prompt_key"][indices]))
+    same = np.flatnonzero(is_in(catalog.summaries["prompt_key"], snapshot.summaries["prompt_key"][indices]))
     return distinct(Keys.of(catalog, same).prompts().values)

@@ -1,35 +1,111 @@
-"""What `eval` prints as it starts, and when it ends."""
+"""What `eval` checks and says of the weights that it scores, and the table that it prints at the end."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_mpo.jobs.evaluation.folder import EXAMPLES, METRICS, EvalFolder
-from megatron_mpo.jobs.evaluation.intervals import CONFIDENCE
-from megatron_mpo.jobs.evaluation.models import (
-    changed_options,
-    has_running_shift,
-    objective_state,
-    reference_weights,
-    warnings_of,
-)
-from megatron_mpo.training.context import TrainContext
-from megatron_mpo.training.held_out_set import HeldOutSet
-from megatron_mpo.training.logging.metrics import SKIPPED
+from megatron_mpo.checkpoint import locate
+from megatron_mpo.checkpoint.distributed import MANIFEST
+from megatron_mpo.config.overrides import read_yaml
+from megatron_mpo.config.schema import READING_OPTIONS, RECORDED_OPTIONS, SPLIT_OPTIONS
+from megatron_mpo.config.section import flag
+from megatron_mpo.errors import UserError
+from megatron_mpo.evaluation import HeldOutSet
+from megatron_mpo.jobs.evaluation.folder import EXAMPLES, SUMMARY, EvalFolder
+from megatron_mpo.jobs.evaluation.results import CONFIDENCE
+from megatron_mpo.jobs.opening import JobContext
+from megatron_mpo.models.weights import Weights
+from megatron_mpo.resolve.resolved import ResolvedConfig
+from megatron_mpo.resolve.weights import RunWeights
+from megatron_mpo.training.log import CONFIG, SKIPPED
 from megatron_mpo.training.run_record import RunRecord
+
+
+def reference_weights(weights: RunWeights) -> Weights | None:
+    """What the model is compared with, if anything: --reference-checkpoint, or else the base of an adapter."""
+    return weights.reference or (weights.pretrained if weights.adapter else None)
+
+
+def has_running_shift(context: JobContext) -> bool:
+    cfg = context.config.cfg
+    return "bco_shift" not in context.config.ignored and cfg.objective.bco_shift == "running"
+
+
+def objective_state(context: JobContext, record: RunRecord | None) -> dict[str, float]:
+    """BCO's running mean of the rewards, if the loss needs it and the run has recorded one."""
+    state = record.objective_state if record else {}
+    return state if has_running_shift(context) and state.get("reward_count") else {}
+
+
+def check_frozen_models(context: JobContext, record: RunRecord | None) -> None:
+    """Refuse a reference or a teacher taken from the run if it has changed since."""
+    if not (record and record.checkpoint):
+        return
+    frozen = record.checkpoint.manifest["frozen"]
+    for name in ("reference_checkpoint", "teacher_checkpoint"):
+        store = context.weights.read_only.get(name)
+        is_taken = not context.config.cfg.checkpoint.given(name)
+        if store and is_taken and not store.has_fingerprint(frozen.get(name, frozen["pretrained_checkpoint"])):
+            raise UserError(f"{store.path} has changed since the run in {record.path} used it. Give {flag(name)}.")
+
+
+def changed_options(context: JobContext, record: RunRecord) -> Iterator[str]:
+    """The renames, which decide what is scored, and the options that the user has given otherwise than the run."""
+    cfg, run = context.config.cfg, record.options()
+    passed_over = {*READING_OPTIONS, *SPLIT_OPTIONS, *context.config.ignored, "global_batch_size", "rewards"}
+    if run.get("rename_columns") or cfg.dataset.rename_columns:
+        yield f"--rename-columns {' '.join(cfg.dataset.rename_columns)}"
+    for name in sorted(RECORDED_OPTIONS.intersection(run) - passed_over):
+        if run[name] != (now := cfg.value_of(name)):
+            yield f"{flag(name)} {now} (the run's: {run[name]})"
+
+
+def warnings_of(context: JobContext, record: RunRecord | None) -> Iterator[str]:
+    """The reasons to think that the results are not those that the user means to get."""
+    weights, cfg = context.weights, context.config.cfg
+    if weights.adapter:
+        adapter = dataclasses.replace(weights.adapter, initial_weights=weights.scored_adapter)
+        if reason := adapter.other_base(weights.pretrained.store):
+            yield f"--lora-adapter may not suit --pretrained-checkpoint: {reason}"
+    elif weights.reference and weights.reference.store.has_fingerprint(weights.pretrained.store.fingerprint):
+        yield "--reference-checkpoint has the model's own weights, so every margin and difference is 0"
+    if record and not record.is_complete and "beta" not in context.config.ignored and not cfg.objective.given("beta"):
+        yield f"an export of an earlier release does not record its --beta, and {cfg.objective.beta:g} is assumed"
+
+
+def check_has_reference(config: ResolvedConfig) -> None:
+    """Refuse an `eval` in which the model would be its own reference, or an adapter would not have its run's."""
+    cfg = config.cfg
+    if cfg.checkpoint.reference_checkpoint or cfg.online.on_policy or not config.objective.needs_reference:
+        return
+    checkpoint = locate.model_files(name).parent if (name := cfg.peft.lora_adapter) else config.model.folder.parent
+    is_of_a_run = (checkpoint / MANIFEST).is_file() and (checkpoint / CONFIG).is_file()
+    run = read_yaml(checkpoint / CONFIG) if is_of_a_run else {}
+    separate, start, adapter = map(run.get, ("reference_checkpoint", "pretrained_checkpoint", "lora_adapter"))
+    if cfg.peft.lora_adapter and not (separate or adapter):
+        return
+    used = separate or (f"{start} with the adapter {adapter} merged in" if adapter else start)
+    hint = (
+        f"The run that saved {checkpoint} used {used}" if used else "It is usually the model that training began with"
+    )
+    raise UserError(
+        f"The loss ({config.objective}) compares the model with a reference. Give --reference-checkpoint. {hint}."
+    )
+
 
 _BY_SOURCE = ("loss", "rewards/accuracies", "rewards/margins", "generated/accuracy", "generated/reward")
 
 
 def opening_facts(
-    context: TrainContext, held_out: HeldOutSet, folder: EvalFolder, record: RunRecord | None, origin: str
+    context: JobContext, held_out: HeldOutSet, folder: EvalFolder, record: RunRecord | None, origin: str
 ) -> dict[str, str]:
     """`origin` says where the examples come from."""
     config, cfg, weights, data = context.config, context.config.cfg, context.weights, context.data
     facts = {"Model": f"{config.spec.arch.name} from {weights.pretrained.store.path}"}
     if weights.scored_adapter:
         facts["Model"] += f", with the adapter {weights.scored_adapter.path}"
-    if (reference := reference_weights(weights)) and (config.generates or config.objective.needs_reference):
+    if (reference := reference_weights(weights)) and (config.cfg.generates or config.objective.needs_reference):
         facts["Reference"] = str(reference.store.path) + ("" if weights.reference else ", without the adapter")
     if weights.teacher:
         facts["Teacher"] = str(weights.teacher.store.path)
@@ -49,7 +125,7 @@ def opening_facts(
     facts["Data"] = f"{len(set(held_out.indices)):,} examples"
     facts["Data"] += "".join(f"; {len(each):,} {what}" for what, each in counts.items() if len(each))
     facts["Held out"] = origin
-    if config.generates:
+    if config.cfg.generates:
         temperature = cfg.generation.temperature
         how = f"at temperature {temperature:g}" if temperature else "greedy"
         facts["Generation"] = (
@@ -80,7 +156,7 @@ def result_table(summary: Mapping[str, Any], output: Path) -> Iterator[str]:
     if None in metrics.values():
         yield f"Warning: some metrics are not finite. In {EXAMPLES}, the examples that cause it have null for them."
     skipped = f", and {SKIPPED} for {summary['skipped']:,} more" if summary["skipped"] else ""
-    yield f"Wrote {METRICS} and {EXAMPLES} for {summary['examples']:,} examples{skipped}, in {output}"
+    yield f"Wrote {SUMMARY} and {EXAMPLES} for {summary['examples']:,} examples{skipped}, in {output}"
 
 
 def _shown(value: float | None) -> str:

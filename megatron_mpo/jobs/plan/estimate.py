@@ -59,7 +59,7 @@ class Estimate:
     def sampler(self) -> float:
         """The bytes that each rank needs to sample by itself, in place of activations: the whole model, and a cache."""
         options, arch = self.config.cfg.generation, self.config.spec.arch
-        if options.server or not self.config.generates:
+        if options.server or not self.config.cfg.generates:
             return 0
         example, layers = self.workload.example, sum(not mixer.is_recurrent for mixer in arch.mixers)
         tokens = options.concurrency * (example.tokens - example.labels + options.max_new_tokens)

@@ -12,7 +12,7 @@ from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.models.weights import weight_rules
 from megatron_mpo.models.work import rules_with_one_expert
 from megatron_mpo.parallel.layout import ParallelDims
-from megatron_mpo.resolve.adapter_sizes import adapter_sizes
+from megatron_mpo.resolve.lora import adapter_sizes
 from megatron_mpo.resolve.resolved import ResolvedConfig
 
 

@@ -8,7 +8,6 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.gpus import GIB, Gpu
 from megatron_mpo.config.overrides import override, to_yaml
 from megatron_mpo.config.section import flag
-from megatron_mpo.config.tuned import for_job
 from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.plan import tables
@@ -16,10 +15,10 @@ from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.jobs.plan.search import SEARCHED, Search, planned_platform
 from megatron_mpo.jobs.plan.workload import Workload, assumed_workload, measured_workload
-from megatron_mpo.resolve import ResolvedConfig, resolve
-from megatron_mpo.training.logging.summary import config_summary
-from megatron_mpo.training.preflight import check_can_finish
+from megatron_mpo.resolve.resolved import ResolvedConfig, resolve
 from megatron_mpo.training.resume import find_checkpoint
+from megatron_mpo.training.run_folder import check_can_finish
+from megatron_mpo.training.summary import config_summary
 
 
 def dry_run(
@@ -28,7 +27,7 @@ def dry_run(
     """The resolved config, as YAML that --config takes on any machine, with the estimates below it as comments."""
     if not cfg.checkpoint.pretrained_checkpoint:
         return f"{to_yaml(cfg)}\n# Plan: none yet, without --pretrained-checkpoint"
-    fewest = math.lcm(recipe_gpus, _fewest_ranks(for_job(cfg, gpus=recipe_gpus, gpu_gib=gpu_gib)))
+    fewest = math.lcm(recipe_gpus, _fewest_ranks(cfg))
     with configs_by_name() as find:
         world_size = gpus or int(os.environ.get("WORLD_SIZE", fewest))
         config = resolve(cfg, planned_platform(cfg, gpu_gib), world_size=world_size, find=find)
@@ -47,7 +46,7 @@ def suggest_layouts(
 ) -> Iterator[str]:
     """The fastest `top` layouts that fit, each with the flags that choose it."""
     with configs_by_name() as find:
-        search = Search(for_job(cfg, gpus=gpus, gpu_gib=gpu_gib), gpus, find)
+        search = Search(cfg.editable_copy(), gpus, find)
         configs = search.allowed()
         workload = _workload(configs[0], example_tokens)
         estimates = [Estimate(config, workload) for config in configs]
@@ -59,7 +58,7 @@ def suggest_layouts(
             f"{each.config.spec.layout}: {each.needed / GIB:.0f} GiB a GPU, pipeline bubble "
             f"{each.step_times(gpu)[0].bubble:.0%}, an estimated {tables.seconds_a_step(each, gpu)} seconds a step"
         )
-        yield "    " + (" ".join(_flags_for(each.config.cfg, search.cfg, cfg)) or "(no further flags)")
+        yield "    " + (" ".join(_flags_for(each.config.cfg, cfg)) or "(no further flags)")
     yield "\nFor the first layout:"
     yield from tables.describe(fitting[0], gpu, gpu_gib)
 
@@ -77,14 +76,9 @@ def _workload(config: ResolvedConfig, example_tokens: int | None) -> Workload:
     return measured_workload(config)
 
 
-def _flags_for(chosen: Config, in_effect: Config, cfg: Config) -> list[str]:
-    """The flags that turn `cfg` into `chosen`. Giving one turns a recipe's tuned layout into its general one."""
-    changed, beside_general = (
-        [name for name in SEARCHED if getattr(chosen.section_of(name), name) != getattr(each.section_of(name), name)]
-        for each in (in_effect, for_job(cfg, gpus=0, gpu_gib=0))
-    )
-    names = [name for name in SEARCHED if name in changed + beside_general] if changed else []
-    return [_as_flag(name, getattr(chosen.section_of(name), name)) for name in names]
+def _flags_for(chosen: Config, cfg: Config) -> list[str]:
+    """The flags that turn `cfg` into `chosen`."""
+    return [_as_flag(name, value) for name in SEARCHED if (value := chosen.value_of(name)) != cfg.value_of(name)]
 
 
 def _nothing_fits(cfg: Config, least: Estimate) -> UserError:

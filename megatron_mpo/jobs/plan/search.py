@@ -75,7 +75,7 @@ class Search:
     def _with_virtual_stages(self, configs: Iterable[ResolvedConfig]) -> Iterator[dict[str, Any]]:
         if "virtual_pipeline_model_parallel_size" not in self.cfg.model.model_fields_set:
             for config, size in itertools.product(configs, VIRTUAL_SIZES):
-                chosen = {name: getattr(config.cfg.section_of(name), name) for name in SEARCHED}
+                chosen = {name: config.cfg.value_of(name) for name in SEARCHED}
                 yield chosen | {"virtual_pipeline_model_parallel_size": size, "overlap_p2p_comm": True}
 
     def _choices(self, name: str, searched: list[Any]) -> list[Any]:

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from megatron_mpo.compat import CPU
 from megatron_mpo.data.balancing import BatchStats
-from megatron_mpo.data.batch_source import FileBatchSource
+from megatron_mpo.data.batch_source import BatchOrder
 from megatron_mpo.data.prefix_tree import items_of
 from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
-from megatron_mpo.jobs.job_data import check_examples
+from megatron_mpo.jobs.opening import select_for_loss
 from megatron_mpo.models.pipeline import IMAGE_SHARE, LABEL_SHARE
+from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import EncodedExample, ExampleKind
-from megatron_mpo.resolve import ResolvedConfig
-from megatron_mpo.resolve.resolved import kind_in_files, reserved_tokens
+from megatron_mpo.resolve.resolved import ResolvedConfig
 
 EXAMPLE_TOKENS = 1500  # about as in MMPR
 LARGEST_IMAGE = 1280  # tokens, as the recipes cap it. A longer example has several, or a video's frames
@@ -46,21 +47,15 @@ def measured_workload(config: ResolvedConfig) -> Workload:
     """The run's first steps. This checks all the data, as the run would, which then finds it in the cache."""
     cfg, example_kind, options = config.cfg, config.objective.example_kind, config.cfg.dataset
     preprocessor = config.model.preprocessor(options)
-    data, _ = check_examples(
-        Sources.find(options),
-        preprocessor,
-        cfg,
-        kind_in_files(cfg),
-        keep_originals=config.generates,
-        reserved=reserved_tokens(cfg),
-    )
+    with join_world(CPU) as world:
+        data = select_for_loss(cfg, Sources.find(options), preprocessor, world)
     if not len(data.train):
         raise UserError("--data-path has no example that the run could use. `megatron-mpo check-data` says why.")
     size, seed = cfg.train.global_batch_size, cfg.train.seed if options.shuffle else None
-    source = FileBatchSource(data.train, batch_size=size, seed=seed, pairs_per_prompt=options.pairs_per_prompt)
+    order = BatchOrder(data.train, batch_size=size, seed=seed, pairs_per_prompt=options.pairs_per_prompt)
     steps, count = [], 0
-    for step in range(1, min(source.steps_per_epoch, math.ceil(SAMPLED_EXAMPLES / size)) + 1):
-        encoded = [example.load() for example in source.next(step)]
+    for step in range(1, min(order.steps_per_epoch, math.ceil(SAMPLED_EXAMPLES / size)) + 1):
+        encoded = [example.load() for example in order.examples(step)]
         count += len(encoded)
         if cfg.online.on_policy:
             encoded = _with_longest_responses(encoded, config)

@@ -27,13 +27,13 @@ from megatron_mpo.data.media.video import decode_video
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.readers.sources import find_sources
 from megatron_mpo.errors import UserError
-from megatron_mpo.jobs.report_page.results import CONFIG
-from megatron_mpo.jobs.report_page.worst import Ranked
+from megatron_mpo.jobs.report_page.results import Ranked
 from megatron_mpo.models.families import read_model
 from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import EncodedExample, EncodedSample, Media, completions_of
 from megatron_mpo.resolve.resolved import kind_in_files
 from megatron_mpo.resolve.sources import config_source
+from megatron_mpo.training.log import CONFIG
 
 MEDIA_SHOWN, FRAMES_SHOWN, PICTURE_SIDE = 4, 3, 640
 TOKENS_SHOWN = 2048  # of a prompt or a response

@@ -14,8 +14,16 @@ from markupsafe import Markup
 from megatron_mpo.console import Console, printable
 from megatron_mpo.jobs.curves import PANELS
 from megatron_mpo.jobs.report_page.charts import Chart, chart, number
-from megatron_mpo.jobs.report_page.results import BY_SOURCE, CONFIG, ReportInput, read_results, split_source
-from megatron_mpo.jobs.report_page.worst import MARGIN, REWARD, worst_examples
+from megatron_mpo.jobs.report_page.results import (
+    BY_SOURCE,
+    MARGIN,
+    REWARD,
+    ReportInput,
+    read_results,
+    split_source,
+    worst_examples,
+)
+from megatron_mpo.training.log import CONFIG
 
 _HEADLINES = ("generated/accuracy", REWARD, "rewards/accuracies", "loss")  # what best says how well a model does
 _FIRST_COLUMNS = ("examples", *_HEADLINES[:-1], "logps/accuracies", MARGIN, "loss")

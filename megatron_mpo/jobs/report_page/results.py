@@ -1,7 +1,9 @@
 """Read what a run or an evaluation left in its folder."""
 
 import collections
+import heapq
 import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +13,13 @@ import yaml
 
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.curves import Curves, read_curves
+from megatron_mpo.training.log import CONFIG
 
-CONFIG = "run_config.yaml"
 BY_SOURCE = "eval/sources/"
 SKIPPED_LISTED = 20  # for each cause
+SHOWN = 50
+MARGIN, REWARD = "rewards/margins", "generated/reward"
+_SIGNS = {MARGIN: 1, REWARD: 1, "loss": -1}  # the first of these that an example has ranks it, lowest first
 _Parsed = TypeVar("_Parsed")
 Metrics = dict[str, Any]  # each a number, or a number with the two ends of its confidence interval
 
@@ -119,3 +124,35 @@ def _skipped(path: Path) -> list[tuple[str, int, list[str]]]:
         if counts[cause] <= SKIPPED_LISTED:
             listed[cause].append(text)
     return [(cause, count, listed[cause]) for cause, count in counts.most_common()]
+
+
+@dataclass(frozen=True)
+class Ranked:
+    key: str  # the metric that ranks it
+    score: float
+    file: str
+    line: int
+    fields: dict[str, Any]  # its line of examples.jsonl
+
+
+@dataclass(frozen=True)
+class Worst:
+    total: int
+    wrong: int  # pairs whose rejected response has the higher reward
+    examples: list[Ranked]
+
+
+def worst_examples(folder: Path) -> Worst:
+    """An example that is repeated in the data comes once. Pairs come only if the model gets them wrong."""
+    found = [each for each in read_lines(folder / "examples.jsonl", _ranked) if each]
+    candidates = [each for each in found if each.key != MARGIN or each.score < 0]
+    distinct = {(each.file, each.line): each for each in candidates}.values()
+    wrong = sum(each.key == MARGIN for each in candidates)
+    return Worst(len(found), wrong, heapq.nsmallest(SHOWN, distinct, key=lambda each: each.score))
+
+
+def _ranked(fields: dict[str, Any]) -> Ranked | None:
+    if not (key := next((key for key in _SIGNS if key in fields), None)):
+        return None
+    score = -math.inf if fields[key] is None else _SIGNS[key] * float(fields[key])  # JSON has no NaN
+    return Ranked(key, score, str(fields["file"]), int(fields["line"]), fields)

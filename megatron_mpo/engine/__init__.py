@@ -1,0 +1,69 @@
+"""The engine: the policy, the frozen models and the optimizer, behind one interface. It keeps no step counter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from megatron_mpo.checkpoint.stateful import Stateful
+from megatron_mpo.data.batch_source import BatchOrder, OnSkip
+from megatron_mpo.data.cache.traits import ExampleFlags
+from megatron_mpo.data.dataset import Selection
+from megatron_mpo.data.loader import Batch
+from megatron_mpo.objectives.objective import Objective
+from megatron_mpo.records import BatchOutput, Example, MetricSums
+
+if TYPE_CHECKING:  # it imports Megatron, which must be prepared first
+    from megatron_mpo.engine.weights import EngineWeights
+
+
+@dataclass(frozen=True)
+class Upcoming:
+    """The examples that an engine will be given, for what it computes in advance."""
+
+    data: Selection
+    order: BatchOrder
+    steps: range  # to the run's last. Empty if the engine is only to evaluate
+    held_out: list[list[int]]  # the batches of an evaluation, as indices into the catalog
+
+
+class Engine(Stateful, ABC):
+    """Runs batches through a policy, and updates it. Every rank must make the same calls, and gets the same results."""
+
+    objective: Objective
+    weights: "EngineWeights"
+    can_save = True  # false while an exception would leave the ranks' state unfit for a checkpoint
+
+    @abstractmethod
+    def load(self, steps: Iterable[list[Example]], on_skip: OnSkip) -> Generator[Batch, None, None]:
+        """Pack each list of examples into this rank's micro-batches."""
+
+    @abstractmethod
+    def forward_backward(self, batch: Batch, *, step: int) -> BatchOutput:
+        """Compute the batch's gradient, in place of any earlier one. `step` seeds dropout and a draft's anchors."""
+
+    @abstractmethod
+    def optim_step(self, step: int, output: BatchOutput) -> float | None:
+        """Update the weights, and the objective's running state from `output`.
+
+        Returns the gradient's norm before clipping. If that is not finite, nothing is updated and None is returned.
+        """
+
+    @abstractmethod
+    def learning_rates(self, step: int) -> dict[str, float]:
+        """The rates of `step`, as metrics."""
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> list[MetricSums]:
+        """The loss and metrics of each of the batch's examples, with no gradient and no dropout."""
+
+    @abstractmethod
+    def logprobs(self, batch: Batch) -> dict[int, np.ndarray]:
+        """The policy's log-probs of each example's responses, end to end, by the example's index in the batch."""
+
+
+def lacks_logprobs(data: Selection) -> bool:
+    """Whether any stored rollout lacks its log-probs."""
+    return any(dataset.count(ExampleFlags.NO_LOGPROBS) for dataset in (data.train, data.valid))

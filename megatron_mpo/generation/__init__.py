@@ -1,1 +1,0 @@
-"""Generate responses, with transformers or with a server, and compute their rewards."""

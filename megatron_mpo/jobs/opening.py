@@ -1,0 +1,175 @@
+"""The steps that open a job: resolve its options, open its weights, check its data, and build its engine."""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_mpo.checkpoint import huggingface, locate
+from megatron_mpo.checkpoint.distributed import DistributedStore
+from megatron_mpo.compat import Platform, prepare_megatron
+from megatron_mpo.config import Config
+from megatron_mpo.console import Console
+from megatron_mpo.data.batch_source import BatchOrder
+from megatron_mpo.data.dataset import Selection
+from megatron_mpo.data.mock import with_mock_examples
+from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.data.selecting import Sources, select_examples
+from megatron_mpo.engine import Engine, Upcoming
+from megatron_mpo.errors import UserError
+from megatron_mpo.evaluation import HeldOutSet
+from megatron_mpo.models.lora.adapter import check_base
+from megatron_mpo.parallel.layout import world_size
+from megatron_mpo.parallel.world import World, join_world
+from megatron_mpo.records import ExampleKind
+from megatron_mpo.resolve.resolved import ResolvedConfig, kind_in_files, reserved_tokens, resolve
+from megatron_mpo.resolve.sources import MODELS, check_reference, check_teacher, config_source
+from megatron_mpo.resolve.weights import RunWeights, open_run_weights
+from megatron_mpo.rollout.local import ModelCopy
+from megatron_mpo.rollout.prompts import Prompts
+from megatron_mpo.rollout.rewards.weighted import Rewards
+from megatron_mpo.versions import check_transformer_engine
+
+
+@dataclass(frozen=True)
+class JobContext:
+    """A run or an `eval` once its ranks have joined and its data is checked, before any model is built."""
+
+    config: ResolvedConfig
+    weights: RunWeights
+    world: World
+    preprocessor: Preprocessor
+    data: Selection  # the training and the held-out examples, and those that were left out
+
+    @property
+    def console(self) -> Console:
+        return self.world.console
+
+    @functools.cached_property
+    def held_out(self) -> HeldOutSet:
+        cfg = self.config.cfg
+        return HeldOutSet(self.data.valid, size=cfg.train.global_batch_size, batches=cfg.validation.eval_iters)
+
+    @functools.cached_property
+    def prompts(self) -> Prompts:
+        return prompts_of(self.config.cfg, self.data, self.preprocessor, self.world)
+
+    @property
+    def model_copy(self) -> ModelCopy:
+        config, size = self.config, self.config.cfg.generation.concurrency
+        return ModelCopy(config.model.folder, config.spec.dtype, self.preprocessor, self.world, size)
+
+    def verify_weights(self) -> None:
+        self.world.watchdog.note("the loading of the weights")
+        for store in filter(None, (*self.weights.read_only.values(), self.weights.resume_from)):
+            store.verify(self.world)
+
+    @contextlib.contextmanager
+    def with_megatron(self) -> Iterator[None]:
+        """Import Megatron, which is slow, and set up its process groups and the kernels."""
+        config = self.config
+        if config.spec.transformer_engine:
+            check_transformer_engine()
+        prepare_megatron(config.platform)
+        from megatron_mpo.engine.self_tests import gpu_kernels
+        from megatron_mpo.parallel.groups import model_parallel
+
+        groups = model_parallel(config.spec.layout, seed=config.cfg.train.seed, timeout=self.world.timeout)
+        with groups, gpu_kernels(config, self.world):
+            yield
+
+    def build_engine(self, order: BatchOrder, steps: range) -> Engine:
+        """Build the models, within `with_megatron`. `order` and `steps` are as `Upcoming` has them."""
+        from megatron_mpo.engine.batches import RankLoader
+        from megatron_mpo.engine.megatron import MegatronEngine
+
+        loader = RankLoader(self.config, self.preprocessor, self.world)
+        return MegatronEngine(
+            self.config, self.weights, loader, Upcoming(self.data, order, steps, self.held_out.batches)
+        )
+
+
+def resolve_job(
+    cfg: Config, platform: Platform, *, is_training: bool, check: Callable[[ResolvedConfig], None]
+) -> tuple[ResolvedConfig, Sources]:
+    """Resolve `cfg` and find its data. The quick checks come first, and `check` before any weights are downloaded."""
+    _agree_on_commits(cfg, platform)
+    sources = Sources.find(cfg.editable_copy().dataset)
+    resolved = functools.partial(resolve, cfg, platform, world_size=world_size(), is_training=is_training)
+    check(config := resolved())
+    _check_models(config)
+    # Its tensors decide, and they may only just have been downloaded.
+    return resolved() if config.model.family.ties_unless_stored else config, sources
+
+
+def open_stored(config: ResolvedConfig, world: World, resume_from: DistributedStore | None = None) -> RunWeights:
+    """Open the weights, and give every rank their fingerprints."""
+    with world.sync_errors("Opening the weights"):
+        weights = open_run_weights(config, resume_from)
+    for store in weights.read_only.values():
+        store.share_fingerprint(world)
+        for remark in store.remarks:
+            world.console.say(remark)
+    if not resume_from and (adapter := weights.read_only.get("lora_adapter")):
+        check_base(adapter, weights.pretrained.store, world)
+    return weights
+
+
+def select_data(
+    cfg: Config, sources: Sources, preprocessor: Preprocessor, world: World, example_kind: ExampleKind, **options: Any
+) -> Selection:
+    """Check and tokenize the examples. `options` are those of `select_examples`."""
+    world.watchdog.note("the check of the data")
+    with world.console.counting("Checking the data") as advance:
+        options |= {"example_kind": example_kind, "seed": cfg.train.seed, "advance": advance}
+        return select_examples(sources, preprocessor, cfg.dataset, world, **options)
+
+
+def select_for_loss(
+    cfg: Config, sources: Sources, preprocessor: Preprocessor, world: World, *, whole_groups: bool = False
+) -> Selection:
+    """The examples as the loss reads them."""
+    example_kind, batch = kind_in_files(cfg), cfg.train.global_batch_size
+    if cfg.dataset.mock_data:
+        sources = with_mock_examples(sources, preprocessor, cfg.dataset, world, example_kind=example_kind, batch=batch)
+    options = {"keep_originals": cfg.generates, "whole_groups": whole_groups, "reserved": reserved_tokens(cfg)}
+    return select_data(cfg, sources, preprocessor, world, example_kind, **options)
+
+
+def check_same_on_ranks(data: Selection, world: World) -> None:
+    if len(set(world.all_gather((data.train.fingerprint, data.valid.fingerprint, zlib.crc32(data.bad.tobytes()))))) > 1:
+        raise UserError(
+            "The ranks do not all see the same examples. Check that every node has the same data and media."
+        )
+
+
+def prompts_of(cfg: Config, data: Selection, preprocessor: Preprocessor, world: World | None = None) -> Prompts:
+    has_teacher = cfg.online.on_policy and bool(cfg.checkpoint.teacher_checkpoint)
+    return Prompts(data.catalog, cfg.dataset, preprocessor, Rewards.of(cfg.generation, world), has_teacher)
+
+
+def _agree_on_commits(cfg: Config, platform: Platform) -> None:
+    """The Hub limits requests, so only the first rank asks it for each model's commit. A cached commit needs none."""
+    names = [name for option in (*MODELS, "hf_model") if (name := getattr(cfg.checkpoint, option))]
+    if world_size() == 1 or all(Path(name).is_absolute() for name in names):
+        return
+    with join_world(platform, cfg.train.ranks_timeout) as world:
+        with world.sync_errors("Asking the Hub"):
+            for name in names:
+                if world.is_main and not Path(name).exists():
+                    locate.model_files(name)
+        huggingface.COMMITS.update(world.broadcast(huggingface.COMMITS))
+
+
+def _check_models(config: ResolvedConfig) -> None:
+    options = config.cfg.checkpoint
+    if teacher := options.teacher_checkpoint:
+        check_teacher(teacher, student=config.model, source=config_source(options, "teacher_checkpoint"))
+    if reference := options.reference_checkpoint:
+        check_reference(reference, policy=config.model, source=config_source(options, "reference_checkpoint"))
+    for name in (getattr(options, option) for option in MODELS):
+        if name and not locate.native_checkpoint(name):
+            locate.open_weights(name)  # so that no rank waits for another's download

@@ -1,0 +1,170 @@
+"""The user's examples as prompts to sample from, each with its columns as the file had them."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.data.cache.catalog import Catalog, SkippedExample
+from megatron_mpo.data.cache.indexer import renames_of
+from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error, skips_too_many
+from megatron_mpo.data.formats.embedded import unpack
+from megatron_mpo.data.formats.reader import ExampleReader
+from megatron_mpo.data.limits import BadExample
+from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.data.readers.columns import COLUMNS, Columns, from_cell, to_columns
+from megatron_mpo.data.readers.containers import column_name
+from megatron_mpo.errors import UserError
+from megatron_mpo.parallel.world import World
+from megatron_mpo.records import EncodedSample, ExampleKind, Sample
+from megatron_mpo.rollout.rewards.weighted import Rewards, ground_truth
+from megatron_mpo.rollout.sampler import Request
+
+
+@dataclass(frozen=True)
+class RolloutPrompt:
+    index: int  # in the catalog
+    origin: str  # its file and line
+    original: dict[str, Any]  # its columns as the file has them, in JSON's types
+    for_rewards: dict[str, Any]  # `original`, with each renamed column also under its new name
+    columns: Columns  # the columns that the formats read, under their standard names
+    reader: ExampleReader
+    encoded: EncodedSample  # with no responses
+    opening: str  # a <think> that it ends with, if any
+    digest: str  # of its columns
+    repeat: int = 1  # which of the examples with that digest it is
+
+    @property
+    def key(self) -> str:
+        """Identifies the example wherever its file is. Each duplicate of it has its own key."""
+        return f"{self.digest}-{self.repeat}"
+
+    @functools.cached_property
+    def sample(self) -> Sample:
+        return self.reader.prompt_alone(self.columns)
+
+    def truth(self, column: str) -> Any:
+        """Its ground truth, or None if it has none."""
+        try:
+            return ground_truth(self.for_rewards, column)
+        except ValueError as error:
+            raise UserError(f"{self.origin}: the column {column} is not JSON: {error}") from None
+
+    def seed(self, base: int) -> int:
+        """A seed for this prompt's responses. It depends neither on other prompts nor on the position in the file."""
+        return seed_of(base, self.key, ())
+
+    def request(self, count: int, seed: int) -> Request:
+        return Request(self.sample, self.encoded, count, seed)
+
+
+def seed_of(*place: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=4).digest()) // 2
+
+
+def read_prompt(catalog: Catalog, index: int, options: DatasetConfig, preprocessor: Preprocessor) -> RolloutPrompt:
+    """The prompt of a usable example, from a cache that keeps the originals. That also holds any remote media."""
+    renames, stored = renames_of(options), catalog.original(index)
+
+    def renamed(name: str) -> str:
+        return renames.get(column_name(name), column_name(name))
+
+    original = json.loads(stored.text)
+    if stored.is_cells:  # parse the table cells that hold JSON text
+        original |= {name: from_cell(renamed(name), original[name]) for name in original if renamed(name) in COLUMNS}
+    standard = {renamed(name): value for name, value in original.items()}
+    digest = hashlib.blake2b(json.dumps(original, sort_keys=True).encode(), digest_size=12).hexdigest()
+    resolver = dataclasses.replace(catalog.resolver_of(index), downloads=stored.downloads)
+    columns = unpack(to_columns(stored.content, renames))
+    reader = ExampleReader.of(ExampleKind.PROMPTS, resolver, options, preprocessor.media)
+    if (encoded := catalog.load(index)[0]).responses:
+        encoded = preprocessor(reader.prompt_alone(columns))
+    # An example that is copied to another file keeps its source's cap. A video takes none.
+    if resolver.max_pixels and {each.kind for each in encoded.media} == {"image"}:
+        original["max_pixels"] = original.get("max_pixels") or resolver.max_pixels
+    return RolloutPrompt(
+        index=index,
+        origin=catalog.where(index),
+        original=original,
+        for_rewards=standard | original | {name: standard[name] for name in renames.values() if name in standard},
+        columns=columns,
+        reader=reader,
+        encoded=encoded,
+        opening=preprocessor.open_thought(encoded),
+        digest=digest,
+    )
+
+
+Verdicts = Mapping[int, SkippedExample | None]
+"""For each prompt that was checked, by its index in the catalog, what is wrong with it."""
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """The prompts of a job that generates, and the rewards for their responses."""
+
+    catalog: Catalog
+    options: DatasetConfig
+    preprocessor: Preprocessor
+    rewards: Rewards
+    has_teacher: bool = False  # whether a teacher scores the responses as they are trained on
+
+    def read(self, index: int) -> RolloutPrompt:
+        """The prompt of the catalog's example `index`, with any that the teacher has. Reading may open its media."""
+        prompt = read_prompt(self.catalog, index, self.options, self.preprocessor)
+        if self.has_teacher and (theirs := prompt.reader.teachers_prompt(prompt.columns)):
+            encoded = dataclasses.replace(prompt.encoded, teacher=self.preprocessor(theirs))
+            prompt = dataclasses.replace(prompt, encoded=encoded)
+        self.rewards.check(prompt.for_rewards)
+        return prompt
+
+    def check(self, indices: Iterable[int]) -> Verdicts:
+        """Find now what would only show later: a ground truth that cannot be used, or a bad prompt for a teacher."""
+        verdicts: dict[int, SkippedExample | None] = {}
+        for index in indices if self.rewards.reads_truth or self.has_teacher else ():
+            verdicts[index] = None
+            try:
+                self.read(index)
+            except BadExample as fault:
+                (verdicts[index],) = self.skip([(index, fault)])
+        return verdicts
+
+    def check_on_ranks(self, indices: np.ndarray, world: World) -> None:
+        with world.sync_errors("Checking the prompts"):
+            own = self.check(indices[world.rank :: world.size].tolist())
+        announce_skipped(world.all_gather(own), self.options, world.console.say)
+
+    def skip(self, faults: Iterable[tuple[int, BadExample]]) -> list[SkippedExample]:
+        """Apply --on-bad-row to the faults of some examples, each with its index in the catalog."""
+        skipped = [self.catalog.problem(index, fault) for index, fault in faults]
+        if skipped and self.options.on_bad_row == "error":
+            raise bad_examples_error(skipped[:PROBLEMS_SHOWN], len(skipped))
+        return skipped
+
+
+def sampled_indices(data: Selection, *, is_online: bool) -> np.ndarray:
+    """The examples whose prompts a run samples from."""
+    trained = data.train.usable(data.train.indices) if is_online else data.train.indices[:0]
+    return np.union1d(trained, data.valid.indices)
+
+
+def announce_skipped(shares: Iterable[Verdicts], options: DatasetConfig, say: Callable[[str], None]) -> None:
+    """Say which prompts will be skipped, or refuse them if they are more than --max-skipped-fraction allows."""
+    verdicts = sorted(each for share in shares for each in share.items())
+    if not (problems := [problem for _, problem in verdicts if problem]):
+        return
+    count, total = len(problems), len(verdicts)
+    if count == total or skips_too_many(count, count / total, options):
+        advice = "" if count == total else ", or to go on without them, raise --max-skipped-fraction"
+        raise UserError(
+            f"{count:,} of {total:,} prompts would be skipped. The first is {problems[0]}. Fix them{advice}."
+        )
+    say(f"{count:,} of {total:,} prompts are bad, and will be skipped, such as:")
+    for problem in problems[:PROBLEMS_SHOWN]:
+        say(f"  {problem}.")

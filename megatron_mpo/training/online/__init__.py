@@ -1,1 +1,0 @@
-"""Generate with the policy as it trains: to train on its own samples, and to evaluate it."""
