@@ -64,7 +64,7 @@ class RunContext(JobContext):
 def launch(cfg: Config, callbacks: Sequence[Callback] = ()) -> Result:
     started = time.monotonic()
     with open_engine(cfg) as (context, engine), open_sampler(context, engine) as sampler, _recording_failure(context):
-        result = _train(context, engine, sampler, callbacks, started=started)
+        result = train_and_export(context, engine, sampler, callbacks, started=started)
     raise_for_signal(result.stopped_by)
     if not context.is_save_temporary:
         return result
@@ -77,7 +77,7 @@ def launch(cfg: Config, callbacks: Sequence[Callback] = ()) -> Result:
     return dataclasses.replace(result, checkpoint=None, best_checkpoint=None)
 
 
-def _train(
+def train_and_export(
     context: RunContext, engine: Engine, sampler: Sampler | None, callbacks: Sequence[Callback], *, started: float
 ) -> Result:
     config, cfg, world, console = context.config, context.config.cfg, context.world, context.console
