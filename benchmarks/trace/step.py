@@ -23,8 +23,8 @@ from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config import Config
-from megatron_mpo.data.balancing import BatchStats
-from megatron_mpo.data.loader import DEVICE_PIXEL_BYTES
+from megatron_mpo.data.batching.balancing import BatchStats
+from megatron_mpo.data.batching.loader import DEVICE_PIXEL_BYTES
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.weights import weight_rules

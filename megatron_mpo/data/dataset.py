@@ -11,15 +11,15 @@ import numpy as np
 
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.cache.catalog import Catalog, SkippedExample
-from megatron_mpo.data.cache.traits import ExampleFlags
+from megatron_mpo.data.cache.checking import ExampleFlags
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.overlap import MAY_ALWAYS_GO, MOST_LOST, Overlap
 from megatron_mpo.data.shuffling import shuffle
 from megatron_mpo.errors import StopBetweenSteps, UserError
 from megatron_mpo.records import EncodedExample, Example
 
 PROBLEMS_SHOWN = 5
 SKIPPED_FRACTION = 0.05  # of a location, by default
+MOST_LOST, MAY_ALWAYS_GO = 0.5, 2  # the share of a source or of the held-out set that may be left out, and the examples
 
 
 class Dataset:
@@ -71,6 +71,18 @@ class Dataset:
             return self.indices
         keys = self.catalog.summaries["prompt_key"]
         return shuffle(self.indices, keys, together=pairs_per_prompt, seed=seed, epoch=epoch)
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """How the held-out examples were kept apart from the training examples."""
+
+    DETAIL = "the held-out example has a prompt or an image that is also in the training data"
+
+    left_out: np.ndarray = dataclasses.field(
+        default_factory=lambda: np.zeros(0, np.int32)
+    )  # held-out examples, by their index in the catalog
+    note: str = ""  # for the user
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from PIL import Image
 
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.cache import upkeep
-from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.readers.sources import find_sources
 from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError

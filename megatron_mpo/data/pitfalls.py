@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from megatron_mpo.data.cache.catalog import Catalog
-from megatron_mpo.data.cache.traits import ExampleFlags
+from megatron_mpo.data.cache.checking import ExampleFlags
 from megatron_mpo.data.dataset import Selection
-from megatron_mpo.data.overlap import Keys, distinct
+from megatron_mpo.data.selecting import Keys, distinct
 from megatron_mpo.records import ExampleKind
 
 BIASED_ACCURACY = 0.7  # of a judge that sees only the lengths

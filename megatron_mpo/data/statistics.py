@@ -7,17 +7,38 @@ from collections.abc import Iterator
 import numpy as np
 
 from megatron_mpo.config.schema import Config, DatasetConfig
-from megatron_mpo.data.balancing import CostModel, Limits, plan_micro_batches
-from megatron_mpo.data.cache.checking import UNREAD_COLUMNS_KEPT
+from megatron_mpo.data.batching.balancing import CostModel, Limits, plan_micro_batches
+from megatron_mpo.data.batching.prefix_tree import items_of, tokens_of
+from megatron_mpo.data.cache.checking import UNREAD_COLUMNS_KEPT, ExampleFlags
 from megatron_mpo.data.cache.indexer import renames_of
-from megatron_mpo.data.cache.traits import DESCRIPTIONS, ExampleFlags
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.media.processor import MediaProcessor
-from megatron_mpo.data.prefix_tree import items_of, tokens_of
-from megatron_mpo.data.preprocessor import Preprocessor
 
 SAMPLED = 4096  # examples, for the table of what sharing saves
 _BAR_WIDTH = 40
+DESCRIPTIONS = {
+    ExampleFlags.IMAGES: "with images",
+    ExampleFlags.VIDEO: "with video",
+    ExampleFlags.IDENTICAL: "with identical responses",
+    ExampleFlags.EMPTY: "with an empty response",
+    ExampleFlags.STRAY_TAG: "with a tag such as <image> that is only text",
+    ExampleFlags.SPECIAL_TOKEN_IN_TEXT: "with a special token in their text, which is encoded as plain text",
+    ExampleFlags.SEVERAL_TURNS: "with several supervised turns",
+    ExampleFlags.REASONING: "with reasoning",
+    ExampleFlags.SKIPS_REASONING: "with a plain answer that teaches the model to skip its reasoning",
+    ExampleFlags.TOOLS: "with tools",
+    ExampleFlags.MASKED_TURN: "with an assistant turn that is not supervised",
+    ExampleFlags.GROUNDING: "with box markers or other special tokens that are kept as tokens",
+    ExampleFlags.OWN_PIXEL_LIMITS: "with their own pixel limits",
+    ExampleFlags.EMBEDDED: "with messages or media paths written inside a text",
+    ExampleFlags.UNDESIRABLE: "labelled undesirable",
+    ExampleFlags.LABEL_0: "with a label of 0, which is taken for a class",
+    ExampleFlags.IMPLIED_PROMPT: "whose prompt is what chosen and rejected begin with",
+    ExampleFlags.ONE_ROLLOUT: "that are each one rollout",
+    ExampleFlags.CUT_OFF: "that were cut off, and so get no end token",
+    ExampleFlags.NO_LOGPROBS: "with rollouts that have no log-probs, which the starting weights score",
+}
 
 
 def counts(selection: Selection) -> str:

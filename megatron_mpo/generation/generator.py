@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from megatron_mpo.config.schema import GenerationConfig
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.records import EncodedSample, Sample
 
 RolloutFields = dict[str, Any]

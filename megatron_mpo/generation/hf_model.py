@@ -15,8 +15,8 @@ from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.locate import open_weights
 from megatron_mpo.compat import Platform
 from megatron_mpo.compat.huggingface import auto_class, read_config
-from megatron_mpo.data.preprocessor import Preprocessor
-from megatron_mpo.data.prompts import expand_prompt
+from megatron_mpo.data.chat.preprocessor import Preprocessor
+from megatron_mpo.data.media.processor import expand_prompt
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.weights import Weights

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.generator import Generator, Outcome, Request, RolloutFields, Sampling
 from megatron_mpo.generation.hf_model import Continuation, model_inputs, stop_tokens

@@ -15,13 +15,12 @@ import numpy as np
 from megatron_mpo.config.schema import Config, DatasetConfig
 from megatron_mpo.data.cache.catalog import Catalog, SkippedExample
 from megatron_mpo.data.cache.indexer import renames_of
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error, skips_too_many
-from megatron_mpo.data.formats.embedded import unpack
 from megatron_mpo.data.formats.reader import ExampleReader
 from megatron_mpo.data.formats.rollouts import prompt_checksum
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.preprocessor import Preprocessor
-from megatron_mpo.data.readers.columns import COLUMNS, Columns, from_cell, to_columns
+from megatron_mpo.data.readers.columns import COLUMNS, Columns, from_cell, to_columns, unpack
 from megatron_mpo.data.readers.containers import column_name
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.rewards.weighted import Rewards, ground_truth

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from typing import Any, Self
 
-from megatron_mpo.data.chat import with_json_arguments
+from megatron_mpo.data.chat.preprocessor import Preprocessor
+from megatron_mpo.data.chat.template import with_json_arguments
 from megatron_mpo.data.limits import BadExample
+from megatron_mpo.data.media.processor import expand_prompt
 from megatron_mpo.data.media.resolver import data_uri
-from megatron_mpo.data.preprocessor import Preprocessor
-from megatron_mpo.data.prompts import expand_prompt
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.client import Client, RequestFailed, Server
 from megatron_mpo.generation.generator import Generator, Outcome, Request, RolloutFields, Sampling

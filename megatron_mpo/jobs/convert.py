@@ -22,7 +22,7 @@ from megatron_mpo.compat import CPU
 from megatron_mpo.config.ignored import OptionContext, reject_or_reset_ignored
 from megatron_mpo.config.overrides import override, read_yaml
 from megatron_mpo.config.schema import Config, DatasetConfig
-from megatron_mpo.data.tokenizer import read_template
+from megatron_mpo.data.chat.template import read_template
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import open_huggingface
 from megatron_mpo.models.draft.shape import is_draft

@@ -12,8 +12,8 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.checks import check_config
 from megatron_mpo.config.ignored import OptionContext, reject_or_reset_ignored
 from megatron_mpo.console import Console
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.dataset import Dataset, Selection
-from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.selecting import Sources, select_examples
 from megatron_mpo.generation.hf_model import load_model, open_huggingface
 from megatron_mpo.models.families import ModelFiles, read_model

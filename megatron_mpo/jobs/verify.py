@@ -22,11 +22,11 @@ from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import CPU, prepare_megatron
 from megatron_mpo.compat.huggingface import auto_class, read_config
 from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.data.batching.packing import collate
+from megatron_mpo.data.batching.prefix_tree import items_of
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.formats.turns import turn
 from megatron_mpo.data.media.processor import MediaProcessor
-from megatron_mpo.data.packing import collate
-from megatron_mpo.data.prefix_tree import items_of
-from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import open_huggingface
 from megatron_mpo.jobs.convert import open_checkpoint

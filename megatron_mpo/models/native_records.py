@@ -12,7 +12,7 @@ from typing import Any
 from megatron_mpo.checkpoint import native_folder
 from megatron_mpo.checkpoint.identity import loaded_config
 from megatron_mpo.checkpoint.native import NativeStore
-from megatron_mpo.data.tokenizer import load_tokenizer
+from megatron_mpo.data.chat.template import load_tokenizer
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import ModelFiles
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from megatron_mpo.checkpoint.rules import WeightMappings
-from megatron_mpo.data.balancing import BatchStats
+from megatron_mpo.data.batching.balancing import BatchStats
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.weights import weight_rules
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from megatron_mpo.data.balancing import BatchStats
+from megatron_mpo.data.batching.balancing import BatchStats
 from megatron_mpo.models import work
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.draft.shape import DraftShape

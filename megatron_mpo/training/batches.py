@@ -6,9 +6,9 @@ from typing import NoReturn
 
 from megatron.core import parallel_state
 
-from megatron_mpo.data.balancing import CostModel
+from megatron_mpo.data.batching.balancing import CostModel
+from megatron_mpo.data.batching.loader import Batch, Loader, RankInfo
 from megatron_mpo.data.cache.catalog import SkippedExample
-from megatron_mpo.data.loader import Batch, Loader, RankInfo
 from megatron_mpo.errors import UserError
 from megatron_mpo.models import work
 from megatron_mpo.models.architecture import Architecture

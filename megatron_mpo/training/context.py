@@ -17,10 +17,10 @@ from megatron_mpo.config.checks import check_config, check_evaluation, check_war
 from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.console import Console
 from megatron_mpo.data.batch_source import FileBatchSource
-from megatron_mpo.data.cache.traits import ExampleFlags
+from megatron_mpo.data.cache.checking import ExampleFlags
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.mock import with_mock_examples
-from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.selecting import Sources, select_examples
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.lora.adapter import check_base

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from megatron_mpo.data.cache.traits import ExampleFlags
-from megatron_mpo.data.readers.file_names import is_data_file
+from megatron_mpo.data.cache.checking import ExampleFlags
+from megatron_mpo.data.readers.containers import is_data_file
 from megatron_mpo.data.readers.sources import DataSource
 from megatron_mpo.training.context import TrainContext
 

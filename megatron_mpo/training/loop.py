@@ -7,8 +7,8 @@ from pathlib import Path
 
 from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.config.user_code import describe_error
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.data.cache.catalog import SkippedExample
-from megatron_mpo.data.loader import Batch
 from megatron_mpo.errors import RankError, UserError
 from megatron_mpo.parallel.signals import SIGNALS
 from megatron_mpo.training import checkpointing, resume, run_folder

@@ -11,7 +11,7 @@ import torch
 from torch import profiler
 
 from megatron_mpo.config.gpus import GIB, known_gpu
-from megatron_mpo.data.loader import Batch
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.resolve.flops import FlopCount
 from megatron_mpo.training.context import TrainContext
 

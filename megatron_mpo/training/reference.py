@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from megatron.core import parallel_state
 
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.data.cache import reference_scores, upkeep
 from megatron_mpo.data.cache.reference_scores import ScoreCache
-from megatron_mpo.data.loader import Batch
 from megatron_mpo.files import cache_root
 from megatron_mpo.models.cache_key import architecture_key
 from megatron_mpo.models.lora.layers import AdaptedModel

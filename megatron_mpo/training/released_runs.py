@@ -13,13 +13,12 @@ import numpy as np
 
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.config import Config
-from megatron_mpo.data.cache.catalog import Catalog
-from megatron_mpo.data.cache.traits import ExampleFlags
+from megatron_mpo.data.cache.catalog import FAULTS, Catalog
+from megatron_mpo.data.cache.checking import ExampleFlags
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error
-from megatron_mpo.data.formats.sides import BEGUN_TURN
+from megatron_mpo.data.formats.completions import BEGUN_TURN
 from megatron_mpo.data.formats.unread import UNREAD
 from megatron_mpo.data.media.resolver import FETCH_FAILED
-from megatron_mpo.data.refusals import FAULTS
 from megatron_mpo.errors import UserError
 from megatron_mpo.training import resume
 from megatron_mpo.training.logging.metrics import SKIPPED

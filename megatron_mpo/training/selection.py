@@ -10,8 +10,8 @@ import numpy as np
 
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.config import Config
-from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error
-from megatron_mpo.data.overlap import Keys, Overlap, distinct, is_in
+from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Overlap, Selection, bad_examples_error
+from megatron_mpo.data.selecting import Keys, distinct, is_in
 from megatron_mpo.errors import UserError
 from megatron_mpo.training import guards, released_runs, resume
 

@@ -6,8 +6,8 @@ from typing import Any
 from megatron_mpo.checkpoint.model_files import read_json
 from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.config.schema import DatasetConfig
-from megatron_mpo.data.chat import TEMPLATE_DATE
-from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.data.chat.preprocessor import Preprocessor
+from megatron_mpo.data.chat.template import TEMPLATE_DATE
 from megatron_mpo.models.families import ModelFiles
 from megatron_mpo.models.lora.adapter import VLLM_RANKS, Adapter
 from megatron_mpo.models.vllm_form import VllmForm

@@ -7,7 +7,7 @@ import torch
 
 from megatron_mpo.compat.hooks import NonFiniteGradient
 from megatron_mpo.data.batch_source import BatchSource
-from megatron_mpo.data.loader import Batch
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.training.batches import OnSkip, load_batches, refuse_to_skip

@@ -16,7 +16,7 @@ from PIL import Image
 
 import megatron_mpo
 from megatron_mpo import UserError, train
-from megatron_mpo.data.media.images import decode_image
+from megatron_mpo.data.media.decoding import decode_image
 from megatron_mpo.data.media.resolver import MediaResolver
 from megatron_mpo.training.metric_names import evaluation_keys
 from tests.release.scenarios import TIMINGS

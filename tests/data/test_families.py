@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from megatron_mpo import UserError
-from megatron_mpo.data.cache.columns import token_checksum
+from megatron_mpo.data.cache.files import token_checksum
 from megatron_mpo.data.formats.rollouts import prompt_checksum
 from tests.data.test_media import as_written, video_example, write_video
 from tests.support import oracle, rows

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from megatron_mpo.data.media.images import decode_image
+from megatron_mpo.data.media.decoding import decode_image
 from megatron_mpo.records import ExampleKind
 from tests.support import oracle, rows
 from tests.support.reading import Reading

@@ -15,7 +15,7 @@ from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data import statistics
-from megatron_mpo.data.chat import Chat
+from megatron_mpo.data.chat.template import Chat
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import data_uri
 from megatron_mpo.data.selecting import Sources, select_examples

@@ -15,8 +15,7 @@ import transformers
 from PIL import Image
 
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.media.images import decode_image
-from megatron_mpo.data.media.video import decode_video
+from megatron_mpo.data.media.decoding import decode_image, decode_video
 from megatron_mpo.records import Media
 from tests.support import oracle, rows, runs
 from tests.support.ranks import on_ranks

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from megatron_mpo import UserError, train
 from megatron_mpo.data.media.resolver import data_uri
-from megatron_mpo.data.overlap import COMMON, FIXED, Keys
+from megatron_mpo.data.selecting import COMMON, FIXED, Keys
 from megatron_mpo.records import ExampleKind
 from tests.support import rows, runs
 from tests.support.ranks import on_ranks

@@ -9,10 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_mpo.data.balancing import CostModel, Limits, plan_micro_batches
+from megatron_mpo.data.batching.balancing import CostModel, Limits, plan_micro_batches
+from megatron_mpo.data.batching.packing import collate
+from megatron_mpo.data.batching.prefix_tree import items_of, tokens_of, trees_of
 from megatron_mpo.data.media.processor import TextOnly
-from megatron_mpo.data.packing import collate
-from megatron_mpo.data.prefix_tree import items_of, tokens_of, trees_of
 from megatron_mpo.records import EncodedSample, Media, Rollout
 from tests.support.trees import visible_keys
 

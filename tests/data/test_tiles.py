@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from megatron_mpo import UserError
 from megatron_mpo.checkpoint.locate import model_files
-from megatron_mpo.data.media.assignment import assign_media
+from megatron_mpo.data.batching.balancing import assign_media
 from megatron_mpo.records import Media
 from tests.support import oracle, rows
 from tests.support.reading import Reading, assert_same

@@ -10,10 +10,9 @@ import torch
 
 from megatron_mpo import UserError, train
 from megatron_mpo.cli import main
-from megatron_mpo.data.anchors import draw_blocks
+from megatron_mpo.data.batching.packing import collate, draw_blocks
+from megatron_mpo.data.batching.prefix_tree import items_of
 from megatron_mpo.data.media.processor import TextOnly
-from megatron_mpo.data.packing import collate
-from megatron_mpo.data.prefix_tree import items_of
 from megatron_mpo.models.draft.shape import default_target_layers
 from megatron_mpo.models.families import read_model
 from megatron_mpo.records import EncodedSample

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from megatron_mpo import UserError, train
-from megatron_mpo.data.media import images
+from megatron_mpo.data.media import decoding as images
 from tests.support import models, rows, runs
 from tests.support.faults import train_with
 from tests.support.ranks import ROOT, on_ranks

@@ -8,7 +8,7 @@ import torch
 from megatron_mpo import UserError
 from megatron_mpo.compat import CPU
 from megatron_mpo.compat.huggingface import auto_class, read_config
-from megatron_mpo.data.balancing import BatchStats
+from megatron_mpo.data.batching.balancing import BatchStats
 from megatron_mpo.generation.generator import Request, Sampling
 from megatron_mpo.generation.hf_model import response_logits
 from megatron_mpo.generation.local import TransformersGenerator

@@ -7,8 +7,8 @@ import torch
 
 from megatron_mpo.compat import CPU
 from megatron_mpo.config.schema import DatasetConfig
-from megatron_mpo.data.packing import collate
-from megatron_mpo.data.prefix_tree import items_of
+from megatron_mpo.data.batching.packing import collate
+from megatron_mpo.data.batching.prefix_tree import items_of
 from megatron_mpo.data.selecting import Sources, select_examples
 from megatron_mpo.models.families import read_model
 from megatron_mpo.parallel.world import join_world

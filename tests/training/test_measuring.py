@@ -55,7 +55,7 @@ def test_the_gemms_flops_are_those_of_torchs_counter(model, options, tolerance, 
 
 def _train_slowly(cfg):
     """Each image takes 50 ms to decode."""
-    from megatron_mpo.data.loader import Loader
+    from megatron_mpo.data.batching.loader import Loader
     from megatron_mpo.resolve.flops import FlopCount
     from megatron_mpo.training.launch import open_trainer
 
@@ -114,7 +114,7 @@ def test_an_option_that_cannot_work_is_refused(options, message, checkpoint):
 
 def _decoded_ahead(cfg):
     """How many images have been decoded while the first step is held, and how many once the second has been taken."""
-    from megatron_mpo.data.loader import Loader
+    from megatron_mpo.data.batching.loader import Loader
     from megatron_mpo.training.launch import open_trainer
 
     decode, decoded = Loader._decode, []

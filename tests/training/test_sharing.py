@@ -149,7 +149,7 @@ def test_an_image_that_goes_bad_takes_its_own_examples_out_of_a_tree_and_no_othe
 
 def step_with_a_read_error_on_one_rank(cfg):
     """On a rank."""
-    from megatron_mpo.data import prefix_tree
+    from megatron_mpo.data.batching import prefix_tree
 
     if os.environ["RANK"] == "1":
         prefix_tree._digest = lambda file: file  # what it returns for a file that cannot be read

@@ -8,15 +8,34 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_mpo.data.cache.files import SUMMARY, CacheFile, in_version
+from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.data.cache.checking import ExampleFlags
+from megatron_mpo.data.cache.files import SUMMARY, CacheFile, Original, in_version
 from megatron_mpo.data.cache.indexer import Indexer
-from megatron_mpo.data.cache.originals import Original
-from megatron_mpo.data.cache.traits import ExampleFlags
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import MediaResolver
 from megatron_mpo.data.readers.sources import DataSource
-from megatron_mpo.data.refusals import FAULTS, refused_traits
 from megatron_mpo.records import EncodedExample
+
+# Faults that show only beside the other examples of a file, or that an option can declare to be meant. They follow
+# from the flags in the cache, so giving such an option does not tokenize the data again.
+FAULTS = {
+    ExampleFlags.STRAY_TAG: BadExample(
+        "tag without media",
+        "the prompt has a tag such as <image> or <video>, and the example has no such media. List them in `images` or "
+        "`videos`, or if the tag is meant as text, pass --literal-media-tags",
+    ),
+    ExampleFlags.LABEL_0: BadExample(
+        "bad label",
+        "the example's label marks it as bad, since the file has no class number such as 2. Remove such examples, use "
+        "--recipe kto with labels of 1 and 0, or if the label means something else, pass --rename-columns label=",
+    ),
+    ExampleFlags.IMPLIED_PROMPT: BadExample(
+        "missing field",
+        "the example has no prompt, though others in its file do. If the prompt is what chosen and rejected begin "
+        "with, put such examples in a file of their own",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -141,3 +160,13 @@ class Catalog:
         number = self._cache_file_number(index)
         path, file, _ = self._cache_files[number]
         return self._open(path), int(index - self._starts[number]), file
+
+
+def refused_traits(traits: np.ndarray, options: DatasetConfig) -> ExampleFlags:
+    """The traits that make an example bad, in a file whose other examples that can be read have `traits`."""
+    refused = ExampleFlags(0) if options.literal_media_tags else ExampleFlags.STRAY_TAG
+    if not (traits & int(ExampleFlags.CLASS_LABEL)).any():
+        refused |= ExampleFlags.LABEL_0
+    if not (traits & int(ExampleFlags.IMPLIED_PROMPT)).all():
+        refused |= ExampleFlags.IMPLIED_PROMPT
+    return refused

@@ -7,21 +7,60 @@ import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from megatron_mpo.data.cache import originals, upkeep
-from megatron_mpo.data.cache.columns import SAMPLE, read_sample, sample_columns, token_checksum
+from megatron_mpo.data.cache import upkeep
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.media.resolver import FETCH_FAILED
+from megatron_mpo.data.media.resolver import FETCH_FAILED, data_uri
+from megatron_mpo.data.readers.containers import Cells
 from megatron_mpo.files import write_atomically
-from megatron_mpo.records import EncodedExample
+from megatron_mpo.records import EncodedExample, EncodedSample, Media, Rollout
 
 FORMAT_VERSION = 3  # it names the cache's folder: raise it with any change to how an example is read or encoded
 ABSENT = "absent"  # the stamp of a file that does not exist
+
+_FILE = pa.struct([("path", pa.string()), ("content", pa.large_binary())])
+_MEDIA = pa.struct(
+    [
+        ("kind", pa.string()),
+        ("files", pa.list_(_FILE)),
+        ("fps", pa.float64()),
+        ("clip", pa.list_(pa.float64())),
+        ("grid", pa.list_(pa.int32())),
+        ("min_pixels", pa.int64()),
+        ("max_pixels", pa.int64()),
+        ("checksum", pa.uint32()),
+    ]
+)
+_ARRAYS = {"prompt": "prompt", "learnt": "supervised_indices", "frame_places": "frame_indices"}  # column: field
+_ROLLOUT_ARRAYS = {"logprobs": np.float32, "top_token_ids": np.int32, "top_logprobs": np.float32}
+_ROLLOUT = pa.struct(
+    [
+        ("reward", pa.float64()),
+        ("truncated", pa.bool_()),
+        ("temperature", pa.float64()),
+        *((name, pa.large_binary()) for name in _ROLLOUT_ARRAYS),
+    ]
+)
+_SAMPLE_FIELDS = [
+    *((name, pa.binary()) for name in _ARRAYS),
+    ("responses", pa.list_(pa.binary())),
+    ("media", pa.list_(_MEDIA)),
+    ("rollouts", pa.list_(_ROLLOUT)),
+    ("is_desirable", pa.bool_()),
+    ("context_indices", pa.list_(pa.binary())),
+    ("continues", pa.list_(pa.bool_())),
+    ("time_steps", pa.list_(pa.float64())),
+]
+SAMPLE = pa.struct([*_SAMPLE_FIELDS, ("teacher", pa.struct(_SAMPLE_FIELDS))])
+ARROW_TYPE = pa.struct(
+    [("text", pa.large_binary()), ("is_cells", pa.bool_()), ("downloads", pa.map_(pa.string(), pa.large_binary()))]
+)
+
 
 _SUMMARY_FIELDS: list[Any] = [
     ("line", "<i8"),
@@ -42,10 +81,49 @@ _SCHEMA = pa.schema(
         ("samples", pa.list_(SAMPLE)),
         ("crc", pa.uint32()),
         ("content_keys", pa.list_(pa.uint64())),
-        ("original", originals.ARROW_TYPE),  # null, and never read, unless the indexer keeps originals
+        ("original", ARROW_TYPE),  # null, and never read, unless the indexer keeps originals
         ("copy_of", pa.int32()),  # if not null, the earlier entry that holds this one's media and original
     ]
 )
+
+
+@dataclass(frozen=True)
+class Original:
+    """An example as written in its file, cached for the commands that copy its columns to their output."""
+
+    text: str  # its columns, as a JSON object
+    is_cells: bool  # whether it is a row of a CSV file, whose lists are JSON inside a cell
+    downloads: dict[str, bytes]  # its remote media, by URL
+
+    @classmethod
+    def of(cls, content: Any, downloads: dict[str, bytes]) -> Self:
+        """Make one from the `content` of a `RawExample`."""
+        text = content if isinstance(content, str) else json.dumps(_as_json(content))
+        return cls(text, isinstance(content, Cells), downloads)
+
+    @property
+    def content(self) -> str | Cells:
+        """The example in the form that `to_columns` takes."""
+        return Cells(json.loads(self.text)) if self.is_cells else self.text
+
+    def to_arrow(self) -> dict[str, Any]:
+        text = self.text.encode(errors="surrogatepass")  # a column that is not read may hold any bytes
+        return {"text": text, "is_cells": self.is_cells, "downloads": list(self.downloads.items())}
+
+    @classmethod
+    def from_arrow(cls, fields: dict[str, Any]) -> Self:
+        return cls(fields["text"].decode(errors="surrogatepass"), fields["is_cells"], dict(fields["downloads"]))
+
+
+def _as_json(value: Any) -> Any:
+    """`value` in JSON's types. A Parquet or Arrow table may also hold bytes, dates and the like."""
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, bytes):
+        return data_uri(value)
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 @dataclass(frozen=True)
@@ -54,7 +132,7 @@ class Checked:
 
     summary: tuple[Any, ...]  # the fields of SUMMARY
     outcome: EncodedExample | BadExample
-    original: originals.Original | None = None
+    original: Original | None = None
     content_keys: Sequence[int] = ()
 
 
@@ -100,6 +178,12 @@ def write_cache_file(path: Path, examples: Sequence[Checked], *, media_stamps: d
         write_atomically(path, sink.getvalue())
 
 
+def _outcome_columns(outcome: EncodedExample | BadExample) -> dict[str, Any]:
+    if isinstance(outcome, BadExample):
+        return {"cause": outcome.cause, "detail": outcome.detail}
+    return {"samples": [sample_columns(sample) for sample in outcome], "crc": token_checksum(outcome)}
+
+
 def _store_copies_once(records: list[dict[str, Any]], examples: Sequence[Checked]) -> None:
     """Each rollout of a row can be an entry, and their media and original may be megabytes."""
     first, held = 0, None
@@ -124,6 +208,10 @@ def stamp(path: str | Path) -> str:
     except (OSError, ValueError):
         return ABSENT
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _digest(stamps: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(stamps).encode()).hexdigest()
 
 
 class CacheFile:
@@ -188,8 +276,8 @@ class CacheFile:
     def problem(self, index: int) -> BadExample:
         return BadExample(self._table["cause"][index].as_py(), self._table["detail"][index].as_py())
 
-    def original(self, index: int) -> originals.Original:
-        return originals.Original.from_arrow(self._table["original"][self._holder(index)].as_py())
+    def original(self, index: int) -> Original:
+        return Original.from_arrow(self._table["original"][self._holder(index)].as_py())
 
     def load(self, index: int) -> EncodedExample:
         if (samples := self._table["samples"][index].as_py()) is None:
@@ -207,11 +295,75 @@ class CacheFile:
         return index if first is None else int(first)
 
 
-def _digest(stamps: Iterable[str]) -> str:
-    return hashlib.sha256("\n".join(stamps).encode()).hexdigest()
+def token_checksum(example: EncodedExample) -> int:
+    samples = [*example, *(each.teacher for each in example if each.teacher)]
+    arrays = (
+        array
+        for each in samples
+        for array in (each.prompt, each.supervised_indices, each.frame_indices, *each.responses)
+    )
+    checksum = zlib.crc32(
+        b"|".join(array.tobytes() for array in arrays) + repr([each.grids for each in samples]).encode()
+    )
+    for value in (
+        value for each in example for rollout in each.rollouts for value in _rollout_columns(rollout).values()
+    ):
+        checksum = zlib.crc32(value if isinstance(value, bytes) else repr(value).encode(), checksum)
+    for each in example:  # an example without these keeps its checksum of version 1, and so its reference scores
+        if each.continues or each.is_desirable is not None:
+            extras = each.is_desirable, each.continues, [indices.tolist() for indices in each.context_indices]
+            checksum = zlib.crc32(repr(extras).encode(), checksum)
+    if any(time_steps := [each.time_steps for each in samples]):
+        checksum = zlib.crc32(repr(time_steps).encode(), checksum)
+    return checksum
 
 
-def _outcome_columns(outcome: EncodedExample | BadExample) -> dict[str, Any]:
-    if isinstance(outcome, BadExample):
-        return {"cause": outcome.cause, "detail": outcome.detail}
-    return {"samples": [sample_columns(sample) for sample in outcome], "crc": token_checksum(outcome)}
+def sample_columns(sample: EncodedSample) -> dict[str, Any]:
+    def media_columns(media: Media) -> dict[str, Any]:
+        return {**vars(media), "files": [{"path" if isinstance(f, str) else "content": f} for f in media.files]}
+
+    return {
+        **{column: getattr(sample, field).tobytes() for column, field in _ARRAYS.items()},
+        "responses": [response.tobytes() for response in sample.responses],
+        "media": [
+            {**media_columns(media), "grid": grid} for media, grid in zip(sample.media, sample.grids, strict=True)
+        ],
+        "rollouts": list(map(_rollout_columns, sample.rollouts)),
+        "is_desirable": sample.is_desirable,
+        "context_indices": [indices.tobytes() for indices in sample.context_indices],
+        "continues": sample.continues,
+        "time_steps": sample.time_steps,
+        **({"teacher": sample_columns(sample.teacher)} if sample.teacher else {}),
+    }
+
+
+def _rollout_columns(rollout: Rollout) -> dict[str, Any]:
+    values = {field.name: getattr(rollout, field.name) for field in _ROLLOUT}
+    return {name: value.tobytes() if isinstance(value, np.ndarray) else value for name, value in values.items()}
+
+
+def _read_rollout(columns: dict[str, Any], response: bytes) -> Rollout:
+    arrays = {name: np.frombuffer(columns[name], kind) for name, kind in _ROLLOUT_ARRAYS.items() if columns[name]}
+    shaped = {name: each.reshape(len(response) // 4, -1) for name, each in arrays.items() if name.startswith("top_")}
+    fields: dict[str, Any] = columns | arrays | shaped
+    return Rollout(**fields)
+
+
+def read_sample(columns: dict[str, Any]) -> EncodedSample:
+    def media(each: dict[str, Any]) -> Media:
+        files = tuple(file["path"] or file["content"] for file in each["files"])
+        clip = each["clip"] and tuple(each["clip"])
+        return Media(each["kind"], files, each["fps"], clip, *map(each.get, ("min_pixels", "max_pixels", "checksum")))
+
+    return EncodedSample(
+        **{field: np.frombuffer(columns[column], np.int32) for column, field in _ARRAYS.items()},
+        responses=tuple(np.frombuffer(response, np.int32) for response in columns["responses"]),
+        media=tuple(map(media, columns["media"])),
+        grids=tuple(tuple(each["grid"]) for each in columns["media"]),
+        rollouts=tuple(map(_read_rollout, columns["rollouts"], columns["responses"])),
+        teacher=read_sample(columns["teacher"]) if columns.get("teacher") else None,
+        is_desirable=columns.get("is_desirable"),
+        context_indices=tuple(np.frombuffer(each, np.int32) for each in columns.get("context_indices", ())),
+        continues=tuple(columns.get("continues", ())),
+        time_steps=tuple(columns.get("time_steps", ())),
+    )

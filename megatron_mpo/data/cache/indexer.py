@@ -17,9 +17,9 @@ from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.cache import files, keys, upkeep
 from megatron_mpo.data.cache.checking import IndexTask, build_cache_file
 from megatron_mpo.data.cache.files import CacheFile
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.formats.reader import ExampleReader
 from megatron_mpo.data.media.resolver import MediaResolver
-from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.readers.columns import ANNOTATIONS, COLUMNS
 from megatron_mpo.data.readers.containers import RawExample, column_name, read_examples
 from megatron_mpo.data.readers.sources import DataSource

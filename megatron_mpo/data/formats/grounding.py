@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.media.images import upright_fractions
+from megatron_mpo.data.media.decoding import upright_fractions
 from megatron_mpo.data.media.processor import BoxFormat
 from megatron_mpo.records import Media, Message
 

@@ -6,11 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from megatron_mpo.config.schema import RESERVED_TEMPLATE_ARGUMENTS, DatasetConfig
-from megatron_mpo.data.formats import conflicts
-from megatron_mpo.data.formats.embedded import check_no_media_tag
-from megatron_mpo.data.formats.grounding import Objects
-from megatron_mpo.data.formats.rollouts import read_rollouts
-from megatron_mpo.data.formats.sides import (
+from megatron_mpo.data.formats import completions
+from megatron_mpo.data.formats.completions import (
     CHAT_COLUMNS,
     Turns,
     check_not_begun,
@@ -21,13 +18,14 @@ from megatron_mpo.data.formats.sides import (
     split_sides,
     with_system,
 )
-from megatron_mpo.data.formats.tools import read_tools
-from megatron_mpo.data.formats.turns import media_places, place_media, text_in, turn
+from megatron_mpo.data.formats.grounding import Objects
+from megatron_mpo.data.formats.rollouts import read_rollouts
+from megatron_mpo.data.formats.turns import media_places, place_media, read_tools, text_in, turn
 from megatron_mpo.data.formats.unread import UNREAD
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.processor import BoxFormat, MediaProcessor
 from megatron_mpo.data.media.resolver import MEDIA_OPTIONS, PIXEL_LIMITS, MediaResolver, check_count
-from megatron_mpo.data.readers.columns import QUESTIONS, RESPONSE_COLUMNS, Columns, parse_json
+from megatron_mpo.data.readers.columns import QUESTIONS, RESPONSE_COLUMNS, Columns, check_no_media_tag, parse_json
 from megatron_mpo.records import ExampleKind, Sample
 
 _KINDS = ("image", "video")
@@ -71,7 +69,7 @@ class ExampleReader:
         """
         if "audios" in example:
             raise BadExample("unsupported", "the example has audio, and only text, images and video are supported")
-        conflicts.check_one_prompt(example)
+        completions.check_one_prompt(example)
         if self.example_kind is ExampleKind.PROMPTS:
             return (self.prompt_alone(example),)
         if self.example_kind.is_rollouts or (
@@ -231,7 +229,7 @@ def _check_label(example: Columns, example_kind: ExampleKind) -> None:
     if example_kind is ExampleKind.UNPAIRED and "label" not in example:
         detail = "the example needs one response, and a label of true or false. For pairs, use --recipe dpo"
         raise BadExample("missing field", detail)
-    # Only in TRL's unpaired format is 0 surely false. Elsewhere it may be a class: see `data/refusals.py`.
+    # Only in TRL's unpaired format is 0 surely false. Elsewhere it may be a class: see `FAULTS` in `cache/catalog.py`.
     label = example.get("label")
     if example_kind is not ExampleKind.UNPAIRED and (label is False or (label == 0 and "completion" in example)):
         advice = "Use --recipe kto, remove such examples, or train on them anyway with --rename-columns label="

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.media import images
+from megatron_mpo.data.media import decoding
 from megatron_mpo.data.media.processor import MediaLayout, MediaProcessor, changed_since_checked
 from megatron_mpo.errors import UserError
 from megatron_mpo.records import Grid, Media
@@ -88,8 +88,8 @@ class TiledProcessor(MediaProcessor):
     def layout(self, media: Media) -> MediaLayout:
         if media.kind != "image":
             raise BadExample("unsupported", f"the example has a video, and video is not supported for {self._name}")
-        capping, content = self._capping_of(media), images.read_file(media.files[0])
-        width, height = images.decode_image(media.files[0], content).size
+        capping, content = self._capping_of(media), decoding.read_file(media.files[0])
+        width, height = decoding.decode_image(media.files[0], content).size
         tiles, text = self.arrange(width=width, height=height, settings=capping)
         placeholder = self.tokenizer.convert_ids_to_tokens(self.config.image_token_id)
         return MediaLayout(placeholder, text, self.grid_of(tiles), zlib.crc32(content))
@@ -98,7 +98,9 @@ class TiledProcessor(MediaProcessor):
         return tiles, self._patches_a_side, self._patches_a_side
 
     def pixels(self, media: Media, grid: Grid) -> Tensor:
-        out = self.images(images=[images.decode_image(media.files[0])], **self._capping_of(media), return_tensors="pt")
+        out = self.images(
+            images=[decoding.decode_image(media.files[0])], **self._capping_of(media), return_tensors="pt"
+        )
         tiles = out["pixel_values"].flatten(0, -4)
         if len(tiles) != grid[0]:
             raise changed_since_checked(media)
@@ -118,7 +120,7 @@ class TiledProcessor(MediaProcessor):
                 f"A server cannot cap the tiles of one image for {self._name}, as its max_pixels or its source's "
                 "max_dynamic_patch does. Remove that, or sample without --server."
             )
-        return images.decode_image(media.files[0])
+        return decoding.decode_image(media.files[0])
 
     def _capping_of(self, image: Media) -> dict[str, Any]:
         """The image processor's settings for an image. Its own cap holds, but the run's holds too."""

@@ -1,14 +1,19 @@
-"""Parse an example as read from its file into columns, under the names that the formats use."""
+"""Parse an example as read from its file into columns, under the names that the formats use.
+
+Pairs that nest their parts are flattened. Messages and media paths that an example holds inside a text are unpacked,
+since they must not be trained on as text.
+"""
 
 import itertools
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron_mpo.data import limits
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.readers import dialects
 from megatron_mpo.data.readers.containers import Cells, column_name
+from megatron_mpo.records import Message
 
 Columns = dict[str, Any]
 
@@ -35,6 +40,17 @@ _COMPLETIONS = ("chosen_messages", "rejected_messages")
 COLUMNS = frozenset({*_CANONICAL, *_TEXTS, *_SETTINGS, *_COMPLETIONS, "rollouts", "teacher_images"})
 ANNOTATIONS = frozenset({"label", "kto_tag", "objects"})
 """Columns that many data sets have with another meaning. They are read only where they have ours."""
+
+
+_PROMPTS = ("messages", "prompt", "teacher_prompt", *QUESTIONS)
+_RESPONSES = (*RESPONSE_COLUMNS, "rejected", "rejected_response", "rejected_messages")
+_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*(["'])(?:role|from|content|value|name|tool_calls|reasoning\w*)\1\s*:""")
+_ROLE = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|\w+_call)["']""")
+_MEDIA_TAG = re.compile(
+    r"(?i)<img>\s*(data:image/[^<]+|https?://[^<\s]+|[^<\s/]*/[^<\s]+"
+    r"|[^<\n]+\.(?:jpe?g|png|webp|gif|bmp|tiff?|ppm|avif))\s*</img>"
+    r"|<video>\s*(https?://[^<\s]+|[^<\n]+\.(?:mp4|mkv|mov|avi|webm))\s*</video>"
+)
 
 
 class Number(float):
@@ -76,7 +92,7 @@ def all_columns(content: Any, renames: Mapping[str, str], *, seen: set[str] | No
             named[column] = [_with_field_renamed(each, field, ours) for each in items]
             seen.add(theirs)
     moved = [(media_column(ours) or ours, named.pop(theirs)) for theirs, ours in renames.items() if theirs in named]
-    named = dialects.flatten(named)
+    named = _flatten(named)
     for name in dict.fromkeys(ours for ours, _ in moved if ours):
         values = [value for ours, value in moved if ours == name]
         own = media_column(name) and column_with(name, named)
@@ -119,6 +135,36 @@ def _joined(name: str, values: list[Any], own: Any) -> Any:
     if len(given) > 1:
         return [item for each in given for item in (each if isinstance(each, list) else [each])]
     return given[0] if given else own
+
+
+def _flatten(columns: dict[str, Any]) -> dict[str, Any]:
+    """`columns` with a pair of OpenAI's, NeMo-RL's or LLaMA-Factory v1's as `prompt`, `chosen` and `rejected`."""
+    if columns.get("preferred_output") is not None and isinstance(request := columns.get("input"), dict):
+        found = {"prompt": request.get("messages"), "tools": request.get("tools")}
+        found |= {"chosen": columns["preferred_output"], "rejected": columns.get("non_preferred_output")}
+        return _replaced(columns, ("input", "preferred_output", "non_preferred_output"), found)
+    if isinstance(columns.get("context"), list) and isinstance(ranked := columns.get("completions"), list):
+        chosen, rejected = _by_rank(ranked)
+        found = {"prompt": columns["context"], "chosen": chosen, "rejected": rejected}
+        return _replaced(columns, ("context", "completions"), found)
+    if columns.get("chosen_messages") is not None:
+        found = {"chosen": columns["chosen_messages"], "rejected": columns.get("rejected_messages")}
+        return _replaced(columns, ("chosen_messages", "rejected_messages"), found)
+    return columns
+
+
+def _by_rank(completions: list[Any]) -> list[Any]:
+    ranks = [each.get("rank") if isinstance(each, dict) else None for each in completions]
+    if len(ranks) != 2 or not all(isinstance(rank, int | float) for rank in ranks) or ranks[0] == ranks[1]:
+        raise BadExample("ambiguous", "completions must be two, with ranks that are different numbers")
+    return [each.get("completion") for each in sorted(completions, key=lambda each: each["rank"])]
+
+
+def _replaced(columns: dict[str, Any], old: tuple[str, ...], new: dict[str, Any]) -> dict[str, Any]:
+    new = {name: value for name, value in new.items() if value is not None}
+    if twice := [name for name in new if columns.get(name) not in (None, new[name])]:
+        raise BadExample("ambiguous", f"the example has both {old[0]} and {twice[0]}. Drop one with --rename-columns")
+    return {name: value for name, value in columns.items() if name not in old} | new
 
 
 def known_columns(named: Columns) -> Columns:
@@ -211,3 +257,72 @@ def from_cell(name: str, cell: str) -> Any:
     if name in _TEXTS and not any(f"{quote}{key}{quote}" in cell[:2000] for key in ("role", "from") for quote in "\"'"):
         return cell
     return parse_json(cell, f"the cell in the column {name}")
+
+
+def unpack(example: Columns) -> Columns:
+    """`example`, with messages that are JSON text parsed, and the paths in `<img>` tags moved to its media columns."""
+    changes = {name: _parsed(example[name], name) for name in _PROMPTS if _first_role(example.get(name))}
+    question = None if changes else next((example[n] for n in _PROMPTS if isinstance(example.get(n), str)), None)
+    for name in _RESPONSES:
+        # An answer to a plain question may itself be a conversation in JSON: one that others begin, on another matter.
+        if (role := _first_role(example.get(name))) and (
+            role not in ("system", "user", "human")
+            or question is None
+            or any(json.dumps(question, ensure_ascii=is_ascii) in example[name] for is_ascii in (True, False))
+        ):
+            changes[name] = _parsed(example[name], name)
+    return _with_tagged_media(example | changes if changes else example)
+
+
+def check_no_media_tag(turns: Sequence[Message]) -> None:
+    """Refuse a path in a tag that `unpack` does not read, such as one in a response."""
+    texts = (part.get("text", "") for each in turns if each["role"] != "assistant" for part in each["content"])
+    if tag := next(filter(None, (_MEDIA_TAG.search(text) for text in texts if "</" in text)), None):
+        advice = "Write <image> or <video> there, and list the file in a column"
+        raise BadExample("media do not match the prompt", f"{tag[0]!r:.60} is read only in a prompt column. {advice}")
+
+
+def _first_role(value: Any) -> str | None:
+    """The first speaker, if `value` is a text that holds only messages."""
+    if not isinstance(value, str) or not _MESSAGES.match(value) or not value.rstrip().endswith(("]", "}")):
+        return None
+    role = _ROLE.search(value)
+    return role[1] if role and re.search(r"""["'](?:content|value|tool_calls)["']\s*:""", value) else None
+
+
+def _parsed(text: str, name: str) -> Any:
+    try:
+        return parse_json(text, name)
+    except BadExample as fault:
+        advice = "Write them as JSON, and not as Python prints them"
+        raise BadExample(fault.cause, f"{name} holds messages as text, and {fault}. {advice}") from None
+
+
+def _with_tagged_media(example: Columns) -> Columns:
+    found: dict[str, list[str]] = {"images": [], "videos": []}
+
+    def replace(tag: re.Match[str]) -> str:
+        found["images" if tag[1] else "videos"].append(tag[1] or tag[2])
+        return "<image>" if tag[1] else "<video>"
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, str):
+            return _MEDIA_TAG.sub(replace, value) if "</" in value else value
+        if isinstance(value, dict) and value.get("role", value.get("from")) not in ("assistant", "gpt"):
+            return {key: walk(item) for key, item in value.items()}
+        return list(map(walk, value)) if isinstance(value, list) else value
+
+    def walk_history(pairs: Any) -> Any:
+        return [[walk(each[0]), *each[1:]] if isinstance(each, list) and each else each for each in pairs]
+
+    changes = {"history": walk_history(example["history"])} if isinstance(example.get("history"), list) else {}
+    if name := next((name for name in _PROMPTS if name in example and name != "teacher_prompt"), None):
+        changes[name] = walk(example[name])
+    if name in ("instruction", None) and "input" in example:
+        changes["input"] = walk(example["input"])
+    if not (media := {name: paths for name, paths in found.items() if paths}):
+        return example
+    if both := media.keys() & example.keys():
+        detail = f"the example has {min(both)} both in tags and in a column. Keep them in one place"
+        raise BadExample("media do not match the prompt", detail)
+    return example | changes | media

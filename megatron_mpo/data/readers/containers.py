@@ -20,6 +20,8 @@ from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.readers.tables import table_rows
 from megatron_mpo.errors import UserError
 
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
+_METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _READ_CHARS = 2**20
 _HEADER_SEARCH_LINES = 50
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
@@ -36,6 +38,14 @@ class RawExample(NamedTuple):
 
 class Cells(dict[str, Any]):
     """A row of a CSV or TSV file. Every value is text, and a list is written as JSON."""
+
+
+def is_data_file(path: Path) -> bool:
+    """Whether the name is that of a file of examples. Hidden files and those `datasets` keeps for itself are not."""
+    name = path.name.lower()
+    if name in _METADATA_FILES or name.startswith((".", "cache-")):
+        return False
+    return name.removesuffix(".gz").endswith(SUFFIXES)
 
 
 def read_examples(path: Path, known_columns: Collection[str]) -> Iterator[RawExample]:

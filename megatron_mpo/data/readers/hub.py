@@ -14,7 +14,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-from megatron_mpo.data.readers.file_names import SUFFIXES, default_splits, is_data_file
+from megatron_mpo.data.readers.containers import SUFFIXES, is_data_file
 from megatron_mpo.errors import UserError
 
 _CARD = "README.md"
@@ -40,13 +40,16 @@ class HubDataset:
         return f"{self.repository}/{self.subset}" if self.subset else self.repository
 
 
-def hub_files(dataset: HubDataset, *, held_out: bool, download: bool) -> tuple[Path, ...]:
-    """The split's files in the Hub cache, sorted by name. Without `download`, only their names in the repository."""
+def hub_files(dataset: HubDataset, default_splits: Sequence[str], *, download: bool) -> tuple[Path, ...]:
+    """The split's files in the Hub cache, sorted by name. Without `download`, only their names in the repository.
+
+    If `dataset` names no split, it is the first of `default_splits` that exists.
+    """
     try:
         snapshot = Path(
             huggingface_hub.snapshot_download(dataset.repository, repo_type="dataset", allow_patterns=_CARD)
         )
-        names = _choose_files(dataset, snapshot, held_out=held_out)
+        names = _choose_files(dataset, snapshot, [dataset.split] if dataset.split else default_splits)
         if not download:
             return tuple(map(Path, names))
         # By commit, so that all files are of one version and cached ones need no connection.
@@ -75,12 +78,11 @@ def download_folder(file: Path) -> Path | None:
     return None
 
 
-def _choose_files(dataset: HubDataset, snapshot: Path, *, held_out: bool) -> list[str]:
+def _choose_files(dataset: HubDataset, snapshot: Path, splits: Sequence[str]) -> list[str]:
     """The names of the split's files."""
     names = sorted(name for name in _list_repository(dataset, snapshot) if is_data_file(Path(name)))
     if not names:
         raise UserError(f"{dataset.repository} has no data files ({', '.join(SUFFIXES)}). Convert it to one of these.")
-    splits = [dataset.split] if dataset.split else default_splits(held_out=held_out)
     return _resolve(dataset, _read_subsets(snapshot), splits, names)
 
 

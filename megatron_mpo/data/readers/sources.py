@@ -6,6 +6,7 @@ import json
 import math
 import re
 import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -15,11 +16,12 @@ import yaml
 from megatron_mpo.config.complaints import ConfigErrors
 from megatron_mpo.config.repeats import repeated_key
 from megatron_mpo.config.schema import DatasetConfig
-from megatron_mpo.data.readers.file_names import SUFFIXES, default_splits, is_data_file, named_after, split_words
+from megatron_mpo.data.readers.containers import SUFFIXES, is_data_file
 from megatron_mpo.data.readers.hub import HubDataset, download_folder, hub_files
 from megatron_mpo.errors import UserError, did_you_mean
 
 IN_MEMORY = "memory-v1"  # the cache's folder for examples that were given as Python objects, with its format version
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?![a-z])")
 _META_BYTES = 2**22
 _META_KEYS = ("annotation", "root", "repeat_time", "max_dynamic_patch", "length", "data_augment")
 
@@ -78,7 +80,8 @@ def _sources(location: str, *, media_root: str | None, held_out: bool, download:
         return [DataSource(location, _without_meta(location, _folder_files(path, held_out=held_out)), root)]
     if matches := sorted(match for match in map(Path, glob.glob(str(path), recursive=True)) if match.is_file()):  # noqa: PTH207
         return [DataSource(location, _without_meta(location, tuple(matches)), root)]
-    return [DataSource(location, hub_files(_hub_dataset(location), held_out=held_out, download=download), root)]
+    files = hub_files(_hub_dataset(location), _default_splits(held_out=held_out), download=download)
+    return [DataSource(location, files, root)]
 
 
 def check_locations(options: DatasetConfig) -> None:
@@ -126,7 +129,7 @@ def _folder_files(folder: Path, *, held_out: bool) -> tuple[Path, ...]:
     files = sorted(path for path in folder.iterdir() if path.is_file() and is_data_file(path))
     if not files:
         raise UserError(f"{folder} holds no data files ({', '.join(SUFFIXES)}). For subfolders, use a glob.")
-    if len(splits := split_words(file.name for file in files)) > 1:
+    if len(splits := _split_words(file.name for file in files)) > 1:
         raise UserError(f"{folder} holds several splits ({', '.join(sorted(splits))}). Name the files, or use a glob.")
     return tuple(files)
 
@@ -134,12 +137,34 @@ def _folder_files(folder: Path, *, held_out: bool) -> tuple[Path, ...]:
 def _saved_split_files(folder: Path, *, held_out: bool) -> tuple[Path, ...]:
     """The files of the default split in a folder from `DatasetDict.save_to_disk`, which has a folder for each split."""
     names = sorted(path.relative_to(folder).as_posix() for path in folder.glob("*/*.arrow") if is_data_file(path))
-    splits = default_splits(held_out=held_out)
-    chosen = named_after(splits, names) if held_out or split_words(names) else names
+    splits = _default_splits(held_out=held_out)
+    chosen = _named_after(splits, names) if held_out or _split_words(names) else names
     if not chosen:
         saved = ", ".join(sorted({name.partition("/")[0] for name in names})) or "there are none"
         raise UserError(f"{folder} has no {' or '.join(splits)} split. Name the folder of one of its splits: {saved}.")
     return tuple(folder / name for name in chosen)
+
+
+def _default_splits(*, held_out: bool) -> list[str]:
+    """The splits to look for when the user names none, in order of preference."""
+    return ["validation", "test"] if held_out else ["train"]
+
+
+def _split_words(names: Iterable[str]) -> set[str]:
+    """The usual names of splits that appear in these file names."""
+    return {word for name in names for word in _SPLIT_WORD.findall(name.lower())}
+
+
+def _named_after(splits: Sequence[str], names: Sequence[str]) -> list[str]:
+    """The files named after the first of `splits` that has any, as `train.jsonl`, `train-0.csv` and `train/a.csv` are.
+
+    There are none if they lie in several folders, which may be different subsets.
+    """
+    for split in splits:
+        if found := [name for name in names if re.search(rf"(^|/){re.escape(split)}[/.-]", name)]:
+            folders = {name.rpartition("/")[0] for name in found}
+            return sorted(found) if len(folders) == 1 else []
+    return []
 
 
 def _read_meta(path: Path) -> dict[str, dict[str, Any]] | None:

@@ -19,7 +19,7 @@ from megatron_mpo.config.overrides import override, read_yaml, to_yaml
 from megatron_mpo.config.section import flag
 from megatron_mpo.config.user_code import has_source_checksum, source_checksum, users_functions
 from megatron_mpo.data.cache.catalog import SkippedExample
-from megatron_mpo.data.cache.traits import ExampleFlags
+from megatron_mpo.data.cache.checking import ExampleFlags
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import LOCK, write_atomically
 from megatron_mpo.generation.rewards.weighted import BUILT_IN, BUILT_IN_VERSION

@@ -6,7 +6,7 @@ import numpy as np
 
 from megatron_mpo.data.cache.catalog import Catalog
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error
-from megatron_mpo.data.overlap import Keys, KnownSplit, distinct, is_in
+from megatron_mpo.data.selecting import Keys, KnownSplit, distinct, is_in
 from megatron_mpo.errors import UserError
 from megatron_mpo.training.run_record import RunRecord
 from megatron_mpo.training.selection import DataSnapshot

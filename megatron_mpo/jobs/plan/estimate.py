@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from megatron_mpo.config.gpus import GIB, Gpu
-from megatron_mpo.data.loader import DEVICE_PIXEL_BYTES
+from megatron_mpo.data.batching.loader import DEVICE_PIXEL_BYTES
 from megatron_mpo.jobs.plan import activations
 from megatron_mpo.jobs.plan.activations import MicroBatchShape
 from megatron_mpo.jobs.plan.parameters import Counts, count_parameters, quantized_copy_bytes, whole_parameters

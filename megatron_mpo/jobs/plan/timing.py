@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_mpo.config.gpus import GPUS_IN_A_NODE, Gpu
-from megatron_mpo.data.balancing import BatchStats
+from megatron_mpo.data.batching.balancing import BatchStats
 from megatron_mpo.jobs.plan import rates as kernel_rates
 from megatron_mpo.jobs.plan.activations import MicroBatchShape, layer_bytes
 from megatron_mpo.jobs.plan.parameters import Counts

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_mpo.data.balancing import BatchStats
 from megatron_mpo.data.batch_source import FileBatchSource
-from megatron_mpo.data.prefix_tree import items_of
+from megatron_mpo.data.batching.balancing import BatchStats
+from megatron_mpo.data.batching.prefix_tree import items_of
 from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.job_data import check_examples

@@ -20,11 +20,10 @@ from megatron_mpo.config.overrides import override, read_yaml
 from megatron_mpo.console import Console
 from megatron_mpo.data.cache.catalog import Catalog
 from megatron_mpo.data.cache.indexer import Indexer
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.media.images import decode_image
+from megatron_mpo.data.media.decoding import decode_image, decode_video
 from megatron_mpo.data.media.resolver import data_uri
-from megatron_mpo.data.media.video import decode_video
-from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.readers.sources import find_sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.report_page.results import CONFIG

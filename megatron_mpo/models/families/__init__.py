@@ -14,8 +14,8 @@ from megatron_mpo.checkpoint.huggingface import INDEX, HuggingFaceStore, has_wei
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, read_json
 from megatron_mpo.compat.huggingface import read_config
 from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.media.processor import MediaProcessor
-from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families.converted_mla import converted

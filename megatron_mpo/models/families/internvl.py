@@ -13,9 +13,9 @@ import transformers
 from torch import Tensor
 
 from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.data.media.decoding import decode_video, preprocess_frames, resize_frame
 from megatron_mpo.data.media.processor import MediaLayout, changed_since_checked
 from megatron_mpo.data.media.tiles import TiledProcessor
-from megatron_mpo.data.media.video import decode_video, preprocess_frames, resize_frame
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families import llama, qwen2, qwen3

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
+from megatron_mpo.data.media.decoding import Frames
 from megatron_mpo.data.media.grids import GridProcessor
 from megatron_mpo.data.media.processor import MediaLayout
-from megatron_mpo.data.media.video import Frames
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families import llama, qwen2

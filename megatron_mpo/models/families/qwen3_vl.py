@@ -12,9 +12,9 @@ import transformers
 
 from megatron_mpo.checkpoint.native_keys import MegatronKey
 from megatron_mpo.checkpoint.rules import WeightMapping
+from megatron_mpo.data.media.decoding import Frames
 from megatron_mpo.data.media.grids import GridProcessor
 from megatron_mpo.data.media.processor import MediaLayout
-from megatron_mpo.data.media.video import Frames
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families import qwen3

@@ -21,8 +21,8 @@ from megatron.core import parallel_state
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from megatron_mpo.data.loader import Batch
-from megatron_mpo.data.prefix_tree import LossItem, trees_of
+from megatron_mpo.data.batching.loader import Batch
+from megatron_mpo.data.batching.prefix_tree import LossItem, trees_of
 from megatron_mpo.parallel import context_parallel
 from megatron_mpo.records import PackedBatch
 from megatron_mpo.uploads import upload

@@ -5,9 +5,9 @@ import torch
 from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.config import Config
 from megatron_mpo.data import statistics
-from megatron_mpo.data.cache.traits import ExampleFlags
+from megatron_mpo.data.cache.checking import ExampleFlags
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.dataset import Selection
-from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.kernels import delta_rule
 from megatron_mpo.kernels.block_attention import uses_flex
 from megatron_mpo.kernels.flash import kernel_for

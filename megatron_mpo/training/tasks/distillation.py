@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from megatron_mpo.data.loader import Batch
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.parallel import context_parallel

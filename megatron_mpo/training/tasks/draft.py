@@ -8,8 +8,8 @@ import functools
 import torch
 from torch import Tensor
 
-from megatron_mpo.data.anchors import draw_blocks
-from megatron_mpo.data.loader import Batch
+from megatron_mpo.data.batching.loader import Batch
+from megatron_mpo.data.batching.packing import draw_blocks
 from megatron_mpo.kernels.head_torch import Divergence, DivergenceKind
 from megatron_mpo.models.draft.model import DraftInputs, DraftModel, DraftOutputs
 from megatron_mpo.models.head import LastHiddenStates

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import statistics
 
-from megatron_mpo.data.loader import Batch
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.errors import UserError
 from megatron_mpo.objectives.grpo import GrpoObjective
 from megatron_mpo.records import PackedBatch, TokenLogprobs

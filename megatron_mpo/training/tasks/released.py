@@ -1,6 +1,6 @@
 """Resume a run that began with version 1 of the losses, so that its loss does not change unannounced."""
 
-from megatron_mpo.data.cache.traits import ExampleFlags
+from megatron_mpo.data.cache.checking import ExampleFlags
 from megatron_mpo.errors import UserError
 from megatron_mpo.objectives.objective import VERSION, version_of
 from megatron_mpo.training import resume

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import nn
 
-from megatron_mpo.data.loader import Batch
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.objectives.preference import PreferenceObjective
 from megatron_mpo.records import LossOutput, PackedBatch, TokenLogprobs

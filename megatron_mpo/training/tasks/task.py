@@ -10,7 +10,7 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from megatron_mpo.data.loader import Batch
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.models.model import ShardedModel
 from megatron_mpo.objectives import mismatch

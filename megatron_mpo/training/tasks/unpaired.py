@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from megatron_mpo.data.loader import Batch
-from megatron_mpo.data.prompts import prompt_tokens
+from megatron_mpo.data.batching.loader import Batch
+from megatron_mpo.data.media.processor import prompt_tokens
 from megatron_mpo.objectives.unpaired import UnpairedObjective
 from megatron_mpo.records import EncodedExample, EncodedSample, Example
 from megatron_mpo.training.batches import load_batches

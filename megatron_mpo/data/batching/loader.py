@@ -14,17 +14,15 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.config.schema import DatasetConfig
-from megatron_mpo.data.balancing import BatchStats, CostModel, Limits, plan_micro_batches
+from megatron_mpo.data.batching.balancing import BatchStats, CostModel, Limits, Piece, assign_media, plan_micro_batches
+from megatron_mpo.data.batching.packing import collate, pack_rollouts, sample_of
+from megatron_mpo.data.batching.prefix_tree import LossItem, PrefixNode, items_of, tokens_of, trees_of
 from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.cache.indexer import worker_count
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, bad_examples_error
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.media.assignment import Piece, assign_media
-from megatron_mpo.data.media.images import files_checksum
-from megatron_mpo.data.media.processor import MediaProcessor, changed_since_checked
-from megatron_mpo.data.packing import collate, pack_rollouts, sample_of
-from megatron_mpo.data.prefix_tree import LossItem, PrefixNode, items_of, tokens_of, trees_of
-from megatron_mpo.data.prompts import prompt_tokens
+from megatron_mpo.data.media.decoding import files_checksum
+from megatron_mpo.data.media.processor import MediaProcessor, changed_since_checked, prompt_tokens
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.layout import ParallelDims
 from megatron_mpo.parallel.world import World

@@ -1,9 +1,13 @@
-"""Divide an example's columns into a prompt and its responses, in any of the formats."""
+"""Divide an example's columns into a prompt and its completions, in any of the formats.
+
+An example that has two different prompts or responses is refused, so that neither is silently dropped.
+"""
 
 import os
+import re
+from collections.abc import Sequence
 from typing import Any
 
-from megatron_mpo.data.formats import conflicts
 from megatron_mpo.data.formats.turns import from_transcript, text_of, to_turns, turn
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.readers.columns import QUESTIONS, RESPONSE_COLUMNS, Columns
@@ -94,7 +98,7 @@ def split_sides(example: Columns, raw_responses: list[Any]) -> list[Side]:
         is_round = example.keys() & _SCORES_A_ROUND or (responses[-1] and _is_conversation(responses[-1]))
         prompt, last = _split_last_round(prompt) if is_round else split_last(prompt)
         if "completion" in example:
-            conflicts.check_completion_is_repeated(example["completion"], prompt + last)
+            check_completion_is_repeated(example["completion"], prompt + last)
     elif prompt and "messages" in example and prompt[-1]["role"] == "assistant":
         prompt, repeated = split_last(prompt)  # as in UltraFeedback, where `messages` is the chosen conversation
         if responses[0][-1:] != repeated:
@@ -159,7 +163,7 @@ def _with_prompt(prompt: Turns, response: Turns, *, is_chosen: bool) -> Turns:
     if prompt[0]["role"] == "system" and response[0]["role"] != "system":
         response = [prompt[0], *response]
     # The rejected side may have a system turn and earlier answers of its own.
-    conflicts.check_prompt_is_repeated([each for each in prompt if is_chosen or each["role"] == "user"], response)
+    check_prompt_is_repeated([each for each in prompt if is_chosen or each["role"] == "user"], response)
     return response
 
 
@@ -195,3 +199,54 @@ def with_system(example: Columns, prompt: Turns) -> Turns:
     if prompt[0] != system:
         raise BadExample("ambiguous", "the example has both a system column and a system message, and they differ")
     return prompt
+
+
+def check_one_prompt(example: Columns) -> None:
+    """Refuse an example with two prompt columns, unless the first contains the second.
+
+    Alpaca's `instruction` and `input` are exempt, as they are joined. So is a column that is not a string.
+    """
+    first, *others = [name for name in ("prompt", *QUESTIONS, "input") if name in example] or [""]
+    if not isinstance(asked := example.get(first), str):
+        return
+    for name in others:
+        if (
+            (first, name) != ("instruction", "input")
+            and isinstance(example[name], str)
+            and not _contains(asked, example[name])
+        ):
+            advice = f"Drop one, as in --rename-columns {name}=, or rename them to instruction and input to join them"
+            raise BadExample("ambiguous", f"the example has both `{first}` and `{name}`, and they differ. {advice}")
+
+
+def check_prompt_is_repeated(prompt: Sequence[Message], conversation: Sequence[Message]) -> None:
+    """Refuse a response that is a whole conversation but lacks the example's prompt, which it would replace.
+
+    Two texts match if either contains the other.
+    """
+    said = _texts(conversation)
+    for text in _texts(prompt):
+        if not any(_contains(other, text) or _contains(text, other) for other in said):
+            advice = "If the conversation is right, drop the prompt's column with --rename-columns NAME="
+            detail = "a response is a whole conversation that does not contain the example's prompt"
+            raise BadExample("ambiguous", f"{detail}. {advice}")
+
+
+def check_completion_is_repeated(completion: object, conversation: Sequence[Message]) -> None:
+    """Refuse a `completion` that would go on from the last of `messages`, which is taken for the whole response."""
+    if isinstance(completion, str) and not _contains("".join(_texts(conversation)), completion):
+        detail = "`messages` ends with an assistant turn that lacks the `completion`"
+        raise BadExample("ambiguous", f"{detail}. Join the two, or pass --rename-columns completion=")
+
+
+def _texts(turns: Sequence[Message]) -> list[str]:
+    return [part["text"] for each in turns for part in each["content"] if part["type"] == "text"]
+
+
+def _contains(whole: str, part: str) -> bool:
+    """Whether `whole` contains `part`, ignoring whitespace and media tags."""
+    return part in whole or _bare(part) in _bare(whole)
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"<image>|<video>|\s", "", text)

@@ -17,8 +17,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from megatron_mpo.data.media.processor import MediaProcessor
-from megatron_mpo.data.prompts import prompt_tokens
+from megatron_mpo.data.media.processor import MediaProcessor, prompt_tokens
 from megatron_mpo.records import EncodedExample, EncodedSample, Grid, Rollout, completions_of
 
 

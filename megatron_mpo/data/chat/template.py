@@ -1,4 +1,4 @@
-"""Render chat turns with the checkpoint's chat template, and tokenize them.
+"""Load a model's tokenizer and chat template, and render and tokenize chat turns with them.
 
 An example's own text must never act as a *marker*: a token that gives a chat its structure or marks media. So each
 marker in that text is broken up by a *separator*, a character that the example does not contain. The separator is
@@ -12,12 +12,15 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jinja2
 import tokenizers
+import transformers
 
 from megatron_mpo.data.limits import BadExample
+from megatron_mpo.errors import UserError
 from megatron_mpo.records import Message
 
 HUGE_TEXT, _PIECE = 2**20, 2**16  # characters
@@ -28,6 +31,37 @@ _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _STRUCTURAL = re.compile(
     r"(?i)vision|im(?:age|g|_)|video|audio|row_|(?:end|begin|start).?of|\beo[tms]|header|turn|user|assistant|system"
 )
+
+
+def load_tokenizer(folder: Path, *, template: str | None = None) -> Any:
+    """Load the folder's tokenizer. `template` is the path of a chat template to use in place of the folder's."""
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        raise UserError(f"{folder} has no tokenizer. Copy the model's tokenizer files into it.")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # A processor's template overrides the tokenizer's, and older checkpoints keep it in a JSON file.
+        if (legacy := folder / "chat_template.json").is_file() and not (folder / "chat_template.jinja").is_file():
+            tokenizer.chat_template = json.loads(legacy.read_bytes())["chat_template"]
+    except Exception as error:  # the tokenizers library raises Exception itself
+        raise UserError(f"{folder}: its tokenizer cannot be loaded: {error}") from error
+    if template:
+        tokenizer.chat_template = read_template(template)
+    return tokenizer
+
+
+def read_template(path: str) -> str:
+    """The chat template in a Jinja file, or in a JSON file under the key `chat_template`."""
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+        template = json.loads(text)["chat_template"] if path.endswith(".json") else text
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(
+            re.sub(r"(?<=[-% ])(end)?generation(?= *-?%})", r"\1with", template)
+        )
+    except (OSError, ValueError, LookupError, TypeError, jinja2.TemplateError) as error:
+        raise UserError(f"--chat-template {path} cannot be read as a Jinja template: {error!r}") from None
+    if "messages" not in template:
+        raise UserError(f"--chat-template {path} is not a chat template: it never reads `messages`.")
+    return template
 
 
 class Chat:

@@ -13,14 +13,13 @@ import numpy as np
 import tokenizers
 import transformers
 
-from megatron_mpo.data.chat import Chat
-from megatron_mpo.data.chat_encoder import ChatEncoder, TokenSequence, misplaced_media
+from megatron_mpo.data.chat.encoder import ChatEncoder, TokenSequence, misplaced_media, split_empty_thought
+from megatron_mpo.data.chat.template import Chat
 from megatron_mpo.data.formats.rollouts import prompt_checksum
 from megatron_mpo.data.formats.turns import text_in
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.processor import MediaLayout, MediaProcessor
 from megatron_mpo.data.media.resolver import PIXEL_LIMITS
-from megatron_mpo.data.supervision import split_empty_thought
 from megatron_mpo.errors import UserError
 from megatron_mpo.records import EncodedSample, Grid, Media, Rollout, Sample
 

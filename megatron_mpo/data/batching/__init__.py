@@ -1,0 +1,1 @@
+"""Turn the examples of a step into packed micro-batches, balanced over the ranks."""
