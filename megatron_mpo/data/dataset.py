@@ -40,8 +40,8 @@ class Dataset:
     def usable(self, indices: np.ndarray) -> np.ndarray:
         return indices if self._unusable is None else indices[~np.isin(indices, self._unusable)]
 
-    def count(self, trait: ExampleFlags) -> int:
-        return int(np.count_nonzero(self.catalog.summaries["traits"][self.usable(self.indices)] & int(trait)))
+    def count(self, flag: ExampleFlags) -> int:
+        return int(np.count_nonzero(self.catalog.has(flag, self.usable(self.indices))))
 
     def examples(self, indices: np.ndarray) -> list[Example]:
         summaries = self.catalog.summaries[indices]
@@ -115,12 +115,12 @@ class Selection:
         return (self.catalog.problem(int(index)) for index in indices)
 
     def left_out(self, options: DatasetConfig) -> Iterator[SkippedExample]:
-        """A problem for each example that is bad, too long, or held out but also trained on."""
+        """Each example that is bad, too long, or held out but also trained on."""
         yield from self.problems(self.bad)
         lengths, is_split = room_needed(self.catalog, self.too_long, options, splits_groups=self.splits_groups)
         for index, length, split in zip(self.too_long.tolist(), lengths.tolist(), is_split.tolist(), strict=True):
             what = "the prompt with its longest rollout" if split else "the example"
-            about = "about " if self.catalog.summaries["traits"][index] & int(ExampleFlags.UNTOKENIZED) else ""
+            about = "about " if self.catalog.has(ExampleFlags.UNTOKENIZED, index) else ""
             detail = f"{what} has {about}{length} tokens, and does not fit in --seq-length {options.seq_length}"
             if self.reserved:
                 detail += f" with the {self.reserved} that --max-new-tokens keeps for its responses"
@@ -131,9 +131,9 @@ class Selection:
     def check(self, options: DatasetConfig) -> None:
         """Raise an error unless a run may train on these examples."""
         self.check_usable(options)
-        if not (options.train_empty_think or options.mock_data) and (
-            count := self.train.count(ExampleFlags.SKIPS_REASONING)
-        ):
+        if options.train_empty_think or options.mock_data:
+            return
+        if count := self.train.count(ExampleFlags.SKIPS_REASONING):
             first = self._first_with(ExampleFlags.SKIPS_REASONING, self.train.indices)
             raise UserError(
                 f"{first}: the answer has no reasoning, so the chat template writes an empty <think></think>, which "
@@ -149,10 +149,11 @@ class Selection:
             raise bad_examples_error(list(self.problems(self.bad[:PROBLEMS_SHOWN])), len(self.bad))
         only_evaluates = options.valid_data_path and not (options.data_path or options.mock_data)
         required = {} if only_evaluates else {"train": self.train}
-        required |= {"evaluate": self.valid} if options.valid_data_path else {}
+        if options.valid_data_path:
+            required["evaluate"] = self.valid
         for purpose, dataset in required.items():
             if not len(dataset):
-                first = "".join(f" The first bad example is {problem}." for problem in self.problems(self.bad[:1]))
+                first = "".join(f" The first bad example is {each}." for each in self.problems(self.bad[:1]))
                 room = f", less the {self.reserved} tokens kept for responses" if self.reserved else ""
                 if below := self.catalog.below_min_reward:
                     first += f" {below:,} rollouts are below --min-reward {options.min_reward:g}."
@@ -168,7 +169,7 @@ class Selection:
 
     def _check_no_mixture(self) -> None:
         used = np.concatenate([self.train.indices, self.valid.indices])
-        plain = used[self.catalog.summaries["traits"][used] & int(ExampleFlags.CHAT) == 0]
+        plain = used[~self.catalog.has(ExampleFlags.CHAT, used)]
         if 0 < len(plain) < len(used):
             raise UserError(
                 f"{self.catalog.where(int(plain[0]))}: the example is plain strings, which get no chat template (such "
@@ -202,8 +203,8 @@ class Selection:
             f"--max-skipped-fraction {math.ceil(100 * max(shares.values())) / 100:g}."
         )
 
-    def _first_with(self, trait: ExampleFlags, indices: np.ndarray) -> str:
-        return self.catalog.where(int(indices[self.catalog.summaries["traits"][indices] & int(trait) > 0][0]))
+    def _first_with(self, flag: ExampleFlags, indices: np.ndarray) -> str:
+        return self.catalog.where(int(indices[self.catalog.has(flag, indices)][0]))
 
 
 def skips_too_many(count: int, share: float, options: DatasetConfig) -> bool:
@@ -219,7 +220,7 @@ class BadExamples(StopBetweenSteps):
 
 def bad_examples_error(shown: Sequence[SkippedExample], count: int) -> BadExamples:
     """The error for `count` bad examples, of which it lists those in `shown`."""
-    lines = [f"{problem}." for problem in shown]
+    lines = [f"{skipped}." for skipped in shown]
     if count > len(shown):
         lines.append(f"There are {count - len(shown)} more, which `megatron-mpo check-data` lists.")
     noun = "examples" if count > 1 else "example"
@@ -232,10 +233,9 @@ def room_needed(
     """The shortest micro-batch that can take each example, and whether that is with its rollouts split up."""
     prompts, responses = token_counts(catalog, indices, options)
     lengths = prompts + responses.sum(1)
-    is_split = catalog.summaries["shared"][indices] & ~_is_branched(catalog, indices) & splits_groups
-    lengths[is_split] = catalog.summaries["prompts"][indices[is_split], 0] + catalog.longest_responses(
-        indices[is_split]
-    )
+    is_split = catalog.summaries["shared"][indices] & ~catalog.has(ExampleFlags.BRANCHED, indices) & splits_groups
+    split = indices[is_split]
+    lengths[is_split] = catalog.summaries["prompts"][split, 0] + catalog.longest_responses(split)
     return lengths, is_split
 
 
@@ -249,9 +249,5 @@ def token_counts(
         # Both responses get the same length limit: the highest at which the example fits.
         room = options.seq_length - prompts
         cut = np.minimum(responses, np.maximum(room // 2, room - responses.min(1)).clip(0)[:, None])
-        responses = np.where(_is_branched(catalog, indices)[:, None], responses, cut)
+        responses = np.where(catalog.has(ExampleFlags.BRANCHED, indices)[:, None], responses, cut)
     return prompts, responses
-
-
-def _is_branched(catalog: Catalog, indices: np.ndarray | slice) -> np.ndarray:
-    return catalog.summaries["traits"][indices] & int(ExampleFlags.BRANCHED) > 0

@@ -52,9 +52,8 @@ def with_mock_examples(
             folder.mkdir(parents=True, exist_ok=True)
             examples = _examples(folder, preprocessor, options, example_kind, count=STEPS * batch)
             write_atomically(path, "".join(f"{json.dumps(example)}\n" for example in examples).encode())
-    return dataclasses.replace(
-        sources, train=[find_sources(str(path), media_root=None, held_out=False, download=False)]
-    )
+    found = find_sources(str(path), media_root=None, held_out=False, download=False)
+    return dataclasses.replace(sources, train=[found])
 
 
 def _examples(

@@ -17,7 +17,7 @@ _MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
 
 
 def length_bias(selection: Selection, *, listed: int) -> Iterator[str]:
-    """How often and by how much the chosen side is longer, in an epoch and in each source's part of it."""
+    """How often and by how much the chosen completion is longer, in an epoch and in each source's part of it."""
     catalog, indices = selection.catalog, np.sort(selection.train.indices)
     if not len(indices):
         return
@@ -41,11 +41,11 @@ def length_bias(selection: Selection, *, listed: int) -> Iterator[str]:
         excess = abs(longer - shorter)
         accuracy = (len(gaps) + excess) / (2 * len(gaps))  # a tie is half right
         if accuracy >= BIASED_ACCURACY and excess > BIASED_DEVIATIONS * math.sqrt(longer + shorter):
-            side, sign = ("longer", 1) if longer > shorter else ("shorter", -1)
+            which, sign = ("longer", 1) if longer > shorter else ("shorter", -1)
             where = "the data" if part == slice(None) else name
             biased = distinct(indices[part][sign * gaps > 0])
             warnings.append(
-                f"WARNING: in {where}, always choosing the {side} response is {accuracy:.0%} right, so the model may "
+                f"WARNING: in {where}, always choosing the {which} response is {accuracy:.0%} right, so the model may "
                 "learn length in place of quality. Balance the lengths, or see --ld-alpha."
             )
             warnings += _first(catalog, biased, listed=min(listed, 3))
@@ -57,30 +57,27 @@ def contradictions(selection: Selection, example_kind: ExampleKind, *, listed: i
     catalog, summaries = selection.catalog, selection.catalog.summaries
     indices = distinct(np.concatenate([selection.train.indices, selection.valid.indices]))
     total = len(indices)
-    if (
-        example_kind is ExampleKind.PAIRS
-    ):  # sides that have prompts or images of their own compare those, and not the responses
+    is_pairs = example_kind is ExampleKind.PAIRS
+    if is_pairs:  # completions that have prompts or images of their own compare those, and not the responses
         indices = indices[summaries["shared"][indices]]
 
-    def mirrors(indices: np.ndarray, sides: np.ndarray) -> np.ndarray:
-        # An unpaired example is a pair with one side empty.
-        is_undesirable = summaries["traits"][indices] & int(ExampleFlags.UNDESIRABLE) > 0
-        return _mirrors(summaries["prompt_key"][indices], np.where(is_undesirable[:, None], sides[:, ::-1], sides))
+    def mirrors(indices: np.ndarray, completions: np.ndarray) -> np.ndarray:
+        # An unpaired example is a pair with one completion empty.
+        is_undesirable = catalog.has(ExampleFlags.UNDESIRABLE, indices)[:, None]
+        return _mirrors(summaries["prompt_key"][indices], np.where(is_undesirable, completions[:, ::-1], completions))
 
     # Only where the lengths are mirrored can the tokens be, and the summaries have the lengths.
     indices = indices[mirrors(indices, summaries["responses"][indices]) >= 0]
     cuts = summaries["responses"][indices, 0].tolist()
     hashes = (
-        hash(side.tobytes())
+        hash(completion.tobytes())
         for tokens, cut in zip(catalog.response_tokens(indices), cuts, strict=True)
-        for side in (tokens[:cut], tokens[cut:])
+        for completion in (tokens[:cut], tokens[cut:])
     )
-    sides = np.fromiter(hashes, np.int64).reshape(-1, 2)
-    partners = mirrors(indices, sides)
-    found = np.flatnonzero((partners >= 0) & (sides[:, 0] != sides[:, 1]))
-    other = (
-        "the two responses swapped" if example_kind is ExampleKind.PAIRS else "the same response under the other label"
-    )
+    completions = np.fromiter(hashes, np.int64).reshape(-1, 2)
+    partners = mirrors(indices, completions)
+    found = np.flatnonzero((partners >= 0) & (completions[:, 0] != completions[:, 1]))
+    other = "the two responses swapped" if is_pairs else "the same response under the other label"
     count = f"{len(found):,} of {total:,} examples have their prompt and media in another example, with {other}."
     yield f"WARNING: {count} Their gradients work against each other. Keep the right ones." if len(found) else count
     later = found[partners[found] < found]  # so that two that contradict each other are listed once
@@ -111,9 +108,9 @@ def overlapping(selection: Selection, *, listed: int) -> Iterator[str]:
         yield f"  and {len(left_out) - listed:,} more"
 
 
-def _mirrors(keys: np.ndarray, sides: np.ndarray) -> np.ndarray:
-    """For each example, the first that has its key and its `sides` [examples, 2] reversed, or -1 if no other has."""
-    forward, backward = (keys + sides.astype(np.uint64) @ mixers for mixers in (_MIXERS, _MIXERS[::-1]))
+def _mirrors(keys: np.ndarray, completions: np.ndarray) -> np.ndarray:
+    """For each example, the first that has its key and its `completions` [examples, 2] reversed, or else -1."""
+    forward, backward = (keys + completions.astype(np.uint64) @ mixers for mixers in (_MIXERS, _MIXERS[::-1]))
     distinct, firsts, counts = np.unique(forward, return_index=True, return_counts=True)
     places = np.searchsorted(distinct, backward).clip(max=len(distinct) - 1)
     return np.where((distinct[places] == backward) & (counts[places] > (forward == backward)), firsts[places], -1)

@@ -6,7 +6,8 @@ text with its media, so one question about different images is no overlap. A vid
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -74,19 +75,14 @@ def select_examples(
     With `whole_groups`, an example is too long unless all its rollouts fit in one micro-batch.
     Each example must leave `reserved` tokens of a micro-batch free.
     """
-    active_sources = [source for location in (*sources.train, *sources.valid) for source in location if source.repeat]
-    catalog = Catalog(
-        active_sources,
-        Indexer(
-            preprocessor, options, world, example_kind=example_kind, keep_originals=keep_originals, advance=advance
-        ),
+    indexer = Indexer(
+        preprocessor, options, world, example_kind=example_kind, keep_originals=keep_originals, advance=advance
     )
+    catalog = Catalog(itertools.chain(*sources.train, *sources.valid), indexer)
     if options.given("rename_columns"):
         check_renames_apply(renames_of(options).keys(), catalog)
     splits_groups = example_kind is not ExampleKind.PAIRS and not whole_groups
-    return _select(
-        sources, options, catalog, example_kind=example_kind, seed=seed, splits_groups=splits_groups, reserved=reserved
-    )
+    return _Selector(sources, options, example_kind, seed, splits_groups, reserved).select(catalog)
 
 
 def check_renames_apply(columns: Collection[str], *catalogs: Catalog) -> None:
@@ -100,97 +96,95 @@ def index_prompts(
 ) -> Catalog:
     """All the prompts of --data-path, of any length and for any loss, to check held-out examples against."""
     options = options.model_copy(update={"seq_length": 2**31, "valid_data_path": []})
-    sources = [source for location in Sources.find(options).train for source in location if source.repeat]
+    sources = itertools.chain(*Sources.find(options).train)
     indexer = Indexer(
         preprocessor, options, world, example_kind=ExampleKind.PROMPTS, keep_originals=False, advance=advance
     )
     return Catalog(sources, indexer)
 
 
-def _select(
-    sources: Sources,
-    options: DatasetConfig,
-    catalog: Catalog,
-    *,
-    example_kind: ExampleKind,
-    seed: int,
-    splits_groups: bool,
-    reserved: int,
-    shares: str | None = None,
-    known: KnownSplit | None = None,
-) -> Selection:
-    """`shares` takes the place of --valid-shares."""
+@dataclass(frozen=True)
+class _Selector:
+    """The rules by which a job chooses among a catalog's examples."""
 
-    def sampled(location: list[DataSource]) -> np.ndarray:
-        repeated = [_repeat(catalog.indices_of(each), each.repeat, seed, each.name) for each in location if each.repeat]
+    sources: Sources
+    options: DatasetConfig
+    example_kind: ExampleKind
+    seed: int
+    splits_groups: bool
+    reserved: int
+
+    def select(self, catalog: Catalog, *, shares: str | None = None, known: KnownSplit | None = None) -> Selection:
+        """`shares` takes the place of --valid-shares."""
+        options = self.options
+        train = [self._sampled(catalog, location) for location in self.sources.train]
+        valid = [self._sampled(catalog, location) for location in self.sources.valid]
+        names = [f"--data-path {each}" for each in options.data_path] or ["--mock-data"] * len(train)
+        names += [f"--valid-data-path {each}" for each in options.valid_data_path]
+        drawn = dict(zip(names, (*train, *valid), strict=True))
+        selected, is_bad = np.zeros(len(catalog.summaries), bool), catalog.summaries["bad"]
+        for indices in (*train, *valid):
+            selected[indices] = True
+        fits, is_truncated = self._fits(catalog)
+        usable = selected & ~is_bad & fits
+        train, valid = [each[usable[each]] for each in train], [each[usable[each]] for each in valid]
+
+        overlap = Overlap()
+        if options.valid_fraction or valid:
+            keys = Keys.of(catalog, *train, *valid).unshared(shares or options.valid_shares)
+            if options.valid_fraction and len(pool := distinct(_joined(train))):
+                held_out = _hold_out(catalog, pool, keys, fraction=options.valid_fraction, seed=self.seed, known=known)
+                train, valid = [indices[~np.isin(indices, held_out)] for indices in train], [*valid, held_out]
+            overlap = _find_overlap(catalog, keys, train=_joined(train), valid=_joined(valid), known=known)
+            valid = [indices[~np.isin(indices, overlap.left_out)] for indices in valid]
+        if options.data_weights:
+            train = self._blend(train, options.data_weights)
+        return Selection(
+            catalog,
+            train=Dataset(catalog, _joined(train), options),
+            valid=Dataset(catalog, _joined(valid), options),
+            bad=np.flatnonzero(selected & is_bad),
+            too_long=np.flatnonzero(selected & ~is_bad & ~fits),
+            truncated=np.flatnonzero(usable & is_truncated),
+            splits_groups=self.splits_groups,
+            select_again=functools.partial(self.select, shares=shares),
+            reserved=self.reserved,
+            overlap=overlap,
+            drawn=drawn,
+        )
+
+    def _sampled(self, catalog: Catalog, location: list[DataSource]) -> np.ndarray:
+        repeated = [_repeat(catalog.indices_of(s), s.repeat, self.seed, s.name) for s in location if s.repeat]
         indices = _joined(repeated)
         if len(indices) and (size := location[0].location_size):
-            return _repeat(indices, size / len(indices), seed, f"{location[0].name}#")
+            return _repeat(indices, size / len(indices), self.seed, f"{location[0].name}#")
         return indices
 
-    train, valid = [sampled(location) for location in sources.train], [sampled(location) for location in sources.valid]
-    names = [f"--data-path {each}" for each in options.data_path] or ["--mock-data"] * len(train)
-    names += [f"--valid-data-path {each}" for each in options.valid_data_path]
-    drawn = dict(zip(names, (*train, *valid), strict=True))
-    selected, is_bad = np.zeros(len(catalog.summaries), bool), catalog.summaries["bad"]
-    for indices in (*train, *valid):
-        selected[indices] = True
-    fits, is_truncated = _fits(catalog, options, example_kind, splits_groups=splits_groups, reserved=reserved)
-    usable = selected & ~is_bad & fits
-    train, valid = [indices[usable[indices]] for indices in train], [indices[usable[indices]] for indices in valid]
+    def _fits(self, catalog: Catalog) -> np.ndarray:
+        """[2, examples]: whether each example fits in --seq-length, and whether its responses are truncated.
 
-    overlap = Overlap()
-    if options.valid_fraction or valid:
-        keys = Keys.of(catalog, *train, *valid).unshared(shares or options.valid_shares)
-        if options.valid_fraction and len(pool := distinct(_joined(train))):
-            held_out = hold_out(catalog, pool, keys, fraction=options.valid_fraction, seed=seed, known=known)
-            train, valid = [indices[~np.isin(indices, held_out)] for indices in train], [*valid, held_out]
-        overlap = find_overlap(catalog, keys, train=_joined(train), valid=_joined(valid), known=known)
-        valid = [indices[~np.isin(indices, overlap.left_out)] for indices in valid]
-    if options.data_weights:
-        train = _blend(train, options, seed)
-    return Selection(
-        catalog,
-        train=Dataset(catalog, _joined(train), options),
-        valid=Dataset(catalog, _joined(valid), options),
-        bad=np.flatnonzero(selected & is_bad),
-        too_long=np.flatnonzero(selected & ~is_bad & ~fits),
-        truncated=np.flatnonzero(usable & is_truncated),
-        splits_groups=splits_groups,
-        select_again=functools.partial(
-            _select,
-            sources,
-            options,
-            example_kind=example_kind,
-            seed=seed,
-            splits_groups=splits_groups,
-            reserved=reserved,
-            shares=shares,
-        ),
-        reserved=reserved,
-        overlap=overlap,
-        drawn=drawn,
-    )
+        It works in blocks, to keep the temporary arrays small.
+        """
+        options, found = self.options, np.zeros((2, len(catalog.summaries)), bool)
+        for block in (slice(start, start + 2**16) for start in range(0, found.shape[1], 2**16)):
+            prompts, responses = token_counts(catalog, block, options)
+            lengths = prompts + responses.sum(1)
+            over = np.flatnonzero(lengths > options.seq_length)
+            lengths[over] = room_needed(catalog, block.start + over, options, splits_groups=self.splits_groups)[0]
+            has_tokens = (responses[:, : self.example_kind.completions] > 0).all(1)
+            found[0, block] = (lengths + self.reserved <= options.seq_length) & has_tokens
+            found[1, block] = (responses != catalog.summaries["responses"][block]).any(1)
+        return found
 
-
-def _fits(
-    catalog: Catalog, options: DatasetConfig, example_kind: ExampleKind, *, splits_groups: bool, reserved: int
-) -> np.ndarray:
-    """[2, examples]: whether each example fits in --seq-length, and whether its responses are truncated.
-
-    It works in blocks, to keep the temporary arrays small.
-    """
-    found = np.zeros((2, len(catalog.summaries)), bool)
-    for block in (slice(start, start + 2**16) for start in range(0, found.shape[1], 2**16)):
-        prompts, responses = token_counts(catalog, block, options)
-        lengths = prompts + responses.sum(1)
-        over = np.flatnonzero(lengths > options.seq_length)
-        lengths[over] = room_needed(catalog, block.start + over, options, splits_groups=splits_groups)[0]
-        found[0, block] = (lengths + reserved <= options.seq_length) & (
-            responses[:, : example_kind.completions] > 0
-        ).all(1)
-        found[1, block] = (responses != catalog.summaries["responses"][block]).any(1)
-    return found
+    def _blend(self, locations: list[np.ndarray], weights: Sequence[float]) -> list[np.ndarray]:
+        """Subsample or repeat each location to its share under --data-weights. The epoch keeps its length."""
+        per_weight = sum(map(len, locations)) / sum(weights)
+        blended = []
+        for number, (name, indices, weight) in enumerate(zip(self.options.data_path, locations, weights, strict=True)):
+            if not len(indices):
+                raise UserError(f"--data-weights gives {name} a share, but it has no usable example. Fix or remove it.")
+            blended.append(_repeat(indices, weight * per_weight / len(indices), self.seed, f"blend {number}"))
+        return blended
 
 
 def _repeat(indices: np.ndarray, times: float, seed: int, name: str) -> np.ndarray:
@@ -200,20 +194,6 @@ def _repeat(indices: np.ndarray, times: float, seed: int, name: str) -> np.ndarr
     whole, extra = divmod(round(len(indices) * times), len(indices))
     sample = np.sort(permutation(len(indices), seed, "sample", Path(name).name)[:extra]) if extra else np.zeros(0, int)
     return np.concatenate([np.tile(indices, whole), indices[sample]])
-
-
-def _blend(locations: list[np.ndarray], options: DatasetConfig, seed: int) -> list[np.ndarray]:
-    """Subsample or repeat each location to its share under --data-weights. The epoch keeps its length."""
-    assert options.data_weights is not None
-    per_weight = sum(map(len, locations)) / sum(options.data_weights)
-    blended = []
-    for number, (name, indices, weight) in enumerate(
-        zip(options.data_path, locations, options.data_weights, strict=True)
-    ):
-        if not len(indices):
-            raise UserError(f"--data-weights gives {name} a share, but it has no usable example. Fix or remove it.")
-        blended.append(_repeat(indices, weight * per_weight / len(indices), seed, f"blend {number}"))
-    return blended
 
 
 @dataclass(frozen=True)
@@ -245,7 +225,7 @@ class Keys:
         return self._where(~self._are(ContentKind.EARLIER))
 
     def unshared(self, shares: str) -> Self:
-        """The keys that must not be on both sides, under --valid-shares `shares`."""
+        """The keys that must not be both trained on and held out, under --valid-shares `shares`."""
         return self._where(np.where(self._are(ContentKind.MEDIA), shares == "nothing", shares != "prompts"))
 
     def linking(self) -> Self:
@@ -290,7 +270,7 @@ class Keys:
         return dataclasses.replace(self, **{name: array[mask] for name, array in vars(self).items()})
 
 
-def hold_out(
+def _hold_out(
     catalog: Catalog, pool: np.ndarray, keys: Keys, *, fraction: float, seed: int, known: KnownSplit | None
 ) -> np.ndarray:
     """The examples of a seeded `fraction` of the prompts in `pool`. Those that share one of `keys` stay together."""
@@ -317,14 +297,13 @@ def hold_out(
     return pool[np.isin(group_of[node_of[pool]], groups[chosen])]
 
 
-def find_overlap(
+def _find_overlap(
     catalog: Catalog, keys: Keys, *, train: np.ndarray, valid: np.ndarray, known: KnownSplit | None
 ) -> Overlap:
     """The examples of `valid` that have one of `keys` in common with training. It is an error if most have."""
-    held_out, trained = (
-        keys.among(valid).held_out(),
-        np.concatenate([keys.among(train).values, *([known.trained] if known else [])]),
-    )
+    held_out, trained = keys.among(valid).held_out(), keys.among(train).values
+    if known:
+        trained = np.concatenate([trained, known.trained])
     if not len(shared := held_out.examples_with(trained)):
         return Overlap()
     prompts, first = len(held_out.unshared("images").examples_with(trained)), catalog.where(int(shared[0]))

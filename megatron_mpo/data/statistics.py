@@ -17,7 +17,7 @@ from megatron_mpo.data.media.processor import MediaProcessor
 
 SAMPLED = 4096  # examples, for the table of what sharing saves
 _BAR_WIDTH = 40
-DESCRIPTIONS = {
+_DESCRIPTIONS = {
     ExampleFlags.IMAGES: "with images",
     ExampleFlags.VIDEO: "with video",
     ExampleFlags.IDENTICAL: "with identical responses",
@@ -42,10 +42,10 @@ DESCRIPTIONS = {
 
 
 def counts(selection: Selection) -> str:
-    """One line that counts the training examples, those with each trait, and those not trained on in full."""
+    """One line that counts the training examples, those with each flag, and those not trained on in full."""
     train = selection.train
     usable = len(train.usable(train.indices))
-    others = {what: train.count(trait) for trait, what in DESCRIPTIONS.items()} | {
+    others = {what: train.count(flag) for flag, what in _DESCRIPTIONS.items()} | {
         "of plain strings, which get no chat template": usable - train.count(ExampleFlags.CHAT),
         "rollouts left out as below --min-reward": selection.catalog.below_min_reward,
         "held out": len(selection.valid),
@@ -53,10 +53,8 @@ def counts(selection: Selection) -> str:
         "skipped as bad": len(selection.bad),
         "skipped as longer than --seq-length": len(selection.too_long),
     }
-    total = f"{usable:,} examples to train on"
-    return "; ".join(
-        filter(None, [total, *(f"{n:,} {what}" for what, n in others.items() if n), selection.overlap.note])
-    )
+    parts = [f"{usable:,} examples to train on", *(f"{n:,} {what}" for what, n in others.items() if n)]
+    return "; ".join(filter(None, [*parts, selection.overlap.note]))
 
 
 def unread_columns(selection: Selection, options: DatasetConfig) -> str:
@@ -74,11 +72,8 @@ def sources(selection: Selection, options: DatasetConfig) -> Iterator[str]:
     yield " " * width + "".join(f"{title:>12}" for title in ("examples", *columns))
     for source in catalog.sources:
         span = catalog.span_of(source)
-        numbers = [
-            len(span),
-            *(int(((span.start <= indices) & (indices < span.stop)).sum()) for indices in columns.values()),
-        ]
-        yield f"{source.name:<{width}}" + "".join(f"{number:>12,}" for number in numbers)
+        inside = (np.count_nonzero((span.start <= indices) & (indices < span.stop)) for indices in columns.values())
+        yield f"{source.name:<{width}}" + "".join(f"{number:>12,}" for number in (len(span), *inside))
     yield counts(selection)
     if unread := unread_columns(selection, options):
         yield f"Columns that are not read: {unread}. See --rename-columns."
@@ -88,10 +83,10 @@ def bad_examples(selection: Selection, *, each: int) -> Iterator[str]:
     """List the bad examples by cause, the most common first, with up to `each` examples for a cause."""
     totals: collections.Counter[str] = collections.Counter()
     shown = collections.defaultdict(list)
-    for problem in selection.problems(selection.bad):
-        totals[problem.cause] += 1
-        if totals[problem.cause] <= each:
-            shown[problem.cause].append(f"  {problem}")
+    for skipped in selection.problems(selection.bad):
+        totals[skipped.cause] += 1
+        if totals[skipped.cause] <= each:
+            shown[skipped.cause].append(f"  {skipped}")
     for cause, total in totals.most_common():
         yield f"{cause}: {total:,}"
         yield from shown[cause]
@@ -108,7 +103,7 @@ def lengths(selection: Selection, options: DatasetConfig) -> Iterator[str]:
     prompts, responses, shared = (summaries[name][indices] for name in ("prompts", "responses", "shared"))
     saved = prompts[:, 1] * shared
     unshared = prompts.sum(1) + responses.sum(1)
-    total = unshared - saved * options.share_prompt
+    total = unshared - saved if options.share_prompt else unshared
     has_rollouts = selection.catalog.has_rollouts(indices)
     names = ("first rollout", "other rollouts together") if has_rollouts else ("chosen", "rejected")
     series = {"prompt": prompts[:, 0] + 1, names[0]: responses[:, 0], names[1]: responses[:, 1]}
@@ -171,9 +166,8 @@ def examples(selection: Selection, preprocessor: Preprocessor, *, count: int) ->
             for number, response in enumerate(sample.responses):
                 continues = sample.continues and sample.continues[number]
                 label = "and" if continues else "rollout" if sample.rollouts else next(completions)
-                supervised = np.delete(
-                    np.arange(len(response)), sample.context_indices[number] if sample.continues else []
-                )
+                context: np.ndarray | list[int] = sample.context_indices[number] if sample.continues else []
+                supervised = np.delete(np.arange(len(response)), context)
                 yield f"  {label:<9} {_marked(response, supervised, {}, preprocessor)}"
 
 
@@ -181,7 +175,7 @@ def _marked(ids: np.ndarray, supervised_indices: np.ndarray, sizes: dict[int, in
     """`sizes` gives the tokens that each media placeholder stands for, by its index."""
     supervised, text = set(supervised_indices.tolist()), ""
     for (is_supervised, size), indices in itertools.groupby(range(len(ids)), lambda n: (n in supervised, sizes.get(n))):
-        span = _decoded(ids[list(indices)].tolist(), preprocessor)
+        span = _printable(preprocessor.chat.tokenizer.decode(ids[list(indices)].tolist()))
         if is_supervised:
             text += f"[[{span}]]"
         elif size:
@@ -189,10 +183,6 @@ def _marked(ids: np.ndarray, supervised_indices: np.ndarray, sizes: dict[int, in
         else:
             text += span
     return text
-
-
-def _decoded(ids: list[int], preprocessor: Preprocessor) -> str:
-    return _printable(preprocessor.chat.tokenizer.decode(ids))
 
 
 def _printable(text: str) -> str:

@@ -54,21 +54,22 @@ class BatchStats:
         for items in micro_batches:
             nodes += {node for item in items for node in item.nodes}
             examples.update(item.example for item in items)
-        sums = (sum(getattr(node, name) for node in nodes) for name in ("tokens", "attended", "own_labels"))
-        tokens, attended, labels = sums
-        grids = collections.Counter(grid for node in nodes for grid in node.grids)
-        return cls(tokens, attended, labels, len(examples), grids)
+        return cls(
+            tokens=sum(node.tokens for node in nodes),
+            attended=sum(node.attended for node in nodes),
+            labels=sum(node.own_labels for node in nodes),
+            examples=len(examples),
+            grids=collections.Counter(grid for node in nodes for grid in node.grids),
+        )
 
     @property
     def patches(self) -> float:
         return sum(count * math.prod(grid) for grid, count in self.grids.items())
 
     def times(self, factor: float) -> "BatchStats":
-        counts = (factor * each for each in (self.tokens, self.attended, self.labels, self.examples))
-        tokens, attended, labels, examples = counts
-        return BatchStats(
-            tokens, attended, labels, examples, {grid: factor * count for grid, count in self.grids.items()}
-        )
+        grids = {grid: factor * count for grid, count in self.grids.items()}
+        tokens, attended = factor * self.tokens, factor * self.attended
+        return BatchStats(tokens, attended, factor * self.labels, factor * self.examples, grids)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,7 @@ class Limits:
 
 @dataclass
 class _Subtree:
-    """Units that go into one micro-batch together: a whole tree, or part of one."""
+    """Items that go into one micro-batch together: a whole tree, or part of one."""
 
     items: list[LossItem] = field(default_factory=list)
     nodes: set[PrefixNode | Branch] = field(default_factory=set)
@@ -127,13 +128,13 @@ def plan_micro_batches(items: Sequence[LossItem], limits: Limits, cost_model: Co
 
 
 def _connected(items: Sequence[LossItem]) -> list[list[LossItem]]:
-    """Group items by tree. An item with several prompts, as when its sides differ in images, joins their trees."""
+    """Group items by tree. An item whose completions have different prompts or images joins their trees."""
     joined: dict[PrefixNode, PrefixNode] = {}
 
-    def root(prompt: PrefixNode) -> PrefixNode:
-        while prompt in joined:
-            prompt = joined[prompt]
-        return prompt
+    def root(node: PrefixNode) -> PrefixNode:
+        while node in joined:
+            node = joined[node]
+        return node
 
     for item in items:
         for branch in item.branches[1:]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.batching.balancing import BatchStats, CostModel, Limits, Piece, assign_media, plan_micro_batches
-from megatron_mpo.data.batching.packing import collate, pack_rollouts, sample_of
+from megatron_mpo.data.batching.packing import collate, pack_rollouts
 from megatron_mpo.data.batching.prefix_tree import LossItem, PrefixNode, items_of, tokens_of, trees_of
 from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.cache.indexer import worker_count
@@ -136,9 +136,8 @@ class Loader:
 
     def _prefetch(self, pool: ThreadPoolExecutor, examples: list[Example], *, finds_copies: bool = True) -> _Prefetch:
         decoder = _Decoder(pool, self._rank.prefetch_bytes)
-        return _Prefetch(
-            examples, finds_copies, decoder, pool.submit(self._build_batch, decoder, examples, finds_copies)
-        )
+        batch = pool.submit(self._build_batch, decoder, examples, finds_copies)
+        return _Prefetch(examples, finds_copies, decoder, batch)
 
     def _build_batch(
         self, decoder: _Decoder, examples: list[Example], finds_copies: bool
@@ -161,7 +160,7 @@ class Loader:
         # Pad with an example's first token. Its activations occur in the data, so they widen no quantization range.
         pad_token = int(encoded[0][0].prompt[0]) if examples else 0
         packed = self._pack(decoder, local, pad_token, for_teacher=False)
-        if any(prompt.sample.teacher for prompt in trees_of(itertools.chain(*local))):
+        if any(root.sample.teacher for root in trees_of(itertools.chain(*local))):
             packed += self._pack(decoder, local, pad_token, for_teacher=True)
         micro_batches = [micro_batch for micro_batch, _ in packed]
         batch = Batch(
@@ -182,8 +181,8 @@ class Loader:
 
         def length(items: list[LossItem]) -> int:
             return sum(
-                prompt_tokens(sample_of(prompt, for_teacher=for_teacher), processor) + sum(b.tokens for b in branches)
-                for prompt, branches in trees_of(items).items()
+                prompt_tokens(root.seen(for_teacher=for_teacher), processor) + sum(b.tokens for b in branches)
+                for root, branches in trees_of(items).items()
             )
 
         if rank.layout.pipeline > 1:
@@ -206,26 +205,25 @@ class Loader:
         return packed
 
     def _start_decoding(
-        self, decoder: _Decoder, prompts: Iterable[PrefixNode], *, for_teacher: bool
+        self, decoder: _Decoder, roots: Iterable[PrefixNode], *, for_teacher: bool
     ) -> tuple[MediaShare | None, _Decoding]:
         """Decode this rank's share of one micro-batch's media, and no others."""
         owners, media = [], []
-        for prompt in prompts:
-            sample = sample_of(prompt, for_teacher=for_teacher)
-            owners += [prompt] * len(sample.media)
+        for root in roots:
+            sample = root.seen(for_teacher=for_teacher)
+            owners += [root] * len(sample.media)
             media += list(zip(sample.media, sample.grids, strict=True))
-        if not media or self._rank.vision_cost is None:
+        rank, layout = self._rank, self._rank.layout
+        if not media or rank.vision_cost is None:
             return None, []
-        ranks = self._rank.layout.tensor * self._rank.layout.context
-        assignment = assign_media(
-            media, ranks=ranks, cost=self._rank.vision_cost, tokens=self._processor.feature_tokens
-        )
-        pieces = assignment.pieces[self._rank.vision_rank]
+        ranks = layout.tensor * layout.context
+        assignment = assign_media(media, ranks=ranks, cost=rank.vision_cost, tokens=self._processor.feature_tokens)
+        pieces = assignment.pieces[rank.vision_rank]
         grids = tuple(piece.grid for piece in pieces)
         decoding = []
         for piece in pieces:
             decode = functools.partial(self._decode, *media[piece.media_index], piece)
-            size = math.prod(piece.grid) * self._rank.patch_bytes
+            size = math.prod(piece.grid) * rank.patch_bytes
             decoding.append((owners[piece.media_index], decoder.submit(decode, size)))
         return MediaShare(grids, (), assignment.padded_tokens, torch.from_numpy(assignment.feature_indices)), decoding
 
@@ -247,15 +245,15 @@ class Loader:
                 batch, decoding = prefetch.batch.result()
             except BadExample as fault:
                 raise OSError(f"another job has found that an example has become unreadable: {fault}") from None
-            for prompt, future in itertools.chain.from_iterable(decoding):
+            for root, future in itertools.chain.from_iterable(decoding):
                 if isinstance(error := future.exception(), BadExample):
-                    items = (item for item in itertools.chain(*batch.items) if prompt in item.nodes)
+                    items = (item for item in itertools.chain(*batch.items) if root in item.nodes)
                     for example in (batch.examples[item.example] for item in items):
                         faults[example.origin] = SkippedExample(example.file, example.line, error.cause, error.detail)
                 elif error:
                     raise error
         by_rank = self._world.all_gather((faults, hash(tuple(map(tuple, batch.tokens_by_rank)))))
-        faults = {origin: problem for found, _ in by_rank for origin, problem in found.items()}
+        faults = {origin: skipped for found, _ in by_rank for origin, skipped in found.items()}
         if not faults:
             if len({plan for _, plan in by_rank}) == 1:
                 return self._with_pixels(batch, decoding)
@@ -266,8 +264,8 @@ class Loader:
             return self._wait_for(pool, self._prefetch(pool, prefetch.examples, finds_copies=False))
         if self._options.on_bad_row == "error":
             raise bad_examples_error(list(faults.values())[:PROBLEMS_SHOWN], len(faults))
-        for problem in faults.values():
-            self._on_skip(problem)
+        for skipped in faults.values():
+            self._on_skip(skipped)
         others = [example for example in prefetch.examples if example.origin not in faults]
         return self._wait_for(pool, self._prefetch(pool, others))
 

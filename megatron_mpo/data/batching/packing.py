@@ -7,17 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_mpo.data.batching.prefix_tree import Branch, LossItem, PrefixNode, trees_of
+from megatron_mpo.data.batching.prefix_tree import Branch, LossItem, trees_of
 from megatron_mpo.data.media.processor import MediaProcessor, expand_prompt
-from megatron_mpo.records import Blocks, EncodedSample, PackedBatch, PackedRollouts
+from megatron_mpo.records import Blocks, PackedBatch, PackedRollouts
 from megatron_mpo.segments import Segments
 
 _NO_LABEL = -1
-
-
-def sample_of(prompt: PrefixNode, *, for_teacher: bool) -> EncodedSample:
-    """The prompt as the policy sees it, or as a teacher does."""
-    return prompt.sample.teacher if for_teacher and prompt.sample.teacher else prompt.sample
 
 
 def collate(
@@ -29,7 +24,7 @@ def collate(
     token_multiple: int = 1,
     pad_token: int = 0,
 ) -> PackedBatch:
-    """Pack items of `completions` sides into a micro-batch, without its media. A tree is its prompt, then each branch.
+    """Pack items of that many `completions` into a micro-batch, without media. A tree is its prompt, then branches.
 
     The prompt's last token is repeated at the start of each branch, because it predicts that branch's first token.
     The prompt and the first branch form one attention segment. Each further branch is a segment that has the prompt
@@ -41,7 +36,7 @@ def collate(
     sources: dict[Branch, np.ndarray] = {}  # the indices of each branch's labels, among the micro-batch's
     end = label_end = 0
     for root, branches in trees_of(items).items():
-        prompt = expand_prompt(sample_of(root, for_teacher=for_teacher), processor)
+        prompt = expand_prompt(root.seen(for_teacher=for_teacher), processor)
         prefix = range(end, end + len(prompt.tokens) - 1)
         history = np.arange(label_end, label_end + prompt.loss_mask[1:].sum())
         tokens.append(prompt.tokens[:-1])
@@ -58,16 +53,15 @@ def collate(
             sources[branch] = np.concatenate([history, np.arange(label_end, label_end + branch.own_labels)])
             end, label_end = end + branch.tokens, label_end + branch.own_labels
 
-    if padding := -end % token_multiple if end else token_multiple:
+    padding = -end % token_multiple if end else token_multiple
+    if padding:
         tokens.append(np.full(padding, pad_token))
         positions.append(np.zeros((3, padding), np.int64))
         queries.append(padding)
         prefixes.append(range(0))
     all_labels = _concatenate(labels)
     label_indices = (all_labels != _NO_LABEL).nonzero()[:, 0]
-    responses = [
-        np.concatenate([sources[branch] for branch in completion]) for item in items for completion in item.completions
-    ]
+    responses = [np.concatenate([sources[branch] for branch in each]) for item in items for each in item.completions]
     longest = max(map(len, responses), default=0)
     return PackedBatch(
         tokens=_concatenate(tokens),
@@ -88,7 +82,7 @@ def collate(
 
 
 def pack_rollouts(items: Sequence[LossItem], *, completions: int) -> PackedRollouts:
-    """Pack the recorded values of a micro-batch in which each side of an item is one rollout."""
+    """Pack the recorded values of a micro-batch in which each completion of an item is one rollout."""
     branches = [branch for tree in trees_of(items).values() for branch in tree]
     top_k = max((each.top_token_ids.shape[1] for each in branches if each.top_token_ids is not None), default=0)
     supervised, end = sum(branch.tokens for branch in branches), 0
@@ -100,9 +94,8 @@ def pack_rollouts(items: Sequence[LossItem], *, completions: int) -> PackedRollo
             width = branch.top_token_ids.shape[1]
             top_ids[span, :width], top_logprobs[span, :width] = branch.top_token_ids, branch.top_logprobs
 
-    logprobs, sampler_logprobs = _nan(
-        2, len(items), completions, max((branch.tokens for branch in branches), default=0)
-    )
+    longest = max((branch.tokens for branch in branches), default=0)
+    logprobs, sampler_logprobs = _nan(2, len(items), completions, longest)
     rewards = np.full(len(items), np.nan)  # float64, or large rewards would lose their differences
     group_rewards = np.full((len(items), max((len(item.group) for item in items), default=0)), np.nan)
     truncated = np.zeros(len(items), bool)
@@ -148,15 +141,11 @@ def draw_blocks(
     example_indices = np.repeat(np.arange(len(seeds)), sequences or 1)[segments]
     follows_label = np.zeros(len(label_indices), bool)
     follows_label[1:] = (np.diff(label_indices) == 1) & (np.diff(segments) == 0)
-    drawn = [
-        np.sort(
-            np.random.RandomState(seed).permutation(np.flatnonzero(follows_label & (example_indices == example)))[
-                :max_blocks
-            ]
-        )
-        for example, seed in enumerate(seeds)
-    ]
-    anchor_labels = np.concatenate([np.zeros(0, np.int64), *drawn])
+    drawn = [np.zeros(0, np.int64)]
+    for example, seed in enumerate(seeds):
+        candidates = np.flatnonzero(follows_label & (example_indices == example))
+        drawn.append(np.sort(np.random.RandomState(seed).permutation(candidates)[:max_blocks]))
+    anchor_labels = np.concatenate(drawn)
     if not len(anchor_labels):  # a placeholder block, so that the micro-batch still uses every parameter
         zero, no_labels = torch.zeros(1, dtype=torch.long), torch.zeros(1, slots, dtype=torch.bool)
         return Blocks(zero, zero, zero + len(seeds), no_labels.long(), no_labels, keep_mask=zero.bool())

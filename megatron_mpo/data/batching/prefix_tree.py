@@ -1,22 +1,21 @@
 """Find what a step's examples have in common, so that each distinct prompt and response is computed once.
 
 A *prefix tree* is a prompt with its media, and a *branch* for each distinct response to it. An *item* is what a loss
-must see in one micro-batch: the two *sides* of a pair, or a single side, as of a chat or a rollout. A side is one
-branch, or several if its turns are trained after histories that do not contain each other.
+must see in one micro-batch: the two *completions* of a pair, or a single one, as of a chat or a rollout. A completion
+is one branch, or several if its turns are trained after histories that do not contain each other.
 """
 
 import collections
 import dataclasses
 import functools
-import hashlib
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
+from megatron_mpo.data.media.decoding import file_digest
 from megatron_mpo.data.media.processor import MediaProcessor, prompt_tokens
 from megatron_mpo.records import EncodedExample, EncodedSample, Grid, Rollout, completions_of
 
@@ -40,6 +39,10 @@ class PrefixNode:
     @property
     def grids(self) -> tuple[Grid, ...]:
         return self.sample.grids
+
+    def seen(self, *, for_teacher: bool) -> EncodedSample:
+        """The prompt as the policy sees it, or as a teacher does."""
+        return self.sample.teacher if for_teacher and self.sample.teacher else self.sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,10 +81,10 @@ class Branch:
 class LossItem:
     example: int  # its example's index in the step
     completions: tuple[tuple[Branch, ...], ...]  # chosen first
-    is_tie: bool = False  # whether it is a pair of identical sides
+    is_tie: bool = False  # whether it is a pair of identical completions
     is_desirable: bool = True
     first_label: int = 0  # how many of the example's supervised tokens belong to its earlier items
-    rollouts: tuple[Rollout, ...] = ()  # one for each side, if they were sampled
+    rollouts: tuple[Rollout, ...] = ()  # one for each completion, if they were sampled
     group: tuple[Rollout, ...] = ()  # all of the example's rollouts, in whichever micro-batches they are
 
     @functools.cached_property
@@ -124,7 +127,7 @@ def items_of(
     share: bool = True,
     prompt_keys: Sequence[int] = (),
 ) -> list[LossItem]:
-    """Cut each example into items of `completions` sides. Without `share`, every response gets a prompt of its own.
+    """Cut each example into items of that many `completions`. Without `share`, every response gets its own prompt.
 
     Media are equal if they name the same files. Copies of a file are recognized too, given each example's `prompt_key`.
     """
@@ -174,8 +177,8 @@ class _Nodes:
     def prompt(self, sample: EncodedSample, key: int | None) -> PrefixNode:
         names = _identity(sample, lambda file: file)
         if names not in self._by_names:
-            prompt = PrefixNode(sample, prompt_tokens(sample, self._processor))
-            self._by_names[names] = prompt if key is None else self._earliest_copy(prompt, key)
+            node = PrefixNode(sample, prompt_tokens(sample, self._processor))
+            self._by_names[names] = node if key is None else self._earliest_copy(node, key)
         return self._by_names[names]
 
     def branch(self, prompt: PrefixNode, sample: EncodedSample, number: int) -> Branch:
@@ -185,18 +188,18 @@ class _Nodes:
         key = prompt, rollout.temperature, *(b"" if each is None else each.tobytes() for each in (response, *arrays))
         return self._branches.setdefault(key, Branch(prompt, response, rollout.temperature, *arrays))
 
-    def _earliest_copy(self, prompt: PrefixNode, key: int) -> PrefixNode:
-        """`prompt`, or an earlier one that differs only in where its files are.
+    def _earliest_copy(self, node: PrefixNode, key: int) -> PrefixNode:
+        """`node`, or an earlier one that differs only in where its files are.
 
         A key covers media by 32-bit checksums, which collide in a long run, so it only says which files to compare.
         """
-        first = self._first_with_key.setdefault(key, prompt)
-        if first is prompt:
-            return prompt
+        first = self._first_with_key.setdefault(key, node)
+        if first is node:
+            return node
         if key not in self._keys_read:
             self._keys_read.add(key)
             self._by_contents.setdefault(_identity(first.sample, _digest), first)
-        return self._by_contents.setdefault(_identity(prompt.sample, _digest), prompt)
+        return self._by_contents.setdefault(_identity(node.sample, _digest), node)
 
 
 def _identity(sample: EncodedSample, name: Callable[[str | bytes], Hashable]) -> Hashable:
@@ -207,10 +210,7 @@ def _identity(sample: EncodedSample, name: Callable[[str | bytes], Hashable]) ->
 
 
 def _digest(file: str | bytes) -> Hashable:
-    if isinstance(file, bytes):
-        return hashlib.sha256(file).digest()
     try:
-        with Path(file).open("rb") as opened:
-            return hashlib.file_digest(opened, "sha256").digest()
+        return file_digest(file)
     except OSError:
         return file  # equal to no other file's, so it is decoded on its own, which reports a fault that lasts

@@ -9,9 +9,10 @@ import enum
 import functools
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from megatron_mpo.data.cache import files
 from megatron_mpo.data.cache.files import CacheFile, Checked, Original, token_checksum
@@ -43,7 +44,7 @@ class ExampleFlags(enum.IntFlag):
     STRAY_TAG = enum.auto()
     SPECIAL_TOKEN_IN_TEXT = enum.auto()
     SEVERAL_TURNS = enum.auto()
-    BRANCHED = enum.auto()  # a side is several branches, or has context tokens, and so cannot be truncated or split
+    BRANCHED = enum.auto()  # a completion has several branches or context tokens, so it cannot be truncated or split
     REASONING = enum.auto()
     SKIPS_REASONING = enum.auto()
     TOOLS = enum.auto()
@@ -84,19 +85,19 @@ class _Stored:
     checksum: int
 
 
-def build_cache_file(job: IndexTask, preprocessor: Preprocessor) -> None:
+def build_cache_file(task: IndexTask, preprocessor: Preprocessor) -> None:
     preprocessor.forget_media()  # otherwise a file's stamp could be newer than its remembered layout
-    checker = _Checker(job, preprocessor)
-    checked = [each for raw in job.examples for each in checker.check(raw)]
-    files.write_cache_file(job.path, checked, media_stamps=checker.stamps, notes=checker.notes())
+    checker = _Checker(task, preprocessor)
+    checked = [each for raw in task.examples for each in checker.check(raw)]
+    files.write_cache_file(task.path, checked, media_stamps=checker.stamps, notes=checker.notes())
 
 
 class _Checker:
-    """Checks the examples of one job, and gathers what its cache file says of them all."""
+    """Checks the examples of one task, and gathers what its cache file says of them all."""
 
-    def __init__(self, job: IndexTask, preprocessor: Preprocessor) -> None:
-        self._job, self._preprocessor, self._stored = job, preprocessor, _stored_examples(job)
-        self._checksum, self._content_keys = functools.cache(files_checksum), ContentKeys(job.reader.system_prompt)
+    def __init__(self, task: IndexTask, preprocessor: Preprocessor) -> None:
+        self._task, self._preprocessor, self._stored = task, preprocessor, _stored_examples(task)
+        self._checksum, self._content_keys = functools.cache(files_checksum), ContentKeys(task.reader.system_prompt)
         self.stamps: dict[str, str] = {}
         self._renamed: set[str] = set()
         self._unread: set[str] = set()
@@ -104,87 +105,105 @@ class _Checker:
 
     def notes(self) -> files.Notes:
         columns = [*sorted(self._renamed), *sorted(self._unread)[:UNREAD_COLUMNS_KEPT]]
-        return files.Notes(columns, self._below_min_reward, self._job.seq_length if self._has_untokenized else None)
+        return files.Notes(columns, self._below_min_reward, self._task.seq_length if self._has_untokenized else None)
 
     def check(self, raw: RawExample) -> list[Checked]:
         """The entries for one example of the file: one, or for a job that imitates rollouts, one for each."""
-        reader = self._job.reader
+        reader = self._task.reader
         reader.media.downloads.clear()
         try:
-            samples, traits = self._read(raw)
-        except BadExample as problem:
-            return [self._bad(raw.line, problem)]
+            samples, flags = self._read(raw)
+        except BadExample as fault:
+            return [self._bad(raw.line, fault)]
         self.stamps |= {file: files.stamp(file) for file in _media_files(samples) if file not in self.stamps}
-        original = Original.of(raw.content, dict(reader.media.downloads)) if self._job.keep_originals else None
-        if not traits & ExampleFlags.ONE_ROLLOUT:
-            return [self._entry(raw.line, samples, traits, original)]
+        original = Original.of(raw.content, dict(reader.media.downloads)) if self._task.keep_originals else None
+        if not flags & ExampleFlags.ONE_ROLLOUT:
+            return [self._entry(raw.line, samples, flags, original)]
         entries = []
         for response, rollout in zip(samples[0].responses, samples[0].rollouts, strict=True):
             alone = dataclasses.replace(samples[0], responses=(response,), rollouts=(rollout,))
-            entries.append(self._entry(raw.line, (alone,), traits | ExampleFlags.CUT_OFF * rollout.truncated, original))
+            cut_off = ExampleFlags.CUT_OFF if rollout.truncated else 0
+            entries.append(self._entry(raw.line, (alone,), flags | cut_off, original))
         return entries
 
     def _read(self, raw: RawExample) -> tuple[tuple[Sample, ...], int]:
-        """The example's samples, and those of its traits that only its columns show."""
-        example_kind, named = (
-            self._job.reader.example_kind,
-            all_columns(raw.content, self._job.renames, seen=self._renamed),
-        )
+        """The example's samples, and those of its flags that only its columns show."""
+        example_kind = self._task.reader.example_kind
+        named = all_columns(raw.content, self._task.renames, seen=self._renamed)
         columns = known_columns(named)
         read = {*COLUMNS, *columns, *(["kto_tag"] if "label" in columns else [])}
         others = {name: value for name, value in named.items() if name not in read}
         self._unread.update(others)
-        samples = self._job.reader(unpacked := unpack(columns))
-        has_rollouts, is_implied = (
-            example_kind is not ExampleKind.PROMPTS and "rollouts" in columns,
-            has_implied_prompt(unpacked),
-        )
+        samples = self._task.reader(unpacked := unpack(columns))
+        has_rollouts = example_kind is not ExampleKind.PROMPTS and "rollouts" in columns
+        is_implied = has_implied_prompt(unpacked)
         has_labels = example_kind not in (ExampleKind.PROMPTS, ExampleKind.UNPAIRED) and not has_rollouts
         found = unread.suspect_columns(
             others,
-            prompt=prompt_text(samples[0]),
+            prompt=_prompt_text(samples[0]),
             media={"image" if each.kind == "image" else "video" for each in samples[0].media},
             is_implied=is_implied,
             has_responses=example_kind is not ExampleKind.PROMPTS,
             has_labels=has_labels,
         )
         if found:
-            raise unread_columns_error(found, named, self._job.renames)
+            raise unread_columns_error(found, named, self._task.renames)
         label = named.get("label") if has_labels else None
-        traits = {
+        flags = {
             ExampleFlags.EMBEDDED: unpacked is not columns,
             ExampleFlags.IMPLIED_PROMPT: is_implied,
             ExampleFlags.LABEL_0: unread.class_number(label) in (-1, 0),
             ExampleFlags.CLASS_LABEL: unread.class_number(label) not in (None, -1, 0, 1),
             ExampleFlags.ONE_ROLLOUT: example_kind is ExampleKind.CHOSEN and has_rollouts,
         }
-        if traits[ExampleFlags.ONE_ROLLOUT]:
+        if flags[ExampleFlags.ONE_ROLLOUT]:
             self._below_min_reward += len(columns["rollouts"]) - len(samples[0].rollouts)
-        return samples, sum(trait for trait, applies in traits.items() if applies)
+        return samples, sum(flag for flag, applies in flags.items() if applies)
 
-    def _entry(self, line: int, samples: tuple[Sample, ...], traits: int, original: Original | None) -> Checked:
-        chat, room = self._preprocessor.chat, self._job.seq_length
-        sides = (
-            (each.prompt, response, each.template_options) for each in samples for response in each.responses or [""]
-        )
-        if tokens := max(chat.estimate_if_huge(side, room=room) or 0 for side in sides):
+    def _entry(self, line: int, samples: tuple[Sample, ...], flags: int, original: Original | None) -> Checked:
+        chat, room = self._preprocessor.chat, self._task.seq_length
+        texts = ((each.prompt, one, each.template_options) for each in samples for one in each.responses or [""])
+        if tokens := max(chat.estimate_if_huge(each, room=room) or 0 for each in texts):
             self._has_untokenized = True
-            summary = line, 0, 0, (tokens, 0), (1, 1), False, False, traits | ExampleFlags.UNTOKENIZED
+            summary = line, 0, 0, (tokens, 0), (1, 1), False, False, flags | ExampleFlags.UNTOKENIZED
             return Checked(summary, BadExample("too long", f"the example has about {tokens} tokens"))
         try:
-            if traits & ExampleFlags.ONE_ROLLOUT:
+            if flags & ExampleFlags.ONE_ROLLOUT:
                 samples = (self._preprocessor.to_imitate(samples[0]),)
-            fields, example = _encode(line, samples, self._preprocessor, self._stored.get(line), traits)
-            example = tuple(_with_checksums(each, self._checksum) for each in example)
-            return Checked(fields, example, original, self._content_keys(samples))
-        except BadExample as problem:
-            return self._bad(line, problem)
+            summary, example = self._encode(line, samples, flags)
+            example = tuple(map(self._with_checksums, example))
+            return Checked(summary, example, original, self._content_keys(samples))
+        except BadExample as fault:
+            return self._bad(line, fault)
 
-    def _bad(self, line: int, problem: BadExample) -> Checked:
-        if isinstance(problem, UnreadFile) and isinstance(problem.file, str):
+    def _encode(self, line: int, samples: tuple[Sample, ...], flags: int) -> tuple[tuple[Any, ...], EncodedExample]:
+        """The example's summary and its tokens."""
+        preprocessor, stored = self._preprocessor, self._stored.get(line)
+        if stored and (encoded := _as_stored(samples, preprocessor, stored.example)):
+            example, key, checksum = stored.example, stored.prompt_key, stored.checksum
+        else:
+            encoded = [each for sample in samples for each in preprocessor.encode(sample)]
+            example, keys = tuple(each.sample for each in encoded), tuple(each.key for each in encoded)
+            key, checksum = keys[0], zlib.crc32(repr(keys).encode(), token_checksum(example))
+        prompts = [prompt_tokens(sample, preprocessor.media) for sample in example for _ in sample.responses or [None]]
+        completions = [sum(len(sample.responses[n]) for sample, n in each) for each in completions_of(example)]
+        lengths = (prompts[0], sum(prompts[1:])), (sum(completions[:1]), sum(completions[1:]))
+        is_shared = len(example) == 1 and len(example[0].responses) > 1
+        flags |= _flags_of(samples, encoded, preprocessor)
+        return (line, key, checksum, *lengths, False, is_shared, flags), example
+
+    def _with_checksums(self, sample: EncodedSample) -> EncodedSample:
+        """Record the checksum of each of the sample's media, so that training can tell if a file is replaced."""
+        if not sample.media and not sample.teacher:
+            return sample
+        media = tuple(dataclasses.replace(each, checksum=self._checksum(each.files)) for each in sample.media)
+        return dataclasses.replace(sample, media=media, teacher=sample.teacher and self._with_checksums(sample.teacher))
+
+    def _bad(self, line: int, fault: BadExample) -> Checked:
+        if isinstance(fault, UnreadFile) and isinstance(fault.file, str):
             # Whatever stamp it had a moment ago, it is to be read again as soon as it is there.
-            self.stamps[problem.file] = files.ABSENT
-        return Checked((line, 0, 0, (0, 0), (0, 0), True, False, 0), problem)
+            self.stamps[fault.file] = files.ABSENT
+        return Checked((line, 0, 0, (0, 0), (0, 0), True, False, 0), fault)
 
 
 def _media_files(samples: tuple[Sample, ...]) -> list[str]:
@@ -192,19 +211,9 @@ def _media_files(samples: tuple[Sample, ...]) -> list[str]:
     return [file for each in media for file in each.files if isinstance(file, str)]
 
 
-def _with_checksums(sample: EncodedSample, checksum: Callable[[Sequence[str | bytes]], int]) -> EncodedSample:
-    """Record the checksum of each of the sample's media, so that training can tell if a file is replaced."""
-    if not sample.media and not sample.teacher:
-        return sample
-    media = tuple(dataclasses.replace(each, checksum=checksum(each.files)) for each in sample.media)
-    return dataclasses.replace(
-        sample, media=media, teacher=sample.teacher and _with_checksums(sample.teacher, checksum)
-    )
-
-
-def _stored_examples(job: IndexTask) -> dict[int, _Stored]:
-    """The usable examples in the job's file of an earlier version, by line, unless its media have changed."""
-    earlier = (files.in_version(version, job.path) for version in range(files.FORMAT_VERSION - 1, 0, -1))
+def _stored_examples(task: IndexTask) -> dict[int, _Stored]:
+    """The usable examples in the task's file of an earlier version, by line, unless its media have changed."""
+    earlier = (files.in_version(version, task.path) for version in range(files.FORMAT_VERSION - 1, 0, -1))
     if not (path := next(filter(CacheFile.is_current, earlier), None)):
         return {}
     cache_file, stored = CacheFile(path), {}
@@ -218,65 +227,42 @@ def _stored_examples(job: IndexTask) -> dict[int, _Stored]:
     return stored
 
 
-def _encode(
-    line: int, samples: tuple[Sample, ...], preprocessor: Preprocessor, stored: _Stored | None, traits: int
-) -> tuple[tuple[object, ...], EncodedExample]:
-    """The example's summary and its tokens."""
-    if stored and (encoded := _as_stored(samples, preprocessor, stored.example)):
-        example, key, checksum = stored.example, stored.prompt_key, stored.checksum
-    else:
-        encoded = [each for sample in samples for each in preprocessor.encode(sample)]
-        example, keys = tuple(each.sample for each in encoded), tuple(each.key for each in encoded)
-        key, checksum = keys[0], zlib.crc32(repr(keys).encode(), token_checksum(example))
-    prompts = [prompt_tokens(sample, preprocessor.media) for sample in example for _ in sample.responses or [None]]
-    sides = [sum(len(sample.responses[number]) for sample, number in side) for side in completions_of(example)]
-    lengths = (prompts[0], sum(prompts[1:])), (sum(sides[:1]), sum(sides[1:]))
-    is_shared = len(example) == 1 and len(example[0].responses) > 1
-    return (
-        line,
-        key,
-        checksum,
-        *lengths,
-        False,
-        is_shared,
-        traits | traits_of(samples, encoded, preprocessor),
-    ), example
-
-
 def _as_stored(samples: tuple[Sample, ...], preprocessor: Preprocessor, stored: EncodedExample) -> list[Encoded] | None:
     """The samples, encoded without opening their images, if that gives what is stored."""
     grids = {media: grid for sample in stored for media, grid in zip(sample.media, sample.grids, strict=True)}
     encoded = [each for sample in samples for each in preprocessor.encode(sample, grids)]
     example = tuple(each.sample for each in encoded)
-    found, expected = (
-        (token_checksum(each), [(sample.media, sample.teacher and sample.teacher.media) for sample in each])
-        for each in (example, stored)
-    )
-    return encoded if found == expected else None
+    if token_checksum(example) != token_checksum(stored):
+        return None
+    return encoded if list(map(_own_media, example)) == list(map(_own_media, stored)) else None
 
 
-def traits_of(samples: Sequence[Sample], encoded: Sequence[Encoded], preprocessor: Preprocessor) -> int:
+def _own_media(sample: EncodedSample) -> tuple[object, ...]:
+    return sample.media, sample.teacher and sample.teacher.media
+
+
+def _flags_of(samples: Sequence[Sample], encoded: Sequence[Encoded], preprocessor: Preprocessor) -> int:
     responses = [response for sample in samples for response in sample.responses]
     chats = [each for each in (*(sample.prompt for sample in samples), *responses) if not isinstance(each, str)]
     answers = [each for turns in chats for each in turns if each["role"] == "assistant"]
-    media, example = [each for sample in samples for each in sample.media], tuple(each.sample for each in encoded)
-    kinds, keys = {each.kind == "image" for each in media}, {id(each.sample): each.key for each in encoded}
-    sides = [
-        tuple((keys[id(sample)], sample.responses[number].tobytes()) for sample, number in side)
-        for side in completions_of(example)
+    media = [each for sample in samples for each in sample.media]
+    example, keys = tuple(each.sample for each in encoded), {id(each.sample): each.key for each in encoded}
+    completions = [
+        tuple((keys[id(sample)], sample.responses[number].tobytes()) for sample, number in completion)
+        for completion in completions_of(example)
     ]
-    is_branched = any(sample.continues for sample in example)
+    has_stray_tag = any(map(_has_stray_tag, filter(None, (*samples, samples[0].teacher))))
+    rewarded = [each for each in samples[0].rollouts if each.reward is not None]
     text = repr([(sample.prompt, sample.responses) for sample in samples])
-    traits = {
-        ExampleFlags.IMAGES: True in kinds,
-        ExampleFlags.VIDEO: False in kinds,
-        ExampleFlags.IDENTICAL: len(sides) > 1 and len(set(sides)) == 1,
+    flags = {
+        ExampleFlags.IMAGES: any(each.kind == "image" for each in media),
+        ExampleFlags.VIDEO: any(each.kind != "image" for each in media),
+        ExampleFlags.IDENTICAL: len(completions) > 1 and len(set(completions)) == 1,
         ExampleFlags.EMPTY: any(map(_is_empty, responses)),
-        ExampleFlags.STRAY_TAG: bool(preprocessor.media.options)
-        and any(map(_has_stray_tag, filter(None, (*samples, samples[0].teacher)))),
+        ExampleFlags.STRAY_TAG: bool(preprocessor.media.options) and has_stray_tag,
         ExampleFlags.SPECIAL_TOKEN_IN_TEXT: any(map(preprocessor.contains_special_token, samples)),
         ExampleFlags.SEVERAL_TURNS: any(each.has_several_turns for each in encoded),
-        ExampleFlags.BRANCHED: is_branched,
+        ExampleFlags.BRANCHED: any(sample.continues for sample in example),
         ExampleFlags.REASONING: any(REASONING in each or "</think>" in text_in(each) for each in answers),
         ExampleFlags.SKIPS_REASONING: encoded[0].skips_reasoning and samples[0].is_desirable is not False,
         ExampleFlags.TOOLS: "tools" in samples[0].template_options or any("tool_calls" in each for each in answers),
@@ -286,14 +272,12 @@ def traits_of(samples: Sequence[Sample], encoded: Sequence[Encoded], preprocesso
         ExampleFlags.OWN_TIMES: any(each.kind == "video" or each.fps or each.clip for each in media),
         ExampleFlags.CHAT: not isinstance(samples[0].prompt, str),
         ExampleFlags.UNDESIRABLE: samples[0].is_desirable is False,
-        ExampleFlags.NO_LOGPROBS: any(
-            each.reward is not None and each.logprobs is None for each in samples[0].rollouts
-        ),
+        ExampleFlags.NO_LOGPROBS: any(each.logprobs is None for each in rewarded),
     }
-    return sum(trait for trait, applies in traits.items() if applies)
+    return sum(flag for flag, applies in flags.items() if applies)
 
 
-def prompt_text(sample: Sample) -> str:
+def _prompt_text(sample: Sample) -> str:
     """The text of the prompt, without the assistant's turns."""
     if isinstance(sample.prompt, str):
         return sample.prompt
@@ -304,8 +288,10 @@ def _has_stray_tag(sample: Sample) -> bool:
     """Whether the prompt's text has a tag for a kind of media that it lacks, or as in <image 2>, for one too many."""
     images = sum(each.kind == "image" for each in sample.media)
     counts = {"image": images, "video": len(sample.media) - images}
-    return any(counts[kind] < max(1, int(number or 1)) for kind, number in _TAG.findall(prompt_text(sample)))
+    return any(counts[kind] < max(1, int(number or 1)) for kind, number in _TAG.findall(_prompt_text(sample)))
 
 
 def _is_empty(response: tuple[Message, ...] | str) -> bool:
-    return not response if isinstance(response, str) else not any(t["content"] or "tool_calls" in t for t in response)
+    if isinstance(response, str):
+        return not response
+    return not any(each["content"] or "tool_calls" in each for each in response)

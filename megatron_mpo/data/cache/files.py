@@ -18,7 +18,7 @@ from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import FETCH_FAILED, data_uri
 from megatron_mpo.data.readers.containers import Cells
 from megatron_mpo.files import write_atomically
-from megatron_mpo.records import EncodedExample, EncodedSample, Media, Rollout
+from megatron_mpo.records import EncodedExample, EncodedSample, Grid, Media, Rollout
 
 FORMAT_VERSION = 3  # it names the cache's folder: raise it with any change to how an example is read or encoded
 ABSENT = "absent"  # the stamp of a file that does not exist
@@ -56,8 +56,8 @@ _SAMPLE_FIELDS = [
     ("continues", pa.list_(pa.bool_())),
     ("time_steps", pa.list_(pa.float64())),
 ]
-SAMPLE = pa.struct([*_SAMPLE_FIELDS, ("teacher", pa.struct(_SAMPLE_FIELDS))])
-ARROW_TYPE = pa.struct(
+_SAMPLE = pa.struct([*_SAMPLE_FIELDS, ("teacher", pa.struct(_SAMPLE_FIELDS))])
+_ORIGINAL = pa.struct(
     [("text", pa.large_binary()), ("is_cells", pa.bool_()), ("downloads", pa.map_(pa.string(), pa.large_binary()))]
 )
 
@@ -67,7 +67,7 @@ _SUMMARY_FIELDS: list[Any] = [
     ("prompt_key", "<u8"),
     ("checksum", "<u4"),  # covers everything in the example that affects training
     ("prompts", "<i4", 2),  # tokens in the first response's prompt, and in the prompts of all the others
-    ("responses", "<i4", 2),  # tokens in the first side, and in all the others
+    ("responses", "<i4", 2),  # tokens in the first completion, and in all the others
     ("bad", "?"),
     ("shared", "?"),  # whether the responses share one prompt
 ]
@@ -78,10 +78,10 @@ _SCHEMA = pa.schema(
         ("summary", pa.binary(SUMMARY.itemsize)),
         ("cause", pa.string()),
         ("detail", pa.string()),
-        ("samples", pa.list_(SAMPLE)),
+        ("samples", pa.list_(_SAMPLE)),
         ("crc", pa.uint32()),
         ("content_keys", pa.list_(pa.uint64())),
-        ("original", ARROW_TYPE),  # null, and never read, unless the indexer keeps originals
+        ("original", _ORIGINAL),  # null, and never read, unless the indexer keeps originals
         ("copy_of", pa.int32()),  # if not null, the earlier entry that holds this one's media and original
     ]
 )
@@ -98,7 +98,7 @@ class Original:
     @classmethod
     def of(cls, content: Any, downloads: dict[str, bytes]) -> Self:
         """Make one from the `content` of a `RawExample`."""
-        text = content if isinstance(content, str) else json.dumps(_as_json(content))
+        text = content if isinstance(content, str) else json.dumps(content, default=_as_text)
         return cls(text, isinstance(content, Cells), downloads)
 
     @property
@@ -115,15 +115,9 @@ class Original:
         return cls(fields["text"].decode(errors="surrogatepass"), fields["is_cells"], dict(fields["downloads"]))
 
 
-def _as_json(value: Any) -> Any:
-    """`value` in JSON's types. A Parquet or Arrow table may also hold bytes, dates and the like."""
-    if isinstance(value, dict):
-        return {str(key): _as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
-    if isinstance(value, bytes):
-        return data_uri(value)
-    return value if isinstance(value, str | int | float | None) else str(value)
+def _as_text(value: Any) -> str:
+    """A table may hold bytes, dates and the like, which JSON has no type for."""
+    return data_uri(value) if isinstance(value, bytes) else str(value)
 
 
 @dataclass(frozen=True)
@@ -181,7 +175,7 @@ def write_cache_file(path: Path, examples: Sequence[Checked], *, media_stamps: d
 def _outcome_columns(outcome: EncodedExample | BadExample) -> dict[str, Any]:
     if isinstance(outcome, BadExample):
         return {"cause": outcome.cause, "detail": outcome.detail}
-    return {"samples": [sample_columns(sample) for sample in outcome], "crc": token_checksum(outcome)}
+    return {"samples": [_sample_columns(sample) for sample in outcome], "crc": token_checksum(outcome)}
 
 
 def _store_copies_once(records: list[dict[str, Any]], examples: Sequence[Checked]) -> None:
@@ -234,9 +228,8 @@ class CacheFile:
             if seq_length > (json.loads(metadata.get(b"max_seq_length", "null")) or seq_length):
                 return False
             is_intact = zlib.crc32(cache_file._stored_summaries().tobytes()) == int(metadata[b"summary_crc"])
-            return (
-                is_intact and _digest(map(stamp, json.loads(metadata[b"media"]))) == metadata[b"media_stamp"].decode()
-            )
+            stamps = map(stamp, json.loads(metadata[b"media"]))
+            return is_intact and _digest(stamps) == metadata[b"media_stamp"].decode()
         except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
             return False  # the indexer rebuilds it
 
@@ -273,7 +266,7 @@ class CacheFile:
         tokens = np.frombuffer(content, np.int32)
         return [tokens[start:stop] for start, stop in zip(starts[indices], starts[indices + 1], strict=True)]
 
-    def problem(self, index: int) -> BadExample:
+    def fault(self, index: int) -> BadExample:
         return BadExample(self._table["cause"][index].as_py(), self._table["detail"][index].as_py())
 
     def original(self, index: int) -> Original:
@@ -281,10 +274,10 @@ class CacheFile:
 
     def load(self, index: int) -> EncodedExample:
         if (samples := self._table["samples"][index].as_py()) is None:
-            raise self.problem(index)
+            raise self.fault(index)
         if (holder := self._holder(index)) != index:
             samples[0]["media"] = self._table["samples"][holder][0]["media"].as_py()
-        example = tuple(map(read_sample, samples))
+        example = tuple(map(_read_sample, samples))
         if token_checksum(example) != self._table["crc"][index].as_py():
             raise OSError(f"{self.path} is damaged. Remove it, and it will be rebuilt")
         return example
@@ -297,18 +290,14 @@ class CacheFile:
 
 def token_checksum(example: EncodedExample) -> int:
     samples = [*example, *(each.teacher for each in example if each.teacher)]
-    arrays = (
-        array
-        for each in samples
-        for array in (each.prompt, each.supervised_indices, each.frame_indices, *each.responses)
-    )
-    checksum = zlib.crc32(
-        b"|".join(array.tobytes() for array in arrays) + repr([each.grids for each in samples]).encode()
-    )
-    for value in (
-        value for each in example for rollout in each.rollouts for value in _rollout_columns(rollout).values()
-    ):
-        checksum = zlib.crc32(value if isinstance(value, bytes) else repr(value).encode(), checksum)
+    arrays: list[np.ndarray] = []
+    for each in samples:
+        arrays += [each.prompt, each.supervised_indices, each.frame_indices, *each.responses]
+    grids = repr([each.grids for each in samples])
+    checksum = zlib.crc32(b"|".join(array.tobytes() for array in arrays) + grids.encode())
+    for rollout in (rollout for each in example for rollout in each.rollouts):
+        for value in _rollout_columns(rollout).values():
+            checksum = zlib.crc32(value if isinstance(value, bytes) else repr(value).encode(), checksum)
     for each in example:  # an example without these keeps its checksum of version 1, and so its reference scores
         if each.continues or each.is_desirable is not None:
             extras = each.is_desirable, each.continues, [indices.tolist() for indices in each.context_indices]
@@ -318,22 +307,23 @@ def token_checksum(example: EncodedExample) -> int:
     return checksum
 
 
-def sample_columns(sample: EncodedSample) -> dict[str, Any]:
-    def media_columns(media: Media) -> dict[str, Any]:
-        return {**vars(media), "files": [{"path" if isinstance(f, str) else "content": f} for f in media.files]}
+def _sample_columns(sample: EncodedSample) -> dict[str, Any]:
+    """An encoded sample as the Arrow columns of a cache file."""
+
+    def media_columns(media: Media, grid: Grid) -> dict[str, Any]:
+        files = [{"path" if isinstance(file, str) else "content": file} for file in media.files]
+        return {**vars(media), "files": files, "grid": grid}
 
     return {
         **{column: getattr(sample, field).tobytes() for column, field in _ARRAYS.items()},
         "responses": [response.tobytes() for response in sample.responses],
-        "media": [
-            {**media_columns(media), "grid": grid} for media, grid in zip(sample.media, sample.grids, strict=True)
-        ],
+        "media": list(map(media_columns, sample.media, sample.grids)),
         "rollouts": list(map(_rollout_columns, sample.rollouts)),
         "is_desirable": sample.is_desirable,
         "context_indices": [indices.tobytes() for indices in sample.context_indices],
         "continues": sample.continues,
         "time_steps": sample.time_steps,
-        **({"teacher": sample_columns(sample.teacher)} if sample.teacher else {}),
+        **({"teacher": _sample_columns(sample.teacher)} if sample.teacher else {}),
     }
 
 
@@ -349,7 +339,7 @@ def _read_rollout(columns: dict[str, Any], response: bytes) -> Rollout:
     return Rollout(**fields)
 
 
-def read_sample(columns: dict[str, Any]) -> EncodedSample:
+def _read_sample(columns: dict[str, Any]) -> EncodedSample:
     def media(each: dict[str, Any]) -> Media:
         files = tuple(file["path"] or file["content"] for file in each["files"])
         clip = each["clip"] and tuple(each["clip"])
@@ -361,7 +351,7 @@ def read_sample(columns: dict[str, Any]) -> EncodedSample:
         media=tuple(map(media, columns["media"])),
         grids=tuple(tuple(each["grid"]) for each in columns["media"]),
         rollouts=tuple(map(_read_rollout, columns["rollouts"], columns["responses"])),
-        teacher=read_sample(columns["teacher"]) if columns.get("teacher") else None,
+        teacher=_read_sample(columns["teacher"]) if columns.get("teacher") else None,
         is_desirable=columns.get("is_desirable"),
         context_indices=tuple(np.frombuffer(each, np.int32) for each in columns.get("context_indices", ())),
         continues=tuple(columns.get("continues", ())),

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -49,36 +50,27 @@ class Indexer:
         keep_originals: bool,
         advance: Callable[[int], None],
     ) -> None:
-        self._preprocessor, self.options, self._example_kind, self._advance = (
-            preprocessor,
-            options,
-            example_kind,
-            advance,
-        )
+        self.options, self._preprocessor, self._world = options, preprocessor, world
+        self._example_kind, self._advance = example_kind, advance
         self._renames, self._keep_originals = renames_of(options), keep_originals
         self._root = cache_root(options.data_cache_path) / f"rows-v{files.FORMAT_VERSION}"
-        self._world = world
         self._rank, self._ranks = self._ranks_sharing_cache()
         self.examples_checked = 0  # by this rank, and not found in the cache
 
     def index(self, data_files: list[tuple[Path, MediaResolver]]) -> list[list[Path]]:
         """Cache each data file, given with its media's resolver. Returns the paths of the cache files for each."""
-        with self._world.sync_errors("Checking the examples"), _explain_dead_workers():
-            readers = [self._reader(resolver) for _, resolver in data_files]
-            folders = [self._folder(file, reader) for (file, _), reader in zip(data_files, readers, strict=True)]
-            for folder in folders:
+        with self._world.sync_errors("Checking the examples"):
+            folders, tasks = [], []
+            for number, (file, resolver) in enumerate(data_files):
+                reader = ExampleReader.of(self._example_kind, resolver, self.options, self._preprocessor.media)
+                name = keys.folder_name(file, reader, self._renames, self._preprocessor.key)
+                folder = self._root / (f"{name}-originals" if self._keep_originals else name)
                 upkeep.hold(folder)
-            # Each data file starts at a different rank. Otherwise the first rank would get all short files.
-            self._run(
-                job
-                for file_number, ((file, _), reader, folder) in enumerate(
-                    zip(data_files, readers, folders, strict=True)
-                )
-                for job in self._jobs(file, reader, folder, first_rank=file_number)
-            )
-        return [
-            [_cache_file_path(folder, number) for number in range(_cache_file_count(folder) or 0)] for folder in folders
-        ]
+                folders.append(folder)
+                # Each data file starts at a different rank. Otherwise the first rank would get all short files.
+                tasks.append(self._tasks(file, reader, folder, first_rank=number))
+            self._run(itertools.chain(*tasks))
+        return [[_cache_file_path(folder, n) for n in range(_cache_file_count(folder) or 0)] for folder in folders]
 
     def resolver(self, source: DataSource, file: Path) -> MediaResolver:
         """The resolver for the media of one of a source's files."""
@@ -106,14 +98,7 @@ class Indexer:
             marker_folder.rmdir()
         return sharers.index(self._world.rank), len(sharers)
 
-    def _reader(self, resolver: MediaResolver) -> ExampleReader:
-        return ExampleReader.of(self._example_kind, resolver, self.options, self._preprocessor.media)
-
-    def _folder(self, file: Path, reader: ExampleReader) -> Path:
-        name = keys.folder_name(file, reader, self._renames, self._preprocessor.key)
-        return self._root / (f"{name}-originals" if self._keep_originals else name)
-
-    def _jobs(self, file: Path, reader: ExampleReader, folder: Path, *, first_rank: int) -> Iterator[IndexTask]:
+    def _tasks(self, file: Path, reader: ExampleReader, folder: Path, *, first_rank: int) -> Iterator[IndexTask]:
         def needs_building(number: int) -> bool:
             is_local = (first_rank + number) % self._ranks == self._rank
             return is_local and not CacheFile.is_current(_cache_file_path(folder, number), self.options.seq_length)
@@ -134,48 +119,31 @@ class Indexer:
         with upkeep.writing(folder):
             write_atomically(folder / _COUNT_FILE, str(count).encode())
 
-    def _run(self, jobs: Iterator[IndexTask]) -> None:
+    def _run(self, tasks: Iterator[IndexTask]) -> None:
         if (workers := worker_count(self.options)) == 1:
-            for job in jobs:
-                build_cache_file(job, self._preprocessor)
+            for task in tasks:
+                build_cache_file(task, self._preprocessor)
             return
         # Forked, because a spawned worker would run the user's script again.
         fork = multiprocessing.get_context("fork")
-        with (
-            _frozen_gc(),
-            ProcessPoolExecutor(workers, fork, initializer=_start_worker, initargs=(self._preprocessor,)) as pool,
-        ):
-            running: collections.deque[Future[None]] = collections.deque()
-            for job in jobs:
-                running.append(pool.submit(_build_cache_file_in_worker, job))
-                while len(running) > 2 * workers:
-                    running.popleft().result()
-            for future in running:
-                future.result()
-
-
-@contextlib.contextmanager
-def _frozen_gc() -> Iterator[None]:
-    """Keep forked workers from garbage-collecting the objects that they inherit.
-
-    A worker that collected an earlier run's process group would wait forever for that group's threads.
-    """
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-@contextlib.contextmanager
-def _explain_dead_workers() -> Iterator[None]:
-    try:
-        yield
-    except BrokenExecutor:
-        raise UserError(
-            "A worker process that checks examples has died, most likely for lack of memory. "
-            "Lower --num-workers or --video-max-pixels."
-        ) from None
+        # A worker that garbage-collected an earlier run's process group would wait forever for that group's threads.
+        gc.freeze()
+        try:
+            with ProcessPoolExecutor(workers, fork, initializer=_start_worker, initargs=(self._preprocessor,)) as pool:
+                running: collections.deque[Future[None]] = collections.deque()
+                for task in tasks:
+                    running.append(pool.submit(_build_cache_file_in_worker, task))
+                    while len(running) > 2 * workers:
+                        running.popleft().result()
+                for future in running:
+                    future.result()
+        except BrokenExecutor:
+            raise UserError(
+                "A worker process that checks examples has died, most likely for lack of memory. "
+                "Lower --num-workers or --video-max-pixels."
+            ) from None
+        finally:
+            gc.unfreeze()
 
 
 def worker_count(options: DatasetConfig) -> int:
@@ -233,5 +201,5 @@ def _start_worker(preprocessor: Preprocessor) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, and ends the pool
 
 
-def _build_cache_file_in_worker(job: IndexTask) -> None:
-    build_cache_file(job, _worker_preprocessor)
+def _build_cache_file_in_worker(task: IndexTask) -> None:
+    build_cache_file(task, _worker_preprocessor)

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from megatron_mpo.data.cache.files import stamp
 from megatron_mpo.data.formats.reader import ExampleReader
-from megatron_mpo.data.formats.turns import text_in, turn
-from megatron_mpo.data.media.decoding import media_errors
+from megatron_mpo.data.formats.turns import media_count, text_in, turn
+from megatron_mpo.data.media.decoding import file_digest, media_errors
 from megatron_mpo.records import ExampleKind, Media, Sample
 
 # The hashed text is the same in every format version. Changing a character of it makes every user's cache a miss.
-_WANTED = {
+_HASHED_KINDS = {
     ExampleKind.PROMPTS: ("PROMPTS", "its prompt alone"),
     ExampleKind.CHOSEN: ("CHOSEN", "one response: a chat row's, or the chosen side of a pair"),
     ExampleKind.PAIRS: ("PAIRS", "both sides of a pair"),
@@ -30,7 +30,7 @@ _WANTED = {
 
 def folder_name(file: Path, reader: ExampleReader, renames: Mapping[str, str], preprocessor_key: str) -> str:
     """The name of a data file's folder in the cache: a hash of everything that its tokens depend on."""
-    name, meaning = _WANTED[reader.example_kind]
+    name, meaning = _HASHED_KINDS[reader.example_kind]
     reading = (
         f"RowReader(wanted=<Wanted.{name}: {meaning!r}>, "
         f"media=MediaResolver(root={reader.media.root!r}, allow_remote={reader.media.allow_remote}), "
@@ -79,16 +79,16 @@ class ContentKeys:
         whole, bare, media = hashlib.sha256(), hashlib.sha256(), iter(sample.media)
 
         def keys(kind: ContentKind) -> Iterator[tuple[int, ContentKind]]:
-            yield int.from_bytes(whole.digest()[:8]), kind
+            yield _key(whole.digest()), kind
             if bare.digest() != whole.digest():
-                yield int.from_bytes(bare.digest()[:8]), kind | ContentKind.NO_SYSTEM
+                yield _key(bare.digest()), kind | ContentKind.NO_SYSTEM
 
         for each in [turn("user", sample.prompt)] if isinstance(sample.prompt, str) else sample.prompt:
             if (each["role"], text := text_in(each)) == ("system", self._system_prompt):
                 continue
             if each["role"] == "assistant":
                 yield from keys(ContentKind.EARLIER)
-            shown = itertools.islice(media, sum(part["type"] != "text" for part in each["content"]))
+            shown = itertools.islice(media, media_count([each]))
             content = json.dumps([text.strip(), [[self._of_media(one), one.clip] for one in shown]]).encode()
             whole.update(content)
             if each["role"] != "system":
@@ -97,16 +97,16 @@ class ContentKeys:
 
     def _of_media(self, media: Media) -> int:
         keys = list(map(self._of_file, media.files))
-        return keys[0] if len(keys) == 1 else _key(repr(keys).encode())
+        return keys[0] if len(keys) == 1 else _key(hashlib.sha256(repr(keys).encode()).digest())
 
     def _of_file(self, file: str | bytes) -> int:
         if isinstance(file, bytes):
-            return _key(file)
+            return _key(file_digest(file))
         if file not in self._of_paths:
-            with media_errors(file), Path(file).open("rb") as stream:
-                self._of_paths[file] = int.from_bytes(hashlib.file_digest(stream, "sha256").digest()[:8])
+            with media_errors(file):
+                self._of_paths[file] = _key(file_digest(file))
         return self._of_paths[file]
 
 
-def _key(content: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+def _key(digest: bytes) -> int:
+    return int.from_bytes(digest[:8])

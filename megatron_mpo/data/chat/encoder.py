@@ -15,7 +15,7 @@ from typing import Any
 
 from megatron_mpo.data.chat.template import Chat
 from megatron_mpo.data.formats import unread
-from megatron_mpo.data.formats.turns import REASONING, is_masked, text_in, turn
+from megatron_mpo.data.formats.turns import REASONING, is_masked, media_count, text_in, turn
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.processor import MediaLayout
 from megatron_mpo.records import Message, Sample
@@ -26,15 +26,25 @@ _EMPTY_THOUGHT = re.compile(r"\A\s*(?:<think>)?\s*</think>\s*")
 # Data sets keep notes of all kinds in a message. These are the fields that would change what it teaches.
 _HOLDS_CONTENT = re.compile(r"image|video|audio|tools|function|reasoning_|think|thought|refusal")
 _MASKS = re.compile(r"mask|train|loss")
-Shape = tuple[tuple[str, tuple[str, ...], int], ...]
+_Shape = tuple[tuple[str, tuple[str, ...], int], ...]
 """Each turn's role, the types of its parts, and its number of tool calls."""
 
 
 @dataclass(frozen=True)
-class TrainedTurn:
+class _TrainedTurn:
     index: int  # among the chat's turns
     before: str  # the history, with the generation prompt
     text: str  # what the model is to write next
+
+    def skips_reasoning(self, turns: Sequence[Message]) -> bool:
+        """Whether it teaches the model to close its reasoning at once, and the chat does not ask for that."""
+        is_meant = "</think>" in text_in(turns[self.index]) or "/no_think" in self.before
+        return bool(_EMPTY_THOUGHT.match(self.text)) and not is_meant
+
+    def without_empty_thought(self) -> "_TrainedTurn":
+        """The turn with any empty reasoning as context, as a server shows it when thinking is turned off."""
+        thought, rest = split_empty_thought(self.text)
+        return _TrainedTurn(self.index, self.before + thought, rest)
 
 
 @dataclass(frozen=True)
@@ -55,30 +65,31 @@ class ChatEncoder:
         """The sequences of each response, or of the prompt if there is no response."""
         chat = self._chat
         (prompt, responses, options), separator = chat.guard((sample.prompt, sample.responses, sample.template_options))
-        job = _Encoding(chat, options, separator, layouts, self._ignores_empty_think)
+        encoding = _Encoding(chat, options, separator, layouts, self._ignores_empty_think)
         # Pairs with the same prompt are usually adjacent, up to 15 of them, so the last prompt's tokens are kept.
-        if (job, prompt) != self._last_prompt[0]:
-            self._last_prompt = (job, prompt), job.prompt(prompt)
+        if (encoding, prompt) != self._last_prompt[0]:
+            self._last_prompt = (encoding, prompt), encoding.prompt(prompt)
         before, alone = self._last_prompt[1]
         if not responses or sample.rollouts:
-            check_complete(chat, prompt, options)
+            _check_complete(chat, prompt, options)
         if not responses:
             return [[alone]]
-        sides = []
+        completions = []
         for response, rollout in itertools.zip_longest(responses, sample.rollouts):
             if rollout is None:
                 first = 1 if sample.supervise_history else len(prompt)
-                sides.append(job.side(prompt + response, first=first, prompt=(len(prompt), before, alone)))
+                known = len(prompt), before, alone
+                completions.append(encoding.completion(prompt + response, first=first, prompt=known))
                 continue
             if rollout.token_ids is not None:
                 ids = rollout.token_ids.tolist()
             elif rollout.truncated:  # it was cut off, so it gets no end token
                 ids = chat.encode(text_in(response[0]), separator)
             else:
-                text = sampled_text(chat, prompt, text_in(response[0]), options, before)
+                text = _sampled_text(chat, prompt, text_in(response[0]), options, before)
                 ids = chat.encode(text, separator, after=before)
-            sides.append([TokenSequence([*alone.spans, ids], alone.media)])
-        return sides
+            completions.append([TokenSequence([*alone.spans, ids], alone.media)])
+        return completions
 
 
 @dataclass(frozen=True)
@@ -93,33 +104,30 @@ class _Encoding:
 
     def prompt(self, turns: Sequence[Message]) -> tuple[str, TokenSequence]:
         text = self._history(turns)
-        return text, TokenSequence(self._spans([text], turns), _media_count(turns))
+        return text, TokenSequence(self._spans([text], turns), media_count(turns))
 
-    def side(self, turns: list[Message], *, first: int, prompt: tuple[int, str, TokenSequence]) -> list[TokenSequence]:
+    def completion(
+        self, turns: list[Message], *, first: int, prompt: tuple[int, str, TokenSequence]
+    ) -> list[TokenSequence]:
         """Supervise the assistant's turns from index `first` on. `prompt` is a turn's index and its known history."""
         known, before, alone = prompt
         indices = [n for n in range(first, len(turns)) if turns[n]["role"] == "assistant" and not is_masked(turns[n])]
         if not indices:
             raise BadExample("no tokens", "every assistant turn of a response has a weight of 0")
-        check_complete(self.chat, turns[: indices[-1] + 1], self.options)
-        trained = [
-            trained_turn(self.chat, turns, n, self.options, before if n == known else self._history(turns[:n]))
-            for n in indices
-        ]
+        _check_complete(self.chat, turns[: indices[-1] + 1], self.options)
+        histories = ((n, before if n == known else self._history(turns[:n])) for n in indices)
+        trained = [_trained_turn(self.chat, turns, n, self.options, history) for n, history in histories]
         if self.ignores_empty_think:
-            trained = list(map(without_empty_thought, trained))
+            trained = [each.without_empty_thought() for each in trained]
         if indices == [known] and trained[0].before == before:
             ids = self.chat.encode(trained[0].text, self.separator, after=before)
-            skips = skips_reasoning(trained[0], turns[known])
-            return [TokenSequence([*alone.spans, ids], alone.media, skips)]
+            return [TokenSequence([*alone.spans, ids], alone.media, trained[0].skips_reasoning(turns))]
         sequences = []
-        for joined in in_sequences(trained):
-            sequence = self._sequence(joined, turns)
-            history = joined[-1].before, turns[: joined[-1].index]
+        for joined in _in_sequences(trained):
+            sequence, last = self._sequence(joined, turns), joined[-1]
+            history = list(itertools.chain(*sequence.spans[:-1]))
             # A server tokenizes the history whole, and tokens may then merge across the start of a turn.
-            if len(joined) == 1 or self._spans([history[0]], history[1]) == [
-                list(itertools.chain(*sequence.spans[:-1]))
-            ]:
+            if len(joined) == 1 or self._spans([last.before], turns[: last.index]) == [history]:
                 sequences.append(sequence)
             else:
                 sequences += [self._sequence([each], turns) for each in joined]
@@ -128,17 +136,17 @@ class _Encoding:
     def _history(self, turns: Sequence[Message]) -> str:
         return self.chat.render(turns, self.options, add_generation_prompt=True)
 
-    def _sequence(self, trained: list[TrainedTurn], turns: list[Message]) -> TokenSequence:
+    def _sequence(self, trained: list[_TrainedTurn], turns: list[Message]) -> TokenSequence:
         texts, end, history = [], 0, turns[: trained[-1].index]
         for each in trained:
             texts += [each.before[end:], each.text]
             end = len(each.before) + len(each.text)
-        skips = any(skips_reasoning(each, turns[each.index]) for each in trained)
-        return TokenSequence(self._spans(texts, history), _media_count(history), skips)
+        skips = any(each.skips_reasoning(turns) for each in trained)
+        return TokenSequence(self._spans(texts, history), media_count(history), skips)
 
     def _spans(self, texts: list[str], history: Sequence[Message]) -> list[list[int]]:
         """Tokenize consecutive texts, each on its own, with the media of `history` in their places."""
-        waiting, spans, done = collections.deque(self.layouts[: _media_count(history)]), [], ""
+        waiting, spans, done = collections.deque(self.layouts[: media_count(history)]), [], ""
         for text in texts:
             spans.append(self.chat.encode(_expand_media(text, waiting), self.separator, after=done))
             done += text
@@ -151,10 +159,6 @@ def misplaced_media() -> BadExample:
     return BadExample("chat template", "the chat template does not write one placeholder for each image and video")
 
 
-def _media_count(turns: Sequence[Message]) -> int:
-    return sum(part["type"] != "text" for each in turns for part in each["content"])
-
-
 def _expand_media(text: str, waiting: collections.deque[MediaLayout]) -> str:
     """Replace each media placeholder in `text` with its layout's text, and remove those layouts from `waiting`."""
     done = ""
@@ -165,7 +169,9 @@ def _expand_media(text: str, waiting: collections.deque[MediaLayout]) -> str:
     return done + text
 
 
-def trained_turn(chat: Chat, turns: Sequence[Message], index: int, options: dict[str, Any], before: str) -> TrainedTurn:
+def _trained_turn(
+    chat: Chat, turns: Sequence[Message], index: int, options: dict[str, Any], before: str
+) -> _TrainedTurn:
     """`before` is the template's text for the turns before `index`, with the generation prompt."""
     whole = chat.render(turns[: index + 1], options, add_generation_prompt=False)
     text = whole[len(before) :] if whole.startswith(before) else None
@@ -183,10 +189,10 @@ def trained_turn(chat: Chat, turns: Sequence[Message], index: int, options: dict
         raise BadExample("lost in the template", f"the chat template drops a response's {what} {lost!r:.60}{advice}")
     if (own := text_in(turns[index])).lstrip().startswith("<think>") and "</think>" in text and "</think>" not in own:
         raise BadExample("lost in the template", "a response's <think> never closes, and the chat template rewrites it")
-    return TrainedTurn(index, before, text)
+    return _TrainedTurn(index, before, text)
 
 
-def sampled_text(chat: Chat, history: Sequence[Message], text: str, options: dict[str, Any], before: str) -> str:
+def _sampled_text(chat: Chat, history: Sequence[Message], text: str, options: dict[str, Any], before: str) -> str:
     """A rollout as it was written, and the end of its turn. The template may change only the spaces around it."""
     if _OPEN_THOUGHT.search(before[-20:]):
         text = re.sub(r"\A\s*<think>\n?", "", text)
@@ -198,27 +204,15 @@ def sampled_text(chat: Chat, history: Sequence[Message], text: str, options: dic
     return text + chat.turn_ending
 
 
-def skips_reasoning(trained: TrainedTurn, message: Message) -> bool:
-    """Whether the template teaches the model to close its reasoning at once, and the example does not ask for that."""
-    is_meant = "</think>" in text_in(message) or "/no_think" in trained.before
-    return bool(_EMPTY_THOUGHT.match(trained.text)) and not is_meant
-
-
 def split_empty_thought(text: str) -> tuple[str, str]:
     """The empty reasoning that a response begins with, if any, and the rest of it."""
     rest = _EMPTY_THOUGHT.sub("", text)
     return text[: len(text) - len(rest)], rest
 
 
-def without_empty_thought(trained: TrainedTurn) -> TrainedTurn:
-    """The turn with any empty reasoning as context, as a server shows it when thinking is turned off."""
-    thought, rest = split_empty_thought(trained.text)
-    return TrainedTurn(trained.index, trained.before + thought, rest)
-
-
-def in_sequences(trained: Sequence[TrainedTurn]) -> list[list[TrainedTurn]]:
+def _in_sequences(trained: Sequence[_TrainedTurn]) -> list[list[_TrainedTurn]]:
     """Join each turn to the next if that one's history has it just as it is trained."""
-    sequences: list[list[TrainedTurn]] = []
+    sequences: list[list[_TrainedTurn]] = []
     for each in trained:
         if sequences and each.before.startswith(sequences[-1][-1].before + sequences[-1][-1].text):
             sequences[-1].append(each)
@@ -256,10 +250,10 @@ def _with_reasoning(chat: Chat, turns: Sequence[Message], options: dict[str, Any
     return ("<think>\n" if head == before else "") + thought + _EMPTY_THOUGHT.sub("", whole[len(head) :])
 
 
-def check_complete(chat: Chat, turns: Sequence[Message], options: dict[str, Any]) -> None:
+def _check_complete(chat: Chat, turns: Sequence[Message], options: dict[str, Any]) -> None:
     """Refuse a chat unless the template writes every part of it.
 
-    Reasoning is not checked here: a template may strip it from the history, and `trained_turn` checks the rest.
+    Reasoning is not checked here: a template may strip it from the history, and `_trained_turn` checks the rest.
     """
     for number, each in enumerate(turns, start=1):
         for name in sorted(each.keys() - {"role", "content", "tool_calls", REASONING}):
@@ -290,7 +284,7 @@ def _changes_what_is_taught(name: str, message: Message) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _first_lost(chat: Chat, shape: Shape, has_tools: bool, arguments: str) -> str | None:
+def _first_lost(chat: Chat, shape: _Shape, has_tools: bool, arguments: str) -> str | None:
     """The first part that the template drops from a chat of this shape.
 
     Searching for the chat's own text would prove little, since "1" is found anywhere. So each text is a unique word.
@@ -309,8 +303,9 @@ def _first_lost(chat: Chat, shape: Shape, has_tools: bool, arguments: str) -> st
     for number, (role, kinds, calls) in enumerate(shape, start=1):
         where = f"turn {number} ({role})"
         parts = [{"type": kind} | ({"text": word(f"the text of {where}")} if kind == "text" else {}) for kind in kinds]
-        tool_calls = {"tool_calls": [call(f"a tool call in {where}") for _ in range(calls)]} if calls else {}
-        turns.append({"role": role, "content": parts, **tool_calls})
+        turns.append({"role": role, "content": parts})
+        if calls:
+            turns[-1]["tool_calls"] = [call(f"a tool call in {where}") for _ in range(calls)]
     if has_tools:
         function = {"name": word("the tools"), "description": "", "parameters": {"type": "object", "properties": {}}}
         options["tools"] = [{"type": "function", "function": function}]

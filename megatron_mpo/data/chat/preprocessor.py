@@ -30,8 +30,8 @@ _HASHED_FILES = ("*token*", "*template*", "*processor*", "vocab.json", "merges.t
 class Encoded:
     sample: EncodedSample
     key: int  # equal for equal prompts and media, wherever the files are
-    has_several_turns: bool  # that are supervised, on one side
-    skips_reasoning: bool  # on its first side
+    has_several_turns: bool  # that are supervised, in one completion
+    skips_reasoning: bool  # in its first completion
 
 
 @dataclass
@@ -65,9 +65,8 @@ class Preprocessor:
         for path in sorted(path for path in folder.iterdir() if path.is_file() and any(map(path.match, _HASHED_FILES))):
             digest.update(path.name.encode() + path.read_bytes())
         versions = transformers.__version__, tokenizers.__version__
-        digest.update(
-            repr((config.model_type, self._vocab_size, list(media.marker_ids), media.cache_key, versions)).encode()
-        )
+        model = config.model_type, self._vocab_size, list(media.marker_ids), media.cache_key, versions
+        digest.update(repr(model).encode())
         if media.dataset.chat_template:
             digest.update(template.encode())
         if self._ignores_empty_think:
@@ -95,12 +94,14 @@ class Preprocessor:
             (media in known and self.media.known_layout(media, known[media])) or self._layout(media)
             for media in sample.media
         ]
-        sides = self._encode_plain(sample) if isinstance(sample.prompt, str) else self._encode_chat(sample, layouts)
-        several = any(sum(len(each.spans) // 2 for each in side) > 1 for side in sides)
-        skips = any(each.skips_reasoning for each in sides[0])
-        return [
-            Encoded(*self._finish(tree, sample, layouts[: tree.media]), several, skips) for tree in self._trees(sides)
-        ]
+        if isinstance(sample.prompt, str):
+            completions = self._encode_plain(sample)
+        else:
+            completions = self._encode_chat(sample, layouts)
+        several = any(sum(len(each.spans) // 2 for each in completion) > 1 for completion in completions)
+        skips = any(each.skips_reasoning for each in completions[0])
+        trees = self._trees(completions)
+        return [Encoded(*self._finish(tree, sample, layouts[: tree.media]), several, skips) for tree in trees]
 
     def to_imitate(self, sample: Sample) -> Sample:
         """A sample of one rollout as an ordinary response, which keeps the sampled tokens if they spell just that.
@@ -113,19 +114,18 @@ class Preprocessor:
             return written
         return sample if decode(rollout.token_ids).rstrip() == decode(self(written).responses[0]).rstrip() else written
 
-    def _trees(self, sides: list[list[TokenSequence]]) -> list[_Tree]:
+    def _trees(self, completions: list[list[TokenSequence]]) -> list[_Tree]:
         """Arrange sequences as prompts with responses. Those that have no media of their own share their start."""
-        sequences = [each for side in sides for each in side]
+        sequences = [each for completion in completions for each in completion]
         first = sequences[0]
-        if len(sequences) == len(sides) and all(
-            len(each.spans) == 2 and each.spans[0] == first.spans[0] for each in sequences
-        ):
+        have_one_prompt = all(len(each.spans) == 2 and each.spans[0] == first.spans[0] for each in sequences)
+        if len(sequences) == len(completions) and have_one_prompt:
             return [_Tree(first.spans[0], first.media, responses=[each.spans[1] for each in sequences])]
         if len(sequences) == 1:
             return [_alone(first) if len(first.spans) > 1 else _Tree(first.spans[0], first.media)]
         root = list(os.path.commonprefix([each.spans[0] for each in sequences]))  # type: ignore[type-var]  # noqa: RUF071
         trees: list[_Tree] = []
-        for number, sequence in ((number, each) for side in sides for number, each in enumerate(side)):
+        for number, sequence in itertools.chain(*map(enumerate, completions)):
             tokens, labels = _flat(sequence)
             if root and not set(tokens[len(root) - 1 :]).intersection(self.media.feature_ids):
                 if not trees or trees[-1].prompt is not root:
@@ -203,12 +203,12 @@ class Preprocessor:
         (prompt, *texts), separator = self.chat.guard([sample.prompt, *self._responses_without_eos(sample)])
         ids = self.chat.opening_ids() + self.chat.encode(prompt, separator)
         if self._ignores_empty_think and texts and not sample.rollouts:
-            sides = []
+            completions = []
             for thought, text in map(split_empty_thought, texts):
                 context = ids + self.chat.encode(thought, separator, after=prompt)
                 response = [*self.chat.encode(text, separator, after=prompt + thought), end_id]
-                sides.append([TokenSequence([context, response], 0)])
-            return sides
+                completions.append([TokenSequence([context, response], 0)])
+            return completions
         responses = [[*self.chat.encode(text, separator, after=prompt), end_id] for text in texts]
         for number, rollout in enumerate(sample.rollouts):
             if rollout.token_ids is not None:

@@ -19,6 +19,7 @@ import jinja2
 import tokenizers
 import transformers
 
+from megatron_mpo.data.formats.turns import media_count, text_in, turn
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.errors import UserError
 from megatron_mpo.records import Message
@@ -109,25 +110,25 @@ class Chat:
             raise BadExample(
                 "broken text", "the example contains every Unicode noncharacter from U+FDD0 to U+FDEF. Remove them"
             )
-        return _map_strings(
-            value, lambda string: self._marker.sub(lambda found: separator.join(found[0]), string)
-        ), separator
+        break_up = functools.partial(self._marker.sub, lambda marker: separator.join(marker[0]))
+        return _map_strings(value, break_up), separator
 
-    def render(self, turns: Sequence[Message], options: dict[str, Any], *, add_generation_prompt: bool) -> str:
-        """Apply the chat template, and return the text."""
+    def render(
+        self,
+        turns: Sequence[Message],
+        options: dict[str, Any],
+        *,
+        add_generation_prompt: bool,
+        call_form: "_CallForm | None" = None,
+    ) -> str:
+        """Apply the chat template, and return the text. By default, tool calls get the form that it wants."""
         if not self.tokenizer.chat_template:
             raise BadExample("chat template", "the example is a chat, but the checkpoint has no chat template")
-        has_calls = any("tool_calls" in turn for turn in turns)
-        return self._render(turns, options, add_generation_prompt, self._call_form if has_calls else _CallForm())
-
-    def _render(
-        self, turns: Sequence[Message], options: dict[str, Any], add_generation_prompt: bool, form: "_CallForm"
-    ) -> str:
         if self._uses_string_content:
-            turns = [_with_string_content(turn) for turn in turns]
+            turns = [each if media_count([each]) else each | {"content": text_in(each)} for each in turns]
         else:  # a template for content parts may read a turn's first part, so there must be one
-            turns = [turn | {"content": turn["content"] or [{"type": "text", "text": ""}]} for turn in turns]
-        turns = [form.apply(turn) if "tool_calls" in turn else turn for turn in turns]
+            turns = [each | {"content": each["content"] or [{"type": "text", "text": ""}]} for each in turns]
+        turns = [(call_form or self._call_form).apply(each) if "tool_calls" in each else each for each in turns]
         if self.writes_date:
             template = self.tokenizer.get_chat_template(tools=options.get("tools"))
             options = options | {"chat_template": _CLOCK.sub(lambda call: repr(f"{TEMPLATE_DATE:{call[2]}}"), template)}
@@ -161,7 +162,9 @@ class Chat:
         Tokenizing a text whole takes about 150 bytes of memory for each character, and running out aborts the process.
         """
         text, tokens = _all_text(value), 0
-        for start in range(0, len(text), _PIECE) if len(text) > HUGE_TEXT else ():
+        if len(text) <= HUGE_TEXT:
+            return None
+        for start in range(0, len(text), _PIECE):
             tokens += len(self._ids(text[start : start + _PIECE].encode(errors="replace").decode()))
             if tokens > 2 * room:
                 return tokens * len(text) // min(start + _PIECE, len(text))
@@ -182,7 +185,7 @@ class Chat:
     @functools.cached_property
     def turn_ending(self) -> str:
         """What the template writes after an assistant turn's text."""
-        turns = [_text_turn("user", "?"), _text_turn("assistant", "probe")]
+        turns = [turn("user", "?"), turn("assistant", "probe")]
         return self.render(turns, {}, add_generation_prompt=False).rpartition("probe")[2]
 
     @functools.cached_property
@@ -197,10 +200,10 @@ class Chat:
     def _call_form(self) -> "_CallForm":
         """The first form in which the template writes a call. Most take a server's, and DeepSeek's take others."""
         call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {"x": "probe"}}}
-        turns = [_text_turn("user", "?"), {"role": "assistant", "content": [], "tool_calls": [call]}]
+        turns = [turn("user", "?"), {"role": "assistant", "content": [], "tool_calls": [call]}]
         for form in itertools.starmap(_CallForm, itertools.product((False, True), repeat=2)):
             try:
-                text = self._render(turns, {}, False, form)
+                text = self.render(turns, {}, add_generation_prompt=False, call_form=form)
             except BadExample:
                 continue
             if "probe" in text and "'probe'" not in text:  # which is how Python prints an object
@@ -214,15 +217,11 @@ class Chat:
 
     def unused_tokens(self, vocab_size: int) -> Iterator[int]:
         """Token ids that prompts and responses do not hold, the safest first."""
-        yield from range(len(self.tokenizer), vocab_size)
-        in_use = [
-            self.tokenizer.bos_token_id,
-            self.tokenizer.eos_token_id,
-            self.tokenizer.unk_token_id,
-            *self._marker_ids,
-        ]
+        tokenizer = self.tokenizer
+        yield from range(len(tokenizer), vocab_size)
+        in_use = [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id, *self._marker_ids]
         for number, token in sorted(self._with_markers.get_added_tokens_decoder().items(), reverse=True):
-            if token.special and number not in in_use and token.content not in str(self.tokenizer.chat_template):
+            if token.special and number not in in_use and token.content not in str(tokenizer.chat_template):
                 yield number
         # UTF-8 never has the byte 255. These are its names in byte-fallback and byte-level vocabularies.
         for name in ("<0xFF>", "\xff"):
@@ -239,9 +238,7 @@ class Chat:
         """
         self._uses_string_content, self.writes_date = True, False
         try:
-            return "probe" in self.render(
-                [{"role": "user", "content": [{"type": "text", "text": "probe"}]}], {}, add_generation_prompt=True
-            )
+            return "probe" in self.render([turn("user", "probe")], {}, add_generation_prompt=True)
         except BadExample:
             return False
 
@@ -270,16 +267,6 @@ def with_json_arguments(turn: Message) -> Message:
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
-
-
-def _text_turn(role: str, text: str) -> Message:
-    return {"role": role, "content": [{"type": "text", "text": text}]}
-
-
-def _with_string_content(turn: Message) -> Message:
-    if any(part["type"] != "text" for part in turn["content"]):
-        return turn
-    return {**turn, "content": "".join(part["text"] for part in turn["content"])}
 
 
 def _all_text(value: Any) -> str:

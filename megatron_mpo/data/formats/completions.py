@@ -10,11 +10,11 @@ from typing import Any
 
 from megatron_mpo.data.formats.turns import from_transcript, text_of, to_turns, turn
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.readers.columns import QUESTIONS, RESPONSE_COLUMNS, Columns
+from megatron_mpo.data.readers.columns import PROMPT_COLUMNS, QUESTIONS, RESPONSE_COLUMNS, Columns
 from megatron_mpo.records import Message
 
 Turns = list[Message]
-Side = tuple[Turns, Turns]  # a prompt and its response
+Completion = tuple[Turns, Turns]  # a prompt and its response
 
 CHAT_COLUMNS = {"messages", "images", "videos", "system", "history", "tools", "chat_template_kwargs", "objects"}
 """An example with any of these is a chat, even if its prompt and responses are plain strings."""
@@ -25,10 +25,8 @@ _SCORES_A_ROUND = {"rejected_response", "rejected_messages", "rejected_images", 
 def responses_of(example: Columns) -> list[Any]:
     """The chosen response, then the rejected if there is one. None stands for the last of `messages`."""
     # Beside `rejected`, a column such as `answer` is something else, and must not stand in for a missing `chosen`.
-    chosen = next(
-        (example[name] for name in (("chosen",) if "rejected" in example else RESPONSE_COLUMNS) if name in example),
-        None,
-    )
+    names = ("chosen",) if "rejected" in example else RESPONSE_COLUMNS
+    chosen = next((example[name] for name in names if name in example), None)
     if "messages" in example and "chosen" not in example:
         is_beside = "rejected" not in example and example.keys() & {"completion", "response", "output"}
         is_unanswered = is_beside and to_turns(example["messages"], "messages", role="user")[-1]["role"] != "assistant"
@@ -39,20 +37,16 @@ def responses_of(example: Columns) -> list[Any]:
         return [chosen, next((each for each in found if each != ""), "")]  # a table leaves the others empty
     if example.keys() & {"rejected_images", "rejected_videos"}:
         return [chosen, chosen]
-    if (
-        isinstance(ranked := example.get("output"), list)
-        and len(ranked) == 2
-        and all(isinstance(x, str) for x in ranked)
-    ):
+    ranked = example.get("output")
+    if isinstance(ranked, list) and len(ranked) == 2 and all(isinstance(each, str) for each in ranked):
         return ranked  # LLaMA-Factory's older Alpaca format
     return [chosen]
 
 
 def plain_texts(example: Columns, raw_responses: list[Any]) -> tuple[str, tuple[str, ...]] | None:
     """The prompt and responses of an example in TRL's standard format, or None for a conversational one."""
-    if example.keys() & CHAT_COLUMNS or any(
-        isinstance(value, list | dict) for value in (example.get("prompt"), *raw_responses)
-    ):
+    has_turns = any(isinstance(value, list | dict) for value in (example.get("prompt"), *raw_responses))
+    if has_turns or example.keys() & CHAT_COLUMNS:
         return None
     texts = [text_of(raw, "a response") for raw in raw_responses]
     if "prompt" in example:
@@ -67,7 +61,7 @@ def has_implied_prompt(example: Columns) -> bool:
     chosen = example.get("chosen", example.get("output"))
     texts = chosen if isinstance(chosen, list) else [chosen]
     is_text = all(isinstance(each, str) and not from_transcript(each) for each in texts)
-    return is_text and not example.keys() & {"messages", "prompt", "input", *QUESTIONS}
+    return is_text and not example.keys() & {"messages", *PROMPT_COLUMNS}
 
 
 def _split_common(texts: list[str]) -> tuple[str, tuple[str, ...]]:
@@ -80,7 +74,7 @@ def _split_common(texts: list[str]) -> tuple[str, tuple[str, ...]]:
     return prompt, tuple(text[len(prompt) :] for text in texts)
 
 
-def split_sides(example: Columns, raw_responses: list[Any]) -> list[Side]:
+def split_completions(example: Columns, raw_responses: list[Any]) -> list[Completion]:
     """The prompt and the response, as messages, for each of `raw_responses`."""
     prompt = prompt_of(example)
     if prompt is None and not any(isinstance(raw, list | dict) or from_transcript(raw) for raw in raw_responses):
@@ -98,7 +92,7 @@ def split_sides(example: Columns, raw_responses: list[Any]) -> list[Side]:
         is_round = example.keys() & _SCORES_A_ROUND or (responses[-1] and _is_conversation(responses[-1]))
         prompt, last = _split_last_round(prompt) if is_round else split_last(prompt)
         if "completion" in example:
-            check_completion_is_repeated(example["completion"], prompt + last)
+            _check_completion_is_repeated(example["completion"], prompt + last)
     elif prompt and "messages" in example and prompt[-1]["role"] == "assistant":
         prompt, repeated = split_last(prompt)  # as in UltraFeedback, where `messages` is the chosen conversation
         if responses[0][-1:] != repeated:
@@ -107,21 +101,21 @@ def split_sides(example: Columns, raw_responses: list[Any]) -> list[Side]:
         check_not_begun(prompt)
     responses = [last if each is None else each for each in responses]
     if prompt and not last:
-        opening = prompt[:1] if "messages" in example else prompt  # which then repeats only the chosen side
+        opening = prompt[:1] if "messages" in example else prompt  # which then repeats only the chosen completion
         responses = [_with_prompt(opening if n else prompt, each, is_chosen=not n) for n, each in enumerate(responses)]
-    sides = [
+    completions = [
         _after_results(prompt, each) if prompt and not _is_conversation(each) else _split_last_round(each)
         for each in responses
     ]
-    if len(sides) == 2 and all(map(_is_conversation, responses)):
-        sides = _split_at_first_difference(*responses) or sides
-    return [(with_system(example, prompt), response) for prompt, response in sides]
+    if len(completions) == 2 and all(map(_is_conversation, responses)):
+        completions = _split_at_first_difference(*responses) or completions
+    return [(with_system(example, prompt), response) for prompt, response in completions]
 
 
 def prompt_of(example: Columns) -> Turns | None:
     if "messages" in example:
         return to_turns(example["messages"], "messages", role="user")
-    name = next((name for name in ("prompt", *QUESTIONS, "input") if name in example), None)
+    name = next((name for name in PROMPT_COLUMNS if name in example), None)
     if name is None:
         return None
     asked = example[name]
@@ -145,7 +139,7 @@ def _response(raw: Any, *, is_whole: bool) -> Turns:
     return (is_whole and from_transcript(raw)) or to_turns(raw, "a response", role="assistant")
 
 
-def split_last(turns: Turns) -> Side:
+def split_last(turns: Turns) -> Completion:
     if len(turns) < 2 or turns[-1]["role"] != "assistant":
         raise BadExample("missing field", "a conversation must have a prompt, and end with an assistant message")
     return turns[:-1], turns[-1:]
@@ -162,19 +156,19 @@ def _with_prompt(prompt: Turns, response: Turns, *, is_chosen: bool) -> Turns:
         return response
     if prompt[0]["role"] == "system" and response[0]["role"] != "system":
         response = [prompt[0], *response]
-    # The rejected side may have a system turn and earlier answers of its own.
-    check_prompt_is_repeated([each for each in prompt if is_chosen or each["role"] == "user"], response)
+    # The rejected completion may have a system turn and earlier answers of its own.
+    _check_prompt_is_repeated([each for each in prompt if is_chosen or each["role"] == "user"], response)
     return response
 
 
-def _split_last_round(turns: Turns) -> Side:
+def _split_last_round(turns: Turns) -> Completion:
     """Split a conversation at the assistant's first turn after the last question, which may be a tool call."""
     prompt, last = split_last(turns)
     asked = max((number for number, each in enumerate(prompt) if each["role"] == "user"), default=len(prompt))
     return _after_results(prompt[:asked], prompt[asked:] + last)
 
 
-def _after_results(prompt: Turns, response: Turns) -> Side:
+def _after_results(prompt: Turns, response: Turns) -> Completion:
     """Move the turns that come before the assistant speaks, such as a tool's results, to the prompt."""
     first = next((number for number, each in enumerate(response) if each["role"] == "assistant"), None)
     if first is None:
@@ -182,10 +176,10 @@ def _after_results(prompt: Turns, response: Turns) -> Side:
     return prompt + response[:first], response[first:]
 
 
-def _split_at_first_difference(chosen: Turns, rejected: Turns) -> list[Side] | None:
+def _split_at_first_difference(chosen: Turns, rejected: Turns) -> list[Completion] | None:
     """Split two conversations where they first differ, or return None if that is not at an assistant message."""
     at = next((n for n, (one, other) in enumerate(zip(chosen, rejected, strict=False)) if one != other), None)
-    if not at or not chosen[at]["role"] == rejected[at]["role"] == "assistant":
+    if not at or chosen[at]["role"] != "assistant" or rejected[at]["role"] != "assistant":
         return None
     return [(chosen[:at], chosen[at:]), (chosen[:at], rejected[at:])]
 
@@ -206,20 +200,17 @@ def check_one_prompt(example: Columns) -> None:
 
     Alpaca's `instruction` and `input` are exempt, as they are joined. So is a column that is not a string.
     """
-    first, *others = [name for name in ("prompt", *QUESTIONS, "input") if name in example] or [""]
+    first, *others = [name for name in PROMPT_COLUMNS if name in example] or [""]
     if not isinstance(asked := example.get(first), str):
         return
     for name in others:
-        if (
-            (first, name) != ("instruction", "input")
-            and isinstance(example[name], str)
-            and not _contains(asked, example[name])
-        ):
+        is_joined = (first, name) == ("instruction", "input")
+        if not is_joined and isinstance(example[name], str) and not _contains(asked, example[name]):
             advice = f"Drop one, as in --rename-columns {name}=, or rename them to instruction and input to join them"
             raise BadExample("ambiguous", f"the example has both `{first}` and `{name}`, and they differ. {advice}")
 
 
-def check_prompt_is_repeated(prompt: Sequence[Message], conversation: Sequence[Message]) -> None:
+def _check_prompt_is_repeated(prompt: Sequence[Message], conversation: Sequence[Message]) -> None:
     """Refuse a response that is a whole conversation but lacks the example's prompt, which it would replace.
 
     Two texts match if either contains the other.
@@ -232,7 +223,7 @@ def check_prompt_is_repeated(prompt: Sequence[Message], conversation: Sequence[M
             raise BadExample("ambiguous", f"{detail}. {advice}")
 
 
-def check_completion_is_repeated(completion: object, conversation: Sequence[Message]) -> None:
+def _check_completion_is_repeated(completion: object, conversation: Sequence[Message]) -> None:
     """Refuse a `completion` that would go on from the last of `messages`, which is taken for the whole response."""
     if isinstance(completion, str) and not _contains("".join(_texts(conversation)), completion):
         detail = "`messages` ends with an assistant turn that lacks the `completion`"

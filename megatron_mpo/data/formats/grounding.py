@@ -34,11 +34,8 @@ class Objects:
         if not (isinstance(names, list) and isinstance(boxes, list) and fields and kind in list(_FULL_SCALES)):
             raise BadExample("wrong type", "objects must have the lists ref and bbox, and bbox_type real or norm1")
         images, owners = [each for each in media if each.kind == "image"], fields.get("image_id") or [0] * len(boxes)
-        if (
-            not isinstance(owners, list)
-            or len(owners) != len(boxes)
-            or any(n not in range(len(images)) for n in owners)
-        ):
+        has_owners = isinstance(owners, list) and len(owners) == len(boxes)
+        if not has_owners or any(n not in range(len(images)) for n in owners):
             raise BadExample("media do not match the prompt", "each of the objects' boxes needs an image, by image_id")
         scaled = [_scaled(box, images[int(n)], kind, form.scale) for box, n in zip(boxes, owners, strict=True)]
         return cls(list(map(str, names)), scaled, form.has_markers)

@@ -14,13 +14,13 @@ from megatron_mpo.data.formats.completions import (
     plain_texts,
     prompt_of,
     responses_of,
+    split_completions,
     split_last,
-    split_sides,
     with_system,
 )
 from megatron_mpo.data.formats.grounding import Objects
 from megatron_mpo.data.formats.rollouts import read_rollouts
-from megatron_mpo.data.formats.turns import media_places, place_media, read_tools, text_in, turn
+from megatron_mpo.data.formats.turns import media_count, media_places, place_media, read_tools, text_in, turn
 from megatron_mpo.data.formats.unread import UNREAD
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.processor import BoxFormat, MediaProcessor
@@ -72,9 +72,8 @@ class ExampleReader:
         completions.check_one_prompt(example)
         if self.example_kind is ExampleKind.PROMPTS:
             return (self.prompt_alone(example),)
-        if self.example_kind.is_rollouts or (
-            self.example_kind in (ExampleKind.CHOSEN, ExampleKind.RESPONSES) and "rollouts" in example
-        ):
+        may_have_rollouts = self.example_kind in (ExampleKind.CHOSEN, ExampleKind.RESPONSES)
+        if self.example_kind.is_rollouts or (may_have_rollouts and "rollouts" in example):
             samples: tuple[Sample, ...] = (self._with_rollouts(example),)
         elif example.get("rollouts"):
             advice = "Make pairs of them with build-pairs, or to use its other columns, pass --rename-columns rollouts="
@@ -101,11 +100,8 @@ class ExampleReader:
             return None
         theirs = dict(example)
         if "teacher_prompt" in example:
-            theirs = {
-                name: value
-                for name, value in example.items()
-                if name not in ("messages", "input", "history", *QUESTIONS)
-            }
+            replaced = ("messages", "input", "history", *QUESTIONS)
+            theirs = {name: value for name, value in example.items() if name not in replaced}
             is_plain = isinstance(self.prompt_alone(example).prompt, str)
             theirs["prompt"] = example["teacher_prompt"]
             if not is_plain:
@@ -127,32 +123,24 @@ class ExampleReader:
     def _with_responses(self, example: Columns) -> tuple[Sample, ...]:
         raw_responses, count = responses_of(example), self.example_kind.completions
         if len(raw_responses) < count:
-            advice = (
-                "For examples with a label, use --recipe kto"
-                if "label" in example
-                else "For SFT data, use --recipe sft"
-            )
+            advice = "For SFT data, use --recipe sft"
+            if "label" in example:
+                advice = "For examples with a label, use --recipe kto"
             raise BadExample("missing field", f"the example has no rejected response. {advice}")
         if not self.template_plain_rows and (plain := plain_texts(example, raw_responses)):
             return (_plain(plain[0], plain[1][:count]),)
 
-        sides = split_sides(example, raw_responses)[:count]
-        prompts = [prompt for prompt, _ in sides]
-        is_chat = len(raw_responses) == 1 and ("prompt" not in example or raw_responses[0] is None)
-        has_own_media = example.keys() & {"rejected_images", "rejected_videos"} or any(
-            _has_media(example, each) for _, each in sides
-        )
+        completions = split_completions(example, raw_responses)[:count]
+        prompts, responses = zip(*completions, strict=True)
+        lists_own_media = example.keys() & {"rejected_images", "rejected_videos"}
+        has_own_media = lists_own_media or any(_has_media(example, each) for each in responses)
         if count == 2 and prompts[0] == prompts[1] and not has_own_media:
-            return (self._sample(example, prompts[0], [response for _, response in sides]),)
+            return (self._sample(example, prompts[0], list(responses)),)
+        is_chat = len(raw_responses) == 1 and ("prompt" not in example or raw_responses[0] is None)
+        supervise_history = is_chat and self.loss_turns == "all"
         return tuple(
-            self._sample(
-                example,
-                prompt,
-                [response],
-                prefix=prefix,
-                supervise_history=is_chat and self.loss_turns == "all",
-            )
-            for (prompt, response), prefix in zip(sides, ("", "rejected_"), strict=False)
+            self._sample(example, prompt, [response], prefix=prefix, supervise_history=supervise_history)
+            for prompt, response, prefix in zip(prompts, responses, ("", "rejected_"), strict=False)
         )
 
     def prompt_alone(self, example: Columns) -> Sample:
@@ -160,9 +148,8 @@ class ExampleReader:
         if (prompt := prompt_of(example)) is None:
             if "rejected" not in example:
                 raise BadExample("missing field", f"the example has no prompt. Its columns are {', '.join(example)}")
-            return dataclasses.replace(
-                dataclasses.replace(self, example_kind=ExampleKind.PAIRS)(example)[0], responses=()
-            )
+            as_pair = dataclasses.replace(self, example_kind=ExampleKind.PAIRS)(example)
+            return dataclasses.replace(as_pair[0], responses=())
         is_chat = example.keys() & CHAT_COLUMNS or any(_has_turns(example.get(name)) for name in RESPONSE_COLUMNS)
         if isinstance(example.get("prompt"), str) and not is_chat and not self.template_plain_rows:
             return _plain(example["prompt"], ())
@@ -180,8 +167,7 @@ class ExampleReader:
         prefix: str = "",
         supervise_history: bool = False,
     ) -> Sample:
-        answers = (each for response in responses for each in response if each["role"] == "assistant")
-        if any(part["type"] != "text" for each in answers for part in each["content"]):
+        if media_count(each for response in responses for each in response if each["role"] == "assistant"):
             raise BadExample("unsupported", "a response contains an image or a video, which the model cannot write")
         options = _template_options(example, self.template_arguments)
         example = example | {name: options.pop(name) for name in PIXEL_LIMITS if name in options}
@@ -221,7 +207,7 @@ def _check_has_question(prompt: Turns) -> None:
     asked = next((each for each in reversed(prompt) if each["role"] == "user"), None)
     if asked is None:
         raise BadExample("missing field", "the prompt has no user message")
-    if not text_in(asked).strip() and all(part["type"] == "text" for part in asked["content"]):
+    if not text_in(asked).strip() and not media_count([asked]):
         raise BadExample("missing field", "the prompt is empty, or its last question is")
 
 
@@ -238,18 +224,17 @@ def _check_label(example: Columns, example_kind: ExampleKind) -> None:
 
 
 def _has_media(example: Columns, response: Turns) -> bool:
-    has_part = any(part["type"] != "text" for each in response for part in each["content"])
-    return has_part or any(f"{kind}s" in example and media_places(response, kind) for kind in _KINDS)
+    has_tag = any(f"{kind}s" in example and media_places(response, kind) for kind in _KINDS)
+    return has_tag or media_count(response) > 0
 
 
 def _without_later_media(media: list[Any], example: Columns, chat: Turns, kind: str) -> list[Any]:
     """`media` without those that only the tool results of the chosen response hold."""
     places = media_places(chat, kind)
     if places < len(media) and example.keys() & {"chosen", "rejected_response", "rejected_messages"}:
-        prompt, chosen = split_sides(example, responses_of(example))[0]
-        if media_places(chosen, kind) and places == media_places(prompt, kind) == len(media) - media_places(
-            chosen, kind
-        ):
+        prompt, chosen = split_completions(example, responses_of(example))[0]
+        later = media_places(chosen, kind)
+        if later and places == media_places(prompt, kind) == len(media) - later:
             return media[:places]
     return media
 
@@ -272,9 +257,8 @@ def _template_options(example: Columns, defaults: dict[str, Any]) -> dict[str, A
     options = defaults | {name: value for name, value in options.items() if value is not None}
     if reserved := options.keys() & RESERVED_TEMPLATE_ARGUMENTS:
         raise BadExample("unsupported", f"chat_template_kwargs may not set {min(reserved)}. Remove that key")
-    if example.keys() & {"images", "videos", "messages"} and (
-        unread := [name for name in options if name in _PROCESSOR_ARGUMENTS or name.endswith("_kwargs")]
-    ):
+    unread = [name for name in options if name in _PROCESSOR_ARGUMENTS or name.endswith("_kwargs")]
+    if unread and example.keys() & {"images", "videos", "messages"}:
         advice = "An example can set only its own min_pixels and max_pixels"
         raise BadExample("unsupported", f"chat_template_kwargs has the processor's {unread[0]}. {advice}")
     in_arguments = options.pop("tools", None)

@@ -30,13 +30,9 @@ def read_rollouts(
     listed = example.get("rollouts")
     if not (isinstance(listed, list) and listed and all(isinstance(each, dict) for each in listed)):
         raise BadExample("missing field", "the example must have rollouts, as a list of objects")
-    for each in listed:
-        if (
-            (needs_rewards or example_kind is ExampleKind.REWARDED)
-            and each.get("reward") is None
-            and not _is_abstention(each)
-        ):
-            raise BadExample("missing field", "a rollout has no reward")
+    needs_rewards = needs_rewards or example_kind is ExampleKind.REWARDED
+    if needs_rewards and any(each.get("reward") is None and not _is_abstention(each) for each in listed):
+        raise BadExample("missing field", "a rollout has no reward")
     return [(text_of(each.get("text"), "a rollout's text"), _rollout(each, example_kind)) for each in listed]
 
 
@@ -53,9 +49,8 @@ def _rollout(fields: dict[str, Any], example_kind: ExampleKind) -> Rollout:
     token_ids = _numbers(fields, "token_ids", 1)
 
     def per_token(name: str, axes: int) -> np.ndarray | None:
-        if (values := _numbers(fields, name, axes)) is not None and (
-            token_ids is None or len(values) != len(token_ids)
-        ):
+        values = _numbers(fields, name, axes)
+        if values is not None and (token_ids is None or len(values) != len(token_ids)):
             raise BadExample("ambiguous", f"a rollout's {name} need token_ids of the same length")
         return values
 
@@ -85,11 +80,8 @@ def _check_teacher_top_k(ids: np.ndarray | None, logprobs: np.ndarray | None) ->
         raise BadExample(
             "missing field", "a rollout has no top_token_ids and top_logprobs, and there is no --teacher-checkpoint"
         )
-    if (
-        ids.shape != logprobs.shape
-        or (np.diff(np.sort(ids, axis=1)) == 0).any()
-        or np.exp(logprobs).sum(1).max() > 1.02
-    ):
+    has_repeats = (np.diff(np.sort(ids, axis=1)) == 0).any()
+    if ids.shape != logprobs.shape or has_repeats or np.exp(logprobs).sum(1).max() > 1.02:
         raise BadExample("wrong type", "top_token_ids and top_logprobs must be distinct tokens and their log-probs")
 
 

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from megatron_mpo.data.formats.unread import is_bad_label, is_mask
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import media_options
-from megatron_mpo.data.readers.columns import Number, parse_json
+from megatron_mpo.data.readers.columns import Number, items_in, parse_json
 from megatron_mpo.data.readers.tables import TableNumber, as_written
 from megatron_mpo.records import Media, Message
 
@@ -83,6 +83,10 @@ def to_turns(value: Any, what: str, *, role: str) -> list[Message]:
 
 def text_in(message: Message) -> str:
     return "".join(part["text"] for part in message["content"] if part["type"] == "text")
+
+
+def media_count(turns: Iterable[Message]) -> int:
+    return sum(part["type"] != "text" for each in turns for part in each["content"])
 
 
 def is_masked(message: Message) -> bool:
@@ -163,24 +167,27 @@ def _role_of(fields: dict[str, Any]) -> str:
 
 def _message(fields: dict[str, Any]) -> Message:
     role, content = _role_of(fields), fields.get("content", fields.get("value"))
-    calls, thoughts = read_calls(fields.get("tool_calls") or fields.get("function_call") or None), []
+    calls, thoughts = _read_calls(fields.get("tool_calls") or fields.get("function_call") or None), []
     if role in _TOOL_CALL_ROLES:
         said, closing, rest = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
-        is_thought = said.lstrip().startswith("<think>")  # LLaMA-Factory writes it before the calls
-        role, calls, content = "assistant", read_calls(rest if is_thought else content), (said + closing) * is_thought
+        role = "assistant"
+        if said.lstrip().startswith("<think>"):  # LLaMA-Factory writes it before the calls
+            calls, content = _read_calls(rest), said + closing
+        else:
+            calls, content = _read_calls(content), ""
     if role not in _ROLES:
         raise BadExample("unknown role", f"a message's role is {role!r}, not system, user, assistant or tool")
     if content is None and not calls:
         raise BadExample("missing field", f"a message with the role {role} has no content")
     role, parts = _ROLES[role], []
     if role == "tool" and not _is_content(content):
-        content = as_json(content, "a tool's result")
-    for part in content if isinstance(content, list) else [] if content is None else [content]:
+        content = _as_json(content, "a tool's result")
+    for part in items_in(content):
         kind = part.get("type") if isinstance(part, dict) else "text"
         if kind in ("reasoning", "thinking"):
             thoughts.append(next((part[key] for key in (kind, "text", "value") if part.get(key) is not None), None))
         elif kind == "tool_call":
-            calls += read_calls(part.get("value") or {key: item for key, item in part.items() if key != "type"})
+            calls += _read_calls(part.get("value") or {key: item for key, item in part.items() if key != "type"})
         else:
             parts.append(part)
     thoughts += dict.fromkeys(text_of(fields[name], name) for name in _REASONING_NAMES if fields.get(name))
@@ -272,7 +279,7 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
     return tools
 
 
-def read_calls(value: Any) -> list[dict[str, Any]]:
+def _read_calls(value: Any) -> list[dict[str, Any]]:
     """Each call as {"type": "function", "function": {"name": ..., "arguments": {...}}}, with its id if it has one."""
     calls = []
     for call in _objects(value, "a tool call"):
@@ -289,13 +296,13 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
         if not isinstance(arguments, dict):
             raise BadExample("wrong type", f"the arguments of the call of {name} must be an object")
         arguments = as_written(arguments, f"the call of {name}")
-        as_json(arguments, f"the arguments of the call of {name}")
+        _as_json(arguments, f"the arguments of the call of {name}")
         identifier = {"id": call["id"]} if call.get("id") else {}
         calls.append({**identifier, "type": "function", "function": {"name": name, "arguments": arguments}})
     return calls
 
 
-def as_json(value: Any, what: str) -> str:
+def _as_json(value: Any, what: str) -> str:
     try:
         return json.dumps(as_written(value, what), ensure_ascii=False)
     except TypeError as error:  # a table may hold a date or bytes
@@ -305,8 +312,7 @@ def as_json(value: Any, what: str) -> str:
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
     """One object or a list of them, of which the whole or each may be JSON text."""
     value = parse_json(value, what) if isinstance(value, str) else value
-    listed = value if isinstance(value, list) else [] if value is None else [value]
-    found = [parse_json(each, what) if isinstance(each, str) else each for each in listed]
+    found = [parse_json(each, what) if isinstance(each, str) else each for each in items_in(value)]
     if not all(isinstance(each, dict) for each in found):
         raise BadExample("wrong type", f"{what} must be a list of objects")
     return found

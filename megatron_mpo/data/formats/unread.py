@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.readers.columns import QUESTIONS, Columns, column_with, media_column
+from megatron_mpo.data.readers.columns import PROMPT_COLUMNS, QUESTIONS, Columns, column_with, media_column
 
 UNREAD = "unread column"
 MEDIA, BAD_LABEL = "media", "a label that marks the example as bad"
@@ -251,7 +251,7 @@ def _remedy(what: str, names: list[str], named: Columns, renames: dict[str, str]
 
 def _for_context(names: list[str], named: Columns, renames: dict[str, str]) -> str:
     """Only `instruction` and `input` are joined, so the question has to be read as the first."""
-    prompts = [name for name in ("messages", "prompt", *QUESTIONS, "input") if column_with(name, named)]
+    prompts = [name for name in ("messages", *PROMPT_COLUMNS) if column_with(name, named)]
     is_text = all(isinstance(named.get(name), str) for name in (*names, *prompts))
     if not (is_text and len(names) == len(prompts) == 1 and prompts[0] in QUESTIONS):
         return "The context must be written into the question"
@@ -267,9 +267,9 @@ def _for_media(names: list[str], named: Columns, renames: dict[str, str]) -> str
             return "Audio, and a teacher's own video, are not supported"
         if not _is_readable(named[name]):
             return f"Move the media of `{name:.40}` to `images` or `videos`, as paths, URLs or data URIs"
-        side = "rejected_" if re.search("reject|neg", name) else "teacher_" if "teacher" in name else ""
+        prefix = "rejected_" if re.search("reject|neg", name) else "teacher_" if "teacher" in name else ""
         is_video = "video" in name or re.search(r"(?i)\.(?:mp4|mkv|mov|avi|webm)\b", repr(named[name])[:500])
-        column = side + ("videos" if is_video else "images")
+        column = prefix + ("videos" if is_video else "images")
         if own := column_with(column, named):
             sources = [old for old, new in renames.items() if media_column(new) == column and old not in names]
             for old in sources if own == column and column in renamed_to else [own]:

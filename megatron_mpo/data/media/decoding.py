@@ -1,6 +1,7 @@
 """Decode an image to RGB as a person would see it, and the frames of a video that the processor would sample."""
 
 import contextlib
+import hashlib
 import io
 import math
 import zlib
@@ -72,6 +73,14 @@ def files_checksum(files: Sequence[str | bytes]) -> int:
             while block := stream.read(2**20):
                 checksum = zlib.crc32(block, checksum)
     return checksum
+
+
+def file_digest(file: str | bytes) -> bytes:
+    """The SHA-256 of a file's content."""
+    if isinstance(file, bytes):
+        return hashlib.sha256(file).digest()
+    with Path(file).open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").digest()
 
 
 def decode_image(file: str | bytes, content: bytes | None = None) -> Image.Image:

@@ -18,8 +18,14 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.media import decoding
-from megatron_mpo.data.media.decoding import Frames, decode_video, preprocess_frames, resize_frame
+from megatron_mpo.data.media.decoding import (
+    Frames,
+    decode_image,
+    decode_video,
+    preprocess_frames,
+    read_file,
+    resize_frame,
+)
 from megatron_mpo.data.media.processor import BoxFormat, MediaLayout, MediaProcessor, changed_since_checked
 from megatron_mpo.errors import UserError
 from megatron_mpo.records import Grid, Media
@@ -79,8 +85,8 @@ class GridProcessor(MediaProcessor):
         if media.kind != "image":
             patches, grid, frames = self._video(media)
             return self.video_layout(grid, frames, zlib.crc32(patches.numpy().data))
-        image, content = self._markers[1], decoding.read_file(media.files[0])
-        width, height = decoding.decode_image(media.files[0], content).size
+        image, content = self._markers[1], read_file(media.files[0])
+        width, height = decode_image(media.files[0], content).size
         height, width = smart_resize(height, width, self.token_side, *self._limits(media))
         return MediaLayout(image, image, (1, height // self._patch, width // self._patch), zlib.crc32(content))
 
@@ -116,7 +122,7 @@ class GridProcessor(MediaProcessor):
     def pixels(self, media: Media, grid: Grid) -> Tensor:
         if media.kind == "image":
             size = dict(zip(("shortest_edge", "longest_edge"), self._limits(media), strict=True))
-            out = self._images(images=[decoding.decode_image(media.files[0])], size=size, return_tensors="pt")
+            out = self._images(images=[decode_image(media.files[0])], size=size, return_tensors="pt")
             patches, found = out["pixel_values"], tuple(out["image_grid_thw"][0].tolist())
         else:
             patches, found, _ = self._video(media)
@@ -127,9 +133,8 @@ class GridProcessor(MediaProcessor):
     def model_inputs(self, media: Sequence[Media], grids: Sequence[Grid]) -> dict[str, Tensor]:
         inputs = {}
         for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
-            of_kind = [
-                pair for pair in zip(media, grids, strict=True) if (pair[0].kind == "image") == (kind == "image")
-            ]
+            is_image = kind == "image"
+            of_kind = [pair for pair in zip(media, grids, strict=True) if (pair[0].kind == "image") == is_image]
             if of_kind:
                 inputs[name] = torch.cat([self.pixels(*pair) for pair in of_kind])
                 inputs[f"{kind}_grid_thw"] = torch.tensor([grid for _, grid in of_kind])
@@ -137,7 +142,7 @@ class GridProcessor(MediaProcessor):
 
     def image_for_server(self, media: Media, grid: Grid) -> Image.Image:
         size = grid[2] * self._patch, grid[1] * self._patch
-        return decoding.decode_image(media.files[0]).resize(size, Image.Resampling.BICUBIC)
+        return decode_image(media.files[0]).resize(size, Image.Resampling.BICUBIC)
 
     def _limits(self, image: Media) -> tuple[int, int]:
         """The least and the most pixels. An image's own limits hold, but the run's cap holds too."""

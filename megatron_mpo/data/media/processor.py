@@ -188,10 +188,8 @@ class MediaProcessor(ABC):
 
 
 def changed_since_checked(media: Media) -> BadExample:
-    return BadExample(
-        "unreadable media",
-        f"{name_of(media.files[0])} has changed since it was checked. A run resumes only with the original",
-    )
+    detail = f"{name_of(media.files[0])} has changed since it was checked. A run resumes only with the original"
+    return BadExample("unreadable media", detail)
 
 
 class TextOnly(MediaProcessor):

@@ -14,7 +14,7 @@ from typing import Any
 
 from megatron_mpo.data import limits
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.readers.columns import Columns
+from megatron_mpo.data.readers.columns import Columns, items_in
 from megatron_mpo.data.readers.sources import portable
 from megatron_mpo.records import Media
 
@@ -51,8 +51,7 @@ class MediaResolver:
 
     def listed(self, example: Columns, kind: str, value: Any) -> list[Media]:
         """Resolve the media in a column, which holds one or a list."""
-        values = [] if value is None else value if isinstance(value, list) else [value]
-        values = [each for each in values if each is not None and each != ""]
+        values = [each for each in items_in(value) if each is not None and each != ""]
         if kind == "video" and values and all(str(each).lower().endswith(_IMAGE_SUFFIXES) for each in values):
             values = [values]
         check_count(len(values))

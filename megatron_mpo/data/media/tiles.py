@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.media import decoding
+from megatron_mpo.data.media.decoding import decode_image, read_file
 from megatron_mpo.data.media.processor import MediaLayout, MediaProcessor, changed_since_checked
 from megatron_mpo.errors import UserError
 from megatron_mpo.records import Grid, Media
@@ -31,7 +31,7 @@ class TiledProcessor(MediaProcessor):
         """`tile` and `patch` are sides in pixels."""
         super().__init__(folder, config, dataset)
         self.tile, self.merge, self._patches_a_side = tile, merge, tile // patch
-        self.feature_ids = [config.image_token_id]
+        self.feature_ids, self._name = [config.image_token_id], config.model_type
         self.images = self._load_image_processor()
         self.max_tiles = self.checkpoint_max_tiles()
         _, text = self.arrange(width=tile, height=tile, settings={})  # a square image has the most tiles
@@ -88,8 +88,8 @@ class TiledProcessor(MediaProcessor):
     def layout(self, media: Media) -> MediaLayout:
         if media.kind != "image":
             raise BadExample("unsupported", f"the example has a video, and video is not supported for {self._name}")
-        capping, content = self._capping_of(media), decoding.read_file(media.files[0])
-        width, height = decoding.decode_image(media.files[0], content).size
+        capping, content = self._capping_of(media), read_file(media.files[0])
+        width, height = decode_image(media.files[0], content).size
         tiles, text = self.arrange(width=width, height=height, settings=capping)
         placeholder = self.tokenizer.convert_ids_to_tokens(self.config.image_token_id)
         return MediaLayout(placeholder, text, self.grid_of(tiles), zlib.crc32(content))
@@ -98,9 +98,7 @@ class TiledProcessor(MediaProcessor):
         return tiles, self._patches_a_side, self._patches_a_side
 
     def pixels(self, media: Media, grid: Grid) -> Tensor:
-        out = self.images(
-            images=[decoding.decode_image(media.files[0])], **self._capping_of(media), return_tensors="pt"
-        )
+        out = self.images(images=[decode_image(media.files[0])], **self._capping_of(media), return_tensors="pt")
         tiles = out["pixel_values"].flatten(0, -4)
         if len(tiles) != grid[0]:
             raise changed_since_checked(media)
@@ -120,7 +118,7 @@ class TiledProcessor(MediaProcessor):
                 f"A server cannot cap the tiles of one image for {self._name}, as its max_pixels or its source's "
                 "max_dynamic_patch does. Remove that, or sample without --server."
             )
-        return decoding.decode_image(media.files[0])
+        return decode_image(media.files[0])
 
     def _capping_of(self, image: Media) -> dict[str, Any]:
         """The image processor's settings for an image. Its own cap holds, but the run's holds too."""
@@ -134,7 +132,3 @@ class TiledProcessor(MediaProcessor):
             detail = f"{self._name} takes no min_pixels for an image, and no max_pixels below one tile's {self.tile**2}"
             raise BadExample("unsupported", detail)
         return self.cap_tiles(most)[1]
-
-    @property
-    def _name(self) -> str:
-        return self.config.model_type

@@ -31,10 +31,9 @@ _SYNONYMS = (
 )
 _CANONICAL = {name: group[0] for group in _SYNONYMS for name in group}
 QUESTIONS = ("question", "instruction", "query")
+PROMPT_COLUMNS = ("prompt", *QUESTIONS, "input")
 RESPONSE_COLUMNS = ("chosen", "completion", "response", "output", "answer")
-_TEXTS = frozenset(
-    {"prompt", "input", "rejected", "rejected_response", "teacher_prompt", *QUESTIONS, *RESPONSE_COLUMNS}
-)
+_TEXTS = frozenset({*PROMPT_COLUMNS, *RESPONSE_COLUMNS, "rejected", "rejected_response", "teacher_prompt"})
 _SETTINGS = ("history", "chat_template_kwargs", "clip", "media_root", "min_pixels", "max_pixels")
 _COMPLETIONS = ("chosen_messages", "rejected_messages")
 COLUMNS = frozenset({*_CANONICAL, *_TEXTS, *_SETTINGS, *_COMPLETIONS, "rollouts", "teacher_images"})
@@ -114,6 +113,13 @@ def column_with(canonical: str, named: Columns) -> str | None:
     return next((name for name in names if _CANONICAL.get(name, name) == canonical), None)
 
 
+def items_in(value: Any) -> list[Any]:
+    """The items of a field that holds a list, a single one, or none."""
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
 def _keys(item: Any) -> list[str]:
     return list(map(column_name, item)) if isinstance(item, dict) else []
 
@@ -133,7 +139,7 @@ def _joined(name: str, values: list[Any], own: Any) -> Any:
             raise BadExample("ambiguous", f"--rename-columns gives the example two columns {name}, and they differ")
         return given[0] if given else values[-1]
     if len(given) > 1:
-        return [item for each in given for item in (each if isinstance(each, list) else [each])]
+        return [item for each in given for item in items_in(each)]
     return given[0] if given else own
 
 
@@ -205,8 +211,9 @@ def _annotations(named: Columns, example: Columns) -> Columns:
     """KTO's label, as a bool or as 0 or 1, and ms-swift's `objects` if the text has tags for them."""
     found: Columns = {}
     labels = {"true": True, "false": False, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
-    for name in ("label", "kto_tag") if example.get("rejected", "") == "" else ():
-        if (label := labels.get(str(named.get(name)).strip().lower())) is not None:
+    for name in ("label", "kto_tag"):
+        label = labels.get(str(named.get(name)).strip().lower())
+        if label is not None and example.get("rejected", "") == "":
             found["label"] = bool(label) if name == "kto_tag" else label
     if (objects := named.get("objects")) and any(tag in repr(example) for tag in ("<bbox>", "<ref-object>")):
         found["objects"] = parse_json(objects, "objects") if isinstance(objects, str) else objects

@@ -170,9 +170,8 @@ def _json_values(path: Path, text: IO[str]) -> Iterator[RawExample]:
             raise UserError(
                 f"{path}:{place}: the JSON is broken ({error.msg}), so later examples cannot be found. Fix the file."
             ) from None
-        yield RawExample(
-            line, buffer[at:end] if end - at <= limits.EXAMPLE_BYTES else limits.example_too_large(), end - at
-        )
+        content = buffer[at:end] if end - at <= limits.EXAMPLE_BYTES else limits.example_too_large()
+        yield RawExample(line, content, end - at)
         line, at = line + buffer.count("\n", at, end), end
     if opened and not closed:
         raise UserError(f"{path} is cut short: its JSON array is never closed. Download or write it again.")

@@ -49,7 +49,8 @@ def hub_files(dataset: HubDataset, default_splits: Sequence[str], *, download: b
         snapshot = Path(
             huggingface_hub.snapshot_download(dataset.repository, repo_type="dataset", allow_patterns=_CARD)
         )
-        names = _choose_files(dataset, snapshot, [dataset.split] if dataset.split else default_splits)
+        splits = [dataset.split] if dataset.split else default_splits
+        names = _files_of_split(dataset, snapshot, splits)
         if not download:
             return tuple(map(Path, names))
         # By commit, so that all files are of one version and cached ones need no connection.
@@ -78,16 +79,8 @@ def download_folder(file: Path) -> Path | None:
     return None
 
 
-def _choose_files(dataset: HubDataset, snapshot: Path, splits: Sequence[str]) -> list[str]:
-    """The names of the split's files."""
-    names = sorted(name for name in _list_repository(dataset, snapshot) if is_data_file(Path(name)))
-    if not names:
-        raise UserError(f"{dataset.repository} has no data files ({', '.join(SUFFIXES)}). Convert it to one of these.")
-    return _resolve(dataset, _read_subsets(snapshot), splits, names)
-
-
-def _list_repository(dataset: HubDataset, snapshot: Path) -> list[str]:
-    """The name of every file in the repository, from the listing that `snapshot_download` keeps in the cache."""
+def _data_files(dataset: HubDataset, snapshot: Path) -> list[str]:
+    """The names of the repository's data files, from the listing that `snapshot_download` keeps in the cache."""
     try:
         tree = huggingface_hub.get_cached_repo_tree(dataset.repository, repo_type="dataset", revision=snapshot.name)
     except CachedRepoTreeNotFoundError:  # offline, and cached file by file, as `load_dataset` does it
@@ -96,7 +89,10 @@ def _list_repository(dataset: HubDataset, snapshot: Path) -> list[str]:
             f"some of those in {snapshot} may be missing. Run `megatron-mpo check-data` once online, or name the "
             "files themselves."
         ) from None
-    return [file.path for file in tree]
+    names = sorted(file.path for file in tree if is_data_file(Path(file.path)))
+    if not names:
+        raise UserError(f"{dataset.repository} has no data files ({', '.join(SUFFIXES)}). Convert it to one of these.")
+    return names
 
 
 def _read_subsets(snapshot: Path) -> Any:
@@ -123,10 +119,11 @@ def _choose_subset(dataset: HubDataset, subsets: Any, names: Sequence[str]) -> d
     return subsets[subset]
 
 
-def _resolve(dataset: HubDataset, subsets: Any, splits: Sequence[str], names: Sequence[str]) -> list[str]:
+def _files_of_split(dataset: HubDataset, snapshot: Path, splits: Sequence[str]) -> list[str]:
     """The files that `datasets` assigns to the first of `splits` that the subset has."""
     from datasets.data_files import DataFilesList, get_data_patterns, sanitize_patterns
 
+    names, subsets = _data_files(dataset, snapshot), _read_subsets(snapshot)
     entry = _choose_subset(dataset, subsets, names)
     # `datasets` lists a Hub repository only online. Empty files of the same names give the same answer offline too.
     with tempfile.TemporaryDirectory() as folder:

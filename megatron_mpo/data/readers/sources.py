@@ -41,8 +41,9 @@ class DataSource:
 
     def media_bounds(self, file: Path, media_root: str | None) -> tuple[Path, ...]:
         """The folders that the media of `file` must lie in. There are none unless it came from the Hub."""
-        folder = download_folder(file) or (self.meta and download_folder(self.meta))
-        return tuple(Path(each).absolute() for each in (folder, media_root) if each) if folder else ()
+        if not (folder := download_folder(file) or (self.meta and download_folder(self.meta))):
+            return ()
+        return tuple(Path(each).absolute() for each in (folder, media_root) if each)
 
 
 def find_sources(location: str, *, media_root: str | None, held_out: bool, download: bool) -> list[DataSource]:
@@ -213,6 +214,5 @@ def _meta_source(meta: Path, name: str, entry: Any, media_root: Path | None) -> 
             "parent, or the working directory. Fix the path."
         )
     roots = [media_root / root] if media_root else [each / root for each in (base, *bases)]
-    return DataSource(
-        name, (base / annotation,), next(filter(Path.is_dir, roots), roots[0]), repeat, max_tiles=max_tiles, meta=meta
-    )
+    root = next(filter(Path.is_dir, roots), roots[0])
+    return DataSource(name, (base / annotation,), root, repeat, max_tiles=max_tiles, meta=meta)
