@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_mpo.config import Config
 from megatron_mpo.data.batch_source import BatchSource, Work
-from megatron_mpo.data.loader import Batch
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.jobs.train import RunContext, build_source, open_engine, open_sampler
 from megatron_mpo.training import driver
 from megatron_mpo.training.guards import Guards

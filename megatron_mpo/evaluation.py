@@ -9,9 +9,9 @@ from typing import TypeVar
 import numpy as np
 
 from megatron_mpo.data.batch_source import OnSkip
-from megatron_mpo.data.cache.traits import ExampleFlags
+from megatron_mpo.data.cache.checking import ExampleFlags
 from megatron_mpo.data.dataset import Dataset
-from megatron_mpo.data.readers.file_names import is_data_file
+from megatron_mpo.data.readers.containers import is_data_file
 from megatron_mpo.data.readers.sources import DataSource
 from megatron_mpo.engine import Engine
 from megatron_mpo.errors import between_steps

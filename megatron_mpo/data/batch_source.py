@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from megatron_mpo.checkpoint.stateful import Stateful
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.dataset import Dataset
-from megatron_mpo.data.loader import Batch
 from megatron_mpo.records import Example
 
 OnSkip = Callable[[SkippedExample], None]

@@ -14,7 +14,7 @@ from PIL import Image
 
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.cache import upkeep
-from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.readers.sources import find_sources
 from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
@@ -52,9 +52,8 @@ def with_mock_examples(
             folder.mkdir(parents=True, exist_ok=True)
             examples = _examples(folder, preprocessor, options, example_kind, count=STEPS * batch)
             write_atomically(path, "".join(f"{json.dumps(example)}\n" for example in examples).encode())
-    return dataclasses.replace(
-        sources, train=[find_sources(str(path), media_root=None, held_out=False, download=False)]
-    )
+    found = find_sources(str(path), media_root=None, held_out=False, download=False)
+    return dataclasses.replace(sources, train=[found])
 
 
 def _examples(

@@ -9,9 +9,9 @@ import numpy as np
 
 from megatron_mpo.checkpoint.stateful import Stateful
 from megatron_mpo.data.batch_source import BatchOrder, OnSkip
-from megatron_mpo.data.cache.traits import ExampleFlags
+from megatron_mpo.data.batching.loader import Batch
+from megatron_mpo.data.cache.checking import ExampleFlags
 from megatron_mpo.data.dataset import Selection
-from megatron_mpo.data.loader import Batch
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.records import BatchOutput, Example, MetricSums
 

@@ -12,11 +12,11 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from megatron_mpo.data.balancing import CostModel
 from megatron_mpo.data.batch_source import OnSkip
+from megatron_mpo.data.batching.balancing import CostModel
+from megatron_mpo.data.batching.loader import Batch, Loader, RankInfo
 from megatron_mpo.data.cache.catalog import SkippedExample
-from megatron_mpo.data.loader import Batch, Loader, RankInfo
-from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.errors import RankError, UserError, is_out_of_memory
 from megatron_mpo.models import work
 from megatron_mpo.models.architecture import Architecture

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from megatron_mpo.data.loader import Batch
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.engine import Upcoming
 from megatron_mpo.engine.batches import forward_only_pass
 from megatron_mpo.engine.task import StepFunctions, Task, build_frozen, build_policy

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from megatron.core import parallel_state
 
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.data.cache import reference_scores, upkeep
 from megatron_mpo.data.cache.reference_scores import ScoreCache
-from megatron_mpo.data.loader import Batch
 from megatron_mpo.engine import Upcoming
 from megatron_mpo.engine.batches import RankLoader, forward_only_pass, gather_logprobs
 from megatron_mpo.engine.task import build_reference

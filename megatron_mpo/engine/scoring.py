@@ -6,8 +6,8 @@ from typing import TypeVar
 import numpy as np
 
 from megatron_mpo.config.schema import DatasetConfig
-from megatron_mpo.data.loader import Batch
-from megatron_mpo.data.prompts import prompt_tokens
+from megatron_mpo.data.batching.loader import Batch
+from megatron_mpo.data.media.processor import prompt_tokens
 from megatron_mpo.engine import Upcoming, lacks_logprobs
 from megatron_mpo.engine.batches import RankLoader, forward_only_pass, gather_logprobs
 from megatron_mpo.engine.reference import Needed, Reference, cached_reference, examples_to_come, live_reference

@@ -10,7 +10,7 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_mpo.data.loader import Batch
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.engine import Upcoming
 from megatron_mpo.engine.batches import RankLoader
 from megatron_mpo.models.head import LastHiddenStates

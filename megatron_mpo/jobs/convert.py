@@ -29,7 +29,7 @@ from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import CPU
 from megatron_mpo.config.overrides import override, read_yaml
 from megatron_mpo.config.schema import Config, DatasetConfig
-from megatron_mpo.data.tokenizer import read_template
+from megatron_mpo.data.chat.template import read_template
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.draft.shape import ARCHITECTURE, DraftShape, is_draft
 from megatron_mpo.models.draft.weights import MARKOV_MATRICES

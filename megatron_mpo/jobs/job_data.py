@@ -15,9 +15,9 @@ from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.compat import CPU, Platform
 from megatron_mpo.config import Config
 from megatron_mpo.console import Console
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.dataset import Dataset, Selection, skips_too_many
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.opening import select_data, select_for_loss

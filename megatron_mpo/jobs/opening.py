@@ -14,9 +14,9 @@ from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config import Config
 from megatron_mpo.console import Console
 from megatron_mpo.data.batch_source import BatchOrder
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.mock import with_mock_examples
-from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.data.selecting import Sources, select_examples
 from megatron_mpo.engine import Engine, Upcoming
 from megatron_mpo.errors import UserError

@@ -16,7 +16,7 @@ from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
 from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.data.batch_source import BatchOrder, BatchSource, FileSource, OnSkip
-from megatron_mpo.data.cache.traits import ExampleFlags
+from megatron_mpo.data.cache.checking import ExampleFlags
 from megatron_mpo.engine import Engine
 from megatron_mpo.errors import UserError
 from megatron_mpo.evaluation import evaluate_policy

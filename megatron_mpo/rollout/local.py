@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.errors import UserError, is_out_of_memory
 from megatron_mpo.models.lora.adapter import Adapter
 from megatron_mpo.models.lora.unmerged import add_adapter

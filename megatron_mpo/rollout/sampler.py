@@ -9,8 +9,8 @@ from typing import Protocol, Self
 from torch import Tensor
 
 from megatron_mpo.config.schema import GenerationConfig
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.records import EncodedSample, Sample, Trajectory
 from megatron_mpo.resolve.weights import RunWeights
 

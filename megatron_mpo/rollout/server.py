@@ -11,11 +11,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from megatron_mpo.data.chat import with_json_arguments
+from megatron_mpo.data.chat.preprocessor import Preprocessor
+from megatron_mpo.data.chat.template import with_json_arguments
 from megatron_mpo.data.limits import BadExample
+from megatron_mpo.data.media.processor import expand_prompt
 from megatron_mpo.data.media.resolver import data_uri
-from megatron_mpo.data.preprocessor import Preprocessor
-from megatron_mpo.data.prompts import expand_prompt
 from megatron_mpo.errors import UserError
 from megatron_mpo.records import Grid, Media, Trajectory
 from megatron_mpo.rollout.client import Client, Completion, RequestFailed, ServedModel, Server

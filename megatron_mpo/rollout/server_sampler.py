@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from megatron_mpo.config.schema import WeightSyncConfig
-from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 from megatron_mpo.rollout.client import SHORT_TIMEOUT, RequestFailed, ServedModel, Server

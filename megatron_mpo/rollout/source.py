@@ -14,9 +14,9 @@ from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.model_files import read_json
 from megatron_mpo.config.schema import OnlineConfig
 from megatron_mpo.data.batch_source import BatchOrder, BatchSource, LoadBatches, Work
+from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.dataset import Dataset
-from megatron_mpo.data.loader import Batch
 from megatron_mpo.errors import between_steps, check_format
 from megatron_mpo.files import write_json_lines
 from megatron_mpo.records import Example, ExampleKind, Trajectory

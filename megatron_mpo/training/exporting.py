@@ -10,8 +10,8 @@ from megatron_mpo.checkpoint.export import export_on_ranks, is_export, other_wei
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, read_json
 from megatron_mpo.checkpoint.peft import holds_adapter
 from megatron_mpo.config.schema import MEDIA_OPTIONS, REQUEST_OPTIONS, DatasetConfig
-from megatron_mpo.data.chat import TEMPLATE_DATE
-from megatron_mpo.data.preprocessor import Preprocessor
+from megatron_mpo.data.chat.preprocessor import Preprocessor
+from megatron_mpo.data.chat.template import TEMPLATE_DATE
 from megatron_mpo.models.families import ModelFiles
 from megatron_mpo.models.lora.adapter import Adapter
 from megatron_mpo.models.lora.merging import ADAPTER_FOLDER, describe_rounding

@@ -8,7 +8,7 @@ import torch
 from megatron_mpo import UserError
 from megatron_mpo.compat import CPU
 from megatron_mpo.compat.huggingface import auto_class, read_config
-from megatron_mpo.data.balancing import BatchStats
+from megatron_mpo.data.batching.balancing import BatchStats
 from megatron_mpo.jobs.eval_draft import open_draft
 from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.parameters import count_parameters

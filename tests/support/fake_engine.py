@@ -6,7 +6,7 @@ import types
 
 from megatron_mpo.checkpoint.rules import Chunk
 from megatron_mpo.compat import CPU
-from megatron_mpo.data.balancing import BatchStats
+from megatron_mpo.data.batching.balancing import BatchStats
 from megatron_mpo.engine import Engine
 from megatron_mpo.jobs.train import open_run, train_and_export
 from megatron_mpo.records import BatchOutput, MetricSums

@@ -57,7 +57,7 @@ def test_the_gemms_flops_are_those_of_torchs_counter(model, options, tolerance, 
 def _train_slowly(cfg):
     """Each image takes 50 ms to decode."""
 
-    from megatron_mpo.data.loader import Loader
+    from megatron_mpo.data.batching.loader import Loader
     from megatron_mpo.resolve.flops import FlopCount
 
     decode = Loader._decode
@@ -116,7 +116,7 @@ def test_an_option_that_cannot_work_is_refused(options, message, checkpoint):
 def _decoded_ahead(cfg):
     """How many images have been decoded while the first step is held, and how many once the second has been taken."""
 
-    from megatron_mpo.data.loader import Loader
+    from megatron_mpo.data.batching.loader import Loader
 
     decode, decoded = Loader._decode, []
     Loader._decode = lambda *args: (decoded.append(args), decode(*args))[1]

@@ -1,15 +1,15 @@
-"""Convert chat messages of any format to those that transformers' chat templates take, and place their media."""
+"""Convert chat messages, tools and calls of any format to what a server gives a chat template, and place media."""
 
+import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from megatron_mpo.data.formats.tools import as_json, read_calls
 from megatron_mpo.data.formats.unread import is_bad_label, is_mask
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.resolver import media_options
-from megatron_mpo.data.readers.columns import Number
-from megatron_mpo.data.readers.tables import TableNumber
+from megatron_mpo.data.readers.columns import Number, items_in, parse_json
+from megatron_mpo.data.readers.tables import TableNumber, as_written
 from megatron_mpo.records import Media, Message
 
 _ROLES = {
@@ -32,6 +32,8 @@ _WEIGHT_NAMES = (
 )
 _READ = {"role", "from", "content", "value", "tool_calls", "function_call", "masked", *_REASONING_NAMES, *_WEIGHT_NAMES}
 _PART_TYPE = re.compile(r"(?:input_)?(?:text|image|video|audio)(?:_url)?")
+_ARGUMENTS = ("arguments", "parameters", "params", "args", "input")
+_BESIDE_ARGUMENTS = {"name", "id", "call_id", "type", "index"}
 _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
@@ -81,6 +83,10 @@ def to_turns(value: Any, what: str, *, role: str) -> list[Message]:
 
 def text_in(message: Message) -> str:
     return "".join(part["text"] for part in message["content"] if part["type"] == "text")
+
+
+def media_count(turns: Iterable[Message]) -> int:
+    return sum(part["type"] != "text" for each in turns for part in each["content"])
 
 
 def is_masked(message: Message) -> bool:
@@ -161,24 +167,27 @@ def _role_of(fields: dict[str, Any]) -> str:
 
 def _message(fields: dict[str, Any]) -> Message:
     role, content = _role_of(fields), fields.get("content", fields.get("value"))
-    calls, thoughts = read_calls(fields.get("tool_calls") or fields.get("function_call") or None), []
+    calls, thoughts = _read_calls(fields.get("tool_calls") or fields.get("function_call") or None), []
     if role in _TOOL_CALL_ROLES:
         said, closing, rest = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
-        is_thought = said.lstrip().startswith("<think>")  # LLaMA-Factory writes it before the calls
-        role, calls, content = "assistant", read_calls(rest if is_thought else content), (said + closing) * is_thought
+        role = "assistant"
+        if said.lstrip().startswith("<think>"):  # LLaMA-Factory writes it before the calls
+            calls, content = _read_calls(rest), said + closing
+        else:
+            calls, content = _read_calls(content), ""
     if role not in _ROLES:
         raise BadExample("unknown role", f"a message's role is {role!r}, not system, user, assistant or tool")
     if content is None and not calls:
         raise BadExample("missing field", f"a message with the role {role} has no content")
     role, parts = _ROLES[role], []
     if role == "tool" and not _is_content(content):
-        content = as_json(content, "a tool's result")
-    for part in content if isinstance(content, list) else [] if content is None else [content]:
+        content = _as_json(content, "a tool's result")
+    for part in items_in(content):
         kind = part.get("type") if isinstance(part, dict) else "text"
         if kind in ("reasoning", "thinking"):
             thoughts.append(next((part[key] for key in (kind, "text", "value") if part.get(key) is not None), None))
         elif kind == "tool_call":
-            calls += read_calls(part.get("value") or {key: item for key, item in part.items() if key != "type"})
+            calls += _read_calls(part.get("value") or {key: item for key, item in part.items() if key != "type"})
         else:
             parts.append(part)
     thoughts += dict.fromkeys(text_of(fields[name], name) for name in _REASONING_NAMES if fields.get(name))
@@ -251,3 +260,59 @@ def _join_text(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
         elif part.get("text") != "":
             joined.append(part)
     return joined
+
+
+def read_tools(value: Any) -> list[dict[str, Any]]:
+    """Each function as {"type": "function", "function": ...}, as in an OpenAI request."""
+    tools = []
+    for tool in _objects(value, "tools"):
+        if "function" not in tool and tool.get("type", "function") == "function":
+            tool = {"type": "function", "function": {key: item for key, item in tool.items() if key != "type"}}
+        elif "type" not in tool:
+            tool = {"type": "function", **tool}
+        function = tool.get("function")
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise BadExample("wrong type", f"each of tools must be a function with a name, not {tool!r:.60}")
+        if isinstance(function.get("parameters"), str):  # as tables store it, to keep one type in the column
+            tool = tool | {"function": function | {"parameters": parse_json(function["parameters"], "parameters")}}
+        tools.append(as_written(tool, "tools"))
+    return tools
+
+
+def _read_calls(value: Any) -> list[dict[str, Any]]:
+    """Each call as {"type": "function", "function": {"name": ..., "arguments": {...}}}, with its id if it has one."""
+    calls = []
+    for call in _objects(value, "a tool call"):
+        function = call.get("function", call)
+        if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name:
+            raise BadExample("wrong type", f"a tool call must have a name and arguments, not {call!r:.60}")
+        given = (each[key] for each in (function, call) for key in _ARGUMENTS if each.get(key) is not None)
+        arguments: Any = next(given, None)
+        if arguments is None and (unread := {key for key, item in function.items() if item} - _BESIDE_ARGUMENTS):
+            raise BadExample("wrong type", f"the call of {name} has {min(unread)}, and no arguments")
+        arguments = {} if arguments is None else arguments
+        if isinstance(arguments, str):
+            arguments = parse_json(arguments or "{}", f"the arguments of the call of {name}")
+        if not isinstance(arguments, dict):
+            raise BadExample("wrong type", f"the arguments of the call of {name} must be an object")
+        arguments = as_written(arguments, f"the call of {name}")
+        _as_json(arguments, f"the arguments of the call of {name}")
+        identifier = {"id": call["id"]} if call.get("id") else {}
+        calls.append({**identifier, "type": "function", "function": {"name": name, "arguments": arguments}})
+    return calls
+
+
+def _as_json(value: Any, what: str) -> str:
+    try:
+        return json.dumps(as_written(value, what), ensure_ascii=False)
+    except TypeError as error:  # a table may hold a date or bytes
+        raise BadExample("wrong type", f"{what} must be JSON: {error}") from None
+
+
+def _objects(value: Any, what: str) -> list[dict[str, Any]]:
+    """One object or a list of them, of which the whole or each may be JSON text."""
+    value = parse_json(value, what) if isinstance(value, str) else value
+    found = [parse_json(each, what) if isinstance(each, str) else each for each in items_in(value)]
+    if not all(isinstance(each, dict) for each in found):
+        raise BadExample("wrong type", f"{what} must be a list of objects")
+    return found

@@ -14,7 +14,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-from megatron_mpo.data.readers.file_names import SUFFIXES, default_splits, is_data_file
+from megatron_mpo.data.readers.containers import SUFFIXES, is_data_file
 from megatron_mpo.errors import UserError
 
 _CARD = "README.md"
@@ -40,13 +40,17 @@ class HubDataset:
         return f"{self.repository}/{self.subset}" if self.subset else self.repository
 
 
-def hub_files(dataset: HubDataset, *, held_out: bool, download: bool) -> tuple[Path, ...]:
-    """The split's files in the Hub cache, sorted by name. Without `download`, only their names in the repository."""
+def hub_files(dataset: HubDataset, default_splits: Sequence[str], *, download: bool) -> tuple[Path, ...]:
+    """The split's files in the Hub cache, sorted by name. Without `download`, only their names in the repository.
+
+    If `dataset` names no split, it is the first of `default_splits` that exists.
+    """
     try:
         snapshot = Path(
             huggingface_hub.snapshot_download(dataset.repository, repo_type="dataset", allow_patterns=_CARD)
         )
-        names = _choose_files(dataset, snapshot, held_out=held_out)
+        splits = [dataset.split] if dataset.split else default_splits
+        names = _files_of_split(dataset, snapshot, splits)
         if not download:
             return tuple(map(Path, names))
         # By commit, so that all files are of one version and cached ones need no connection.
@@ -75,17 +79,8 @@ def download_folder(file: Path) -> Path | None:
     return None
 
 
-def _choose_files(dataset: HubDataset, snapshot: Path, *, held_out: bool) -> list[str]:
-    """The names of the split's files."""
-    names = sorted(name for name in _list_repository(dataset, snapshot) if is_data_file(Path(name)))
-    if not names:
-        raise UserError(f"{dataset.repository} has no data files ({', '.join(SUFFIXES)}). Convert it to one of these.")
-    splits = [dataset.split] if dataset.split else default_splits(held_out=held_out)
-    return _resolve(dataset, _read_subsets(snapshot), splits, names)
-
-
-def _list_repository(dataset: HubDataset, snapshot: Path) -> list[str]:
-    """The name of every file in the repository, from the listing that `snapshot_download` keeps in the cache."""
+def _data_files(dataset: HubDataset, snapshot: Path) -> list[str]:
+    """The names of the repository's data files, from the listing that `snapshot_download` keeps in the cache."""
     try:
         tree = huggingface_hub.get_cached_repo_tree(dataset.repository, repo_type="dataset", revision=snapshot.name)
     except CachedRepoTreeNotFoundError:  # offline, and cached file by file, as `load_dataset` does it
@@ -94,7 +89,10 @@ def _list_repository(dataset: HubDataset, snapshot: Path) -> list[str]:
             f"some of those in {snapshot} may be missing. Run `megatron-mpo check-data` once online, or name the "
             "files themselves."
         ) from None
-    return [file.path for file in tree]
+    names = sorted(file.path for file in tree if is_data_file(Path(file.path)))
+    if not names:
+        raise UserError(f"{dataset.repository} has no data files ({', '.join(SUFFIXES)}). Convert it to one of these.")
+    return names
 
 
 def _read_subsets(snapshot: Path) -> Any:
@@ -121,10 +119,11 @@ def _choose_subset(dataset: HubDataset, subsets: Any, names: Sequence[str]) -> d
     return subsets[subset]
 
 
-def _resolve(dataset: HubDataset, subsets: Any, splits: Sequence[str], names: Sequence[str]) -> list[str]:
+def _files_of_split(dataset: HubDataset, snapshot: Path, splits: Sequence[str]) -> list[str]:
     """The files that `datasets` assigns to the first of `splits` that the subset has."""
     from datasets.data_files import DataFilesList, get_data_patterns, sanitize_patterns
 
+    names, subsets = _data_files(dataset, snapshot), _read_subsets(snapshot)
     entry = _choose_subset(dataset, subsets, names)
     # `datasets` lists a Hub repository only online. Empty files of the same names give the same answer offline too.
     with tempfile.TemporaryDirectory() as folder:

@@ -19,7 +19,7 @@ from megatron_mpo.config.schema import ACCEPTING_OPTIONS, EVAL_OPTIONS, LAYOUT_O
 from megatron_mpo.config.section import flag
 from megatron_mpo.config.user_code import has_source_checksum, source_checksum, users_functions
 from megatron_mpo.data.cache.catalog import SkippedExample
-from megatron_mpo.data.cache.traits import ExampleFlags
+from megatron_mpo.data.cache.checking import ExampleFlags
 from megatron_mpo.errors import UserError
 from megatron_mpo.evaluation import HeldOutSet
 from megatron_mpo.files import LOCK, write_atomically, write_json_lines

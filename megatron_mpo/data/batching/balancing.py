@@ -1,4 +1,7 @@
-"""Divide a step's prefix trees among micro-batches and data-parallel ranks, so that all ranks finish together."""
+"""Divide a step's work so that all ranks finish together.
+
+Its prefix trees go to micro-batches and data-parallel ranks, and a micro-batch's media to the vision encoder's copies.
+"""
 
 import collections
 import functools
@@ -10,8 +13,8 @@ from typing import Self
 
 import numpy as np
 
-from megatron_mpo.data.prefix_tree import Branch, LossItem, PrefixNode
-from megatron_mpo.records import Grid
+from megatron_mpo.data.batching.prefix_tree import Branch, LossItem, PrefixNode
+from megatron_mpo.records import Grid, Media
 
 Plan = list[list[list[LossItem]]]
 """By rank and micro-batch."""
@@ -51,21 +54,22 @@ class BatchStats:
         for items in micro_batches:
             nodes += {node for item in items for node in item.nodes}
             examples.update(item.example for item in items)
-        sums = (sum(getattr(node, name) for node in nodes) for name in ("tokens", "attended", "own_labels"))
-        tokens, attended, labels = sums
-        grids = collections.Counter(grid for node in nodes for grid in node.grids)
-        return cls(tokens, attended, labels, len(examples), grids)
+        return cls(
+            tokens=sum(node.tokens for node in nodes),
+            attended=sum(node.attended for node in nodes),
+            labels=sum(node.own_labels for node in nodes),
+            examples=len(examples),
+            grids=collections.Counter(grid for node in nodes for grid in node.grids),
+        )
 
     @property
     def patches(self) -> float:
         return sum(count * math.prod(grid) for grid, count in self.grids.items())
 
     def times(self, factor: float) -> "BatchStats":
-        counts = (factor * each for each in (self.tokens, self.attended, self.labels, self.examples))
-        tokens, attended, labels, examples = counts
-        return BatchStats(
-            tokens, attended, labels, examples, {grid: factor * count for grid, count in self.grids.items()}
-        )
+        grids = {grid: factor * count for grid, count in self.grids.items()}
+        tokens, attended = factor * self.tokens, factor * self.attended
+        return BatchStats(tokens, attended, factor * self.labels, factor * self.examples, grids)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +85,7 @@ class Limits:
 
 @dataclass
 class _Subtree:
-    """Units that go into one micro-batch together: a whole tree, or part of one."""
+    """Items that go into one micro-batch together: a whole tree, or part of one."""
 
     items: list[LossItem] = field(default_factory=list)
     nodes: set[PrefixNode | Branch] = field(default_factory=set)
@@ -124,13 +128,13 @@ def plan_micro_batches(items: Sequence[LossItem], limits: Limits, cost_model: Co
 
 
 def _connected(items: Sequence[LossItem]) -> list[list[LossItem]]:
-    """Group items by tree. An item with several prompts, as when its sides differ in images, joins their trees."""
+    """Group items by tree. An item whose completions have different prompts or images joins their trees."""
     joined: dict[PrefixNode, PrefixNode] = {}
 
-    def root(prompt: PrefixNode) -> PrefixNode:
-        while prompt in joined:
-            prompt = joined[prompt]
-        return prompt
+    def root(node: PrefixNode) -> PrefixNode:
+        while node in joined:
+            node = joined[node]
+        return node
 
     for item in items:
         for branch in item.branches[1:]:
@@ -225,3 +229,47 @@ def _duration(shares: _Shares, limits: Limits) -> float:
 
 def _cost(subtrees: Iterable[_Subtree]) -> float:
     return sum(subtree.cost for subtree in subtrees)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """An image, or consecutive frames of a video."""
+
+    media_index: int  # its index among the micro-batch's media
+    first_frame: int
+    grid: Grid
+
+
+@dataclass(frozen=True)
+class MediaAssignment:
+    pieces: list[list[Piece]]  # by rank
+    padded_tokens: int  # the most feature tokens on any rank
+    feature_indices: np.ndarray  # [image tokens] where each is, once every rank's features are padded and gathered
+
+
+def assign_media(
+    media: Sequence[tuple[Media, Grid]], *, ranks: int, cost: Callable[[Grid], float], tokens: Callable[[Grid], int]
+) -> MediaAssignment:
+    """Give each piece to the rank with the least work so far, the costliest first. Every rank computes the same result.
+
+    An image stays whole, so that one rank decodes it. A video that is more than a rank's share is cut between frames.
+    """
+    share = sum(cost(grid) for _, grid in media) / ranks
+    pieces = []
+    for number, (item, grid) in enumerate(media):
+        parts = 1 if item.kind == "image" else min(grid[0], math.ceil(cost(grid) / share - 1e-9))
+        for start, stop in itertools.pairwise(grid[0] * part // parts for part in range(parts + 1)):
+            pieces.append(Piece(number, start, (stop - start, *grid[1:])))
+
+    loads, owners = [0.0] * ranks, {}
+    for piece in sorted(pieces, key=lambda piece: -cost(piece.grid)):
+        owners[piece] = loads.index(min(loads))
+        loads[owners[piece]] += cost(piece.grid)
+    by_rank = [[piece for piece in pieces if owners[piece] == rank] for rank in range(ranks)]
+
+    padded_tokens = max(sum(tokens(piece.grid) for piece in own) for own in by_rank)
+    ends, indices = [rank * padded_tokens for rank in range(ranks)], []
+    for piece in pieces:
+        indices.append(ends[owners[piece]] + np.arange(tokens(piece.grid)))
+        ends[owners[piece]] += tokens(piece.grid)
+    return MediaAssignment(by_rank, padded_tokens, np.concatenate(indices))
