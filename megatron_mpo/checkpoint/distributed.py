@@ -1,7 +1,7 @@
 """Training checkpoints: tensors under their Hugging Face names in Megatron's distributed format, and a manifest.
 
 A checkpoint is written under a temporary name and renamed when complete. The manifest holds each file's size and
-checksum.
+CRC-32.
 """
 
 import io
@@ -15,13 +15,14 @@ from typing import Any
 import torch
 
 from megatron_mpo.checkpoint import dcp, folders
-from megatron_mpo.checkpoint.checksums import Checksums, measure
 from megatron_mpo.checkpoint.model_files import ACCOMPANYING_FILES, LOADED_FILES, read_json, write_json
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 
+Entries = dict[str, dict[str, int]]
+"""Each file's "bytes" and "crc32", by its path within the checkpoint."""
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 MODEL_FILES = "hf"
@@ -29,6 +30,46 @@ SAFETENSORS = "safetensors"  # a folder that is no part of the checkpoint, so it
 STATE = "state/"  # name prefix of every tensor that is not a weight
 _BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
 _COMMON_BACKEND = {"common_backend": "torch", "common_backend_version": 1}
+
+
+def measure(folder: Path, files: Iterable[Path]) -> Entries:
+    return {path.relative_to(folder).as_posix(): _entry(path) for path in sorted(files) if path.is_file()}
+
+
+class Checksums:
+    """Checks every file's size and the content of the small ones at once. `verify` checks the files of tensors.
+
+    `damaged` makes the error for a reason.
+    """
+
+    def __init__(
+        self, folder: Path, entries: Mapping[str, dict[str, int]], damaged: Callable[[str], UserError]
+    ) -> None:
+        self._folder, self._entries, self._damaged = folder, entries, damaged
+        for name, entry in entries.items():
+            if not (folder / name).is_file() or (folder / name).stat().st_size != entry["bytes"]:
+                raise damaged(f"{name} is missing, or has the wrong size")
+        self._check(name for name in entries if not name.endswith(".distcp"))
+        self._unchecked = sorted(name for name in entries if name.endswith(".distcp"))
+
+    def verify(self, world: World) -> None:
+        """The ranks split the work."""
+        with world.sync_errors(f"Reading {self._folder}"):
+            self._check(self._unchecked[world.rank :: world.size])
+        self._unchecked = []
+
+    def _check(self, names: Iterable[str]) -> None:
+        for name in names:
+            if _entry(self._folder / name) != self._entries[name]:
+                raise self._damaged(f"{name} does not match its checksum")
+
+
+def _entry(path: Path) -> dict[str, int]:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return {"bytes": path.stat().st_size, "crc32": checksum}
 
 
 class DistributedStore(WeightStore):

@@ -1,17 +1,21 @@
-"""Write a model shard by shard, from the ranks of a running job or from stored weights."""
+"""Export a model shard by shard, in Hugging Face's format or Megatron's, from a job's ranks or from stored weights."""
 
+import argparse
+import collections
 import contextlib
 import functools
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from megatron_mpo.checkpoint import folders
+from megatron_mpo.checkpoint import dcp, folders, locate
+from megatron_mpo.checkpoint.distributed import MODEL_FILES, Entries, measure, write_megatron_files
 from megatron_mpo.checkpoint.huggingface import (
     SHARD_BYTES,
     HuggingFaceStore,
@@ -19,8 +23,9 @@ from megatron_mpo.checkpoint.huggingface import (
     save_tensors,
     write_index,
 )
-from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, write_json
-from megatron_mpo.checkpoint.rules import TensorInfo
+from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, read_json, write_json
+from megatron_mpo.checkpoint.native import CHECKSUMS, CHECKSUMS_VERSION, KeyMap, MegatronKey, NativeStore, Places
+from megatron_mpo.checkpoint.rules import Chunk, Shape, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
@@ -28,6 +33,17 @@ from megatron_mpo.parallel.world import World
 FORMAT_VERSION = 1
 Fetch = Callable[[Sequence[Sequence[str]]], Callable[[str], Tensor]]
 """A collective. It takes the names of the tensors that each rank wants, and returns a function to read this rank's."""
+SHAPES_VERSION = 1
+SHAPES = "shapes.index.json"  # of the Hugging Face tensors, so that a conversion back gives them their source's form
+ITERATION = 1  # ms-swift rejects `release`, and older releases of Megatron-LM reject 0
+_COMMON_STATE = {
+    "checkpoint_version": 3.0,
+    "iteration": ITERATION,
+    "args": argparse.Namespace(
+        tensor_model_parallel_size=1, pipeline_model_parallel_size=1, no_save_optim=True, no_save_rng=True
+    ),
+    "content_metadata": {"singleton_local_shards": False, "chained_optim_avoid_prefix": True},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +93,126 @@ def is_export(folder: Path) -> bool:
 
 def other_weights(target: Path) -> UserError:
     return UserError(f"{target} already holds an export, with other weights than this run's. Name a new folder.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NativeExport(Export):
+    """A native Megatron checkpoint, with all that Megatron-LM, Megatron-Bridge and ms-swift look for in one.
+
+    Each shard's Hugging Face tensors go into one file, cut into the blocks that Megatron's tensors are made of.
+    """
+
+    places: Places
+    copies: Mapping[str, str]  # as `NativeStore` takes them
+
+    def write_shard(self, folder: Path, file: str, read: Callable[[str], Tensor]) -> tuple[dcp.Written, Entries]:
+        chunks = [  # each is copied, so that its tensor can be freed
+            Chunk(chunk.name, chunk.offsets, chunk.data.clone(memory_format=torch.contiguous_format))
+            for name in self.shards[file]
+            for chunk in self._keys.chunks(Chunk(name, (0,) * len(self.tensors[name].shape), read(name)))
+        ]
+        iteration, number = _iteration(folder), list(self.shards).index(file)
+        written = dcp.write_file(iteration, number, chunks, self._native_tensors)
+        return written, measure(iteration, iteration.glob(f"__{number}_*.distcp"))
+
+    def finish(self, folder: Path, written: list[Any]) -> None:
+        iteration = _iteration(folder)
+        # A loader fails without these. Transformer Engine keeps FP8 history in them, and takes None for none.
+        states = {place.extra_state_key: [None] for place in self._written if place.has_extra_state}
+        dcp.write_metadata(
+            iteration, [*(each for each, _ in written), dcp.write_objects(iteration, len(self.shards), states)]
+        )
+        write_megatron_files(iteration, _COMMON_STATE)
+        self.source.copy_model_files(iteration / MODEL_FILES, dtype=self.source.new_dtype(self.tensors))
+        shapes = {name: info.shape for name, info in self.tensors.items()}
+        write_json(iteration / MODEL_FILES / SHAPES, {"format_version": SHAPES_VERSION, "shapes": shapes})
+        files = {name: entry for _, entries in written for name, entry in entries.items()}
+        files |= measure(iteration, (path for path in iteration.rglob("*") if path.name not in files))
+        write_json(iteration / CHECKSUMS, {"format_version": CHECKSUMS_VERSION, "files": files})
+        locate.record_checkpoint(folder, ITERATION)
+        write_note(folder, self.note)
+
+    def open(self, folder: Path) -> WeightStore:
+        iteration = _iteration(folder)
+        return NativeStore(iteration, self.places, model_files=iteration / MODEL_FILES, copies=self.copies)
+
+    @functools.cached_property
+    def _written(self) -> list[MegatronKey]:
+        return [place for own in self.places.values() for place in own if place.is_written]
+
+    @functools.cached_property
+    def _keys(self) -> KeyMap:
+        return KeyMap(self._written)
+
+    @functools.cached_property
+    def _native_tensors(self) -> dict[str, TensorInfo]:
+        """Each has a dtype that holds all the tensors that are fused or stacked in it."""
+        found: dict[str, TensorInfo] = {}
+        for place in self._written:
+            dtypes = [self.tensors[source.name].dtype for source in place.rule.sources]
+            if place.key in found:
+                dtypes.append(found[place.key].dtype)
+            found[place.key] = TensorInfo(place.shape, functools.reduce(torch.promote_types, dtypes))
+        return found
+
+
+def _iteration(folder: Path) -> Path:
+    return locate.checkpoint_path(folder, ITERATION)
+
+
+def recorded_shapes(iteration: Path) -> dict[str, Shape] | None:
+    """The Hugging Face tensors that a native checkpoint was made of, if this package made it."""
+    if not (path := iteration / MODEL_FILES / SHAPES).is_file():
+        return None
+    if (content := read_json(path)).get("format_version") != SHAPES_VERSION:
+        raise UserError(f"{path} is not of format version {SHAPES_VERSION}. Read it with the release that wrote it.")
+    return {name: tuple(shape) for name, shape in content["shapes"].items()}
+
+
+class Gatherer:
+    """Assembles whole tensors from the ranks' chunks. Every rank makes one with its own, and makes the same calls."""
+
+    def __init__(self, chunks: Iterable[Chunk], tensors: Mapping[str, TensorInfo], world: World) -> None:
+        self._local = {(chunk.name, chunk.offsets): chunk.data for chunk in chunks}
+        self._tensors, self._world = tensors, world
+        self._holders: dict[str, dict[tuple[Shape, Shape], list[int]]] = {name: {} for name in tensors}
+        for rank, shapes in enumerate(world.all_gather({key: tuple(data.shape) for key, data in self._local.items()})):
+            for (name, offsets), shape in shapes.items():
+                self._holders[name].setdefault((offsets, shape), []).append(rank)
+
+    def __call__(self, wanted: Sequence[Sequence[str]]) -> dict[str, Tensor]:
+        """`wanted` has the names that each rank is to get, and this rank's tensors are returned.
+
+        All ranks wait to receive before any sends, so they work at once, and a sender copies one chunk at a time.
+        """
+        own, group = self._world.rank, self._world.group
+        infos = {name: self._tensors[name] for name in wanted[own]}
+        wholes = {name: torch.empty(info.shape, dtype=info.dtype) for name, info in infos.items()}
+        arriving: collections.deque[tuple[dist.Work | None, Tensor, Tensor]] = collections.deque()
+        for tag, (name, offsets, shape, sender) in enumerate(self._pieces(wanted[own], own)):
+            part = wholes[name][tuple(slice(start, start + size) for start, size in zip(offsets, shape, strict=True))]
+            if sender == own:
+                part.copy_(self._local[name, offsets])
+            else:
+                buffer = part if part.is_contiguous() else part.new_empty(shape)
+                arriving.append((dist.irecv(buffer, sender, group=group, tag=tag), part, buffer))
+        for receiver in (*range(own + 1, len(wanted)), *range(own)):
+            for tag, (name, offsets, _, sender) in enumerate(self._pieces(wanted[receiver], receiver)):
+                if sender == own:
+                    data = self._local[name, offsets].to("cpu", self._tensors[name].dtype).contiguous()
+                    dist.send(data, receiver, group=group, tag=tag)
+        while arriving:
+            work, part, buffer = arriving.popleft()
+            assert work is not None
+            work.wait()
+            part.copy_(buffer)
+        return wholes
+
+    def _pieces(self, names: Iterable[str], receiver: int) -> Iterator[tuple[str, Shape, Shape, int]]:
+        """Each chunk's name, offsets and shape, and the rank that gives it to `receiver`."""
+        for name in names:
+            for (offsets, shape), ranks in self._holders[name].items():
+                yield name, offsets, shape, receiver if receiver in ranks else ranks[receiver % len(ranks)]
 
 
 def export_on_ranks(

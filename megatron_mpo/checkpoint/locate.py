@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from megatron_mpo.checkpoint import folders, native, native_folder
+from megatron_mpo.checkpoint import folders, native
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
 from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, download, has_weights
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, EXPORT_NOTE, TRACKER, read_json
@@ -29,7 +29,7 @@ def config_source(name: str, hf_model: str | None = None) -> str:
         return name
     if hf_model:
         return hf_model
-    named = native_folder.named_model(iteration)
+    named = native.named_model(iteration)
     if named and (Path(named).is_dir() or _HUB_NAME.fullmatch(named)):
         return named
     native.open_reader(iteration)  # it may have a more basic fault

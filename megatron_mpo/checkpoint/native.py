@@ -1,22 +1,27 @@
-"""Read a native Megatron checkpoint as if it held Hugging Face's tensors.
+"""Read a native Megatron checkpoint: its weights as if they were Hugging Face's tensors, and its record of the run.
 
-Only `.metadata` and the weights are read. The optimizer's state and the `_extra_state` pickles stay unopened.
+Of the tensors, only `.metadata` and the weights are read. The optimizer's state and the `_extra_state` pickles stay
+unopened. Each framework records the run's options, and the model that it started from, in a file of its own.
 """
 
+import argparse
+import collections
 import itertools
 import pickle
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
+import yaml
 
 from megatron_mpo.checkpoint import dcp
-from megatron_mpo.checkpoint.checksums import Checksums
-from megatron_mpo.checkpoint.distributed import MODEL_FILES
-from megatron_mpo.checkpoint.model_files import read_json
-from megatron_mpo.checkpoint.native_keys import KeyMap, MegatronKey, Places
-from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
+from megatron_mpo.checkpoint.dcp import Inert
+from megatron_mpo.checkpoint.distributed import MODEL_FILES, Checksums
+from megatron_mpo.checkpoint.model_files import has_tokenizer, read_json
+from megatron_mpo.checkpoint.rules import Chunk, Shape, StoredTensor, TensorInfo, WeightMapping
 from megatron_mpo.checkpoint.store import WeightStore, refuse_tensors
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
@@ -32,6 +37,59 @@ _OTHER_KINDS = {
     r"model\.(.*\.)?decoder\.": f"is in the fsdp_dtensor format. {_SAVE_AGAIN}",
     r".*\.weight_w$": "was saved with singleton_local_shards. Save it again with a current Megatron.",
 }
+_BRIDGE_KEYS = ("checkpoint.hf_source_path", "model.extra_checkpoint_metadata.hf_model_id", "model.hf_model_id")
+
+
+@dataclass(frozen=True)
+class MegatronKey:
+    """Where a native checkpoint holds one parameter. It is the parameter of `rule` as a single rank has it."""
+
+    key: str
+    rule: WeightMapping
+    index: Shape = ()  # along the leading axes on which Megatron stacks layers, and then experts
+    stack: Shape = ()  # the lengths of those axes
+    is_written: bool = True  # False for a name that is only read
+    has_extra_state: bool = False  # whether a loader asks for its module's `_extra_state`
+    is_vocabulary: bool = False  # whether its rows may be padded
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.stack, *self.rule.local_shape(1))
+
+    @property
+    def extra_state_key(self) -> str:
+        index, stack = (".".join(map(str, each)) for each in (self.index or (0,), self.stack or (1,)))
+        return f"{self.key.rpartition('.')[0]}._extra_state/shard_{index}_{stack}"
+
+
+Places = dict[str, list[MegatronKey]]
+"""Each parameter's places in all of Megatron's specs and frameworks, by its name in the weight table."""
+
+
+class KeyMap:
+    """Maps slices of Hugging Face tensors to Megatron's keys, for reading and writing alike."""
+
+    def __init__(self, places: Iterable[MegatronKey]) -> None:
+        self._blocks: dict[str, list[tuple[MegatronKey, StoredTensor, int, int, int]]] = collections.defaultdict(list)
+        for place in places:
+            for block in place.rule.blocks(place.rule.dim or 0, 1):
+                self._blocks[block[0].name].append((place, *block))
+
+    def chunks(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Views of a Hugging Face tensor's `chunk`, each with its native key and its offsets there."""
+        for place, source, source_start, start, length in self._blocks[chunk.name]:
+            offsets, data, dim = chunk.offsets, chunk.data, place.rule.dim or 0
+            if source.expert:
+                if not 0 <= (expert := source.expert[0] - offsets[0]) < len(data):
+                    continue
+                offsets, data = offsets[1:], data[expert]
+            if source.transposed:
+                offsets, data = offsets[::-1], data.T
+            low, high = max(source_start, offsets[dim]), min(source_start + length, offsets[dim] + data.shape[dim])
+            if low < high:
+                part = data.narrow(dim, low - offsets[dim], high - low)[(None,) * len(place.index)]
+                within = (*offsets[:dim], start + low - source_start, *offsets[dim + 1 :])
+                yield Chunk(place.key, (*place.index, *within), part)
 
 
 def open_reader(path: Path) -> dcp.Reader:
@@ -175,3 +233,89 @@ class NativeStore(WeightStore):
         for piece in pieces:
             within = tuple(offset - start for offset, start in zip(piece.offsets, starts, strict=True))
             piece.data.copy_(around[Chunk(key, within, piece.data).box])
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The options of the run that saved a checkpoint, as `file` records them."""
+
+    file: Path
+    values: dict[str, Any]  # under Megatron's names
+    named: tuple[Any, ...] = ()  # what may be the folder or Hub name of its Hugging Face model
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self.named if name and isinstance(name, str)]
+
+    @property
+    def named_folders(self) -> list[Path]:
+        return [Path(name) for name in self.names if (Path(name) / "config.json").is_file()][:1]
+
+
+def own_configs(iteration: Path) -> list[Path]:
+    """The checkpoint's folder that holds a config.json, if one does."""
+    iteration = iteration.absolute()
+    return [
+        each for each in (iteration / MODEL_FILES, iteration, iteration.parent) if (each / "config.json").is_file()
+    ][:1]
+
+
+def named_model(iteration: Path) -> str | None:
+    """A folder or Hub name. Of several, the first that is a folder on this machine, or else the last."""
+    if configs := own_configs(iteration):
+        return str(configs[0])
+    names = options.names if (options := _framework_options(iteration)) else []
+    return next((name for name in names if Path(name).is_dir()), names[-1] if names else None)
+
+
+def tokenizers(iteration: Path, options: RunOptions) -> list[Path]:
+    """The folders with the tokenizer of the run: beside its config, in Bridge's tokenizer/, or as Megatron-LM names."""
+    folders = [*own_configs(iteration), iteration / "tokenizer"]
+    if isinstance(named := options.values.get("tokenizer_model"), str):
+        folders.append(Path(named))
+    return [each for each in folders if has_tokenizer(each)]
+
+
+def run_options(iteration: Path) -> tuple[RunOptions, tuple[str, ...]]:
+    """The options that the folder records, and a remark for the user if nothing there describes the model."""
+    options = _framework_options(iteration) or RunOptions(path := iteration / "common.pt", _megatron_args(path))
+    if options.values or own_configs(iteration):
+        return options, ()
+    return options, (
+        f"{iteration} has no readable record of its options, so only shapes are compared with the config.",
+    )
+
+
+def _framework_options(iteration: Path) -> RunOptions | None:
+    if (path := iteration / "run_config.yaml").is_file():  # Megatron-Bridge and NeMo-RL
+        try:
+            config = yaml.safe_load(path.read_bytes())
+        except yaml.YAMLError as error:
+            raise UserError(
+                f"{path} is not plain YAML. Restore it, or remove it and give --hf-model: {error}"
+            ) from None
+        model = _lookup(config, "model")
+        return RunOptions(
+            path, model if isinstance(model, dict) else {}, tuple(_lookup(config, key) for key in _BRIDGE_KEYS)
+        )
+    if (path := iteration.absolute().parent / "args.json").is_file():  # ms-swift
+        args = read_json(path)
+        overrides = extra if isinstance(extra := args.get("megatron_extra_kwargs"), dict) else {}
+        return RunOptions(path, args | overrides, (args.get("model_dir"), args.get("model")))
+    return None
+
+
+def _lookup(value: Any, key: str) -> Any:
+    for part in key.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def _megatron_args(path: Path) -> dict[str, Any]:
+    """Megatron-LM's `args`, or nothing. A stand-in takes the place of each class and function, so no code runs."""
+    try:
+        unknown = set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) - {"argparse.Namespace"}
+        with torch.serialization.safe_globals([argparse.Namespace, *((Inert, name) for name in unknown)]):
+            return vars(torch.load(path, map_location="cpu", weights_only=True)["args"])
+    except (OSError, pickle.UnpicklingError, RuntimeError, ValueError, LookupError, TypeError):
+        return {}  # `run_options` says so

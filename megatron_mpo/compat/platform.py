@@ -1,14 +1,18 @@
-"""Detect the device, the distributed backend and Transformer Engine. They are probed once, and then passed down."""
+"""Detect the device, the distributed backend and Transformer Engine, and set CUDA and its libraries up for a run.
 
+The machine is probed once, and the `Platform` is then passed down.
+"""
+
+import contextlib
 import importlib.metadata
 import importlib.util
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 
-from megatron_mpo.compat import cuda
 from megatron_mpo.errors import UserError
 from megatron_mpo.versions import deep_ep_fault
 
@@ -25,7 +29,7 @@ class Platform:
     @classmethod
     def detect(cls) -> Self:
         """This rank's GPU, with CUDA's environment set, or the CPU where no GPU is visible."""
-        cuda.set_environment()
+        set_environment()
         if not torch.cuda.is_available():
             return cls(torch.device("cpu"))
         ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
@@ -69,3 +73,26 @@ def installed_flash_attentions(generation: int) -> tuple[str, ...]:
 
 
 CPU = Platform(torch.device("cpu"))
+
+
+def set_environment() -> None:
+    """Call this before the first use of a GPU, which is when CUDA reads these."""
+    # Megatron overlaps tensor-parallel traffic with GEMMs only if kernels start in order.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    # Each micro-batch has a new length, which would fragment segments of fixed size.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # NVIDIA's containers turn TF32 on, and Transformer Engine always asks for it. float32 must mean float32.
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+
+@contextlib.contextmanager
+def tensor_overlap_buffers(*, tokens: int, hidden: int, ranks: int, fp8: bool) -> Iterator[None]:
+    """Make the buffers through which Transformer Engine overlaps tensor-parallel collectives with its GEMMs."""
+    from transformer_engine.pytorch.module import base
+
+    mode = base.UserBufferQuantizationMode.FP8 if fp8 else base.UserBufferQuantizationMode.NONE
+    base.initialize_ub(shape=[tokens, hidden], tp_size=ranks, quantization_modes=[mode], bootstrap_backend="nccl")
+    yield
+    base.destroy_ub()

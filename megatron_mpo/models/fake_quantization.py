@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_mpo.compat.hooks import transform_operands
 from megatron_mpo.compat.modelopt import SCHEMES, fake_quantize
+from megatron_mpo.compat.upstream import transform_operands
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.model import Model
 from megatron_mpo.parallel.world import World

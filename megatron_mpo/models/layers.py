@@ -13,7 +13,7 @@ from megatron.core.transformer import TransformerConfig, TransformerLayer, build
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
-from megatron_mpo.compat.hooks import set_router, set_swiglu, set_weight_gradient_gemm
+from megatron_mpo.compat.upstream import set_router, set_swiglu, set_weight_gradient_gemm
 from megatron_mpo.kernels import activations, cpp
 from megatron_mpo.kernels.gemm import add_weight_gradient
 from megatron_mpo.kernels.norm import Residual

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from megatron_mpo.checkpoint.native_keys import MegatronKey, Places
+from megatron_mpo.checkpoint.native import MegatronKey, Places
 from megatron_mpo.checkpoint.rules import WeightMapping, WeightMappings
 from megatron_mpo.models.architecture import Architecture
 

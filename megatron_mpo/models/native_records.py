@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_mpo.checkpoint import native_folder
+from megatron_mpo.checkpoint import native
 from megatron_mpo.checkpoint.identity import loaded_config
 from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.data.tokenizer import load_tokenizer
@@ -24,7 +24,7 @@ _MAY_DIFFER = re.compile(  # settings with which the same weights compute the sa
 
 def check_records(store: NativeStore, model: ModelFiles) -> None:
     """Refuse a `model` that is not the one which was saved in `store`."""
-    options, remarks = native_folder.run_options(store.path)
+    options, remarks = native.run_options(store.path)
     store.remarks += remarks
     for record, difference in _differences(store.path, options, model):
         raise UserError(
@@ -34,7 +34,7 @@ def check_records(store: NativeStore, model: ModelFiles) -> None:
     _check_vocabulary(store, model)
 
 
-def _differences(iteration: Path, options: native_folder.RunOptions, model: ModelFiles) -> Iterator[tuple[Path, str]]:
+def _differences(iteration: Path, options: native.RunOptions, model: ModelFiles) -> Iterator[tuple[Path, str]]:
     """Yield each record that contradicts `model`, with what it says."""
     ours, theirs = _in_megatrons_terms(model), options.values | {"RoPE scaling factor": _rope_factor(options.values)}
     compared = [name for name in ours if theirs.get(name) is not None]
@@ -43,14 +43,14 @@ def _differences(iteration: Path, options: native_folder.RunOptions, model: Mode
             yield options.file, f"its {name} was {theirs[name]}, and not {ours[name]}"
 
     # A run's options override the config of the model that it names, so that config counts only in their absence.
-    configs = native_folder.own_configs(iteration) + ([] if compared else options.named_folders)
+    configs = native.own_configs(iteration) + ([] if compared else options.named_folders)
     for folder in (each for each in configs if not each.samefile(model.folder)):
         given, recorded = loaded_config(model.folder), loaded_config(folder)
         for name in sorted(given.keys() & recorded.keys()):
             if given[name] != recorded[name] and not _MAY_DIFFER.fullmatch(name):
                 yield folder / "config.json", f"its {name} was {recorded[name]}, and not {given[name]}"
 
-    folders = [each for each in native_folder.tokenizers(iteration, options) if not each.samefile(model.folder)]
+    folders = [each for each in native.tokenizers(iteration, options) if not each.samefile(model.folder)]
     added = options.values.get("new_special_tokens") or []  # ms-swift's
     vocabulary = load_tokenizer(model.folder).get_vocab() if folders or added else {}
     for token in added:

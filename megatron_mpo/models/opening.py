@@ -7,9 +7,8 @@ from pathlib import Path
 import torch
 
 from megatron_mpo.checkpoint import huggingface, locate
-from megatron_mpo.checkpoint.export import Export
+from megatron_mpo.checkpoint.export import Export, NativeExport, recorded_shapes
 from megatron_mpo.checkpoint.native import NativeStore
-from megatron_mpo.checkpoint.native_export import NativeExport, recorded_shapes
 from megatron_mpo.checkpoint.rules import Shape, TensorInfo
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import ModelFiles, read_model

@@ -1,6 +1,6 @@
 """Find the config, tokenizer and processor of each checkpoint that a run names."""
 
-from megatron_mpo.checkpoint import locate, native_folder
+from megatron_mpo.checkpoint import locate, native
 from megatron_mpo.config.schema import CheckpointConfig
 
 MODELS = ("pretrained_checkpoint", "reference_checkpoint", "teacher_checkpoint")
@@ -18,7 +18,7 @@ def config_source(options: CheckpointConfig, option: str) -> str:
     """
     name, hf_model = str(getattr(options, option)), options.hf_model
     if option != "pretrained_checkpoint" and (iteration := locate.native_checkpoint(name)):
-        named = native_folder.named_model(iteration)
+        named = native.named_model(iteration)
         if option == "reference_checkpoint":
             hf_model = hf_model or named or config_source(options, "pretrained_checkpoint")
         elif named and locate.native_checkpoint(str(options.pretrained_checkpoint)):

@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_mpo.checkpoint.export import Export, export_on_ranks, is_export, other_weights
-from megatron_mpo.checkpoint.gathering import Gatherer
+from megatron_mpo.checkpoint.export import Export, Gatherer, export_on_ranks, is_export, other_weights
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, read_json
 from megatron_mpo.checkpoint.peft import export_for_peft, holds_adapter
 from megatron_mpo.models.lora.merging import ADAPTER_FOLDER, AdapterMerger, describe_rounding

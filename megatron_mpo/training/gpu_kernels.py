@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
-from megatron_mpo.compat import cuda
+from megatron_mpo.compat.platform import tensor_overlap_buffers
 from megatron_mpo.errors import UserError
 from megatron_mpo.kernels.flash import flash_attention
 from megatron_mpo.training.context import TrainContext
@@ -20,7 +20,7 @@ def gpu_kernels(context: TrainContext) -> Iterator[None]:
             stack.enter_context(_first_that_passes(context))
         if tokens := spec.tuning.tp_comm_overlap_tokens:
             shape = {"tokens": tokens // spec.layout.context, "hidden": spec.arch.hidden, "ranks": spec.layout.tensor}
-            stack.enter_context(cuda.tensor_overlap_buffers(**shape, fp8=spec.precision == "fp8"))
+            stack.enter_context(tensor_overlap_buffers(**shape, fp8=spec.precision == "fp8"))
         yield
 
 

@@ -17,7 +17,7 @@ from megatron.core.optimizer import (
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor, nn
 
-from megatron_mpo.compat.hooks import refuse_non_finite_grad_norm
+from megatron_mpo.compat.upstream import refuse_non_finite_grad_norm
 from megatron_mpo.config import schema
 from megatron_mpo.data.cache.indexer import share_of_cores
 from megatron_mpo.models.model import ShardedModel

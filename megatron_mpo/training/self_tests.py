@@ -15,7 +15,7 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 
-from megatron_mpo.compat.hooks import set_weight_gradient_gemm
+from megatron_mpo.compat.upstream import set_weight_gradient_gemm
 from megatron_mpo.errors import UserError
 from megatron_mpo.kernels import activations
 from megatron_mpo.kernels.attention import segment_attention

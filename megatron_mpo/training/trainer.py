@@ -5,7 +5,7 @@ from collections.abc import Generator
 
 import torch
 
-from megatron_mpo.compat.hooks import NonFiniteGradient
+from megatron_mpo.compat.upstream import NonFiniteGradient
 from megatron_mpo.data.batch_source import BatchSource
 from megatron_mpo.data.loader import Batch
 from megatron_mpo.errors import UserError

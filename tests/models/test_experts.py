@@ -35,7 +35,7 @@ def _outputs_and_gradients(folder):
     from megatron.core.models.gpt import gpt_layer_specs
     from megatron.core.transformer import build_module
 
-    from megatron_mpo.compat.hooks import set_router
+    from megatron_mpo.compat.upstream import set_router
     from megatron_mpo.models.modules import Norm
     from megatron_mpo.models.routing import MaskRouter
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from megatron_mpo.checkpoint.fresh import CopyFrom, FreshStore, RandomInit
 from megatron_mpo.checkpoint.rules import StoredTensor, TensorInfo, WeightMapping, WeightMappings, split, under, whole
+from megatron_mpo.checkpoint.store import CopyFrom, FreshStore, RandomInit
 from megatron_mpo.models.draft.shape import DraftShape
 from megatron_mpo.models.weights import Weights, WeightTable, gated_mlp
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from megatron_mpo.checkpoint.native_keys import MegatronKey
+from megatron_mpo.checkpoint.native import MegatronKey
 from megatron_mpo.checkpoint.rules import WeightMapping
 from megatron_mpo.data.media.grids import GridProcessor
 from megatron_mpo.data.media.processor import MediaLayout

@@ -11,12 +11,11 @@ import torch
 
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
-from megatron_mpo.checkpoint.fresh import CopyFrom, FreshStore, RandomInit
 from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, has_weights
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, read_json
 from megatron_mpo.checkpoint.peft import PeftStore
 from megatron_mpo.checkpoint.rules import TensorInfo
-from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.store import CopyFrom, FreshStore, RandomInit, WeightStore
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.lora.sites import Site
 from megatron_mpo.models.lora.whole import WholeWeights
