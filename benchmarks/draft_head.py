@@ -11,8 +11,8 @@ from torch import Tensor
 from benchmarks import harness
 from benchmarks.harness import DEVICE
 from benchmarks.head import Size
-from megatron_mpo.kernels.comparison import compare_tokens
-from megatron_mpo.kernels.head_torch import Divergence, DivergenceKind
+from megatron_mpo.kernels.head import compare_tokens
+from megatron_mpo.kernels.head_tiles import Divergence, DivergenceKind
 from megatron_mpo.kernels.tiling import Factors
 from megatron_mpo.objectives import dspark_loss
 

@@ -1,5 +1,5 @@
 // Forward and backward kernels that compare a row of a student's logits with a teacher's.
-// kernels/head_torch.py is the reference implementation. q and p are the student's and the teacher's probabilities.
+// kernels/head_tiles.py is the reference implementation. q and p are the student's and the teacher's probabilities.
 // For a divergence that sums f(q, p) over the vocabulary, the "pull" is q df/dq, up to a multiple of q.
 #pragma once
 

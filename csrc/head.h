@@ -1,5 +1,5 @@
 // The fused head's forward and backward kernels, for one row of a tile of logits.
-// kernels/head_torch.py is the reference implementation, and defines `stats`.
+// kernels/head_tiles.py is the reference implementation, and defines `stats`.
 #pragma once
 
 #include <algorithm>

@@ -12,10 +12,10 @@ from benchmarks.gpu_check.checks import Check, NotRun, Setting, table_of
 from benchmarks.harness import DEVICE
 from megatron_mpo.errors import UserError
 from megatron_mpo.kernels.block_attention import BlockAttention, uses_flex
-from megatron_mpo.kernels.delta_rule import check_fla
+from megatron_mpo.kernels.delta_net import check_fla
+from megatron_mpo.kernels.elementwise import rotate
 from megatron_mpo.kernels.flash import flash_attention
 from megatron_mpo.kernels.head import linear_logprobs
-from megatron_mpo.kernels.rotary import rotate
 from megatron_mpo.kernels.tiling import tiles_for
 from megatron_mpo.models.mixers.delta_net import DeltaNet
 

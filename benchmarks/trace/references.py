@@ -16,11 +16,11 @@ from benchmarks.trace.operations import require
 
 def _pairs() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     """The owner and the name of each kernel, and its reference."""
-    from megatron_mpo.kernels import flash, head_triton, permutation, permutation_triton, rotary, rotary_triton
+    from megatron_mpo.kernels import elementwise, elementwise_triton, experts_triton, flash, head_triton, permutation
 
-    yield rotary_triton, "apply_rope", rotary.torch_rope
+    yield elementwise_triton, "apply_rope", elementwise.torch_rope
     references: dict[type, Any] = {each: each.__base__ for each in (flash.TorchFlash, head_triton.TritonTiles)}
-    for kernels, reference in (references | {permutation_triton.TritonRows: permutation.TorchRows}).items():
+    for kernels, reference in (references | {experts_triton.TritonRows: permutation.TorchRows}).items():
         for name, method in list(vars(kernels).items()):
             if callable(method) and not name.startswith("_"):
                 yield kernels, name, getattr(reference, name)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_mpo.kernels import gpu
+from megatron_mpo.kernels import backends
 from megatron_mpo.kernels.flash import FlashKernel, kernel_for
 from megatron_mpo.segments import Segments
 
@@ -67,7 +67,7 @@ class _InParts(torch.autograd.Function):
 def _merge(
     total: Tensor, part: Tensor, rows: Tensor, lse: Tensor | None = None, part_lse: Tensor | None = None
 ) -> None:
-    if gpu.uses_triton(total):
+    if backends.uses_triton(total):
         from megatron_mpo.kernels.attention_triton import merge
 
         merge(total, part, rows, lse, part_lse)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.errors import UserError
-from megatron_mpo.kernels import cpp
+from megatron_mpo.kernels import backends
+from megatron_mpo.kernels.backends import run_cpp
 from megatron_mpo.segments import Part
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -95,7 +96,7 @@ class CppFlash(FlashKernel):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, part: Part, scale: float) -> tuple[Tensor, Tensor]:
         out, lse = (query.new_empty(shape, dtype=torch.float32) for shape in (query.shape, query.shape[1::-1]))
-        cpp.run("attention", *self._inputs(query, key, value), out, lse, *self._pattern(part, scale))
+        run_cpp("attention", *self._inputs(query, key, value), out, lse, *self._pattern(part, scale))
         return out.to(query.dtype), lse
 
     def backward(
@@ -113,7 +114,7 @@ class CppFlash(FlashKernel):
         # A thread works on one key head of one run. A single key head is divided by query head, to keep them all busy.
         shape = len(key), key.shape[1] if key.shape[1] > 1 else query.shape[1], key.shape[2]
         grads = torch.empty_like(inputs[0]), lse.new_empty(shape), lse.new_empty(shape)
-        cpp.run("attention_backward", *inputs, out.float(), lse, grad.float(), *grads, *self._pattern(part, scale))
+        run_cpp("attention_backward", *inputs, out.float(), lse, grad.float(), *grads, *self._pattern(part, scale))
         grad_key, grad_value = (each if shape == key.shape else each.sum(1, keepdim=True) for each in grads[1:])
         return grads[0].to(grad.dtype), grad_key.to(grad.dtype), grad_value.to(grad.dtype)
 
@@ -204,7 +205,7 @@ _on_gpu: FlashKernel = TorchFlash("FA2")
 def kernel_for(device: torch.device, dtype: torch.dtype, head_size: int) -> FlashKernel:
     if device.type == "cuda" and dtype in (torch.bfloat16, torch.float16) and head_size <= 256:
         return _on_gpu
-    return CppFlash() if cpp.supports(device) else FlashKernel()
+    return CppFlash() if backends.uses_cpp(device) else FlashKernel()
 
 
 @contextlib.contextmanager

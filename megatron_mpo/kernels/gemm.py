@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_mpo.kernels import gpu
+from megatron_mpo.kernels import backends
 
 _ALIGNMENT = 16  # bytes, of each row of a grouped GEMM's operands
 
@@ -108,8 +108,8 @@ def _placeholder_gradient(weight: Any) -> Tensor | None:
 
 
 def _add_grouped_gradient(inputs: Tensor, grad: Tensor, ends: Tensor, main_grad: Tensor) -> None:
-    if gpu.uses_triton(inputs):
-        from megatron_mpo.kernels.gemm_triton import add_grouped_gradient
+    if backends.uses_triton(inputs):
+        from megatron_mpo.kernels.experts_triton import add_grouped_gradient
 
         add_grouped_gradient(inputs, grad, ends, main_grad)
     else:

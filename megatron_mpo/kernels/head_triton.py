@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_mpo.kernels.head_torch import Divergence, TorchTiles
+from megatron_mpo.kernels.head_tiles import Divergence, TorchTiles
 
 BLOCK = 2048
 COMPARE_BLOCK = 1024  # smaller, because compare_kernel holds several values for each column

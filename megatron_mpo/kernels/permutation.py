@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from megatron_mpo.kernels.permutation_triton import TritonRows
+    from megatron_mpo.kernels.experts_triton import TritonRows
 
 
 def permute(tokens: Tensor, slots: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class TorchRows:
 
 def _kernels(like: Tensor) -> "TorchRows | TritonRows":
     if like.is_cuda:
-        from megatron_mpo.kernels.permutation_triton import TritonRows
+        from megatron_mpo.kernels.experts_triton import TritonRows
 
         return TritonRows()
     return TorchRows()

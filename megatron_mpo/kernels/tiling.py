@@ -14,10 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_mpo.kernels import cpp, memory
+from megatron_mpo.kernels import backends, memory
 from megatron_mpo.kernels.gemm import gemm, operand
-from megatron_mpo.kernels.head_cpp import CppTiles
-from megatron_mpo.kernels.head_torch import TorchTiles
+from megatron_mpo.kernels.head_tiles import CppTiles, TorchTiles
 
 MIB = 2**20
 # On a CPU, a tile stays in cache between its GEMM and the kernel that reads it. On a GPU, large tiles keep GEMMs large.
@@ -35,7 +34,7 @@ Factors = Sequence[tuple[Tensor, Tensor]]
 def tiles_for(device_type: str) -> TorchTiles:
     """The fastest backend for the device. Warns if it has to fall back to plain torch."""
     if device_type == "cpu":
-        return CppTiles() if cpp.extension() else TorchTiles()
+        return CppTiles() if backends.extension() else TorchTiles()
     reason = f"there is no kernel for {device_type}"
     if device_type == "cuda":
         try:

@@ -7,9 +7,8 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
-from megatron_mpo.kernels.comparison import compare_tokens
-from megatron_mpo.kernels.head import score_tokens
-from megatron_mpo.kernels.head_torch import Divergence
+from megatron_mpo.kernels.head import compare_tokens, score_tokens
+from megatron_mpo.kernels.head_tiles import Divergence
 from megatron_mpo.kernels.tiling import Factors
 from megatron_mpo.parallel import context_parallel
 from megatron_mpo.records import Comparison, PackedBatch, TokenLogprobs

@@ -14,9 +14,9 @@ from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
 from megatron_mpo.compat.upstream import set_router, set_swiglu, set_weight_gradient_gemm
-from megatron_mpo.kernels import activations, cpp
+from megatron_mpo.kernels import backends, elementwise
+from megatron_mpo.kernels.elementwise import Residual
 from megatron_mpo.kernels.gemm import add_weight_gradient
-from megatron_mpo.kernels.norm import Residual
 from megatron_mpo.models.experts import GroupedMoE
 from megatron_mpo.models.mixers.attention_core import AttentionInputs
 from megatron_mpo.models.modules import ResidualNorm
@@ -60,8 +60,10 @@ def build_layer(
         if experts:  # Megatron's versions each pass other arguments to an MLP, so ours is put in afterwards
             layer_spec.submodules.mlp = IdentityOp
     # Transformer Engine's experts call these from compiled functions, which our kernels would break in pieces.
-    if cpp.supports(spec.platform.device) or (spec.platform.is_gpu and not (spec.transformer_engine and arch.experts)):
-        set_swiglu(activations.swiglu, activations.swiglu_backward)
+    if backends.uses_cpp(spec.platform.device) or (
+        spec.platform.is_gpu and not (spec.transformer_engine and arch.experts)
+    ):
+        set_swiglu(elementwise.swiglu, elementwise.swiglu_backward)
     set_weight_gradient_gemm(add_weight_gradient)
     arch.mixers[layer].configure(layer_spec.submodules.self_attention)
     built = build_module(layer_spec, config=config, layer_number=local_index + 1, vp_stage=vp_stage)

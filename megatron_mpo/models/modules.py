@@ -8,7 +8,7 @@ from megatron.core.tensor_parallel import VocabParallelEmbedding
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from megatron_mpo.kernels.norm import Residual, add_and_norm, rms_norm
+from megatron_mpo.kernels.elementwise import Residual, add_and_norm, rms_norm
 
 
 class Norm(nn.Module):

@@ -10,7 +10,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.utils import make_viewless_tensor
 from torch import Tensor, nn
 
-from megatron_mpo.kernels.norm import Residual
+from megatron_mpo.kernels.elementwise import Residual
 from megatron_mpo.models.head import LastHiddenStates, LMHead
 from megatron_mpo.models.layers import build_layer, run_layer
 from megatron_mpo.models.mixers.attention_core import AttentionInputs

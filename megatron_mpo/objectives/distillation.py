@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
-from megatron_mpo.kernels.head_torch import Divergence
+from megatron_mpo.kernels.head_tiles import Divergence
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.records import ExampleKind, LossOutput
 

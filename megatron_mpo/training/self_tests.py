@@ -17,15 +17,13 @@ from torch import Tensor
 
 from megatron_mpo.compat.upstream import set_weight_gradient_gemm
 from megatron_mpo.errors import UserError
-from megatron_mpo.kernels import activations
+from megatron_mpo.kernels import elementwise
 from megatron_mpo.kernels.attention import segment_attention
-from megatron_mpo.kernels.convolution import causal_convolution
-from megatron_mpo.kernels.delta_rule import check_fla, gated_delta_rule, uses_fla
-from megatron_mpo.kernels.forks import RecurrentLayout
+from megatron_mpo.kernels.delta_net import causal_convolution, check_fla, gated_delta_rule, uses_fla
+from megatron_mpo.kernels.elementwise import Residual, add_and_norm, split_heads
 from megatron_mpo.kernels.gemm import accumulating_linear, add_weight_gradient, grouped_linear
-from megatron_mpo.kernels.norm import Residual, add_and_norm
 from megatron_mpo.kernels.permutation import permute, unpermute
-from megatron_mpo.kernels.rotary import split_heads
+from megatron_mpo.kernels.recurrent_layout import RecurrentLayout
 from megatron_mpo.models.configs import decoder_config
 from megatron_mpo.models.mixers.delta_net import DeltaNet
 from megatron_mpo.models.modules import linear_options
@@ -145,7 +143,7 @@ def fused_tests(width: int, head_size: int, *, is_encoder: bool) -> Iterator[Sel
         return torch.cat(split_heads(mixed, cos, sin, gains=(gains[0], gains[1]) if gains else None, eps=1e-6), dim=1)
 
     def swiglu(inputs: Tensor, grad: Tensor) -> Tensor:
-        return torch.cat([activations.swiglu(inputs), activations.swiglu_backward(grad, inputs)], dim=1)
+        return torch.cat([elementwise.swiglu(inputs), elementwise.swiglu_backward(grad, inputs)], dim=1)
 
     def swiglu_formula(inputs: Tensor, grad: Tensor) -> Tensor:
         gate, up = inputs.chunk(2, dim=1)
@@ -155,7 +153,7 @@ def fused_tests(width: int, head_size: int, *, is_encoder: bool) -> Iterator[Sel
     if is_encoder:
         yield test(f"the residual and LayerNorm of {width}", function=norm, shapes=[*rows, (width,), (width,)])
         yield test(f"RoPE on heads of {head_size}", function=heads, shapes=[(75, 2, 3, head_size)])
-        yield test("GELU", function=activations.gelu_tanh, shapes=rows[:1])
+        yield test("GELU", function=elementwise.gelu_tanh, shapes=rows[:1])
     else:
         yield test(f"the residual and RMSNorm of {width}", function=norm, shapes=[*rows, (width,)])
         shapes = [(75, 2, 4, head_size), (head_size,), (head_size,)]

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from megatron_mpo.config.schema import ObjectiveConfig
-from megatron_mpo.kernels.comparison import compare_tokens
-from megatron_mpo.kernels.head_torch import Divergence, DivergenceKind
+from megatron_mpo.kernels.head import compare_tokens
+from megatron_mpo.kernels.head_tiles import Divergence, DivergenceKind
 from megatron_mpo.objectives import dspark_loss
 from megatron_mpo.objectives.draft import DraftObjective, supervised
 from megatron_mpo.records import Blocks

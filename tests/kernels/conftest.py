@@ -1,19 +1,18 @@
 import pytest
 
-from megatron_mpo.kernels import cpp, tiling
-from megatron_mpo.kernels.head_cpp import CppTiles
-from megatron_mpo.kernels.head_torch import TorchTiles
+from megatron_mpo.kernels import backends, tiling
+from megatron_mpo.kernels.head_tiles import CppTiles, TorchTiles
 
-INSTRUCTION_SETS = cpp.extension().instruction_sets()
+INSTRUCTION_SETS = backends.extension().instruction_sets()
 
 
 @pytest.fixture(params=["torch", *INSTRUCTION_SETS])
 def layer_device(request, device, monkeypatch):
     """The device for a layer's kernels: a CPU with each instruction set, and `device` without the C++ kernels."""
     if request.param == "torch":
-        monkeypatch.setattr(cpp, "extension", lambda: None)
+        monkeypatch.setattr(backends, "extension", lambda: None)
         return device
-    monkeypatch.setattr(cpp, "instruction_set", lambda: request.param)
+    monkeypatch.setattr(backends, "instruction_set", lambda: request.param)
     return "cpu"
 
 
@@ -23,7 +22,7 @@ def backend(request, device, monkeypatch):
     monkeypatch.setattr(tiling, "TILE_BYTES", {"cpu": 2**16, "cuda": 2**16})
     monkeypatch.setattr(tiling, "KEPT_TILE_BYTES", {"cpu": 2**17, "cuda": 2**17})
     if request.param in INSTRUCTION_SETS:
-        monkeypatch.setattr(cpp, "instruction_set", lambda: request.param)
+        monkeypatch.setattr(backends, "instruction_set", lambda: request.param)
         return CppTiles(), "cpu"
     from megatron_mpo.kernels.head_triton import TritonTiles
 

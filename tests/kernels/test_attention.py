@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from megatron_mpo.compat import Platform
-from megatron_mpo.kernels import attention, cpp, flash
+from megatron_mpo.kernels import attention, backends, flash
+from megatron_mpo.kernels.backends import run_cpp
 from megatron_mpo.segments import Segments
 from tests.support.trees import random_forest, visible_keys
 
@@ -78,7 +79,7 @@ def test_random_trees_match_a_dense_mask(depth, seed, dtype, tolerance, layer_de
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_parts_are_exact_in_float64(seed, monkeypatch):
-    monkeypatch.setattr(cpp, "extension", lambda: None)
+    monkeypatch.setattr(backends, "extension", lambda: None)
     monkeypatch.setattr(flash, "_SCORES", 500)  # so that a run is several blocks
     trees = random_forest(seed, depth=4, longest=20)
     assert largest_error(*trees, kv_heads=2, size=8, dtype=torch.float64, device="cpu") < 1e-14
@@ -108,7 +109,7 @@ class Careless(flash.FlashKernel):
 def test_nothing_is_copied_and_what_a_kernel_writes_for_empty_runs_is_not_read(is_triton, device, monkeypatch):
     kernel = Careless()
     monkeypatch.setattr(attention, "kernel_for", lambda *_: kernel)
-    monkeypatch.setattr(attention.gpu, "uses_triton", lambda _: is_triton)
+    monkeypatch.setattr(attention.backends, "uses_triton", lambda _: is_triton)
     trees = random_forest(1, depth=3, longest=5)
     assert all(0 in part.query_lengths and 0 in part.key_lengths for part in trees[0].levels)
     assert largest_error(*trees, kv_heads=2, size=24, dtype=torch.float32, device=device) < 1e-5
@@ -154,7 +155,7 @@ def test_the_cpu_kernel_gives_the_same_bits_on_any_number_of_threads(monkeypatch
 def test_the_cpu_kernel_refuses_runs_that_would_read_out_of_bounds(runs):
     query, key, value, out = torch.zeros(4, 1, 16), *torch.zeros(2, 4, 1, 16), torch.zeros(4, 1, 16)
     with pytest.raises(ValueError, match="run"):
-        cpp.run("attention", query, key, value, out, torch.zeros(1, 4), runs, 1.0, True)
+        run_cpp("attention", query, key, value, out, torch.zeros(1, 4), runs, 1.0, True)
 
 
 @pytest.mark.gpu

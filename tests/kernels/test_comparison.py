@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_mpo.kernels.comparison import compare_tokens
-from megatron_mpo.kernels.head_torch import Divergence, DivergenceKind
+from megatron_mpo.kernels.head import compare_tokens
+from megatron_mpo.kernels.head_tiles import Divergence, DivergenceKind
 from tests.support.divergences import jensen_shannon
 from tests.support.ranks import on_ranks
 

@@ -12,15 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from megatron_mpo.kernels import (
-    activations_triton,
-    attention_triton,
-    gemm_triton,
-    head_triton,
-    norm_triton,
-    permutation_triton,
-    rotary_triton,
-)
+from megatron_mpo.kernels import attention_triton, elementwise_triton, experts_triton, head_triton
 from tests.support.ranks import ROOT
 
 
@@ -53,25 +45,28 @@ def specialised_kernels():
         strides = (groups * (heads + 2) * size, (heads + 2) * size, size)
         names = [f"{side}_{axis}" for side in ("SOURCE", "OUT") for axis in ("TOKEN", "GROUP", "HEAD")]
         shape = {"GROUPS": groups, "HEADS": heads, "PAIRS": size // 2, "DIRECTION": 1, "BLOCK": 64}
-        tile = {"ROWS": rotary_triton.TILE // 64, "num_warps": rotary_triton.WARPS}
+        tile = {"ROWS": elementwise_triton.ROPE_TILE // 64, "num_warps": elementwise_triton.ROPE_WARPS}
         return source(
-            rotary_triton.rope_kernel, layer, dict(zip(names, strides * 2, strict=True)) | shape | tile | absent
+            elementwise_triton.rope_kernel, layer, dict(zip(names, strides * 2, strict=True)) | shape | tile | absent
         )
 
     def norm_backward(width, center):
-        options = norm_triton._options(width, False) | {"CENTER": center, "STEPS": norm_triton.STEPS}
-        return source(norm_triton.norm_backward_kernel, layer, options)
+        options = elementwise_triton._norm_options(width, False) | {
+            "CENTER": center,
+            "STEPS": elementwise_triton.NORM_STEPS,
+        }
+        return source(elementwise_triton.norm_backward_kernel, layer, options)
 
     moved = dict.fromkeys(("tokens", "rows", "out"), "*bf16") | {"slots": "*i64"}
     experts = {
         "COPIES": 8,
         "WIDTH": 7168,
         "BLOCK": 8192,
-        "num_warps": permutation_triton.WARPS,
+        "num_warps": experts_triton.PERMUTATION_WARPS,
     }  # DeepSeek-V3's, the widest
     return {
-        "spread": source(permutation_triton.spread_kernel, moved, experts),
-        "collect": source(permutation_triton.collect_kernel, moved, experts),
+        "spread": source(experts_triton.spread_kernel, moved, experts),
+        "collect": source(experts_triton.collect_kernel, moved, experts),
         "fold": source(head_triton.fold_kernel, tile, block),
         "gradient fp32": source(head_triton.gradient_kernel, tile, block),
         "gradient bf16": source(head_triton.gradient_kernel, tile | {"out": "*bf16"}, block),
@@ -85,14 +80,14 @@ def specialised_kernels():
         "decoder's RoPE": rope(8, 4, 128, inputs=None, sums=None),
         "decoder's RoPE, backward": rope(8, 4, 128),
         "vision encoder's RoPE": rope(16, 1, 72, weight=None, inputs=None, sums=None),
-        "norm": source(norm_triton.norm_kernel, layer, norm_triton._options(4096, False)),
+        "norm": source(elementwise_triton.norm_kernel, layer, elementwise_triton._norm_options(4096, False)),
         "RMSNorm, backward": norm_backward(7168, False),
         "LayerNorm, backward": norm_backward(1152, True),
         **{
             f"activation {gated}": source(
-                activations_triton.activation_kernel,
+                elementwise_triton.activation_kernel,
                 layer,
-                {"GATED": gated, "WIDTH": 4304, "BLOCK": activations_triton.BLOCK},
+                {"GATED": gated, "WIDTH": 4304, "BLOCK": elementwise_triton.ACTIVATION_BLOCK},
             )
             for gated in (False, True)
         },
@@ -102,7 +97,7 @@ def specialised_kernels():
             {"HEADS": 32, "SIZE": 128, "HEAD_BLOCK": attention_triton.TILE // 128, "SIZE_BLOCK": 128},
         ),
         "grouped GEMM": source(
-            gemm_triton.grouped_gradient_kernel, layer, {"OUTPUTS": 1536, "INPUTS": 2048} | gemm_triton.TILE
+            experts_triton.grouped_gradient_kernel, layer, {"OUTPUTS": 1536, "INPUTS": 2048} | experts_triton.GEMM_TILE
         ),
     }
 

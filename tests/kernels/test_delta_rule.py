@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from megatron_mpo import UserError
-from megatron_mpo.kernels import delta_rule
-from megatron_mpo.kernels.convolution import causal_convolution
-from megatron_mpo.kernels.forks import RecurrentLayout
-from megatron_mpo.kernels.norm import rms_norm
+from megatron_mpo.kernels import delta_net
+from megatron_mpo.kernels.delta_net import causal_convolution
+from megatron_mpo.kernels.elementwise import rms_norm
+from megatron_mpo.kernels.recurrent_layout import RecurrentLayout
 from megatron_mpo.segments import Segments
 
 pytestmark = pytest.mark.anywhere
@@ -18,7 +18,7 @@ TREES = [(70, [5, 66, 1]), (2, [1, 3]), (0, [3, 2]), (1, [2]), (64, [1, 2])]  # 
 
 
 def packed(device):
-    """The forks, and the rows of each path from the start of a sample to the end of a branch."""
+    """The layout, and the rows of each path from the start of a sample to the end of a branch."""
     lengths, prefixes, paths, end = [], [], [], 0
     for trunk, branches in TREES:
         prefix, end = range(end, end + trunk), end + trunk
@@ -45,9 +45,9 @@ def test_the_convolution_follows_each_path(layer_device):
         return F.silu(F.conv1d(F.pad(rows[path].T, (3, 0)), taps[:, None], groups=len(taps))).T
 
     torch.manual_seed(0)
-    forks, paths, tokens = packed(layer_device)
+    layout, paths, tokens = packed(layer_device)
     inputs = torch.randn(tokens, 531), torch.randn(531, 4)
-    assert_same_with_gradients(lambda *each: causal_convolution(*each, forks), formula, inputs, paths, layer_device)
+    assert_same_with_gradients(lambda *each: causal_convolution(*each, layout), formula, inputs, paths, layer_device)
 
 
 @pytest.mark.parametrize("rate", [0.02, 4.0], ids=["slow decay", "fast decay"])
@@ -63,14 +63,14 @@ def test_the_recurrence_follows_each_path(rate, layer_device):
         return torch.stack(outputs)
 
     torch.manual_seed(0)
-    forks, paths, tokens = packed(layer_device)
+    layout, paths, tokens = packed(layer_device)
     inputs = (
         *torch.randn(2, tokens, 2, 81),
         torch.randn(tokens, 4, 70),
         -rate * torch.rand(tokens, 4),
         torch.rand(tokens, 4),
     )
-    assert_same_with_gradients(lambda *x: delta_rule.gated_delta_rule(*x, forks), formula, inputs, paths, layer_device)
+    assert_same_with_gradients(lambda *x: delta_net.gated_delta_rule(*x, layout), formula, inputs, paths, layer_device)
 
 
 def test_a_zero_centered_gain_keeps_a_weight_that_a_sum_in_bf16_would_lose(layer_device):
@@ -84,12 +84,12 @@ def test_a_zero_centered_gain_keeps_a_weight_that_a_sum_in_bf16_would_lose(layer
 def test_a_gpu_without_the_library_or_with_a_faulty_triton_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", None)
     with pytest.raises(UserError, match=r"needs flash-linear-attention.*fla extra"):
-        delta_rule.check_fla(torch.device("cuda"))
+        delta_net.check_fla(torch.device("cuda"))
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", sys)
     monkeypatch.setitem(sys.modules, "tilelang", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr("triton.__version__", "3.7.1")
-    delta_rule.check_fla(torch.device("cuda"))
+    delta_net.check_fla(torch.device("cuda"))
     monkeypatch.setattr("triton.__version__", "3.6.0")
     with pytest.raises(UserError, match=r"Triton 3\.6\.0 computes wrong gradients"):
-        delta_rule.check_fla(torch.device("cuda"))
+        delta_net.check_fla(torch.device("cuda"))

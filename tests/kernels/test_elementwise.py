@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron_mpo.kernels import activations, cpp, gpu, rotary
-from megatron_mpo.kernels.norm import Residual, add_and_norm, rms_norm
+from megatron_mpo.kernels import backends, elementwise
+from megatron_mpo.kernels.elementwise import Residual, add_and_norm, rms_norm
 
 pytestmark = pytest.mark.anywhere
 each_dtype = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-8)])
@@ -17,7 +17,7 @@ each_shape = pytest.mark.parametrize("shape", [(300, 3, 64), (5, 1, 74), (1, 6)]
 @pytest.fixture(params=["unfused", "Triton"])
 def fused_device(request, device, monkeypatch):
     """Without a GPU the Triton kernels run in its interpreter, and test_compilation.py compiles them."""
-    monkeypatch.setattr(gpu, "uses_triton", lambda _: request.param == "Triton")
+    monkeypatch.setattr(backends, "uses_triton", lambda _: request.param == "Triton")
     return device
 
 
@@ -42,7 +42,9 @@ def rope_error(heads, size, dtype, device):
         rotated = torch.complex(*wider[..., :size].chunk(2, 2)) * torch.exp(1j * angles.double())[:, None]
         return torch.cat([rotated.real, rotated.imag], 2)
 
-    return largest_error(lambda wider: rotary.rotate(wider[..., :size], angles.cos(), angles.sin()), formula, wider)
+    return largest_error(
+        lambda wider: elementwise.rotate(wider[..., :size], angles.cos(), angles.sin()), formula, wider
+    )
 
 
 @each_dtype
@@ -54,7 +56,7 @@ def test_rope_is_a_complex_multiplication(heads, size, dtype, tolerance, layer_d
 @each_dtype
 @pytest.mark.parametrize(("heads", "size"), [(3, 72), (20, 128)])
 def test_rope_in_triton_is_too(heads, size, dtype, tolerance, device, monkeypatch):
-    monkeypatch.setattr(gpu, "uses_triton", lambda _: True)
+    monkeypatch.setattr(backends, "uses_triton", lambda _: True)
     assert rope_error(heads, size, dtype, device) < tolerance
 
 
@@ -96,7 +98,7 @@ def test_the_residual_connection_and_its_norm(kind, shape, dtype, tolerance, fus
 
 
 def test_a_norm_gives_the_same_bits_whether_or_not_the_residual_is_fused_into_it(device, monkeypatch):
-    monkeypatch.setattr(gpu, "uses_triton", lambda _: True)
+    monkeypatch.setattr(backends, "uses_triton", lambda _: True)
     dtype = torch.bfloat16 if device == "cuda" else torch.float16  # the interpreter truncates to bf16
     hidden, update, weight = (torch.randn(each).to(device, dtype) for each in ((9, 2048), (9, 2048), 2048))
     fused, apart = (add_and_norm(each, weight, 0.1) for each in (Residual(hidden, update), Residual(hidden + update)))
@@ -115,7 +117,7 @@ def test_the_split_of_the_heads_with_their_norms_and_rope(group, size, has_norms
         mixed = mixed.transpose(1, 2)
 
     def ours(mixed, *gains):
-        return torch.cat(rotary.split_heads(mixed, angles.cos(), angles.sin(), gains=gains or None, eps=0.1), 1)
+        return torch.cat(elementwise.split_heads(mixed, angles.cos(), angles.sin(), gains=gains or None, eps=0.1), 1)
 
     def formula(mixed, *gains):
         query, key, value = mixed[:, :, :group].flatten(1, 2), mixed[:, :, -2], mixed[:, :, -1]
@@ -131,10 +133,10 @@ def test_the_split_of_the_heads_with_their_norms_and_rope(group, size, has_norms
 @pytest.mark.parametrize("scale", [1, 200])
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # the interpreter's sigmoid, whose result is right
 def test_the_activations_in_triton(scale, shape, dtype, tolerance, device, monkeypatch):
-    monkeypatch.setattr(gpu, "uses_triton", lambda _: True)
+    monkeypatch.setattr(backends, "uses_triton", lambda _: True)
     torch.manual_seed(0)
     hidden = (scale * torch.randn(shape)).to(device, dtype)
-    assert largest_error(activations.gelu_tanh, lambda x: F.gelu(x, approximate="tanh"), hidden) < tolerance
+    assert largest_error(elementwise.gelu_tanh, lambda x: F.gelu(x, approximate="tanh"), hidden) < tolerance
     assert largest_error(SwiGlu.apply, lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1], hidden) < tolerance
 
 
@@ -144,7 +146,7 @@ def test_the_activations_in_triton(scale, shape, dtype, tolerance, device, monke
 def test_gelu(scale, shape, dtype, tolerance, layer_device):
     torch.manual_seed(0)
     hidden = (scale * torch.randn(shape)).to(layer_device, dtype)
-    assert largest_error(activations.gelu_tanh, lambda x: F.gelu(x, approximate="tanh"), hidden) < tolerance
+    assert largest_error(elementwise.gelu_tanh, lambda x: F.gelu(x, approximate="tanh"), hidden) < tolerance
 
 
 class SwiGlu(torch.autograd.Function):
@@ -153,19 +155,19 @@ class SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx, inputs):
         ctx.save_for_backward(inputs)
-        return activations.swiglu(inputs)
+        return elementwise.swiglu(inputs)
 
     @staticmethod
     def backward(ctx, grad):
-        return activations.swiglu_backward(grad, *ctx.saved_tensors)
+        return elementwise.swiglu_backward(grad, *ctx.saved_tensors)
 
 
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("scale", [1, 200])
-@pytest.mark.parametrize("instruction_set", cpp.extension().instruction_sets())
+@pytest.mark.parametrize("instruction_set", backends.extension().instruction_sets())
 def test_swiglu(instruction_set, scale, shape, dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(cpp, "instruction_set", lambda: instruction_set)
+    monkeypatch.setattr(backends, "instruction_set", lambda: instruction_set)
     torch.manual_seed(0)
 
     def formula(inputs):
@@ -176,5 +178,5 @@ def test_swiglu(instruction_set, scale, shape, dtype, tolerance, monkeypatch):
 
 
 def test_an_expert_without_tokens_gets_empty_results():
-    assert activations.swiglu(torch.zeros(0, 8)).shape == (0, 4)
-    assert activations.swiglu_backward(torch.zeros(0, 4), torch.zeros(0, 8)).shape == (0, 8)
+    assert elementwise.swiglu(torch.zeros(0, 8)).shape == (0, 4)
+    assert elementwise.swiglu_backward(torch.zeros(0, 4), torch.zeros(0, 8)).shape == (0, 8)

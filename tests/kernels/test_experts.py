@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from megatron_mpo.kernels import gemm, gpu, permutation
-from megatron_mpo.kernels.permutation_triton import TritonRows
+from megatron_mpo.kernels import backends, gemm, permutation
+from megatron_mpo.kernels.experts_triton import TritonRows
 
 pytestmark = pytest.mark.anywhere
 
@@ -61,7 +61,7 @@ def test_a_weights_gradient_is_added_without_rounding_to_bf16(device):
 
 @pytest.mark.parametrize("kind", ["dense", "experts", "experts in Triton"])
 def test_a_linear_layer_adds_its_weights_gradient_to_the_float32_buffer(kind, device, monkeypatch):
-    monkeypatch.setattr(gpu, "uses_triton", lambda _: "Triton" in kind)
+    monkeypatch.setattr(backends, "uses_triton", lambda _: "Triton" in kind)
     dtype = (
         torch.float16 if "Triton" in kind and device == "cpu" else torch.bfloat16
     )  # the interpreter's dot has no bf16

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_mpo.kernels import cpp, head, tiling
+from megatron_mpo.kernels import backends, head, tiling
 from megatron_mpo.kernels.head import linear_logprobs
 from tests.support.ranks import on_ranks
 
@@ -171,7 +171,7 @@ def test_without_the_compiled_kernel_the_fallback_is_announced(monkeypatch):
     with warnings.catch_warnings(action="error"):
         assert tiling.tiles_for.__wrapped__("cpu").name.startswith("C++")
     monkeypatch.setitem(sys.modules, "megatron_mpo.kernels._cpu", None)
-    monkeypatch.setattr(cpp, "extension", cpp.extension.__wrapped__)
+    monkeypatch.setattr(backends, "extension", backends.extension.__wrapped__)
     with pytest.warns(UserWarning, match="plain torch.*C\\+\\+ compiler"):
         assert tiling.tiles_for.__wrapped__("cpu").name == "plain torch"
 

@@ -38,7 +38,7 @@ def grouped(ends, inputs=64):
 
 
 def rope(cos):
-    from megatron_mpo.kernels.rotary_triton import apply_rope
+    from megatron_mpo.kernels.elementwise_triton import apply_rope
 
     apply_rope(on_gpu(8, 2, 64), cos, cos, 1)
 
@@ -48,9 +48,8 @@ def index_copy(dtype=torch.bfloat16, index=1):
 
 
 def uncompilable():
-    from megatron_mpo.kernels import rotary_triton
 
-    with mock.patch.object(rotary_triton.triton, "next_power_of_2", lambda size: size + 1):
+    with mock.patch.object(elementwise_triton.triton, "next_power_of_2", lambda size: size + 1):
         rope(on_gpu(8, 32, dtype=torch.float32))
 
 

@@ -179,9 +179,9 @@ def test_every_gradient_matches_transformers(model, ranks, images, options, chec
 
 
 def _step_on_triton(*arguments):
-    from megatron_mpo.kernels import gpu
+    from megatron_mpo.kernels import backends
 
-    gpu.uses_triton = lambda _: True
+    backends.uses_triton = lambda _: True
     return runs.one_step(*arguments)
 
 

@@ -10,7 +10,8 @@ import torch
 from megatron_mpo import UserError, train
 from megatron_mpo.compat import CPU
 from megatron_mpo.jobs import convert, verify
-from megatron_mpo.kernels import cpp, delta_rule, forks
+from megatron_mpo.kernels import backends, delta_net
+from megatron_mpo.kernels.recurrent_layout import RecurrentLayout
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.spec import ModelSpec
 from tests.jobs import test_planning
@@ -83,7 +84,7 @@ def test_every_gradient_matches_transformers(model, ranks, options, tiny, expect
 
 def _step_with(fault, cfg, policy):
     """On a rank: a step with a planted fault."""
-    scan, windows = delta_rule.float32_scan, forks.Forks.windows
+    scan, windows = delta_net.float32_scan, RecurrentLayout.windows
 
     def leaks(inputs, runs, initial):
         return scan(inputs, runs, scan(inputs, runs, None)[1].roll(1, 0) if initial is None else initial)
@@ -94,13 +95,13 @@ def _step_with(fault, cfg, policy):
         return found
 
     if fault == "leak":
-        delta_rule.float32_scan = leaks
+        delta_net.float32_scan = leaks
     elif fault == "detached state":
-        delta_rule.float32_scan = lambda inputs, runs, initial: scan(
+        delta_net.float32_scan = lambda inputs, runs, initial: scan(
             inputs, runs, initial if initial is None else initial.detach()
         )
     else:
-        forks.Forks.windows = without_tail
+        RecurrentLayout.windows = without_tail
     return runs.one_step(cfg, policy)
 
 
@@ -231,11 +232,11 @@ def _self_test(folder, *, is_faulty):
     from megatron_mpo.training import self_tests
 
     def stand_in(inputs, runs, initial):
-        with mock.patch.object(cpp, "extension", lambda: None):
-            out, final = delta_rule.float32_scan(inputs, runs, initial)
+        with mock.patch.object(backends, "extension", lambda: None):
+            out, final = delta_net.float32_scan(inputs, runs, initial)
         return out, final.detach() if is_faulty else final
 
-    delta_rule._fla_scan, delta_rule.uses_fla = stand_in, lambda _, dtype: dtype == torch.bfloat16
+    delta_net._fla_scan, delta_net.uses_fla = stand_in, lambda _, dtype: dtype == torch.bfloat16
     self_tests.check_fla = lambda _: None
     self_tests.run_self_tests(ModelSpec.on_one_rank(read_model(folder).arch, CPU, "bf16"))
 

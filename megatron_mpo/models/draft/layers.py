@@ -12,7 +12,7 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from torch import Tensor, nn
 
 from megatron_mpo.kernels.block_attention import BlockAttention
-from megatron_mpo.kernels.rotary import rotate
+from megatron_mpo.kernels.elementwise import rotate
 from megatron_mpo.models.draft.shape import DraftShape
 from megatron_mpo.models.modules import Norm, linear_options, vocab_parallel_embedding
 from megatron_mpo.models.rope import Angles

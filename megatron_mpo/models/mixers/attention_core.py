@@ -9,8 +9,8 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from megatron_mpo.kernels.attention import segment_attention
-from megatron_mpo.kernels.forks import RecurrentLayout
-from megatron_mpo.kernels.rotary import rotate
+from megatron_mpo.kernels.elementwise import rotate
+from megatron_mpo.kernels.recurrent_layout import RecurrentLayout
 from megatron_mpo.parallel import context_parallel
 from megatron_mpo.segments import Segments
 
@@ -24,7 +24,7 @@ class AttentionInputs(PackedSeqParams):
     sin: Tensor
 
     @functools.cached_property
-    def forks(self) -> RecurrentLayout:
+    def recurrent_layout(self) -> RecurrentLayout:
         """The segments as recurrent layers need them."""
         return RecurrentLayout(self.segments)
 

@@ -10,10 +10,9 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig, build_module
 from torch import Tensor, nn
 
-from megatron_mpo.kernels.convolution import causal_convolution
-from megatron_mpo.kernels.delta_rule import gated_delta_rule
-from megatron_mpo.kernels.forks import RecurrentLayout
-from megatron_mpo.kernels.norm import rms_norm
+from megatron_mpo.kernels.delta_net import causal_convolution, gated_delta_rule
+from megatron_mpo.kernels.elementwise import rms_norm
+from megatron_mpo.kernels.recurrent_layout import RecurrentLayout
 from megatron_mpo.models.mixers.attention_core import AttentionInputs
 from megatron_mpo.models.modules import linear_options
 from megatron_mpo.parallel import context_parallel
@@ -62,7 +61,7 @@ class DeltaNetLayer(nn.Module):
         """The output for [tokens, 1, hidden] states, and no bias."""
         qkv, gate, b, a = self.linear_qkv(hidden)[0].squeeze(1).split(self.projected, dim=1)
         g = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
-        mix = functools.partial(self._mix, packed_seq_params.forks)
+        mix = functools.partial(self._mix, packed_seq_params.recurrent_layout)
         inputs = qkv, g, b.float().sigmoid(), self.conv_weight.squeeze(1)
         is_recomputed = self.config.recompute_granularity == "selective" and any(each.requires_grad for each in inputs)
         out = tensor_parallel.checkpoint(mix, False, *inputs) if is_recomputed else mix(*inputs)
@@ -71,16 +70,16 @@ class DeltaNetLayer(nn.Module):
         out = rms_norm(out, gain, self.config.layernorm_epsilon).flatten(1) * F.silu(gate)
         return self.linear_proj(out.unsqueeze(1))
 
-    def _mix(self, forks: RecurrentLayout, qkv: Tensor, g: Tensor, beta: Tensor, weight: Tensor) -> Tensor:
+    def _mix(self, layout: RecurrentLayout, qkv: Tensor, g: Tensor, beta: Tensor, weight: Tensor) -> Tensor:
         """The convolution and the recurrence. Under context parallelism, a rank runs some heads over all tokens."""
         ranks = self.config.context_parallel_size
         if ranks > 1:
             qkv, weight = self._by_context_rank(qkv, dim=1), self._by_context_rank(weight, dim=0)
             weight = weight.chunk(ranks)[parallel_state.get_context_parallel_rank()]
             (qkv,), (g, beta) = context_parallel.scatter_heads(qkv), context_parallel.scatter_heads(g, beta)
-        query, key, value = causal_convolution(qkv, weight, forks).split([each // ranks for each in self.convolved], 1)
+        query, key, value = causal_convolution(qkv, weight, layout).split([each // ranks for each in self.convolved], 1)
         query, key = (each.unflatten(1, (-1, self.key_size)) for each in (query, key))
-        out = gated_delta_rule(query, key, value.unflatten(1, (-1, self.value_size)), g, beta, forks)
+        out = gated_delta_rule(query, key, value.unflatten(1, (-1, self.value_size)), g, beta, layout)
         return context_parallel.heads_to_tokens(out) if ranks > 1 else out
 
     def _by_context_rank(self, channels: Tensor, *, dim: int) -> Tensor:

@@ -6,7 +6,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
-from megatron_mpo.kernels.rotary import split_heads
+from megatron_mpo.kernels.elementwise import split_heads
 from megatron_mpo.models.mixers.attention_core import AttentionInputs
 
 

@@ -10,7 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor
 
-from megatron_mpo.kernels.rotary import rotate
+from megatron_mpo.kernels.elementwise import rotate
 from megatron_mpo.models.mixers.attention_core import AttentionInputs, PackedAttention
 from megatron_mpo.models.modules import Norm, linear_options
 

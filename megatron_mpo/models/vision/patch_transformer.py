@@ -9,10 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from megatron_mpo.kernels.activations import gelu_tanh
 from megatron_mpo.kernels.attention import segment_attention
-from megatron_mpo.kernels.norm import Residual
-from megatron_mpo.kernels.rotary import split_heads
+from megatron_mpo.kernels.elementwise import Residual, gelu_tanh, split_heads
 from megatron_mpo.models.rope import Angles, Rotary, geometric_frequencies
 from megatron_mpo.models.vision.encoder import Linear, Recompute, ResidualLayerNorm, VisionEncoder, VisionSpec
 from megatron_mpo.records import Grid

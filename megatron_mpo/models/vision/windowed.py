@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_mpo.kernels.norm import Residual
+from megatron_mpo.kernels.elementwise import Residual
 from megatron_mpo.models.rope import RotaryEmbedding
 from megatron_mpo.models.vision.encoder import Linear, Recompute, RMSNorm, VisionEncoder
 from megatron_mpo.models.vision.patch_transformer import (

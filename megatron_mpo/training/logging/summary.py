@@ -8,7 +8,7 @@ from megatron_mpo.data import statistics
 from megatron_mpo.data.cache.traits import ExampleFlags
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.preprocessor import Preprocessor
-from megatron_mpo.kernels import delta_rule
+from megatron_mpo.kernels import delta_net
 from megatron_mpo.kernels.block_attention import uses_flex
 from megatron_mpo.kernels.flash import kernel_for
 from megatron_mpo.kernels.tiling import tiles_for
@@ -181,7 +181,7 @@ def _kernels(config: ResolvedConfig) -> str:
             f", the draft's by {'FlexAttention' if uses_flex(device, config.draft.arch.head_size) else 'masks'}"
         )
     if spec.arch.is_recurrent:
-        attention += f"; delta net: {delta_rule.kernel_name(device, spec.dtype)}"
+        attention += f"; delta net: {delta_net.kernel_name(device, spec.dtype)}"
     layers = "Transformer Engine's" if spec.transformer_engine else "Megatron's own"
     return f"head: {tiles_for(device.type).name}; attention: {attention}; layers: {layers}"
 

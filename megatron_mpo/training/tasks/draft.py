@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_mpo.data.anchors import draw_blocks
 from megatron_mpo.data.loader import Batch
-from megatron_mpo.kernels.head_torch import Divergence, DivergenceKind
+from megatron_mpo.kernels.head_tiles import Divergence, DivergenceKind
 from megatron_mpo.models.draft.model import DraftInputs, DraftModel, DraftOutputs
 from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.objectives.draft import DraftObjective, supervised

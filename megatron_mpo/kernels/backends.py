@@ -1,4 +1,7 @@
-"""Call the C++ kernels in csrc/. They compute in float32, whatever the tensors' dtype."""
+"""Decide where a kernel runs: in Triton on a GPU, in the C++ of csrc/ on a CPU, or else in plain torch.
+
+The C++ kernels compute in float32, whatever the tensors' dtype.
+"""
 
 import functools
 import importlib
@@ -7,6 +10,11 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
+
+
+def uses_triton(tensor: Tensor) -> bool:
+    """On a GPU. The tests replace this function, to run those kernels on a CPU in Triton's interpreter."""
+    return tensor.is_cuda
 
 
 @functools.cache
@@ -23,7 +31,7 @@ def extension() -> ModuleType | None:
         return None
 
 
-def supports(device: torch.device) -> bool:
+def uses_cpp(device: torch.device) -> bool:
     return device.type == "cpu" and extension() is not None
 
 
@@ -35,7 +43,7 @@ def instruction_set() -> str:
     return module.instruction_sets()[0]
 
 
-def run(kernel: str, *arguments: object) -> None:
+def run_cpp(kernel: str, *arguments: object) -> None:
     """Run a kernel of csrc/module.cpp on torch's number of threads. It writes its results into some of `arguments`."""
     module = extension()
     assert module is not None
@@ -43,6 +51,6 @@ def run(kernel: str, *arguments: object) -> None:
     getattr(module.Runner(instruction_set(), torch.get_num_threads()), kernel)(*views)
 
 
-def rows(tensor: Tensor) -> Tensor:
+def float32_rows(tensor: Tensor) -> Tensor:
     """`tensor` as a contiguous float32 matrix, with its last dimension as the columns."""
     return tensor.float().contiguous().view(-1, tensor.shape[-1])

@@ -1,4 +1,4 @@
-"""The fused head's kernels over a tile of logits, in plain torch: the reference for the other backends.
+"""The fused head's kernels over a tile of logits, in plain torch and in C++. The first are the reference.
 
 `stats` holds each row's running softmax statistics, as [4, rows] in float32. With z the row's logits so far, they are
 
@@ -15,6 +15,9 @@ from typing import Self
 
 import torch
 from torch import Tensor
+
+from megatron_mpo.kernels import backends
+from megatron_mpo.kernels.backends import run_cpp
 
 
 class DivergenceKind(enum.IntEnum):
@@ -120,3 +123,28 @@ def locate(column: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """Clamp column indices into a tile. Returns them as [rows, k] for a gather, and whether each was inside it."""
     clamped = column.clamp(0, width - 1)
     return clamped.view(len(column), -1), clamped == column
+
+
+class CppTiles(TorchTiles):
+    """The backend on a CPU, which calls the kernels in csrc/."""
+
+    def __init__(self) -> None:
+        self.name = f"C++ ({backends.instruction_set()})"
+
+    def fold(self, logits: Tensor, labels: Tensor, stats: Tensor, first_column: int) -> None:
+        run_cpp("fold", logits, labels, stats, first_column)
+
+    def gradient(
+        self, logits: Tensor, labels: Tensor, stats: Tensor, upstream: Tensor, first_column: int, dtype: torch.dtype
+    ) -> Tensor:
+        run_cpp("gradient", logits, labels, stats, upstream, first_column)
+        return logits.to(dtype)
+
+    def compare(self, student: Tensor, teacher: Tensor, stats: Tensor, sums: Tensor, divergence: Divergence) -> None:
+        run_cpp("compare", student, teacher, stats, sums, int(divergence.kind), divergence.share)
+
+    def blend(
+        self, q: Tensor, pull: Tensor, labels: Tensor, scales: Tensor, first_column: int, dtype: torch.dtype
+    ) -> Tensor:
+        run_cpp("blend", q, pull, labels, scales, first_column)
+        return q.to(dtype)

@@ -1,4 +1,4 @@
-"""A packed micro-batch as a recurrence sees it: runs of tokens, each of which starts afresh or continues a trunk."""
+"""A packed micro-batch as a recurrence sees it: sequences, each of which starts afresh or continues a trunk."""
 
 import functools
 import itertools
@@ -18,24 +18,24 @@ CHUNK = 64  # the tokens that a chunked recurrence takes at once
 
 @dataclass(frozen=True)
 class VarlenSeqs:
-    """Runs of tokens laid end to end, none of them empty."""
+    """Sequences laid end to end, none of them empty."""
 
     lengths: tuple[int, ...]
-    cu_seqlens_cpu: Tensor  # [runs + 1]
+    cu_seqlens_cpu: Tensor  # [sequences + 1]
     cu_seqlens: Tensor  # the same, on the device
-    chunk_indices: Tensor  # [chunks, 2] each chunk's run, and its number in that run
+    chunk_indices: Tensor  # [chunks, 2] each chunk's sequence, and its number in that sequence
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device) -> Self:
         bounds = torch.tensor([0, *itertools.accumulate(lengths)])
-        chunks = [(run, start // CHUNK) for run, length in enumerate(lengths) for start in range(0, length, CHUNK)]
+        chunks = [(seq, start // CHUNK) for seq, length in enumerate(lengths) for start in range(0, length, CHUNK)]
         on_device = (upload(each, device) for each in (bounds, torch.tensor(chunks)))
         return cls(tuple(lengths), bounds, *on_device)
 
 
 @dataclass(frozen=True)
 class Edges:
-    """The first tokens of every run, whose window of a causal convolution is not the rows just before them."""
+    """The first tokens of every sequence, whose window of a causal convolution is not the rows just before them."""
 
     rows: Tensor  # [edges]
     windows: Tensor  # [edges, width] the rows in each one's window, oldest first
@@ -51,21 +51,21 @@ class RecurrentLayout:
     def __init__(self, segments: Segments) -> None:
         assert len(segments.levels) <= 1, "a branch has no branches of its own here"
         self._device = segments.own.cu_seqlens_q.device
-        self.lengths: list[int] = []  # of the runs, in the order of their tokens
-        self.parents: list[int | None] = []  # for each run, the run that it continues
-        forks_at = {prefix.start: len(prefix) for prefix in segments.prefixes if prefix}
+        self.lengths: list[int] = []  # of the sequences, in the order of their tokens
+        self.parents: list[int | None] = []  # for each sequence, the one that it continues
+        trunk_lengths = {prefix.start: len(prefix) for prefix in segments.prefixes if prefix}
         trunk_at: dict[int, int] = {}
         start = 0
         for length, prefix in zip(segments.query_lengths, segments.prefixes, strict=True):
             if prefix:
                 self._add(length, trunk_at[prefix.start])
             else:  # a trunk shares its segment with its first branch
-                trunk_at[start], trunk = len(self.lengths), forks_at.get(start, length)
+                trunk_at[start], trunk = len(self.lengths), trunk_lengths.get(start, length)
                 self._add(trunk, None)
                 self._add(length - trunk, trunk_at[start])
             start += length
-        self.trunks = [run for run, parent in enumerate(self.parents) if parent is None]
-        self.branches = {run: parent for run, parent in enumerate(self.parents) if parent is not None}
+        self.trunks = [seq for seq, parent in enumerate(self.parents) if parent is None]
+        self.branches = {seq: parent for seq, parent in enumerate(self.parents) if parent is not None}
         self._edges: dict[int, Edges] = {}
 
     def _add(self, length: int, parent: int | None) -> None:
@@ -74,12 +74,12 @@ class RecurrentLayout:
             self.parents.append(parent)
 
     @functools.cached_property
-    def trunk_runs(self) -> VarlenSeqs:
-        return VarlenSeqs.of([self.lengths[run] for run in self.trunks], self._device)
+    def trunk_seqs(self) -> VarlenSeqs:
+        return VarlenSeqs.of([self.lengths[seq] for seq in self.trunks], self._device)
 
     @functools.cached_property
-    def branch_runs(self) -> VarlenSeqs:
-        return VarlenSeqs.of([self.lengths[run] for run in self.branches], self._device)
+    def branch_seqs(self) -> VarlenSeqs:
+        return VarlenSeqs.of([self.lengths[seq] for seq in self.branches], self._device)
 
     def windows(self, width: int) -> np.ndarray:
         """[tokens, width] each token's row and those before it on its path, oldest first. -1 is before its sample."""
