@@ -34,8 +34,8 @@ def watching_layers(device: FakeDevice) -> Iterator[None]:
     from megatron.core.transformer import TransformerLayer
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    from megatron_mpo.models.draft.layers import DraftLayer
-    from megatron_mpo.models.vision.patch_transformer import Block
+    from megatron_mpo.models.draft.model import DraftLayer
+    from megatron_mpo.models.vision.qwen_vl import Block
 
     kinds = TransformerLayer, DraftLayer, Block, GradientCheckpointingLayer
     running: list[_Pass] = []

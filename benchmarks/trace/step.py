@@ -110,7 +110,7 @@ def _report_a_loss(trainer: Any) -> None:
 
 def _whole_step(trainer: Any, device: FakeDevice) -> Trace:
     """Under a pipeline, trace it all. Otherwise three full micro-batches tell what any number of them costs."""
-    from megatron_mpo.models.stage import ModelChunk
+    from megatron_mpo.models.model import ModelChunk
     from megatron_mpo.training.batches import load_batches
 
     def mark(module: nn.Module, _: Any) -> None:

@@ -28,9 +28,8 @@ from megatron_mpo.generation.hf_model import open_huggingface
 from megatron_mpo.models.draft.shape import is_draft
 from megatron_mpo.models.families import ModelFiles, read_model
 from megatron_mpo.models.lora.adapter import BASE_NAME, Adapter, check_base
-from megatron_mpo.models.lora.merging import ADAPTER_FOLDER, AdapterMerger, describe_rounding
-from megatron_mpo.models.lora.sites import all_sites
-from megatron_mpo.models.lora.whole import WholeWeights
+from megatron_mpo.models.lora.applying import ADAPTER_FOLDER, AdapterMerger, describe_rounding
+from megatron_mpo.models.lora.targets import WholeWeights, all_sites
 from megatron_mpo.models.opening import native_form, open_model, under_native_keys
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.world import World, join_world

@@ -30,8 +30,7 @@ from megatron_mpo.generation.speculation import (
 )
 from megatron_mpo.jobs.job_data import JobData, usable_data
 from megatron_mpo.models.architecture import NO_ROLLBACK, Architecture
-from megatron_mpo.models.draft.shape import DraftShape
-from megatron_mpo.models.draft.weights import BORROWED, draft_rules
+from megatron_mpo.models.draft.shape import BORROWED, DraftShape, draft_rules
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.models.weights import Weights, WeightTable
 from megatron_mpo.parallel.world import join_world

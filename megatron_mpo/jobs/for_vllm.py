@@ -13,10 +13,9 @@ from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, left_out, read_json
 from megatron_mpo.checkpoint.rules import TensorInfo
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import open_huggingface
-from megatron_mpo.models.draft.shape import ARCHITECTURE, DraftShape
-from megatron_mpo.models.draft.weights import MARKOV_MATRICES
+from megatron_mpo.models.draft.shape import ARCHITECTURE, MARKOV_MATRICES, DraftShape
 from megatron_mpo.models.families import read_model
-from megatron_mpo.models.vllm_form import VllmForm
+from megatron_mpo.models.weights import VllmForm
 
 EMPTY_MARKOV_RANK = 8
 

@@ -1,4 +1,4 @@
-"""Build and run Megatron's transformer layers, with our attention in them."""
+"""Configure, build and run Megatron's transformer layers, with our attention in them."""
 
 import contextlib
 import functools
@@ -6,10 +6,11 @@ import re
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.fp8_utils import get_fp8_context
 from megatron.core.models.gpt import gpt_layer_specs
-from megatron.core.transformer import TransformerConfig, TransformerLayer, build_module
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig, TransformerLayer, build_module
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
@@ -17,10 +18,9 @@ from megatron_mpo.compat.upstream import set_router, set_swiglu, set_weight_grad
 from megatron_mpo.kernels import backends, elementwise
 from megatron_mpo.kernels.elementwise import Residual
 from megatron_mpo.kernels.gemm import add_weight_gradient
-from megatron_mpo.models.experts import GroupedMoE
-from megatron_mpo.models.mixers.attention_core import AttentionInputs
+from megatron_mpo.models.experts import GroupedMoE, MaskRouter
+from megatron_mpo.models.mixers.layers import AttentionInputs
 from megatron_mpo.models.modules import ResidualNorm
-from megatron_mpo.models.routing import MaskRouter
 from megatron_mpo.models.spec import ModelSpec
 
 # Transformer Engine folds a norm into the linear layer after it, and keeps all experts' matrices in one module.
@@ -29,6 +29,89 @@ _RENAMES = (
     (r"mlp\.linear_fc1\.layer_norm_(\w+)$", r"pre_mlp_layernorm.\1"),
     (r"experts\.(linear_fc\d)\.weight(\d+)$", r"experts.\2.\1.weight"),
 )
+
+
+def decoder_config(spec: ModelSpec) -> TransformerConfig:
+    arch, layout = spec.arch, spec.layout
+    mixer_options: dict[str, Any] = {}
+    for mixer in dict.fromkeys(arch.mixers):
+        mixer_options |= mixer.config_options(arch)
+    if is_mla := mixer_options.get("multi_latent_attention"):
+        mixer_options["transformer_impl"] = "transformer_engine" if spec.transformer_engine else "local"
+    return (MLATransformerConfig if is_mla else TransformerConfig)(
+        num_layers=arch.layers,
+        hidden_size=arch.hidden,
+        ffn_hidden_size=arch.ffn,
+        num_attention_heads=arch.heads,
+        num_query_groups=arch.kv_heads,
+        kv_channels=arch.head_size,
+        normalization="RMSNorm",
+        layernorm_epsilon=arch.norm_epsilon,
+        layernorm_zero_centered_gamma=arch.zero_centered_norms,
+        add_bias_linear=False,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        bias_activation_fusion=True,  # SwiGLU keeps only its input, and on a GPU is one kernel
+        sequence_parallel=layout.sequence_parallel,
+        context_parallel_size=layout.context,
+        tensor_model_parallel_size=layout.tensor,
+        params_dtype=spec.dtype,
+        bf16=spec.dtype == torch.bfloat16,
+        perform_initialization=False,  # every weight is loaded
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        recompute_granularity="selective" if spec.recompute == "selective" else None,  # `run_layer` does "full"
+        gradient_accumulation_fusion=spec.tuning.gradient_accumulation_fusion,
+        tp_comm_overlap=spec.tuning.tp_comm_overlap_tokens is not None,
+        **mixer_options,
+        **_pipeline_options(spec),
+        **_expert_options(spec),
+        **_fp8_options(spec),
+    )
+
+
+def _pipeline_options(spec: ModelSpec) -> dict[str, Any]:
+    if spec.layout.pipeline == 1:
+        return {}
+    stages = [["decoder"] * len(layers) for layers in spec.stages]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    return {
+        "pipeline_model_parallel_size": spec.layout.pipeline,
+        "virtual_pipeline_model_parallel_size": spec.layout.virtual if spec.layout.virtual > 1 else None,
+        "pipeline_model_parallel_layout": stages,
+        "pipeline_dtype": spec.dtype,
+        # With two ranks the next is also the previous, and a batch of sends can swap activations with gradients.
+        "batch_p2p_comm": False,
+        "overlap_p2p_comm": spec.tuning.overlap_p2p_comm,
+    }
+
+
+def _expert_options(spec: ModelSpec) -> dict[str, Any]:
+    if (experts := spec.arch.experts) is None:
+        return {}
+    return {
+        "num_moe_experts": experts.count,
+        "moe_ffn_hidden_size": experts.ffn,
+        "moe_router_topk": experts.top_k,
+        "moe_router_pre_softmax": not experts.renormalise,
+        # The default needs micro-batches of equal length on all ranks. The flex dispatcher's default is DeepEP.
+        "moe_token_dispatcher_type": "flex" if spec.tuning.moe_enable_deepep else "alltoall",
+        "moe_permute_fusion": spec.transformer_engine,  # without it, a token's experts are summed with atomics
+        "moe_router_fusion": spec.tuning.moe_router_fusion,
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",  # `LoadBalancer` adds that loss
+        "moe_shared_expert_intermediate_size": experts.shared_ffn or None,
+        "moe_shared_expert_gate": experts.gates_shared,
+        "moe_grouped_gemm": spec.transformer_engine,
+        "expert_model_parallel_size": spec.layout.expert,
+        "expert_tensor_parallel_size": spec.layout.expert_tensor,
+    }
+
+
+def _fp8_options(spec: ModelSpec) -> dict[str, Any]:
+    # Current scaling keeps no amax history, so a checkpoint has none to lose.
+    return {"fp8": "hybrid", "fp8_recipe": "tensorwise"} if spec.precision == "fp8" else {}
 
 
 class FusedLayer(TransformerLayer):

@@ -1,22 +1,149 @@
-"""This rank's part of a model: its stages, and the stored tensors that each of their parameters comes from."""
+"""This rank's part of a model: its model chunks, and the stored tensors that each of their parameters comes from.
 
+A model chunk is one (virtual) pipeline stage. It takes a packed micro-batch, and returns hidden states.
+"""
+
+import math
 from collections.abc import Callable, Iterator, Sequence
 
-from megatron.core import parallel_state
-from megatron.core.transformer import TransformerConfig
-from torch import nn
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.enums import ModelType
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.utils import make_viewless_tensor
+from torch import Tensor, nn
 
 from megatron_mpo.checkpoint.rules import Shard
 from megatron_mpo.checkpoint.store import WeightStore
-from megatron_mpo.models.configs import decoder_config
-from megatron_mpo.models.layers import table_name
-from megatron_mpo.models.load_balancing import LoadBalancer
+from megatron_mpo.kernels.elementwise import Residual
+from megatron_mpo.models.experts import IndexRouter, LoadBalancer
+from megatron_mpo.models.head import LastHiddenStates, LMHead
+from megatron_mpo.models.layers import build_layer, decoder_config, run_layer, table_name
 from megatron_mpo.models.lora.dropout import Dropout
-from megatron_mpo.models.routing import IndexRouter
+from megatron_mpo.models.mixers.layers import AttentionInputs
+from megatron_mpo.models.modules import ResidualNorm, vocab_parallel_embedding
+from megatron_mpo.models.rope import RotaryEmbedding
 from megatron_mpo.models.spec import ModelSpec
-from megatron_mpo.models.stage import ModelChunk
-from megatron_mpo.models.vision.encoder import VisionEncoder
+from megatron_mpo.models.vision.encoder import VisionEncoder, trains
+from megatron_mpo.models.vision.replication import image_features
 from megatron_mpo.models.weights import WeightTable
+from megatron_mpo.parallel import context_parallel
+from megatron_mpo.records import PackedBatch
+from megatron_mpo.uploads import upload
+
+
+class ModelChunk(MegatronModule):
+    """This rank's model chunk for one (virtual) pipeline stage.
+
+    The attributes that it does not use itself are read by Megatron's schedules.
+    """
+
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(self, spec: ModelSpec, config: TransformerConfig, vp_stage: int | None) -> None:
+        super().__init__(config)
+        arch, layout = spec.arch, spec.layout
+        number = (vp_stage or 0) * layout.pipeline + parallel_state.get_pipeline_model_parallel_rank()
+        self.spec, self.vp_stage = spec, vp_stage
+        self.pre_process, self.post_process = number == 0, number == len(spec.stages) - 1
+        self.share_embeddings_and_output_weights = arch.tied
+        self.input_tensor: Tensor | None = None
+
+        # Modules are made in the order in which they run, which is the order of DDP's overlapped gathers.
+        local_vocab = math.ceil(arch.vocab / layout.tensor)
+        if self.pre_process:
+            self.embedding = vocab_parallel_embedding(config, vocab=arch.vocab, width=arch.hidden)
+        self.vision: VisionEncoder | None = None
+        if arch.vision and self.pre_process:
+            self.vision = arch.vision.build(
+                dtype=spec.dtype, recompute=spec.recompute, fuses_accumulation=spec.tuning.gradient_accumulation_fusion
+            )
+        self.rope = RotaryEmbedding(arch.rotary)
+        self.layers = nn.ModuleDict()  # keyed by global layer number, so that names do not depend on the layout
+        for local_index, layer in enumerate(spec.stages[number]):
+            self.layers[str(layer)] = build_layer(spec, config, layer=layer, local_index=local_index, vp_stage=vp_stage)
+        if self.post_process:
+            self.final_layernorm = ResidualNorm(config, arch.hidden, arch.norm_epsilon)
+            if arch.tied and self.pre_process:
+                self.head = LMHead(self.embedding.weight, arch.vocab)
+            else:
+                self.head = LMHead(nn.Parameter(torch.empty(local_vocab, arch.hidden, dtype=spec.dtype)), arch.vocab)
+        if arch.tied and self.pre_process != self.post_process:
+            # The first and last stage each hold a copy. Megatron sums their gradients, and counts one in the norm.
+            vars(self.shared_embedding_or_output_weight()).update(shared_embedding=True, shared=self.post_process)
+
+    def shared_embedding_or_output_weight(self) -> Tensor:
+        return self.embedding.weight if self.pre_process else self.head.weight
+
+    def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
+        (self.input_tensor,) = tensors
+
+    def forward(self, micro_batch: PackedBatch, *, aux_layers: Sequence[int] = ()) -> Tensor | LastHiddenStates:
+        """Run the stage. The last one returns `LastHiddenStates`, and the others their hidden states.
+
+        `aux_layers` are the layers whose output, as the next layer reads it, is kept as auxiliary hidden states.
+        Layer -1 is the embedding.
+        """
+        local = context_parallel.local_tokens(len(micro_batch.tokens))
+        hidden, deepstack = self._embed(micro_batch, local) if self.pre_process else (self.input_tensor, [])
+        assert hidden is not None
+        self.input_tensor = None  # or the last micro-batch's would stay in memory, with its gradient
+        cos, sin = self.rope(micro_batch.positions[:, local])
+        attention_inputs = AttentionInputs(segments=micro_batch.segments, cos=cos, sin=sin)
+        options = {"padding_mask": self._padding_mask(micro_batch, local)} if self.spec.moe_aux_loss_coeff else {}
+        stream, aux_hidden_states = Residual(hidden), []
+        for local_index, (number, layer) in enumerate(self.layers.items()):
+            if int(number) - 1 in aux_layers:
+                aux_hidden_states.append(self._all_tokens(stream.total()))
+            stream = run_layer(layer, stream, attention_inputs, recompute=self.spec.recomputes(local_index), **options)
+            if local_index < len(deepstack):
+                stream = Residual(stream.total(), deepstack[local_index])
+        if not self.post_process:
+            return make_viewless_tensor(stream.total(), requires_grad=True, keep_graph=True)
+        span = _within(micro_batch.label_indices, local)
+        indices = upload(micro_batch.label_indices[span] - local.start, hidden.device)
+        final = self._all_tokens(self.final_layernorm(stream)[1]).squeeze(1).index_select(0, indices)
+        return LastHiddenStates(micro_batch, span, final, self.head, aux_hidden_states)
+
+    def _embed(self, micro_batch: PackedBatch, local: slice) -> tuple[Tensor, list[Tensor]]:
+        """The input embeddings with image features in place, and what DeepStack adds after each of the first layers."""
+        tokens = micro_batch.tokens[local, None]
+        hidden = self.embedding(tokens)
+        if self.spec.arch.pad_token_id is not None:
+            hidden = torch.where(tokens[..., None] == self.spec.arch.pad_token_id, hidden.detach(), hidden)
+        deepstack = []
+        vision = self.spec.arch.vision
+        if vision and self.vision and (micro_batch.media or trains(self.vision)):
+            span = _within(micro_batch.image_indices, local)
+            indices = upload(micro_batch.image_indices[span] - local.start, hidden.device)
+            replacement, *additions = image_features(self.vision, vision, micro_batch.media, span).split(1, dim=1)
+            hidden = hidden.index_copy(0, indices, replacement)
+            deepstack = [torch.zeros_like(hidden).index_copy(0, indices, addition) for addition in additions]
+        if self.spec.layout.sequence_parallel:
+            # Slicing would give the same values, but the scatter's backward pass gathers: a rank needs the gradient
+            # of its own images' tokens, wherever in the sequence they lie.
+            hidden, *deepstack = map(tensor_parallel.scatter_to_sequence_parallel_region, (hidden, *deepstack))
+        return hidden, deepstack
+
+    def _padding_mask(self, micro_batch: PackedBatch, local: slice) -> Tensor:
+        """[1, this rank's tokens], true at padding."""
+        mask = torch.arange(local.start, local.stop, device=micro_batch.tokens.device) >= micro_batch.used_tokens
+        if self.spec.layout.sequence_parallel:
+            mask = mask.chunk(self.spec.layout.tensor)[parallel_state.get_tensor_model_parallel_rank()]
+        return mask[None]
+
+    def _all_tokens(self, hidden: Tensor) -> Tensor:
+        """Gather the hidden states over the sequence-parallel ranks."""
+        if not self.spec.layout.sequence_parallel:
+            return hidden
+        # The head sums its input's gradient over the ranks itself, so the backward pass here only splits it.
+        return tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
+
+
+def _within(ascending: Tensor, span: slice) -> slice:
+    """The slice of `ascending` whose values lie in `span`."""
+    start, stop = torch.searchsorted(ascending, torch.tensor([span.start, span.stop])).tolist()
+    return slice(start, stop)
 
 
 class ShardedModel:

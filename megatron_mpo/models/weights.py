@@ -1,11 +1,12 @@
-"""The weight table: a rule that maps each parameter to stored tensors, under a name that is the same in any layout."""
+"""The weight table: a mapping from each parameter to stored tensors, under a name that is the same in any layout."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from megatron_mpo.checkpoint.rules import (
     Chunk,
@@ -108,6 +109,31 @@ class Weights:
     @classmethod
     def of(cls, arch: Architecture, store: WeightStore) -> Self:
         return cls(store, WeightTable.of(arch, store))
+
+
+@dataclass(frozen=True)
+class VllmForm:
+    """Where vLLM needs a model's tensors or config in another form than transformers may save them in."""
+
+    transposed: frozenset[str]  # the stacks of experts that are stored the other way round
+    settings: Mapping[str, Any]  # of the text config, which vLLM reads and transformers 5 no longer saves
+
+    @classmethod
+    def of(cls, arch: Architecture, table: WeightTable) -> Self:
+        if not (experts := arch.experts):
+            return cls(frozenset(), {})
+        stacks = (source for rule in table.rules.values() for source in rule.sources if source.expert)
+        transposed = frozenset(each.name for each in stacks if each.transposed != experts.released_transposed)
+        return cls(transposed, {"norm_topk_prob": experts.renormalise} if experts.released_transposed else {})
+
+    def tensor(self, name: str, stored: Tensor) -> Tensor:
+        return stored.transpose(1, 2).contiguous() if name in self.transposed else stored
+
+    def config(self, stored: dict[str, Any]) -> dict[str, Any]:
+        return stored | ({"text_config": stored["text_config"] | self.settings} if self.settings else {})
+
+    def differs_from(self, stored_config: dict[str, Any]) -> bool:
+        return bool(self.transposed) or self.config(stored_config) != stored_config
 
 
 def weight_rules(arch: Architecture, stored: Stored) -> WeightMappings:

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from megatron_mpo.data.balancing import BatchStats
 from megatron_mpo.models import work
 from megatron_mpo.models.architecture import Architecture
-from megatron_mpo.models.draft.shape import DraftShape
-from megatron_mpo.models.draft.weights import BORROWED, draft_rules
+from megatron_mpo.models.draft.shape import BORROWED, DraftShape, draft_rules
 from megatron_mpo.objectives.draft import DraftObjective
 from megatron_mpo.resolve.adapter_sizes import adapter_sizes
 from megatron_mpo.resolve.resolved import ResolvedConfig

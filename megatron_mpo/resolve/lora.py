@@ -11,8 +11,7 @@ from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.lora.adapter import Adapter, Settings
-from megatron_mpo.models.lora.sites import all_sites, choose_sites
-from megatron_mpo.models.lora.whole import WholeWeights
+from megatron_mpo.models.lora.targets import WholeWeights, all_sites, choose_sites
 
 
 def resolve_lora(peft: PeftConfig) -> None:

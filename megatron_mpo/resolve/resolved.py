@@ -17,8 +17,7 @@ from megatron_mpo.models.architecture import NOT_QUANTIZED, Architecture
 from megatron_mpo.models.draft.shape import DraftShape
 from megatron_mpo.models.families import ModelFiles, read_model
 from megatron_mpo.models.opening import native_form
-from megatron_mpo.models.pipeline import split_layers
-from megatron_mpo.models.spec import ModelSpec
+from megatron_mpo.models.spec import ModelSpec, split_layers
 from megatron_mpo.objectives.choice import choose_objective
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.parallel.layout import ParallelDims

@@ -10,9 +10,9 @@ from torch import Tensor
 from megatron_mpo.checkpoint.export import Export, Gatherer, export_on_ranks, is_export, other_weights
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, read_json
 from megatron_mpo.checkpoint.peft import export_for_peft, holds_adapter
-from megatron_mpo.models.lora.merging import ADAPTER_FOLDER, AdapterMerger, describe_rounding
+from megatron_mpo.models.lora.applying import ADAPTER_FOLDER, AdapterMerger, describe_rounding
 from megatron_mpo.models.opening import under_native_keys
-from megatron_mpo.models.vllm_form import VllmForm
+from megatron_mpo.models.weights import VllmForm
 from megatron_mpo.training import checkpointing, serving, unrounded
 from megatron_mpo.training.preflight import EXPORTS
 from megatron_mpo.training.trainer import Trainer

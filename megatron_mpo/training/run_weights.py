@@ -8,7 +8,7 @@ from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.model_files import left_out
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.config.schema import Config
-from megatron_mpo.models.draft.weights import fresh_draft
+from megatron_mpo.models.draft.shape import fresh_draft
 from megatron_mpo.models.families import ModelFiles
 from megatron_mpo.models.lora.adapter import Adapter
 from megatron_mpo.models.opening import open_model

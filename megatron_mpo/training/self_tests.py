@@ -24,7 +24,7 @@ from megatron_mpo.kernels.elementwise import Residual, add_and_norm, split_heads
 from megatron_mpo.kernels.gemm import accumulating_linear, add_weight_gradient, grouped_linear
 from megatron_mpo.kernels.permutation import permute, unpermute
 from megatron_mpo.kernels.recurrent_layout import RecurrentLayout
-from megatron_mpo.models.configs import decoder_config
+from megatron_mpo.models.layers import decoder_config
 from megatron_mpo.models.mixers.delta_net import DeltaNet
 from megatron_mpo.models.modules import linear_options
 from megatron_mpo.models.spec import ModelSpec, Tuning

@@ -10,8 +10,7 @@ from megatron_mpo.data.chat import TEMPLATE_DATE
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.models.families import ModelFiles
 from megatron_mpo.models.lora.adapter import VLLM_RANKS, Adapter
-from megatron_mpo.models.vllm_form import VllmForm
-from megatron_mpo.models.weights import Weights
+from megatron_mpo.models.weights import VllmForm, Weights
 from megatron_mpo.resolve import ResolvedConfig
 
 GENERATION_CONFIG = "generation_config.json"

@@ -135,7 +135,7 @@ def _built(name, rank):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from megatron_mpo.models.draft.model import DraftModel
-    from megatron_mpo.models.draft.weights import draft_rules
+    from megatron_mpo.models.draft.shape import draft_rules
     from megatron_mpo.models.lora.layers import AdaptedModel
     from megatron_mpo.models.model import Model
     from megatron_mpo.models.weights import WeightTable, weight_rules

@@ -17,8 +17,7 @@ from tests.support.ranks import on_ranks
 
 @contextlib.contextmanager
 def grouped_layer(folder):
-    from megatron_mpo.models.configs import decoder_config
-    from megatron_mpo.models.layers import build_layer
+    from megatron_mpo.models.layers import build_layer, decoder_config
     from megatron_mpo.parallel.groups import model_parallel
 
     spec = ModelSpec.on_one_rank(read_model(folder).arch, CPU, "fp32")
@@ -36,8 +35,8 @@ def _outputs_and_gradients(folder):
     from megatron.core.transformer import build_module
 
     from megatron_mpo.compat.upstream import set_router
+    from megatron_mpo.models.experts import MaskRouter
     from megatron_mpo.models.modules import Norm
-    from megatron_mpo.models.routing import MaskRouter
 
     with grouped_layer(folder) as (spec, layer):
         experts, ours = spec.arch.experts, layer.mlp

@@ -9,7 +9,7 @@ from megatron_mpo.checkpoint.locate import open_weights
 from megatron_mpo.compat import CPU
 from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.models.families import read_model
-from megatron_mpo.models.pipeline import split_layers
+from megatron_mpo.models.spec import split_layers
 from megatron_mpo.models.weights import WeightTable
 from megatron_mpo.parallel.layout import ParallelDims
 from tests.support.ranks import on_ranks
@@ -42,7 +42,7 @@ def _fp8_configs(folder):
     from megatron.core import utils
     from megatron.core.transformer.moe import moe_utils
 
-    from megatron_mpo.models.configs import decoder_config
+    from megatron_mpo.models.layers import decoder_config
     from megatron_mpo.models.spec import ModelSpec
 
     utils._te_version = utils.PkgVersion("2.20")  # Megatron checks it, and this rank ends with the test

@@ -48,6 +48,7 @@ def index_copy(dtype=torch.bfloat16, index=1):
 
 
 def uncompilable():
+    from megatron_mpo.kernels import elementwise_triton
 
     with mock.patch.object(elementwise_triton.triton, "next_power_of_2", lambda size: size + 1):
         rope(on_gpu(8, 32, dtype=torch.float32))
@@ -99,7 +100,7 @@ def planted(name):
     """The error of a step, with a fault planted in the trainer."""
     from megatron_mpo.kernels import flash
     from megatron_mpo.models import experts
-    from megatron_mpo.models.mixers import attention_core
+    from megatron_mpo.models.mixers import layers
 
     def after(owner, attribute, change):
         function = getattr(owner, attribute)
@@ -108,12 +109,12 @@ def planted(name):
     case, patch = {
         "a wait in a dense layer": (
             "dense",
-            after(attention_core, "segment_attention", lambda out: out * out.max().item()),
+            after(layers, "segment_attention", lambda out: out * out.max().item()),
         ),
-        "a wait in a backward pass": ("dense", after(attention_core, "segment_attention", WaitsInBackward.apply)),
+        "a wait in a backward pass": ("dense", after(layers, "segment_attention", WaitsInBackward.apply)),
         "a blocking upload": (
             "dense",
-            after(attention_core, "segment_attention", lambda out: out * torch.ones(1).to(out)),
+            after(layers, "segment_attention", lambda out: out * torch.ones(1).to(out)),
         ),
         "a second wait in an MoE layer": ("moe", after(experts, "grouped_linear", lambda out: (out.cpu(), out)[1])),
         "a kernel unlike its reference": ("dense", after(flash.TorchFlash, "forward", lambda out: (out[0], out[1].T))),

@@ -14,7 +14,7 @@ from megatron_mpo import UserError, train
 from megatron_mpo.config.schema import PeftConfig
 from megatron_mpo.jobs import convert
 from megatron_mpo.models.families import read_model
-from megatron_mpo.models.lora.unmerged import add_adapter
+from megatron_mpo.models.lora.applying import add_adapter
 from megatron_mpo.models.opening import open_model
 from megatron_mpo.resolve.lora import choose_adapter
 from megatron_mpo.training import serving

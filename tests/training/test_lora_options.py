@@ -10,8 +10,8 @@ from megatron_mpo import UserError, train
 from megatron_mpo.jobs import convert
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.lora.adapter import Adapter, Settings
-from megatron_mpo.models.lora.merging import AdapterMerger
-from megatron_mpo.models.lora.whole import WholeWeights
+from megatron_mpo.models.lora.applying import AdapterMerger
+from megatron_mpo.models.lora.targets import WholeWeights
 from megatron_mpo.models.weights import Weights, WeightTable, weight_rules
 from tests.support import models, oracle, rows, runs
 from tests.support.ranks import on_ranks

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from megatron_mpo.models.architecture import Architecture
-from megatron_mpo.models.draft.weights import BORROWED, draft_rules
+from megatron_mpo.models.draft.shape import BORROWED, draft_rules
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.models.weights import weight_rules
 from megatron_mpo.models.work import rules_with_one_expert

@@ -13,7 +13,7 @@ from megatron_mpo.data.prefix_tree import items_of
 from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.job_data import check_examples
-from megatron_mpo.models.pipeline import IMAGE_SHARE, LABEL_SHARE
+from megatron_mpo.models.spec import IMAGE_SHARE, LABEL_SHARE
 from megatron_mpo.records import EncodedExample, ExampleKind
 from megatron_mpo.resolve import ResolvedConfig
 from megatron_mpo.resolve.resolved import kind_in_files, reserved_tokens

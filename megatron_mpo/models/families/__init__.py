@@ -18,8 +18,7 @@ from megatron_mpo.data.media.processor import MediaProcessor
 from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
-from megatron_mpo.models.families.converted_mla import converted
-from megatron_mpo.models.families.family import Family
+from megatron_mpo.models.families.family import Family, converted
 from megatron_mpo.models.weights import HEAD
 
 

@@ -20,7 +20,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families import llama, qwen2, qwen3
 from megatron_mpo.models.families.family import Family
-from megatron_mpo.models.vision.intern_vit import InternVision, vision_modules
+from megatron_mpo.models.vision.from_transformers import InternVision, intern_vit_modules
 from megatron_mpo.records import Grid, Media
 
 MAX_FRAMES = 16  # the released processor files set no limit, and these fill half of the default --seq-length
@@ -75,7 +75,7 @@ def _vision(config: Any) -> InternVision:
         backbone_prefix="model.vision_tower",
         projector_prefix="model.multi_modal_projector",
         tile=tile,
-        make_modules=vision_modules,
+        make_modules=intern_vit_modules,
         config=config,
     )
 

@@ -15,8 +15,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families import llama, qwen2
 from megatron_mpo.models.families.family import Family
-from megatron_mpo.models.vision.patch_transformer import vision_fields
-from megatron_mpo.models.vision.windowed import WindowedVision
+from megatron_mpo.models.vision.qwen_vl import WindowedVision, vision_fields
 from megatron_mpo.records import Grid
 
 VIDEO_FPS = 2.0  # qwen-vl-utils samples at this rate, and the released processor files give none

@@ -21,8 +21,7 @@ from megatron_mpo.models.families import qwen3
 from megatron_mpo.models.families.family import Family
 from megatron_mpo.models.native_keys import NativeForm, in_list, in_module
 from megatron_mpo.models.vision.encoder import VisionSpec
-from megatron_mpo.models.vision.patch_transformer import vision_fields
-from megatron_mpo.models.vision.qwen3_vl import Qwen3Vision
+from megatron_mpo.models.vision.qwen_vl import Qwen3Vision, vision_fields
 from megatron_mpo.records import Grid
 
 

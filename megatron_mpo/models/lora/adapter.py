@@ -17,8 +17,7 @@ from megatron_mpo.checkpoint.peft import PeftStore
 from megatron_mpo.checkpoint.rules import TensorInfo
 from megatron_mpo.checkpoint.store import CopyFrom, FreshStore, RandomInit, WeightStore
 from megatron_mpo.errors import UserError
-from megatron_mpo.models.lora.sites import Site
-from megatron_mpo.models.lora.whole import WholeWeights
+from megatron_mpo.models.lora.targets import Site, WholeWeights
 from megatron_mpo.models.weights import Weights, WeightTable
 from megatron_mpo.parallel.world import World
 

@@ -22,7 +22,7 @@ from megatron_mpo.kernels.gemm import grouped_linear
 from megatron_mpo.models.experts import GroupedMoE
 from megatron_mpo.models.lora.adapter import Adapter, Settings
 from megatron_mpo.models.lora.dropout import Dropout, random_keys
-from megatron_mpo.models.lora.sites import Site
+from megatron_mpo.models.lora.targets import Site
 from megatron_mpo.models.model import Model, ShardedModel
 
 

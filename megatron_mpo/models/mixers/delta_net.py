@@ -69,7 +69,7 @@ class DeltaNet(TokenMixer):
         return {}
 
     def configure(self, attention_spec: Any) -> None:
-        from megatron_mpo.models.mixers.delta_net_layer import DeltaNetLayer
+        from megatron_mpo.models.mixers.layers import DeltaNetLayer
 
         sizes = ("projected", "convolved", "key_size", "value_size", "convolution_width")
         attention_spec.module, attention_spec.params = DeltaNetLayer, {name: getattr(self, name) for name in sizes}

@@ -43,8 +43,7 @@ class GroupedQuery(TokenMixer):
         return {"qk_layernorm": self.qk_norm, "add_qkv_bias": self.qkv_bias}
 
     def configure(self, attention_spec: Any) -> None:
-        from megatron_mpo.models.mixers.attention_core import PackedAttention
-        from megatron_mpo.models.mixers.gqa_layers import FusedAttention
+        from megatron_mpo.models.mixers.layers import FusedAttention, PackedAttention
         from megatron_mpo.models.modules import Gain, Norm
 
         attention_spec.submodules.core_attention = PackedAttention
@@ -71,7 +70,7 @@ class GatedQuery(GroupedQuery):
         return super().config_options(arch) | {"attention_output_gate": True}
 
     def configure(self, attention_spec: Any) -> None:
-        from megatron_mpo.models.mixers.gqa_layers import GatedAttention
+        from megatron_mpo.models.mixers.layers import GatedAttention
 
         super().configure(attention_spec)
         attention_spec.module = GatedAttention
@@ -104,7 +103,7 @@ class Bottleneck(GroupedQuery):
     def configure(self, attention_spec: Any) -> None:
         from megatron.core.transformer import ModuleSpec
 
-        from megatron_mpo.models.mixers.mla_layers import BottleneckAttention
+        from megatron_mpo.models.mixers.layers import BottleneckAttention
 
         super().configure(attention_spec)
         options = {"pairs": self.rope_pairs, "rank": self.rank}

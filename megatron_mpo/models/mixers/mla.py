@@ -58,8 +58,7 @@ class Latent(TokenMixer):
         }
 
     def configure(self, attention_spec: Any) -> None:
-        from megatron_mpo.models.mixers.attention_core import PackedAttention
-        from megatron_mpo.models.mixers.mla_layers import LatentSelfAttention
+        from megatron_mpo.models.mixers.layers import LatentSelfAttention, PackedAttention
 
         options = {"scale": self.scale, "pairs_adjacent": self.pairs_adjacent}
         attention_spec.module, attention_spec.params = LatentSelfAttention, attention_spec.params | options

@@ -11,7 +11,7 @@ from megatron_mpo.errors import UserError, is_out_of_memory
 from megatron_mpo.generation.generator import Request, Sampling
 from megatron_mpo.generation.hf_model import model_of_tensors
 from megatron_mpo.generation.local import TransformersGenerator
-from megatron_mpo.models.lora.unmerged import add_adapter
+from megatron_mpo.models.lora.applying import add_adapter
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.exporting import adapter_values, stream_weights
