@@ -150,10 +150,15 @@ def write_checkpoint(
     """
     target = target.resolve()
     staging, action = folders.staging_path(target), f"Writing {target}"
+
+    def finish(files: Entries) -> None:
+        weights = {name: info for name, info in tensors.items() if not name.startswith(STATE)}
+        source.copy_model_files(staging / MODEL_FILES, dtype=source.new_dtype(weights))
+        _write_manifest(staging, files, metadata, extra_files)
+        folders.finish(target)
+
     try:
-        with world.sync_errors(action):
-            if world.is_main and not is_begun:
-                folders.begin(target)
+        world.on_main(action, lambda: staging if is_begun else folders.begin(target))
         with world.sync_errors(action):
             if not staging.is_dir():
                 raise OSError(f"rank {world.rank} does not see the folder. Save to a filesystem that all nodes share")
@@ -161,15 +166,9 @@ def write_checkpoint(
             dcp.write_chunks(staging, chunks, tensors, world, fetch=fetch)
             files = measure(staging, staging.glob(f"__{world.rank}_*.distcp"))
         files = {name: entry for rank_files in world.all_gather(files) for name, entry in rank_files.items()}
-        with world.sync_errors(action):
-            if world.is_main:
-                weights = {name: info for name, info in tensors.items() if not name.startswith(STATE)}
-                source.copy_model_files(staging / MODEL_FILES, dtype=source.new_dtype(weights))
-                _write_manifest(staging, files, metadata, extra_files)
-                folders.finish(target)
+        world.on_main(action, lambda: finish(files))
     except UserError:
-        if world.is_main:
-            folders.abandon(target)
+        folders.abandon(target)
         raise
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import contextlib
 import functools
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -259,31 +258,23 @@ def export_on_ranks(
         in_rounds(stored is not None, compare)
         return
 
-    with _staged_on_ranks(target.resolve(), world, action) as (staging, sees_it):
-        written = []
-        in_rounds(sees_it, lambda file, read: written.append(export.write_shard(staging, file, read)))
-        by_rank = world.all_gather(written)
-        with world.sync_errors(action):
-            if world.is_main:
-                export.finish(staging, [each for of_rank in by_rank for each in of_rank])
-                export.write_beside(staging)
+    folder = target.resolve()
+    staging = folders.staging_path(folder)
+    # The folder may be on the first node's own disk. A rank that sees this file sees that folder.
+    marker = staging / world.broadcast(uuid.uuid4().hex)
 
+    def finish(by_rank: list[list[Any]]) -> None:
+        export.finish(staging, [each for of_rank in by_rank for each in of_rank])
+        export.write_beside(staging)
+        marker.unlink()
+        folders.finish(folder)
 
-@contextlib.contextmanager
-def _staged_on_ranks(target: Path, world: World, action: str) -> Iterator[tuple[Path, bool]]:
-    """Yield the folder that becomes `target`, and whether this rank sees it: it may be on the first node's own disk."""
-    marker = folders.staging_path(target) / world.broadcast(uuid.uuid4().hex)
     try:
-        with world.sync_errors(action):
-            if world.is_main:
-                folders.begin(target)
-                marker.touch()
-        yield marker.parent, marker.exists()
-        with world.sync_errors(action):
-            if world.is_main:
-                marker.unlink()
-                folders.finish(target)
+        world.on_main(action, lambda: (folders.begin(folder) / marker.name).touch())
+        written = []
+        in_rounds(marker.exists(), lambda file, read: written.append(export.write_shard(staging, file, read)))
+        by_rank = world.all_gather(written)
+        world.on_main(action, lambda: finish(by_rank))
     except UserError:
-        if world.is_main:
-            folders.abandon(target)
+        folders.abandon(folder)
         raise

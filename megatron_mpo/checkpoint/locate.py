@@ -10,6 +10,7 @@ from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, download, has_
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, EXPORT_NOTE, TRACKER, read_json
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import write_atomically
 
 BEST = "best_checkpoint.json"
 BASE_FINGERPRINT = "base_fingerprint"  # a key of the note of an adapter or a draft
@@ -137,13 +138,7 @@ def _gone(run: Path) -> UserError:
 
 
 def record_checkpoint(run: Path, step: int) -> None:
-    """Point the tracker file at a completed checkpoint."""
-    temporary = run / f".{TRACKER}"
-    temporary.write_text(f"{step}\n")
-    temporary.replace(run / TRACKER)
-    _remove_partial(run)
-
-
-def _remove_partial(run: Path) -> None:
+    """Point the tracker file at a completed checkpoint, and remove any that were left unfinished."""
+    write_atomically(run / TRACKER, f"{step}\n".encode())
     for path in run.glob(folders.staging_path(run / "iter_*").name):
         shutil.rmtree(path)

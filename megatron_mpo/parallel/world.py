@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -98,6 +98,14 @@ class World:
             failure, message = error, f"{action} failed: {error}"
         if first := next(filter(None, self.all_gather(message)), None):
             raise UserError(first) from failure
+
+    def on_main(self, action: str, work: Callable[[], T]) -> T:
+        """Run `work` on the first rank, and give every rank its result, or its error as `sync_errors` does."""
+        result: Any = None
+        with self.sync_errors(action):
+            if self.is_main:
+                result = work()
+        return self.broadcast(result)
 
     @contextlib.contextmanager
     def interruptible(self, action: str) -> Iterator[None]:

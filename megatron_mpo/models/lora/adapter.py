@@ -181,9 +181,8 @@ def check_base(adapter: WeightStore, base: WeightStore, world: World) -> None:
         other.cache = base.cache
         other.share_fingerprint(world)
         fingerprint = other.fingerprint
-    with world.sync_errors(f"Reading {base.path}"):
-        if world.is_main and fingerprint and (difference := base.difference_from(fingerprint)):
-            raise UserError(
-                f"The adapter {adapter.path} was not trained from {base.path}, which has {difference}. "
-                f"Name its base model{f', which was in {named}' if named else ''}."
-            )
+    if difference := world.on_main(f"Reading {base.path}", lambda: fingerprint and base.difference_from(fingerprint)):
+        raise UserError(
+            f"The adapter {adapter.path} was not trained from {base.path}, which has {difference}. "
+            f"Name its base model{f', which was in {named}' if named else ''}."
+        )
