@@ -110,12 +110,12 @@ class NativeExport(Export):
             for name in self.shards[file]
             for chunk in self._keys.chunks(Chunk(name, (0,) * len(self.tensors[name].shape), read(name)))
         ]
-        iteration, number = _iteration(folder), list(self.shards).index(file)
+        iteration, number = locate.checkpoint_path(folder, ITERATION), list(self.shards).index(file)
         written = dcp.write_file(iteration, number, chunks, self._native_tensors)
         return written, measure(iteration, iteration.glob(f"__{number}_*.distcp"))
 
     def finish(self, folder: Path, written: list[Any]) -> None:
-        iteration = _iteration(folder)
+        iteration = locate.checkpoint_path(folder, ITERATION)
         # A loader fails without these. Transformer Engine keeps FP8 history in them, and takes None for none.
         states = {place.extra_state_key: [None] for place in self._written if place.has_extra_state}
         dcp.write_metadata(
@@ -132,7 +132,7 @@ class NativeExport(Export):
         write_note(folder, self.note)
 
     def open(self, folder: Path) -> WeightStore:
-        iteration = _iteration(folder)
+        iteration = locate.checkpoint_path(folder, ITERATION)
         return NativeStore(iteration, self.places, model_files=iteration / MODEL_FILES, copies=self.copies)
 
     @functools.cached_property
@@ -153,10 +153,6 @@ class NativeExport(Export):
                 dtypes.append(found[place.key].dtype)
             found[place.key] = TensorInfo(place.shape, functools.reduce(torch.promote_types, dtypes))
         return found
-
-
-def _iteration(folder: Path) -> Path:
-    return locate.checkpoint_path(folder, ITERATION)
 
 
 def recorded_shapes(iteration: Path) -> dict[str, Shape] | None:

@@ -22,8 +22,8 @@ from megatron_mpo.checkpoint.model_files import (
     VOCABULARIES,
     has_tokenizer,
     read_json,
+    read_valid_config,
 )
-from megatron_mpo.compat.huggingface import read_config
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import cache_root, write_atomically
 
@@ -81,10 +81,7 @@ class Fingerprint:
 
 def loaded_config(folder: Path) -> dict[str, Any]:
     """The settings that transformers reads from config.json, with its defaults, under names like `text_config.x`."""
-    try:
-        return dict(_flattened(read_config(folder).to_dict()))
-    except Exception as error:  # transformers' validators raise classes of several libraries
-        raise UserError(f"{folder / 'config.json'}: transformers does not accept it: {error}") from error
+    return dict(_flattened(read_valid_config(folder).to_dict()))
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_mpo.compat.huggingface import MLA_MODULE
+from megatron_mpo.compat.huggingface import MLA_MODULE, read_config
 from megatron_mpo.errors import UserError
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -64,6 +64,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold a JSON object.")
     return content
+
+
+def read_valid_config(folder: Path) -> Any:
+    """transformers' config of the model in `folder`. Raises `UserError` if transformers refuses it."""
+    try:
+        return read_config(folder)
+    except Exception as error:  # transformers' validators raise classes of several libraries
+        raise UserError(f"{folder / 'config.json'}: transformers does not accept it: {error}") from error
 
 
 def write_files(folder: Path, files: Mapping[str, Any]) -> None:

@@ -180,7 +180,8 @@ class NativeStore(WeightStore):
         refuse_tensors(where, (names(places[name]) for name, own in present.items() if not own), "is missing")
         refuse_tensors(where, stored.keys() - {each.key for each in every}, "has no place in the model")
         misshapen = {each.key: list(each.shape) for each in every if not fits(each)}
-        for key in sorted(misshapen)[:1]:
+        if misshapen:
+            key = min(misshapen)
             refuse_tensors(where, misshapen, f"has the wrong shape: {list(stored[key].shape)}, not {misshapen[key]}")
         quantized = (key for key, info in stored.items() if info.dtype not in _DTYPES)
         refuse_tensors(f"{self.path} cannot be trained", quantized, "is quantized. Start from the model in bf16")
@@ -249,15 +250,17 @@ class RunOptions:
 
     @property
     def named_folders(self) -> list[Path]:
-        return [Path(name) for name in self.names if (Path(name) / "config.json").is_file()][:1]
+        return _first_with_config(map(Path, self.names))
 
 
 def own_configs(iteration: Path) -> list[Path]:
     """The checkpoint's folder that holds a config.json, if one does."""
     iteration = iteration.absolute()
-    return [
-        each for each in (iteration / MODEL_FILES, iteration, iteration.parent) if (each / "config.json").is_file()
-    ][:1]
+    return _first_with_config([iteration / MODEL_FILES, iteration, iteration.parent])
+
+
+def _first_with_config(folders: Iterable[Path]) -> list[Path]:
+    return [each for each in folders if (each / "config.json").is_file()][:1]
 
 
 def named_model(iteration: Path) -> str | None:

@@ -95,11 +95,11 @@ class PeftStore(WeightStore):
             stack = next(
                 (each for each in options if _is_targeted(each, stacks) and _peft_name(each, stacks) == module), None
             )
-            is_a = matrix == "lora_A"
-            if stack and tensor.ndim == 2 and tensor.shape[0 if is_a else 1] % experts == 0:
-                tensor = (
-                    tensor.unflatten(0, (experts, -1)) if is_a else tensor.unflatten(1, (-1, experts)).permute(2, 0, 1)
-                )
+            if stack and tensor.ndim == 2:
+                if matrix == "lora_A" and tensor.shape[0] % experts == 0:
+                    tensor = tensor.unflatten(0, (experts, -1))
+                elif matrix != "lora_A" and tensor.shape[1] % experts == 0:
+                    tensor = tensor.unflatten(1, (-1, experts)).permute(2, 0, 1)
             self._values[f"{stack or module}.{matrix}.weight"] = tensor
         self.tensors = {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in self._values.items()}
 

@@ -12,12 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.checkpoint.identity import CachedHashes, Fingerprint, TensorHash, WeightHashes
-from megatron_mpo.checkpoint.model_files import (
-    known_files,
-    read_json,
-    write_files,
-    write_json,
-)
+from megatron_mpo.checkpoint.model_files import known_files, read_json, write_files, write_json
 from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
@@ -93,10 +88,8 @@ class WeightStore(ABC):
     def _own_hashes(self) -> WeightHashes:
         """The weights' hashes, without the help of other ranks."""
         if not self._hashes:
-            entry, tensors = (
-                self._cache_entry(),
-                (TensorHash.of(name, self.read(name)) for name in sorted(self.tensors)),
-            )
+            entry = self._cache_entry()
+            tensors = (TensorHash.of(name, self.read(name)) for name in sorted(self.tensors))
             self._hashes = (entry and entry.read()) or self._combine(tensors, entry)
         return self._hashes
 

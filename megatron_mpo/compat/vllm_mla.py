@@ -37,7 +37,7 @@ def _load_part(param: Tensor, loaded_weight: Tensor, *, dim: int) -> None:
     param.data.copy_(loaded_weight.narrow(dim, get_tensor_model_parallel_rank() * size, size))
 
 
-class LatentAttention(nn.Module):
+class VllmLatentAttention(nn.Module):
     """A *group* is a key/value head with its query heads. A head's *plain* coordinates are those without RoPE."""
 
     def __init__(self, source: Any, vllm_config: Any) -> None:
@@ -50,11 +50,10 @@ class LatentAttention(nn.Module):
         first = get_tensor_model_parallel_rank() * self.groups
         pairs = text.mla_rope_pairs[extract_layer_index(name)][first : first + self.groups]
         rotary = [[*own, *(pair + self.size // 2 for pair in own)] for own in pairs]
+        plain = [sorted(set(range(self.size)) - set(own)) for own in rotary]
         # Each is [groups, 1, coordinates]. They are not buffers, which vLLM would expect a checkpoint to fill.
         self.rotary = torch.tensor(rotary)[:, None]
-        self.plain = torch.tensor([sorted(set(range(self.size)) - set(own)) for own in rotary], dtype=torch.long)[
-            :, None
-        ]
+        self.plain = torch.tensor(plain, dtype=torch.long)[:, None]
         self.sizes = [self.plain.shape[2], self.size]  # of a group's plain key and of its value
 
         self.qkv_proj, self.o_proj, self.rotary_emb = source.qkv_proj, source.o_proj, source.rotary_emb
@@ -124,6 +123,6 @@ def __getattr__(name: str) -> Any:
         source.__init__(self, vllm_config=vllm_config, prefix=prefix)
         decoder = self.get_language_model() if hasattr(self, "get_language_model") else self
         for layer in decoder.model.layers[decoder.model.start_layer : decoder.model.end_layer]:
-            layer.self_attn = LatentAttention(layer.self_attn, vllm_config)
+            layer.self_attn = VllmLatentAttention(layer.self_attn, vllm_config)
 
     return type(name, (source,), {"__module__": __name__, "__init__": __init__})

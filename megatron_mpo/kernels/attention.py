@@ -25,7 +25,7 @@ def segment_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segme
     size, padded = value.shape[2], max(value.shape[2], query.shape[2])
     kernel = kernel_for(query.device, query.dtype, padded)
     padded += -padded % kernel.head_multiple
-    if not size == query.shape[2] == padded:
+    if size != padded or query.shape[2] != padded:
         query, key, value = (F.pad(heads, (0, padded - heads.shape[2])) for heads in (query, key, value))
         return _InParts.apply(query, key, value, segments, scale, kernel)[..., :size]
     return _InParts.apply(query, key, value, segments, scale, kernel)
@@ -36,10 +36,10 @@ class _InParts(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, kernel: FlashKernel
     ) -> Tensor:
-        out, lse = kernel.forward(query, key, value, segments.own, scale)
+        out, lse = kernel.forward((query, key, value), segments.own, scale)
         for part in segments.levels:
             rows, keys = part.queries, part.keys
-            part_out, part_lse = kernel.forward(query[rows], key[keys], value[keys], part, scale)
+            part_out, part_lse = kernel.forward((query[rows], key[keys], value[keys]), part, scale)
             _merge(out[rows], part_out, part.query_rows, lse[:, rows], part_lse)
         ctx.save_for_backward(query, key, value, out, lse)
         ctx.segments, ctx.scale, ctx.kernel = segments, scale, kernel
@@ -50,13 +50,12 @@ class _InParts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (query, key, value, out, lse), grad = ctx.saved_tensors, grad.contiguous()
         grad_query, grad_key, grad_value = ctx.kernel.backward(
-            grad, query, key, value, out, lse, ctx.segments.own, ctx.scale
+            grad, (query, key, value), out, lse, ctx.segments.own, ctx.scale
         )
         for part in ctx.segments.levels:
             rows, keys = part.queries, part.keys
-            shares = ctx.kernel.backward(
-                grad[rows], query[rows], key[keys], value[keys], out[rows], lse[:, rows].contiguous(), part, ctx.scale
-            )
+            qkv = query[rows], key[keys], value[keys]
+            shares = ctx.kernel.backward(grad[rows], qkv, out[rows], lse[:, rows].contiguous(), part, ctx.scale)
             _merge(grad_query[rows], shares[0], part.query_rows)
             _merge(grad_key[keys], shares[1], part.key_rows)
             _merge(grad_value[keys], shares[2], part.key_rows)
@@ -67,19 +66,15 @@ class _InParts(torch.autograd.Function):
 def _merge(
     total: Tensor, part: Tensor, rows: Tensor, lse: Tensor | None = None, part_lse: Tensor | None = None
 ) -> None:
-    if backends.uses_triton(total):
-        from megatron_mpo.kernels.attention_triton import merge
-
-        merge(total, part, rows, lse, part_lse)
-    else:
-        torch_merge(total, part, rows, lse, part_lse)
-
-
-def torch_merge(total: Tensor, part: Tensor, rows: Tensor, lse: Tensor | None, part_lse: Tensor | None) -> None:
     """Add `rows` of `part` to those of `total`, which are both [tokens, heads, size].
 
     Given their log-sum-exps [heads, tokens], weight each by its share of the softmax, and update `lse` too.
     """
+    if backends.uses_triton(total):
+        from megatron_mpo.kernels.attention_triton import merge
+
+        merge(total, part, rows, lse, part_lse)
+        return
     if len(rows) == len(part):
         _merge_every_row(total, part, lse, part_lse)
         return

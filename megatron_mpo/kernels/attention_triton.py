@@ -41,7 +41,7 @@ def merge_kernel(
 
 
 def merge(total: Tensor, part: Tensor, rows: Tensor, lse: Tensor | None, part_lse: Tensor | None) -> None:
-    """As `attention.torch_merge`."""
+    """As `attention._merge`."""
     assert total.is_contiguous()
     _, heads, size = total.shape
     size_block = triton.next_power_of_2(size)

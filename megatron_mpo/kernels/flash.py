@@ -17,8 +17,8 @@ from megatron_mpo.kernels import backends
 from megatron_mpo.kernels.backends import run_cpp
 from megatron_mpo.segments import Part
 
-Gradients = tuple[Tensor, Tensor, Tensor]
-"""Of the queries, the keys and the values."""
+QKV = tuple[Tensor, Tensor, Tensor]
+"""The queries, the keys and the values, or their gradients."""
 
 _SCORES = 2**24  # that the reference kernel holds at once
 # Flash kernels take an upper bound for a run's length. With a bound of 1, FA2 assumes that no run is empty, and with
@@ -32,27 +32,19 @@ class FlashKernel:
     name = "torch"
     head_multiple = 1
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, part: Part, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, qkv: QKV, part: Part, scale: float) -> tuple[Tensor, Tensor]:
         """The output, and each query's log-sum-exp."""
-        q, k, v = _by_group(len(key[0]), query, key, value)
+        query, key, _ = qkv
+        q, k, v = _by_group(key.shape[1], *qkv)
         out, lse = q.new_zeros(query.shape), q.new_zeros(query.shape[1], len(query))
         for rows, keys, scores in _scores(q, k, part, scale):
             lse[:, rows] = scores.logsumexp(3).flatten(0, 1)
             out[rows] = (scores.softmax(3) @ v[:, :, keys]).flatten(0, 1).transpose(0, 1)
         return out.to(query.dtype), lse
 
-    def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        part: Part,
-        scale: float,
-    ) -> Gradients:
-        q, k, v, upstream, output = _by_group(len(key[0]), query, key, value, grad, out)
+    def backward(self, grad: Tensor, qkv: QKV, out: Tensor, lse: Tensor, part: Part, scale: float) -> QKV:
+        key_heads = qkv[1].shape[1]
+        q, k, v, upstream, output = _by_group(key_heads, *qkv, grad, out)
         lse, means = lse.view(*q.shape[:3], 1), (upstream * output).sum(3, keepdim=True)
         grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, v))
         for rows, keys, scores in _scores(q, k, part, scale):
@@ -94,32 +86,23 @@ class CppFlash(FlashKernel):
     name = "C++"
     head_multiple = 16
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, part: Part, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, qkv: QKV, part: Part, scale: float) -> tuple[Tensor, Tensor]:
+        query = qkv[0]
         out, lse = (query.new_empty(shape, dtype=torch.float32) for shape in (query.shape, query.shape[1::-1]))
-        run_cpp("attention", *self._inputs(query, key, value), out, lse, *self._pattern(part, scale))
+        run_cpp("attention", *self._inputs(qkv), out, lse, *self._pattern(part, scale))
         return out.to(query.dtype), lse
 
-    def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        part: Part,
-        scale: float,
-    ) -> Gradients:
-        inputs = self._inputs(query, key, value)
+    def backward(self, grad: Tensor, qkv: QKV, out: Tensor, lse: Tensor, part: Part, scale: float) -> QKV:
+        query, key, _ = inputs = self._inputs(qkv)
         # A thread works on one key head of one run. A single key head is divided by query head, to keep them all busy.
         shape = len(key), key.shape[1] if key.shape[1] > 1 else query.shape[1], key.shape[2]
-        grads = torch.empty_like(inputs[0]), lse.new_empty(shape), lse.new_empty(shape)
+        grads = torch.empty_like(query), lse.new_empty(shape), lse.new_empty(shape)
         run_cpp("attention_backward", *inputs, out.float(), lse, grad.float(), *grads, *self._pattern(part, scale))
         grad_key, grad_value = (each if shape == key.shape else each.sum(1, keepdim=True) for each in grads[1:])
         return grads[0].to(grad.dtype), grad_key.to(grad.dtype), grad_value.to(grad.dtype)
 
-    def _inputs(self, *heads: Tensor) -> list[Tensor]:
-        return [each.float().contiguous() for each in heads]
+    def _inputs(self, qkv: QKV) -> list[Tensor]:
+        return [each.float().contiguous() for each in qkv]
 
     def _pattern(self, part: Part, scale: float) -> tuple[Any, ...]:
         return list(zip(part.query_lengths, part.key_lengths, strict=True)), scale, part.causal
@@ -133,25 +116,15 @@ class TorchFlash(FlashKernel):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, part: Part, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, qkv: QKV, part: Part, scale: float) -> tuple[Tensor, Tensor]:
         operator = torch.ops.aten._flash_attention_forward.default
-        out, lse, *_ = operator(query, key, value, *_runs(part).values(), 0.0, part.causal, False, scale=scale)
+        out, lse, *_ = operator(*qkv, *_runs(part).values(), 0.0, part.causal, False, scale=scale)
         return out.contiguous(), lse
 
-    def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        part: Part,
-        scale: float,
-    ) -> Gradients:
+    def backward(self, grad: Tensor, qkv: QKV, out: Tensor, lse: Tensor, part: Part, scale: float) -> QKV:
         seed = grad.new_empty(2, dtype=torch.uint64)  # of dropout, and never read
         operator, runs = torch.ops.aten._flash_attention_backward.default, _runs(part).values()
-        grads = operator(grad, query, key, value, out, lse, *runs, 0.0, part.causal, seed, seed, scale=scale)
+        grads = operator(grad, *qkv, out, lse, *runs, 0.0, part.causal, seed, seed, scale=scale)
         return grads[0].contiguous(), grads[1].contiguous(), grads[2].contiguous()
 
 
@@ -164,9 +137,9 @@ class Flash4(FlashKernel):
     def __init__(self) -> None:
         self._package = importlib.import_module("flash_attn.cute.interface")
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, part: Part, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, qkv: QKV, part: Part, scale: float) -> tuple[Tensor, Tensor]:
         out, lse, *_ = self._package._flash_attn_fwd(
-            *map(Tensor.detach, (query, key, value)),
+            *map(Tensor.detach, qkv),
             softmax_scale=scale,
             causal=part.causal,
             return_lse=True,
@@ -174,18 +147,8 @@ class Flash4(FlashKernel):
         )
         return out, lse
 
-    def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        part: Part,
-        scale: float,
-    ) -> Gradients:
-        tensors = map(Tensor.detach, (query, key, value, out, grad, lse))
+    def backward(self, grad: Tensor, qkv: QKV, out: Tensor, lse: Tensor, part: Part, scale: float) -> QKV:
+        tensors = map(Tensor.detach, (*qkv, out, grad, lse))
         grads = self._package._flash_attn_bwd(*tensors, softmax_scale=scale, causal=part.causal, **_runs(part))
         return grads[0].contiguous(), grads[1].contiguous(), grads[2].contiguous()
 

@@ -108,15 +108,11 @@ def _placeholder_gradient(weight: Any) -> Tensor | None:
 
 
 def _add_grouped_gradient(inputs: Tensor, grad: Tensor, ends: Tensor, main_grad: Tensor) -> None:
+    """`add_weight_gradient` for each expert's rows."""
     if backends.uses_triton(inputs):
         from megatron_mpo.kernels.experts_triton import add_grouped_gradient
 
         add_grouped_gradient(inputs, grad, ends, main_grad)
-    else:
-        torch_grouped_gradient(inputs, grad, ends, main_grad)
-
-
-def torch_grouped_gradient(inputs: Tensor, grad: Tensor, ends: Tensor, main_grad: Tensor) -> None:
-    """`add_weight_gradient` for each expert's rows."""
+        return
     for buffer, (start, end) in zip(main_grad, itertools.pairwise([0, *ends.tolist()]), strict=True):
         add_weight_gradient(inputs[start:end], grad[start:end], buffer)

@@ -101,9 +101,7 @@ class IndexRouter(TopKRouter):
         """The weights and the numbers of each token's chosen experts, both [tokens, top k]."""
         logits = logits.flatten(0, 1)
         weights, choices = self._choose(logits)
-        if self._is_balancing(padding_mask):
-            weights = self._with_loss(weights, logits, _as_mask(choices, logits), padding_mask)
-        return weights, choices
+        return self._balanced(weights, logits, choices, padding_mask), choices
 
     def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         if self.experts.sigmoid:
@@ -126,13 +124,13 @@ class IndexRouter(TopKRouter):
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return weights * options.gain, choices
 
-    def _is_balancing(self, padding_mask: Tensor | None) -> bool:
+    def _balanced(self, weights: Tensor, logits: Tensor, chosen: Tensor, padding_mask: Tensor | None) -> Tensor:
+        """`weights`, with the load-balancing loss if there is one. `chosen` is a mask, or the experts' numbers."""
         # Without gradients this is an evaluation, or a first pass that will be recomputed.
-        return self.balancer is not None and padding_mask is not None and torch.is_grad_enabled()
-
-    def _with_loss(self, weights: Tensor, logits: Tensor, chosen: Tensor, padding_mask: Tensor | None) -> Tensor:
-        assert self.balancer is not None and padding_mask is not None
-        return self.balancer.add_loss(weights, logits, chosen, ~padding_mask.flatten())
+        if self.balancer is None or padding_mask is None or not torch.is_grad_enabled():
+            return weights
+        mask = chosen if chosen.dtype == torch.bool else _as_mask(chosen.long(), logits)
+        return self.balancer.add_loss(weights, logits, mask, ~padding_mask.flatten())
 
 
 class MaskRouter(IndexRouter):
@@ -146,11 +144,8 @@ class MaskRouter(IndexRouter):
         else:
             weights, choices = self._choose(flat)
             weights, chosen = torch.zeros_like(flat).scatter(1, choices, weights), _as_mask(choices, flat)
-        if self._is_balancing(padding_mask):
-            # For DeepEP, megatron-core 0.21's fused router gives the chosen experts' numbers in place of a mask.
-            mask = chosen if chosen.dtype == torch.bool else _as_mask(chosen.long(), flat)
-            weights = self._with_loss(weights, flat, mask, padding_mask)
-        return weights, chosen
+        # For DeepEP, megatron-core 0.21's fused router gives the chosen experts' numbers in place of a mask.
+        return self._balanced(weights, flat, chosen, padding_mask), chosen
 
 
 def _as_mask(indices: Tensor, like: Tensor) -> Tensor:

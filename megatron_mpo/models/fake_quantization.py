@@ -5,7 +5,6 @@ ranks that share a matrix, so that they are the same in every layout.
 """
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +16,7 @@ from megatron_mpo.compat.modelopt import SCHEMES, fake_quantize
 from megatron_mpo.compat.upstream import transform_operands
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.model import Model
+from megatron_mpo.models.weights import DECODER_LINEAR
 from megatron_mpo.parallel.world import World
 
 
@@ -24,10 +24,8 @@ class FakeQuantization:
     def __init__(self, model: Model, scheme: str) -> None:
         self.scheme, self._calibrating = SCHEMES[scheme], False
         self._ranges: dict[str, Tensor] = {}  # of each layer's input; a layer's experts share one, as when served
-        owners = {
-            each: module for stage in model.stages for module in stage.modules() for each in module.parameters(False)
-        }
-        chosen = [name for name in model.shards if re.fullmatch(r"layers\..*\.linear_\w+\.weight", name)]
+        owners = model.owners()
+        chosen = [name for name in model.shards if DECODER_LINEAR.fullmatch(name)]
         if not chosen:
             raise UserError("--quantize inserted no quantizer: the model has no supported linear layer.")
         for name in chosen:

@@ -46,19 +46,17 @@ class LMHead(nn.Module):
         teacher: Factors | None,
         labels: Tensor,
         divergence: Divergence,
-        *weights: Tensor,
+        nll_weights: Tensor,
+        divergence_weights: Tensor,
         vocab_size: int | None = None,
     ) -> Comparison:
-        """Compute a student's per-token losses against the labels and a teacher, over the first `vocab_size` rows.
-
-        `weights` are two per-token tensors: one for the negative log-likelihood, and one for the divergence.
-        """
+        """A student's weighted losses against the labels and a teacher, by token, over the first `vocab_size` rows."""
         return compare_tokens(
             student,
             teacher,
             labels,
-            nll_weights=weights[0],
-            divergence_weights=weights[1],
+            nll_weights=nll_weights,
+            divergence_weights=divergence_weights,
             divergence=divergence,
             vocab_size=vocab_size or self.vocab_size,
             group=parallel_state.get_tensor_model_parallel_group(),
@@ -77,14 +75,11 @@ class LastHiddenStates:
 
     def scores(self, temperatures: Tensor | None = None) -> TokenLogprobs:
         """Compute the responses' log-probs. `temperatures` has an entry for each supervised token on any rank."""
-        hidden = (
-            self.hidden
-            if temperatures is None
-            else (self.hidden / temperatures[self.local_span, None]).to(self.hidden.dtype)
-        )
-        logprobs, log_sum_p2 = self.by_response(
-            torch.stack(self.head.score(hidden, self.micro_batch.labels[self.local_span]))
-        )
+        hidden = self.hidden
+        if temperatures is not None:
+            hidden = (hidden / temperatures[self.local_span, None]).to(hidden.dtype)
+        by_token = self.head.score(hidden, self.micro_batch.labels[self.local_span])
+        logprobs, log_sum_p2 = self.by_response(torch.stack(by_token))
         return TokenLogprobs(logprobs, log_sum_p2.detach(), self.micro_batch.lengths)
 
     def by_response(self, values: Tensor) -> Tensor:

@@ -38,6 +38,8 @@ def decoder_config(spec: ModelSpec) -> TransformerConfig:
         mixer_options |= mixer.config_options(arch)
     if is_mla := mixer_options.get("multi_latent_attention"):
         mixer_options["transformer_impl"] = "transformer_engine" if spec.transformer_engine else "local"
+    # Current scaling keeps no amax history, so a checkpoint has none to lose.
+    fp8_options = {"fp8": "hybrid", "fp8_recipe": "tensorwise"} if spec.precision == "fp8" else {}
     return (MLATransformerConfig if is_mla else TransformerConfig)(
         num_layers=arch.layers,
         hidden_size=arch.hidden,
@@ -66,7 +68,7 @@ def decoder_config(spec: ModelSpec) -> TransformerConfig:
         **mixer_options,
         **_pipeline_options(spec),
         **_expert_options(spec),
-        **_fp8_options(spec),
+        **fp8_options,
     )
 
 
@@ -107,11 +109,6 @@ def _expert_options(spec: ModelSpec) -> dict[str, Any]:
         "expert_model_parallel_size": spec.layout.expert,
         "expert_tensor_parallel_size": spec.layout.expert_tensor,
     }
-
-
-def _fp8_options(spec: ModelSpec) -> dict[str, Any]:
-    # Current scaling keeps no amax history, so a checkpoint has none to lose.
-    return {"fp8": "hybrid", "fp8_recipe": "tensorwise"} if spec.precision == "fp8" else {}
 
 
 class FusedLayer(TransformerLayer):
@@ -168,9 +165,8 @@ def run_layer(
         if isinstance(layer, FusedLayer):
             return layer(stream, attention_inputs, **options)
         with get_fp8_context(layer.config, layer.layer_number - 1) if fp8 else contextlib.nullcontext():
-            return Residual(
-                layer(stream.total(), attention_mask=None, packed_seq_params=attention_inputs, **options)[0]
-            )
+            hidden = layer(stream.total(), attention_mask=None, packed_seq_params=attention_inputs, **options)[0]
+        return Residual(hidden)
 
     def recomputed(hidden: Tensor) -> Tensor:
         return forward(Residual(hidden)).total()

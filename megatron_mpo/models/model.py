@@ -161,6 +161,14 @@ class ShardedModel:
         """The vision encoder, if this rank holds one."""
         return getattr(self.stages[0], "vision", None)
 
+    def modules(self) -> Iterator[nn.Module]:
+        for stage in self.stages:
+            yield from stage.modules()
+
+    def owners(self) -> dict[Tensor, nn.Module]:
+        """The module that holds each parameter."""
+        return {parameter: module for module in self.modules() for parameter in module.parameters(recurse=False)}
+
     def load(self, store: WeightStore) -> None:
         """Read only this rank's shards of the stored tensors."""
         for shard in self.shards.values():
@@ -192,7 +200,7 @@ class Model(ShardedModel):
             shard.parameter.requires_grad_(shard.parameter.requires_grad and trains(name))
         if spec.moe_aux_loss_coeff and spec.arch.experts:
             self.balancer = LoadBalancer(spec.moe_aux_loss_coeff, spec.arch.experts)
-            for router in (each for stage in self.stages for each in stage.modules() if isinstance(each, IndexRouter)):
+            for router in (each for each in self.modules() if isinstance(each, IndexRouter)):
                 router.balancer = self.balancer
 
     def share_frozen_vision(self, policy: ShardedModel) -> None:
@@ -211,6 +219,7 @@ class Model(ShardedModel):
 
     def _shards(self, table: WeightTable) -> Iterator[tuple[str, Shard]]:
         layout, experts = self.spec.layout, self.local_experts
+        tensor_rank = parallel_state.get_tensor_model_parallel_rank()
         for own_name, parameter in (pair for stage in self.stages for pair in stage.named_parameters()):
             name = table_name(own_name, first_expert=experts.start)
             if ".experts." in name:
@@ -219,9 +228,7 @@ class Model(ShardedModel):
                 # expert parallelism, but the groups also differ when experts have their own tensor-parallel size.
                 vars(parameter)["allreduce"] = layout.expert == 1 and layout.expert_tensor == layout.tensor
             else:
-                shard = Shard(
-                    parameter, table.rules[name], parallel_state.get_tensor_model_parallel_rank(), layout.tensor
-                )
+                shard = Shard(parameter, table.rules[name], tensor_rank, layout.tensor)
             shape = parameter.shape[1:] if shard.stacked else parameter.shape
             assert shape == shard.rule.local_shape(shard.ranks), f"{name} is {list(parameter.shape)}"
             yield name, shard

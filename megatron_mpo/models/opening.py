@@ -86,7 +86,8 @@ def _check_records(store: NativeStore, model: ModelFiles) -> None:
     """
     options, remarks = native.run_options(store.path)
     store.remarks += remarks
-    for record, difference in _differences(store.path, options, model):
+    if contradiction := next(_differences(store.path, options, model), None):
+        record, difference = contradiction
         raise UserError(
             f"{store.path} was saved with another model than that of {model.folder}: {difference}, by {record}. "
             "Give the config and tokenizer that it was trained with as --hf-model. If that record is wrong, remove it."

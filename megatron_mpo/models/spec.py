@@ -79,7 +79,8 @@ def split_layers(
         return [range(arch.layers)]
     deepstack = arch.vision.injections if arch.vision else 0
     sizes = [first or max(1, deepstack), *[1] * (stages - 2), last or 1]
-    free = [stage for stage in (*range(1, stages), 0) if not {0: first, stages - 1: last}.get(stage)]
+    fixed = {0: first, stages - 1: last}
+    free = [stage for stage in (*range(1, stages), 0) if not fixed.get(stage)]
     left = arch.layers - sum(sizes)
     if left < 0 or (left and not free) or sizes[0] < deepstack:
         needs = f", and the first needs {deepstack} for DeepStack" if deepstack > 1 else ""

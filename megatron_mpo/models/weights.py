@@ -1,6 +1,7 @@
 """The weight table: a mapping from each parameter to stored tensors, under a name that is the same in any layout."""
 
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -24,6 +25,7 @@ from megatron_mpo.models.architecture import Architecture, Experts
 
 Stored = Mapping[str, TensorInfo]
 HEAD = "lm_head.weight"
+DECODER_LINEAR = re.compile(r"layers\..*\.linear_\w+\.weight")  # the table's names for the decoder's linear layers
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,11 @@ class WeightTable:
         Each keeps its source's dtype, or becomes float32 where that dtype would round the updates away. Float16 becomes
         `dtype`, which holds all that training has. The carried and the `copied` tensors stay as they are.
         """
-        return {
-            name: TensorInfo(
-                info.shape, dtype if info.dtype == torch.float16 else torch.promote_types(info.dtype, dtype)
-            )
-            for name, info in self.tensors.items()
-        } | {name: self.tensors[name] for name in (*self.carried, *copied)}
+        tensors = {}
+        for name, info in self.tensors.items():
+            exported = dtype if info.dtype == torch.float16 else torch.promote_types(info.dtype, dtype)
+            tensors[name] = TensorInfo(info.shape, exported)
+        return tensors | {name: self.tensors[name] for name in (*self.carried, *copied)}
 
     def rounded_in(self, dtype: torch.dtype) -> list[str]:
         """The tensors whose stored values a model in `dtype` cannot hold."""
@@ -154,25 +155,23 @@ def _rules_by_names_in_memory(arch: Architecture, stored: Stored) -> WeightMappi
     }
     for layer, mixer in enumerate(arch.mixers):
         hf_layer = f"{arch.prefix}.layers.{layer}"
-        rules |= under(f"layers.{layer}.self_attention", mixer.weight_rules(arch, hf_layer))
-        rules[f"layers.{layer}.input_layernorm.weight"] = whole(f"{hf_layer}.input_layernorm.weight", arch.hidden)
-        rules[f"layers.{layer}.pre_mlp_layernorm.weight"] = whole(
-            f"{hf_layer}.post_attention_layernorm.weight", arch.hidden
-        )
+        own = under("self_attention", mixer.weight_rules(arch, hf_layer))
+        own["input_layernorm.weight"] = whole(f"{hf_layer}.input_layernorm.weight", arch.hidden)
+        own["pre_mlp_layernorm.weight"] = whole(f"{hf_layer}.post_attention_layernorm.weight", arch.hidden)
         if arch.experts and arch.is_sparse(layer):
-            rules |= under(f"layers.{layer}.mlp", _experts(arch.experts, arch.hidden, f"{hf_layer}.mlp", stored))
+            own |= under("mlp", _experts(arch.experts, arch.hidden, f"{hf_layer}.mlp", stored))
         else:
-            rules |= under(f"layers.{layer}.mlp", gated_mlp(f"{hf_layer}.mlp", hidden=arch.hidden, ffn=arch.ffn))
+            own |= under("mlp", gated_mlp(f"{hf_layer}.mlp", hidden=arch.hidden, ffn=arch.ffn))
+        rules |= under(f"layers.{layer}", own)
     if arch.vision:
         rules |= under("vision", arch.vision.weight_rules)
     return rules
 
 
 def gated_mlp(mlp: str, *, hidden: int, ffn: int) -> WeightMappings:
+    gate_and_up = tuple(StoredTensor(f"{mlp}.{x}_proj.weight", (ffn, hidden)) for x in ("gate", "up"))
     return {
-        "linear_fc1.weight": WeightMapping(
-            tuple(StoredTensor(f"{mlp}.{x}_proj.weight", (ffn, hidden)) for x in ("gate", "up")), 0
-        ),
+        "linear_fc1.weight": WeightMapping(gate_and_up, dim=0),
         "linear_fc2.weight": split(f"{mlp}.down_proj.weight", hidden, ffn, dim=1),
     }
 
@@ -190,11 +189,11 @@ def stacked_experts(arch: Architecture) -> dict[str, Shape]:
 
 
 def _experts(experts: Experts, hidden: int, mlp: str, stored: Stored) -> WeightMappings:
-    def stacked(name: str, expert: int, shape: tuple[int, int], parts: int) -> tuple[StoredTensor]:
+    def stacked(name: str, expert: int, shape: tuple[int, int], *, parts: int, dim: int) -> WeightMapping:
         name = f"{mlp}.experts.{name}"
         # The released files hold each matrix transposed. As in transformers, this is detected from the shape.
         transposed = name in stored and stored[name].shape[1:] != shape
-        return (StoredTensor(name, shape, parts, (expert, experts.count), transposed),)
+        return WeightMapping((StoredTensor(name, shape, parts, (expert, experts.count), transposed),), dim)
 
     rules = {"router.weight": whole(f"{mlp}.gate.weight", experts.count, hidden)}
     if experts.sigmoid:
@@ -207,10 +206,8 @@ def _experts(experts: Experts, hidden: int, mlp: str, stored: Stored) -> WeightM
     for expert in range(experts.count):
         if f"{mlp}.experts.gate_up_proj" in stored:
             own = {
-                "linear_fc1.weight": WeightMapping(
-                    stacked("gate_up_proj", expert, (2 * experts.ffn, hidden), parts=2), dim=0
-                ),
-                "linear_fc2.weight": WeightMapping(stacked("down_proj", expert, (hidden, experts.ffn), parts=1), dim=1),
+                "linear_fc1.weight": stacked("gate_up_proj", expert, (2 * experts.ffn, hidden), parts=2, dim=0),
+                "linear_fc2.weight": stacked("down_proj", expert, (hidden, experts.ffn), parts=1, dim=1),
             }
         else:
             own = gated_mlp(f"{mlp}.experts.{expert}", hidden=hidden, ffn=experts.ffn)

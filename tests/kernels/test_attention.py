@@ -91,14 +91,14 @@ class Careless(flash.FlashKernel):
     def __init__(self):
         self.read = set()
 
-    def forward(self, query, key, value, part, scale):
-        self.read |= {each.untyped_storage().data_ptr() for each in (query, key, value)}
-        out, lse = super().forward(query, key, value, part, scale)
+    def forward(self, qkv, part, scale):
+        self.read |= {each.untyped_storage().data_ptr() for each in qkv}
+        out, lse = super().forward(qkv, part, scale)
         return self.spoil(out, part.query_rows), self.spoil(lse.T, part.query_rows).T.contiguous()
 
-    def backward(self, grad, query, key, value, out, lse, part, scale):
-        self.read |= {each.untyped_storage().data_ptr() for each in (query, key, value)}
-        grads = super().backward(grad, query, key, value, out, lse, part, scale)
+    def backward(self, grad, qkv, out, lse, part, scale):
+        self.read |= {each.untyped_storage().data_ptr() for each in qkv}
+        grads = super().backward(grad, qkv, out, lse, part, scale)
         return tuple(map(self.spoil, grads, (part.query_rows, part.key_rows, part.key_rows)))
 
     def spoil(self, tensor, rows):

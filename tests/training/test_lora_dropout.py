@@ -25,7 +25,7 @@ def _step_with_masks(cfg, adapter):
 
     def recording(self, linear, inputs, a, row_keys, features):
         if (row_keys != 1).any():  # or it is the blank image of a micro-batch without media
-            found[int(features[0]), self.keys._units[0].example].append(self.kept(row_keys, features))
+            found[int(features[0]), self.keys._items[0].example].append(self.kept(row_keys, features))
         return before(self, linear, inputs, a, row_keys, features)
 
     Dropout.before = recording

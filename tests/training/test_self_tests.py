@@ -15,8 +15,8 @@ from tests.support.ranks import on_ranks
 class _OwnLogSumExp(FlashKernel):
     """A kernel whose backward pass works out the output and the log-sum-exp again, and ignores the merged ones."""
 
-    def backward(self, grad, query, key, value, out, lse, part, scale):
-        return super().backward(grad, query, key, value, *self.forward(query, key, value, part, scale), part, scale)
+    def backward(self, grad, qkv, out, lse, part, scale):
+        return super().backward(grad, qkv, *self.forward(qkv, part, scale), part, scale)
 
 
 def _overwrites(inputs, grad_output, main_grad):

@@ -6,8 +6,9 @@ for each draft token that it predicts.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -16,6 +17,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from megatron_mpo.checkpoint.rules import Shard
 from megatron_mpo.kernels.block_attention import BlockAttention, uses_flex
@@ -57,11 +59,7 @@ class DraftLayer(nn.Module):
         normed = self.input_layernorm(hidden)
         query = rotate(self.q_layernorm(self.linear_q(normed)[0].view(len(hidden), -1, self.head_size)), *angles)
         heads = query, *torch.cat([context, self.keys_and_values(normed, angles)], dim=1)
-        attended = (
-            torch.utils.checkpoint.checkpoint(attend, *heads, use_reentrant=False)
-            if self.recomputes
-            else attend(*heads)
-        )
+        attended = checkpoint(attend, *heads, use_reentrant=False) if self.recomputes else attend(*heads)
         hidden = hidden + self.linear_proj(attended.reshape(len(hidden), 1, -1))[0]
         return hidden + self.mlp(self.pre_mlp_layernorm(hidden))[0]
 
@@ -136,7 +134,7 @@ class Draft(MegatronModule):
             len(shape.target_layer_ids) * hidden, hidden, gather_output=True, **linear_options(config)
         )
         self.hidden_norm, self.norm = Norm(config, hidden, eps), Norm(config, hidden, eps)
-        self.layers = nn.ModuleList(DraftLayer(config) for _ in range(shape.arch.layers))
+        self.layers: Any = nn.ModuleList(DraftLayer(config) for _ in range(shape.arch.layers))
         self.markov = MarkovHead(config, shape) if shape.markov_rank else None
         self.confidence = None
         if shape.confidence_inputs:
@@ -156,7 +154,7 @@ class Draft(MegatronModule):
     def read(self, aux_hidden_states: Tensor, positions: Tensor) -> list[Tensor]:
         """Compute each layer's keys and values for these context tokens. Decoding caches nothing else."""
         context, angles = self.hidden_norm(self.fc(aux_hidden_states)[0]), self.rope(positions[None])
-        return [layer.keys_and_values(context, angles) for layer in self._layers()]
+        return [layer.keys_and_values(context, angles) for layer in self.layers]
 
     def attention(self, starts: Tensor, anchors: Tensor, *, context: int, device: torch.device) -> BlockAttention:
         flex = torch.is_grad_enabled() and uses_flex(device, self.shape.arch.head_size)
@@ -165,8 +163,13 @@ class Draft(MegatronModule):
     def backbone(self, hidden: Tensor, context: Sequence[Tensor], positions: Tensor, attend: BlockAttention) -> Tensor:
         """Run the layers and the final norm on [blocks x slots, 1, hidden]. Returns [blocks, slots, hidden]."""
         angles = self.rope(positions[None])
-        for layer, layer_context in zip(self._layers(), context, strict=True):
-            hidden = self._runner(layer, angles, attend)(hidden, layer_context)
+        for layer, layer_context in zip(self.layers, context, strict=True):
+            if self.recomputes_layers:
+                # Megatron's activation checkpoint runs a nested backward pass. It would report the gradient of the key
+                # and value weights twice, because the context also uses them outside the checkpoint.
+                hidden = checkpoint(layer, hidden, layer_context, angles, attend, use_reentrant=False)
+            else:
+                hidden = layer(hidden, layer_context, angles, attend)
         return self.norm(hidden).view(-1, self.shape.slots, self.shape.arch.hidden)
 
     def heads(self, hidden: Tensor, previous: Tensor) -> DraftOutputs:
@@ -177,18 +180,6 @@ class Draft(MegatronModule):
         if embedded is not None and self.shape.confidence_inputs > hidden.shape[2]:
             inputs = torch.cat([hidden, embedded], dim=2)
         return DraftOutputs(hidden, markov, self.confidence(inputs).squeeze(2).float())
-
-    def _layers(self) -> list[DraftLayer]:
-        return [layer for layer in self.layers if isinstance(layer, DraftLayer)]
-
-    def _runner(self, layer: DraftLayer, angles: Angles, attend: BlockAttention) -> Callable[[Tensor, Tensor], Tensor]:
-        # Megatron's activation checkpoint runs a nested backward pass. It would report the gradient of the key and
-        # value weights twice, because the context also uses them outside the checkpoint.
-        if self.recomputes_layers:
-            return lambda *inputs: torch.utils.checkpoint.checkpoint(
-                layer, *inputs, angles, attend, use_reentrant=False
-            )
-        return lambda *inputs: layer(*inputs, angles, attend)
 
 
 class DraftModel(ShardedModel):

@@ -172,16 +172,13 @@ def fresh_draft(shape: DraftShape, target: Weights, *, dtype: torch.dtype, seed:
     """Initial weights: random matrices, unit norms, zero biases, and the target's embedding and output layer."""
     rules = draft_rules(shape)
     tensors = {each.name: TensorInfo(each.shape, dtype) for rule in rules.values() for each in rule.sources}
-    origins: dict[str, RandomInit | CopyFrom] = {
-        name: RandomInit(spread=INIT_STD)
-        if len(info.shape) == 2
-        else RandomInit(centre=1.0 if name.endswith("weight") else 0.0)
-        for name, info in tensors.items()
-    }
-    origins |= {
-        stored_name: CopyFrom(target.store, target.table.rules[table_name].sources[0].name)
-        for table_name, stored_name in BORROWED.items()
-    }
-    return Weights(
-        FreshStore(tensors, origins, {"config.json": shape.config}, seed=seed), WeightTable(rules, tensors, {})
-    )
+    origins: dict[str, RandomInit | CopyFrom] = {}
+    for name, info in tensors.items():
+        if len(info.shape) == 2:
+            origins[name] = RandomInit(spread=INIT_STD)
+        else:
+            origins[name] = RandomInit(centre=1.0 if name.endswith("weight") else 0.0)
+    for table_name, stored_name in BORROWED.items():
+        origins[stored_name] = CopyFrom(target.store, target.table.rules[table_name].sources[0].name)
+    store = FreshStore(tensors, origins, {"config.json": shape.config}, seed=seed)
+    return Weights(store, WeightTable(rules, tensors, {}))

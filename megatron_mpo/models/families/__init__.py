@@ -11,8 +11,7 @@ from typing import Any
 
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
 from megatron_mpo.checkpoint.huggingface import INDEX, HuggingFaceStore, has_weights
-from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, read_json
-from megatron_mpo.compat.huggingface import read_config
+from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, read_json, read_valid_config
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.media.processor import MediaProcessor
 from megatron_mpo.data.preprocessor import Preprocessor
@@ -72,10 +71,7 @@ def read_model(folder: Path) -> ModelFiles:
         raise UserError(
             f"{path}: weights quantized to {method} cannot be trained. Start from a bf16 copy of the model."
         )
-    try:
-        config = read_config(folder)
-    except Exception as error:  # transformers' validators raise classes of several libraries
-        raise UserError(f"{path}: transformers does not accept it: {error}") from error
+    config = read_valid_config(folder)
     family = families()[model_type]
     try:
         arch = family.describe(config)

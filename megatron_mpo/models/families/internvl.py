@@ -196,10 +196,11 @@ def released_config(name: str) -> dict[str, Any] | None:
 def _advice_for_the_original_form(config: Mapping[str, Any]) -> str:
     """Name the release that has the same decoder."""
     names, decoder = "such as OpenGVLab/InternVL3-8B-hf or OpenGVLab/InternVL3_5-8B-HF", config.get("llm_config")
-    for name in (f"OpenGVLab/{each}" for each in _SIZES if isinstance(decoder, dict)):
-        theirs = (released_config(name) or {})["text_config"]
-        if all(theirs[key] == config["llm_config"].get(key) for key in ("model_type", *llama.SIZES[:3])):
-            names = f"which for this size is {name}"
+    if isinstance(decoder, dict):
+        for name in (f"OpenGVLab/{each}" for each in _SIZES):
+            theirs = (released_config(name) or {})["text_config"]
+            if all(theirs[key] == decoder.get(key) for key in ("model_type", *llama.SIZES[:3])):
+                names = f"which for this size is {name}"
     return f"InternVL's original form needs the code in its folder. Use a release in transformers' form, {names}."
 
 

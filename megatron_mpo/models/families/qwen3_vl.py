@@ -17,7 +17,7 @@ from megatron_mpo.data.media.processor import MediaLayout
 from megatron_mpo.data.media.video import Frames
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
-from megatron_mpo.models.families import qwen3
+from megatron_mpo.models.families import llama, qwen3
 from megatron_mpo.models.families.family import Family
 from megatron_mpo.models.native_keys import NativeForm, in_list, in_module
 from megatron_mpo.models.vision.encoder import VisionSpec
@@ -28,9 +28,8 @@ from megatron_mpo.records import Grid
 def describe(config: Any) -> Architecture:
     deepstack = tuple(config.vision_config.deepstack_visual_indexes)
     text = qwen3.describe(config.text_config)
-    text = dataclasses.replace(
-        text, experts=text.experts and dataclasses.replace(text.experts, released_transposed=True)
-    )
+    if text.experts:
+        text = dataclasses.replace(text, experts=dataclasses.replace(text.experts, released_transposed=True))
     return with_vision(text, config, sections=(24, 20, 20), deepstack=deepstack)
 
 
@@ -141,7 +140,6 @@ def _vision_places(vision: VisionSpec, name: str, rule: WeightMapping) -> Iterat
     yield MegatronKey(f"vision_model.{name}", rule, is_written=False)
 
 
-_TEXT = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
 _SMALL = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "deepstack_visual_indexes": [5, 11, 17]}
 _LARGE = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "deepstack_visual_indexes": [8, 16, 24]}
 _SIZES = {
@@ -159,8 +157,8 @@ def released_config(name: str) -> dict[str, Any] | None:
     if not found or found[1] not in _SIZES:
         return None
     (numbers, vision), is_sparse = _SIZES[found[1]], "-A" in found[1]
-    text: dict[str, Any] = dict(zip(_TEXT, numbers, strict=True), vocab_size=151_936, head_dim=128, rms_norm_eps=1e-6)
-    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
+    text = llama.decoder_config(numbers, vocab=151_936, rope_theta=5e6) | {"head_dim": 128}
+    text["rope_parameters"]["mrope_section"] = [24, 20, 20]
     if is_sparse:
         text |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": text["intermediate_size"]}
     return {

@@ -75,7 +75,8 @@ class Adapter:
         store = DistributedStore(checkpoint) if checkpoint else PeftStore(folder, experts)
         sites = [site for site in model_sites if f"{site.name}.lora_A.weight" in store.tensors]
         adapter = cls(Settings.read(store.model_files), sites, store, whole=model_weights.among(store.tensors))
-        for one, other in () if checkpoint else adapter.whole.tied.items():
+        tied = {} if checkpoint else adapter.whole.tied  # a run keeps them tied, and PEFT may not have
+        for one, other in tied.items():
             if not ({one, other} <= store.tensors.keys() and torch.equal(store.read(one), store.read(other))):
                 raise UserError(
                     f"The adapter {name} has trained {one} apart from {other}, which the model ties to it. Merge it "
@@ -148,10 +149,8 @@ class Adapter:
 
     @property
     def config(self) -> dict[str, Any]:
-        modules, stacks = (
-            list(dict.fromkeys(site.name for site in self.sites if bool(site.expert) == stacked))
-            for stacked in (False, True)
-        )
+        modules = list(dict.fromkeys(site.name for site in self.sites if not site.expert))
+        stacks = list(dict.fromkeys(site.name for site in self.sites if site.expert))
         alpha = self.settings.alpha
         return {
             "peft_type": "LORA",

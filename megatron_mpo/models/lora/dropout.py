@@ -40,7 +40,7 @@ class RowKeys:
     """The keys of the rows that this rank computes for one micro-batch."""
 
     def __init__(self, micro_batch: PackedBatch, items: Sequence[LossItem], salt: bytes) -> None:
-        self._micro_batch, self._units, self._salt = micro_batch, items, salt
+        self._micro_batch, self._items, self._salt = micro_batch, items, salt
         self._device = micro_batch.tokens.device
         self._of_patches: dict[int, Tensor] = {}
 
@@ -66,7 +66,7 @@ class RowKeys:
     def _tokens(self) -> Tensor:
         """In the order of `collate`: each prompt with its branches, and then the padding."""
         keys, length = [], len(self._micro_batch.tokens)
-        for prompt, branches in trees_of(self._units).items():
+        for prompt, branches in trees_of(self._items).items():
             sample = prompt.sample
             name = self._salt + repr([each.checksum for each in sample.media]).encode() + sample.prompt.tobytes()
             keys.append(random_keys(name, prompt.tokens))

@@ -141,10 +141,8 @@ class GroupedLowRank(ParallelLowRank):
         if not (matrices := self._applied_matrices()):
             return output
         (rows, ends), (a, b) = inputs, matrices
-        columns, linear = (
-            slice(None) if self.column_parallel else self.columns,
-            functools.partial(grouped_linear, ends=ends),
-        )
+        columns = slice(None) if self.column_parallel else self.columns
+        linear = functools.partial(grouped_linear, ends=ends)
         if self.group.size() > 1:  # an expert's result stays partial on each rank, until its token's are summed
             a, b = self._reduce_grad(a), self._reduce_grad(b)
             a, b = (a, b[:, self.rows]) if self.column_parallel else (a[..., columns], b)
@@ -197,9 +195,7 @@ class AdaptedModel(ShardedModel):
 
     def __init__(self, base: Model, adapter: Adapter) -> None:
         self.spec, self.config, self.stages, self.balancer = base.spec, base.config, base.stages, base.balancer
-        owners = {
-            each: module for stage in self.stages for module in stage.modules() for each in module.parameters(False)
-        }
+        owners = self.owners()
         by_weight = collections.defaultdict(list)
         for site in adapter.sites:
             name = re.sub(r"experts\.\d+", "experts", site.parameter)
@@ -214,7 +210,7 @@ class AdaptedModel(ShardedModel):
             layer.dropout = self.dropout
             self._layers.append(layer)
             self.shards |= {f"{name} {number}": shard for number, shard in enumerate(shards)}
-        for moe in (each for stage in self.stages for each in stage.modules() if isinstance(each, GroupedMoE)):
+        for moe in (each for each in self.modules() if isinstance(each, GroupedMoE)):
             if any(isinstance(each, GroupedLowRank) for each in moe.experts.modules()):
                 moe.dropout = self.dropout
         whole = {
@@ -234,19 +230,20 @@ class AdaptedModel(ShardedModel):
     def keep_as_reference(self) -> None:
         """Copy what will train, for the reference model. That has no matrices of a new adapter, whose B is 0."""
         self._set_aside = {parameter: parameter.detach().clone() for parameter in self._whole}
-        for layer in self._layers if self._adapter.initial_weights else ():
-            layer.initial_matrices = [matrix.detach().clone() for matrix in layer.matrices]
+        if self._adapter.initial_weights:
+            for layer in self._layers:
+                layer.initial_matrices = [matrix.detach().clone() for matrix in layer.matrices]
 
     @contextlib.contextmanager
     def as_reference(self) -> Iterator[None]:
         """Run as the reference model in this context."""
-        self._switch_sides()
+        self._swap_with_reference()
         try:
             yield
         finally:
-            self._switch_sides()
+            self._swap_with_reference()
 
-    def _switch_sides(self) -> None:
+    def _swap_with_reference(self) -> None:
         for layer in self._layers:
             layer.is_reference = not layer.is_reference
         for parameter, values in self._set_aside.items():

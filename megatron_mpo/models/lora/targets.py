@@ -14,7 +14,7 @@ from megatron_mpo.checkpoint.peft import EXPERT_STACKS
 from megatron_mpo.checkpoint.rules import StoredTensor, WeightMapping, WeightMappings
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
-from megatron_mpo.models.weights import HEAD
+from megatron_mpo.models.weights import DECODER_LINEAR, HEAD
 
 _STACKS = dict(zip(("linear_fc1", "linear_fc2"), EXPERT_STACKS, strict=True))
 _PART_ALIASES = {"tower": "vision"}
@@ -36,7 +36,9 @@ class Site:
 
     @property
     def part(self) -> str:
-        return "vision" if self.parameter.startswith("vision.") else "experts" if self.expert else "decoder"
+        if self.parameter.startswith("vision."):
+            return "vision"
+        return "experts" if self.expert else "decoder"
 
     @property
     def is_in_vllm(self) -> bool:
@@ -71,9 +73,7 @@ def all_sites(arch: Architecture, rules: WeightMappings) -> Iterator[Site]:
             mlp = arch.name_in_memory(rule.sources[0].name).partition(".experts.")[0]
             name = f"{mlp}.experts.{_STACKS[found[2]]}"
             yield Site(name, parameter, rule.sources, (int(found[1]), experts), arch.vllm_adapts)
-        elif parameter.removeprefix("vision.") in vision_weights or re.fullmatch(
-            r"layers\..*\.linear_\w+\.weight", parameter
-        ):
+        elif parameter.removeprefix("vision.") in vision_weights or DECODER_LINEAR.fullmatch(parameter):
             for source in rule.sources:
                 name = arch.name_in_memory(source.name).removesuffix(".weight")
                 yield Site(name, parameter, (source,), None, arch.vllm_adapts)
@@ -88,14 +88,12 @@ def choose_sites(sites: Iterable[Site], targets: Sequence[str] | None) -> list[S
     if targets is None:
         return [site for site in sites if site.is_in_vllm and site.part != "vision"] or sites
     # As in PEFT, naming both gate_proj and up_proj selects the experts' fused gate_up_proj.
-    aliases = (
-        {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"} if {"gate_proj", "up_proj"} <= set(targets) else {}
-    )
+    fused = {"gate_proj", "up_proj"}
+    aliases = dict.fromkeys(fused, "gate_up_proj") if fused <= set(targets) else {}
 
     def has_name(site: Site, target: str) -> bool:
-        return _PART_ALIASES.get(target, target) in (site.part, ALL_LINEAR) or f".{site.name}".endswith(
-            (f".{target}", f".{aliases.get(target)}")
-        )
+        names_its_part = _PART_ALIASES.get(target, target) in (site.part, ALL_LINEAR)
+        return names_its_part or f".{site.name}".endswith((f".{target}", f".{aliases.get(target)}"))
 
     # Qwen3-VL's vision encoder has a linear_fc1 and a linear_fc2 in transformers too. Alone, those names are its own.
     takes_megatron_names = any(

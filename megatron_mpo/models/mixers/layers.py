@@ -189,9 +189,8 @@ class LatentSelfAttention(MLASelfAttention):
         config, heads = self.config, self.num_attention_heads_per_partition
         gather = tensor_parallel.gather_from_tensor_model_parallel_region
         if config.q_lora_rank:
-            query = self.linear_q_up_proj(
-                self.q_layernorm(self._local_tokens(gather(self.linear_q_down_proj(hidden)[0])))
-            )[0]
+            latent = self._local_tokens(gather(self.linear_q_down_proj(hidden)[0]))
+            query = self.linear_q_up_proj(self.q_layernorm(latent))[0]
         else:
             query = self.linear_q_proj(hidden)[0]
         down = gather(self.linear_kv_down_proj(hidden)[0])

@@ -1,6 +1,7 @@
 """The seam between a family's vision encoder and the decoder. Nothing here imports Megatron."""
 
 import functools
+import itertools
 import math
 import weakref
 from abc import ABC, abstractmethod
@@ -175,9 +176,9 @@ class VisionEncoder(nn.Module, ABC):
         What is frozen from the pixels on is also run once for both. `policy` may be this encoder, as under LoRA.
         """
         frozen = [not trains(getattr(policy, part)) for part in PARTS]
-        for part in (part for part, is_frozen in zip(PARTS, frozen, strict=True) if is_frozen):
+        for part in itertools.compress(PARTS, frozen):
             setattr(self, part, getattr(policy, part))
-        self._parts_run_once = policy._parts_run_once = [*frozen, False].index(False)
+        self._parts_run_once = policy._parts_run_once = len(PARTS) if all(frozen) else frozen.index(False)
         self._frozen_outputs = policy._frozen_outputs
 
     @property

@@ -61,6 +61,12 @@ class PatchEncoder(VisionEncoder):
         super().__init__()
         self.spec, self.backbone, self.projector = spec, backbone, projector
 
+    def encode(self, pixels: Tensor, grids: Sequence[Grid]) -> list[Tensor]:
+        return self.backbone(pixels, grids)
+
+    def project(self, states: list[Tensor]) -> Tensor:
+        return self.projector(states)
+
     def blank(self) -> tuple[Tensor, Grid]:
         side = self.spec.merge
         return torch.zeros(side * side, math.prod(self.spec.patch)), (1, side, side)
@@ -87,9 +93,8 @@ class Block(nn.Module):
     def __init__(self, spec: VisionSpec) -> None:
         super().__init__()
         width, self.heads = spec.hidden, spec.heads
-        self.norm1, self.norm2 = (
-            ResidualLayerNorm(width, NORM_EPSILON, is_layer_norm=self.has_layer_norms) for _ in "12"
-        )
+        self.norm1 = ResidualLayerNorm(width, NORM_EPSILON, is_layer_norm=self.has_layer_norms)
+        self.norm2 = ResidualLayerNorm(width, NORM_EPSILON, is_layer_norm=self.has_layer_norms)
         self.attn = nn.ModuleDict({"qkv": Linear(width, 3 * width), "proj": Linear(width, width)})
         self.mlp = nn.ModuleDict({"linear_fc1": Linear(width, spec.ffn), "linear_fc2": Linear(spec.ffn, width)})
 
@@ -106,7 +111,9 @@ class Block(nn.Module):
         return self.mlp["linear_fc2"](gelu_tanh(self.mlp["linear_fc1"](hidden)))
 
 
-def run_block(block: nn.Module, stream: Residual, angles: Angles, segments: Segments, recompute: Recompute) -> Residual:
+def _run_block(
+    block: nn.Module, stream: Residual, angles: Angles, segments: Segments, recompute: Recompute
+) -> Residual:
     recompute = recompute if torch.is_grad_enabled() else None
     if recompute == "full":
         return checkpoint(lambda hidden: block(Residual(hidden), angles, segments), stream.total(), use_reentrant=False)
@@ -119,7 +126,7 @@ def _attend(qkv: Tensor, angles: Angles, segments: Segments) -> Tensor:
     return segment_attention(query, key, value, segments, scale=query.shape[-1] ** -0.5).flatten(1)
 
 
-def patch_places(grid: Grid, merge: int) -> Tensor:
+def _patch_places(grid: Grid, merge: int) -> Tensor:
     """[patches, 2]: each patch's row and column."""
     frames, rows, columns = grid
     places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))
@@ -150,15 +157,7 @@ class Qwen3Vision(PatchVision):
         )
 
     def make_encoder(self) -> VisionEncoder:
-        return Qwen3Encoder(self, backbone=DeepStackBackbone(self), projector=DeepStackProjector(self))
-
-
-class Qwen3Encoder(PatchEncoder):
-    def encode(self, pixels: Tensor, grids: Sequence[Grid]) -> list[Tensor]:
-        return self.backbone(pixels, grids)
-
-    def project(self, states: list[Tensor]) -> Tensor:
-        return self.projector(states)
+        return PatchEncoder(self, backbone=DeepStackBackbone(self), projector=DeepStackProjector(self))
 
 
 class DeepStackBackbone(nn.Module):
@@ -182,7 +181,7 @@ class DeepStackBackbone(nn.Module):
         stream = Residual(self.patch_embed["proj"](pixels), self.pos_embed(corners, shares).to(pixels.dtype))
         deepstack = []
         for number, block in enumerate(self.blocks):
-            stream = run_block(block, stream, angles, segments, self.recompute)
+            stream = _run_block(block, stream, angles, segments, self.recompute)
             if number in self.spec.deepstack_blocks:
                 stream = Residual(stream.total())
                 deepstack.append(stream.hidden)
@@ -228,7 +227,7 @@ class PatchMerger(nn.Module):
 @functools.lru_cache(maxsize=256)
 def _geometry(grid: Grid, merge: int, side: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each patch's row and column, the four learned positions around it, and their bilinear shares."""
-    (_, rows, columns), places = grid, patch_places(grid, merge)
+    (_, rows, columns), places = grid, _patch_places(grid, merge)
     exact = places * (side - 1) / torch.tensor([max(rows - 1, 1), max(columns - 1, 1)])
     steps = torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
     around = exact.floor()[:, None] + steps  # [patches, 4, 2]
@@ -251,7 +250,7 @@ class WindowedVision(PatchVision):
         return repr((self.depth, self.heads, self.patch, self.merge, self.window, self.full_blocks, self.rotary))
 
     def make_encoder(self) -> VisionEncoder:
-        return WindowedEncoder(self, backbone=WindowedBackbone(self), projector=WindowedProjector(self))
+        return PatchEncoder(self, backbone=WindowedBackbone(self), projector=WindowedProjector(self))
 
     @property
     def per_patch(self) -> int:
@@ -261,14 +260,6 @@ class WindowedVision(PatchVision):
         (frames, *sides), window, full = grid, self.window * self.merge, len(self.full_blocks)
         in_windows = math.prod(side // window * window**2 + (side % window) ** 2 for side in sides)
         return frames * 2 * self.hidden * (full * math.prod(sides) ** 2 + (self.depth - full) * in_windows)
-
-
-class WindowedEncoder(PatchEncoder):
-    def encode(self, pixels: Tensor, grids: Sequence[Grid]) -> list[Tensor]:
-        return [self.backbone(pixels, grids)]
-
-    def project(self, states: list[Tensor]) -> Tensor:
-        return self.projector(states[0])[:, None]
 
 
 class WindowedBackbone(nn.Module):
@@ -282,7 +273,7 @@ class WindowedBackbone(nn.Module):
         self.rope = RotaryEmbedding(spec.rotary)
         self.blocks = nn.ModuleList(GatedBlock(spec) for _ in range(spec.depth))
 
-    def forward(self, pixels: Tensor, grids: Sequence[Grid]) -> Tensor:
+    def forward(self, pixels: Tensor, grids: Sequence[Grid]) -> list[Tensor]:
         orders, places, windows, frames = [], [], [], []
         start = 0
         for grid in grids:
@@ -299,8 +290,8 @@ class WindowedBackbone(nn.Module):
         stream, angles = Residual(self.patch_embed["proj"](pixels.index_select(0, order))), self.rope(positions.T)
         for number, block in enumerate(self.blocks):
             segments = in_frames if number in self.spec.full_blocks else in_windows
-            stream = run_block(block, stream, angles, segments, self.recompute)
-        return stream.total().index_select(0, back)
+            stream = _run_block(block, stream, angles, segments, self.recompute)
+        return [stream.total().index_select(0, back)]
 
 
 class GatedBlock(Block):
@@ -324,14 +315,14 @@ class WindowedProjector(nn.Module):
         self.ln_q = RMSNorm(spec.hidden, NORM_EPSILON)
         self.mlp = nn.Sequential(nn.Linear(square, square), nn.GELU(), nn.Linear(square, spec.output_size))
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.mlp(self.ln_q(hidden).view(-1, self.square))
+    def forward(self, states: list[Tensor]) -> Tensor:
+        return self.mlp(self.ln_q(states[0]).view(-1, self.square))[:, None]
 
 
 @functools.lru_cache(maxsize=256)
 def _windows(grid: Grid, merge: int, window: int) -> tuple[Tensor, Tensor, list[int]]:
     """The patches' order by window, their rows and columns in that order, and each window's number of patches."""
-    (_, rows, columns), places = grid, patch_places(grid, merge)
+    (_, rows, columns), places = grid, _patch_places(grid, merge)
     frame, (row, column) = torch.arange(len(places)) // (rows * columns), (places // (window * merge)).unbind(1)
     keys, order = ((frame * rows + row) * columns + column).sort(stable=True)
     return order, places[order], keys.unique_consecutive(return_counts=True)[1].tolist()
