@@ -23,8 +23,8 @@ from megatron_mpo.config.overrides import override
 from megatron_mpo.jobs.plan import tables
 from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.workload import assumed_workload
-from megatron_mpo.resolve import resolve
 from megatron_mpo.resolve.flops import FlopCount
+from megatron_mpo.resolve.resolved import resolve
 
 STEPS, WARM_UP = 5, 2
 PAIRS, TIMED_STEPS = 48, 2  # in a step beside TRL; for each number of pairs a prompt

@@ -11,7 +11,7 @@ from megatron_mpo.config.gpus import GIB, GPUS
 from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.rates import PEAK_FLOPS
 from megatron_mpo.jobs.plan.workload import Workload
-from megatron_mpo.resolve import ResolvedConfig
+from megatron_mpo.resolve.resolved import ResolvedConfig
 
 PLANNER_TOLERANCE = 0.1
 

@@ -19,8 +19,8 @@ from benchmarks.trace.events import MicroBatchStart, Totals, add_up, with_micro_
 from benchmarks.trace.layers import watching_layers
 from benchmarks.trace.references import comparing_with_references
 from megatron_mpo.checkpoint import locate
-from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Chunk, TensorInfo
 from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config import Config
 from megatron_mpo.data.balancing import BatchStats
@@ -29,8 +29,8 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.weights import weight_rules
 from megatron_mpo.parallel import world
-from megatron_mpo.resolve import ResolvedConfig
 from megatron_mpo.resolve.flops import FlopCount, Flops
+from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.training.launch import open_trainer
 
 

@@ -1,1 +1,1 @@
-"""Weights on disk: Hugging Face folders, distributed checkpoints, and the rules that map them to parameters."""
+"""Weights on disk: Hugging Face folders, distributed checkpoints, and their mappings to parameters."""

@@ -16,8 +16,8 @@ import torch
 
 from megatron_mpo.checkpoint import dcp, folders
 from megatron_mpo.checkpoint.model_files import ACCOMPANYING_FILES, LOADED_FILES, read_json, write_json
-from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Chunk, TensorInfo
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 

@@ -23,9 +23,9 @@ from megatron_mpo.checkpoint.huggingface import (
     write_index,
 )
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, read_json, write_json
-from megatron_mpo.checkpoint.native import CHECKSUMS, CHECKSUMS_VERSION, KeyMap, MegatronKey, NativeStore, Places
-from megatron_mpo.checkpoint.rules import Chunk, Shape, TensorInfo
+from megatron_mpo.checkpoint.native import CHECKSUMS, CHECKSUMS_VERSION, KeyMap, MegatronKey, MegatronKeys, NativeStore
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Chunk, Shape, TensorInfo
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 
@@ -101,14 +101,14 @@ class NativeExport(Export):
     Each shard's Hugging Face tensors go into one file, cut into the blocks that Megatron's tensors are made of.
     """
 
-    places: Places
+    keys: MegatronKeys
     copies: Mapping[str, str]  # as `NativeStore` takes them
 
     def write_shard(self, folder: Path, file: str, read: Callable[[str], Tensor]) -> tuple[dcp.Written, Entries]:
         chunks = [  # each is copied, so that its tensor can be freed
             Chunk(chunk.name, chunk.offsets, chunk.data.clone(memory_format=torch.contiguous_format))
             for name in self.shards[file]
-            for chunk in self._keys.chunks(Chunk(name, (0,) * len(self.tensors[name].shape), read(name)))
+            for chunk in self._key_map.chunks(Chunk(name, (0,) * len(self.tensors[name].shape), read(name)))
         ]
         iteration, number = locate.checkpoint_path(folder, ITERATION), list(self.shards).index(file)
         written = dcp.write_file(iteration, number, chunks, self._native_tensors)
@@ -117,7 +117,7 @@ class NativeExport(Export):
     def finish(self, folder: Path, written: list[Any]) -> None:
         iteration = locate.checkpoint_path(folder, ITERATION)
         # A loader fails without these. Transformer Engine keeps FP8 history in them, and takes None for none.
-        states = {place.extra_state_key: [None] for place in self._written if place.has_extra_state}
+        states = {key.extra_state_key: [None] for key in self._written if key.has_extra_state}
         dcp.write_metadata(
             iteration, [*(each for each, _ in written), dcp.write_objects(iteration, len(self.shards), states)]
         )
@@ -133,25 +133,25 @@ class NativeExport(Export):
 
     def open(self, folder: Path) -> WeightStore:
         iteration = locate.checkpoint_path(folder, ITERATION)
-        return NativeStore(iteration, self.places, model_files=iteration / MODEL_FILES, copies=self.copies)
+        return NativeStore(iteration, self.keys, model_files=iteration / MODEL_FILES, copies=self.copies)
 
     @functools.cached_property
     def _written(self) -> list[MegatronKey]:
-        return [place for own in self.places.values() for place in own if place.is_written]
+        return [key for own in self.keys.values() for key in own if key.is_written]
 
     @functools.cached_property
-    def _keys(self) -> KeyMap:
+    def _key_map(self) -> KeyMap:
         return KeyMap(self._written)
 
     @functools.cached_property
     def _native_tensors(self) -> dict[str, TensorInfo]:
         """Each has a dtype that holds all the tensors that are fused or stacked in it."""
         found: dict[str, TensorInfo] = {}
-        for place in self._written:
-            dtypes = [self.tensors[source.name].dtype for source in place.rule.sources]
-            if place.key in found:
-                dtypes.append(found[place.key].dtype)
-            found[place.key] = TensorInfo(place.shape, functools.reduce(torch.promote_types, dtypes))
+        for key in self._written:
+            dtypes = [self.tensors[source.name].dtype for source in key.mapping.sources]
+            if key.name in found:
+                dtypes.append(found[key.name].dtype)
+            found[key.name] = TensorInfo(key.shape, functools.reduce(torch.promote_types, dtypes))
         return found
 
 

@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_mpo.checkpoint.model_files import ACCOMPANYING_FILES, EXPORT_NOTE, LOADED_FILES, read_json, write_json
-from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Chunk, TensorInfo
 from megatron_mpo.errors import UserError
 
 INDEX = "model.safetensors.index.json"

@@ -18,11 +18,10 @@ import torch
 import yaml
 
 from megatron_mpo.checkpoint import dcp
-from megatron_mpo.checkpoint.dcp import Inert
 from megatron_mpo.checkpoint.distributed import MODEL_FILES, Checksums
 from megatron_mpo.checkpoint.model_files import has_tokenizer, read_json
-from megatron_mpo.checkpoint.rules import Chunk, Shape, StoredTensor, TensorInfo, WeightMapping
 from megatron_mpo.checkpoint.store import WeightStore, refuse_tensors
+from megatron_mpo.checkpoint.weight_mapping import Chunk, Shape, StoredTensor, TensorInfo, WeightMapping
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 
@@ -42,10 +41,10 @@ _BRIDGE_KEYS = ("checkpoint.hf_source_path", "model.extra_checkpoint_metadata.hf
 
 @dataclass(frozen=True)
 class MegatronKey:
-    """Where a native checkpoint holds one parameter. It is the parameter of `rule` as a single rank has it."""
+    """The key under which a native checkpoint holds one parameter: that of `mapping`, as a single rank has it."""
 
-    key: str
-    rule: WeightMapping
+    name: str
+    mapping: WeightMapping
     index: Shape = ()  # along the leading axes on which Megatron stacks layers, and then experts
     stack: Shape = ()  # the lengths of those axes
     is_written: bool = True  # False for a name that is only read
@@ -54,31 +53,31 @@ class MegatronKey:
 
     @property
     def shape(self) -> Shape:
-        return (*self.stack, *self.rule.local_shape(1))
+        return (*self.stack, *self.mapping.local_shape(1))
 
     @property
     def extra_state_key(self) -> str:
         index, stack = (".".join(map(str, each)) for each in (self.index or (0,), self.stack or (1,)))
-        return f"{self.key.rpartition('.')[0]}._extra_state/shard_{index}_{stack}"
+        return f"{self.name.rpartition('.')[0]}._extra_state/shard_{index}_{stack}"
 
 
-Places = dict[str, list[MegatronKey]]
-"""Each parameter's places in all of Megatron's specs and frameworks, by its name in the weight table."""
+MegatronKeys = dict[str, list[MegatronKey]]
+"""Each parameter's keys in all of Megatron's specs and frameworks, by its name in the weight table."""
 
 
 class KeyMap:
     """Maps slices of Hugging Face tensors to Megatron's keys, for reading and writing alike."""
 
-    def __init__(self, places: Iterable[MegatronKey]) -> None:
+    def __init__(self, keys: Iterable[MegatronKey]) -> None:
         self._blocks: dict[str, list[tuple[MegatronKey, StoredTensor, int, int, int]]] = collections.defaultdict(list)
-        for place in places:
-            for block in place.rule.blocks(place.rule.dim or 0, 1):
-                self._blocks[block[0].name].append((place, *block))
+        for key in keys:
+            for block in key.mapping.blocks(key.mapping.dim or 0, 1):
+                self._blocks[block[0].name].append((key, *block))
 
     def chunks(self, chunk: Chunk) -> Iterator[Chunk]:
         """Views of a Hugging Face tensor's `chunk`, each with its native key and its offsets there."""
-        for place, source, source_start, start, length in self._blocks[chunk.name]:
-            offsets, data, dim = chunk.offsets, chunk.data, place.rule.dim or 0
+        for key, source, source_start, start, length in self._blocks[chunk.name]:
+            offsets, data, dim = chunk.offsets, chunk.data, key.mapping.dim or 0
             if source.expert:
                 if not 0 <= (expert := source.expert[0] - offsets[0]) < len(data):
                     continue
@@ -87,9 +86,9 @@ class KeyMap:
                 offsets, data = offsets[::-1], data.T
             low, high = max(source_start, offsets[dim]), min(source_start + length, offsets[dim] + data.shape[dim])
             if low < high:
-                part = data.narrow(dim, low - offsets[dim], high - low)[(None,) * len(place.index)]
+                part = data.narrow(dim, low - offsets[dim], high - low)[(None,) * len(key.index)]
                 within = (*offsets[:dim], start + low - source_start, *offsets[dim + 1 :])
-                yield Chunk(place.key, (*place.index, *within), part)
+                yield Chunk(key.name, (*key.index, *within), part)
 
 
 def open_reader(path: Path) -> dcp.Reader:
@@ -132,7 +131,7 @@ def _open_checksums(path: Path) -> Checksums | None:
 
 
 class NativeStore(WeightStore):
-    """The weights in the folder `path` of one iteration, checked against `places`.
+    """The weights in the folder `path` of one iteration, checked against `keys`.
 
     `copies` maps the name of a tied weight's second Hugging Face tensor to the first's. With `skips_prediction_layers`,
     multi-token prediction layers are left out, and not refused.
@@ -141,7 +140,7 @@ class NativeStore(WeightStore):
     def __init__(
         self,
         path: Path,
-        places: Places,
+        keys: MegatronKeys,
         *,
         model_files: Path,
         copies: Mapping[str, str],
@@ -149,41 +148,41 @@ class NativeStore(WeightStore):
     ) -> None:
         self.path, self.model_files, self._copies = path, model_files, copies
         self._checksums, self._reader, self._is_verified = _open_checksums(path), open_reader(path), False
-        self._stored = {key: info for key, info in self._reader.tensors.items() if not _NOT_WEIGHTS.match(key)}
+        self._stored = {name: info for name, info in self._reader.tensors.items() if not _NOT_WEIGHTS.match(name)}
         if skips_prediction_layers and (skipped := set(filter(_PREDICTION_LAYERS.match, self._stored))):
-            self._stored = {key: info for key, info in self._stored.items() if key not in skipped}
+            self._stored = {name: info for name, info in self._stored.items() if name not in skipped}
             self.remarks = (f"The multi-token prediction layers of {path} are left out.",)
-        found = self._check(places)
-        self.vocabulary_rows = {each.key: self._stored[each.key].shape[0] for each in found if each.is_vocabulary}
-        self._keys, self.weight_files = KeyMap(found), self._reader.files
+        found = self._check(keys)
+        self.vocabulary_rows = {each.name: self._stored[each.name].shape[0] for each in found if each.is_vocabulary}
+        self._key_map, self.weight_files = KeyMap(found), self._reader.files
         self.tensors = {
-            source.name: TensorInfo(source.stored_shape, self._stored[place.key].dtype)
-            for place in found
-            for source in place.rule.sources
+            source.name: TensorInfo(source.stored_shape, self._stored[key.name].dtype)
+            for key in found
+            for source in key.mapping.sources
         }
         self.tensors |= {copy: self.tensors[name] for copy, name in copies.items()}
 
-    def _check(self, places: Places) -> list[MegatronKey]:
-        """The place that each parameter is read from."""
+    def _check(self, keys: MegatronKeys) -> list[MegatronKey]:
+        """The key that each parameter is read from."""
         stored, where = self._stored, f"{self.path} does not match {self.model_files / 'config.json'}"
-        present = {name: [each for each in own if each.key in stored] for name, own in places.items()}
+        present = {name: [each for each in own if each.name in stored] for name, own in keys.items()}
         every = [each for own in present.values() for each in own]
 
         def names(own: list[MegatronKey]) -> str:
-            first, *others = dict.fromkeys(each.key for each in sorted(own, key=lambda each: not each.is_written))
+            first, *others = dict.fromkeys(each.name for each in sorted(own, key=lambda each: not each.is_written))
             return f"{first} (also named {' or '.join(others)})" if others else first
 
-        def fits(place: MegatronKey) -> bool:
-            first = 1 if place.is_vocabulary else 0
-            return stored[place.key].shape[first:] == place.shape[first:]
+        def fits(key: MegatronKey) -> bool:
+            first = 1 if key.is_vocabulary else 0
+            return stored[key.name].shape[first:] == key.shape[first:]
 
-        refuse_tensors(where, (names(places[name]) for name, own in present.items() if not own), "is missing")
-        refuse_tensors(where, stored.keys() - {each.key for each in every}, "has no place in the model")
-        misshapen = {each.key: list(each.shape) for each in every if not fits(each)}
+        refuse_tensors(where, (names(keys[name]) for name, own in present.items() if not own), "is missing")
+        refuse_tensors(where, stored.keys() - {each.name for each in every}, "has no place in the model")
+        misshapen = {each.name: list(each.shape) for each in every if not fits(each)}
         if misshapen:
-            key = min(misshapen)
-            refuse_tensors(where, misshapen, f"has the wrong shape: {list(stored[key].shape)}, not {misshapen[key]}")
-        quantized = (key for key, info in stored.items() if info.dtype not in _DTYPES)
+            name = min(misshapen)
+            refuse_tensors(where, misshapen, f"has the wrong shape: {list(stored[name].shape)}, not {misshapen[name]}")
+        quantized = (name for name, info in stored.items() if info.dtype not in _DTYPES)
         refuse_tensors(f"{self.path} cannot be trained", quantized, "is quantized. Start from the model in bf16")
         cut_off = self._reader.incomplete(stored)
         refuse_tensors(f"The checkpoint {self.path} is damaged", cut_off, "is not all there. Copy the folder again")
@@ -209,7 +208,7 @@ class NativeStore(WeightStore):
         pieces = (
             self._without_padding(piece)
             for chunk in chunks
-            for piece in self._keys.chunks(chunk.renamed(self._copies.get(chunk.name, chunk.name)))
+            for piece in self._key_map.chunks(chunk.renamed(self._copies.get(chunk.name, chunk.name)))
         )
         for _, of_matrix in itertools.groupby(pieces, lambda piece: (piece.name, piece.offsets[:-2])):
             if len(group := list(of_matrix)) > 2:
@@ -318,7 +317,7 @@ def _megatron_args(path: Path) -> dict[str, Any]:
     """Megatron-LM's `args`, or nothing. A stand-in takes the place of each class and function, so no code runs."""
     try:
         unknown = set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) - {"argparse.Namespace"}
-        with torch.serialization.safe_globals([argparse.Namespace, *((Inert, name) for name in unknown)]):
+        with torch.serialization.safe_globals([argparse.Namespace, *((dcp.Inert, name) for name in unknown)]):
             return vars(torch.load(path, map_location="cpu", weights_only=True)["args"])
     except (OSError, pickle.UnpicklingError, RuntimeError, ValueError, LookupError, TypeError):
         return {}  # `run_options` says so

@@ -14,8 +14,8 @@ from megatron_mpo.checkpoint import folders
 from megatron_mpo.checkpoint.export import write_note
 from megatron_mpo.checkpoint.huggingface import save_tensors
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, read_json, write_files
-from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Chunk, TensorInfo
 from megatron_mpo.errors import UserError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

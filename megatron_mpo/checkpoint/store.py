@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megatron_mpo.checkpoint.identity import CachedHashes, Fingerprint, TensorHash, WeightHashes
 from megatron_mpo.checkpoint.model_files import known_files, read_json, write_files, write_json
-from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
+from megatron_mpo.checkpoint.weight_mapping import Chunk, TensorInfo
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 

@@ -61,7 +61,7 @@ def _complain_of_the_rest(cfg: Config, parsed: argparse.Namespace, complaints: C
         return  # a mistyped path alone need not wait for torch, and otherwise the run resolves its options next
     from megatron_mpo.compat import Platform
     from megatron_mpo.parallel.layout import world_size
-    from megatron_mpo.resolve import resolve
+    from megatron_mpo.resolve.resolved import resolve
 
     with complaints.collecting():
         if parsed.dry_run:

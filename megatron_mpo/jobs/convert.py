@@ -16,8 +16,8 @@ from megatron_mpo.checkpoint.locate import BASE_FINGERPRINT, recorded_base
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, EXPORT_NOTE, known_files, left_out, read_json
 from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.checkpoint.peft import export_for_peft
-from megatron_mpo.checkpoint.rules import Chunk, Shape, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Chunk, Shape, TensorInfo
 from megatron_mpo.compat import CPU
 from megatron_mpo.config.ignored import OptionContext, reject_or_reset_ignored
 from megatron_mpo.config.overrides import override, read_yaml

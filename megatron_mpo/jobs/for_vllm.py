@@ -10,7 +10,7 @@ from megatron_mpo.checkpoint.export import is_export, write_note
 from megatron_mpo.checkpoint.huggingface import write_safetensors
 from megatron_mpo.checkpoint.locate import open_weights
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, left_out, read_json, write_json
-from megatron_mpo.checkpoint.rules import TensorInfo
+from megatron_mpo.checkpoint.weight_mapping import TensorInfo
 from megatron_mpo.errors import UserError
 from megatron_mpo.generation.hf_model import open_huggingface
 from megatron_mpo.models.draft.shape import ARCHITECTURE, MARKOV_MATRICES, DraftShape

@@ -14,8 +14,8 @@ from megatron_mpo.checkpoint import folders
 from megatron_mpo.checkpoint.export import is_export, write_note
 from megatron_mpo.checkpoint.huggingface import write_safetensors
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, left_out, read_json, write_json
-from megatron_mpo.checkpoint.rules import TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import TensorInfo
 from megatron_mpo.compat.modelopt import SCHEMES, Scheme, quantization, quietly, require_modelopt
 from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError

@@ -15,8 +15,8 @@ from torch import Tensor
 from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.huggingface import write_safetensors
 from megatron_mpo.checkpoint.model_files import left_out, read_json, write_json
-from megatron_mpo.checkpoint.rules import TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import TensorInfo
 from megatron_mpo.compat import modeling_mla
 from megatron_mpo.compat.huggingface import MLA_MODULE, MLA_SUFFIX, auto_class, read_config, register_mla
 from megatron_mpo.compat.vllm_plugin import HEAD_SIZES, shared_head_size

@@ -17,8 +17,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from megatron_mpo.checkpoint.identity import Fingerprint
-from megatron_mpo.checkpoint.rules import Shard
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Shard
 from megatron_mpo.compat import CPU, prepare_megatron
 from megatron_mpo.compat.huggingface import auto_class, read_config
 from megatron_mpo.config.schema import DatasetConfig

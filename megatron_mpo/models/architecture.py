@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from megatron_mpo.checkpoint.rules import WeightMappings
+from megatron_mpo.checkpoint.weight_mapping import WeightMappings
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.rope import Rotary
 from megatron_mpo.models.vision.encoder import VisionSpec

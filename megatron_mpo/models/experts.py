@@ -211,8 +211,8 @@ def through_experts(
         there.append(Exchange(permute(own, slots[half]), group, leaving.tolist(), arriving.tolist()))
     back = []
     for half, exchange in enumerate(there):
-        ends, places = _sorted_by_expert(counts[:, half, group.rank()], tokens.device)
-        rows = unpermute(run_experts(permute(exchange.wait(), places), ends), places)
+        ends, arrived_slots = _sorted_by_expert(counts[:, half, group.rank()], tokens.device)
+        rows = unpermute(run_experts(permute(exchange.wait(), arrived_slots), ends), arrived_slots)
         back.append(Exchange(rows, group, *reversed(exchange.splits)))
     return torch.cat([unpermute(each.wait(), slots[half], shares[half]) for half, each in enumerate(back)])
 

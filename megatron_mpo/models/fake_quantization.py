@@ -30,7 +30,7 @@ class FakeQuantization:
             raise UserError("--quantize inserted no quantizer: the model has no supported linear layer.")
         for name in chosen:
             shard = model.shards[name]
-            self._wrap(owners[shard.parameter], name, column_parallel=shard.rule.dim == 0)
+            self._wrap(owners[shard.parameter], name, column_parallel=shard.mapping.dim == 0)
 
     @contextlib.contextmanager
     def calibrating(self, world: World) -> Iterator[None]:

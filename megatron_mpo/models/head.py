@@ -1,4 +1,4 @@
-"""The output layer, and the final hidden states that it is applied to."""
+"""The LM head, and the last hidden states that it is applied to."""
 
 import math
 from dataclasses import dataclass

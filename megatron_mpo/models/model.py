@@ -13,8 +13,8 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.utils import make_viewless_tensor
 from torch import Tensor, nn
 
-from megatron_mpo.checkpoint.rules import Shard
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Shard
 from megatron_mpo.kernels.elementwise import Residual
 from megatron_mpo.models.experts import IndexRouter, LoadBalancer
 from megatron_mpo.models.head import LastHiddenStates, LMHead
@@ -79,7 +79,7 @@ class ModelChunk(MegatronModule):
         (self.input_tensor,) = tensors
 
     def forward(self, micro_batch: PackedBatch, *, aux_layers: Sequence[int] = ()) -> Tensor | LastHiddenStates:
-        """Run the stage. The last one returns `LastHiddenStates`, and the others their hidden states.
+        """Run the model chunk. The last one returns `LastHiddenStates`, and the others their hidden states.
 
         `aux_layers` are the layers whose output, as the next layer reads it, is kept as auxiliary hidden states.
         Layer -1 is the embedding.
@@ -182,11 +182,11 @@ class ShardedModel:
         Only the first shard of an unmarked parameter would count in the gradient norm.
         """
         for shard in self.shards.values():
-            vars(shard.parameter)["tensor_model_parallel"] = shard.rule.dim is not None
+            vars(shard.parameter)["tensor_model_parallel"] = shard.mapping.dim is not None
 
 
 class Model(ShardedModel):
-    """This rank's stages of a decoder and its vision encoder. `trains` says by name if a parameter is trained."""
+    """This rank's model chunks of a decoder and its vision encoder. `trains` says by name if a parameter is trained."""
 
     stages: list[ModelChunk]
 
@@ -230,7 +230,7 @@ class Model(ShardedModel):
             else:
                 shard = Shard(parameter, table.rules[name], tensor_rank, layout.tensor)
             shape = parameter.shape[1:] if shard.stacked else parameter.shape
-            assert shape == shard.rule.local_shape(shard.ranks), f"{name} is {list(parameter.shape)}"
+            assert shape == shard.mapping.local_shape(shard.ranks), f"{name} is {list(parameter.shape)}"
             yield name, shard
 
 

@@ -13,11 +13,11 @@ from megatron_mpo.checkpoint import huggingface, locate, native
 from megatron_mpo.checkpoint.export import Export, NativeExport, recorded_shapes
 from megatron_mpo.checkpoint.identity import loaded_config
 from megatron_mpo.checkpoint.native import NativeStore
-from megatron_mpo.checkpoint.rules import Shape, TensorInfo
+from megatron_mpo.checkpoint.weight_mapping import Shape, TensorInfo
 from megatron_mpo.data.tokenizer import load_tokenizer
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import ModelFiles, read_model
-from megatron_mpo.models.native_keys import NativeForm, native_places
+from megatron_mpo.models.native_keys import NativeForm, megatron_keys
 from megatron_mpo.models.weights import HEAD, Weights, WeightTable, stacked_experts, weight_rules
 
 _PADDED_TO = 128  # Megatron's --make-vocab-size-divisible-by
@@ -41,7 +41,7 @@ def open_model(name: str, hf_model: str | None = None, *, model: ModelFiles | No
     embedding = rules["embedding.weight"].sources[0].name
     store = NativeStore(
         iteration,
-        native_places(model.arch, form, rules),
+        megatron_keys(model.arch, form, rules),
         model_files=model.folder,
         copies={HEAD: embedding} if model.arch.tied and HEAD in shapes and embedding != HEAD else {},
         skips_prediction_layers=bool(model.arch.unused_prefixes),
@@ -64,7 +64,7 @@ def under_native_keys(export: Export, model: ModelFiles, table: WeightTable) -> 
     export = dataclasses.replace(export, tensors=tensors)
     return NativeExport(
         **{each.name: getattr(export, each.name) for each in dataclasses.fields(export)},
-        places=native_places(model.arch, model.family.native(model.arch), table.rules),
+        keys=megatron_keys(model.arch, model.family.native(model.arch), table.rules),
         copies={copy: name for name, copy in table.tied_weights.items()},
     )
 

@@ -9,7 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from megatron_mpo.checkpoint.rules import (
+from megatron_mpo.checkpoint.store import WeightStore, refuse_tensors
+from megatron_mpo.checkpoint.weight_mapping import (
     Chunk,
     Shape,
     StoredTensor,
@@ -20,7 +21,6 @@ from megatron_mpo.checkpoint.rules import (
     under,
     whole,
 )
-from megatron_mpo.checkpoint.store import WeightStore, refuse_tensors
 from megatron_mpo.models.architecture import Architecture, Experts
 
 Stored = Mapping[str, TensorInfo]
@@ -54,7 +54,7 @@ class WeightTable:
             for name, info in store.tensors.items()
             if not name.endswith("rotary_emb.inv_freq") and not name.startswith(unused_prefixes)
         }
-        shapes = {source.name: source.stored_shape for rule in rules.values() for source in rule.sources}
+        shapes = {source.name: source.stored_shape for mapping in rules.values() for source in mapping.sources}
         embedding = rules["embedding.weight"].sources[0].name
         tied_weights = {embedding: head} if head in stored and head not in shapes else {}
         shapes |= {tied_name: shapes[name] for name, tied_name in tied_weights.items()}
@@ -123,7 +123,7 @@ class VllmForm:
     def of(cls, arch: Architecture, table: WeightTable) -> Self:
         if not (experts := arch.experts):
             return cls(frozenset(), {})
-        stacks = (source for rule in table.rules.values() for source in rule.sources if source.expert)
+        stacks = (source for mapping in table.rules.values() for source in mapping.sources if source.expert)
         transposed = frozenset(each.name for each in stacks if each.transposed != experts.released_transposed)
         return cls(transposed, {"norm_topk_prob": experts.renormalise} if experts.released_transposed else {})
 
@@ -138,10 +138,10 @@ class VllmForm:
 
 
 def weight_rules(arch: Architecture, stored: Stored) -> WeightMappings:
-    """The rule for each parameter. The `stored` tensors decide between the forms that a config leaves open."""
+    """The mapping of each parameter. The `stored` tensors decide between the forms that a config leaves open."""
     names = arch.stored_names(stored)
     rules = _rules_by_names_in_memory(arch, {own: stored[name] for own, name in names.items()})
-    return {name: rule.renamed(names) for name, rule in rules.items()} if arch.saved_prefixes else rules
+    return {name: mapping.renamed(names) for name, mapping in rules.items()} if arch.saved_prefixes else rules
 
 
 def _rules_by_names_in_memory(arch: Architecture, stored: Stored) -> WeightMappings:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from megatron_mpo.checkpoint.rules import WeightMappings
+from megatron_mpo.checkpoint.weight_mapping import WeightMappings
 from megatron_mpo.data.balancing import BatchStats
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.weights import weight_rules
@@ -15,7 +15,9 @@ from megatron_mpo.models.weights import weight_rules
 def rules_with_one_expert(arch: Architecture) -> WeightMappings:
     """The weight rules with only the first expert of each layer, which stands for all of them."""
     return {
-        name: rule for name, rule in weight_rules(arch, {}).items() if ".experts." not in name or ".experts.0." in name
+        name: mapping
+        for name, mapping in weight_rules(arch, {}).items()
+        if ".experts." not in name or ".experts.0." in name
     }
 
 
@@ -28,8 +30,8 @@ def uses_by_a_token(arch: Architecture, name: str) -> int:
 def _matrices(arch: Architecture) -> list[dict[str, int]]:
     """For each layer, the multiply-adds that a token costs in each of its matrices."""
     layers: list[dict[str, int]] = [{} for _ in range(arch.layers)]
-    for name, rule in rules_with_one_expert(arch).items():
-        if (found := re.match(r"layers\.(\d+)\.", name)) and len(shape := rule.local_shape(1)) == 2:
+    for name, mapping in rules_with_one_expert(arch).items():
+        if (found := re.match(r"layers\.(\d+)\.", name)) and len(shape := mapping.local_shape(1)) == 2:
             layers[int(found[1])][name] = math.prod(shape) * uses_by_a_token(arch, name)
     return layers
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from megatron_mpo.checkpoint import locate
-from megatron_mpo.checkpoint.rules import WeightMappings
+from megatron_mpo.checkpoint.weight_mapping import WeightMappings
 from megatron_mpo.config.schema import OptimizerConfig, PeftConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError

@@ -11,8 +11,8 @@ import torch
 
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import STATE, DistributedStore, write_checkpoint
-from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Chunk, TensorInfo
 from megatron_mpo.config import Config
 from megatron_mpo.config.option_groups import MEDIA_OPTIONS
 from megatron_mpo.config.overrides import override

@@ -26,8 +26,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.models.lora.adapter import check_base
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.world import World, join_world
-from megatron_mpo.resolve import ResolvedConfig, resolve
-from megatron_mpo.resolve.resolved import kind_in_files, reserved_tokens
+from megatron_mpo.resolve.resolved import ResolvedConfig, kind_in_files, reserved_tokens, resolve
 from megatron_mpo.resolve.sources import MODELS, config_source
 from megatron_mpo.resolve.teacher import check_reference, check_teacher
 from megatron_mpo.training import preflight, resume, run_folder

@@ -15,7 +15,7 @@ from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import LOCK
 from megatron_mpo.parallel.world import World
-from megatron_mpo.resolve import ResolvedConfig
+from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.training.logging.metrics import CONFIG
 
 EXPORTS = ("export_adapter", "export_hf", "export_megatron")

@@ -9,7 +9,7 @@ from megatron_mpo.checkpoint.model_files import TRACKER
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import LOCK
 from megatron_mpo.parallel.watchdog import STACKS
-from megatron_mpo.resolve import ResolvedConfig
+from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.training.logging.metrics import CONFIG, FAILURE, METRICS, SKIPPED, SUPERSEDED
 from megatron_mpo.training.logging.mirrors import WANDB_ID
 

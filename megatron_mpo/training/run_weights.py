@@ -13,8 +13,8 @@ from megatron_mpo.models.families import ModelFiles
 from megatron_mpo.models.lora.adapter import Adapter
 from megatron_mpo.models.opening import open_model
 from megatron_mpo.models.weights import Weights
-from megatron_mpo.resolve import ResolvedConfig
 from megatron_mpo.resolve.lora import check_part_rates, choose_adapter
+from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.resolve.sources import config_source
 from megatron_mpo.training import resume
 

@@ -11,7 +11,7 @@ from megatron_mpo.data.preprocessor import Preprocessor
 from megatron_mpo.models.families import ModelFiles
 from megatron_mpo.models.lora.adapter import VLLM_RANKS, Adapter
 from megatron_mpo.models.weights import VllmForm, Weights
-from megatron_mpo.resolve import ResolvedConfig
+from megatron_mpo.resolve.resolved import ResolvedConfig
 
 GENERATION_CONFIG = "generation_config.json"
 REQUEST_OPTIONS = ("system_prompt", "chat_template_kwargs")

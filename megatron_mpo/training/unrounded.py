@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
-from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Chunk, TensorInfo
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.trainer import Trainer
 

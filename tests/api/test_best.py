@@ -12,7 +12,7 @@ from megatron_mpo import UserError, export_checkpoint, train
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.compat import CPU
 from megatron_mpo.config.sections.validation import ValidationConfig
-from megatron_mpo.resolve import resolve
+from megatron_mpo.resolve.resolved import resolve
 from megatron_mpo.training.best import _has_stalled, has_stopped_early
 from megatron_mpo.training.metric_names import check_best_metric
 from tests.support import models, rows, runs

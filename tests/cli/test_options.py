@@ -19,7 +19,7 @@ from megatron_mpo.config.ignored import RULES, OptionContext, reject_or_reset_ig
 from megatron_mpo.config.schema import SECTION_OF
 from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.objectives.choice import KIND_OF
-from megatron_mpo.resolve import resolve
+from megatron_mpo.resolve.resolved import resolve
 from tests.support import models, rows, runs
 from tests.support.ranks import ROOT, run_command, torchrun_command
 

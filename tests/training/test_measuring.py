@@ -106,7 +106,7 @@ def test_mock_data_suits_each_kind_of_example(model, recipe, checkpoint):
 )
 def test_an_option_that_cannot_work_is_refused(options, message, checkpoint):
     from megatron_mpo.compat import CPU
-    from megatron_mpo.resolve import resolve
+    from megatron_mpo.resolve.resolved import resolve
 
     with pytest.raises(UserError, match=message):
         resolve(runs.config(checkpoint("qwen3_vl_moe"), [], **options), CPU, world_size=1)

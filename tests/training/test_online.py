@@ -13,7 +13,7 @@ from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
 from megatron_mpo.generation.local import TransformersGenerator
 from megatron_mpo.objectives.mismatch import GAP, RATIO
-from megatron_mpo.resolve import resolve
+from megatron_mpo.resolve.resolved import resolve
 from tests.support import models, online, oracle, rows, runs
 from tests.support.online import LENGTH, SAMPLING, prompts, samples
 from tests.support.ranks import on_ranks

@@ -26,7 +26,7 @@ from megatron_mpo.generation.rewards.weighted import BUILT_IN, BUILT_IN_VERSION
 from megatron_mpo.jobs.journal import Identity, Journal, open_journal
 from megatron_mpo.objectives import objective
 from megatron_mpo.records import Generated, MetricSums
-from megatron_mpo.resolve import ResolvedConfig
+from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.resolve.sources import MODELS
 from megatron_mpo.training.context import TrainContext
 from megatron_mpo.training.held_out_set import HeldOutSet

@@ -16,7 +16,7 @@ from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.jobs.plan.search import SEARCHED, Search, planned_platform
 from megatron_mpo.jobs.plan.workload import Workload, assumed_workload, measured_workload
-from megatron_mpo.resolve import ResolvedConfig, resolve
+from megatron_mpo.resolve.resolved import ResolvedConfig, resolve
 from megatron_mpo.training.logging.summary import config_summary
 from megatron_mpo.training.preflight import check_can_finish
 from megatron_mpo.training.resume import find_checkpoint

@@ -15,8 +15,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.job_data import check_examples
 from megatron_mpo.models.spec import IMAGE_SHARE, LABEL_SHARE
 from megatron_mpo.records import EncodedExample, ExampleKind
-from megatron_mpo.resolve import ResolvedConfig
-from megatron_mpo.resolve.resolved import kind_in_files, reserved_tokens
+from megatron_mpo.resolve.resolved import ResolvedConfig, kind_in_files, reserved_tokens
 
 EXAMPLE_TOKENS = 1500  # about as in MMPR
 LARGEST_IMAGE = 1280  # tokens, as the recipes cap it. A longer example has several, or a video's frames

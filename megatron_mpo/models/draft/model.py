@@ -19,7 +19,7 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from megatron_mpo.checkpoint.rules import Shard
+from megatron_mpo.checkpoint.weight_mapping import Shard
 from megatron_mpo.kernels.block_attention import BlockAttention, uses_flex
 from megatron_mpo.kernels.elementwise import rotate
 from megatron_mpo.models.draft.shape import BORROWED, DraftShape

@@ -9,8 +9,16 @@ import numpy as np
 import torch
 import transformers
 
-from megatron_mpo.checkpoint.rules import StoredTensor, TensorInfo, WeightMapping, WeightMappings, split, under, whole
 from megatron_mpo.checkpoint.store import CopyFrom, FreshStore, RandomInit
+from megatron_mpo.checkpoint.weight_mapping import (
+    StoredTensor,
+    TensorInfo,
+    WeightMapping,
+    WeightMappings,
+    split,
+    under,
+    whole,
+)
 from megatron_mpo.config.schema import DraftConfig
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
@@ -171,7 +179,7 @@ def draft_rules(shape: DraftShape) -> WeightMappings:
 def fresh_draft(shape: DraftShape, target: Weights, *, dtype: torch.dtype, seed: int) -> Weights:
     """Initial weights: random matrices, unit norms, zero biases, and the target's embedding and output layer."""
     rules = draft_rules(shape)
-    tensors = {each.name: TensorInfo(each.shape, dtype) for rule in rules.values() for each in rule.sources}
+    tensors = {each.name: TensorInfo(each.shape, dtype) for mapping in rules.values() for each in mapping.sources}
     origins: dict[str, RandomInit | CopyFrom] = {}
     for name, info in tensors.items():
         if len(info.shape) == 2:

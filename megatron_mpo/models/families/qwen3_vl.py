@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from megatron_mpo.checkpoint.native import MegatronKey
-from megatron_mpo.checkpoint.rules import WeightMapping
+from megatron_mpo.checkpoint.weight_mapping import WeightMapping
 from megatron_mpo.data.media.grids import GridProcessor
 from megatron_mpo.data.media.processor import MediaLayout
 from megatron_mpo.data.media.video import Frames
@@ -120,24 +120,24 @@ _MEGATRON_NAMES = {
 
 def native(arch: Architecture) -> NativeForm:
     assert arch.vision
-    vision = functools.partial(_vision_places, arch.vision)
+    vision = functools.partial(_vision_keys, arch.vision)
     return NativeForm(prefix="language_model.", vision=vision, stacks_experts=True)
 
 
-def _vision_places(vision: VisionSpec, name: str, rule: WeightMapping) -> Iterator[MegatronKey]:
+def _vision_keys(vision: VisionSpec, name: str, mapping: WeightMapping) -> Iterator[MegatronKey]:
     """Megatron-Bridge builds the encoder of Megatron's layers. ms-swift, and Bridge before 0.4, use transformers'."""
-    key = name
+    renamed = name
     for theirs, megatrons in _MEGATRON_NAMES.items():
-        key = key.replace(theirs, megatrons)
-    if listed := re.fullmatch(r"(blocks|deepstack_merger_list)\.(\d+)\.(.+)", key):
+        renamed = renamed.replace(theirs, megatrons)
+    if listed := re.fullmatch(r"(blocks|deepstack_merger_list)\.(\d+)\.(.+)", renamed):
         modules, count = ("layers", vision.depth) if listed[1] == "blocks" else (listed[1], vision.injections)
-        by_head = WeightMapping((dataclasses.replace(rule.sources[0], parts=3),), dim=0, groups=vision.heads)
-        place = in_module(listed[3], by_head if ".qkv." in name else rule)
-        yield from in_list(place, f"vision_model.decoder.{modules}", int(listed[2]), count)
+        by_head = WeightMapping((dataclasses.replace(mapping.sources[0], parts=3),), dim=0, groups=vision.heads)
+        key = in_module(listed[3], by_head if ".qkv." in name else mapping)
+        yield from in_list(key, f"vision_model.decoder.{modules}", int(listed[2]), count)
     else:
-        yield in_module(f"vision_model.{key}", rule)
-    yield MegatronKey(f"visual.visual.{name}", rule)
-    yield MegatronKey(f"vision_model.{name}", rule, is_written=False)
+        yield in_module(f"vision_model.{renamed}", mapping)
+    yield MegatronKey(f"visual.visual.{name}", mapping)
+    yield MegatronKey(f"vision_model.{name}", mapping, is_written=False)
 
 
 _SMALL = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "deepstack_visual_indexes": [5, 11, 17]}
@@ -157,7 +157,8 @@ def released_config(name: str) -> dict[str, Any] | None:
     if not found or found[1] not in _SIZES:
         return None
     (numbers, vision), is_sparse = _SIZES[found[1]], "-A" in found[1]
-    text = llama.decoder_config(numbers, vocab=151_936, rope_theta=5e6) | {"head_dim": 128}
+    text = llama.decoder_config(numbers, vocab=151_936, rope_theta=5e6)
+    text["head_dim"] = 128
     text["rope_parameters"]["mrope_section"] = [24, 20, 20]
     if is_sparse:
         text |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": text["intermediate_size"]}

@@ -14,8 +14,8 @@ from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, has_weights
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, read_json
 from megatron_mpo.checkpoint.peft import PeftStore
-from megatron_mpo.checkpoint.rules import TensorInfo
 from megatron_mpo.checkpoint.store import CopyFrom, FreshStore, RandomInit, WeightStore
+from megatron_mpo.checkpoint.weight_mapping import TensorInfo
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.lora.targets import Site, WholeWeights
 from megatron_mpo.models.weights import Weights, WeightTable
@@ -121,12 +121,14 @@ class Adapter:
 
     def table(self, dtype: torch.dtype) -> WeightTable:
         rules = {
-            f"{site.parameter} {site.name} {x}": rule
+            f"{site.parameter} {site.name} {x}": mapping
             for site in self.sites
-            for x, rule in zip("AB", site.rules(self.settings.rank), strict=True)
+            for x, mapping in zip("AB", site.rules(self.settings.rank), strict=True)
         }
         rules |= self.whole.rules
-        tensors = {each.name: TensorInfo(each.stored_shape, dtype) for rule in rules.values() for each in rule.sources}
+        tensors = {
+            each.name: TensorInfo(each.stored_shape, dtype) for mapping in rules.values() for each in mapping.sources
+        }
         tensors |= {other: tensors[name] for name, other in self.whole.tied.items()}
         return WeightTable(rules, tensors, self.whole.tied)
 

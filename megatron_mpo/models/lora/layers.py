@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import mappings
 from torch import Tensor, nn
 
-from megatron_mpo.checkpoint.rules import Shard, StoredTensor
+from megatron_mpo.checkpoint.weight_mapping import Shard, StoredTensor
 from megatron_mpo.kernels.gemm import grouped_linear
 from megatron_mpo.models.experts import GroupedMoE
 from megatron_mpo.models.lora.adapter import Adapter, Settings
@@ -35,7 +35,7 @@ class LowRank(nn.Module):
     def __init__(self, base: Shard, sites: Sequence[Site], settings: Settings) -> None:
         super().__init__()
         self.scale, stack = settings.scale, base.parameter.shape[:-2]
-        shapes = ((*stack, *rule.local_shape(1)) for site in sites for rule in site.rules(settings.rank))
+        shapes = ((*stack, *mapping.local_shape(1)) for site in sites for mapping in site.rules(settings.rank))
         # Registered here, as an overlapped parameter gather finishes only when the module that holds them is called.
         for number, shape in enumerate(shapes):
             self.register_parameter(f"{'ab'[number % 2]}{number // 2}", nn.Parameter(base.parameter.new_empty(shape)))
@@ -89,7 +89,7 @@ class ParallelLowRank(LowRank):
 
     def __init__(self, linear: Any, base: Shard, sites: Sequence[Site], settings: Settings) -> None:
         super().__init__(base, sites, settings)
-        self.group, self.column_parallel = linear.tp_group, base.rule.dim == 0
+        self.group, self.column_parallel = linear.tp_group, base.mapping.dim == 0
         self.sequence_parallel = getattr(linear, "sequence_parallel", False)
         self.columns = slice(base.rank * base.parameter.shape[-1], (base.rank + 1) * base.parameter.shape[-1])
         self.register_buffer("rows", _rows_of_b(base, sites) if self.column_parallel else None, persistent=False)
@@ -160,9 +160,9 @@ def _rows_of_b(base: Shard, sites: Sequence[Site]) -> Tensor:
     starts, end = {}, 0
     for source in (source for site in sites for source in site.sources):
         starts[source.name], end = end, end + source.shape[0]
-    outputs = tuple(StoredTensor(each.name, each.shape[:1], each.parts) for each in base.rule.sources)
+    outputs = tuple(StoredTensor(each.name, each.shape[:1], each.parts) for each in base.mapping.sources)
     rows = torch.full((base.parameter.shape[-2],), -1)
-    for chunk in dataclasses.replace(base.rule, sources=outputs).chunks(rows, rank=base.rank, ranks=base.ranks):
+    for chunk in dataclasses.replace(base.mapping, sources=outputs).chunks(rows, rank=base.rank, ranks=base.ranks):
         if chunk.name in starts:
             chunk.data.copy_(starts[chunk.name] + chunk.offsets[0] + torch.arange(len(chunk.data)))
     return rows.to(base.parameter.device)
@@ -171,8 +171,10 @@ def _rows_of_b(base: Shard, sites: Sequence[Site]) -> Tensor:
 def _adapt_linear(linear: Any, base: Shard, sites: Sequence[Site], settings: Settings) -> tuple[LowRank, list[Shard]]:
     is_whole = isinstance(linear, nn.Linear)
     layer = LowRank(base, sites, settings) if is_whole else ParallelLowRank(linear, base, sites, settings)
-    rules = (rule for site in sites for rule in site.rules(settings.rank))
-    return layer, [Shard(matrix, rule, rank=0, ranks=1) for matrix, rule in zip(layer.matrices, rules, strict=True)]
+    rules = (mapping for site in sites for mapping in site.rules(settings.rank))
+    return layer, [
+        Shard(matrix, mapping, rank=0, ranks=1) for matrix, mapping in zip(layer.matrices, rules, strict=True)
+    ]
 
 
 def _adapt_experts(linear: Any, base: Shard, sites: Sequence[Site], settings: Settings) -> tuple[LowRank, list[Shard]]:
@@ -214,8 +216,8 @@ class AdaptedModel(ShardedModel):
             if any(isinstance(each, GroupedLowRank) for each in moe.experts.modules()):
                 moe.dropout = self.dropout
         whole = {
-            name: dataclasses.replace(base.shards[name], rule=rule)
-            for name, rule in adapter.whole.rules.items()
+            name: dataclasses.replace(base.shards[name], mapping=mapping)
+            for name, mapping in adapter.whole.rules.items()
             if name in base.shards
         }
         self.shards |= whole

@@ -11,7 +11,7 @@ from typing import Self
 from torch import Tensor
 
 from megatron_mpo.checkpoint.peft import EXPERT_STACKS
-from megatron_mpo.checkpoint.rules import StoredTensor, WeightMapping, WeightMappings
+from megatron_mpo.checkpoint.weight_mapping import StoredTensor, WeightMapping, WeightMappings
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.weights import DECODER_LINEAR, HEAD
@@ -46,7 +46,7 @@ class Site:
         return self.part in self.vllm_adapts and not self.name.endswith(_ABSORBED_IN_VLLM)
 
     def rules(self, rank: int) -> tuple[WeightMapping, WeightMapping]:
-        """The weight rules for A and B, which are small enough for each rank to hold whole."""
+        """The mappings of A and B, which are small enough for each rank to hold whole."""
         shapes = {"A": (rank, self.sources[0].shape[1]), "B": (sum(each.shape[0] for each in self.sources), rank)}
         a, b = (
             WeightMapping((StoredTensor(f"{self.name}.lora_{x}.weight", shapes[x], expert=self.expert),))
@@ -68,13 +68,13 @@ def all_sites(arch: Architecture, rules: WeightMappings) -> Iterator[Site]:
     """A site for every linear layer except the routers, the output layer and the patch embedding."""
     experts = arch.experts.count if arch.experts else 0
     vision_weights = arch.vision.linear_weights if arch.vision else frozenset()
-    for parameter, rule in rules.items():
+    for parameter, mapping in rules.items():
         if found := re.fullmatch(r".*\.experts\.(\d+)\.(linear_fc\d)\.weight", parameter):
-            mlp = arch.name_in_memory(rule.sources[0].name).partition(".experts.")[0]
+            mlp = arch.name_in_memory(mapping.sources[0].name).partition(".experts.")[0]
             name = f"{mlp}.experts.{_STACKS[found[2]]}"
-            yield Site(name, parameter, rule.sources, (int(found[1]), experts), arch.vllm_adapts)
+            yield Site(name, parameter, mapping.sources, (int(found[1]), experts), arch.vllm_adapts)
         elif parameter.removeprefix("vision.") in vision_weights or DECODER_LINEAR.fullmatch(parameter):
-            for source in rule.sources:
+            for source in mapping.sources:
                 name = arch.name_in_memory(source.name).removesuffix(".weight")
                 yield Site(name, parameter, (source,), None, arch.vllm_adapts)
 
@@ -128,13 +128,15 @@ class WholeWeights:
     @classmethod
     def of(cls, arch: Architecture, rules: WeightMappings) -> Self:
         """All the weights that can train whole: those of the model, but for its routers and experts."""
-        rules = {name: rule for name, rule in rules.items() if not {"router", "experts"} & {*name.split(".")}}
-        tensors = arch.stored_names(source.name for rule in rules.values() for source in rule.sources)
+        rules = {name: mapping for name, mapping in rules.items() if not {"router", "experts"} & {*name.split(".")}}
+        tensors = arch.stored_names(source.name for mapping in rules.values() for source in mapping.sources)
         names = {stored: name for name, stored in tensors.items()}
         embedding = names[rules["embedding.weight"].sources[0].name]
         tied = {embedding: f"{arch.prefix}.embed_tokens.weight" if embedding == HEAD else HEAD} if arch.tied else {}
         tensors |= {other: tensors[name] for name, other in tied.items()}
-        return cls({name: rule.renamed(names) for name, rule in rules.items()}, tied, tensors, arch.name_in_memory)
+        return cls(
+            {name: mapping.renamed(names) for name, mapping in rules.items()}, tied, tensors, arch.name_in_memory
+        )
 
     @property
     def modules(self) -> list[str]:
@@ -144,13 +146,17 @@ class WholeWeights:
         """The weights that hold any of `tensors`."""
         tied = {name: other for name, other in self.tied.items() if name in tensors or other in tensors}
         wanted = {*tensors, *tied}
-        rules = {name: rule for name, rule in self.rules.items() if any(each.name in wanted for each in rule.sources)}
-        names = [*(source.name for rule in rules.values() for source in rule.sources), *tied.values()]
+        rules = {
+            name: mapping
+            for name, mapping in self.rules.items()
+            if any(each.name in wanted for each in mapping.sources)
+        }
+        names = [*(source.name for mapping in rules.values() for source in mapping.sources), *tied.values()]
         return type(self)(rules, tied, {name: self.tensors[name] for name in names}, self.name_of)
 
     def choose(self, targets: Sequence[str], trains: Callable[[str], bool]) -> Self:
         """The weights inside the modules that `targets` name, each by the end of its name in transformers."""
-        unfrozen = self.among({rule.sources[0].name for name, rule in self.rules.items() if trains(name)})
+        unfrozen = self.among({mapping.sources[0].name for name, mapping in self.rules.items() if trains(name)})
         named: set[str] = set()
         for target in targets:
             inside = [name for name in unfrozen.tensors if f".{_MEGATRON_NAMES.get(target, target)}." in f".{name}"]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from megatron_mpo.checkpoint.rules import StoredTensor, WeightMapping, WeightMappings, split, whole
+from megatron_mpo.checkpoint.weight_mapping import StoredTensor, WeightMapping, WeightMappings, split, whole
 from megatron_mpo.models.architecture import Architecture, TokenCounts, TokenMixer
 from megatron_mpo.parallel.layout import ParallelDims
 

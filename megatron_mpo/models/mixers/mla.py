@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_mpo.checkpoint.rules import WeightMapping, WeightMappings, split, whole
+from megatron_mpo.checkpoint.weight_mapping import WeightMapping, WeightMappings, split, whole
 from megatron_mpo.models.architecture import Architecture, TokenCounts, TokenMixer
 from megatron_mpo.parallel.layout import ParallelDims
 

@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from megatron_mpo.checkpoint.rules import WeightMappings, whole
+from megatron_mpo.checkpoint.weight_mapping import WeightMappings, whole
 from megatron_mpo.kernels.elementwise import Residual, add_and_norm, rms_norm
 from megatron_mpo.kernels.gemm import accumulating_linear
 from megatron_mpo.records import Grid, MediaShare

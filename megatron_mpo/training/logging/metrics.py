@@ -12,7 +12,7 @@ from megatron_mpo.checkpoint import locate
 from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
-from megatron_mpo.resolve import ResolvedConfig
+from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.training.logging.mirrors import Mirror, TensorBoard, Wandb
 
 CONFIG = "run_config.yaml"

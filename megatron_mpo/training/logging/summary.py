@@ -12,7 +12,7 @@ from megatron_mpo.kernels import delta_net
 from megatron_mpo.kernels.block_attention import uses_flex
 from megatron_mpo.kernels.flash import kernel_for
 from megatron_mpo.kernels.tiling import tiles_for
-from megatron_mpo.resolve import ResolvedConfig
+from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.training import resume, serving
 from megatron_mpo.training.logging.metrics import SKIPPED
 from megatron_mpo.training.preflight import EXPORTS

@@ -1,7 +1,7 @@
-"""Rules that map Megatron parameters to slices of Hugging Face tensors.
+"""Mappings from Megatron parameters to slices of Hugging Face tensors.
 
-A rule yields `Chunk`s: views of a parameter, each with its offsets in a stored tensor. Loading fills the views and
-saving reads them, so one table serves both directions, for weights and optimizer state, on any parallel layout.
+A mapping yields `Chunk`s: views of a parameter, each with its offsets in a stored tensor. Loading fills the views
+and saving reads them, so one table serves both directions, for weights and optimizer state, on any parallel layout.
 """
 
 import dataclasses
@@ -94,7 +94,7 @@ class WeightMapping:
                 yield source.chunk(source_offsets, data.narrow(dim, low - first, high - low))
 
     def renamed(self, names: Mapping[str, str]) -> "WeightMapping":
-        """The same rule, with each source that `names` lists under its new name."""
+        """The same mapping, with each source that `names` lists under its new name."""
         sources = (dataclasses.replace(each, name=names.get(each.name, each.name)) for each in self.sources)
         return dataclasses.replace(self, sources=tuple(sources))
 
@@ -121,30 +121,30 @@ class WeightMapping:
 
 
 WeightMappings = dict[str, WeightMapping]
-"""The rule for each parameter, by the parameter's name."""
+"""A model's weight rules: the mapping of each parameter, by the parameter's name."""
 
 
 def whole(name: str, *shape: int) -> WeightMapping:
-    """A rule that replicates the stored tensor `name` on every tensor-parallel rank."""
+    """A mapping that replicates the stored tensor `name` on every tensor-parallel rank."""
     return WeightMapping((StoredTensor(name, shape),))
 
 
 def split(name: str, *shape: int, dim: int) -> WeightMapping:
-    """A rule that shards the stored tensor `name` along `dim` over the tensor-parallel ranks."""
+    """A mapping that shards the stored tensor `name` along `dim` over the tensor-parallel ranks."""
     return WeightMapping((StoredTensor(name, shape),), dim)
 
 
 def under(module: str, rules: WeightMappings) -> WeightMappings:
     """Prefix the parameter names in `rules` with the submodule `module`."""
-    return {f"{module}.{name}": rule for name, rule in rules.items()}
+    return {f"{module}.{name}": mapping for name, mapping in rules.items()}
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A parameter on this rank, with its rule. One that stacks several experts' matrices has a rule for each."""
+    """A parameter on this rank, with its mapping. One that stacks several experts' matrices has one for each."""
 
     parameter: torch.nn.Parameter
-    rule: WeightMapping  # of a stack, the first
+    mapping: WeightMapping  # of a stack, the first
     rank: int
     ranks: int
     stacked: tuple[WeightMapping, ...] = ()
@@ -164,10 +164,10 @@ class Shard:
 
     def _chunks_of_box(self, box: Tensor, offsets: Shape) -> Iterator[Chunk]:
         if self.stacked:
-            for rule, matrix in zip(self.stacked[offsets[0] :], box, strict=False):
-                yield from rule.chunks(matrix, rank=self.rank, ranks=self.ranks, offsets=offsets[1:])
+            for mapping, matrix in zip(self.stacked[offsets[0] :], box, strict=False):
+                yield from mapping.chunks(matrix, rank=self.rank, ranks=self.ranks, offsets=offsets[1:])
         else:
-            yield from self.rule.chunks(box, rank=self.rank, ranks=self.ranks, offsets=offsets)
+            yield from self.mapping.chunks(box, rank=self.rank, ranks=self.ranks, offsets=offsets)
 
 
 def _boxes(flat: Tensor, start: int, shape: Sequence[int]) -> Iterator[tuple[Shape, Tensor]]:
