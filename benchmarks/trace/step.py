@@ -21,8 +21,8 @@ from benchmarks.trace.events import MicroBatchStart, Totals, add_up, with_micro_
 from benchmarks.trace.layers import watching_layers
 from benchmarks.trace.references import comparing_with_references
 from megatron_mpo.checkpoint import locate
-from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Chunk, TensorInfo
 from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config import Config
 from megatron_mpo.data.batching.balancing import BatchStats
@@ -109,7 +109,7 @@ def _report_a_loss(trainer: Any) -> None:
 
 def _whole_step(trainer: Any, device: FakeDevice) -> Trace:
     """Under a pipeline, trace it all. Otherwise three full micro-batches tell what any number of them costs."""
-    from megatron_mpo.models.stage import ModelChunk
+    from megatron_mpo.models.model import ModelChunk
 
     def mark(module: nn.Module, _: Any) -> None:
         if isinstance(module, ModelChunk):

@@ -4,12 +4,13 @@ import re
 import shutil
 from pathlib import Path
 
-from megatron_mpo.checkpoint import folders, native, native_folder
+from megatron_mpo.checkpoint import folders, native
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
 from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, download, has_weights
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, EXPORT_NOTE, TRACKER, read_json
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.errors import UserError
+from megatron_mpo.files import write_atomically
 
 BEST = "best_checkpoint.json"
 BASE_FINGERPRINT = "base_fingerprint"  # a key of the note of an adapter or a draft
@@ -29,7 +30,7 @@ def config_source(name: str, hf_model: str | None = None) -> str:
         return name
     if hf_model:
         return hf_model
-    named = native_folder.named_model(iteration)
+    named = native.named_model(iteration)
     if named and (Path(named).is_dir() or _HUB_NAME.fullmatch(named)):
         return named
     native.open_reader(iteration)  # it may have a more basic fault
@@ -137,13 +138,7 @@ def _gone(run: Path) -> UserError:
 
 
 def record_checkpoint(run: Path, step: int) -> None:
-    """Point the tracker file at a completed checkpoint."""
-    temporary = run / f".{TRACKER}"
-    temporary.write_text(f"{step}\n")
-    temporary.replace(run / TRACKER)
-    _remove_partial(run)
-
-
-def _remove_partial(run: Path) -> None:
+    """Point the tracker file at a completed checkpoint, and remove any that were left unfinished."""
+    write_atomically(run / TRACKER, f"{step}\n".encode())
     for path in run.glob(folders.staging_path(run / "iter_*").name):
         shutil.rmtree(path)

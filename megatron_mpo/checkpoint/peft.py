@@ -14,8 +14,8 @@ from megatron_mpo.checkpoint import folders
 from megatron_mpo.checkpoint.export import write_note
 from megatron_mpo.checkpoint.huggingface import save_tensors
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, read_json, write_files
-from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Chunk, TensorInfo
 from megatron_mpo.errors import UserError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -95,11 +95,11 @@ class PeftStore(WeightStore):
             stack = next(
                 (each for each in options if _is_targeted(each, stacks) and _peft_name(each, stacks) == module), None
             )
-            is_a = matrix == "lora_A"
-            if stack and tensor.ndim == 2 and tensor.shape[0 if is_a else 1] % experts == 0:
-                tensor = (
-                    tensor.unflatten(0, (experts, -1)) if is_a else tensor.unflatten(1, (-1, experts)).permute(2, 0, 1)
-                )
+            if stack and tensor.ndim == 2:
+                if matrix == "lora_A" and tensor.shape[0] % experts == 0:
+                    tensor = tensor.unflatten(0, (experts, -1))
+                elif matrix != "lora_A" and tensor.shape[1] % experts == 0:
+                    tensor = tensor.unflatten(1, (-1, experts)).permute(2, 0, 1)
             self._values[f"{stack or module}.{matrix}.weight"] = tensor
         self.tensors = {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in self._values.items()}
 

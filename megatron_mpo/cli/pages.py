@@ -23,13 +23,13 @@ all that must change: unknown flags, refused flags, wrong values, and options th
 
 | From | Start with |
 |---|---|
-| ms-swift's `megatron sft`, `swift sft` | `torchrun --nproc-per-node N tools/pretrain_mpo.py --recipe sft` |
-| `megatron rlhf`, `swift rlhf` | `torchrun --nproc-per-node N tools/pretrain_mpo.py`, with their `--rlhf_type dpo` |
+| ms-swift's `megatron sft`, `swift sft` | `torchrun --nproc-per-node N -m megatron_mpo train --recipe sft` |
+| `megatron rlhf`, `swift rlhf` | `torchrun --nproc-per-node N -m megatron_mpo train`, with their `--rlhf_type dpo` |
 | TRL's DPO and SFT scripts, Megatron-LM | The same, with `--recipe dpo` or `--recipe sft` |
 | Megatron-Bridge's `run_recipe.py` | The same. `--recipe qwen3_vl_8b_sft_config` and its kin exist here |
 
 ```console
-$ python tools/pretrain_mpo.py --rlhf_type dpo --model Qwen/Qwen3-VL-8B-Instruct --dataset pairs.jsonl#500 \\
+$ megatron-mpo train --rlhf_type dpo --model Qwen/Qwen3-VL-8B-Instruct --dataset pairs.jsonl#500 \\
     --sequence_parallel true --max_length 2048 --learning_rate fast --eval_steps 100
 error: There are 3 things to change:
   - --learning_rate (optimizer.lr) cannot be 'fast'. ...
@@ -39,8 +39,7 @@ error: There are 3 things to change:
 
 A flag that has the name of one of [our options](options.md) is that option. Hyphens and underscores are the same, and a
 switch can be followed by `true` or `false`. The flags below are for `train` and `plan`. Another command takes the
-aliases of its own options, but in `sample-rollouts` and `build-pairs`, `--model` is `--served-model-name`.
-Megatron-Bridge's `model.attention_backend=flash` is read as `--attention_backend flash`. Of a flag's rows, one with a
+aliases of its own options. Megatron-Bridge's `model.attention_backend=flash` is read as `--attention_backend flash`. Of a flag's rows, one with a
 value or a condition comes before one without. [Conversion](conversion.md) covers the weights.
 
 ## Defaults that differ

@@ -12,7 +12,7 @@ from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.data.batching.packing import draw_blocks
 from megatron_mpo.engine import Upcoming
 from megatron_mpo.engine.task import StepFunctions, Task, build_frozen
-from megatron_mpo.kernels.head_torch import Divergence, DivergenceKind
+from megatron_mpo.kernels.head_tiles import Divergence, DivergenceKind
 from megatron_mpo.models.draft.model import DraftInputs, DraftModel, DraftOutputs
 from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.objectives.draft import DraftObjective, supervised

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_mpo.checkpoint.distributed import DistributedStore
-from megatron_mpo.compat.hooks import NonFiniteGradient
+from megatron_mpo.compat.upstream import NonFiniteGradient
 from megatron_mpo.data.batch_source import OnSkip
 from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.engine import Engine, Upcoming

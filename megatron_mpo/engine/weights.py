@@ -13,16 +13,14 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.checkpoint.distributed import STATE, DistributedStore
-from megatron_mpo.checkpoint.export import Export, Fetch, export_on_ranks
-from megatron_mpo.checkpoint.gathering import Gatherer
+from megatron_mpo.checkpoint.export import Export, Fetch, Gatherer, export_on_ranks
 from megatron_mpo.checkpoint.peft import export_for_peft
-from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Chunk, TensorInfo
 from megatron_mpo.engine.optimizer import MOMENTS, Optimizer
-from megatron_mpo.models.lora.merging import AdapterMerger
+from megatron_mpo.models.lora.applying import AdapterMerger
 from megatron_mpo.models.model import ShardedModel
-from megatron_mpo.models.vllm_form import VllmForm
-from megatron_mpo.models.weights import WeightTable
+from megatron_mpo.models.weights import VllmForm, WeightTable
 from megatron_mpo.parallel.world import World
 from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.resolve.weights import RunWeights

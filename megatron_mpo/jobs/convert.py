@@ -24,22 +24,20 @@ from megatron_mpo.checkpoint.model_files import (
 )
 from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.checkpoint.peft import export_for_peft
-from megatron_mpo.checkpoint.rules import Chunk, Shape, TensorInfo
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Chunk, Shape, TensorInfo
 from megatron_mpo.compat import CPU
 from megatron_mpo.config.overrides import override, read_yaml
 from megatron_mpo.config.schema import Config, DatasetConfig
 from megatron_mpo.data.chat.template import read_template
 from megatron_mpo.errors import UserError
-from megatron_mpo.models.draft.shape import ARCHITECTURE, DraftShape, is_draft
-from megatron_mpo.models.draft.weights import MARKOV_MATRICES
+from megatron_mpo.models.draft.shape import ARCHITECTURE, MARKOV_MATRICES, DraftShape, is_draft
 from megatron_mpo.models.families import ModelFiles, read_model
 from megatron_mpo.models.lora.adapter import BASE_NAME, Adapter, check_base
-from megatron_mpo.models.lora.merging import ADAPTER_FOLDER, AdapterMerger, describe_rounding
-from megatron_mpo.models.lora.sites import all_sites
-from megatron_mpo.models.lora.whole import WholeWeights
+from megatron_mpo.models.lora.applying import ADAPTER_FOLDER, AdapterMerger, describe_rounding
+from megatron_mpo.models.lora.targets import WholeWeights, all_sites
 from megatron_mpo.models.opening import native_form, open_model, under_native_keys
-from megatron_mpo.models.vllm_form import VllmForm
+from megatron_mpo.models.weights import VllmForm
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.world import World, join_world
 from megatron_mpo.resolve import OptionContext

@@ -1,13 +1,16 @@
-"""The weight table: a rule that maps each parameter to stored tensors, under a name that is the same in any layout."""
+"""The weight table: a mapping from each parameter to stored tensors, under a name that is the same in any layout."""
 
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 
-from megatron_mpo.checkpoint.rules import (
+from megatron_mpo.checkpoint.store import WeightStore, refuse_tensors
+from megatron_mpo.checkpoint.weight_mapping import (
     Chunk,
     Shape,
     StoredTensor,
@@ -18,11 +21,11 @@ from megatron_mpo.checkpoint.rules import (
     under,
     whole,
 )
-from megatron_mpo.checkpoint.store import WeightStore, refuse_tensors
 from megatron_mpo.models.architecture import Architecture, Experts
 
 Stored = Mapping[str, TensorInfo]
 HEAD = "lm_head.weight"
+DECODER_LINEAR = re.compile(r"layers\..*\.linear_\w+\.weight")  # the table's names for the decoder's linear layers
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class WeightTable:
             for name, info in store.tensors.items()
             if not name.endswith("rotary_emb.inv_freq") and not name.startswith(unused_prefixes)
         }
-        shapes = {source.name: source.stored_shape for rule in rules.values() for source in rule.sources}
+        shapes = {source.name: source.stored_shape for mapping in rules.values() for source in mapping.sources}
         embedding = rules["embedding.weight"].sources[0].name
         tied_weights = {embedding: head} if head in stored and head not in shapes else {}
         shapes |= {tied_name: shapes[name] for name, tied_name in tied_weights.items()}
@@ -79,12 +82,11 @@ class WeightTable:
         Each keeps its source's dtype, or becomes float32 where that dtype would round the updates away. Float16 becomes
         `dtype`, which holds all that training has. The carried and the `copied` tensors stay as they are.
         """
-        return {
-            name: TensorInfo(
-                info.shape, dtype if info.dtype == torch.float16 else torch.promote_types(info.dtype, dtype)
-            )
-            for name, info in self.tensors.items()
-        } | {name: self.tensors[name] for name in (*self.carried, *copied)}
+        tensors = {}
+        for name, info in self.tensors.items():
+            exported = dtype if info.dtype == torch.float16 else torch.promote_types(info.dtype, dtype)
+            tensors[name] = TensorInfo(info.shape, exported)
+        return tensors | {name: self.tensors[name] for name in (*self.carried, *copied)}
 
     def rounded_in(self, dtype: torch.dtype) -> list[str]:
         """The tensors whose stored values a model in `dtype` cannot hold."""
@@ -110,11 +112,36 @@ class Weights:
         return cls(store, WeightTable.of(arch, store))
 
 
+@dataclass(frozen=True)
+class VllmForm:
+    """Where vLLM needs a model's tensors or config in another form than transformers may save them in."""
+
+    transposed: frozenset[str]  # the stacks of experts that are stored the other way round
+    settings: Mapping[str, Any]  # of the text config, which vLLM reads and transformers 5 no longer saves
+
+    @classmethod
+    def of(cls, arch: Architecture, table: WeightTable) -> Self:
+        if not (experts := arch.experts):
+            return cls(frozenset(), {})
+        stacks = (source for mapping in table.rules.values() for source in mapping.sources if source.expert)
+        transposed = frozenset(each.name for each in stacks if each.transposed != experts.released_transposed)
+        return cls(transposed, {"norm_topk_prob": experts.renormalise} if experts.released_transposed else {})
+
+    def tensor(self, name: str, stored: Tensor) -> Tensor:
+        return stored.transpose(1, 2).contiguous() if name in self.transposed else stored
+
+    def config(self, stored: dict[str, Any]) -> dict[str, Any]:
+        return stored | ({"text_config": stored["text_config"] | self.settings} if self.settings else {})
+
+    def differs_from(self, stored_config: dict[str, Any]) -> bool:
+        return bool(self.transposed) or self.config(stored_config) != stored_config
+
+
 def weight_rules(arch: Architecture, stored: Stored) -> WeightMappings:
-    """The rule for each parameter. The `stored` tensors decide between the forms that a config leaves open."""
+    """The mapping of each parameter. The `stored` tensors decide between the forms that a config leaves open."""
     names = arch.stored_names(stored)
     rules = _rules_by_names_in_memory(arch, {own: stored[name] for own, name in names.items()})
-    return {name: rule.renamed(names) for name, rule in rules.items()} if arch.saved_prefixes else rules
+    return {name: mapping.renamed(names) for name, mapping in rules.items()} if arch.saved_prefixes else rules
 
 
 def _rules_by_names_in_memory(arch: Architecture, stored: Stored) -> WeightMappings:
@@ -128,25 +155,23 @@ def _rules_by_names_in_memory(arch: Architecture, stored: Stored) -> WeightMappi
     }
     for layer, mixer in enumerate(arch.mixers):
         hf_layer = f"{arch.prefix}.layers.{layer}"
-        rules |= under(f"layers.{layer}.self_attention", mixer.weight_rules(arch, hf_layer))
-        rules[f"layers.{layer}.input_layernorm.weight"] = whole(f"{hf_layer}.input_layernorm.weight", arch.hidden)
-        rules[f"layers.{layer}.pre_mlp_layernorm.weight"] = whole(
-            f"{hf_layer}.post_attention_layernorm.weight", arch.hidden
-        )
+        own = under("self_attention", mixer.weight_rules(arch, hf_layer))
+        own["input_layernorm.weight"] = whole(f"{hf_layer}.input_layernorm.weight", arch.hidden)
+        own["pre_mlp_layernorm.weight"] = whole(f"{hf_layer}.post_attention_layernorm.weight", arch.hidden)
         if arch.experts and arch.is_sparse(layer):
-            rules |= under(f"layers.{layer}.mlp", _experts(arch.experts, arch.hidden, f"{hf_layer}.mlp", stored))
+            own |= under("mlp", _experts(arch.experts, arch.hidden, f"{hf_layer}.mlp", stored))
         else:
-            rules |= under(f"layers.{layer}.mlp", gated_mlp(f"{hf_layer}.mlp", hidden=arch.hidden, ffn=arch.ffn))
+            own |= under("mlp", gated_mlp(f"{hf_layer}.mlp", hidden=arch.hidden, ffn=arch.ffn))
+        rules |= under(f"layers.{layer}", own)
     if arch.vision:
         rules |= under("vision", arch.vision.weight_rules)
     return rules
 
 
 def gated_mlp(mlp: str, *, hidden: int, ffn: int) -> WeightMappings:
+    gate_and_up = tuple(StoredTensor(f"{mlp}.{x}_proj.weight", (ffn, hidden)) for x in ("gate", "up"))
     return {
-        "linear_fc1.weight": WeightMapping(
-            tuple(StoredTensor(f"{mlp}.{x}_proj.weight", (ffn, hidden)) for x in ("gate", "up")), 0
-        ),
+        "linear_fc1.weight": WeightMapping(gate_and_up, dim=0),
         "linear_fc2.weight": split(f"{mlp}.down_proj.weight", hidden, ffn, dim=1),
     }
 
@@ -164,11 +189,11 @@ def stacked_experts(arch: Architecture) -> dict[str, Shape]:
 
 
 def _experts(experts: Experts, hidden: int, mlp: str, stored: Stored) -> WeightMappings:
-    def stacked(name: str, expert: int, shape: tuple[int, int], parts: int) -> tuple[StoredTensor]:
+    def stacked(name: str, expert: int, shape: tuple[int, int], *, parts: int, dim: int) -> WeightMapping:
         name = f"{mlp}.experts.{name}"
         # The released files hold each matrix transposed. As in transformers, this is detected from the shape.
         transposed = name in stored and stored[name].shape[1:] != shape
-        return (StoredTensor(name, shape, parts, (expert, experts.count), transposed),)
+        return WeightMapping((StoredTensor(name, shape, parts, (expert, experts.count), transposed),), dim)
 
     rules = {"router.weight": whole(f"{mlp}.gate.weight", experts.count, hidden)}
     if experts.sigmoid:
@@ -181,10 +206,8 @@ def _experts(experts: Experts, hidden: int, mlp: str, stored: Stored) -> WeightM
     for expert in range(experts.count):
         if f"{mlp}.experts.gate_up_proj" in stored:
             own = {
-                "linear_fc1.weight": WeightMapping(
-                    stacked("gate_up_proj", expert, (2 * experts.ffn, hidden), parts=2), dim=0
-                ),
-                "linear_fc2.weight": WeightMapping(stacked("down_proj", expert, (hidden, experts.ffn), parts=1), dim=1),
+                "linear_fc1.weight": stacked("gate_up_proj", expert, (2 * experts.ffn, hidden), parts=2, dim=0),
+                "linear_fc2.weight": stacked("down_proj", expert, (hidden, experts.ffn), parts=1, dim=1),
             }
         else:
             own = gated_mlp(f"{mlp}.experts.{expert}", hidden=hidden, ffn=experts.ffn)

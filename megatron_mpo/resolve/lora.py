@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_mpo.checkpoint import locate
-from megatron_mpo.checkpoint.rules import WeightMappings
+from megatron_mpo.checkpoint.weight_mapping import WeightMappings
 from megatron_mpo.config.schema import OptimizerConfig, PeftConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.lora.adapter import Adapter, Settings
-from megatron_mpo.models.lora.sites import all_sites, choose_sites
-from megatron_mpo.models.lora.whole import WholeWeights
+from megatron_mpo.models.lora.targets import WholeWeights, all_sites, choose_sites
 from megatron_mpo.models.work import rules_with_one_expert
 
 

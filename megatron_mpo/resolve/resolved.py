@@ -14,8 +14,7 @@ from megatron_mpo.models.architecture import NO_ROLLBACK, NOT_QUANTIZED, Archite
 from megatron_mpo.models.draft.shape import DraftShape, fit_to_target, with_target_defaults
 from megatron_mpo.models.families import ModelFiles, read_model
 from megatron_mpo.models.opening import native_form
-from megatron_mpo.models.pipeline import split_layers
-from megatron_mpo.models.spec import ModelSpec, Tuning
+from megatron_mpo.models.spec import ModelSpec, Tuning, split_layers
 from megatron_mpo.objectives.choice import choose_objective
 from megatron_mpo.objectives.draft import DraftObjective
 from megatron_mpo.objectives.objective import Objective, ObjectiveContext

@@ -17,7 +17,7 @@ from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.errors import UserError, is_out_of_memory
 from megatron_mpo.models.lora.adapter import Adapter
-from megatron_mpo.models.lora.unmerged import add_adapter
+from megatron_mpo.models.lora.applying import add_adapter
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Trajectory

@@ -14,10 +14,9 @@ from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.chat.template import TEMPLATE_DATE
 from megatron_mpo.models.families import ModelFiles
 from megatron_mpo.models.lora.adapter import Adapter
-from megatron_mpo.models.lora.merging import ADAPTER_FOLDER, describe_rounding
+from megatron_mpo.models.lora.applying import ADAPTER_FOLDER, describe_rounding
 from megatron_mpo.models.opening import under_native_keys
-from megatron_mpo.models.vllm_form import VllmForm
-from megatron_mpo.models.weights import Weights
+from megatron_mpo.models.weights import VllmForm, Weights
 from megatron_mpo.parallel.world import World
 from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.rollout.vllm import adapter_flags

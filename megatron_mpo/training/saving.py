@@ -17,9 +17,9 @@ from torch import Tensor
 
 from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.distributed import SAFETENSORS, DistributedStore, write_checkpoint
-from megatron_mpo.checkpoint.rules import Chunk, TensorInfo
 from megatron_mpo.checkpoint.stateful import Stateful
 from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.weight_mapping import Chunk, TensorInfo
 from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.data.batch_source import BatchSource, OnSkip, Work
 from megatron_mpo.engine import Engine

@@ -19,7 +19,7 @@ from megatron_mpo.jobs.plan.released import configs_by_name
 from megatron_mpo.objectives.choice import KIND_OF
 from megatron_mpo.resolve import OptionContext
 from megatron_mpo.resolve.resolved import resolve
-from megatron_mpo.resolve.rules import RULES, judge
+from megatron_mpo.resolve.rules import RULES, OptionRule, judge
 from tests.support import models, rows, runs
 from tests.support.ranks import ROOT, run_command, torchrun_command
 from tests.support.runs import parsed
@@ -101,7 +101,8 @@ def test_a_resolved_config_is_frozen_and_its_source_is_untouched(checkpoint):
 
 def test_the_table_of_ignored_options_names_only_options_that_exist():
     schema_only = set(RULES) - {"cache", "launch", "convert-checkpoint"}
-    assert {name for command in schema_only for rule in RULES[command] for name in rule.options} <= SECTION_OF.keys()
+    rules = [rule for command in schema_only for rule in RULES[command] if isinstance(rule, OptionRule)]
+    assert {name for rule in rules for name in rule.options} <= SECTION_OF.keys()
 
 
 def test_no_two_sections_share_an_options_name():
@@ -345,7 +346,7 @@ def test_an_option_that_this_machine_cannot_run_is_refused_before_anything_loads
         resolve(cfg, dataclasses.replace(hopper, **machine), world_size=16, find=find)
 
 
-def test_a_harmless_option_is_named_with_the_runs_own_loss():
-    cfg = parse("--recipe grpo --calculate-per-token-loss")
-    judge(OptionContext("train", cfg, loss="1 grpo"))
+def test_a_harmless_option_is_named_with_the_runs_own_loss(checkpoint):
+    cfg = parse(f"--recipe grpo --calculate-per-token-loss --pretrained-checkpoint {checkpoint()}")
+    cfg = resolve(cfg, CPU, world_size=1).cfg
     assert cfg.command_line.harmless == ["--calculate-per-token-loss (the loss (1 grpo) is a mean over tokens already)"]

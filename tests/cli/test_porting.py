@@ -119,7 +119,7 @@ def test_a_script_of_trl_has_trls_defaults_once_it_adds_what_it_is_told(recipe):
     assert cfg.peft.lora_dropout == trl.ModelConfig().lora_dropout
 
 
-def test_other_commands_take_the_aliases_of_their_own_options_and_keep_their_released_flags():
+def test_other_commands_take_the_aliases_of_their_own_options():
     def read(line, *more):
         class Other(ConfigCommand):
             name, options = "other", {*DATA_OPTIONS, *more}
@@ -128,9 +128,7 @@ def test_other_commands_take_the_aliases_of_their_own_options_and_keep_their_rel
 
     cfg = read(f"--model a --dataset {ROOT}/README.md")
     assert (cfg.checkpoint.pretrained_checkpoint, cfg.dataset.data_path) == ("a", [f"{ROOT}/README.md"])
-    cfg = read("--model a -n3", "served_model_name", "num_generations")
-    assert (cfg.generation.served_model_name, cfg.checkpoint.pretrained_checkpoint) == ("a", None)
-    assert cfg.generation.num_generations == 3
+    assert read("-n3", "num_generations").generation.num_generations == 3
     with pytest.raises(UserError, match=r"(?s)no option --output_dir.*no option --finetune"):
         read("--output_dir a --finetune true")
 

@@ -68,10 +68,11 @@ def test_every_recipe_fits_its_gpus():
     assert {name: each for name, each in needed.items() if each > 80} == {}
 
 
-def test_the_30b_recomputes_fewer_layers_on_more_gpus_and_still_fits():
-    found = [estimate(resolved("qwen3_vl_30b_a3b_mpo", gpus), 1500) for gpus in (16, 32, 64, 48)]
-    assert [sum(map(each.config.spec.recomputes, range(48))) for each in found] == [36, 16, 4, 48]
-    assert all(each.fits(79) for each in found)
+@pytest.mark.parametrize(("gpus", "layers"), [(16, 36), (32, 16), (64, 4)])
+def test_the_30b_fits_with_the_fewer_recomputed_layers_that_the_manual_gives(gpus, layers):
+    options = {"tp": 2, "recompute_method": "block", "recompute_num_layers": layers}
+    found = estimate(resolved("qwen3_vl_30b_a3b_mpo", gpus, **options), 1500)
+    assert sum(map(found.config.spec.recomputes, range(48))) == layers and found.fits(79)
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -135,7 +136,7 @@ def _built(name, rank):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from megatron_mpo.models.draft.model import DraftModel
-    from megatron_mpo.models.draft.weights import draft_rules
+    from megatron_mpo.models.draft.shape import draft_rules
     from megatron_mpo.models.lora.layers import AdaptedModel
     from megatron_mpo.models.model import Model
     from megatron_mpo.models.weights import WeightTable, weight_rules

@@ -4,7 +4,7 @@ import math
 import time
 import types
 
-from megatron_mpo.checkpoint.rules import Chunk
+from megatron_mpo.checkpoint.weight_mapping import Chunk
 from megatron_mpo.compat import CPU
 from megatron_mpo.data.batching.balancing import BatchStats
 from megatron_mpo.engine import Engine

@@ -15,7 +15,7 @@ from megatron_mpo.config.schema import PeftConfig
 from megatron_mpo.jobs import convert
 from megatron_mpo.jobs.opening import JobContext
 from megatron_mpo.models.families import read_model
-from megatron_mpo.models.lora.unmerged import add_adapter
+from megatron_mpo.models.lora.applying import add_adapter
 from megatron_mpo.models.opening import open_model
 from megatron_mpo.resolve.lora import choose_adapter
 from megatron_mpo.training.exporting import adapter_advice

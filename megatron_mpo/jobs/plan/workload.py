@@ -14,7 +14,7 @@ from megatron_mpo.data.batching.prefix_tree import items_of
 from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.opening import select_for_loss
-from megatron_mpo.models.pipeline import IMAGE_SHARE, LABEL_SHARE
+from megatron_mpo.models.spec import IMAGE_SHARE, LABEL_SHARE
 from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import EncodedExample, ExampleKind
 from megatron_mpo.resolve.resolved import ResolvedConfig

@@ -20,7 +20,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families import llama, qwen2, qwen3
 from megatron_mpo.models.families.family import Family
-from megatron_mpo.models.vision.intern_vit import InternVision, vision_modules
+from megatron_mpo.models.vision.from_transformers import InternVision, intern_vit_modules
 from megatron_mpo.records import Grid, Media
 
 MAX_FRAMES = 16  # the released processor files set no limit, and these fill half of the default --seq-length
@@ -75,7 +75,7 @@ def _vision(config: Any) -> InternVision:
         backbone_prefix="model.vision_tower",
         projector_prefix="model.multi_modal_projector",
         tile=tile,
-        make_modules=vision_modules,
+        make_modules=intern_vit_modules,
         config=config,
     )
 
@@ -196,10 +196,11 @@ def released_config(name: str) -> dict[str, Any] | None:
 def _advice_for_the_original_form(config: Mapping[str, Any]) -> str:
     """Name the release that has the same decoder."""
     names, decoder = "such as OpenGVLab/InternVL3-8B-hf or OpenGVLab/InternVL3_5-8B-HF", config.get("llm_config")
-    for name in (f"OpenGVLab/{each}" for each in _SIZES if isinstance(decoder, dict)):
-        theirs = (released_config(name) or {})["text_config"]
-        if all(theirs[key] == config["llm_config"].get(key) for key in ("model_type", *llama.SIZES[:3])):
-            names = f"which for this size is {name}"
+    if isinstance(decoder, dict):
+        for name in (f"OpenGVLab/{each}" for each in _SIZES):
+            theirs = (released_config(name) or {})["text_config"]
+            if all(theirs[key] == decoder.get(key) for key in ("model_type", *llama.SIZES[:3])):
+                names = f"which for this size is {name}"
     return f"InternVL's original form needs the code in its folder. Use a release in transformers' form, {names}."
 
 

@@ -11,15 +11,13 @@ import torch
 
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
-from megatron_mpo.checkpoint.fresh import CopyFrom, FreshStore, RandomInit
 from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, has_weights
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, read_json
 from megatron_mpo.checkpoint.peft import PeftStore
-from megatron_mpo.checkpoint.rules import TensorInfo
-from megatron_mpo.checkpoint.store import WeightStore
+from megatron_mpo.checkpoint.store import CopyFrom, FreshStore, RandomInit, WeightStore
+from megatron_mpo.checkpoint.weight_mapping import TensorInfo
 from megatron_mpo.errors import UserError
-from megatron_mpo.models.lora.sites import Site
-from megatron_mpo.models.lora.whole import WholeWeights
+from megatron_mpo.models.lora.targets import Site, WholeWeights
 from megatron_mpo.models.weights import Weights, WeightTable
 from megatron_mpo.parallel.world import World
 
@@ -77,7 +75,8 @@ class Adapter:
         store = DistributedStore(checkpoint) if checkpoint else PeftStore(folder, experts)
         sites = [site for site in model_sites if f"{site.name}.lora_A.weight" in store.tensors]
         adapter = cls(Settings.read(store.model_files), sites, store, whole=model_weights.among(store.tensors))
-        for one, other in () if checkpoint else adapter.whole.tied.items():
+        tied = {} if checkpoint else adapter.whole.tied  # a run keeps them tied, and PEFT may not have
+        for one, other in tied.items():
             if not ({one, other} <= store.tensors.keys() and torch.equal(store.read(one), store.read(other))):
                 raise UserError(
                     f"The adapter {name} has trained {one} apart from {other}, which the model ties to it. Merge it "
@@ -122,12 +121,14 @@ class Adapter:
 
     def table(self, dtype: torch.dtype) -> WeightTable:
         rules = {
-            f"{site.parameter} {site.name} {x}": rule
+            f"{site.parameter} {site.name} {x}": mapping
             for site in self.sites
-            for x, rule in zip("AB", site.rules(self.settings.rank), strict=True)
+            for x, mapping in zip("AB", site.rules(self.settings.rank), strict=True)
         }
         rules |= self.whole.rules
-        tensors = {each.name: TensorInfo(each.stored_shape, dtype) for rule in rules.values() for each in rule.sources}
+        tensors = {
+            each.name: TensorInfo(each.stored_shape, dtype) for mapping in rules.values() for each in mapping.sources
+        }
         tensors |= {other: tensors[name] for name, other in self.whole.tied.items()}
         return WeightTable(rules, tensors, self.whole.tied)
 
@@ -150,10 +151,8 @@ class Adapter:
 
     @property
     def config(self) -> dict[str, Any]:
-        modules, stacks = (
-            list(dict.fromkeys(site.name for site in self.sites if bool(site.expert) == stacked))
-            for stacked in (False, True)
-        )
+        modules = list(dict.fromkeys(site.name for site in self.sites if not site.expert))
+        stacks = list(dict.fromkeys(site.name for site in self.sites if site.expert))
         alpha = self.settings.alpha
         return {
             "peft_type": "LORA",
@@ -183,9 +182,8 @@ def check_base(adapter: WeightStore, base: WeightStore, world: World) -> None:
         other.cache = base.cache
         other.share_fingerprint(world)
         fingerprint = other.fingerprint
-    with world.sync_errors(f"Reading {base.path}"):
-        if world.is_main and fingerprint and (difference := base.difference_from(fingerprint)):
-            raise UserError(
-                f"The adapter {adapter.path} was not trained from {base.path}, which has {difference}. "
-                f"Name its base model{f', which was in {named}' if named else ''}."
-            )
+    if difference := world.on_main(f"Reading {base.path}", lambda: fingerprint and base.difference_from(fingerprint)):
+        raise UserError(
+            f"The adapter {adapter.path} was not trained from {base.path}, which has {difference}. "
+            f"Name its base model{f', which was in {named}' if named else ''}."
+        )

@@ -17,12 +17,12 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import mappings
 from torch import Tensor, nn
 
-from megatron_mpo.checkpoint.rules import Shard, StoredTensor
+from megatron_mpo.checkpoint.weight_mapping import Shard, StoredTensor
 from megatron_mpo.kernels.gemm import grouped_linear
 from megatron_mpo.models.experts import GroupedMoE
 from megatron_mpo.models.lora.adapter import Adapter, Settings
 from megatron_mpo.models.lora.dropout import Dropout, random_keys
-from megatron_mpo.models.lora.sites import Site
+from megatron_mpo.models.lora.targets import Site
 from megatron_mpo.models.model import Model, ShardedModel
 
 
@@ -35,7 +35,7 @@ class LowRank(nn.Module):
     def __init__(self, base: Shard, sites: Sequence[Site], settings: Settings) -> None:
         super().__init__()
         self.scale, stack = settings.scale, base.parameter.shape[:-2]
-        shapes = ((*stack, *rule.local_shape(1)) for site in sites for rule in site.rules(settings.rank))
+        shapes = ((*stack, *mapping.local_shape(1)) for site in sites for mapping in site.rules(settings.rank))
         # Registered here, as an overlapped parameter gather finishes only when the module that holds them is called.
         for number, shape in enumerate(shapes):
             self.register_parameter(f"{'ab'[number % 2]}{number // 2}", nn.Parameter(base.parameter.new_empty(shape)))
@@ -89,7 +89,7 @@ class ParallelLowRank(LowRank):
 
     def __init__(self, linear: Any, base: Shard, sites: Sequence[Site], settings: Settings) -> None:
         super().__init__(base, sites, settings)
-        self.group, self.column_parallel = linear.tp_group, base.rule.dim == 0
+        self.group, self.column_parallel = linear.tp_group, base.mapping.dim == 0
         self.sequence_parallel = getattr(linear, "sequence_parallel", False)
         self.columns = slice(base.rank * base.parameter.shape[-1], (base.rank + 1) * base.parameter.shape[-1])
         self.register_buffer("rows", _rows_of_b(base, sites) if self.column_parallel else None, persistent=False)
@@ -141,10 +141,8 @@ class GroupedLowRank(ParallelLowRank):
         if not (matrices := self._applied_matrices()):
             return output
         (rows, ends), (a, b) = inputs, matrices
-        columns, linear = (
-            slice(None) if self.column_parallel else self.columns,
-            functools.partial(grouped_linear, ends=ends),
-        )
+        columns = slice(None) if self.column_parallel else self.columns
+        linear = functools.partial(grouped_linear, ends=ends)
         if self.group.size() > 1:  # an expert's result stays partial on each rank, until its token's are summed
             a, b = self._reduce_grad(a), self._reduce_grad(b)
             a, b = (a, b[:, self.rows]) if self.column_parallel else (a[..., columns], b)
@@ -162,9 +160,9 @@ def _rows_of_b(base: Shard, sites: Sequence[Site]) -> Tensor:
     starts, end = {}, 0
     for source in (source for site in sites for source in site.sources):
         starts[source.name], end = end, end + source.shape[0]
-    outputs = tuple(StoredTensor(each.name, each.shape[:1], each.parts) for each in base.rule.sources)
+    outputs = tuple(StoredTensor(each.name, each.shape[:1], each.parts) for each in base.mapping.sources)
     rows = torch.full((base.parameter.shape[-2],), -1)
-    for chunk in dataclasses.replace(base.rule, sources=outputs).chunks(rows, rank=base.rank, ranks=base.ranks):
+    for chunk in dataclasses.replace(base.mapping, sources=outputs).chunks(rows, rank=base.rank, ranks=base.ranks):
         if chunk.name in starts:
             chunk.data.copy_(starts[chunk.name] + chunk.offsets[0] + torch.arange(len(chunk.data)))
     return rows.to(base.parameter.device)
@@ -173,8 +171,10 @@ def _rows_of_b(base: Shard, sites: Sequence[Site]) -> Tensor:
 def _adapt_linear(linear: Any, base: Shard, sites: Sequence[Site], settings: Settings) -> tuple[LowRank, list[Shard]]:
     is_whole = isinstance(linear, nn.Linear)
     layer = LowRank(base, sites, settings) if is_whole else ParallelLowRank(linear, base, sites, settings)
-    rules = (rule for site in sites for rule in site.rules(settings.rank))
-    return layer, [Shard(matrix, rule, rank=0, ranks=1) for matrix, rule in zip(layer.matrices, rules, strict=True)]
+    rules = (mapping for site in sites for mapping in site.rules(settings.rank))
+    return layer, [
+        Shard(matrix, mapping, rank=0, ranks=1) for matrix, mapping in zip(layer.matrices, rules, strict=True)
+    ]
 
 
 def _adapt_experts(linear: Any, base: Shard, sites: Sequence[Site], settings: Settings) -> tuple[LowRank, list[Shard]]:
@@ -197,9 +197,7 @@ class AdaptedModel(ShardedModel):
 
     def __init__(self, base: Model, adapter: Adapter) -> None:
         self.spec, self.config, self.stages, self.balancer = base.spec, base.config, base.stages, base.balancer
-        owners = {
-            each: module for stage in self.stages for module in stage.modules() for each in module.parameters(False)
-        }
+        owners = self.owners()
         by_weight = collections.defaultdict(list)
         for site in adapter.sites:
             name = re.sub(r"experts\.\d+", "experts", site.parameter)
@@ -214,12 +212,12 @@ class AdaptedModel(ShardedModel):
             layer.dropout = self.dropout
             self._layers.append(layer)
             self.shards |= {f"{name} {number}": shard for number, shard in enumerate(shards)}
-        for moe in (each for stage in self.stages for each in stage.modules() if isinstance(each, GroupedMoE)):
+        for moe in (each for each in self.modules() if isinstance(each, GroupedMoE)):
             if any(isinstance(each, GroupedLowRank) for each in moe.experts.modules()):
                 moe.dropout = self.dropout
         whole = {
-            name: dataclasses.replace(base.shards[name], rule=rule)
-            for name, rule in adapter.whole.rules.items()
+            name: dataclasses.replace(base.shards[name], mapping=mapping)
+            for name, mapping in adapter.whole.rules.items()
             if name in base.shards
         }
         self.shards |= whole
@@ -234,19 +232,20 @@ class AdaptedModel(ShardedModel):
     def keep_as_reference(self) -> None:
         """Copy what will train, for the reference model. That has no matrices of a new adapter, whose B is 0."""
         self._set_aside = {parameter: parameter.detach().clone() for parameter in self._whole}
-        for layer in self._layers if self._adapter.initial_weights else ():
-            layer.initial_matrices = [matrix.detach().clone() for matrix in layer.matrices]
+        if self._adapter.initial_weights:
+            for layer in self._layers:
+                layer.initial_matrices = [matrix.detach().clone() for matrix in layer.matrices]
 
     @contextlib.contextmanager
     def as_reference(self) -> Iterator[None]:
         """Run as the reference model in this context."""
-        self._switch_sides()
+        self._swap_with_reference()
         try:
             yield
         finally:
-            self._switch_sides()
+            self._swap_with_reference()
 
-    def _switch_sides(self) -> None:
+    def _swap_with_reference(self) -> None:
         for layer in self._layers:
             layer.is_reference = not layer.is_reference
         for parameter, values in self._set_aside.items():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_mpo.checkpoint.rules import StoredTensor, WeightMapping, WeightMappings, split, whole
+from megatron_mpo.checkpoint.weight_mapping import StoredTensor, WeightMapping, WeightMappings, split, whole
 from megatron_mpo.models.architecture import Architecture, TokenCounts, TokenMixer
 from megatron_mpo.parallel.layout import ParallelDims
 
@@ -69,7 +69,7 @@ class DeltaNet(TokenMixer):
         return {}
 
     def configure(self, attention_spec: Any) -> None:
-        from megatron_mpo.models.mixers.delta_net_layer import DeltaNetLayer
+        from megatron_mpo.models.mixers.layers import DeltaNetLayer
 
         sizes = ("projected", "convolved", "key_size", "value_size", "convolution_width")
         attention_spec.module, attention_spec.params = DeltaNetLayer, {name: getattr(self, name) for name in sizes}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_mpo.checkpoint.rules import WeightMapping, WeightMappings, split, whole
+from megatron_mpo.checkpoint.weight_mapping import WeightMapping, WeightMappings, split, whole
 from megatron_mpo.models.architecture import Architecture, TokenCounts, TokenMixer
 from megatron_mpo.parallel.layout import ParallelDims
 
@@ -58,8 +58,7 @@ class Latent(TokenMixer):
         }
 
     def configure(self, attention_spec: Any) -> None:
-        from megatron_mpo.models.mixers.attention_core import PackedAttention
-        from megatron_mpo.models.mixers.mla_layers import LatentSelfAttention
+        from megatron_mpo.models.mixers.layers import LatentSelfAttention, PackedAttention
 
         options = {"scale": self.scale, "pairs_adjacent": self.pairs_adjacent}
         attention_spec.module, attention_spec.params = LatentSelfAttention, attention_spec.params | options
