@@ -5,7 +5,7 @@ FLOORS := torch==2.11.0 torchvision==0.26.0 transformers==5.17.0 megatron-core==
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: docs demo example test test-full test-quick test-newest test-oldest test-browser test-slurm test-vllm lint bench gpu-trace gpu-check gpu-test
+.PHONY: docs demo example test test-full test-quick test-newest test-oldest test-same test-browser test-slurm test-vllm lint bench gpu-trace gpu-check gpu-test
 
 demo: .venv/ready
 	.venv/bin/python -m examples.demo
@@ -37,6 +37,10 @@ test-oldest: .venv-oldest/ready
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python $(PYTEST) \
 		tests/faults/test_data.py tests/data/test_media.py $(PARITY_TESTS)
 
+# BASE is the commit to compare with. Its results are kept in build/same-runs.
+test-same: .venv/ready
+	.venv/bin/python -m tests.release.same_runs $$(git rev-parse --short $(BASE)) build/same-runs/$$(git rev-parse --short $(BASE))
+
 # It needs chromium on PATH.
 test-browser: .venv/ready
 	.venv/bin/pip install --quiet playwright
@@ -57,7 +61,7 @@ lint: .venv/ready
 	.venv/bin/lint-imports
 
 docs: .venv/ready
-	.venv/bin/python -m megatron_mpo.cli.pages
+	.venv/bin/python -m docs.generate
 
 bench: .venv/ready
 	.venv/bin/pip install --quiet liger-kernel

@@ -4,7 +4,7 @@
 
 An *example* is what a step counts: a pair, a chat, or a prompt with its rollouts. A *sample* is one prompt with its
 responses. An example is one sample, or one for each response where its responses do not share their prompt.
-An *item* is a pair or a single response, as branches of the step's prefix trees: see `data/prefix_tree.py`.
+An *item* is a pair or a single response, as branches of the step's prefix trees: see `data/batching/prefix_tree.py`.
 """
 
 import dataclasses

@@ -10,9 +10,9 @@ import torch
 import yaml
 from pydantic import ValidationError
 
+from docs.generate import options_page
 from megatron_mpo import Config, UserError, recipes
 from megatron_mpo.cli import COMMANDS, main
-from megatron_mpo.cli.pages import options_page
 from megatron_mpo.compat import CPU, Platform
 from megatron_mpo.config.schema import SECTION_OF
 from megatron_mpo.jobs.plan.released import configs_by_name

@@ -4,8 +4,9 @@ import re
 
 import pytest
 
+from docs.generate import porting_page
 from megatron_mpo import UserError, train
-from megatron_mpo.cli import main, pages
+from megatron_mpo.cli import main
 from megatron_mpo.cli.arguments import Argument
 from megatron_mpo.cli.command import Command, ConfigCommand
 from megatron_mpo.cli.inference import DATA_OPTIONS
@@ -162,7 +163,7 @@ def test_the_table_names_only_flags_that_exist_and_leaves_no_case_open():
 
 def test_the_page_is_up_to_date_and_has_every_row():
     text = (ROOT / "docs/porting.md").read_text()
-    assert text == pages.porting_page(), "run `make docs`"
+    assert text == porting_page(), "run `make docs`"
     for kind, title in ((Alias, "Aliases"), (Harmless, "Harmless flags"), (Refused, "Refused flags")):
         section = text.partition(f"## {title}")[2].partition("\n## ")[0]
         assert all(f"`{flag}`" in section for row in ROWS if isinstance(row, kind) for flag in row.flags.split())

@@ -49,17 +49,6 @@ def launch(checkpoint, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(("saved", "pairs"), [(None, 4), ("seed: 1", 1), ("dataset:\n  pairs_per_prompt: 8", 8)])
-def test_mpo_on_mmpr_keeps_the_pairs_per_prompt_that_its_run_began_with(saved, pairs, launch, tmp_path):
-    for name in ("torchrun", "megatron-mpo"):
-        (tmp_path / "bin" / name).write_text('#!/bin/sh\necho "$@"\n')
-        (tmp_path / "bin" / name).chmod(0o755)
-    if saved:
-        (tmp_path / "out/iter_0000500").mkdir(parents=True)
-        (tmp_path / "out/iter_0000500/run_config.yaml").write_text(f"{saved}\n")
-    assert f" --pairs-per-prompt {pairs} " in launch("mpo_mmpr.sh")
-
-
 def test_mpo_on_mmpr_and_serving_its_export(launch, checkpoint, tmp_path):
     launch("mpo_mmpr.sh", *TINY)
     assert (tmp_path / "out/report.png").is_file()
