@@ -37,10 +37,11 @@ error: There are 3 things to change:
   - --eval_steps (here --eval-interval) would have no effect, because there is no --valid-data-path ...
 ```
 
-A flag that has the name of one of [our options](options.md) is that option. Hyphens and underscores are the same, and a
-switch can be followed by `true` or `false`. The flags below are for `train` and `plan`. Another command takes the
-aliases of its own options. Megatron-Bridge's `model.attention_backend=flash` is read as `--attention_backend flash`. Of a flag's rows, one with a
-value or a condition comes before one without. [Conversion](conversion.md) covers the weights.
+A flag that has the name of one of [our options](options.md) is that option. Hyphens and underscores are the same, and
+a switch can be followed by `true` or `false`. The flags below are for `train` and `plan`. Another command takes the
+aliases of its own options. Megatron-Bridge's `model.attention_backend=flash` is read as `--attention_backend flash`.
+Of a flag's rows, one with a value or a condition comes before one without. [Conversion](conversion.md) covers the
+weights.
 
 ## Defaults that differ
 
