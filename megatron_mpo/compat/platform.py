@@ -22,7 +22,6 @@ class Platform:
     device: torch.device
     has_transformer_engine: bool = False
     flash_attentions: tuple[str, ...] = ("FA2",)  # those that are installed and run on this GPU, fastest first
-    gpu_gib: float = 0.0  # the GPU's memory
     capability: tuple[int, int] = (9, 0)  # the GPU's compute capability
     deep_ep_fault: str | None = None  # why megatron-core cannot use DeepEP here
 
@@ -44,7 +43,6 @@ class Platform:
             device,
             has_transformer_engine=has_engine is not None,
             flash_attentions=installed_flash_attentions(gpu.major),
-            gpu_gib=gpu.total_memory / 2**30,
             capability=(gpu.major, gpu.minor),
             deep_ep_fault=deep_ep_fault(),
         )

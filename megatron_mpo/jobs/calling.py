@@ -40,7 +40,7 @@ def running_job(cfg: Config, **datasets: Iterable[Any] | None) -> Iterator[Confi
         cause: BaseException | None = error
         while cause:
             traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
+            cause = cause.__cause__ or cause.__context__
         raise
     finally:
         _RUNNING.release()

@@ -98,6 +98,10 @@ def train_and_export(
             context.held_out, engine, groups, on_skip, seed=seed, version=state.step, should_stop=should_stop
         )
 
+    checkpoint = context.weights.resume_from
+    if checkpoint:  # before the log is opened and rewound, since these may find the checkpoint damaged
+        engine.restore(checkpoint)
+        source.restore(checkpoint)
     if context.is_save_temporary:
         world.on_main(f"Writing to {cfg.checkpoint.save}", Path(str(cfg.checkpoint.save), run_folder.MARK).touch)
     with contextlib.closing(RunLog(state, config, guards, world)) as log:
@@ -120,8 +124,8 @@ def train_and_export(
         )
         hooks = [hook for hook in in_order if hook]
         saver.parts = [context.description, engine, source, guards, *hooks]
-        if checkpoint := context.weights.resume_from:
-            for part in saver.parts:
+        if checkpoint:
+            for part in (guards, *hooks):
                 part.restore(checkpoint)
         # With nowhere to save, a signal may as well end the process at once.
         with world.signals.catching() if cfg.checkpoint.save else contextlib.nullcontext(), saver:

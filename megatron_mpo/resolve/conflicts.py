@@ -160,13 +160,13 @@ def _recomputation(job: OptionContext) -> Iterator[str]:
 def _kernels(job: OptionContext) -> Iterator[str]:
     """The libraries would find these only after the data is checked, or after the weights have loaded."""
     assert job.model and job.platform
-    arch = job.model.arch
     for name in ("tp_comm_overlap", "moe_router_fusion", "moe_enable_deepep"):
         if job[name] and job["transformer_impl"] != "transformer_engine":
             yield f"{flag(name)} needs Transformer Engine's layers, and this run has Megatron's own."
             return
-    if job["moe_router_fusion"] and arch.experts and arch.experts.sigmoid:
-        yield f"--moe-router-fusion would choose other experts than {arch.name} does. Remove it."
+    for arch in (each.arch for each in (job.model, job.teacher) if each):
+        if job["moe_router_fusion"] and arch.experts and arch.experts.sigmoid:
+            yield f"--moe-router-fusion would choose other experts than {arch.name} does. Remove it."
     if job["moe_enable_deepep"] and job["expert_model_parallel_size"] == 1:
         yield "--moe-enable-deepep needs an --expert-model-parallel-size above 1."
     if job["moe_enable_deepep"] and job.platform.deep_ep_fault:

@@ -126,7 +126,7 @@ class GroupSampler:
         prompts, own = {}, {}
         for place, index in enumerate(indices):
             try:
-                prompts[place] = self.prompts.read(index)
+                prompts[place] = self.prompts.to_sample(index)
             except BadExample as fault:
                 own[place] = fault
         faults = {place: fault for of_rank in self.world.all_gather(own) for place, fault in of_rank.items()}

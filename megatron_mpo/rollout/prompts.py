@@ -120,7 +120,11 @@ class Prompts:
         if self.has_teacher and (theirs := prompt.reader.teachers_prompt(prompt.columns)):
             encoded = dataclasses.replace(prompt.encoded, teacher=self.preprocessor(theirs))
             prompt = dataclasses.replace(prompt, encoded=encoded)
-        self.rewards.check(prompt.for_rewards)
+        return prompt
+
+    def to_sample(self, index: int) -> RolloutPrompt:
+        """Like `read`, but refuse a prompt whose responses could not be rewarded."""
+        self.rewards.check((prompt := self.read(index)).for_rewards)
         return prompt
 
     def check(self, indices: Iterable[int]) -> Verdicts:
@@ -129,7 +133,7 @@ class Prompts:
         for index in indices if self.rewards.reads_truth or self.has_teacher else ():
             verdicts[index] = None
             try:
-                self.read(index)
+                self.to_sample(index)
             except BadExample as fault:
                 (verdicts[index],) = self.skip([(index, fault)])
         return verdicts

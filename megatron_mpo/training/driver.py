@@ -36,11 +36,13 @@ def drive(
             source.end_step(work)
             for hook in hooks:
                 hook.after_step(work, metrics)
-    save_on_stop()
     if not state.error:
         with stops.catching_errors():
+            save_on_stop()
             for hook in reversed(hooks):
                 hook.after_steps(work)
+    if state.error:  # also that of a save which was still under way, and kept the last step's from starting
+        save_on_stop()
     stops.finish()
 
 

@@ -341,7 +341,7 @@ def test_what_yaml_would_turn_into_another_number_is_refused(text, message, tmp_
 )
 def test_an_option_that_this_machine_cannot_run_is_refused_before_anything_loads(line, machine, message):
     cfg = parse(f"--recipe qwen3_vl_30b_a3b_mpo --seq-length 4096 {line}")
-    hopper = Platform(torch.device("cuda"), has_transformer_engine=True, gpu_gib=80)
+    hopper = Platform(torch.device("cuda"), has_transformer_engine=True)
     with configs_by_name() as find, pytest.raises(UserError, match=message):
         resolve(cfg, dataclasses.replace(hopper, **machine), world_size=16, find=find)
 

@@ -3,12 +3,15 @@
 import json
 import math
 import signal
+import threading
+import time
 
 import pytest
 
 from megatron_mpo import UserError
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.errors import RankError
+from megatron_mpo.training import saving
 from megatron_mpo.training.state import BY_CALLBACK, EARLY_STOP, RunState, Stop
 from tests.support import rows, runs
 from tests.support.fake_engine import train_on_fake_engine
@@ -99,6 +102,27 @@ def test_a_failure_between_saves_is_saved_and_marked(run):
     with pytest.raises(OSError, match="gone"):
         run({("forward_backward", 4): raising(OSError("gone"))})
     assert run.saved() == {3: [1, 2, 3]} and run.manifests()[3]["after_failure"]
+
+
+@pytest.mark.parametrize("by_signal", [False, True], ids=["the last step", "a signal"])
+def test_the_last_step_is_saved_though_the_save_that_was_under_way_fails(by_signal, run, monkeypatch):
+    write, is_last_step = saving.Snapshot.write, threading.Event()
+
+    def failing(self, *arguments, **options):
+        if self.metadata["step"] == 2:
+            is_last_step.wait(10)
+            time.sleep(0.5)
+            raise UserError("the disk has gone for a moment")
+        return write(self, *arguments, **options)
+
+    monkeypatch.setattr(saving.Snapshot, "write", failing)
+    options = {"save_interval": 2, "async_save": True, "callback": lambda event: event.step == 3 and is_last_step.set()}
+    if by_signal:
+        assert run({("optim_step", 3): terminate}, **options).stopped_by == "SIGTERM"
+    else:
+        with pytest.raises(UserError, match="for a moment"):
+            run(train_iters=3, **options)
+    assert run.saved() == {3: [1, 2, 3]}
 
 
 def test_a_failure_in_the_middle_of_an_update_saves_nothing(run):

@@ -30,7 +30,7 @@ def dry_run(
     fewest = math.lcm(recipe_gpus, _fewest_ranks(cfg))
     with configs_by_name() as find:
         world_size = gpus or int(os.environ.get("WORLD_SIZE", fewest))
-        config = resolve(cfg, planned_platform(cfg, gpu_gib), world_size=world_size, find=find)
+        config = resolve(cfg, planned_platform(cfg), world_size=world_size, find=find)
     Sources.find(cfg.dataset, download=False)
     check_can_finish(config.cfg)
     find_checkpoint(cfg.checkpoint)

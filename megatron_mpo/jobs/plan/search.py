@@ -29,11 +29,11 @@ SEARCHED = (
 VIRTUAL_SIZES, REFINED = (2, 3, 4), 16  # virtual stages are tried on this many of the best layouts
 
 
-def planned_platform(cfg: Config, gpu_gib: float = 80) -> Platform:
+def planned_platform(cfg: Config) -> Platform:
     """The platform to plan for: a GPU, with the libraries that this machine has or the options ask for."""
     asks_for_engine = cfg.model.transformer_impl == "transformer_engine" or cfg.model.precision == "fp8"
     has_engine = asks_for_engine or Platform.detect().has_transformer_engine
-    return Platform(torch.device("cuda"), has_engine, installed_flash_attentions(generation=9), gpu_gib)
+    return Platform(torch.device("cuda"), has_engine, installed_flash_attentions(generation=9))
 
 
 @dataclass(frozen=True)
