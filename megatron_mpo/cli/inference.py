@@ -11,7 +11,6 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.schema import DatasetConfig, GenerationConfig, PairsConfig
 from megatron_mpo.config.section import Location
 from megatron_mpo.errors import UserError
-from megatron_mpo.jobs import verify
 
 DATA_OPTIONS = frozenset({*DatasetConfig.model_fields, "pretrained_checkpoint", "seed"}) - {
     *("shuffle", "pairs_per_prompt", "share_prompt", "truncate_responses", "valid_data_path", "valid_fraction"),
@@ -218,7 +217,7 @@ class ConvertCheckpoint(Command):
         if action != "verify" and not self.megatron_path:
             raise UserError(f"{action} needs --megatron-path.")
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        from megatron_mpo.jobs import convert
+        from megatron_mpo.jobs import convert, verify
 
         flags: dict[str, Any] = dict(self) | {"action": action}
         conversion = convert.Conversion(**flags)
