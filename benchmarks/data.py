@@ -25,7 +25,7 @@ from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.batching.balancing import Limits, plan_micro_batches
 from megatron_mpo.data.batching.prefix_tree import Branch, LossItem, PrefixNode, items_of, tokens_of
 from megatron_mpo.data.selecting import Sources, select_examples
-from megatron_mpo.jobs.plan.released import configs_by_name
+from megatron_mpo.jobs.plan.search import configs_by_name
 from megatron_mpo.models.families import read_model
 from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import EncodedSample, ExampleKind

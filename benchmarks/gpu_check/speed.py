@@ -20,8 +20,8 @@ from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
 from megatron_mpo.config.gpus import GIB, GPUS, known_gpu
 from megatron_mpo.config.overrides import override
-from megatron_mpo.jobs.plan import tables
 from megatron_mpo.jobs.plan.estimate import Estimate
+from megatron_mpo.jobs.plan.report import seconds_a_step
 from megatron_mpo.jobs.plan.workload import assumed_workload
 from megatron_mpo.resolve.flops import FlopCount
 from megatron_mpo.resolve.resolved import resolve
@@ -63,7 +63,7 @@ def _one_run(setting: Setting, shape: str) -> list[str]:
     estimate, seconds, rate = Estimate(config, workload), "no model of this GPU", ""
     if gpu := GPUS["H100"] if setting.is_rehearsal else known_gpu(torch.cuda.get_device_name()):
         flops = FlopCount(config)(workload.example).total * cfg.train.global_batch_size
-        seconds = tables.seconds_a_step(estimate, gpu)
+        seconds = seconds_a_step(estimate, gpu)
         rate = " to ".join(f"{flops / time.seconds / 1e12:.0f}" for time in reversed(estimate.step_times(gpu)))
     memory = f"{mean['peak_memory_gb']:.1f}", f"{estimate.ranks[0].total / GIB:.1f}"
     waiting = f"{mean['data_wait_seconds'] / mean['step_seconds']:.0%}"

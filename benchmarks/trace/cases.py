@@ -11,7 +11,7 @@ from megatron_mpo.cli.command import TRAINING_OPTIONS, ConfigCommand
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override
 from megatron_mpo.errors import UserError
-from megatron_mpo.jobs.plan.released import configs_by_name
+from megatron_mpo.jobs.plan.search import configs_by_name
 from megatron_mpo.recipes.released import GPU_COUNTS
 
 FULL_SIZE = ("qwen3_vl_2b_mpo", "qwen3_vl_8b_mpo", "qwen3_vl_30b_a3b_mpo", "qwen3_vl_235b_a22b_mpo")

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from megatron_mpo.jobs.plan.rates import LAUNCH_SECONDS
+from megatron_mpo.jobs.plan.timing import LAUNCH_SECONDS
 
 FAST_HOST = 10e-6, 10e-6  # seconds to queue a kernel, and for a view, on a host that has no Python to run
 SHORTEST_KERNEL = 2e-6

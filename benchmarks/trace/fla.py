@@ -10,7 +10,7 @@ from torch import Tensor
 from benchmarks.trace.device import FakeDevice
 from benchmarks.trace.events import VERSIONS, Kernel
 from benchmarks.trace.operations import require, size_of
-from megatron_mpo.jobs.plan.rates import attention_rate
+from megatron_mpo.jobs.plan.timing import attention_rate
 
 MODULE = "fla.ops.gated_delta_rule"
 

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.trace.events import VERSIONS, Kernel
-from megatron_mpo.jobs.plan import rates
+from megatron_mpo.jobs.plan.timing import QUERY_TILE, attention_rate, gemm_seconds
 
 Read = Callable[[Tensor], Tensor]
 GEMMS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm"}
@@ -60,7 +60,7 @@ def kernel_of(name: str, named: dict[str, Any], out: Any, read: Read) -> Kernel:
 
 
 def gemm_kernel(name: str, moved: float, rows: float, columns: float, depth: float, count: int) -> Kernel:
-    seconds = rates.gemm_seconds(rows, columns, depth, count=count)
+    seconds = gemm_seconds(rows, columns, depth, count=count)
     return Kernel(name, moved, 2 * count * rows * columns * depth, "GEMM", dict.fromkeys(VERSIONS, seconds))
 
 
@@ -74,8 +74,8 @@ def attention_kernel(
         per_query = (2.5 if backward else 1) * 4 * seen * heads * size
         flops += queries * per_query
         for version in VERSIONS:
-            rate = rates.attention_rate(version, head_size=size, keys=seen, causal=causal, backward=backward)
-            seconds[version] += math.ceil(queries / rates.QUERY_TILE) * rates.QUERY_TILE * per_query / rate
+            rate = attention_rate(version, head_size=size, keys=seen, causal=causal, backward=backward)
+            seconds[version] += math.ceil(queries / QUERY_TILE) * QUERY_TILE * per_query / rate
     return Kernel(name, moved, flops, "attention", seconds)
 
 

@@ -9,7 +9,7 @@ from benchmarks.trace.events import VERSIONS, Totals
 from benchmarks.trace.step import Trace
 from megatron_mpo.config.gpus import GIB, GPUS
 from megatron_mpo.jobs.plan.estimate import Estimate
-from megatron_mpo.jobs.plan.rates import PEAK_FLOPS
+from megatron_mpo.jobs.plan.timing import PEAK_FLOPS
 from megatron_mpo.jobs.plan.workload import Workload
 from megatron_mpo.resolve.resolved import ResolvedConfig
 

@@ -15,7 +15,7 @@ from megatron_mpo import Config, UserError, recipes
 from megatron_mpo.cli import COMMANDS, main
 from megatron_mpo.compat import CPU, Platform
 from megatron_mpo.config.schema import SECTION_OF
-from megatron_mpo.jobs.plan.released import configs_by_name
+from megatron_mpo.jobs.plan.search import configs_by_name
 from megatron_mpo.objectives.choice import KIND_OF
 from megatron_mpo.resolve import OptionContext
 from megatron_mpo.resolve.resolved import resolve

@@ -20,10 +20,8 @@ from megatron_mpo.config.gpus import GIB, GPUS
 from megatron_mpo.jobs.plan import activations
 from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.parameters import count_parameters
-from megatron_mpo.jobs.plan.rates import attention_rate, gemm_seconds
-from megatron_mpo.jobs.plan.released import configs_by_name
-from megatron_mpo.jobs.plan.search import planned_platform
-from megatron_mpo.jobs.plan.timing import pipeline_seconds
+from megatron_mpo.jobs.plan.search import configs_by_name, planned_platform
+from megatron_mpo.jobs.plan.timing import attention_rate, gemm_seconds, pipeline_seconds
 from megatron_mpo.jobs.plan.workload import assumed_workload
 from megatron_mpo.jobs.to_mla import Sizes
 from megatron_mpo.models.families import read_model

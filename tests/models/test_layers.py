@@ -7,7 +7,7 @@ import pytest
 from megatron_mpo import UserError
 from megatron_mpo.checkpoint.locate import open_weights
 from megatron_mpo.compat import CPU
-from megatron_mpo.jobs.plan.released import configs_by_name
+from megatron_mpo.jobs.plan.search import configs_by_name
 from megatron_mpo.models.families import read_model
 from megatron_mpo.models.spec import split_layers
 from megatron_mpo.models.weights import WeightTable

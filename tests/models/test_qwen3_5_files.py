@@ -12,7 +12,7 @@ from megatron_mpo.data.batching.balancing import BatchStats
 from megatron_mpo.jobs.eval_draft import open_draft
 from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.parameters import count_parameters
-from megatron_mpo.jobs.plan.released import configs_by_name
+from megatron_mpo.jobs.plan.search import configs_by_name
 from megatron_mpo.jobs.plan.workload import assumed_workload
 from megatron_mpo.jobs.to_mla import Sizes
 from megatron_mpo.models import work

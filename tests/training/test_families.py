@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from megatron_mpo import UserError, train
 from megatron_mpo.cli import main
 from megatron_mpo.compat.huggingface import auto_class
-from megatron_mpo.jobs.plan.released import configs_by_name
+from megatron_mpo.jobs.plan.search import configs_by_name
 from megatron_mpo.models.families import internvl, qwen2_5_vl, read_model
 from megatron_mpo.models.weights import weight_rules
 from tests.data.test_media import as_written, video_example, write_video

@@ -1,6 +1,8 @@
 """Estimate every parallel layout of a run on a number of GPUs, and rank those that fit by their estimated time."""
 
+import contextlib
 import itertools
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +10,15 @@ from typing import Any
 
 import torch
 
+from megatron_mpo.checkpoint import locate
+from megatron_mpo.checkpoint.model_files import write_json
 from megatron_mpo.compat.platform import Platform, installed_flash_attentions
 from megatron_mpo.config import Config
 from megatron_mpo.config.gpus import GPUS_IN_A_NODE, Gpu
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.workload import Workload
+from megatron_mpo.models.families import families
 from megatron_mpo.resolve.resolved import ResolvedConfig, resolve
 
 SEARCHED = (
@@ -34,6 +39,25 @@ def planned_platform(cfg: Config, gpu_gib: float = 80) -> Platform:
     asks_for_engine = cfg.model.transformer_impl == "transformer_engine" or cfg.model.precision == "fp8"
     has_engine = asks_for_engine or Platform.detect().has_transformer_engine
     return Platform(torch.device("cuda"), has_engine, installed_flash_attentions(generation=9), gpu_gib)
+
+
+@contextlib.contextmanager
+def configs_by_name() -> Iterator[Callable[[str], Path]]:
+    """Yields a function from a model's name to a folder with its config.
+
+    It needs no network for a released model that a family knows.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def files(name: str) -> Path:
+            config = next(filter(None, (family.released_config(name) for family in families().values())), None)
+            if config is None or Path(name).exists():
+                return locate.model_files(name)
+            (folder := Path(scratch) / name).mkdir(parents=True, exist_ok=True)
+            write_json(folder / "config.json", config)
+            return folder
+
+        yield files
 
 
 @dataclass(frozen=True)

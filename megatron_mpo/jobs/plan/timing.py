@@ -1,6 +1,7 @@
 """Estimate the seconds of a step, from its FLOPs, the bytes that it moves and sends, and the kernels that it launches.
 
-The fast end takes the rates of the trace's time model, and the slow end those of a mediocre cluster.
+The fast end takes the rates of an H100's kernels, which the trace uses too, and the slow end those of a mediocre
+cluster. docs/time_model.md says where each figure is from. `python -m benchmarks.rates` measures them on your GPU.
 """
 
 import math
@@ -10,13 +11,24 @@ from typing import Any
 
 from megatron_mpo.config.gpus import GPUS_IN_A_NODE, Gpu
 from megatron_mpo.data.batching.balancing import BatchStats
-from megatron_mpo.jobs.plan import rates as kernel_rates
 from megatron_mpo.jobs.plan.activations import MicroBatchShape, layer_bytes
 from megatron_mpo.jobs.plan.parameters import Counts
 from megatron_mpo.models import work
 from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.resolve.flops import FlopCount, Flops
 from megatron_mpo.resolve.resolved import ResolvedConfig
+
+PEAK_FLOPS, MULTIPROCESSORS = 989e12, 132
+
+LAUNCH_SECONDS = 75e-6  # of the host, for each kernel of a step, with all the Python around it
+
+GEMM_FLOPS = 760e12  # sustained, on a product that is large in every dimension
+GEMM_TILE = 128, 256
+GEMM_EXTRA_DEPTH = 100  # starting a tile and storing it cost as much as this many more terms in each of its sums
+
+QUERY_TILE = 128
+# A masked kernel computes whole tiles on the diagonal. Heads above 128 have narrower ones.
+CAUSAL_SPEED, CAUSAL_EXTRA_KEYS = 0.93, 100
 
 # The next three are read from traces. A pass moves a multiple of the bytes that its layer saves.
 FORWARD_TRAFFIC, BACKWARD_TRAFFIC = 1.8, 3.0
@@ -27,9 +39,53 @@ UPDATE_BYTES, OFFLOADED_UPDATES = 46, 0.5e9  # moved for each parameter; paramet
 SPEED_OF_GEMMS = {"bf16": 1.0, "fp8": 1.3, "fp32": 1 / 15}
 
 
+def gemm_seconds(rows: float, columns: float, depth: float, *, count: float = 1) -> float:
+    """An H100's time for `count` bf16 products of [rows, depth] and [depth, columns] in one kernel, memory aside."""
+    sides = sorted([rows, columns])  # a narrow side gets a narrow tile
+    padded = math.prod(math.ceil(side / multiple) * multiple for side, multiple in zip(sides, (16, 64), strict=True))
+    idle = MULTIPROCESSORS / 4 * math.prod(GEMM_TILE)  # in the last wave, which cuBLAS's choice of tile keeps short
+    work = count * padded + min(idle, count * padded)  # few tiles are split along their depth
+    return 2 * work * (depth + GEMM_EXTRA_DEPTH) / GEMM_FLOPS
+
+
+@dataclass(frozen=True)
+class Curve:
+    """An attention kernel's rate is `tflops` x keys / (keys + `extra_keys`), for the mean keys that a query sees."""
+
+    tflops: float
+    extra_keys: float
+
+
+_FA3 = {
+    64: (Curve(507, 275), Curve(515, 450)),
+    128: (Curve(665, 200), Curve(585, 410)),
+    256: (Curve(780, 290), Curve(585, 410)),
+}
+ATTENTION = {
+    "FA2": {
+        64: (Curve(326, 80), Curve(296, 250)),
+        72: (Curve(227, 100), Curve(198, 275)),
+        128: (Curve(374, 100), Curve(329, 275)),
+        256: (Curve(328, 90), Curve(329, 275)),
+    },
+    "FA3": _FA3,
+    "FA4": _FA3 | {64: (Curve(460, 275), Curve(544, 450)), 72: (Curve(428, 200), Curve(428, 410))},
+}
+"""By version and head size, the forward and the backward pass. The latter counts 2.5 times the former's FLOPs."""
+
+
+def attention_rate(version: str, *, head_size: int, keys: float, causal: bool, backward: bool) -> float:
+    """An H100's FLOPs a second. Another head size is padded to a multiple of 32, and runs at the next size's rate."""
+    curves, padded = ATTENTION[version], head_size + -head_size % 32
+    size = head_size if head_size in curves else min((each for each in curves if each >= padded), default=max(curves))
+    curve = curves[size][backward]
+    rate = curve.tflops * 1e12 * keys / (keys + curve.extra_keys + causal * CAUSAL_EXTRA_KEYS * min(1, 128 / size))
+    return rate * (CAUSAL_SPEED if causal else 1) * (1 if size == head_size else head_size / padded)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Efficiency:
-    """Fractions of a GPU's peak rates, and for `compute` of the rates in rates.py."""
+    """Fractions of a GPU's peak rates, and for `compute` of the kernels' rates above."""
 
     compute: float
     memory: float
@@ -44,7 +100,7 @@ FAST = Efficiency(
     memory=0.9,
     within_node=0.78,
     between_nodes=1,
-    launch_seconds=kernel_rates.LAUNCH_SECONDS,
+    launch_seconds=LAUNCH_SECONDS,
     busiest_experts=1,
 )
 SLOW = Efficiency(
@@ -199,16 +255,16 @@ class _Rates:
         """The FLOPs a second of `count` linear layers in one kernel, over the forward and the backward pass."""
         rows = max(rows, 1)
         shapes = (rows, outputs, inputs), (rows, inputs, outputs), (outputs, inputs, rows)
-        on_h100 = 6 * count * rows * outputs * inputs / sum(kernel_rates.gemm_seconds(*x, count=count) for x in shapes)
-        speed = SPEED_OF_GEMMS[self.spec.precision] * self.gpu.flops / kernel_rates.PEAK_FLOPS
+        on_h100 = 6 * count * rows * outputs * inputs / sum(gemm_seconds(*x, count=count) for x in shapes)
+        speed = SPEED_OF_GEMMS[self.spec.precision] * self.gpu.flops / PEAK_FLOPS
         return on_h100 * speed * self.efficiency.compute
 
     def attention(self, forward: float, backward: float, **shape: Any) -> float:
         """The seconds of `forward` FLOPs of attention, and of the backward pass of `backward` more."""
         version = self.spec.tuning.flash_attention if self.gpu.has_later_flash else "FA2"
-        speed = self.gpu.fa2_speed if version == "FA2" else self.gpu.flops / kernel_rates.PEAK_FLOPS
+        speed = self.gpu.fa2_speed if version == "FA2" else self.gpu.flops / PEAK_FLOPS
         speed *= min(SPEED_OF_GEMMS[self.spec.precision], 1) * self.efficiency.compute
-        rates = [speed * kernel_rates.attention_rate(version, backward=each, **shape) for each in (False, True)]
+        rates = [speed * attention_rate(version, backward=each, **shape) for each in (False, True)]
         return forward / rates[0] + 2.5 * backward / rates[1]
 
     def link(self, span: int) -> float:
