@@ -8,7 +8,7 @@ from setuptools import find_packages, setup
 
 # torch's Linux wheels use GNU OpenMP too, so the kernels share torch's threads. Apple's compiler has no OpenMP.
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
-TEMPLATES = "megatron_mpo.jobs.report_page.templates"
+TEMPLATES = "megatron_mpo.jobs.report.templates"
 
 setup(
     packages=sorted({*find_packages(include=["megatron_mpo*"]), "megatron_mpo.recipes", TEMPLATES}),

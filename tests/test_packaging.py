@@ -39,7 +39,7 @@ def test_the_wheel_trains_with_the_cpp_kernel_and_no_extras(checkpoint, tmp_path
         names = wheel.namelist()
     assert {name.partition("/")[0].partition("-")[0] for name in names} == {"megatron_mpo"}
     assert "megatron_mpo/py.typed" in names and any(name.endswith("licenses/LICENSE") for name in names)
-    assert {f"megatron_mpo/jobs/report_page/templates/page.{kind}" for kind in ("html", "css", "js")} <= set(names)
+    assert {f"megatron_mpo/jobs/report/templates/page.{kind}" for kind in ("html", "css", "js")} <= set(names)
 
     data = rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, [1]))
     script = f"""

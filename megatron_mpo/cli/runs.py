@@ -205,14 +205,14 @@ class Report(Command):
 
 def _render(runs: Sequence[Path], output: Path) -> bytes:
     if output.suffix == ".html":
-        from megatron_mpo.jobs.report_page.page import render_page
+        from megatron_mpo.jobs.report.page import render_page
 
         return render_page(runs)
     if output.suffix not in (".png", ".svg", ".pdf"):
         raise UserError(f"--output {output} must end in .png, .svg or .pdf, or in .html for a page.")
     if importlib.util.find_spec("matplotlib") is None:
         raise UserError("Plotting needs matplotlib. Install the package's extra: pip install '.[report]'")
-    from megatron_mpo.jobs.report import render_picture
+    from megatron_mpo.jobs.report.picture import render_picture
 
     return render_picture(runs, output.suffix[1:])
 

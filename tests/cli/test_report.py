@@ -9,8 +9,8 @@ import pytest
 from megatron_mpo import train
 from megatron_mpo.cli import main
 from megatron_mpo.files import locked
-from megatron_mpo.jobs.curves import read_curves
-from megatron_mpo.jobs.report import draw
+from megatron_mpo.jobs.report.picture import draw
+from megatron_mpo.jobs.report.results import read_curves
 from tests.support import rows, runs
 from tests.support.ranks import on_ranks
 

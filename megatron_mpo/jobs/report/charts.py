@@ -1,4 +1,4 @@
-"""Lay out a metric's curves as SVG paths, thinned so that every spike stays."""
+"""Choose what a report draws, and lay out a metric's curves as SVG paths, thinned so that every spike stays."""
 
 import math
 from collections.abc import Sequence
@@ -6,11 +6,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_mpo.jobs.curves import LARGEST_DRAWN, drawable
-from megatron_mpo.jobs.report_page.results import ReportInput
+from megatron_mpo.jobs.report.results import ReportInput
 
 SPANS, MEAN_SPANS = 200, 50  # of a curve, each of which keeps its lowest and highest point, or gives its mean
 LOG_RANGE = 30  # a curve that rises this many times above its median gets a log scale
+LARGEST_DRAWN = 1e100  # an axis, with its margins and its ticks, would overflow long before a value does
+
+PANELS = {  # each panel's title, and a pattern for the metrics that it shows
+    "Loss": r"loss",
+    "Loss terms": r"loss/.*|kl",
+    "Rewards": r"rewards/(chosen|rejected|margins)|(generated/)?(reward|rewards/.*/mean)",
+    "Accuracy": r"(rewards|logps)/accuracies|accept_rate|generated/accuracy",
+    "Entropy": r"entropy",
+    "Sampling": r"sampling/.*",
+    "Gradient norm": r"grad_norm",
+    "Tokens per second": r"tokens_per_second",
+}
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,14 @@ class _Axis:
         values = gap * np.arange(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)
         values = 10**values if self.is_log else values
         return [(round(place, 1), f"{value:,g}") for place, value in zip(self.place(values), values, strict=True)]
+
+
+def drawable(curve: list[tuple[int, float]]) -> np.ndarray:
+    """The curve as [points, 2], with NaN for the values that no axis can hold, and 0 for those that none can tell."""
+    points = np.array(curve, float)
+    size = np.abs(points[:, 1])
+    points[size > LARGEST_DRAWN, 1], points[size < 1 / LARGEST_DRAWN, 1] = math.nan, 0
+    return points
 
 
 def number(value: object) -> str:

@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from megatron_mpo.errors import UserError
-from megatron_mpo.jobs.curves import PANELS, Curves, drawable, read_curves
+from megatron_mpo.jobs.report.charts import PANELS, drawable
+from megatron_mpo.jobs.report.results import Curves, read_curves
 
 _DASHES = ("-", "--", ":", "-.")
 

@@ -12,9 +12,8 @@ import jinja2
 from markupsafe import Markup
 
 from megatron_mpo.console import Console, printable
-from megatron_mpo.jobs.curves import PANELS
-from megatron_mpo.jobs.report_page.charts import Chart, chart, number
-from megatron_mpo.jobs.report_page.results import (
+from megatron_mpo.jobs.report.charts import PANELS, Chart, chart, number
+from megatron_mpo.jobs.report.results import (
     BY_SOURCE,
     MARGIN,
     REWARD,
@@ -106,7 +105,7 @@ def _options(found: Sequence[ReportInput]) -> dict[str, Any]:
 def _worst(evaluation: ReportInput) -> dict[str, Any]:
     ranking, shown, reasons = worst_examples(evaluation.folder), [], list[str]()
     if ranking.examples:
-        from megatron_mpo.jobs.report_page.contents import find_contents  # torch takes seconds to import
+        from megatron_mpo.jobs.report.contents import find_contents  # torch takes seconds to import
 
         contents, reasons = find_contents(evaluation.folder, ranking.examples)
         shown = list(zip(ranking.examples, contents, strict=True))

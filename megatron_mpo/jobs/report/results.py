@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 import yaml
 
 from megatron_mpo.errors import UserError
-from megatron_mpo.jobs.curves import Curves, read_curves
-from megatron_mpo.training.log import CONFIG
+from megatron_mpo.training.log import CONFIG, METRICS, SKIPPED, read_metrics, step_of
 
 BY_SOURCE = "eval/sources/"
 SKIPPED_LISTED = 20  # for each cause
@@ -21,6 +20,7 @@ SHOWN = 50
 MARGIN, REWARD = "rewards/margins", "generated/reward"
 _SIGNS = {MARGIN: 1, REWARD: 1, "loss": -1}  # the first of these that an example has ranks it, lowest first
 _Parsed = TypeVar("_Parsed")
+Curves = dict[str, list[tuple[int, float]]]
 Metrics = dict[str, Any]  # each a number, or a number with the two ends of its confidence interval
 
 
@@ -52,7 +52,24 @@ def read_results(path: Path, name: str) -> ReportInput:
     else:
         curves, step, scores = {}, None, _read(path / "metrics.json", _evaluated_scores)
     options = _read(folder / CONFIG, _options) if (folder / CONFIG).is_file() else {}
-    return ReportInput(name, folder, is_run, step, curves, scores, options, _skipped(folder / "skipped_rows.jsonl"))
+    return ReportInput(name, folder, is_run, step, curves, scores, options, _skipped(folder / SKIPPED))
+
+
+def read_curves(run: Path) -> Curves:
+    """Read each metric's (step, value) points. A last line that is still being written is skipped."""
+    path, curves = run / METRICS if run.is_dir() else run, collections.defaultdict(list)
+    try:
+        for number, (line, values) in enumerate(read_metrics(path), start=1):
+            if values:
+                for name, value in values.items():
+                    curves[name].append((step_of(values), float(value)))
+            elif line.endswith("\n"):
+                raise UserError(f"{path}:{number} is not a line of metrics.")
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+    if not curves:
+        raise UserError(f"{path} has no steps yet.")
+    return dict(curves)
 
 
 def read_lines(path: Path, parse: Callable[[dict[str, Any]], _Parsed]) -> Iterator[_Parsed]:

@@ -26,7 +26,7 @@ from megatron_mpo.data.media.decoding import decode_image, decode_video
 from megatron_mpo.data.media.resolver import data_uri
 from megatron_mpo.data.readers.sources import find_sources
 from megatron_mpo.errors import UserError
-from megatron_mpo.jobs.report_page.results import Ranked
+from megatron_mpo.jobs.report.results import Ranked
 from megatron_mpo.models.families import read_model
 from megatron_mpo.parallel.world import join_world
 from megatron_mpo.records import EncodedExample, EncodedSample, Media, completions_of
