@@ -93,8 +93,18 @@ def _cached(name: str, patterns: list[str]) -> Path | None:
         return None
 
 
-def write_safetensors(folder: Path, tensors: Mapping[str, TensorInfo], read: Callable[[str], Tensor]) -> None:
-    """Write the shards and their index, holding one shard at a time. `read` is called in the order of `tensors`."""
+def write_safetensors(
+    folder: Path,
+    source: WeightStore,
+    added: Mapping[str, Tensor],
+    transform: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor,
+) -> None:
+    """Write `added` and the other tensors of `source`, the latter through `transform`, holding one shard at a time."""
+    tensors = source.tensors | {name: TensorInfo.of(each) for name, each in added.items()}
+
+    def read(name: str) -> Tensor:
+        return added[name] if name in added else transform(name, source.read(name))
+
     shards = plan_shards(tensors, SHARD_BYTES)
     for file, names in shards.items():
         save_tensors(folder / file, {name: read(name) for name in names})

@@ -7,7 +7,7 @@ from pathlib import Path
 from megatron_mpo.checkpoint import folders, native
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
 from megatron_mpo.checkpoint.huggingface import HuggingFaceStore, download, has_weights
-from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, EXPORT_NOTE, TRACKER, read_json
+from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, TRACKER, read_note
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import write_atomically
@@ -56,7 +56,7 @@ def recorded_base(store: WeightStore) -> str | None:
     """The fingerprint of the model that an adapter or a draft was trained on, if its checkpoint or export has it."""
     if isinstance(store, DistributedStore):
         return store.manifest.get("frozen", {}).get("pretrained_checkpoint")
-    return read_json(path).get(BASE_FINGERPRINT) if (path := store.path / EXPORT_NOTE).is_file() else None
+    return (read_note(store.path) or {}).get(BASE_FINGERPRINT)
 
 
 def own_checkpoint(folder: Path) -> Path | None:

@@ -66,6 +66,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_note(folder: Path) -> dict[str, Any] | None:
+    """How the weights in `folder` were trained, if this package exported them."""
+    return read_json(path) if (path := folder / EXPORT_NOTE).is_file() else None
+
+
 def read_valid_config(folder: Path) -> Any:
     """transformers' config of the model in `folder`. Raises `UserError` if transformers refuses it."""
     try:

@@ -101,7 +101,7 @@ class PeftStore(WeightStore):
                 elif matrix != "lora_A" and tensor.shape[1] % experts == 0:
                     tensor = tensor.unflatten(1, (-1, experts)).permute(2, 0, 1)
             self._values[f"{stack or module}.{matrix}.weight"] = tensor
-        self.tensors = {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in self._values.items()}
+        self.tensors = {name: TensorInfo.of(each) for name, each in self._values.items()}
 
     def fill(self, chunks: Iterable[Chunk]) -> None:
         for chunk in chunks:

@@ -198,8 +198,7 @@ class FreshStore(WeightStore):
 
     def copy_model_files(self, target: Path, *, dtype: torch.dtype | None = None) -> None:
         target.mkdir(parents=True, exist_ok=True)
-        for name, content in self._files.items():
-            write_json(target / name, content)
+        write_files(target, self._files)
 
     def _draw(self, name: str, draw: RandomInit) -> Tensor:
         seed = int.from_bytes(hashlib.blake2b(f"{self._seed} {name}".encode(), digest_size=7).digest())

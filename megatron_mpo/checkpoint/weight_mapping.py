@@ -20,6 +20,10 @@ class TensorInfo:
     shape: Shape
     dtype: torch.dtype
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "TensorInfo":
+        return cls(tuple(tensor.shape), tensor.dtype)
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize

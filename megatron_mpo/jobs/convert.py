@@ -11,17 +11,10 @@ from torch import Tensor
 
 from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.distributed import DistributedStore, write_checkpoint
-from megatron_mpo.checkpoint.export import Export, is_export, write_note
+from megatron_mpo.checkpoint.export import Export, write_note
 from megatron_mpo.checkpoint.huggingface import SHARD_BYTES, has_weights, write_safetensors
 from megatron_mpo.checkpoint.locate import BASE_FINGERPRINT, open_weights, recorded_base
-from megatron_mpo.checkpoint.model_files import (
-    ADAPTER_CONFIG,
-    EXPORT_NOTE,
-    known_files,
-    left_out,
-    read_json,
-    write_json,
-)
+from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, known_files, left_out, read_json, read_note, write_json
 from megatron_mpo.checkpoint.native import NativeStore
 from megatron_mpo.checkpoint.peft import export_for_peft
 from megatron_mpo.checkpoint.store import WeightStore
@@ -160,8 +153,7 @@ def _note(source: WeightStore) -> dict[str, Any] | None:
     """How the weights were trained, if this package trained them."""
     if isinstance(source, DistributedStore):
         return source.manifest.get("note")
-    folder = source.path.parent if isinstance(source, NativeStore) else source.path
-    return read_json(folder / EXPORT_NOTE) if is_export(folder) else None
+    return read_note(source.path.parent if isinstance(source, NativeStore) else source.path)
 
 
 def _bytes(shard_gb: float | None) -> int:
@@ -294,12 +286,9 @@ def copy_for_vllm(name: str, target: Path) -> str:
         config = form.config(stored)
     if config == stored and not form.transposed:
         return f"vLLM needs no other form of {name}, so nothing was written."
-    tensors = store.tensors | {key: TensorInfo(tuple(each.shape), each.dtype) for key, each in added.items()}
     with folders.staged(target) as staging:
         store.copy_model_files(staging)
         write_json(staging / "config.json", config)
-        write_note(staging, read_json(store.path / EXPORT_NOTE) if is_export(store.path) else None)
-        write_safetensors(
-            staging, tensors, lambda key: added[key] if key in added else form.tensor(key, store.read(key))
-        )
-    return "\n".join([*left_out(store.model_files), f"Wrote {len(tensors)} tensors to {target}"])
+        write_note(staging, read_note(store.path))
+        write_safetensors(staging, store, added, form.tensor)
+    return "\n".join([*left_out(store.model_files), f"Wrote {len(store.tensors | added)} tensors to {target}"])

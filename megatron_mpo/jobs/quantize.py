@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.checkpoint import folders
-from megatron_mpo.checkpoint.export import is_export, write_note
+from megatron_mpo.checkpoint.export import write_note
 from megatron_mpo.checkpoint.huggingface import write_safetensors
-from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, left_out, read_json, write_json
+from megatron_mpo.checkpoint.model_files import left_out, read_json, read_note, write_json
 from megatron_mpo.checkpoint.store import WeightStore
-from megatron_mpo.checkpoint.weight_mapping import TensorInfo
 from megatron_mpo.compat.modelopt import SCHEMES, Scheme, quantization, quietly, require_modelopt
 from megatron_mpo.config import Config
 from megatron_mpo.errors import UserError
@@ -173,8 +172,7 @@ def _export_int8(
         quantized[f"{stored}.weight_scale"] = scale.cpu()
         if not scheme.per_token:
             quantized[f"{stored}.input_scale"] = layer.input_quantizer.amax.float().view(1).cpu() / 127
-    tensors = source.tensors | {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in quantized.items()}
-    write_safetensors(folder, tensors, lambda name: quantized[name] if name in quantized else source.read(name))
+    write_safetensors(folder, source, quantized)
     common = {"num_bits": 8, "type": "int", "symmetric": True}
     group = {
         "targets": ["Linear"],
@@ -191,5 +189,5 @@ def _export_int8(
 
 def _add_model_files(source: WeightStore, folder: Path, settings: dict[str, Any]) -> None:
     source.copy_model_files(folder)
-    write_note(folder, read_json(source.path / EXPORT_NOTE) if is_export(source.path) else None)
+    write_note(folder, read_note(source.path))
     write_json(folder / "config.json", read_json(folder / "config.json") | {"quantization_config": settings})

@@ -16,7 +16,6 @@ from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.huggingface import write_safetensors
 from megatron_mpo.checkpoint.model_files import left_out, read_json, write_json
 from megatron_mpo.checkpoint.store import WeightStore
-from megatron_mpo.checkpoint.weight_mapping import TensorInfo
 from megatron_mpo.compat import modeling_mla
 from megatron_mpo.compat.huggingface import MLA_MODULE, MLA_SUFFIX, auto_class, read_config, register_mla
 from megatron_mpo.compat.vllm_plugin import HEAD_SIZES, shared_head_size
@@ -220,10 +219,9 @@ def _write(
         auto: f"{MLA_MODULE}.{model.__name__}",
     }
     config.get("text_config", config).update(settings)
-    tensors = source.tensors | {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in added.items()}
     with folders.staged(target) as staging:
         source.copy_model_files(staging)
         write_json(staging / "config.json", config)
         shutil.copyfile(modeling_mla.__file__, staging / f"{MLA_MODULE}.py")
         (staging / "README.md").write_text(_MODEL_CARD.format(name=model.__name__, before=before, kept=kept, auto=auto))
-        write_safetensors(staging, tensors, lambda name: added[name] if name in added else source.read(name))
+        write_safetensors(staging, source, added)
