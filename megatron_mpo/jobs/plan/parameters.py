@@ -55,8 +55,7 @@ def count_parameters(config: ResolvedConfig, rank: int) -> tuple[Counts, int]:
     if adapter.added:  # the reference has a copy of what trains, but for the matrices of a new adapter
         return counts, counts.dense + counts.experts if config.cfg.peft.lora_adapter else base.dense
     # The reference shares the frozen parts of the policy's vision encoder.
-    unshared = ((name, size) for name, size in _sizes(spec) if config.trains(name) or not name.startswith("vision."))
-    return counts, _count(spec, rank, unshared, lambda _: False).total
+    return counts, _total(spec, rank, lambda name: config.trains(name) or not name.startswith("vision."))
 
 
 def quantized_copy_bytes(config: ResolvedConfig, rank: int) -> int:
@@ -67,8 +66,7 @@ def quantized_copy_bytes(config: ResolvedConfig, rank: int) -> int:
     """
 
     def matrices(spec: ModelSpec) -> int:
-        sizes = ((name, size) for name, size in _sizes(spec) if re.fullmatch(r"layers\..*\.linear_\w+\.weight", name))
-        return _count(spec, rank, sizes, lambda _: False).total
+        return _total(spec, rank, re.compile(r"layers\..*\.linear_\w+\.weight").fullmatch)
 
     if config.cfg.model.quantize and config.spec.recompute != "full":
         return config.spec.dtype.itemsize * matrices(config.spec)
@@ -78,8 +76,9 @@ def quantized_copy_bytes(config: ResolvedConfig, rank: int) -> int:
     return copies * matrices(config.spec) + (matrices(config.teacher) if config.teacher else 0)
 
 
-def _total(spec: ModelSpec, rank: int) -> int:
-    return _count(spec, rank, _sizes(spec), lambda _: False).total
+def _total(spec: ModelSpec, rank: int, is_counted: Callable[[str], object] = lambda _: True) -> int:
+    sizes = ((name, size) for name, size in _sizes(spec) if is_counted(name))
+    return _count(spec, rank, sizes, lambda _: False).total
 
 
 def _sizes(spec: ModelSpec) -> Iterable[tuple[str, int]]:
