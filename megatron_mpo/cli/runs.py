@@ -244,11 +244,11 @@ class Cache(Command):
     """Prune the least recently used entries down to this size."""
 
     def run(self, cfg: Config) -> None:
-        from megatron_mpo.jobs import cache
+        from megatron_mpo.data.cache import upkeep
 
         judge(OptionContext("cache", arguments=dict(self)))
         root = cache_root(self.data_cache_path)
         if self.data_cache_path and not root.is_dir():
             raise UserError(f"--data-cache-path {self.data_cache_path} is not a folder.")
-        pruned = cache.prune(root, older_than_days=self.older_than_days, max_gb=self.max_gb) if self.prune else {}
-        Console(shown=True).facts(cache.describe(root) | pruned)
+        pruned = upkeep.prune(root, older_than_days=self.older_than_days, max_gb=self.max_gb) if self.prune else {}
+        Console(shown=True).facts(upkeep.describe(root) | pruned)

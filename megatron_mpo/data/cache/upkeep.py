@@ -5,13 +5,16 @@ given in memory. A job holds a shared lock on one byte of a common file for each
 ends.
 """
 
+import collections
 import contextlib
 import errno
 import fcntl
 import functools
+import math
 import os
 import re
 import shutil
+import time
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -23,6 +26,7 @@ from megatron_mpo.errors import UserError
 LOCK = "in-use.lock"
 _ENTRY = re.compile(r"(?:rows|scores|mock|memory)-v\d+/[0-9a-f]{32}(?:-originals)?")
 _REMOVED = ".removed"
+_KINDS = {"rows": "Examples", "scores": "Reference scores", "mock": "Mock examples", "memory": "Examples from Python"}
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,47 @@ def _open_for_holding(root: Path) -> int:
     return os.open(root / LOCK, os.O_RDONLY | os.O_CREAT, 0o666)
 
 
-def entries(root: Path) -> list[Entry]:
+def describe(root: Path) -> dict[str, str]:
+    """What the cache holds, as the lines of the cache command."""
+    by_kind = collections.defaultdict(list)
+    for entry in _entries(root):
+        kind, _, version = entry.path.parent.name.partition("-v")
+        by_kind[f"{_KINDS[kind]}, version {version}"].append(entry)
+    lines = {
+        kind: f"{_amount(entries)}, the oldest last used on {time.strftime('%F', time.localtime(entries[0].last_use))}"
+        for kind, entries in sorted(by_kind.items())
+    }
+    return {"Cache": str(root), **lines, "Total": _amount([each for entries in by_kind.values() for each in entries])}
+
+
+def prune(root: Path, *, older_than_days: float | None, max_gb: float | None) -> dict[str, str]:
+    """Remove the entries that are too old, and the least recently used beyond the size. With neither limit, all."""
+    has_limit = older_than_days is not None or max_gb is not None
+    most_bytes = max_gb * 1e9 if max_gb is not None else math.inf if has_limit else -1
+    oldest = -math.inf if older_than_days is None else time.time() - older_than_days * 86_400
+    removed: list[Entry] = []
+    in_use: list[Entry] = []
+    try:
+        _finish_removals(root)
+        found = _entries(root)
+        left = sum(entry.size for entry in found)
+        for entry in found:
+            if entry.last_use < oldest or left > most_bytes:
+                is_removed = _remove(entry.path)
+                (removed if is_removed else in_use).append(entry)
+                left -= entry.size * is_removed
+    except OSError as error:
+        raise UserError(f"Pruning {root} failed: {error}") from error
+    return {"Removed": _amount(removed)} | ({"Kept for running jobs": _amount(in_use)} if in_use else {})
+
+
+def _amount(entries: list[Entry]) -> str:
+    size = sum(entry.size for entry in entries)
+    shown = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+    return f"{shown} in {len(entries):,} {'entry' if len(entries) == 1 else 'entries'}"
+
+
+def _entries(root: Path) -> list[Entry]:
     """The entries under `root`, from the least recently used. Whatever else the folder holds is left out."""
     paths = (path for path in root.glob("*/*") if _ENTRY.fullmatch(path.relative_to(root).as_posix()))
     found = [
@@ -73,7 +117,7 @@ def entries(root: Path) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.last_use)
 
 
-def remove(entry: Path) -> bool:
+def _remove(entry: Path) -> bool:
     """Remove an entry, unless another process holds it."""
     descriptor, doomed = os.open(entry.parents[1] / LOCK, os.O_RDWR | os.O_CREAT, 0o666), entry.with_suffix(_REMOVED)
     try:
@@ -89,7 +133,7 @@ def remove(entry: Path) -> bool:
     return True
 
 
-def finish_removals(root: Path) -> None:
+def _finish_removals(root: Path) -> None:
     """Remove what an interrupted pruning left."""
     for path in root.glob(f"*/*{_REMOVED}"):
         if _ENTRY.fullmatch(path.relative_to(root).with_suffix("").as_posix()):
