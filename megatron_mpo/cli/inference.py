@@ -219,7 +219,7 @@ class ConvertCheckpoint(Command):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         from megatron_mpo.jobs import convert, verify
 
-        flags: dict[str, Any] = dict(self) | {"action": action}
+        flags: dict[str, Any] = vars(self) | {"action": action}  # dict(self) would call the field `keys`
         conversion = convert.Conversion(**flags)
         if action == "verify":
             print(verify.verify_model(self.hf_path, self.megatron_path, self.hf_model))
