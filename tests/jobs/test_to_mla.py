@@ -263,7 +263,7 @@ def test_pairs_follow_their_score_and_the_error_falls_with_the_rank(source):
         ("qwen3_vl-mla", [], "has latent attention already"),
         ("qwen3_vl", ["--rope-pairs", 9], "more than a head's 8"),
         ("qwen3_vl", ["--kv-lora-rank", 57], "from 1 to 56"),
-        ("qwen3_vl", ["--samples", 0], "not from 1 up"),
+        ("qwen3_vl", ["--samples", 0], "--samples cannot be '0'. Input should be greater than 0"),
     ],
 )
 def test_a_setting_that_cannot_work_is_refused(model, options, message, convert, checkpoint):
