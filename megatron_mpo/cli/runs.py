@@ -205,14 +205,14 @@ class Report(Command):
 
 def _render(runs: Sequence[Path], output: Path) -> bytes:
     if output.suffix == ".html":
-        from megatron_mpo.jobs.report_page.page import render_page
+        from megatron_mpo.jobs.report.page import render_page
 
         return render_page(runs)
     if output.suffix not in (".png", ".svg", ".pdf"):
         raise UserError(f"--output {output} must end in .png, .svg or .pdf, or in .html for a page.")
     if importlib.util.find_spec("matplotlib") is None:
         raise UserError("Plotting needs matplotlib. Install the package's extra: pip install '.[report]'")
-    from megatron_mpo.jobs.report import render_picture
+    from megatron_mpo.jobs.report.picture import render_picture
 
     return render_picture(runs, output.suffix[1:])
 
@@ -244,11 +244,11 @@ class Cache(Command):
     """Prune the least recently used entries down to this size."""
 
     def run(self, cfg: Config) -> None:
-        from megatron_mpo.jobs import cache
+        from megatron_mpo.data.cache import upkeep
 
         judge(OptionContext("cache", arguments=dict(self)))
         root = cache_root(self.data_cache_path)
         if self.data_cache_path and not root.is_dir():
             raise UserError(f"--data-cache-path {self.data_cache_path} is not a folder.")
-        pruned = cache.prune(root, older_than_days=self.older_than_days, max_gb=self.max_gb) if self.prune else {}
-        Console(shown=True).facts(cache.describe(root) | pruned)
+        pruned = upkeep.prune(root, older_than_days=self.older_than_days, max_gb=self.max_gb) if self.prune else {}
+        Console(shown=True).facts(upkeep.describe(root) | pruned)
