@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
         usage="python -m benchmarks.trace [NAME ...] [options] [--gpus N] [flags of train]",
         description=__doc__,
         epilog=f"NAME is a recipe, or one of {', '.join([*cases.SMALL, *published.RUNS])}. "
-        f"The default is {' '.join(cases.FULL_SIZE)}.",
+        f"The default is {' '.join(cases.FULL_SIZE)}, in their fastest layouts.",
         allow_abbrev=False,
     )
     parser.add_argument("--rank", type=int, default=0, help="The global rank to trace. (default: 0)")
@@ -47,9 +47,10 @@ def main(arguments: Sequence[str]) -> int:
     names, (options, flags) = arguments[:first_flag], parser.parse_known_args(arguments[first_flag:])
     results, faults = {}, {}
     for name in names or cases.FULL_SIZE:
+        layout = [] if names else cases.FULL_SIZE[name].split()
         print(f"Tracing {name}", file=sys.stderr, flush=True)
         try:
-            results[name] = in_a_fork(trace_case, name, flags, options.rank)
+            results[name] = in_a_fork(trace_case, name, [*layout, *flags], options.rank)
             faults[name] = results[name].fault
         except (Fault, UserError) as error:
             faults[name] = str(error)

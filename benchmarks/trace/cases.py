@@ -14,7 +14,12 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.plan.search import configs_by_name
 from megatron_mpo.recipes.released import GPU_COUNTS
 
-FULL_SIZE = ("qwen3_vl_2b_mpo", "qwen3_vl_8b_mpo", "qwen3_vl_30b_a3b_mpo", "qwen3_vl_235b_a22b_mpo")
+FULL_SIZE = {  # with the flags of the faster layouts in docs/time_model.md
+    "qwen3_vl_2b_mpo": "",
+    "qwen3_vl_8b_mpo": "--tensor-model-parallel-size 2 --context-parallel-size 2",
+    "qwen3_vl_30b_a3b_mpo": "--tensor-model-parallel-size 2 --recompute-method block --recompute-num-layers 36",
+    "qwen3_vl_235b_a22b_mpo": "--virtual-pipeline-model-parallel-size 4 --overlap-p2p-comm",
+}
 SMALL = {
     "dense": "qwen3_vl_8b_mpo",
     "moe": "qwen3_vl_30b_a3b_mpo",

@@ -77,7 +77,7 @@ class PreferenceObjective(ShiftedObjective):
         *,
         mean_length: float | None = None,
     ) -> dict[str, Tensor]:
-        """`ties` marks the pairs with identical sides, which rounding must not count as ranked correctly.
+        """`ties` marks the pairs with identical completions, which rounding must not count as ranked correctly.
 
         With `mean_length`, that of the global batch's chosen responses, `sft` averages to a mean over their tokens.
         """
@@ -171,7 +171,9 @@ def user_loss(name: str) -> Loss:
     if unknown := uses - _USABLE:
         raise UserError(f"The loss {name} lists {min(unknown)!r} in @loss, which takes {', '.join(sorted(_USABLE))}.")
     if "bco_shift" in uses and "rejected" not in uses:
-        raise UserError(f"The loss {name} lists 'bco_shift' in @loss, which is a mean over both sides. Add 'rejected'.")
+        raise UserError(
+            f"The loss {name} lists 'bco_shift' in @loss, which is a mean over both completions. Add 'rejected'."
+        )
     return Loss(functools.partial(_checked, name, formula), uses)
 
 

@@ -37,7 +37,7 @@ class Diagnostics(Hook):
         self._level = "rewards" if {"reference", "beta"} <= self._objective.uses else "logps"
         self._first: list[list[float]] = []  # `_levels` of the run's first steps
         self._warned: list[str] = []
-        self._seen, self._longer = 0, 0.0  # pairs since the start or the resume, and those with a longer chosen side
+        self._seen, self._longer = 0, 0.0  # pairs since the start or the resume, and those with a longer chosen one
 
     def state_dict(self) -> dict[str, Any]:
         return {"diagnostics": {"warned": self._warned, f"first {self._level}": self._first}}
@@ -69,7 +69,7 @@ class Diagnostics(Hook):
                 yield text
 
     def _levels(self, metrics: Mapping[str, float]) -> list[float]:
-        """Each side's log-prob, less the reference's if there is one, which takes out most of a batch's noise."""
+        """Each completion's log-prob, less any reference's, which takes out most of a batch's noise."""
         scale = self._cfg.objective.beta if self._level == "rewards" else 1
         return [metrics[f"{self._level}/{completion}"] / scale for completion in _COMPLETIONS]
 

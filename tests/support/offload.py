@@ -1,6 +1,5 @@
 """Run Megatron's offloading optimizer with no GPU: the weights pass for a GPU's while it makes its own copies."""
 
-import dataclasses
 from unittest import mock
 
 import torch
@@ -33,11 +32,12 @@ def train_anywhere(cfg):
         return groups
 
     def as_on_a_gpu(job):
-        return judge(dataclasses.replace(job, on_gpu=True))
+        with mock.patch.object(type(job), "on_gpu", True):
+            return judge(job)
 
     with (
         mock.patch.object(HybridDeviceOptimizer, "_get_sub_optimizer_param_groups", split_as_on_a_gpu),
-        mock.patch.object(resolved, "reject_or_reset_ignored", as_on_a_gpu),
+        mock.patch.object(resolved, "judge", as_on_a_gpu),
     ):
         train(cfg)
     assert copies, "nothing was offloaded"
