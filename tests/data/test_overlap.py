@@ -151,5 +151,5 @@ def test_a_resumed_run_of_an_earlier_release_keeps_its_split_by_prompt(checkpoin
         context = runs.open_and_close(runs.config(checkpoint(), data, "sft", **options))
     held_out = stored["valid"].cumsum().tolist()
     alone = sum(index ^ 1 not in held_out for index in held_out)  # the other question about its image is trained on
-    assert context.data.valid.indices.tolist() == held_out and context.start.is_by_prompt
+    assert context.data.valid.indices.tolist() == held_out and context.description.snapshot.is_by_prompt
     assert alone and f"{alone} held-out examples overlap with training" in context.data.overlap.note

@@ -4,6 +4,7 @@ import re
 import statistics
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,6 +14,7 @@ from megatron_mpo.checkpoint.model_files import read_json
 from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
 from megatron_mpo.objectives.grpo import IMPORTANCE_RATIO, LOGPROB_DIFFERENCE
+from megatron_mpo.records import Trajectory
 from megatron_mpo.resolve.resolved import resolve
 from megatron_mpo.rollout.local import TransformersGenerator
 from tests.support import models, online, oracle, rows, runs
@@ -61,12 +63,16 @@ def test_an_online_step_is_the_offline_step_on_its_rollouts(recipe, ranks, layou
 def step_on_set_responses(cfg, policy):
     """A random model's tokens are not those of their text, and a file of pairs holds only text."""
 
-    def respond(self, requests, _):
+    def respond(self, requests, *_):
         encode = self.preprocessor.chat.tokenizer.encode
-        texts = ["red", "the blue shape", "red", "a round"]
-        found = [{"text": text, "token_ids": encode(f"{text}<|im_end|>\n"), "finish_reason": "stop"} for text in texts]
-        found.append({"text": "the longest is cut", "token_ids": [5, 6], "finish_reason": "length"})
-        return [[each | {"logprobs": [-6.0] * len(each["token_ids"])} for each in found] for _ in requests]
+        whole = [(text, encode(f"{text}<|im_end|>\n"), False) for text in ("red", "the blue shape", "red", "a round")]
+        found = [
+            Trajectory(
+                text=text, token_ids=np.array(ids, np.int32), sampler_logprobs=np.full(len(ids), -6.0), truncated=cut
+            )
+            for text, ids, cut in [*whole, ("the longest is cut", [5, 6], True)]
+        ]
+        return [found for _ in requests]
 
     TransformersGenerator._decode = respond
     return runs.one_step(cfg, policy)

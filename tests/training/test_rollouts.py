@@ -204,7 +204,7 @@ def test_a_samplers_nan_shows_in_the_gap_and_padding_does_not():
     sampler = torch.tensor([[[-1.5, math.nan]], [[math.nan, math.nan]]])
     rollouts = types.SimpleNamespace(logprobs=torch.full_like(sampler, math.nan), sampler_logprobs=sampler)
     micro_batch = types.SimpleNamespace(rollouts=rollouts, lengths=torch.tensor([[1], [2]]), longest=2)
-    gaps = grpo.metrics(torch.full_like(sampler, -1.0), micro_batch)[grpo.LOGPROB_DIFFERENCE]
+    gaps = grpo.mismatch_metrics(torch.full_like(sampler, -1.0), micro_batch)[grpo.LOGPROB_DIFFERENCE]
     assert gaps[0] == 0.5 and gaps[1].isnan()
 
 
