@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import harness
+from benchmarks import calling, harness
 from benchmarks.harness import DEVICE
 from benchmarks.profiles import Profile, StepClock
 from benchmarks.stepping import open_stepper
@@ -50,6 +50,9 @@ def config(work: Workload, **options: Any) -> Config:
     loss = {"bco_shift": "none"} if work.recipe == "mpo" else {"beta": GRPO_BETA, "reference": "model"}
     if work.recipe == "grpo_online":
         loss |= {"rewards": "benchmarks.workloads:any_reward", "num_generations": GROUP, "max_new_tokens": NEW_TOKENS}
+    if work.has_tools:
+        loss |= {"tools": "benchmarks.calling:look", "max_new_tokens": calling.EPISODE_TOKENS}
+        loss |= {"max_turn_tokens": calling.TURN_TOKENS}
     paths = {"pretrained_checkpoint": work.checkpoint, "data_path": work.data, "data_cache_path": work.data.parent}
     same = {"shuffle": False, "lr": LR, "lr_decay_style": "constant", "lr_warmup_iters": 0}
     size = {"global_batch_size": work.batch_size, "train_iters": work.steps}
@@ -64,7 +67,8 @@ def ours(work: Workload, options: dict[str, Any]) -> Result:
 
     harness.reset_peak()
     values, tokens, flops, clock = [], [], [], StepClock(steps=work.steps, profiled=work.profiled_steps)
-    with contextlib.redirect_stdout(io.StringIO()), open_stepper(config(work, **options)) as trainer:
+    playing = calling.in_ours() if work.has_tools else contextlib.nullcontext()
+    with contextlib.redirect_stdout(io.StringIO()), playing, open_stepper(config(work, **options)) as trainer:
         count = FlopCount(trainer.context.config)
         attention = kernel_for(DEVICE, work.dtype, trainer.context.config.spec.arch.head_size).name
         clock.tick()
@@ -134,7 +138,7 @@ def theirs(work: Workload, micro_batch: int, use_liger: bool = False) -> Result:
     processor = transformers.AutoProcessor.from_pretrained(work.checkpoint)
     make_trainer = {"mpo": _dpo_trainer, "grpo": _replaying_trainer, "grpo_online": _sampling_trainer}[work.recipe]
     trainer = make_trainer(work, settings, train_dataset=dataset, processing_class=processor, callbacks=[Clock()])
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), calling.in_trl() if work.has_tools else contextlib.nullcontext():
         trainer.train()
     trainer.accelerator.free_memory()
     sampling = sum(getattr(trainer, "sampling_seconds", [])[-work.timed_steps :]) / work.timed_steps
@@ -181,8 +185,8 @@ def _replaying_trainer(work: Workload, settings: dict[str, Any], **parts: Any) -
 def _sampling_trainer(work: Workload, settings: dict[str, Any], **parts: Any) -> Any:
     """Its `sampling_seconds` lists how long each step has sampled."""
 
-    def reward(completions: list[Any], **_: Any) -> list[float]:
-        return [any_reward(str(each)) for each in completions]
+    def reward(completion_ids: list[Any], **_: Any) -> list[float]:
+        return [any_reward(str(each)) for each in completion_ids]
 
     def timed(prompts: list[Any]) -> Any:
         start, generated = harness.now(), generate(prompts)
@@ -192,6 +196,11 @@ def _sampling_trainer(work: Workload, settings: dict[str, Any], **parts: Any) ->
     # A random model samples the image token too, which TRL's next forward pass cannot take.
     media = [parts["processing_class"].image_token_id, parts["processing_class"].video_token_id]
     sampling = {"max_completion_length": NEW_TOKENS, "generation_kwargs": {"suppress_tokens": media}}
+    if work.has_tools:
+        end, length = parts["processing_class"].tokenizer.eos_token_id, calling.TURN_TOKENS
+        turn = {"suppress_tokens": media, "max_new_tokens": length, "forced_eos_token_id": end}
+        sampling = {"max_completion_length": calling.EPISODE_TOKENS, "generation_kwargs": turn}
+        parts["tools"] = [calling.look]
     trainer = _grpo_trainer(work, settings | sampling, reward, GROUP, **parts)
     generate, trainer._generate, trainer.sampling_seconds = trainer._generate, timed, []
     return trainer

@@ -23,7 +23,8 @@ from benchmarks import harness, workloads
 from megatron_mpo.compat import CPU, prepare_megatron
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.batching.balancing import Limits, plan_micro_batches
-from megatron_mpo.data.batching.prefix_tree import Branch, LossItem, PrefixNode, items_of, tokens_of
+from megatron_mpo.data.batching.prefix_tree import LossItem, PrefixNode, items_of, tokens_of
+from megatron_mpo.data.chat.spans import text_span
 from megatron_mpo.data.selecting import Sources, select_examples
 from megatron_mpo.jobs.plan.search import configs_by_name
 from megatron_mpo.models.families import read_model
@@ -126,8 +127,10 @@ def _random_step(rng: np.random.Generator, per_prompt: int, capacity: int) -> li
         question, *answers = (means * rng.lognormal(-0.18, 0.6, means.shape)).astype(int).tolist()
         rows, columns, none = *rng.integers(16, 37, 2).tolist(), np.zeros(0, np.int32)
         sample = EncodedSample(none, none, none, (), (), ((1, 2 * rows, 2 * columns),))
-        prompt = PrefixNode(sample, question + rows * columns)
-        branches = [Branch(prompt, np.zeros(length, np.int32), None, None, None) for length in answers]
+        prompt = PrefixNode(None, sample, sample, question + rows * columns)
+        branches = [
+            PrefixNode(prompt, sample, text_span(none), length, np.zeros(length, np.int32)) for length in answers
+        ]
         for number in range(per_prompt):
             completions = (branches[number % chosen],), (branches[chosen + number % rejected],)
             if tokens_of([item := LossItem(example=len(items), completions=completions)]) <= capacity:

@@ -62,6 +62,7 @@ class Workload:
     steps: int
     dtype: torch.dtype
     recipe: Literal["mpo", "grpo", "grpo_online"] = "mpo"
+    has_tools: bool = False  # whether an online run plays the episodes of `benchmarks.calling`
     profiled_steps: int = 0  # the last of `steps`, which are not timed
 
     @property

@@ -32,7 +32,10 @@ CHAT_TEMPLATE = """\
             {{- part.text if part.type == 'text' else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}
         {%- endfor %}
     {%- endif %}
-    {{- (turn.tool_calls | tojson if turn.tool_calls else '') + '<|im_end|>\\n' }}
+    {%- for call in turn.tool_calls or [] %}
+        {{- '<tool_call>\\n' + (call.function | tojson) + '\\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 

@@ -4,7 +4,7 @@ torch takes seconds to import, so each function imports it only after its first 
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +31,7 @@ __all__ = [
 
 Examples = Iterable[Mapping[str, Any]]
 """A `datasets.Dataset` or a list of examples, with the columns that a file would have. Images may be PIL's."""
+Function = Callable[..., Any]
 Folder = str | os.PathLike[str]
 
 
@@ -40,35 +41,53 @@ def train(
     *,
     train_dataset: Examples | None = None,
     eval_dataset: Examples | None = None,
+    reward_funcs: Function | Sequence[Function] = (),
+    tools: Sequence[Function] = (),
+    environment_factory: Function | Mapping[str, Function] | None = None,
 ) -> Result:
     """Run the job that `cfg` describes, on torchrun's or srun's ranks, or else alone. `cfg` is left as it was.
 
     Each callback is called with an `Event` after every step, evaluation and save. `train_dataset` and `eval_dataset`
-    take the place of --data-path and --valid-data-path.
+    take the place of --data-path and --valid-data-path. `reward_funcs`, `tools` and `environment_factory` are as in
+    TRL. The first two add to --rewards and --tools, and the last takes the place of --environment.
 
     Raises:
         UserError: an option, a file or the run itself needs the user's attention.
         KeyboardInterrupt, SystemExit: Ctrl-C or another signal has stopped the run, which has saved.
     """
-    from megatron_mpo.jobs.calling import running_job
+    from megatron_mpo.jobs.calling import running_job, with_functions
 
     judge(OptionContext("train at once", cfg, {"needs_no_data": train_dataset is not None}))
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UserError("callbacks must be a list of functions, each of which takes a megatron_mpo.Event.")
-    with running_job(cfg, train_dataset=train_dataset, eval_dataset=eval_dataset) as with_data:
+    with (
+        running_job(cfg, train_dataset=train_dataset, eval_dataset=eval_dataset) as with_data,
+        with_functions(with_data, reward_funcs, tools, environment_factory) as whole,
+    ):
         from megatron_mpo.jobs.train import launch
 
-        return launch(with_data, callbacks)
+        return launch(whole, callbacks)
 
 
-def evaluate(cfg: Config, output: Folder, *, eval_dataset: Examples | None = None) -> dict[str, Any]:
-    """Do what `megatron-mpo eval` does, and return the metrics. `eval_dataset` takes the place of --valid-data-path."""
-    from megatron_mpo.jobs.calling import running_job
+def evaluate(
+    cfg: Config,
+    output: Folder,
+    *,
+    eval_dataset: Examples | None = None,
+    reward_funcs: Function | Sequence[Function] = (),
+    tools: Sequence[Function] = (),
+    environment_factory: Function | Mapping[str, Function] | None = None,
+) -> dict[str, Any]:
+    """Do what `megatron-mpo eval` does, and return the metrics. The other arguments are as in `train`."""
+    from megatron_mpo.jobs.calling import running_job, with_functions
 
-    with running_job(cfg, eval_dataset=eval_dataset) as with_data:
+    with (
+        running_job(cfg, eval_dataset=eval_dataset) as with_data,
+        with_functions(with_data, reward_funcs, tools, environment_factory) as whole,
+    ):
         from megatron_mpo.jobs.evaluation.evaluate import evaluate as run
 
-        return run(with_data, output)
+        return run(whole, output)
 
 
 def import_checkpoint(

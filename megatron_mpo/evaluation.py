@@ -17,7 +17,7 @@ from megatron_mpo.engine import Engine
 from megatron_mpo.errors import between_steps
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.records import Example, Generated, MetricSums, Trajectory
-from megatron_mpo.rollout.groups import GroupSampler, known_means, reward_metrics
+from megatron_mpo.rollout.groups import GroupSampler, completion_of, episode_metrics, known_means, reward_metrics
 
 T = TypeVar("T")
 PROMPTS_AT_ONCE = 1024  # a signal is heeded between two such parts
@@ -165,4 +165,11 @@ def _generated(response: Trajectory) -> Generated:
     if "rewards/answer/mean" in values:
         values = {"accuracy": values["rewards/answer/mean"], **values}
     values |= {"mean_length": len(np.asarray(response.token_ids)), "clipped_ratio": response.truncated}
-    return Generated(response.text, {f"generated/{name}": float(value) for name, value in values.items()})
+    turns = None
+    if episode := response.episode:
+        values |= episode_metrics([episode])
+        if not episode.calls:  # it would lower the mean share of the calls that fail
+            del values["tools/failure_frequency"]
+        fields = {"messages": completion_of(response), "observation": episode.observation, "limit": episode.limit}
+        turns = {name: value for name, value in fields.items() if value}
+    return Generated(response.text, {f"generated/{name}": float(value) for name, value in values.items()}, turns)

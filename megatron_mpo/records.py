@@ -30,8 +30,8 @@ class ExampleKind(enum.Enum):
     """Which parts of each example a job reads."""
 
     PROMPTS = enum.auto()  # only the prompt
-    CHOSEN = enum.auto()  # one response: a chat's, or the chosen side of a pair
-    PAIRS = enum.auto()  # both sides of a pair
+    CHOSEN = enum.auto()  # one response: a chat's, or a pair's chosen completion
+    PAIRS = enum.auto()  # both completions of a pair
     UNPAIRED = enum.auto()  # one response, and whether it is desirable
     REWARDED = enum.auto()  # rollouts, each with its reward
     TEACHER_TOP_K = enum.auto()  # rollouts, each with a teacher's top-k log-probs
@@ -67,9 +67,23 @@ class Media:
 
 
 @dataclass(frozen=True)
-class Trajectory:
-    """One sampled response, from the sampler to the loss or to a rollouts file. What is not known is None.
+class Episode:
+    """The turns of a trajectory that may call tools."""
 
+    # What follows the prompt, in TRL's form. An image is a data URI, and a sampled turn has its `token_ids`.
+    messages: tuple[dict[str, Any], ...]
+    observation: list[dict[str, Any]] | None = None  # the parts that an environment's `reset` added to the prompt
+    limit: str | None = None  # that ended it
+    calls: int = 0  # also those whose results were taken back
+    failures: int = 0
+    sequences: "EncodedExample" = ()  # as it is trained on
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One sampled response or episode, from the sampler to the loss or to a rollouts file. What is not known is None.
+
+    The tokens of an episode are those that were sampled, turn after turn, and its text is that of its last turn.
     A sampler gives the text, the tokens and their log-probs, and `TrajectoryGroup.rewarded` adds the rewards. In the
     data cache a sample's `responses` hold the tokens, and only what a loss reads is kept.
     """
@@ -86,6 +100,7 @@ class Trajectory:
     text: str = ""
     rewards: dict[str, float | None] | None = None  # each reward function's own value; `reward` is their weighted sum
     weight_version: int | None = None  # the optimizer steps that the sampler's weights had taken
+    episode: Episode | None = None
 
 
 @dataclass(frozen=True)
@@ -118,9 +133,9 @@ class EncodedSample:
     rollouts: tuple[Trajectory, ...] = ()
     teacher: "EncodedSample | None" = None  # the teacher's prompt; it has no responses of its own
     is_desirable: bool | None = None
-    # A side of several turns may be several responses, with tokens that are only context. These are otherwise empty.
+    # A completion of several turns may be several responses, with tokens that are only context. Else these are empty.
     context_indices: tuple[np.ndarray, ...] = ()  # for each response, the indices of its tokens that are not supervised
-    continues: tuple[bool, ...] = ()  # for each response, whether it is of the same side as the one before
+    continues: tuple[bool, ...] = ()  # for each response, whether it is of the same completion as the one before
     # For each entry of `media`, how far RoPE's time advances from frame to frame, if its frames are one run of tokens.
     # It is 0 if they follow each other as text does, and empty if all do.
     time_steps: tuple[float, ...] = ()
@@ -130,7 +145,7 @@ EncodedExample = tuple[EncodedSample, ...]
 
 
 def completions_of(example: EncodedExample) -> list[list[tuple[EncodedSample, int]]]:
-    """The chosen side and the rejected, or each rollout. A side lists its responses, by sample and index."""
+    """The chosen completion and the rejected, or each rollout. Each lists its responses, by sample and index."""
     completions: list[list[tuple[EncodedSample, int]]] = []
     for sample in example:
         for number in range(len(sample.responses)):
@@ -203,7 +218,7 @@ class PackedBatch:
     label_indices: Tensor  # [supervised] indices into `tokens`, ascending
     labels: Tensor  # [supervised]
     lengths: Tensor  # [items, completions] number of response tokens
-    ties: Tensor  # [items] whether the two sides are identical
+    ties: Tensor  # [items] whether the two completions are identical
     is_desirable: Tensor  # [items] the labels of unpaired responses
     label_sources: Tensor  # [response tokens] indices into the supervised tokens
     response_indices: Tensor  # [response tokens] indices into a flattened [items, completions, longest]
@@ -261,12 +276,14 @@ class Blocks:
     A block starts at its *anchor*, a token of the micro-batch, and has one *slot* for each draft token it predicts.
     """
 
-    starts: Tensor  # [blocks] index of the first token of the block's sample
+    starts: Tensor  # [blocks] index of the first token of the block's prefix tree
     anchors: Tensor  # [blocks] token indices in the micro-batch
     example_indices: Tensor  # [blocks] index of the block's example in the micro-batch
     targets: Tensor  # [blocks, slots] which supervised token gives the slot's label and teacher logits
     eval_mask: Tensor  # [blocks, slots] whether the slot, and each before it, has a label
     keep_mask: Tensor  # [blocks] false for a placeholder block
+    positions: Tensor  # [tokens] how many tokens lie before each on its path from the root
+    subtree_ends: Tensor  # [tokens] a token is on the path of the later ones up to this index
 
 
 @dataclass(frozen=True)
@@ -317,3 +334,4 @@ class Generated:
 
     text: str
     metrics: dict[str, float]
+    episode: dict[str, Any] | None = None  # its `messages`, and any `observation` and `limit`

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 
 from megatron_mpo.cli.command import Command, ConfigCommand, File, Folder
 from megatron_mpo.config import Config
-from megatron_mpo.config.schema import DatasetConfig, GenerationConfig, PairsConfig
+from megatron_mpo.config.schema import DatasetConfig, EpisodeConfig, GenerationConfig, PairsConfig
 from megatron_mpo.config.section import Location
 from megatron_mpo.errors import UserError
 
@@ -46,7 +46,7 @@ class _Inference(ConfigCommand):
 class SampleRollouts(_Inference):
     """Generate responses to each example's prompt, compute their rewards, and write one JSON line for each prompt."""
 
-    name, options = "sample-rollouts", _SAMPLING
+    name, options = "sample-rollouts", _SAMPLING | EpisodeConfig.model_fields.keys()
     helps = _helps(
         "The model that generates",
         teacher_checkpoint="Store this model's top-k log-probs with each rollout, for offline distillation.",

@@ -162,7 +162,7 @@ class CheckData(ConfigCommand):
     options = (
         *DatasetConfig.model_fields.keys() - {"shuffle"},
         *("pretrained_checkpoint", "hf_model", "teacher_checkpoint", "seed", "loss_types", "global_batch_size"),
-        *("on_policy", "max_new_tokens", "rewards", "answer_column"),
+        *("on_policy", "max_new_tokens", "rewards", "answer_column", "tools", "environment"),
     )
 
     max_listed: NonNegativeInt = 20

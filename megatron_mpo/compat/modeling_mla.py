@@ -71,7 +71,7 @@ class LatentAttention(nn.Module):
             kept = cache.update(latent[:, None], k_rotary.flatten(2)[:, None], self.layer_idx)
             latent, k_rotary = kept[0][:, 0], kept[1][:, 0].unflatten(2, (self.groups, 1, -1))
 
-        has_plain_mask = attention_mask is None or (isinstance(attention_mask, Tensor) and attention_mask.ndim == 4)
+        has_plain_mask = self.config._attn_implementation in ("eager", "sdpa")  # another may keep keys of its own
         # The weight alone does not describe a layer that has an adapter or a quantizer, so it cannot be absorbed.
         is_bare = type(self.kv_up_proj) is nn.Linear and not hasattr(self.kv_up_proj, "quantization_scheme")
         if hidden_states.shape[1] == 1 and has_plain_mask and is_bare:

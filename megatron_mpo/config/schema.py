@@ -15,7 +15,13 @@ from pydantic import (
 from megatron_mpo.config.section import Section, flag
 from megatron_mpo.config.sections.data import DatasetConfig
 from megatron_mpo.config.sections.files import CheckpointConfig, LoggerConfig, ProfilingConfig
-from megatron_mpo.config.sections.generation import GenerationConfig, OnlineConfig, PairsConfig, WeightSyncConfig
+from megatron_mpo.config.sections.generation import (
+    EpisodeConfig,
+    GenerationConfig,
+    OnlineConfig,
+    PairsConfig,
+    WeightSyncConfig,
+)
 from megatron_mpo.config.sections.model import DraftConfig, ModelConfig, PeftConfig, PerformanceConfig
 from megatron_mpo.config.sections.training import (
     ObjectiveConfig,
@@ -48,6 +54,7 @@ class Config(Section):
     peft: PeftConfig = Field(default_factory=PeftConfig)
     draft: DraftConfig = Field(default_factory=DraftConfig)
     generation: GenerationConfig = Field(default_factory=GenerationConfig)
+    episodes: EpisodeConfig = Field(default_factory=EpisodeConfig)
     online: OnlineConfig = Field(default_factory=OnlineConfig)
     weight_sync: WeightSyncConfig = Field(default_factory=WeightSyncConfig)
     pairs: PairsConfig = Field(default_factory=PairsConfig)
@@ -77,7 +84,12 @@ class Config(Section):
     @property
     def generates(self) -> bool:
         """Whether a run or an `eval` generates responses: to train on, or to evaluate."""
-        return self.online.on_policy or (bool(self.generation.rewards) and self.has_held_out)
+        return self.online.on_policy or (self.has_rewards and self.has_held_out)
+
+    @property
+    def has_rewards(self) -> bool:
+        """Whether anything may reward a response. Only an instance of an environment shows whether it does."""
+        return bool(self.generation.rewards or self.episodes.environment)
 
     def flag_of(self, option: str) -> str:
         """An option's flag for a message, with the user's own spelling if that is another."""
@@ -130,12 +142,15 @@ LAYOUT_OPTIONS = (
 """The options for how a forward pass is divided and computed. They change its result only by rounding."""
 CORRECTION_OPTIONS = ("vllm_importance_sampling_correction", "vllm_importance_sampling_clip_max")
 DECODING_OPTIONS = ("temperature", "top_p", "concurrency")
+EPISODE_OPTIONS = tuple(name for name in EpisodeConfig.model_fields if "timeout" not in name)
+"""Those that shape an episode on any machine."""
 EVAL_OPTIONS = frozenset(
     {
         *(*DatasetConfig.model_fields, *ObjectiveConfig.model_fields, *LAYOUT_OPTIONS, *DECODING_OPTIONS),
         *("pretrained_checkpoint", "hf_model", "reference_checkpoint", "teacher_checkpoint", "lora_adapter"),
         *("precision", "global_batch_size", "eval_iters", "seed", "distributed_timeout_minutes", "max_lost_fraction"),
         *("rewards", "answer_column", "format_pattern", "max_new_tokens", "on_policy", "quantize", "reward_timeout"),
+        *EpisodeConfig.model_fields,
     }
 ) - {"mock_data", "data_weights", "shuffle", "pairs_per_prompt", "loss_decay_gamma", *CORRECTION_OPTIONS}
 """The options that `eval` reads."""
@@ -143,7 +158,7 @@ PATH_OPTIONS = ("data_path", "valid_data_path", "media_root", "chat_template", "
 RECORDED_OPTIONS = (
     EVAL_OPTIONS.intersection({*DatasetConfig.model_fields, *ObjectiveConfig.model_fields})
     | {"seed", "global_batch_size", "quantize", "on_policy", "rewards", "answer_column", "format_pattern"}
-    | {"max_new_tokens"}
+    | {"max_new_tokens", *EPISODE_OPTIONS}
 ) - {*PATH_OPTIONS, "reference", "num_workers", "allow_remote_media"}
 """The options that an export records, and that `eval` takes from a model's run. None may be a path or a key."""
 ACCEPTING_OPTIONS = ("max_skipped_fraction", "literal_media_tags", "keep_plain_rows", "train_empty_think")

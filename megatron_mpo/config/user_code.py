@@ -4,11 +4,13 @@ Its checksum follows it into the user's other modules, and stops at installed li
 """
 
 import ast
+import contextlib
 import functools
 import hashlib
 import importlib
 import importlib.util
 import inspect
+import itertools
 import re
 import sys
 import traceback
@@ -19,26 +21,56 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from megatron_mpo.config.schema import Config
 from megatron_mpo.errors import UserError
 
 FORMS = "my.module:function or file.py:function"
+ZOOM = "zoom"  # the built-in tool
+_ARGUMENT = "argument"  # stands for the module of an object that was passed to `train`
+_arguments: dict[str, Any] = {}
 _PLAIN = (bool, int, float, str, bytes, Path, type(None))
 
 
-def users_functions(losses: Iterable[str], rewards: Iterable[str]) -> list[str]:
-    """The names of the losses and rewards that are not built in, without the rewards' weights."""
-    names = [*losses, *(each.partition("=")[0] for each in rewards)]
+def users_functions(cfg: Config) -> list[str]:
+    """The names of the losses, rewards, tools and environment that are not built in, without the rewards' weights."""
+    rewards = (each.partition("=")[0] for each in cfg.generation.rewards)
+    names = [*cfg.objective.loss_types, *rewards, *cfg.episodes.tools, cfg.episodes.environment or ""]
     return [name for name in names if ":" in name or "." in name]
 
 
-def import_function(name: str, *, kind: str) -> Callable[..., Any]:
-    """The function that `name` gives in one of `FORMS`. `kind` says what it is, for messages."""
-    source = _source_of(name)
+@contextlib.contextmanager
+def named_arguments() -> Iterator[Callable[[Any], str]]:
+    """Yield a function that names an object which a caller has passed, so that an option can hold it in this block."""
+
+    def name_of(value: Any) -> str:
+        stem = getattr(value, "__name__", type(value).__name__).strip("<>")
+        names = (f"{_ARGUMENT}:{stem}{f'_{number}' if number > 1 else ''}" for number in itertools.count(1))
+        _arguments[name := next(each for each in names if each not in _arguments)] = value
+        return name
+
     try:
-        function = getattr(import_source(source), name[len(source) + 1 :])
+        yield name_of
+    finally:
+        _arguments.clear()
+
+
+def import_value(name: str, *, kind: str) -> Any:
+    """What `name` gives in one of `FORMS`. `kind` says what it is, for messages."""
+    source = _source_of(name)
+    if source == _ARGUMENT:
+        if name not in _arguments:
+            raise UserError(
+                f"The {kind} {name} was an argument of megatron_mpo.train. Pass it again, or name it as {FORMS}."
+            )
+        return _arguments[name]
+    try:
+        return getattr(import_source(source), name[len(source) + 1 :])
     except (Exception, SystemExit) as error:  # the user's module may raise anything, or call sys.exit
         raise UserError(f"The {kind} {name} cannot be imported: {describe_error(error)}") from error
-    if not callable(function):
+
+
+def import_function(name: str, *, kind: str) -> Callable[..., Any]:
+    if not callable(function := import_value(name, kind=kind)):
         raise UserError(f"The {kind} {name} is of type {type(function).__name__}. Name a function.")
     return function
 
@@ -49,9 +81,8 @@ def source_checksum(name: str) -> str:
     A function of `__main__` stands only for itself and what it refers to, since the rest of a script or a notebook
     changes with each run. The files are read on each call, so call it when the job starts.
     """
-    function = import_function(name, kind="function")
-    source = _source_of(name)
-    return checksum_of_value(function) if source == "__main__" else checksum_of_module(import_source(source))
+    value, source = import_value(name, kind="function"), _source_of(name)
+    return checksum_of_value(value) if source in ("__main__", _ARGUMENT) else checksum_of_module(import_source(source))
 
 
 def has_source_checksum(name: str, recorded: str | int) -> bool:

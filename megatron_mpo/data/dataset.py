@@ -233,6 +233,8 @@ def room_needed(
     """The shortest micro-batch that can take each example, and whether that is with its rollouts split up."""
     prompts, responses = token_counts(catalog, indices, options)
     lengths = prompts + responses.sum(1)
+    largest = catalog.summaries["largest_item"][indices, 0 if options.share_prompt else 1]
+    lengths = np.where(largest > 0, largest, lengths)
     is_split = catalog.summaries["shared"][indices] & ~catalog.has(ExampleFlags.BRANCHED, indices) & splits_groups
     split = indices[is_split]
     lengths[is_split] = catalog.summaries["prompts"][split, 0] + catalog.longest_responses(split)

@@ -138,7 +138,7 @@ def sharing(selection: Selection, cfg: Config, processor: MediaProcessor, *, com
             keys = [example.prompt_key for example in step]
             items = items_of([example.load() for example in step], processor, completions=completions, prompt_keys=keys)
             computed += sum(map(tokens_of, plan_micro_batches(items, limits, CostModel())[0]))
-            unshared += sum(branch.prompt.tokens + branch.tokens for item in items for branch in item.branches)
+            unshared += sum(branch.path_tokens for item in items for branch in item.branches)
             prompts.append(len(set(keys)))
         saved = f"{unshared - computed:,} ({1 - computed / unshared:.0%})"
         yield f"{together:>18}{computed:>14,}{saved:>22}{np.mean(prompts):>20,.1f}"

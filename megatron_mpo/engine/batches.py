@@ -67,7 +67,7 @@ class RankLoader:
             dtype=spec.dtype,
             completions=example_kind.completions,
             has_rollouts=example_kind.is_rollouts or cfg.online.on_policy,
-            shares_prompts=config.shares_prompts,
+            shares_prompts=cfg.dataset.share_prompt,
             cost=cost_model(spec.arch, encoder_trains=config.trains("vision.backbone.")),
         )
 

@@ -37,10 +37,10 @@ class DraftTask(Task[DraftObjective]):
         blocks = [
             draw_blocks(
                 micro_batch,
+                items,
                 [(low, high, batch.examples[item.example].checksum, seed) for item in items],
                 max_blocks=self.shape.max_anchors,
                 slots=self.shape.slots,
-                sequences=[len(item.branches) for item in items],
             )
             for micro_batch, items in zip(batch.micro_batches, batch.items, strict=True)
         ]
@@ -66,12 +66,8 @@ class DraftTask(Task[DraftObjective]):
         previous = micro_batch.tokens[move(token_indices)]
         tokens = torch.full_like(previous, self.shape.mask_token)
         tokens[:, 0] = previous[:, 0]
-        # The draft's positions are plain token indices. The target's M-RoPE positions fall behind those after an image.
-        positions = torch.cat([torch.arange(length) for length in micro_batch.segments.query_lengths])
         embedded = self.target.embedding(tokens.view(-1, 1))
-        return states, DraftInputs(
-            torch.cat(states.aux_hidden_states, dim=2), embedded, previous, move(positions), blocks
-        )
+        return states, DraftInputs(torch.cat(states.aux_hidden_states, dim=2), embedded, previous, blocks)
 
     def _terms(self, proposals: DraftOutputs, target: LastHiddenStates, blocks: Blocks) -> LossOutput:
         mask, device = supervised(blocks.eval_mask, blocks.keep_mask), proposals.hidden.device

@@ -25,7 +25,7 @@ from megatron_mpo.jobs.job_data import JobData, prompt_data, read_prompts, with_
 from megatron_mpo.jobs.journal import Identity, Records, open_journal
 from megatron_mpo.jobs.sample import SamplingModel, choose_model, prompt_settings
 from megatron_mpo.records import ExampleKind, Media, Message, Sample, Trajectory
-from megatron_mpo.rollout.groups import ranked_pairs, whole_responses
+from megatron_mpo.rollout.groups import completion_of, observation_of, ranked_pairs, whole_responses
 from megatron_mpo.rollout.prompts import RolloutPrompt
 from megatron_mpo.rollout.rewards.answers import answer_reward
 from megatron_mpo.rollout.rewards.weighted import BUILT_IN_VERSION, checked_truth
@@ -123,20 +123,25 @@ class PairBuilder:
         seed = self.data.cfg.train.seed
         by_texts = json.dumps([seed, prompt.encoded.prompt.tolist(), [text for text, _ in rollouts]])
         rng = random.Random(by_texts if self._seeds_by_texts else prompt.seed(seed))
+        if method == "dropout" and any(each.episode for each in whole):
+            raise BadExample(
+                "unsupported", "episodes are paired by their rewards or by a ground truth, and have neither"
+            )
         if method == "dropout":
-            pairs = self._dropout_pairs(prompt, [each.text for each in whole], rng)
+            texts = self._dropout_pairs(prompt, [each.text for each in whole], rng)
+            pairs = [tuple(Trajectory(text=text) for text in pair) for pair in texts]
         elif method == "correctness":
-            pairs = self._ranked(self._by_correctness(prompt, whole), rng)
+            pairs = ranked_pairs(self._by_correctness(prompt, whole), self.options.max_pairs, rng)
         elif any(each.get("reward") is None and not each.get("rewards") for each in _stored_rollouts(prompt)):
             raise BadExample("missing field", "a rollout has no reward")
         else:
-            pairs = self._ranked(whole, rng)
+            pairs = ranked_pairs(whole, self.options.max_pairs, rng)
         self.counts.update([f"pairs by {method}"] * len(pairs) or ["prompts that gave no pair"])
-        columns = self._prompt_columns(prompt.sample) if pairs else {}
-        return [columns | {"chosen": chosen, "rejected": rejected} for chosen, rejected in pairs]
+        return [self._line(prompt, *pair) for pair in pairs]
 
-    def _ranked(self, trajectories: list[Trajectory], rng: random.Random) -> list[tuple[str, str]]:
-        return [(one.text, other.text) for one, other in ranked_pairs(trajectories, self.options.max_pairs, rng)]
+    def _line(self, prompt: RolloutPrompt, chosen: Trajectory, rejected: Trajectory) -> dict[str, Any]:
+        sample = prompt.reader.with_observation(prompt.columns, prompt.sample, observation_of(chosen))
+        return self._prompt_columns(sample) | {"chosen": completion_of(chosen), "rejected": completion_of(rejected)}
 
     def _by_correctness(self, prompt: RolloutPrompt, trajectories: list[Trajectory]) -> list[Trajectory]:
         if prompt.truth(self.answer_column) is None:
@@ -200,7 +205,8 @@ class PairBuilder:
         suffix = "mp4" if kind == "video" else str(Image.open(io.BytesIO(content)).format).lower()
         path = self.output.with_suffix(".media") / f"{hashlib.sha256(content).hexdigest()[:24]}.{suffix}"
         path.parent.mkdir(exist_ok=True)
-        write_atomically(path, content)
+        if not path.exists():
+            write_atomically(path, content)
         return path
 
 

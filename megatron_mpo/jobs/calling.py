@@ -5,11 +5,12 @@ import gc
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override
+from megatron_mpo.config.user_code import named_arguments
 from megatron_mpo.data.readers.sources import check_locations
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.rendezvous import adopt_slurm_variables
@@ -47,6 +48,23 @@ def running_job(cfg: Config, **datasets: Iterable[Any] | None) -> Iterator[Confi
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
             gc.collect()  # at once, since the caller may want the GPU for something else
             torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def with_functions(cfg: Config, reward_funcs: Any, tools: Any, environment_factory: Any) -> Iterator[Config]:
+    """Yield `cfg`, or a copy whose options also name these objects."""
+    lists = {"rewards": [reward_funcs] if callable(reward_funcs) else reward_funcs, "tools": tools or ()}
+    if not all(isinstance(each, Sequence) and all(map(callable, each)) for each in lists.values()):
+        raise UserError("reward_funcs and tools must be lists of functions. The config takes their names.")
+    if environment_factory is not None and cfg.episodes.environment:
+        raise UserError("Give environment_factory or cfg.episodes.environment, not both.")
+    with named_arguments() as name_of:
+        given: dict[str, Any] = {name: [*cfg.value_of(name), *map(name_of, own)] for name, own in lists.items() if own}
+        if environment_factory is not None:
+            given["environment"] = name_of(environment_factory)
+        if given:
+            override(cfg := cfg.editable_copy(), given)
+        yield cfg
 
 
 def _with_files(cfg: Config, datasets: dict[str, Iterable[Any]]) -> Config:

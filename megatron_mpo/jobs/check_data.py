@@ -1,12 +1,14 @@
 """The check-data command: check the examples as a run would, and report on them."""
 
+import contextlib
+
 from megatron_mpo.config import Config
 from megatron_mpo.data import pitfalls, statistics
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.job_data import read_data
 from megatron_mpo.jobs.opening import prompts_of
 from megatron_mpo.records import ExampleKind
-from megatron_mpo.resolve.resolved import kind_in_files, make_objective
+from megatron_mpo.resolve.resolved import kind_in_files
 from megatron_mpo.rollout.prompts import announce_skipped, sampled_indices
 
 
@@ -16,13 +18,12 @@ def check_data(cfg: Config, *, decoded: int, listed: int) -> None:
     selection, options = data.selection, data.cfg.dataset
     if harmless := data.cfg.command_line.harmless:
         data.console.say(f"No effect: {', '.join(harmless)}\n")
-    shares = example_kind.completions and "share_prompt" in make_objective(cfg).uses
     sharing = statistics.sharing(selection, data.cfg, data.preprocessor.media, completions=example_kind.completions)
     contradictions = pitfalls.contradictions(selection, example_kind, listed=listed)
     sections = {
         "Sources": statistics.sources(selection, options),
         "Lengths in tokens": statistics.lengths(selection, options),
-        "Sharing between examples": sharing if shares else (),
+        "Sharing between examples": sharing if example_kind.completions else (),
         "Examples, with supervised tokens in [[ ]]": statistics.examples(selection, data.preprocessor, count=decoded),
         "Length bias, in tokens": pitfalls.length_bias(selection, listed=listed)
         if example_kind is ExampleKind.PAIRS
@@ -41,4 +42,5 @@ def check_data(cfg: Config, *, decoded: int, listed: int) -> None:
     selection.check(options)
     if data.cfg.generates:
         indices = sampled_indices(selection, is_online=data.cfg.online.on_policy).tolist()
-        announce_skipped([prompts_of(data.cfg, selection, data.preprocessor).check(indices)], options, data.console.say)
+        with contextlib.closing(prompts_of(data.cfg, selection, data.preprocessor)) as prompts:
+            announce_skipped([prompts.check(indices)], options, data.console.say)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ from megatron_mpo.resolve.weights import RunWeights, open_run_weights
 from megatron_mpo.rollout.local import ModelCopy
 from megatron_mpo.rollout.prompts import Prompts
 from megatron_mpo.rollout.rewards.weighted import Rewards
+from megatron_mpo.rollout.tools import Toolbox
 from megatron_mpo.versions import check_transformer_engine
 
 
@@ -147,8 +149,24 @@ def check_same_on_ranks(data: Selection, world: World) -> None:
 
 
 def prompts_of(cfg: Config, data: Selection, preprocessor: Preprocessor, world: World | None = None) -> Prompts:
-    has_teacher = cfg.online.on_policy and bool(cfg.checkpoint.teacher_checkpoint)
-    return Prompts(data.catalog, cfg.dataset, preprocessor, Rewards.of(cfg.generation, world), has_teacher)
+    """The caller closes it. All the ranks of `world` make this call."""
+    has_teacher, rewards = (
+        cfg.online.on_policy and bool(cfg.checkpoint.teacher_checkpoint),
+        Rewards.of(cfg.generation, world),
+    )
+    toolbox = Toolbox(cfg.episodes, preprocessor.media, world) if cfg.episodes.is_on else None
+    copies = 1 if cfg.dataset.share_prompt else data.reserved // cfg.generation.max_new_tokens  # one for each response
+    longest = (cfg.dataset.seq_length - data.reserved) // copies if data.reserved else math.inf
+    return Prompts(data.catalog, cfg.dataset, preprocessor, rewards, has_teacher, toolbox, longest)
+
+
+def check_has_rewards(cfg: Config, prompts: Prompts) -> None:
+    """The options took an environment for a reward, and only now is it known whether it has one."""
+    is_needed = cfg.has_held_out or "gkd" not in cfg.objective.loss_types
+    if is_needed and prompts.toolbox and not (prompts.toolbox.has_reward or prompts.rewards.named):
+        raise UserError(
+            f"Nothing rewards the episodes. Give --rewards, or give {cfg.episodes.environment} a get_reward."
+        )
 
 
 def _agree_on_commits(cfg: Config, platform: Platform) -> None:

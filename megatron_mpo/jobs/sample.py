@@ -1,7 +1,9 @@
 """The sample-rollouts command: generate responses to each prompt, reward them, and write a record for each prompt."""
 
+import collections
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,32 +12,43 @@ import numpy as np
 import torch
 
 from megatron_mpo.config import Config
-from megatron_mpo.config.schema import MEDIA_OPTIONS
+from megatron_mpo.config.schema import EPISODE_OPTIONS, MEDIA_OPTIONS
+from megatron_mpo.config.user_code import source_checksum, users_functions
+from megatron_mpo.data.chat.spans import cut, joined
+from megatron_mpo.data.chat.transcript import encode, turns_of
 from megatron_mpo.data.readers.columns import COLUMNS
 from megatron_mpo.data.readers.containers import column_name
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.job_data import JobData, prompt_data, read_prompts, with_bad_example_policy
 from megatron_mpo.jobs.journal import Identity, Journal, Records, open_journal
-from megatron_mpo.records import Trajectory
+from megatron_mpo.jobs.opening import prompts_of
+from megatron_mpo.records import EncodedSample, Trajectory
 from megatron_mpo.resolve.sources import check_teacher
 from megatron_mpo.rollout.client import Server
+from megatron_mpo.rollout.episodes import play_of
 from megatron_mpo.rollout.groups import TrajectoryGroup
 from megatron_mpo.rollout.hf_model import response_logits
 from megatron_mpo.rollout.local import TransformersGenerator
 from megatron_mpo.rollout.prompts import Prompts, RolloutPrompt, announce_skipped
 from megatron_mpo.rollout.rewards.weighted import Rewards
-from megatron_mpo.rollout.sampler import ResponseGenerator, Sampling
+from megatron_mpo.rollout.sampler import Play, ResponseGenerator, Sampling
 from megatron_mpo.rollout.server import ServerGenerator
 
 TOP_LOGPROBS = 20
 
 
 def sample_rollouts(cfg: Config, output: Path) -> None:
-    options, rewards = cfg.generation, Rewards.of(cfg.generation)
-    code = {f"the code of {name}": checksum for name, checksum in rewards.code.items()}
+    Rewards.of(cfg.generation)  # a mistake in them is reported before the data is read
     data = prompt_data("sample-rollouts", cfg, output)
-    indices = np.unique(data.selection.train.indices).tolist()
-    verdicts = Prompts(data.selection.catalog, data.cfg.dataset, data.preprocessor, rewards).check(indices)
+    with contextlib.closing(prompts_of(data.cfg, data.selection, data.preprocessor)) as prompts:
+        _sample_into(output, data, prompts)
+
+
+def _sample_into(output: Path, data: JobData, prompts: Prompts) -> None:
+    cfg, options = data.cfg, data.cfg.generation
+    checksums = prompts.rewards.code | {name: source_checksum(name) for name in users_functions(cfg)}
+    code = {f"the code of {name}": checksum for name, checksum in checksums.items()}
+    verdicts = prompts.check(np.unique(data.selection.train.indices).tolist())
     announce_skipped([verdicts], data.cfg.dataset, data.console.say)
     skipped = {index for index, problem in verdicts.items() if problem}
     model, teacher = choose_model(data), None
@@ -45,6 +58,7 @@ def sample_rollouts(cfg: Config, output: Path) -> None:
     settings = {"model": model.identity, **vars(Sampling.of(options)), "num_rollouts": options.num_generations}
     settings |= {"seed": cfg.train.seed, "rewards": options.rewards, "teacher": teacher and teacher.identity}
     settings |= {"answer_column": options.answer_column, "format_pattern": options.format_pattern}
+    settings |= cfg.episodes.model_dump(include=set(EPISODE_OPTIONS)) if cfg.episodes.is_on else {}
     with open_journal(output, "sampling", settings | prompt_settings(data), **model.server, **code) as journal:
         is_compared = model.server.get("served_weights") and "served_weights" in journal.settings
         if model.server and journal.done and not is_compared:
@@ -54,7 +68,7 @@ def sample_rollouts(cfg: Config, output: Path) -> None:
                 f"An earlier release began {output}, and did not record the code of its rewards. The rollouts that it "
                 "holds keep their rewards."
             )
-        job = RolloutJob(data, model.start(), rewards, teacher, output.parent)
+        job = RolloutJob(data, model.start(), prompts, play_of(prompts), teacher, output.parent)
         data.console.facts(job.run(journal, skipped) | {"Wrote": str(output)})
 
 
@@ -111,24 +125,41 @@ class Teacher:
 
     @torch.no_grad()
     def with_top_logprobs(self, prompt: RolloutPrompt, trajectories: list[Trajectory]) -> list[Trajectory]:
-        own_prompt = prompt.reader.teachers_prompt(prompt.columns)
-        encoded, found = self._preprocessor(own_prompt) if own_prompt else prompt.encoded, []
+        found = []
         for trajectory in trajectories:
             if trajectory.token_ids is None:
                 raise UserError("--teacher-checkpoint needs the sampled token ids, and the server gives none.")
-            tokens = np.minimum(trajectory.token_ids, self._vocab - 1)  # the teacher may lack a row of padding
-            logits = response_logits(self._model, encoded, self._preprocessor, tokens)
+            # The teacher may lack a row of padding.
+            turns = ((context, np.minimum(ids, self._vocab - 1)) for context, ids in self._turns(prompt, trajectory))
+            logits = torch.cat(
+                [response_logits(self._model, context, self._preprocessor, ids) for context, ids in turns]
+            )
             logprobs, ids = logits[:, : self._vocab].log_softmax(1).topk(self._count)
             rounded = logprobs.double().round(decimals=6).cpu().numpy()
             found.append(dataclasses.replace(trajectory, top_token_ids=ids.cpu().numpy(), top_logprobs=rounded))
         return found
+
+    def _turns(self, prompt: RolloutPrompt, trajectory: Trajectory) -> Iterator[tuple[EncodedSample, np.ndarray]]:
+        """Each turn's tokens, with what the teacher reads before them."""
+        if not trajectory.episode:
+            own = prompt.teachers_sample
+            yield self._preprocessor(own) if own else prompt.encoded, np.asarray(trajectory.token_ids)
+            return
+        sample = dataclasses.replace(prompt.sample, teacher=prompt.teachers_sample)
+        for each in encode(self._preprocessor, prompt.reader.with_episode(prompt.columns, sample, trajectory)):
+            turns, theirs = list(turns_of(each.sample)), each.sample.teacher
+            for context, ids in turns:
+                later = cut(context, len(turns[0][0].prompt), len(context.prompt))
+                context = joined(theirs, later) if theirs else context
+                yield dataclasses.replace(context, prompt=np.minimum(context.prompt, self._vocab - 1)), ids
 
 
 @dataclass(frozen=True)
 class RolloutJob:
     data: JobData
     generator: ResponseGenerator
-    rewards: Rewards
+    prompts: Prompts
+    play: Play
     teacher: Teacher | None
     folder: Path  # of the output
 
@@ -136,32 +167,39 @@ class RolloutJob:
         """Sample for each prompt that `journal` lacks, except the `skipped`. Returns the lines of the report."""
         resumed, cfg = len(journal.done), self.data.cfg
         seen: list[tuple[float | None, bool]] = []
+        calls = collections.Counter[str]()
 
         def record(prompt: RolloutPrompt, sampled: list[Trajectory]) -> Records:
             """It runs in the main thread, the only one in which a reward can use signals or be interrupted."""
             group = TrajectoryGroup(prompt, sampled, prompt.seed(cfg.train.seed))
-            group = group.rewarded(self.rewards, cfg.generation.temperature)
+            group = group.rewarded(self.prompts, cfg.generation.temperature)
             seen.extend((each.reward, each.truncated) for each in group.trajectories)
+            for episode in filter(None, (each.episode for each in sampled)):
+                calls.update(made=episode.calls, failed=episode.failures)
             return [group.line(self.folder, cfg.dataset)] if sampled else []
 
         total = len(np.unique(self.data.selection.train.indices)) - len(skipped)
-        prompts = (prompt for prompt in read_prompts(self.data) if prompt.index not in skipped)
+        prompts = (self.prompts.completed(each) for each in read_prompts(self.data) if each.index not in skipped)
         with self.data.console.counting("Sampling", total=max(0, total - resumed)) as advance:
             work, threads = with_bad_example_policy(self.data, self._sample), self.generator.concurrency
+            if self.prompts.toolbox:  # --concurrency then bounds the episodes, each of which may hold an environment
+                threads = max(1, threads // cfg.generation.num_generations)
             journal.fill(prompts, work, finish=record, threads=threads, advance=advance)
         report = {"Prompts": f"{journal.lines - resumed:,} sampled, and {resumed:,} found done"}
         if seen:
             truncated = np.mean([is_cut_off for _, is_cut_off in seen])
             report["Rollouts"] = f"{len(seen):,}, of which {truncated:.1%} hit --max-new-tokens"
+        if self.prompts.toolbox and seen:
+            report["Tool calls"] = f"{calls['made']:,}, of which {calls['failed']:,} failed"
         if rewards := [reward for reward, _ in seen if reward is not None]:
             report["Mean reward"] = f"{np.mean(rewards):.3f}"
-        if self.rewards.named and len(rewards) < len(seen):
+        if cfg.has_rewards and len(rewards) < len(seen):
             report["No reward"] = f"{len(seen) - len(rewards):,} rollouts, for which every function returned None"
         return report
 
     def _sample(self, prompt: RolloutPrompt) -> list[Trajectory]:
         cfg = self.data.cfg
         (sampled,) = self.generator.generate(
-            [prompt.request(cfg.generation.num_generations, prompt.seed(cfg.train.seed))]
+            [prompt.request(cfg.generation.num_generations, prompt.seed(cfg.train.seed))], self.play
         )
         return self.teacher.with_top_logprobs(prompt, sampled) if self.teacher else sampled

@@ -21,7 +21,14 @@ from megatron_mpo.engine import Engine
 from megatron_mpo.errors import UserError
 from megatron_mpo.evaluation import evaluate_policy
 from megatron_mpo.events import Callback, Result
-from megatron_mpo.jobs.opening import JobContext, check_same_on_ranks, open_stored, resolve_job, select_for_loss
+from megatron_mpo.jobs.opening import (
+    JobContext,
+    check_has_rewards,
+    check_same_on_ranks,
+    open_stored,
+    resolve_job,
+    select_for_loss,
+)
 from megatron_mpo.parallel.rendezvous import adopt_slurm_variables
 from megatron_mpo.parallel.signals import raise_for_signal
 from megatron_mpo.parallel.watchdog import is_lost_connection
@@ -261,24 +268,26 @@ def open_engine(cfg: Config) -> Iterator[tuple[RunContext, Engine]]:
 @contextlib.contextmanager
 def open_sampler(context: RunContext, engine: Engine) -> Iterator[Sampler | None]:
     """The sampler of a run that generates."""
-    cfg, data, is_online = context.config.cfg, context.data, context.config.cfg.online.on_policy
-    if not cfg.generates:
+    if not context.config.cfg.generates:
         yield None
         return
-    context.prompts.check_on_ranks(indices := sampled_indices(data, is_online=is_online), context.world)
-    sampler: Sampler = LocalSampler(context.model_copy, engine.weights)
-    if server := Server.of(cfg.generation, cfg.checkpoint.pretrained_checkpoint):
-        longest = 1 + int(
-            data.catalog.summaries["prompts"][indices, 0].max(initial=0)
-        )  # the count omits the last token
-        needs = ServerNeeds(
-            Sampling.of(cfg.generation), is_online, context.weights.adapter, context.config.spec.arch.tied, longest
-        )
-        sampler = ServerSampler(
-            server, needs, engine.weights, context.preprocessor, context.world, cfg.weight_sync, cfg.checkpoint.save
-        )
-    with contextlib.closing(sampler):
+    with contextlib.closing(context.prompts), contextlib.closing(_sampler(context, engine)) as sampler:
         yield sampler
+
+
+def _sampler(context: RunContext, engine: Engine) -> Sampler:
+    cfg, data, is_online = context.config.cfg, context.data, context.config.cfg.online.on_policy
+    check_has_rewards(cfg, context.prompts)
+    context.prompts.check_on_ranks(indices := sampled_indices(data, is_online=is_online), context.world)
+    if not (server := Server.of(cfg.generation, cfg.checkpoint.pretrained_checkpoint)):
+        return LocalSampler(context.model_copy, engine.weights)
+    longest = 1 + int(data.catalog.summaries["prompts"][indices, 0].max(initial=0))  # the count omits the last token
+    needs = ServerNeeds(
+        Sampling.of(cfg.generation), is_online, context.weights.adapter, context.config.spec.arch.tied, longest
+    )
+    return ServerSampler(
+        server, needs, engine.weights, context.preprocessor, context.world, cfg.weight_sync, cfg.checkpoint.save
+    )
 
 
 def build_source(context: RunContext, engine: Engine, sampler: Sampler | None) -> BatchSource:

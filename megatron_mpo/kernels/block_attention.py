@@ -22,19 +22,30 @@ class BlockAttention:
 
     The queries are the blocks' slots. The keys are `context` tokens, followed by the slots in the same order.
     `starts` and `anchors` are [blocks], ascending and on the host. Block i attends to context[starts[i]:anchors[i]].
+    If the context has prefix trees, `subtree_ends` is as in `Blocks`, and confines a block to its anchor's path.
     """
 
     def __init__(
-        self, starts: Tensor, anchors: Tensor, *, slots: int, context: int, device: torch.device, flex: bool
+        self,
+        starts: Tensor,
+        anchors: Tensor,
+        *,
+        slots: int,
+        context: int,
+        device: torch.device,
+        flex: bool,
+        subtree_ends: Tensor | None = None,
     ) -> None:
         self._spans, self._slots, self._context, self._device = (starts, anchors), slots, context, device
         self._flex = flex
         first, anchor = (upload(each, device) for each in self._spans)
+        ends = upload(torch.full((context,), context + 1) if subtree_ends is None else subtree_ends, device)
 
         def mask_mod(_batch: Any, _head: Any, query: Tensor, key: Tensor) -> Tensor:
             block = (query // slots).clamp(max=len(anchor) - 1)  # FlexAttention also passes padded indices
+            is_on_path = (first[block] <= key) & (anchor[block] < ends[key.clamp(max=len(ends) - 1)])
             # The context at the anchor itself is masked: in decoding, the target has not yet processed that token.
-            return ((first[block] <= key) & (key < anchor[block])) | ((key - context) // slots == block)
+            return (is_on_path & (key < anchor[block])) | ((key - context) // slots == block)
 
         self._mask_mod = mask_mod
 

@@ -94,27 +94,23 @@ def _windows(inputs: Tensor, edges: Edges) -> Tensor:
 def gated_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, layout: RecurrentLayout
 ) -> Tensor:
-    """The outputs [tokens, value heads, value size]. A branch starts from the final state of its trunk.
+    """The outputs [tokens, value heads, value size]. A sequence starts from its parent's final state.
 
     `query` and `key` are [tokens, key heads, key size], and each head serves a group of consecutive value heads.
     `g` and `beta` are [tokens, value heads] in float32.
     """
     scan: Scan = _fla_scan if uses_fla(value.device, value.dtype) else float32_scan
     inputs = query, key, value, g, beta
-    if not layout.branches:
-        return scan(inputs, layout.trunk_seqs, None)[0]
+    if len(layout.levels) == 1:
+        return scan(inputs, layout.level_seqs[0], None)[0]
     by_seq = [each.split(layout.lengths) for each in inputs]
     outputs: dict[int, Tensor] = {}
-
-    def final_states(numbers: list[int], seqs: VarlenSeqs, initial: Tensor | None) -> dict[int, Tensor]:
-        out, final = scan([torch.cat([each[seq] for seq in numbers]) for each in by_seq], seqs, initial)
-        outputs.update(zip(numbers, out.split(seqs.lengths), strict=True))
-        return dict(zip(numbers, final.unbind(), strict=True))
-
-    states = final_states(layout.trunks, layout.trunk_seqs, None)
-    final_states(
-        list(layout.branches), layout.branch_seqs, torch.stack([states[seq] for seq in layout.branches.values()])
-    )
+    states: dict[int | None, Tensor] = {}
+    for level, seqs in zip(layout.levels, layout.level_seqs, strict=True):
+        initial = torch.stack([states[layout.parents[seq]] for seq in level]) if states else None
+        out, final = scan([torch.cat([each[seq] for seq in level]) for each in by_seq], seqs, initial)
+        outputs.update(zip(level, out.split(seqs.lengths), strict=True))
+        states.update(zip(level, final.unbind(), strict=True))
     return torch.cat([outputs[seq] for seq in sorted(outputs)])
 
 

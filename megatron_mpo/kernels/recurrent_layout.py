@@ -1,5 +1,7 @@
-"""A packed micro-batch as a recurrence sees it: sequences, each of which starts afresh or continues a trunk."""
+"""A packed micro-batch as a recurrence sees it: sequences, each of which starts afresh or continues another."""
 
+import bisect
+import collections
 import functools
 import itertools
 from collections.abc import Sequence
@@ -43,43 +45,32 @@ class Edges:
 
 
 class RecurrentLayout:
-    """The trunks and branches of a micro-batch. A segment's prefix is a trunk, and what follows that is a branch.
-
-    Padding, and a prompt with one response, are trunks without branches.
-    """
+    """A micro-batch's segments, cut wherever a later one branches off. Those of one depth can be scanned together."""
 
     def __init__(self, segments: Segments) -> None:
-        assert len(segments.levels) <= 1, "a branch has no branches of its own here"
         self._device = segments.own.cu_seqlens_q.device
         self.lengths: list[int] = []  # of the sequences, in the order of their tokens
         self.parents: list[int | None] = []  # for each sequence, the one that it continues
-        trunk_lengths = {prefix.start: len(prefix) for prefix in segments.prefixes if prefix}
-        trunk_at: dict[int, int] = {}
+        by_depth, depths = collections.defaultdict(list), dict[int | None, int]({None: -1})
+        ending_at: dict[int, int] = {}
+        forks = sorted({prefix.stop for prefix in segments.prefixes if prefix})
         start = 0
         for length, prefix in zip(segments.query_lengths, segments.prefixes, strict=True):
-            if prefix:
-                self._add(length, trunk_at[prefix.start])
-            else:  # a trunk shares its segment with its first branch
-                trunk_at[start], trunk = len(self.lengths), trunk_lengths.get(start, length)
-                self._add(trunk, None)
-                self._add(length - trunk, trunk_at[start])
-            start += length
-        self.trunks = [seq for seq, parent in enumerate(self.parents) if parent is None]
-        self.branches = {seq: parent for seq, parent in enumerate(self.parents) if parent is not None}
+            parent = ending_at[prefix.stop] if prefix else None
+            inside = forks[bisect.bisect_right(forks, start) : bisect.bisect_left(forks, start + length)]
+            for stop in (*inside, start + length) if length else ():
+                seq = ending_at[stop] = len(self.lengths)
+                self.lengths.append(stop - start)
+                self.parents.append(parent)
+                depths[seq] = depths[parent] + 1
+                by_depth[depths[seq]].append(seq)
+                start, parent = stop, seq
+        self.levels: list[list[int]] = list(by_depth.values())  # the sequences of each depth
         self._edges: dict[int, Edges] = {}
 
-    def _add(self, length: int, parent: int | None) -> None:
-        if length:
-            self.lengths.append(length)
-            self.parents.append(parent)
-
     @functools.cached_property
-    def trunk_seqs(self) -> VarlenSeqs:
-        return VarlenSeqs.of([self.lengths[seq] for seq in self.trunks], self._device)
-
-    @functools.cached_property
-    def branch_seqs(self) -> VarlenSeqs:
-        return VarlenSeqs.of([self.lengths[seq] for seq in self.branches], self._device)
+    def level_seqs(self) -> list[VarlenSeqs]:
+        return [VarlenSeqs.of([self.lengths[seq] for seq in level], self._device) for level in self.levels]
 
     def windows(self, width: int) -> np.ndarray:
         """[tokens, width] each token's row and those before it on its path, oldest first. -1 is before its sample."""

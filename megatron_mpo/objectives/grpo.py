@@ -17,7 +17,7 @@ _USES = frozenset(
     {
         *("beta", "clip_low", "clip_high", "mask_truncated", "scale_rewards", "importance_sampling_level"),
         *("vllm_importance_sampling_correction", "vllm_importance_sampling_clip_max"),
-        *("sampling_temperature", "share_prompt"),
+        "sampling_temperature",
     }
 )
 

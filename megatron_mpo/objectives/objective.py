@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.errors import UserError
-from megatron_mpo.records import Example, ExampleKind, LossOutput, PackedBatch, TokenLogprobs
+from megatron_mpo.records import Example, ExampleKind, LossOutput, PackedBatch, TokenLogprobs, completions_of
 
 VERSION = 2
 """Of the losses. In 1, kto had no KL term, GRPO no ratio without stored log-probs, and LoRA one dropout mask a step."""
@@ -58,7 +58,8 @@ class StepTotals:
     @functools.cached_property
     def reward_std(self) -> float:
         """The standard deviation of the rewards of all the step's rollouts."""
-        rollouts = (rollout for example in self.examples for rollout in example.load()[0].rollouts)
+        first_parts = (parts[0] for example in self.examples for parts in completions_of(example.load()))
+        rollouts = (sample.rollouts[number] for sample, number in first_parts if sample.rollouts)
         rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
         return statistics.stdev(rewards) if len(rewards) > 1 else 0.0
 

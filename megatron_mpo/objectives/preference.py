@@ -15,7 +15,7 @@ from megatron_mpo.objectives.losses import LIKE_DPO, LOSSES, Formula, Loss, Pair
 from megatron_mpo.objectives.objective import BY_COMPLETION, ObjectiveContext, ShiftedObjective, StepTotals
 from megatron_mpo.records import ExampleKind, LossOutput, PackedBatch, TokenLogprobs
 
-_ALWAYS = frozenset({"truncate_responses", "share_prompt"})
+_ALWAYS = frozenset({"truncate_responses"})
 CHOSEN_LONGER, LONGER_PREFERRED = "lengths/chosen_longer", "lengths/longer_preferred"
 _PAIR_METRICS = (
     *BY_COMPLETION,

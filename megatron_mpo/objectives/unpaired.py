@@ -10,7 +10,7 @@ from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.objectives.objective import BY_COMPLETION, Input, ObjectiveContext, ShiftedObjective, StepTotals
 from megatron_mpo.records import ExampleKind, LossOutput, PackedBatch, TokenLogprobs
 
-_BOTH = frozenset({"reference", "beta", "desirable_weight", "undesirable_weight", "truncate_responses", "share_prompt"})
+_BOTH = frozenset({"reference", "beta", "desirable_weight", "undesirable_weight", "truncate_responses"})
 
 
 class UnpairedObjective(ShiftedObjective):

@@ -30,7 +30,7 @@ def missing_for_eval(job: OptionContext) -> Iterator[str]:
             "Give the examples with --valid-data-path. For those that a run held out with --valid-fraction, give "
             "its --data-path."
         )
-    if job["on_policy"] and not job["rewards"]:
+    if job["on_policy"] and not job.cfg.has_rewards:
         yield "With --on-policy, eval only generates and rewards responses. Give --rewards."
 
 
@@ -234,6 +234,11 @@ def _generating(job: OptionContext) -> Iterator[str]:
         yield "The weights reach --server through a folder. Give --save, or --weight-sync-dir."
 
 
+def episodes_need_tokens(job: OptionContext) -> Iterator[str]:
+    if job.cfg.episodes.is_on and job["server"] and job["server_api"] != "vllm":
+        yield "An episode goes on from the sampled tokens, so --server must be vLLM. Remove --server-api."
+
+
 def _online(job: OptionContext) -> Iterator[str]:
     cfg, options, objective = job.cfg, job.cfg.generation, job.objective
     if not (objective and cfg.online.on_policy):
@@ -243,9 +248,9 @@ def _online(job: OptionContext) -> Iterator[str]:
         yield "Online distillation needs a --teacher-checkpoint."
     elif not compares and "gkd" not in objective.weights:
         yield f"The loss ({objective}) cannot train online. That takes GRPO, a loss on pairs, or gkd."
-    if compares and not options.rewards:
+    if compares and not cfg.has_rewards:
         yield f"The loss ({objective}) compares responses by their rewards. Give --rewards."
-    elif not options.rewards and cfg.has_held_out:
+    elif not cfg.has_rewards and cfg.has_held_out:
         yield "An online run evaluates by rewarding its responses to the held-out prompts. Give --rewards."
     if compares and options.num_generations < 2:
         yield f"The loss ({objective}) compares the responses to a prompt, so --num-generations must be at least 2."
@@ -277,7 +282,8 @@ def best_metric(job: OptionContext) -> Iterator[str]:
 
 def evaluation_keys(job: OptionContext) -> list[str]:
     keys = job.objective.metric_names if job.objective and not job["on_policy"] else []
-    if rewards := job.reward_names:
+    if job.cfg.has_rewards:
+        rewards = job.reward_names
         generated = ["reward", *(f"rewards/{name}/mean" for name in rewards), "mean_length", "clipped_ratio"]
         keys += [f"generated/{name}" for name in (["accuracy", *generated] if "answer" in rewards else generated)]
     return keys

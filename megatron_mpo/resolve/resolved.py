@@ -54,10 +54,6 @@ class ResolvedConfig:
         return make_objective(self.cfg)
 
     @property
-    def shares_prompts(self) -> bool:
-        return self.cfg.dataset.share_prompt and "share_prompt" in self.objective.uses
-
-    @property
     def has_live_reference(self) -> bool:
         return self.objective.needs_reference and self.cfg.objective.reference == "model"
 

@@ -15,6 +15,7 @@ from megatron_mpo.config.schema import (
     SECTION_OF,
     VIDEO_OPTIONS,
     DraftConfig,
+    EpisodeConfig,
     GenerationConfig,
     ObjectiveConfig,
     OnlineConfig,
@@ -143,8 +144,8 @@ _TRAINING = (
     ),
     OptionRule(
         ["accept_code"],
-        lambda job: not users_functions(job["loss_types"], job["rewards"]),
-        "the run has no reward or loss of your own",
+        lambda job: not users_functions(job.cfg),
+        "the run has no reward, loss, tool or environment of your own",
     ),
     _needs(["save_optim", "save_safetensors"], "save", default_passes=True),
     _HF_MODEL,
@@ -255,18 +256,11 @@ _TRAINING = (
         "it selects the rollouts that sft or a draft trains on",
     ),
     OptionRule(["loss_scale"], lambda job: job.reads_rollouts, "a rollout is trained as sampled", default_passes=True),
-    OptionRule(["loss_turns"], lambda job: job.reads_rollouts, "a rollout is one turn", default_passes=True),
-    _unless_the_loss_uses("share_prompt", "a draft computes each example on its own"),
-    OptionRule(
-        ["pairs_per_prompt"],
-        lambda job: job.trains_draft,
-        "a draft computes each example on its own",
-        default_passes=True,
-    ),
+    OptionRule(["loss_turns"], lambda job: job.reads_rollouts, "a rollout is trained as sampled", default_passes=True),
     _unless_the_loss_uses("teacher_checkpoint", "the loss ({loss}) has no teacher"),
     OptionRule(
         ["reference_checkpoint"],
-        lambda job: "reference" not in job.loss_uses and not (job.command == "eval" and job["rewards"]),
+        lambda job: "reference" not in job.loss_uses and not (job.command == "eval" and job.cfg.has_rewards),
         "the loss ({loss}) has no reference",
     ),
     # Drafts
@@ -282,6 +276,7 @@ _TRAINING = (
     ),
 )
 _REWARDS = (
+    _needs(EpisodeConfig.model_fields.keys() - {"tools", "environment"}, "tools", "environment"),
     OptionRule(["reward_timeout"], lambda job: not job["rewards"], "there are no --rewards"),
     OptionRule(["format_pattern"], lambda job: "format" not in job.reward_names, "--rewards does not list format"),
     OptionRule(
@@ -323,7 +318,11 @@ _GENERATING_IN_TRAINING = (
         "the run trains on stored responses. The recipes grpo_online, mpo_online and distill_online sample their own",
     ),
     OptionRule(
-        [*GenerationConfig.model_fields.keys() - {"max_new_tokens"}, *WeightSyncConfig.model_fields],
+        [
+            *GenerationConfig.model_fields.keys() - {"max_new_tokens"},
+            *WeightSyncConfig.model_fields,
+            *EpisodeConfig.model_fields,
+        ],
         lambda job: not job.cfg.generates,
         "the run generates nothing: that takes an online recipe, or --rewards with held-out examples",
     ),
@@ -336,10 +335,14 @@ _GENERATING_IN_TRAINING = (
 _EVALUATING = (
     *_REWARDS,
     OptionRule(["top_p"], lambda job: not job["temperature"], "--temperature is 0", default_passes=True),
-    OptionRule(DECODING_OPTIONS, lambda job: not job["rewards"], "eval generates only with --rewards"),
+    OptionRule(
+        [*DECODING_OPTIONS, *EpisodeConfig.model_fields],
+        lambda job: not job.cfg.has_rewards,
+        "eval generates only with --rewards",
+    ),
     OptionRule(
         ["max_new_tokens"],
-        lambda job: not (job["rewards"] or "max_new_tokens" in job.loss_uses),
+        lambda job: not (job.cfg.has_rewards or "max_new_tokens" in job.loss_uses),
         "eval generates only with --rewards",
     ),
     OptionRule(
@@ -385,6 +388,7 @@ RULES: dict[str, tuple[OptionRule | Check, ...]] = {
         *_SERVER,
         *_REWARDS,
         _needs(["top_logprobs"], "teacher_checkpoint"),
+        conflicts.episodes_need_tokens,
     ),
     "build-pairs": (
         *_MEDIA,
@@ -428,7 +432,12 @@ RULES: dict[str, tuple[OptionRule | Check, ...]] = {
         _VALID_SHARES,
         # These are harmless, so that the command takes the run_config.yaml of any run.
         OptionRule(["max_new_tokens"], lambda job: not job["on_policy"], "the recipe is not online", harmless=True),
-        OptionRule(["rewards"], lambda job: not job.cfg.generates, "the run would generate nothing", harmless=True),
+        OptionRule(
+            ["rewards", "tools", "environment"],
+            lambda job: not job.cfg.generates,
+            "the run would generate nothing",
+            harmless=True,
+        ),
     ),
     **dict.fromkeys(("eval-draft", "quantize", "to-mla"), _MEDIA),
 }

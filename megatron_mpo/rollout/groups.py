@@ -1,7 +1,9 @@
 """A *group* is a prompt with its trajectories. Sample groups, reward them, pair them, and write them to files."""
 
 import collections
+import functools
 import itertools
+import json
 import os
 import random
 import statistics
@@ -14,18 +16,21 @@ import numpy as np
 
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.batch_source import OnSkip
-from megatron_mpo.data.formats.rollouts import prompt_checksum
+from megatron_mpo.data.chat.transcript import for_template
+from megatron_mpo.data.formats.rollouts import FORMAT_VERSION, OF_A_TURN, join_turns, prompt_checksum
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.parallel.world import World
-from megatron_mpo.records import Trajectory
+from megatron_mpo.records import Episode, Trajectory
+from megatron_mpo.rollout.episodes import play_of
 from megatron_mpo.rollout.prompts import Prompts, RolloutPrompt
-from megatron_mpo.rollout.rewards.weighted import Rewards
-from megatron_mpo.rollout.sampler import Sampler, Sampling
+from megatron_mpo.rollout.sampler import Play, Sampler, Sampling
+from megatron_mpo.rollout.trl_forms import with_batched_rewards
 
 _FIELDS = {"text": "text", "token_ids": "token_ids", "logprobs": "sampler_logprobs", "finish_reason": "truncated"}
 _FIELDS |= {name: name for name in ("temperature", "prompt_checksum", "reward", "rewards", "weight_version")}
 _FIELDS |= {"top_token_ids": "top_token_ids", "top_logprobs": "top_logprobs", "old_logprobs": "logprobs"}
 """Each field of a stored rollout, with the field of `Trajectory` that holds it."""
+_OF_AN_EPISODE = {"observation": "observation", "limit": "limit", "num_calls": "calls", "num_failures": "failures"}
 
 
 @dataclass(frozen=True)
@@ -39,13 +44,15 @@ class TrajectoryGroup:
         """The trajectories' rewards, leaving out any for which every function returned None."""
         return [each.reward for each in self.trajectories if each.reward is not None]
 
-    def rewarded(self, rewards: Rewards, temperature: float) -> "TrajectoryGroup":
+    def rewarded(self, prompts: Prompts, temperature: float) -> "TrajectoryGroup":
         """The group as it was sampled, with its rewards and with what its log-probs are conditioned on."""
-        prompt, checksum = self.prompt, prompt_checksum(self.prompt.encoded)
-        scored = (
-            rewards(each, prompt.for_rewards, prompt.origin, opening=prompt.opening) for each in self.trajectories
-        )
-        complete = [replace(each, temperature=temperature, prompt_checksum=checksum) for each in scored]
+        prompt, complete = self.prompt, []
+        for each in with_batched_rewards(prompts, prompt, self.trajectories):
+            # An episode's last turn has a context of its own, and each of its turns a checksum.
+            opening = prompts.preprocessor.open_thought(each.episode.sequences[-1]) if each.episode else prompt.opening
+            checksum = None if each.episode else prompt_checksum(prompt.encoded)
+            scored = prompts.rewards(each, prompt.for_rewards, prompt.origin, opening=opening)
+            complete.append(replace(scored, temperature=temperature, prompt_checksum=checksum))
         return replace(self, trajectories=complete)
 
     def line(self, folder: Path, options: DatasetConfig) -> dict[str, Any]:
@@ -55,7 +62,10 @@ class TrajectoryGroup:
         # Where --media-root is given, it may be given again for this file, and must then change nothing.
         path = str(root) if options.media_root else os.path.relpath(root, folder.resolve())
         has_media = prompt.encoded.media or prompt.columns.keys() & {"teacher_prompt", "teacher_images"}
-        column = {"media_root": path} if has_media and (path != "." or "media_root" in prompt.columns) else {}
+        column: dict[str, Any] = (
+            {"media_root": path} if has_media and (path != "." or "media_root" in prompt.columns) else {}
+        )
+        column |= {"tools": prompt.tools} if prompt.tools else {}
         return prompt.original | column | {"rollouts": list(map(to_fields, self.trajectories))}
 
 
@@ -63,29 +73,65 @@ def to_fields(trajectory: Trajectory) -> dict[str, Any]:
     """A sampled trajectory, as a rollouts file holds it."""
     fields: dict[str, Any] = {name: getattr(trajectory, field) for name, field in _FIELDS.items()}
     fields["finish_reason"] = "length" if trajectory.truncated else "stop"
-    return {
+    fields = {
         name: value.tolist() if isinstance(value, np.ndarray) else value
         for name, value in fields.items()
         if value is not None or (name == "reward" and trajectory.rewards)
     }
+    if not (episode := trajectory.episode):
+        return fields
+    waiting = {name: iter(fields.pop(name)) for name in ("token_ids", *OF_A_TURN) if name in fields}
+    messages = [
+        each | {name: list(itertools.islice(values, len(each["token_ids"]))) for name, values in waiting.items()}
+        if "token_ids" in each
+        else each
+        for each in episode.messages
+    ]
+    own = {name: value for name, field in _OF_AN_EPISODE.items() if (value := getattr(episode, field)) is not None}
+    return {"format_version": FORMAT_VERSION, **fields, **own, "messages": messages}
 
 
 def from_fields(fields: Mapping[str, Any]) -> Trajectory:
-    """The inverse of `to_fields`, for what a run has written itself. `data/formats/` checks a user's file."""
+    """The inverse of `to_fields`, for what a run has written itself. `data/formats/` checks a user's file.
+
+    An episode comes without its sequences.
+    """
+    episode = None
+    if "messages" in fields:
+        messages, per_token = join_turns(fields["messages"])
+        episode = Episode(messages, **{field: fields.get(name) for name, field in _OF_AN_EPISODE.items()})  # type: ignore[arg-type]
+        fields = {name: value for name, value in fields.items() if name in _FIELDS} | per_token
     values = {_FIELDS[name]: np.array(value) if isinstance(value, list) else value for name, value in fields.items()}
     values |= {"token_ids": np.array(fields["token_ids"], np.int32), "truncated": fields["finish_reason"] == "length"}
-    return Trajectory(**values)  # type: ignore[arg-type]
+    return Trajectory(**values, episode=episode)  # type: ignore[arg-type]
+
+
+def completion_of(trajectory: Trajectory) -> str | list[dict[str, Any]]:
+    """What a file of pairs holds of a trajectory: its text, or an episode's messages without their tokens."""
+    return list(map(for_template, trajectory.episode.messages)) if trajectory.episode else trajectory.text
+
+
+def observation_of(trajectory: Trajectory) -> list[dict[str, Any]] | None:
+    return trajectory.episode.observation if trajectory.episode else None
 
 
 def whole_responses(trajectories: Iterable[Trajectory]) -> list[Trajectory]:
-    """One for each distinct text that can be in a pair. A cut-off one cannot, since a pair also trains its ending."""
-    return list({each.text: each for each in trajectories if each.text.strip() and not each.truncated}.values())
+    """The distinct responses that can be in a pair. A cut-off one cannot, since a pair also trains its ending."""
+    whole = (each for each in trajectories if (each.episode or each.text.strip()) and not each.truncated)
+    return list({json.dumps([observation_of(each), completion_of(each)]): each for each in whole}.values())
 
 
 def ranked_pairs(trajectories: Iterable[Trajectory], most: int, rng: random.Random) -> list[tuple[Trajectory, ...]]:
-    """Draw up to `most` of the pairs of a response with one of a lower reward. One without a reward is in none."""
+    """Draw up to `most` of the pairs of a response with one of a lower reward. One without a reward is in none.
+
+    Two episodes are a pair only if their environment began them alike, or they would answer different prompts.
+    """
     scored = [(each.reward, each) for each in whole_responses(trajectories) if each.reward is not None]
-    candidates = [(one, other) for (high, one), (low, other) in itertools.permutations(scored, 2) if high > low]
+    candidates = [
+        (one, other)
+        for (high, one), (low, other) in itertools.permutations(scored, 2)
+        if high > low and observation_of(one) == observation_of(other)
+    ]
     return list(rng.sample(candidates, min(len(candidates), most)))
 
 
@@ -99,13 +145,17 @@ class GroupSampler:
     sampling: Sampling
     group_size: int = 1
 
+    @functools.cached_property
+    def _play(self) -> Play:
+        return play_of(self.prompts)
+
     def submit(
         self, indices: Sequence[int], seeds: Sequence[int], on_skip: OnSkip, version: int
     ) -> Callable[[int], list[TrajectoryGroup]]:
         """Start to sample the catalog's examples `indices`, as `Sampler.submit` does. The result also rewards them."""
         prompts = self._readable(indices, on_skip)
         requests = [prompt.request(self.group_size, seeds[place]) for place, prompt in prompts.items()]
-        wait = self.sampler.submit(requests, self.sampling, version)
+        wait = self.sampler.submit(requests, self.sampling, version, self._play)
 
         def groups(version: int) -> list[TrajectoryGroup]:
             sampled, found, faults = wait(version), [], []
@@ -139,7 +189,7 @@ class GroupSampler:
         world, own = self.world, []
         with world.interruptible("Computing the rewards"):
             for group in groups[world.rank :: world.size]:
-                own.append(group.rewarded(self.prompts.rewards, self.sampling.temperature).trajectories)
+                own.append(group.rewarded(self.prompts, self.sampling.temperature).trajectories)
         return [replace(group, trajectories=each) for group, each in zip(groups, world.interleave(own), strict=True)]
 
 
@@ -153,12 +203,26 @@ def group_metrics(groups: Sequence[TrajectoryGroup]) -> dict[str, float]:
         "completions/mean_length": len(logprobs) / len(trajectories),
         "completions/clipped_ratio": statistics.fmean(each.truncated for each in trajectories),
     }
-    if trajectories[0].rewards:
+    values |= episode_metrics([each.episode for each in trajectories if each.episode])
+    if any(each.rewards for each in trajectories):
         spreads = [statistics.stdev(group.rewards) if len(group.rewards) > 1 else 0.0 for group in groups]
         values |= known_means(map(reward_metrics, trajectories))
         values["reward_std"] = statistics.fmean(spreads)
         values["frac_reward_zero_std"] = statistics.fmean(spread == 0 for spread in spreads)
     return values
+
+
+def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    if not episodes:
+        return {}
+    calls = sum(each.calls for each in episodes)
+    turns = (sum(message["role"] == "assistant" for message in each.messages) for each in episodes)
+    return {
+        "tools/call_frequency": calls / len(episodes),
+        "tools/failure_frequency": sum(each.failures for each in episodes) / max(1, calls),
+        "episodes/mean_turns": statistics.fmean(turns),
+        "episodes/ended_by_limit": statistics.fmean(each.limit is not None for each in episodes),
+    }
 
 
 def reward_metrics(trajectory: Trajectory) -> dict[str, float]:

@@ -65,7 +65,16 @@ def model_of_tensors(files: Path, tensors: dict[str, Tensor], device: torch.devi
         raise UserError(f"transformers finds no {min(missing)} among the weights of {files}, so it cannot sample.")
     if (files / transformers.utils.GENERATION_CONFIG_NAME).is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(files)
+    if device.type == "cpu" and dtype == torch.float32:
+        _store_by_column(model)
     return model.eval()
+
+
+def _store_by_column(model: torch.nn.Module) -> None:
+    """Decoding multiplies a few rows by each weight, which MKL does about twice as fast in this layout."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data = module.weight.data.T.contiguous().T
 
 
 def stop_tokens(model: Any, preprocessor: Preprocessor) -> frozenset[int]:
@@ -97,6 +106,12 @@ def response_logits(model: Any, sample: EncodedSample, preprocessor: Preprocesso
     return model(**inputs, use_cache=False, logits_to_keep=len(response)).logits[0].float()
 
 
+def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
+    """Its name depends on the version of transformers."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return {name: cache, "use_cache": True}
+
+
 class Continuation:
     """Incremental decoding with a KV cache. The constructor prefills the prompt.
 
@@ -106,31 +121,10 @@ class Continuation:
     def __init__(self, model: Any, inputs: dict[str, Tensor], *, aux_layers: Sequence[int] = ()) -> None:
         self._model, self._aux_layers = model, aux_layers
         self.cache = transformers.DynamicCache(config=model.config)
-        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self._next_position = inputs["position_ids"][..., -1:].to(model.device) + 1
-        self._is_token: Tensor | None = None  # [batch, length], if the cache has padding
         self.length = inputs["input_ids"].shape[1]
         logits, self.prompt_aux_states = self._run(inputs, logits_to_keep=1)
         self.first_logits = logits[0, 0]
-
-    def absorb(self, others: Sequence["Continuation"]) -> None:
-        """Make one batch of this sequence and the `others`, whose caches are padded on the left to one length."""
-        everyone = [self, *others]
-        lengths = torch.tensor([each.length for each in everyone], device=self._model.device)
-        self.length = int(lengths.max())
-        for layers in zip(*(each.cache.layers for each in everyone), strict=True):
-            _join_layers(layers, self.length)
-        if lengths.min() < self.length:
-            self._is_token = torch.arange(self.length, device=lengths.device) >= self.length - lengths[:, None]
-        self._next_position = torch.cat([each._next_position for each in everyone], dim=-2)
-
-    def select(self, rows: Tensor) -> None:
-        """Keep these sequences of the batch, which may repeat."""
-        self.cache.reorder_cache(rows)  # of the cache's ways to do so, only this one also serves recurrent layers
-        rows = rows.to(self._next_position.device)
-        self._next_position = self._next_position[..., rows, :]
-        if self._is_token is not None:
-            self._is_token = self._is_token[rows]
 
     def append(self, tokens: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Append [batch, n] tokens to the cache.
@@ -141,10 +135,7 @@ class Continuation:
         positions = self._next_position + torch.arange(count, device=self._next_position.device)
         positions = positions.expand(*positions.shape[:-2], len(tokens), count)
         self._next_position, self.length = self._next_position + count, self.length + count
-        inputs = {"input_ids": tokens, "position_ids": positions}
-        if self._is_token is not None:
-            inputs["attention_mask"] = self._is_token = torch.nn.functional.pad(self._is_token, (0, count), value=True)
-        return self._run(inputs, logits_to_keep=count)
+        return self._run({"input_ids": tokens, "position_ids": positions}, logits_to_keep=count)
 
     def rewind(self, count: int) -> None:
         """Drop the last `count` tokens from the cache."""
@@ -156,7 +147,7 @@ class Continuation:
     def _run(self, inputs: dict[str, Tensor], *, logits_to_keep: int) -> tuple[Tensor, list[Tensor]]:
         moved = {name: each.to(self._model.device) for name, each in inputs.items()}
         with self._recording_aux_states() as aux_states:
-            out = self._model(**moved, **{self._cache_name: self.cache}, use_cache=True, logits_to_keep=logits_to_keep)
+            out = self._model(**moved, **cache_argument(self._model, self.cache), logits_to_keep=logits_to_keep)
         return out.logits.float(), aux_states
 
     @contextlib.contextmanager
@@ -170,16 +161,3 @@ class Continuation:
             for layer in (self._model.get_decoder().layers[number + 1] for number in self._aux_layers):
                 hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: aux_states.append(inputs[0])))
             yield aux_states
-
-
-def _join_layers(layers: Sequence[Any], length: int) -> None:
-    """Join one layer's caches of several sequences into the first."""
-    if isinstance(layers[0], transformers.cache_utils.DynamicLayer):
-        for name in ("keys", "values"):
-            parts = [getattr(layer, name) for layer in layers]
-            padded = [torch.nn.functional.pad(part, (0, 0, length - part.shape[-2], 0)) for part in parts]
-            setattr(layers[0], name, torch.cat(padded))
-    else:  # a recurrent layer's states have one size
-        for name in ("conv_states", "recurrent_states"):
-            states = [getattr(layer, name) for layer in layers]
-            setattr(layers[0], name, {key: torch.cat([each[key] for each in states]) for key in states[0]})

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.data.chat.preprocessor import Preprocessor
+from megatron_mpo.data.chat.spans import joined, text_span
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.errors import UserError, is_out_of_memory
 from megatron_mpo.models.lora.adapter import Adapter
@@ -21,8 +23,20 @@ from megatron_mpo.models.lora.applying import add_adapter
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Trajectory
-from megatron_mpo.rollout.hf_model import Continuation, model_inputs, model_of_tensors, stop_tokens
-from megatron_mpo.rollout.sampler import Outcome, PolicyWeights, Request, ResponseGenerator, Sampled, Sampler, Sampling
+from megatron_mpo.rollout.hf_model import model_of_tensors, stop_tokens
+from megatron_mpo.rollout.prefix_cache import Decoding, Prefix, PrefixCache
+from megatron_mpo.rollout.sampler import (
+    Attempt,
+    Outcome,
+    Play,
+    PolicyWeights,
+    Request,
+    ResponseGenerator,
+    Sampled,
+    Sampler,
+    Sampling,
+    one_turn,
+)
 
 
 @dataclass
@@ -33,41 +47,43 @@ class _Response:
 
 
 class TransformersGenerator(ResponseGenerator):
-    """Prefills each prompt once for all its responses, and decodes up to `batch_size` responses together.
+    """Holds each prompt's keys once for all its responses, and decodes up to `batch_size` responses together.
 
     A request's responses are always in one batch. Only `sampling` applies, not the model's own sampling config.
     """
 
     def __init__(self, model: Any, preprocessor: Preprocessor, sampling: Sampling, *, batch_size: int = 1) -> None:
         super().__init__(preprocessor, sampling)
-        self._model, self._stops, self._batch_size = model, stop_tokens(model, preprocessor), batch_size
+        self._model, self._stops, self.batch_size = model, stop_tokens(model, preprocessor), batch_size
 
     def attempt(self, requests: Sequence[Request]) -> list[Outcome]:
-        size = max(1, self._batch_size // max((request.count for request in requests), default=1))
-        return [each for start in range(0, len(requests), size) for each in self._respond(requests[start:][:size])]
+        size = max(1, self.batch_size // max((request.count for request in requests), default=1))
+        batches = (requests[start : start + size] for start in range(0, len(requests), size))
+        return [outcome for batch in batches for outcome in self.for_episodes(len(batch))(batch)]
 
-    def _respond(self, requests: Sequence[Request]) -> list[Outcome]:
+    def for_episodes(self, groups: int) -> Attempt:
+        return functools.partial(self._respond, PrefixCache(self._model, self.preprocessor, trees=groups))
+
+    def _respond(self, cache: PrefixCache, requests: Sequence[Request]) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
-        prefilled: dict[int, Continuation] = {}
+        prefixes: dict[int, Prefix] = {}
         for number, request in enumerate(requests):
+            prompt = joined(request.encoded, text_span(np.array(request.prefill, np.int32)))
             try:
-                inputs = model_inputs(request.encoded, self.preprocessor, request.prefill)
-                prefilled[number] = Continuation(self._model, inputs)
+                prefixes[number] = cache.prefill(number if request.tree is None else request.tree, prompt)
             except BadExample as fault:
                 outcomes[number] = fault
-        if prefilled:
-            responses = self._decode([requests[number] for number in prefilled], list(prefilled.values()))
-            outcomes |= zip(prefilled, responses, strict=True)
+        if prefixes:
+            responses = self._decode([requests[number] for number in prefixes], list(prefixes.values()), cache)
+            outcomes |= zip(prefixes, responses, strict=True)
         return [outcomes[number] for number in range(len(requests))]
 
-    def _decode(self, requests: list[Request], prefilled: list[Continuation]) -> list[list[Trajectory]]:
-        continuation, *others = prefilled
+    def _decode(self, requests: list[Request], prefixes: list[Prefix], cache: PrefixCache) -> list[list[Trajectory]]:
         groups = [[_Response(number) for _ in range(request.count)] for number, request in enumerate(requests)]
+        limits = [request.max_tokens or self.sampling.max_tokens for request in requests]
         active = list(itertools.chain(*groups))
-        rows = torch.tensor([response.request for response in active])
-        logits = torch.stack([each.first_logits for each in prefilled])[rows]
-        continuation.absorb(others)
-        continuation.select(rows)
+        starts = [prefixes[response.request] for response in active]
+        decoding, logits = Decoding(cache, starts), torch.stack([each.logits for each in starts])  # type: ignore[misc]
         # Each request draws from its own generator, so its responses do not depend on the rest of the batch.
         generators = [torch.Generator(logits.device).manual_seed(request.seed) for request in requests]
         while True:
@@ -78,13 +94,16 @@ class TransformersGenerator(ResponseGenerator):
             for response, token, logprob in zip(active, tokens.tolist(), logprobs.tolist(), strict=True):
                 response.tokens.append(token)
                 response.logprobs.append(logprob)
-            unfinished = [row for row, response in enumerate(active) if response.tokens[-1] not in self._stops]
-            if not unfinished or len(active[0].tokens) == self.sampling.max_tokens:
-                return [[self._trajectory(each.tokens, each.logprobs) for each in group] for group in groups]
+            unfinished = [
+                row
+                for row, each in enumerate(active)
+                if each.tokens[-1] not in self._stops and len(each.tokens) < limits[each.request]
+            ]
             if len(unfinished) < len(active):
-                continuation.select(torch.tensor(unfinished))
-            active = [active[row] for row in unfinished]
-            logits = continuation.append(tokens[unfinished, None])[0][:, 0]
+                decoding.keep(unfinished)
+            if not (active := [active[row] for row in unfinished]):
+                return [[self._trajectory(each.tokens, each.logprobs) for each in group] for group in groups]
+            logits = decoding.append([each.tokens[-1] for each in active])
 
     def _sample(self, logits: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Sample a token for each response. Its log-prob is from before top-p, as training will compute it."""
@@ -130,13 +149,13 @@ class ModelCopy:
             add_adapter(model, adapter, values)
         return model
 
-    def sample(self, model: Any, requests: Sequence[Request], sampling: Sampling) -> list[Outcome]:
+    def sample(self, model: Any, requests: Sequence[Request], sampling: Sampling, play: Play) -> list[Outcome]:
         """A rank that gets no request needs no `model`."""
         world, own = self.world, []
         with world.interruptible("Sampling"), _explain_out_of_memory():
             if share := requests[world.rank :: world.size]:
                 generator = TransformersGenerator(model, self.preprocessor, sampling, batch_size=self.batch_size)
-                own = generator.attempt(share)
+                own = play(generator, share)
         return world.interleave(own)
 
 
@@ -151,7 +170,9 @@ class LocalSampler(Sampler):
     def __init__(self, copy: ModelCopy, policy: PolicyWeights) -> None:
         self._copy, self._policy = copy, policy
 
-    def submit(self, requests: Sequence[Request], sampling: Sampling, version: int) -> Callable[[int], Sampled]:
+    def submit(
+        self, requests: Sequence[Request], sampling: Sampling, version: int, play: Play = one_turn
+    ) -> Callable[[int], Sampled]:
         world, stored, model = self._copy.world, self._policy.stored, None
         receivers = range(min(world.size, len(requests)))
         if stored.adapter:
@@ -165,7 +186,7 @@ class LocalSampler(Sampler):
             elif trained:
                 model = self._copy.of_tensors(trained)
         del trained  # on a GPU it is a second copy, in the host's memory
-        sampled = Sampled(self._copy.sample(model, requests, sampling), version)
+        sampled = Sampled(self._copy.sample(model, requests, sampling, play), version)
         return lambda _: sampled
 
 
@@ -178,8 +199,10 @@ class StoredSampler(Sampler):
             tensors = {name: values.read(name) for name in values.tensors} if values else None
             self._model = copy.of_stored(weights, adapter, tensors)
 
-    def submit(self, requests: Sequence[Request], sampling: Sampling, version: int) -> Callable[[int], Sampled]:
-        sampled = Sampled(self._copy.sample(self._model, requests, sampling), version)
+    def submit(
+        self, requests: Sequence[Request], sampling: Sampling, version: int, play: Play = one_turn
+    ) -> Callable[[int], Sampled]:
+        sampled = Sampled(self._copy.sample(self._model, requests, sampling, play), version)
         return lambda _: sampled
 
 

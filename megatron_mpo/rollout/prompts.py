@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,16 +15,19 @@ from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.cache.catalog import Catalog, SkippedExample
 from megatron_mpo.data.cache.indexer import renames_of
 from megatron_mpo.data.chat.preprocessor import Preprocessor
+from megatron_mpo.data.chat.transcript import Transcript, encode
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, Selection, bad_examples_error, skips_too_many
 from megatron_mpo.data.formats.reader import ExampleReader
 from megatron_mpo.data.limits import BadExample
+from megatron_mpo.data.media.processor import prompt_tokens
 from megatron_mpo.data.readers.columns import COLUMNS, Columns, from_cell, to_columns, unpack
 from megatron_mpo.data.readers.containers import column_name
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
-from megatron_mpo.records import EncodedSample, ExampleKind, Sample
+from megatron_mpo.records import EncodedSample, ExampleKind, Sample, Trajectory
 from megatron_mpo.rollout.rewards.weighted import Rewards, ground_truth
 from megatron_mpo.rollout.sampler import Request
+from megatron_mpo.rollout.tools import Schema, Toolbox
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class RolloutPrompt:
     opening: str  # a <think> that it ends with, if any
     digest: str  # of its columns
     repeat: int = 1  # which of the examples with that digest it is
+    tools: list[Schema] = dataclasses.field(default_factory=list)  # that the job has added to it
+    has_teacher: bool = False  # whether `sample` and `encoded` have any prompt of the teacher's own
 
     @property
     def key(self) -> str:
@@ -46,7 +52,17 @@ class RolloutPrompt:
 
     @functools.cached_property
     def sample(self) -> Sample:
-        return self.reader.prompt_alone(self.columns)
+        teacher = self.teachers_sample if self.has_teacher else None
+        return dataclasses.replace(self._with_tools(self.reader.prompt_alone(self.columns)), teacher=teacher)
+
+    @property
+    def teachers_sample(self) -> Sample | None:
+        theirs = self.reader.teachers_prompt(self.columns)
+        return theirs and self._with_tools(theirs)
+
+    def _with_tools(self, sample: Sample) -> Sample:
+        options = sample.template_options | ({"tools": self.tools} if self.tools else {})
+        return dataclasses.replace(sample, template_options=options)
 
     def truth(self, column: str) -> Any:
         """Its ground truth, or None if it has none."""
@@ -59,8 +75,13 @@ class RolloutPrompt:
         """A seed for this prompt's responses. It depends neither on other prompts nor on the position in the file."""
         return seed_of(base, self.key, ())
 
-    def request(self, count: int, seed: int) -> Request:
-        return Request(self.sample, self.encoded, count, seed)
+    def request(self, count: int, seed: int) -> "PromptRequest":
+        return PromptRequest(self.sample, self.encoded, count, seed, prompt=self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptRequest(Request):
+    prompt: RolloutPrompt
 
 
 def seed_of(*place: object) -> int:
@@ -113,24 +134,55 @@ class Prompts:
     preprocessor: Preprocessor
     rewards: Rewards
     has_teacher: bool = False  # whether a teacher scores the responses as they are trained on
+    toolbox: Toolbox | None = None  # if the responses are episodes
+    longest: float = math.inf  # the most tokens of a prompt that leave its responses room in a micro-batch
+
+    def close(self) -> None:
+        if self.toolbox:
+            self.toolbox.close()
 
     def read(self, index: int) -> RolloutPrompt:
-        """The prompt of the catalog's example `index`, with any that the teacher has. Reading may open its media."""
-        prompt = read_prompt(self.catalog, index, self.options, self.preprocessor)
-        if self.has_teacher and (theirs := prompt.reader.teachers_prompt(prompt.columns)):
-            encoded = dataclasses.replace(prompt.encoded, teacher=self.preprocessor(theirs))
-            prompt = dataclasses.replace(prompt, encoded=encoded)
-        return prompt
+        """The prompt of the catalog's example `index`. Reading may open its media."""
+        return self.completed(read_prompt(self.catalog, index, self.options, self.preprocessor))
+
+    def completed(self, prompt: RolloutPrompt) -> RolloutPrompt:
+        """The prompt with the job's tools, and with any that the teacher has."""
+        has_teacher = self.has_teacher and prompt.teachers_sample is not None
+        if not (has_teacher or self.toolbox):
+            return prompt
+        own = prompt.sample.template_options.get("tools", [])
+        tools = self.toolbox.schemas(prompt.for_rewards, own) if self.toolbox else []
+        prompt = dataclasses.replace(prompt, tools=[] if own else tools, has_teacher=has_teacher)
+        encoded = self.transcript(prompt, None).context if self.toolbox else self.preprocessor(prompt.sample)
+        return dataclasses.replace(prompt, encoded=encoded)
 
     def to_sample(self, index: int) -> RolloutPrompt:
         """Like `read`, but refuse a prompt whose responses could not be rewarded."""
         self.rewards.check((prompt := self.read(index)).for_rewards)
         return prompt
 
+    def transcript(self, prompt: RolloutPrompt, observation: Any) -> Transcript:
+        """The start of an episode. The check of the data has measured the prompt without its tools and observation."""
+        transcript = Transcript.of(
+            self.preprocessor, prompt.reader.with_observation(prompt.columns, prompt.sample, observation)
+        )
+        if (tokens := prompt_tokens(transcript.context, self.preprocessor.media)) > self.longest:
+            detail = f"with its tools and observation the prompt has {tokens} tokens, and only {self.longest} fit"
+            raise BadExample("too long", f"{detail} in --seq-length {self.options.seq_length} beside --max-new-tokens")
+        return transcript
+
+    def encoded_again(self, prompt: RolloutPrompt, trajectory: Trajectory) -> Trajectory:
+        """A trajectory from a checkpoint, with the sequences of its episode if it is one."""
+        if not trajectory.episode:
+            return trajectory
+        sample = prompt.reader.with_episode(prompt.columns, prompt.sample, trajectory)
+        sequences = tuple(each.sample for each in encode(self.preprocessor, sample))
+        return dataclasses.replace(trajectory, episode=dataclasses.replace(trajectory.episode, sequences=sequences))
+
     def check(self, indices: Iterable[int]) -> Verdicts:
-        """Find now what would only show later: a ground truth that cannot be used, or a bad prompt for a teacher."""
+        """Find now what would only show later, such as a ground truth that cannot be used."""
         verdicts: dict[int, SkippedExample | None] = {}
-        for index in indices if self.rewards.reads_truth or self.has_teacher else ():
+        for index in indices if self.rewards.reads_truth or self.has_teacher or self.toolbox else ():
             verdicts[index] = None
             try:
                 self.to_sample(index)

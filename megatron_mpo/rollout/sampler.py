@@ -38,10 +38,18 @@ class Request:
     count: int
     seed: int
     prefill: Sequence[int] = ()  # tokens that each response starts with; the prompt then has no media
+    # These are for a turn of an episode.
+    max_tokens: int | None = None  # if it is below the generator's
+    tree: int | None = None  # the number of its group, among those that `for_episodes` was told of
+    placeholder_tokens: Sequence[int] = ()  # `encoded`, with the template's one placeholder for each image
+
+
+Attempt = Callable[[Sequence[Request]], list[Outcome]]
 
 
 class ResponseGenerator(ABC):
     concurrency = 1  # how many concurrent calls of `generate` are useful
+    batch_size = 1  # how many responses one call should ask for
 
     def __init__(self, preprocessor: Preprocessor, sampling: Sampling) -> None:
         self.preprocessor, self.sampling = preprocessor, sampling
@@ -50,10 +58,14 @@ class ResponseGenerator(ABC):
     def attempt(self, requests: Sequence[Request]) -> list[Outcome]:
         """The responses to each request, without its prefill, or why it has none."""
 
-    def generate(self, requests: Sequence[Request]) -> list[list[Trajectory]]:
-        """Like `attempt`, but raise the first request's fault."""
+    def for_episodes(self, groups: int) -> Attempt:
+        """An `attempt` for the turns of some groups of episodes, which may keep what it computes between its calls."""
+        return self.attempt
+
+    def generate(self, requests: Sequence[Request], play: "Play | None" = None) -> list[list[Trajectory]]:
+        """Like `attempt` or `play`, but raise the first request's fault."""
         responses = []
-        for outcome in self.attempt(requests):
+        for outcome in (play or one_turn)(self, requests):
             if isinstance(outcome, BadExample):
                 raise outcome
             responses.append(outcome)
@@ -61,6 +73,14 @@ class ResponseGenerator(ABC):
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.preprocessor.chat.decode(tokens)
+
+
+Play = Callable[[ResponseGenerator, Sequence[Request]], list[Outcome]]
+"""Gets each request's trajectories from a generator: `one_turn`, or `Episodes`."""
+
+
+def one_turn(generator: ResponseGenerator, requests: Sequence[Request]) -> list[Outcome]:
+    return generator.attempt(requests)
 
 
 class PolicyWeights(Protocol):
@@ -87,7 +107,9 @@ class Sampler(ABC):
     likely_causes: str  # of log-probs that differ from the trainer's, as sentences for the user
 
     @abstractmethod
-    def submit(self, requests: Sequence[Request], sampling: Sampling, version: int) -> Callable[[int], Sampled]:
+    def submit(
+        self, requests: Sequence[Request], sampling: Sampling, version: int, play: Play = one_turn
+    ) -> Callable[[int], Sampled]:
         """Start to generate with the policy's weights as they are now, after `version` steps.
 
         The result waits for the responses, and takes the version by then, in case it must start again. The log-probs

@@ -14,7 +14,7 @@ import numpy as np
 from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.chat.template import with_json_arguments
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.media.processor import expand_prompt
+from megatron_mpo.data.media.processor import MediaProcessor, expand_prompt
 from megatron_mpo.data.media.resolver import data_uri
 from megatron_mpo.errors import UserError
 from megatron_mpo.records import Grid, Media, Trajectory
@@ -22,9 +22,16 @@ from megatron_mpo.rollout.client import Client, Completion, RequestFailed, Serve
 from megatron_mpo.rollout.sampler import Outcome, Request, ResponseGenerator, Sampling
 from megatron_mpo.rollout.vllm import REPLACED, stored_label
 
-# OpenAI's interface lacks some of these. All but the first override what vLLM takes from a model's generation config.
-_EXTENSIONS = {"return_token_ids": True, "top_k": -1, "repetition_penalty": 1.0, "min_p": 0.0}
-_EXTENSIONS |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+# These override what vLLM takes from a model's generation config. OpenAI's interface lacks some.
+_NO_DEFAULTS: dict[str, Any] = {
+    "top_k": -1,
+    "repetition_penalty": 1.0,
+    "min_p": 0.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+_EXTENSIONS = {"return_token_ids": True} | _NO_DEFAULTS
+TOKEN_ROUTE = "/inference/v1/generate"  # vLLM's. The chat route would tokenize an episode's earlier turns again
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,8 @@ class ServerGenerator(ResponseGenerator):
         self._server, self.model, self.concurrency, self._say = server, model, server.concurrency, say
         self._pool = ThreadPool(server.concurrency)  # an executor's threads would keep a stopped run from exiting
         weakref.finalize(self, self._pool.close)
+        # Each turn of each episode sends its images again.
+        self._image_url = functools.lru_cache(4 * server.concurrency)(functools.partial(_as_png, preprocessor.media))
         self._fatal_error, self._has_retried, self._watches_label = "", False, False
 
     @classmethod
@@ -138,26 +147,38 @@ class ServerGenerator(ResponseGenerator):
 
     def _submit(self, request: Request) -> Iterator[Trajectory]:
         try:
-            prompt = self._prompt(request)
+            prompt = self._token_prompt(request) if request.placeholder_tokens else self._prompt(request)
         except BadExample as fault:  # its image has become unreadable
             return map(_raise, [fault])
-        settings = self.sampling
-        body = {"model": self.model.id, "temperature": settings.temperature, "top_p": settings.top_p}
-        body |= {"max_tokens": settings.max_tokens, **prompt}
+        settings: dict[str, Any] = {"temperature": self.sampling.temperature, "top_p": self.sampling.top_p}
+        settings["max_tokens"] = request.max_tokens or self.sampling.max_tokens
         tokens = [*expand_prompt(request.encoded, self.preprocessor.media).tokens.tolist(), *request.prefill]
-        extensions = self._extensions(body, tokens)
-        seeds = ((request.seed + number) % 2**31 for number in range(request.count))
+        body, seeds = {"model": self.model.id, **prompt}, [(request.seed + n) % 2**31 for n in range(request.count)]
+        if request.placeholder_tokens:
+            settings |= _NO_DEFAULTS | self._stops | {"logprobs": 0}
+            calls = [_Call(body | {"sampling_params": settings | {"seed": seed}}, {}, tokens) for seed in seeds]
+        else:
+            calls = [_Call(body | settings | {"seed": seed}, self._extensions(body, tokens), tokens) for seed in seeds]
         complete = self._complete if self._server.api == "vllm" else self._complete_as_text
-        return self._pool.imap(complete, [_Call(body | {"seed": seed}, extensions, tokens) for seed in seeds])
+        return self._pool.imap(complete, calls)
+
+    @property
+    def _stops(self) -> dict[str, Any]:
+        end = self.preprocessor.chat.end_token  # a base model's generation config does not stop there
+        return {} if end is None else {"stop_token_ids": [end]}
 
     def _extensions(self, body: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
-        end = self.preprocessor.chat.end_token  # a base model's generation config does not stop there
-        common = _EXTENSIONS | ({} if end is None else {"stop_token_ids": [end]})
+        common = _EXTENSIONS | self._stops
         if "messages" not in body:  # as text, a rendered chat could get a second BOS
             return common | {"logprobs": 0, "prompt": tokens}
         # vLLM otherwise wants a parser for tool calls. With "none" it keeps the tools in the prompt, unlike SGLang.
         choice = {"tool_choice": "none"} if "tools" in body and self.model.owned_by != "sglang" else {}
         return common | {"logprobs": True} | choice
+
+    def _token_prompt(self, request: Request) -> dict[str, Any]:
+        media = zip(request.encoded.media, request.encoded.grids, strict=True)
+        parts = [{"type": "image_url", **self._image_part(*pair)["image_url"]} for pair in media]
+        return {"token_ids": list(request.placeholder_tokens), "content_parts": parts, "return_token_ids": True}
 
     def _prompt(self, request: Request) -> dict[str, Any]:
         sample, chat = request.sample, self.preprocessor.chat
@@ -184,13 +205,14 @@ class ServerGenerator(ResponseGenerator):
         """An image as a message part. It is sent at its training size, so that the server does not resize it."""
         if media.kind != "image":
             raise UserError("A server would sample different video frames than training does. Sample without --server.")
-        self.preprocessor.media.image_for_server(media, grid).save(file := io.BytesIO(), "PNG")
-        return {"type": "image_url", "image_url": {"url": data_uri(file.getvalue(), "image/png")}}
+        return {"type": "image_url", "image_url": {"url": self._image_url(media, grid)}}
 
     def _complete(self, call: _Call) -> Trajectory:
         try:
             reply = self._post(call.body | call.extensions)
         except BadExample as refusal:
+            if not call.extensions:
+                raise
             self._post(call.body)  # if this is refused too, the prompt is the cause
             raise self._lacks(f"refuses a request for token ids and log-probs: {refusal}") from None
         tokens = reply.token_ids
@@ -217,8 +239,9 @@ class ServerGenerator(ResponseGenerator):
 
     def _call(self, body: dict[str, Any]) -> Completion:
         vocab_size = self.preprocessor.media.config.get_text_config().vocab_size
-        read = functools.partial(Completion.read, vocab_size=vocab_size, max_tokens=body["max_tokens"])
-        route = "chat/completions" if "messages" in body else "completions"
+        most = body.get("sampling_params", body)["max_tokens"]
+        read = functools.partial(Completion.read, vocab_size=vocab_size, max_tokens=most)
+        route = TOKEN_ROUTE if "token_ids" in body else "chat/completions" if "messages" in body else "completions"
         return self._client.call(route, body, read=read, retries=self._server.retries)
 
     def _post(self, body: dict[str, Any]) -> Completion:
@@ -227,6 +250,8 @@ class ServerGenerator(ResponseGenerator):
         except RequestFailed as error:
             if error.status in (400, 413, 422):  # such as a prompt that is too long
                 raise BadExample("refused", str(error).rstrip(".")) from None
+            if error.status == 404 and "token_ids" in body:
+                raise self._give_up(f"{error} Episodes need a vLLM that was started with --enable-scale-out.") from None
             raise self._failed(error) from None
 
     def _failed(self, error: RequestFailed) -> UserError:
@@ -249,6 +274,11 @@ class PolicyGenerator(ServerGenerator):
     if_it_fails = ""
     if_it_lacks_fields = "A training run needs a vLLM that has `return_token_ids`, with no gateway that drops fields."
     _keeps_logprobs = True
+
+
+def _as_png(processor: MediaProcessor, media: Media, grid: Grid) -> str:
+    processor.image_for_server(media, grid).save(file := io.BytesIO(), "PNG")
+    return data_uri(file.getvalue(), "image/png")
 
 
 def _raise(fault: BadExample) -> Trajectory:

@@ -7,7 +7,7 @@ from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 from megatron_mpo.rollout.client import SHORT_TIMEOUT, RequestFailed, ServedModel, Server
-from megatron_mpo.rollout.sampler import Outcome, PolicyWeights, Request, Sampled, Sampler, Sampling
+from megatron_mpo.rollout.sampler import Outcome, Play, PolicyWeights, Request, Sampled, Sampler, Sampling, one_turn
 from megatron_mpo.rollout.server import PolicyGenerator
 from megatron_mpo.rollout.vllm import REPLACED, ServerLost, ServerNeeds, Vllm, start_request
 from megatron_mpo.rollout.weight_senders import AdapterSender, DiskSender, NcclSender, WeightSender, sync_mode
@@ -54,7 +54,9 @@ class ServerSampler(Sampler):
         world.watchdog.note("the wait for the server")
         self._model = start_request(world, self._connect)()
 
-    def submit(self, requests: Sequence[Request], sampling: Sampling, version: int) -> Callable[[int], Sampled]:
+    def submit(
+        self, requests: Sequence[Request], sampling: Sampling, version: int, play: Play = one_turn
+    ) -> Callable[[int], Sampled]:
         if self._latest:
             self._latest(version)
         losses, sampled = 0, None
@@ -73,7 +75,7 @@ class ServerSampler(Sampler):
                     self._update(version)
                 except ServerLost as error:
                     recover(error)
-            return start_request(self._world, lambda: Sampled(self._generate(requests, sampling), version))
+            return start_request(self._world, lambda: Sampled(self._generate(requests, sampling, play), version))
 
         result = start(version)
 
@@ -141,14 +143,14 @@ class ServerSampler(Sampler):
         self._sender.request(self._vllm.resume)
         self._version = version
 
-    def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Outcome]:
+    def _generate(self, requests: Sequence[Request], sampling: Sampling, play: Play) -> list[Outcome]:
         """On rank 0, in a thread."""
         model = self._model.model_copy(update={"id": self._sender.adapter_name or self._model.id})
         generator = PolicyGenerator(self._vllm.server, model, self._preprocessor, sampling, say=self._say)
         self._generator = generator
         try:
             with self._vllm.noticing_loss():
-                outcomes = generator.attempt(requests)
+                outcomes = play(generator, requests)
         finally:
             generator.close()
         self._vllm.confirm_label()

@@ -1,5 +1,6 @@
 """The work of an online run. A *round* samples one batch of rollouts from the policy, and takes some steps on it."""
 
+import itertools
 import json
 import random
 import time
@@ -16,8 +17,10 @@ from megatron_mpo.config.schema import OnlineConfig
 from megatron_mpo.data.batch_source import BatchOrder, BatchSource, LoadBatches, Work
 from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.data.cache.catalog import SkippedExample
+from megatron_mpo.data.chat.transcript import with_rollout
 from megatron_mpo.data.dataset import Dataset
-from megatron_mpo.errors import between_steps, check_format
+from megatron_mpo.data.limits import BadExample
+from megatron_mpo.errors import UserError, between_steps, check_format
 from megatron_mpo.files import write_json_lines
 from megatron_mpo.records import Example, ExampleKind, Trajectory
 from megatron_mpo.rollout.groups import (
@@ -30,7 +33,7 @@ from megatron_mpo.rollout.groups import (
 )
 from megatron_mpo.rollout.prompts import seed_of
 
-SAMPLES, FILE, FORMAT_VERSION = "samples", "round.json", 1
+SAMPLES, FILE, FORMAT_VERSION = "samples", "round.json", 2
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class GroupsForLoss:
         (handle,) = dataset.examples(np.array([group.prompt.index]))
 
         def example(trajectories: Sequence[Trajectory]) -> Example:
+            if trajectories[0].episode:
+                parts = (with_rollout(each.episode.sequences, each) for each in trajectories if each.episode)
+                samples = tuple(itertools.chain(*parts))
+                return replace(handle, load=lambda: samples)
             responses = tuple(np.asarray(each.token_ids) for each in trajectories)
             sample = replace(group.prompt.encoded, responses=responses, rollouts=tuple(trajectories))
             return replace(handle, load=lambda: (sample,))
@@ -167,17 +174,22 @@ class RolloutSource(BatchSource):
         if self._step % self.options.round_steps == 0:
             return
         prompts = self.groups.prompts
+
+        def group(stored: dict[str, Any]) -> TrajectoryGroup:
+            try:
+                prompt = prompts.read(stored["index"])
+                rollouts = [prompts.encoded_again(prompt, from_fields(each)) for each in stored["rollouts"]]
+            except BadExample as fault:
+                where = prompts.catalog.where(stored["index"])
+                raise UserError(
+                    f"{checkpoint.path} holds rollouts of {where} that cannot be trained on: {fault}."
+                ) from None
+            return TrajectoryGroup(prompt, rollouts, stored["seed"])
+
         with self._world.sync_errors("Reading the checkpoint"):
             stored, is_bad = read_json(checkpoint.path / FILE), prompts.catalog.summaries["bad"]
             check_format(checkpoint.path / FILE, stored["format_version"], FORMAT_VERSION)
-            batches = [
-                [
-                    TrajectoryGroup(prompts.read(each["index"]), list(map(from_fields, each["rollouts"])), each["seed"])
-                    for each in batch
-                    if not is_bad[each["index"]]
-                ]
-                for batch in stored["batches"]
-            ]
+            batches = [[group(each) for each in batch if not is_bad[each["index"]]] for batch in stored["batches"]]
         self._rollouts = RolloutBatch(stored["first_step"], batches, stored["metrics"], self._rollouts.drawn)
 
     def _sample_round(self, step: int, drawn: int, *, is_last: bool) -> RolloutBatch:
@@ -230,7 +242,7 @@ class RolloutSource(BatchSource):
         (batch,) = self.load([examples], lambda _: None)
         for number, logprobs in self.logprobs(batch).items():
             place = examples.index(batch.examples[number])
-            ends = np.cumsum([len(each) for each in examples[place].load()[0].responses])
+            ends = np.cumsum([len(np.asarray(each.token_ids)) for each in groups[place].trajectories])
             parts = zip(groups[place].trajectories, np.split(logprobs, ends[:-1]), strict=True)
             scored[place] = replace(groups[place], trajectories=[replace(each, logprobs=own) for each, own in parts])
         return scored

@@ -15,10 +15,12 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override, read_yaml
 from megatron_mpo.config.schema import (
     ACCEPTING_OPTIONS,
+    EPISODE_OPTIONS,
     LAYOUT_OPTIONS,
     SECTION_OF,
     CheckpointConfig,
     DraftConfig,
+    EpisodeConfig,
     SchedulerConfig,
 )
 from megatron_mpo.config.section import flag
@@ -57,9 +59,10 @@ _FREE = {
 }
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all", "loss_scale": "default"}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt")) | {"on_policy": False}
+_BEFORE_THEY_EXISTED |= {name: EpisodeConfig.default(name) for name in EPISODE_OPTIONS}
 _SAME_EXAMPLES = {"data_path", "valid_data_path", "media_root", "data_cache_path", "num_workers", "on_bad_row"}
 _SAME_EXAMPLES |= set(ACCEPTING_OPTIONS)
-_CHANGE_EVALUATIONS = {"eval_iters", "rewards", "max_new_tokens", "answer_column", "format_pattern"}
+_CHANGE_EVALUATIONS = {"eval_iters", "rewards", "max_new_tokens", "answer_column", "format_pattern", *EPISODE_OPTIONS}
 _SCHEDULE = {"lr", "min_lr", "train_iters", "epochs", "num_iterations", *SchedulerConfig.model_fields}
 # Keys of the manifest
 WHOLE_GROUPS, HAS_OPTIMIZER, HELD_OUT, USER_CODE = "whole_groups", "has_optimizer", "held_out", "user_code"
@@ -169,8 +172,8 @@ def _refuse_changes(checkpoint: DistributedStore, cfg: Config) -> None:
 
 
 def user_code_of(cfg: Config) -> dict[str, str]:
-    """The checksum of each reward and loss of the user's, by its name."""
-    return {name: source_checksum(name) for name in users_functions(cfg.objective.loss_types, cfg.generation.rewards)}
+    """The checksum of each reward, loss, tool and environment of the user's, by its name."""
+    return {name: source_checksum(name) for name in users_functions(cfg)}
 
 
 def check_same_code(checkpoint: DistributedStore, user_code: Mapping[str, str], *, accepted: int | None) -> None:

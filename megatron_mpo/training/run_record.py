@@ -70,8 +70,10 @@ class RunDescription(Stateful):
     def _for_evaluation(self, objective: Objective) -> dict[str, Any]:
         cfg = self.config.cfg
         options = {name: cfg.value_of(name) for name in sorted(RECORDED_OPTIONS - self.config.ignored)}
-        for name in options.keys() & {"loss_types", "rewards"}:  # a user's function is named without its folder
+        for name in options.keys() & {"loss_types", "rewards", "tools"}:  # a user's code is named without its folder
             options[name] = [each.rpartition("/")[2] for each in options[name]]
+        if environment := options.get("environment"):
+            options["environment"] = environment.rpartition("/")[2]
         record = {"format_version": FORMAT_VERSION, "options": options, "objective": objective.state_dict()}
         for name in ("held_out", "overlapping") if cfg.dataset.valid_fraction else ("overlapping",):
             record[name] = base64.b64encode(self.snapshot.keys[name].astype("<u8").tobytes()).decode()

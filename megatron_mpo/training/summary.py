@@ -33,7 +33,7 @@ def config_summary(config: ResolvedConfig) -> dict[str, str]:
     if cfg.model.moe_aux_loss_coeff:
         counted = (
             "a shared prompt or response once in a micro-batch"
-            if config.shares_prompts
+            if config.cfg.dataset.share_prompt
             else "a prompt for each response"
         )
         lines["Loss"] += f"; the MoE balance loss counts {counted}"
@@ -136,6 +136,8 @@ def _sampling(cfg: Config) -> str:
     parts = [f"{what}, of up to {options.max_new_tokens:,} tokens, {where}"]
     if options.rewards:
         parts.append(f"rewards: {', '.join(options.rewards)}")
+    if cfg.episodes.is_on:
+        parts.append(f"episodes with {', '.join(filter(None, [*cfg.episodes.tools, cfg.episodes.environment]))}")
     if (steps := online.round_steps) > 1:
         parts.append(f"{steps} steps a round")
     if online.max_staleness:

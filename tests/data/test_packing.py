@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from megatron_mpo.data.batching.balancing import CostModel, Limits, plan_micro_batches
 from megatron_mpo.data.batching.packing import collate
-from megatron_mpo.data.batching.prefix_tree import items_of, tokens_of, trees_of
+from megatron_mpo.data.batching.prefix_tree import items_of, nodes_of, tokens_of
 from megatron_mpo.data.media.processor import TextOnly
 from megatron_mpo.records import EncodedSample, Media, Trajectory
 from tests.support.trees import visible_keys
@@ -96,6 +97,59 @@ def test_the_supervised_turns_of_a_shared_prompt_count_for_each_chat():
     assert (micro_batch.labels.tolist(), micro_batch.label_uses().tolist()) == ([6, 7, 1, 2, 3, 1], [2, 2, 1, 1, 1, 1])
 
 
+_runs = st.lists(st.integers(1, 2), min_size=1, max_size=2)
+_sequences = st.lists(st.tuples(_runs, _runs), min_size=1, max_size=4)  # of context and a supervised turn
+
+
+def episode(sequences):
+    samples = []
+    for number, turns in enumerate(sequences):
+        *earlier, response = itertools.chain(*turns)
+        is_label = [place % 2 for place, run in enumerate(earlier) for _ in run]
+        own = {"supervised": np.flatnonzero(is_label), "continues": (number > 0,)}
+        samples.append(sample(list(itertools.chain(*earlier)), response, **own))
+    return samples
+
+
+@SEEDED
+@given(st.lists(st.lists(_sequences, min_size=1, max_size=2), min_size=1, max_size=8), st.booleans())
+def test_in_a_deep_tree_each_label_is_predicted_from_its_own_path_alone(episodes, share):
+    example = tuple(itertools.chain(*map(episode, episodes)))
+    items = items_of([example], TEXT, completions=1, share=share)
+    micro_batch = collate(items, TEXT, completions=1)
+    seen = [row.nonzero()[:, 0].tolist() for row in visible_keys(micro_batch.segments)]
+    indices, labels = micro_batch.by_response(torch.stack([micro_batch.label_indices, micro_batch.labels]))[:, :, 0]
+    for number, sequences in enumerate(episodes):
+        expected = []
+        for each in episode(sequences):
+            tokens = [*each.prompt.tolist(), *each.responses[0].tolist()]
+            places = [*each.supervised_indices, *range(len(each.prompt), len(tokens))]
+            expected += [(tokens[:place], tokens[place]) for place in places]
+        assert micro_batch.lengths[number].item() == len(expected)
+        for index, label, (context, token) in zip(indices[number], labels[number], expected, strict=False):
+            assert (micro_batch.tokens[seen[index]].tolist(), label) == (context, token)
+            assert micro_batch.positions[0, seen[index]].tolist() == list(range(len(context)))
+        alone = items_of([tuple(episode(sequences))], TEXT, completions=1, share=share)
+        assert tokens_of([items[number]]) == tokens_of(alone), "an item that fits alone must fit in any step"
+
+
+def test_episodes_share_their_prompt_and_an_equal_call_with_its_result():
+    prompt, call, other_call, result = [1] * 100, [2] * 10, [3] * 10, [4] * 50
+    turns = [(call, [5] * 7), (call, [6] * 7), (other_call, [5] * 7)]
+    example = tuple(each for first, last in turns for each in episode([[(prompt, first), (result, last)]]))
+    assert tokens_of(items_of([example], TEXT, completions=1)) == 99 + 2 * (10 + 50) + 3 * 7
+
+
+def test_planning_one_large_tree_takes_time_in_proportion_to_its_size():
+    def seconds(count):
+        example = (sample([1] * 50, *([number, 1] * 10 for number in range(count))),)
+        began = time.process_time()
+        plan_micro_batches(items_of([example], TEXT, completions=1), Limits(ranks=4, capacity=100), CostModel())
+        return time.process_time() - began
+
+    assert seconds(4000) < 20 * seconds(500)  # the square would be 64
+
+
 def test_rollouts_share_a_branch_only_at_the_same_temperature():
     rollouts = Trajectory(reward=0, temperature=1), Trajectory(reward=1, temperature=1), Trajectory(temperature=0.5)
     first, second, third = items_of([(sample([1, 2], [3], [3], [3], rollouts=rollouts),)], TEXT, completions=1)
@@ -104,15 +158,16 @@ def test_rollouts_share_a_branch_only_at_the_same_temperature():
 
 def test_prompts_that_a_teacher_sees_differently_are_not_shared():
     examples = [(sample([1, 2], [3], teacher=teacher),) for teacher in (None, sample([4]), sample([5]), sample([4]))]
-    assert len(trees_of(items_of(examples, TEXT, completions=1))) == 3
+    assert sum(not node.parent for node in nodes_of(items_of(examples, TEXT, completions=1))) == 3
 
 
 def test_copies_of_a_file_are_one_prompt_and_files_with_the_same_checksum_are_not(tmp_path):
     for name, content in {"a": b"one", "copy": b"one", "other": b"two"}.items():
         (tmp_path / name).write_bytes(content)
     files = [*(str(tmp_path / name) for name in ("a", "other", "copy", "gone")), b"one"]
-    examples = [(sample([1, 2], [3], media=(Media("image", (file,)),)),) for file in files]
-    prompts = [item.branches[0].prompt for item in items_of(examples, TEXT, completions=1, prompt_keys=[7] * 5)]
+    image = {"grids": ((1, 1, 1),), "frame_indices": np.array([0])}
+    examples = [(sample([1, 2], [3], media=(Media("image", (file,)),), **image),) for file in files]
+    prompts = [item.nodes[0] for item in items_of(examples, TEXT, completions=1, prompt_keys=[7] * 5)]
     assert list(map(prompts.index, prompts)) == [0, 1, 0, 3, 0]
 
 
@@ -156,10 +211,11 @@ def test_ranks_are_levelled_on_attention_too():
 def test_ranks_are_levelled_on_the_vision_encoder_too():
     class OneToken(TextOnly):
         def feature_tokens(self, grid):
-            return 0
+            return 1
 
-    examples = [group(0, 10, token=n) for n in range(4)]
-    examples[2] = (dataclasses.replace(examples[2][0], grids=((1, 4, 5),)),)
+    examples = [group(1, 9, token=n) for n in range(4)]
+    image = {"media": (Media("image", ("a",)),), "grids": ((1, 4, 5),), "frame_indices": np.array([0])}
+    examples[2] = (dataclasses.replace(examples[2][0], **image),)
     items = items_of(examples, OneToken(None, None, None), completions=1)
     plan = plan_micro_batches(items, Limits(ranks=2, capacity=100), CostModel(media=np.prod))
     assert sorted([item.example for item in each] for (each,) in plan) == [[0, 1, 3], [2]]

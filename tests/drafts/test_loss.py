@@ -73,7 +73,7 @@ def fused(arguments, gamma):
         torch.zeros(6, dtype=torch.long),
     )
     blocks, mask = (
-        Blocks(zeros, zeros, zeros, zeros, *masks),
+        Blocks(zeros, zeros, zeros, zeros, *masks, zeros, zeros),
         supervised(arguments["eval_mask"], arguments["block_keep_mask"]),
     )
     student, teacher = ([(arguments[name][mask].float(), torch.eye(5))] for name in ("draft_logits", "teacher_logits"))

@@ -166,12 +166,13 @@ def worked_example(copies=1):
     empty = np.zeros(0, np.int32)
     sample = EncodedSample(np.arange(7), np.array([3, 4, 5]), empty, (np.arange(7, 10),), (), ())
     text = TextOnly(None, None, None)
-    return collate(items_of([(sample,)] * copies, text, completions=1, share=False), text, completions=1)
+    items = items_of([(sample,)] * copies, text, completions=1, share=False)
+    return collate(items, text, completions=1), items
 
 
 def test_anchors_and_labels_of_a_worked_example():
-    micro_batch = worked_example(2)
-    blocks = draw_blocks(micro_batch, [[0], [1]], max_blocks=5, slots=3)
+    micro_batch, items = worked_example(2)
+    blocks = draw_blocks(micro_batch, items, [[0], [1]], max_blocks=5, slots=3)
     assert (blocks.anchors - blocks.starts).tolist() == [3, 4, 7, 8] * 2
     assert blocks.starts.tolist() == [0] * 4 + [9] * 4
     assert (micro_batch.labels[blocks.targets] * blocks.eval_mask).tolist() == [
@@ -184,7 +185,7 @@ def test_anchors_and_labels_of_a_worked_example():
 
 def test_anchors_are_drawn_evenly_without_replacement():
     draws = collections.Counter(
-        tuple(draw_blocks(worked_example(), [[seed]], max_blocks=2, slots=3).anchors.tolist()) for seed in range(900)
+        tuple(draw_blocks(*worked_example(), [[seed]], max_blocks=2, slots=3).anchors.tolist()) for seed in range(900)
     )
     assert sorted(draws) == [(3, 4), (3, 7), (3, 8), (4, 7), (4, 8), (7, 8)]
     assert all(110 < count < 190 for count in draws.values())

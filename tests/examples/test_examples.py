@@ -1,15 +1,20 @@
+import contextlib
 import gzip
 import re
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import megatron_mpo
-from examples import demo, fashion_mnist, online, smolvlm_mpo
+from examples import demo, fashion_mnist, online, smolvlm_mpo, zoom
+from megatron_mpo.config.schema import EpisodeConfig
+from megatron_mpo.rollout.tools import Toolbox
 from tests.support import oracle, rows, runs
-from tests.support.ranks import on_ranks, run_command
+from tests.support.ranks import ROOT, on_ranks, run_command
 
 
 def _short_demo(folder):
@@ -140,3 +145,40 @@ def test_the_smolvlm_example_runs_on_a_tiny_model_and_says_how_to_get_its_data(c
     assert result.returncode == 0, result.stderr
     assert "10 examples to train on" in result.stdout and "Accuracy on 10 held-out pictures" in result.stdout
     assert re.findall(r"^  (before|after) +[\d.]+% +[\d.]+%$", result.stdout, re.MULTILINE) == ["before", "after"]
+
+
+def test_the_zoom_tasks_colours_show_only_at_full_resolution():
+    def seen(colour, side):
+        quarter = zoom.draw_quarter(colour, is_framed=False, rng=np.random.default_rng(0))
+        return np.asarray(Image.fromarray(quarter).resize((side, side), Image.Resampling.BICUBIC), int)
+
+    assert np.abs(seen("red", zoom.QUARTER) - seen("blue", zoom.QUARTER)).max() > 200
+    assert np.abs(seen("red", zoom.QUARTER // 2) - seen("blue", zoom.QUARTER // 2)).max() <= 2  # under the noise
+
+
+def _zoom_accuracies(folder):
+    zoom.prepare(folder)
+    return zoom.train(folder, "zoom", 0, tools="zoom", max_turns=2)
+
+
+@pytest.mark.slow
+def test_online_grpo_learns_where_to_zoom(tmp_path):
+    ((before, after),) = on_ranks(1, _zoom_accuracies, tmp_path, timeout=900)
+    assert before < 0.6 and after > 0.8
+
+
+def test_the_openenv_wrapper_sums_an_episodes_rewards_and_closes_its_client(monkeypatch):
+    client = mock.Mock(**{"reset.return_value": mock.Mock(observation={"text": "go"}, done=False)})
+    client.step.side_effect = [mock.Mock(observation={}, reward=reward, done=reward > 1) for reward in (0.5, 2)]
+    monkeypatch.setitem(
+        sys.modules, "openenv.core", mock.Mock(**{"GenericEnvClient.return_value.sync.return_value": client})
+    )
+    monkeypatch.setenv("OPENENV_URL", "http://127.0.0.1:9")
+    options = EpisodeConfig(environment=f"{ROOT}/examples/openenv_wrapper.py:OpenEnv")
+    with contextlib.closing(Toolbox(options, None)) as toolbox, toolbox.lease(None) as leased:
+        assert [each["function"]["name"] for each in toolbox.any_schemas] == ["act"]
+        assert leased.instance.reset(seed=3, other="column") == '\n{"text": "go"}'
+        assert [leased.instance.act(each) for each in "ab"] == ["{}"] * 2 and leased.instance.get_reward() == 2.5
+        with pytest.raises(ValueError, match="The episode is over"):
+            leased.instance.act("c")
+    assert [name for name, *_ in client.mock_calls] == ["connect", "reset", "step", "step", "close"]

@@ -12,14 +12,17 @@ from megatron_mpo.kernels.delta_net import causal_convolution
 from megatron_mpo.kernels.elementwise import rms_norm
 from megatron_mpo.kernels.recurrent_layout import RecurrentLayout
 from megatron_mpo.segments import Segments
+from tests.support.trees import random_forest
 
 pytestmark = pytest.mark.anywhere
 TREES = [(70, [5, 66, 1]), (2, [1, 3]), (0, [3, 2]), (1, [2]), (64, [1, 2])]  # a trunk's tokens, and each branch's
 
 
 def packed(device):
-    """The layout, and the rows of each path from the start of a sample to the end of a branch."""
-    lengths, prefixes, paths, end = [], [], [], 0
+    """The layout, and the rows of each path from the start of a sample to a leaf. Some trees are four deep."""
+    deep, mask = random_forest(0, depth=4, longest=9)
+    lengths, prefixes, end = list(deep.query_lengths), list(deep.prefixes), len(mask)
+    paths = [row.nonzero()[:, 0].tolist() for row in mask[mask.sum(0) == 1]]
     for trunk, branches in TREES:
         prefix, end = range(end, end + trunk), end + trunk
         for number, branch in enumerate(branches):

@@ -1,4 +1,4 @@
-"""A stand-in for vLLM in its development mode, on loopback. It samples text prompts with transformers' model."""
+"""A stand-in for vLLM in its development mode, on loopback. It samples with transformers' model."""
 
 import contextlib
 import http.server
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from tests.support import models, oracle
+from tests.support import episodes, models, oracle
 
 
 class Refusal(Exception):
@@ -140,6 +140,22 @@ class Double(http.server.ThreadingHTTPServer):
         choice = {"message": {"content": self.tokenizer.decode(tokens)}, "token_ids": tokens}
         choice |= {"finish_reason": "stop" if tokens[-1] in stop_token_ids else "length"}
         return self.edit({"prompt_token_ids": prompt, "choices": [choice | {"logprobs": {"content": logprobs}}]})
+
+    @torch.no_grad()
+    def on_inference_v1_generate(self, model, token_ids, content_parts, sampling_params, return_token_ids):
+        """Its turn is `self.script` of the context's text, with the model's log-probs."""
+        assert not self.is_paused and model == self.card["id"] and return_token_ids
+        images = episodes.images_in([{"content": [{"image": each["url"]} for each in content_parts]}])
+        text, self.seed = self.tokenizer.decode(token_ids), sampling_params["seed"]
+        tokens = self.tokenizer.encode(self.script(text) + self.tokenizer.eos_token)
+        logprobs = episodes.turn_logprobs(self.model, self.processor, text, images, tokens).tolist()
+        prompt = self.processor(text=[text], images=images or None)["input_ids"][0]
+        choice = {
+            "token_ids": tokens,
+            "finish_reason": "stop",
+            "logprobs": {"content": [{"logprob": x} for x in logprobs]},
+        }
+        return {"prompt_token_ids": prompt, "choices": [choice]}
 
     def edit(self, reply):
         return reply

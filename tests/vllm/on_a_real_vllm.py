@@ -1,6 +1,7 @@
 """`make test-vllm`: what this package writes, served by a real vLLM, against transformers. It prints the gaps."""
 
 import base64
+import itertools
 import json
 import re
 import shutil
@@ -16,9 +17,14 @@ import torch
 
 from megatron_mpo import train
 from megatron_mpo.cli import main
+from megatron_mpo.data.chat.tool_calls import CallParser
+from megatron_mpo.data.chat.transcript import turns_of
 from megatron_mpo.objectives.grpo import LOGPROB_DIFFERENCE
-from tests.support import models, oracle, qwen3_5, rows, runs
+from megatron_mpo.records import ExampleKind
+from megatron_mpo.rollout.hf_model import response_logits
+from tests.support import episodes, models, online, oracle, qwen3_5, rows, runs
 from tests.support.ranks import on_ranks
+from tests.support.reading import Reading
 from tests.vllm.serving import ENGINE, Vllm, run_in_vllm
 
 pytestmark = pytest.mark.timeout(1800)
@@ -221,7 +227,7 @@ def test_an_export_an_adapter_and_online_training(data, tmp_path):
 
         assert keeps_logprobs(server, export, data, tmp_path) == {"--temperature": True, "--top-p": False}
 
-        def online(name, **options):
+        def run_online(name, **options):
             options |= {"rewards": ["tests.vllm.on_a_real_vllm:checksum"], "num_generations": 4, "max_new_tokens": 8}
             options |= {"server": server.url, "save": tmp_path / name, "tensorboard": False, "temperature": 0.8}
             trained(export, data, "grpo_online", train_iters=5, **options)
@@ -237,17 +243,59 @@ def test_an_export_an_adapter_and_online_training(data, tmp_path):
                     server.start()
                     return
 
-        online("lora", lora_rank=4)
+        run_online("lora", lora_rank=4)
         is_over, killer = threading.Event(), threading.Thread(target=kill_after_step_2)
         killer.start()
         try:
-            online("disk")
+            run_online("disk")
         finally:
             is_over.set()
             killer.join()
         assert server.log.read_text().count("Application startup complete") == 2
         server.post("/update_weight_version", {"new_version": "default"})  # or sampling refuses the replaced weights
         assert gap("from the first weights", first, export, sample(server, export, data, tmp_path / "c", *some)) > 0.1
+
+
+def _always_looking(function, *arguments):
+    """On a rank. A random model writes no call, so one is read into each of its first two turns."""
+
+    def parse(self, tokens, text, *, context, **_):
+        done = self._chat.tokenizer.decode(context).count("</tool_response>")
+        calls = [{"type": "function", "function": {"name": "look", "arguments": {"at": tokens[0] % 5}}}]
+        return {"role": "assistant", "content": ""} | ({"tool_calls": calls} if done < 2 else {})
+
+    with mock.patch.object(CallParser, "__call__", parse):
+        return function(*arguments)
+
+
+def test_episodes_with_images(data, tmp_path):
+    model, output = online.terse(tiny(tmp_path / "source", "qwen3_vl"), tmp_path / "model"), tmp_path / "episodes.jsonl"
+    sizes = "--max-model-len", 2048, "--max-num-batched-tokens", 2048, "--limit-mm-per-prompt", '{"image":4,"video":0}'
+    options = {"tools": f"{episodes.HERE}:look", "rewards": f"{episodes.HERE}:checksum", "max_new_tokens": 300}
+    with Vllm(model, tmp_path, "--enable-scale-out", *sizes) as server:
+        flags = [word for name, value in options.items() for word in (f"--{name}", value)]
+        paths = "--pretrained-checkpoint", model, "--data-path", data, "--output", output, "--server", server.url
+        line = ["sample-rollouts", *paths, *flags, "-n", 4, "--num-workers", 1]
+        on_ranks(1, _always_looking, main, list(map(str, line)), timeout=600)
+        options |= {"server": server.url, "save": tmp_path / "run", "num_generations": 2, "train_iters": 3}
+        on_ranks(1, _always_looking, train, runs.config(model, data, "grpo_online", **FAST | options), timeout=1200)
+
+    reading, policy, by_turn = (
+        Reading(model, output, example_kind=ExampleKind.REWARDED),
+        oracle.load_model(model),
+        [[], [], []],
+    )
+    for sequence in itertools.chain(*reading.items):
+        theirs = iter(sequence.rollouts[0].logprobs.tolist())
+        for differences, (context, tokens) in zip(by_turn, turns_of(sequence), strict=False):
+            with torch.no_grad():
+                logprobs = response_logits(policy, context, reading.preprocessor, tokens).log_softmax(1)
+            differences += [abs(logprobs[place, token].item() - next(theirs)) for place, token in enumerate(tokens)]
+    steps = runs.steps_of(tmp_path / "run")
+    print("GAP episodes, by turn:", *(f"at most {max(each):.1e} over {len(each)} tokens;" for each in by_turn))
+    print("GAP episodes online: mean by step", *(f"{each[LOGPROB_DIFFERENCE]:.1e}" for each in steps))
+    assert max(map(max, by_turn)) < TOLERANCE and max(map(max, by_turn[1:])) < 10 * max(by_turn[0])
+    assert all(each[LOGPROB_DIFFERENCE] < TOLERANCE and each["tools/call_frequency"] > 1 for each in steps)
 
 
 @pytest.mark.parametrize(("name", "rank", "cached"), [("qwen3_vl", 40, 128), ("qwen3_vl_moe", 100, 256)])

@@ -157,6 +157,7 @@ _LOSS = (
     Alias("--epsilon_high", "--clip-high"),
     Alias("--mask_truncated_completions --overlong_filter", "--mask-truncated"),
     Alias("--max_completion_length", "--max-new-tokens"),
+    Alias("--environment_factory", "--environment"),
     Alias("--vllm_importance_sampling_cap", "--vllm-importance-sampling-clip-max"),
     Harmless("--vllm_importance_sampling_mode", "Each token's weight is truncated", values="token_truncate"),
     Refused("--vllm_importance_sampling_mode", "Only token_truncate is done here. Remove the flag"),

@@ -73,8 +73,8 @@ class DatasetConfig(Section):
     truncate_responses: bool = False
     """Truncate the responses of an example that exceeds --seq-length, instead of skipping the example."""
     share_prompt: bool = True
-    """Compute each distinct prompt, with its images, and each distinct response to it once in a step. Turning it off
-    gives the same loss, with more computation."""
+    """Compute what a step's examples have in common once: a prompt with its images, a response, or a tool's call and
+    result. Turning it off gives the same loss, with more computation."""
     min_pixels: PositiveInt | None = None
     """Scale smaller images up to this many pixels. By default it is the limit of the model's image processor."""
     max_pixels: PositiveInt | None = None

@@ -13,7 +13,7 @@ class GenerationConfig(Section):
     num_generations: PositiveInt = 8
     """Responses to sample for each prompt."""
     max_new_tokens: PositiveInt = 1024
-    """Maximum number of tokens to generate for one response."""
+    """Maximum number of tokens in one response. In an episode it covers all the turns, and the tools' results."""
     temperature: NonNegativeFloat = 1.0
     """Sampling temperature. 0 decodes greedily."""
     top_p: Annotated[float, Field(ge=1e-6, le=1)] = 1.0
@@ -22,7 +22,8 @@ class GenerationConfig(Section):
     """Reward functions to sum, each as NAME or NAME=WEIGHT. NAME is answer (the final answer matches
     --answer-column), iou (the overlap of its boxes with that column's), format (the response matches
     --format-pattern), or your own MODULE:FUNCTION or FILE.py:FUNCTION, which is called with the response's text and the
-    example's columns, and returns a number, or None if it does not apply. A training run also applies them to greedy
+    example's columns, and returns a number, or None if it does not apply. A function with a parameter named
+    completions is called with lists, as in TRL. Either may be async. A training run also applies them to greedy
     responses to the held-out prompts."""
     reward_timeout: Annotated[float, Field(gt=0, le=1e6)] | None = None
     """Seconds that one call of a reward function may take. A longer call stops the job, and a run saves first. By
@@ -50,6 +51,33 @@ class GenerationConfig(Section):
     """Seconds to wait for each reply from --server."""
     retries: NonNegativeInt = 8
     """Times to repeat a failed request to --server, with exponential back-off."""
+
+
+class EpisodeConfig(Section):
+    """Episodes: responses of several turns, in which the model calls tools and reads their results."""
+
+    tools: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
+    """Tools that the model may call. Each is zoom, which crops an image at its full resolution, or your own
+    MODULE:FUNCTION or FILE.py:FUNCTION, sync or async, with type hints and a Google-style docstring, as in TRL."""
+    environment: str | None = None
+    """A class, as MODULE:NAME or FILE.py:NAME, of which each running episode has an instance, as with TRL's
+    environment_factory. Its reset gets the example's columns, its get_reward is a reward of weight 1, and its other
+    public methods are tools. It may also be a dict of classes, among which the column named environment chooses."""
+    max_turns: PositiveInt | None = None
+    """Maximum number of the model's turns in an episode. By default only --max-new-tokens bounds them."""
+    max_turn_tokens: PositiveInt | None = None
+    """Maximum number of tokens in one of the model's turns. A turn that is cut off ends its episode."""
+    max_episode_images: NonNegativeInt | None = None
+    """Maximum number of images that tools may add to an episode. Results that exceed it are taken back, and end it."""
+    tool_timeout: Annotated[float, Field(gt=0, le=1e6)] = 60.0
+    """Seconds that a call of a tool may take, after which the model is told that it failed. An environment that takes
+    longer to be made, reset or asked for its reward stops the job."""
+    episode_timeout: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """Seconds after which an episode gets no further result of a tool, and ends. They include its sampling."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.tools or self.environment)
 
 
 class PairsConfig(Section):

@@ -13,13 +13,14 @@ from typing import Self
 
 import numpy as np
 
-from megatron_mpo.data.batching.prefix_tree import Branch, LossItem, PrefixNode
+from megatron_mpo.data.batching.prefix_tree import LossItem, PrefixNode
 from megatron_mpo.records import Grid, Media
 
 Plan = list[list[list[LossItem]]]
 """By rank and micro-batch."""
 
 _FINER = 0.85  # each try at levelling the ranks caps a subtree's cost at this fraction of the last try's costliest
+_OPEN_SUBTREES = 16  # an item may join only the latest, or the time would grow with the square of a tree's size
 _WORTHWHILE = 0.99  # the tries end when they cannot bring the step's cost below this fraction of the best so far
 
 
@@ -32,7 +33,7 @@ class CostModel:
     label: float = 0.0  # in the output layer
     media: Callable[[Grid], float] = lambda _: 0.0
 
-    def __call__(self, node: PrefixNode | Branch) -> float:
+    def __call__(self, node: PrefixNode) -> float:
         encoder = sum(map(self.media, node.grids))
         return self.token * node.tokens + self.attended * node.attended + self.label * node.own_labels + encoder
 
@@ -49,7 +50,7 @@ class BatchStats:
 
     @classmethod
     def of(cls, micro_batches: Iterable[Sequence[LossItem]]) -> Self:
-        nodes: list[PrefixNode | Branch] = []
+        nodes: list[PrefixNode] = []
         examples: set[int] = set()
         for items in micro_batches:
             nodes += {node for item in items for node in item.nodes}
@@ -88,7 +89,7 @@ class _Subtree:
     """Items that go into one micro-batch together: a whole tree, or part of one."""
 
     items: list[LossItem] = field(default_factory=list)
-    nodes: set[PrefixNode | Branch] = field(default_factory=set)
+    nodes: set[PrefixNode] = field(default_factory=set)
     examples: set[int] = field(default_factory=set)
     tokens: int = 0
     cost: float = 0.0
@@ -138,23 +139,23 @@ def _connected(items: Sequence[LossItem]) -> list[list[LossItem]]:
 
     for item in items:
         for branch in item.branches[1:]:
-            if (first := root(item.branches[0].prompt)) is not (other := root(branch.prompt)):
+            if (first := root(item.nodes[0])) is not (other := root(branch.path[0])):
                 joined[other] = first
     trees: dict[PrefixNode, list[LossItem]] = {}
     for item in items:
-        trees.setdefault(root(item.branches[0].prompt), []).append(item)
+        trees.setdefault(root(item.nodes[0]), []).append(item)
     return list(trees.values())
 
 
 def _split(
-    tree: list[LossItem], limits: Limits, cost: Callable[[PrefixNode | Branch], float], *, max_cost: float
+    tree: list[LossItem], limits: Limits, cost: Callable[[PrefixNode], float], *, max_cost: float
 ) -> list[_Subtree]:
     """Cut a tree into subtrees that keep to the limits. Each item goes where it adds the fewest tokens."""
     subtrees: list[_Subtree] = []
-    # Longest first packs tightly, and puts the pairs that have the same chosen response next to each other.
-    for item in sorted(tree, key=lambda item: [-branch.tokens for branch in item.branches]):
+    # Longest first packs tightly, and puts the items that have nodes in common next to each other.
+    for item in sorted(tree, key=lambda item: [[-node.tokens for node in each.path[1:]] for each in item.branches]):
         nodes, best, fewest = item.nodes, None, math.inf
-        for subtree in subtrees:
+        for subtree in subtrees[-_OPEN_SUBTREES:]:
             new = [node for node in nodes if node not in subtree.nodes]
             tokens = sum(node.tokens for node in new)
             has_room = item.example in subtree.examples or len(subtree.examples) != limits.max_examples

@@ -16,7 +16,7 @@ from torch import Tensor
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.batching.balancing import BatchStats, CostModel, Limits, Piece, assign_media, plan_micro_batches
 from megatron_mpo.data.batching.packing import collate, pack_rollouts
-from megatron_mpo.data.batching.prefix_tree import LossItem, PrefixNode, items_of, tokens_of, trees_of
+from megatron_mpo.data.batching.prefix_tree import LossItem, PrefixNode, items_of, nodes_of, tokens_of
 from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.cache.indexer import worker_count
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, bad_examples_error
@@ -75,7 +75,7 @@ class Batch:
 
 
 _Decoding = list[tuple[PrefixNode, Future[Tensor]]]
-"""The pixels that a micro-batch is waiting for, each with the prompt that it belongs to."""
+"""The pixels that a micro-batch is waiting for, each with the node that it belongs to."""
 
 
 class _Decoder:
@@ -160,7 +160,7 @@ class Loader:
         # Pad with an example's first token. Its activations occur in the data, so they widen no quantization range.
         pad_token = int(encoded[0][0].prompt[0]) if examples else 0
         packed = self._pack(decoder, local, pad_token, for_teacher=False)
-        if any(root.sample.teacher for root in trees_of(itertools.chain(*local))):
+        if any(item.nodes[0].teachers_inputs for item in itertools.chain(*local)):
             packed += self._pack(decoder, local, pad_token, for_teacher=True)
         micro_batches = [micro_batch for micro_batch, _ in packed]
         batch = Batch(
@@ -180,10 +180,7 @@ class Loader:
         rank, processor, multiple = self._rank, self._processor, self._rank.token_multiple
 
         def length(items: list[LossItem]) -> int:
-            return sum(
-                prompt_tokens(root.seen(for_teacher=for_teacher), processor) + sum(b.tokens for b in branches)
-                for root, branches in trees_of(items).items()
-            )
+            return sum(prompt_tokens(node.seen(for_teacher=for_teacher), processor) + 1 for node in nodes_of(items))
 
         if rank.layout.pipeline > 1:
             # Stages that exchange each micro-batch's shape wait for their GPUs, and can deadlock when interleaved.
@@ -199,19 +196,19 @@ class Loader:
                 token_multiple=multiple,
                 pad_token=pad_token,
             )
-            share, decoding = self._start_decoding(decoder, trees_of(items), for_teacher=for_teacher)
+            share, decoding = self._start_decoding(decoder, nodes_of(items), for_teacher=for_teacher)
             rollouts = pack_rollouts(items, completions=rank.completions) if rank.has_rollouts else None
             packed.append((dataclasses.replace(micro_batch, media=share, rollouts=rollouts), decoding))
         return packed
 
     def _start_decoding(
-        self, decoder: _Decoder, roots: Iterable[PrefixNode], *, for_teacher: bool
+        self, decoder: _Decoder, nodes: Iterable[PrefixNode], *, for_teacher: bool
     ) -> tuple[MediaShare | None, _Decoding]:
         """Decode this rank's share of one micro-batch's media, and no others."""
         owners, media = [], []
-        for root in roots:
-            sample = root.seen(for_teacher=for_teacher)
-            owners += [root] * len(sample.media)
+        for node in nodes:
+            sample = node.seen(for_teacher=for_teacher)
+            owners += [node] * len(sample.media)
             media += list(zip(sample.media, sample.grids, strict=True))
         rank, layout = self._rank, self._rank.layout
         if not media or rank.vision_cost is None:
@@ -245,9 +242,9 @@ class Loader:
                 batch, decoding = prefetch.batch.result()
             except BadExample as fault:
                 raise OSError(f"another job has found that an example has become unreadable: {fault}") from None
-            for root, future in itertools.chain.from_iterable(decoding):
+            for node, future in itertools.chain.from_iterable(decoding):
                 if isinstance(error := future.exception(), BadExample):
-                    items = (item for item in itertools.chain(*batch.items) if root in item.nodes)
+                    items = (item for item in itertools.chain(*batch.items) if node in item.nodes)
                     for example in (batch.examples[item.example] for item in items):
                         faults[example.origin] = SkippedExample(example.file, example.line, error.cause, error.detail)
                 elif error:

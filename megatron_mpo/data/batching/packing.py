@@ -2,17 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_mpo.data.batching.prefix_tree import Branch, LossItem, trees_of
+from megatron_mpo.data.batching.prefix_tree import LossItem, PrefixNode, labels_of, nodes_of
 from megatron_mpo.data.media.processor import MediaProcessor, expand_prompt
 from megatron_mpo.records import Blocks, PackedBatch, PackedRollouts
 from megatron_mpo.segments import Segments
 
-_NO_LABEL = -1
+
+@dataclass(frozen=True)
+class _Placed:
+    """What a node's children need to know of its place in a micro-batch."""
+
+    prefix: range  # from the start of its segment to its own end
+    next_position: int
+    sources: np.ndarray  # the indices of the labels on its path, among the micro-batch's
 
 
 def collate(
@@ -24,34 +32,32 @@ def collate(
     token_multiple: int = 1,
     pad_token: int = 0,
 ) -> PackedBatch:
-    """Pack items of that many `completions` into a micro-batch, without media. A tree is its prompt, then branches.
+    """Pack items of that many `completions` into a micro-batch, without media.
 
-    The prompt's last token is repeated at the start of each branch, because it predicts that branch's first token.
-    The prompt and the first branch form one attention segment. Each further branch is a segment that has the prompt
-    as its prefix. Padding is `pad_token`, at position 0.
+    A node and its first child are in one attention segment. Each further child begins a segment, whose prefix ends
+    with the node. Padding is `pad_token`, at position 0.
     """
-    tokens, labels, positions, is_image = [], [], [], []
+    tokens, labels, positions, is_image, label_places = [], [], [], [], []
     queries: list[int] = []
     prefixes: list[range] = []
-    sources: dict[Branch, np.ndarray] = {}  # the indices of each branch's labels, among the micro-batch's
+    placed: dict[PrefixNode | None, _Placed] = {None: _Placed(range(0), 0, np.zeros(0, np.int64))}
     end = label_end = 0
-    for root, branches in trees_of(items).items():
-        prompt = expand_prompt(root.seen(for_teacher=for_teacher), processor)
-        prefix = range(end, end + len(prompt.tokens) - 1)
-        history = np.arange(label_end, label_end + prompt.loss_mask[1:].sum())
-        tokens.append(prompt.tokens[:-1])
-        labels.append(np.where(prompt.loss_mask[1:], prompt.tokens[1:], _NO_LABEL))
-        positions.append(prompt.positions[:, :-1])
-        is_image.append(end + np.flatnonzero(prompt.is_image[:-1]))
-        end, label_end = end + len(prefix), label_end + len(history)
-        for number, branch in enumerate(branches):
-            tokens += [prompt.tokens[-1:], branch.response[:-1]]
-            labels.append(_labels(branch))
-            positions.append(prompt.positions[:, -1:] + np.arange(branch.tokens))
-            queries.append(branch.tokens + (0 if number else len(prefix)))
-            prefixes.append(prefix if number else range(0))
-            sources[branch] = np.concatenate([history, np.arange(label_end, label_end + branch.own_labels)])
-            end, label_end = end + branch.tokens, label_end + branch.own_labels
+    previous = None
+    for node in nodes_of(items):
+        inputs, parent = expand_prompt(node.seen(for_teacher=for_teacher), processor), placed[node.parent]
+        if not node.parent or node.parent is not previous:
+            queries.append(0)
+            prefixes.append(parent.prefix)
+        tokens.append(inputs.tokens)
+        positions.append(parent.next_position + inputs.positions)
+        is_image.append(end + np.flatnonzero(inputs.is_image))
+        if node.labels is not None:
+            labels.append(node.labels)
+            label_places.append(end + np.arange(node.tokens))
+        queries[-1] += len(inputs.tokens)
+        end, label_end, previous = end + len(inputs.tokens), label_end + node.own_labels, node
+        sources = np.append(parent.sources, np.arange(label_end - node.own_labels, label_end))
+        placed[node] = _Placed(range(end - queries[-1], end), parent.next_position + inputs.next_position, sources)
 
     padding = -end % token_multiple if end else token_multiple
     if padding:
@@ -59,9 +65,7 @@ def collate(
         positions.append(np.zeros((3, padding), np.int64))
         queries.append(padding)
         prefixes.append(range(0))
-    all_labels = _concatenate(labels)
-    label_indices = (all_labels != _NO_LABEL).nonzero()[:, 0]
-    responses = [np.concatenate([sources[branch] for branch in each]) for item in items for each in item.completions]
+    responses = [np.concatenate([placed[n].sources for n in each]) for item in items for each in item.completions]
     longest = max(map(len, responses), default=0)
     return PackedBatch(
         tokens=_concatenate(tokens),
@@ -70,8 +74,8 @@ def collate(
         used_tokens=end,
         image_indices=_concatenate(is_image),
         media=None,
-        label_indices=label_indices,
-        labels=all_labels[label_indices],
+        label_indices=_concatenate(label_places),
+        labels=_concatenate(labels),
         lengths=torch.tensor(list(map(len, responses)), dtype=torch.long).view(len(items), completions),
         ties=torch.tensor([item.is_tie for item in items], dtype=torch.bool),
         is_desirable=torch.tensor([item.is_desirable for item in items], dtype=torch.bool),
@@ -83,18 +87,18 @@ def collate(
 
 def pack_rollouts(items: Sequence[LossItem], *, completions: int) -> PackedRollouts:
     """Pack the recorded values of a micro-batch in which each completion of an item is one rollout."""
-    branches = [branch for tree in trees_of(items).values() for branch in tree]
-    top_k = max((each.top_token_ids.shape[1] for each in branches if each.top_token_ids is not None), default=0)
-    supervised, end = sum(branch.tokens for branch in branches), 0
+    nodes = [node for node in nodes_of(items) if node.own_labels]
+    top_k = max((ids.shape[1] for node in nodes if (ids := node.rollout.top_token_ids) is not None), default=0)
+    supervised, end = sum(node.tokens for node in nodes), 0
     temperatures, top_ids, top_logprobs = _nan(supervised), np.zeros((supervised, top_k), int), _nan(supervised, top_k)
-    for branch in branches:
-        span, end = slice(end, end + branch.tokens), end + branch.tokens
-        temperatures[span] = branch.temperature or math.nan
-        if branch.top_token_ids is not None:
-            width = branch.top_token_ids.shape[1]
-            top_ids[span, :width], top_logprobs[span, :width] = branch.top_token_ids, branch.top_logprobs
+    for node in nodes:
+        span, end, own = slice(end, end + node.tokens), end + node.tokens, node.rollout
+        temperatures[span] = own.temperature or math.nan
+        if own.top_token_ids is not None:
+            width = own.top_token_ids.shape[1]
+            top_ids[span, :width], top_logprobs[span, :width] = own.top_token_ids, own.top_logprobs
 
-    longest = max((branch.tokens for branch in branches), default=0)
+    longest = max((labels_of(each) for item in items for each in item.completions), default=0)
     logprobs, sampler_logprobs = _nan(2, len(items), completions, longest)
     rewards = np.full(len(items), np.nan)  # float64, or large rewards would lose their differences
     group_rewards = np.full((len(items), max((len(item.group) for item in items), default=0)), np.nan)
@@ -120,54 +124,43 @@ def pack_rollouts(items: Sequence[LossItem], *, completions: int) -> PackedRollo
 
 
 def draw_blocks(
-    micro_batch: PackedBatch,
-    seeds: Sequence[Sequence[int]],
-    *,
-    max_blocks: int,
-    slots: int,
-    sequences: Sequence[int] = (),
+    micro_batch: PackedBatch, items: Sequence[LossItem], seeds: Sequence[Sequence[int]], *, max_blocks: int, slots: int
 ) -> Blocks:
-    """Draw up to `max_blocks` blocks for each example. No prompt may be shared.
+    """Draw up to `max_blocks` blocks for each item, by its seed alone.
 
     A block starts at its *anchor*, a token of the micro-batch, and has one *slot* for each token that it predicts.
-    `sequences` gives the number of attention segments in each example, which by default is 1.
-    An example's draw depends only on its seed. An anchor must be a supervised token, and so must the token after it.
-    Each token's label is the next token, so an anchor is a labelled token that directly follows another labelled
-    token, and slot k takes the label of the token k places after the anchor.
+    An anchor must be a supervised token, and so must the token after it. Each token's label is the next token, so the
+    anchors are the inputs of a supervised node but its first, and slot k takes the label k places after the anchor.
     """
-    label_indices = micro_batch.label_indices.numpy()
-    starts = np.cumsum([0, *micro_batch.segments.query_lengths])
-    segments = np.searchsorted(starts, label_indices, side="right") - 1
-    example_indices = np.repeat(np.arange(len(seeds)), sequences or 1)[segments]
-    follows_label = np.zeros(len(label_indices), bool)
-    follows_label[1:] = (np.diff(label_indices) == 1) & (np.diff(segments) == 0)
-    drawn = [np.zeros(0, np.int64)]
-    for example, seed in enumerate(seeds):
-        candidates = np.flatnonzero(follows_label & (example_indices == example))
-        drawn.append(np.sort(np.random.RandomState(seed).permutation(candidates)[:max_blocks]))
-    anchor_labels = np.concatenate(drawn)
-    if not len(anchor_labels):  # a placeholder block, so that the micro-batch still uses every parameter
-        zero, no_labels = torch.zeros(1, dtype=torch.long), torch.zeros(1, slots, dtype=torch.bool)
-        return Blocks(zero, zero, zero + len(seeds), no_labels.long(), no_labels, keep_mask=zero.bool())
+    nodes = nodes_of(items)
+    sizes = np.array([node.tokens for node in nodes] + [1] * (len(micro_batch.tokens) - micro_batch.used_tokens))
+    starts = dict(zip(nodes, (sizes.cumsum() - sizes).tolist(), strict=False))
+    ends = {node: starts[node] + node.tokens for node in nodes}  # of its subtree
+    for node in reversed(nodes):
+        if node.parent:
+            ends[node.parent] = max(ends[node.parent], ends[node])
+    padding = [0] * (len(sizes) - len(nodes))
+    depths = [np.arange(node.path_tokens - node.tokens, node.path_tokens) for node in nodes]
+    positions = _concatenate([*depths, np.array(padding, np.int64)])
+    subtree_ends = torch.from_numpy(np.repeat([*ends.values(), *padding], sizes))
 
-    targets = anchor_labels[:, None] + np.arange(slots)
-    has_label = np.logical_and.accumulate(np.append(follows_label, [False] * slots)[targets], axis=1)
-    columns = (
-        starts[segments[anchor_labels]],
-        label_indices[anchor_labels],
-        example_indices[anchor_labels],
-        targets * has_label,
-        has_label,
-        np.ones(len(anchor_labels), bool),
-    )
-    return Blocks(*map(torch.from_numpy, columns))
-
-
-def _labels(branch: Branch) -> np.ndarray:
-    labels = branch.response.copy()
-    if branch.context_indices is not None:
-        labels[branch.context_indices] = _NO_LABEL
-    return labels
+    drawn = [np.zeros((0, 4), np.int64)]
+    for example, (item, seed) in enumerate(zip(items, seeds, strict=True)):
+        candidates = [
+            (anchor, starts[branch.path[0]], example, starts[node] + node.tokens - anchor)
+            for branch in item.branches
+            for node in branch.path
+            for anchor in range(starts[node] + 1, starts[node] + node.own_labels)
+        ]
+        chosen = np.random.RandomState(seed).permutation(len(candidates))[:max_blocks]
+        drawn.append(np.array(candidates, np.int64).reshape(-1, 4)[chosen])
+    table = np.concatenate(drawn)
+    if not len(table):  # a placeholder block, so that the micro-batch still uses every parameter
+        table = np.array([[0, 0, len(items), 0]])
+    anchors, roots, examples, labels_left = torch.from_numpy(table[np.argsort(table[:, 0], kind="stable")].T.copy())
+    has_label = torch.arange(slots) < labels_left[:, None]
+    targets = torch.searchsorted(micro_batch.label_indices, anchors)[:, None] + torch.arange(slots)
+    return Blocks(roots, anchors, examples, targets * has_label, has_label, labels_left > 0, positions, subtree_ends)
 
 
 def _nan(*shape: int) -> np.ndarray:

@@ -14,10 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron_mpo.data.batching.prefix_tree import items_of, tokens_of
 from megatron_mpo.data.cache import files
 from megatron_mpo.data.cache.files import CacheFile, Checked, Original, token_checksum
 from megatron_mpo.data.cache.keys import ContentKeys
 from megatron_mpo.data.chat.preprocessor import Encoded, Preprocessor
+from megatron_mpo.data.chat.transcript import encode, is_episode, to_imitate
 from megatron_mpo.data.formats import unread
 from megatron_mpo.data.formats.completions import has_implied_prompt
 from megatron_mpo.data.formats.reader import ExampleReader
@@ -120,10 +122,11 @@ class _Checker:
         if not flags & ExampleFlags.ONE_ROLLOUT:
             return [self._entry(raw.line, samples, flags, original)]
         entries = []
-        for response, rollout in zip(samples[0].responses, samples[0].rollouts, strict=True):
-            alone = dataclasses.replace(samples[0], responses=(response,), rollouts=(rollout,))
-            cut_off = ExampleFlags.CUT_OFF if rollout.truncated else 0
-            entries.append(self._entry(raw.line, (alone,), flags | cut_off, original))
+        for sample in samples:
+            for response, rollout in zip(sample.responses, sample.rollouts, strict=True):
+                alone = dataclasses.replace(sample, responses=(response,), rollouts=(rollout,))
+                cut_off = ExampleFlags.CUT_OFF if rollout.truncated else 0
+                entries.append(self._entry(raw.line, (alone,), flags | cut_off, original))
         return entries
 
     def _read(self, raw: RawExample) -> tuple[tuple[Sample, ...], int]:
@@ -157,7 +160,7 @@ class _Checker:
             ExampleFlags.ONE_ROLLOUT: example_kind is ExampleKind.CHOSEN and has_rollouts,
         }
         if flags[ExampleFlags.ONE_ROLLOUT]:
-            self._below_min_reward += len(columns["rollouts"]) - len(samples[0].rollouts)
+            self._below_min_reward += len(columns["rollouts"]) - sum(len(each.rollouts) for each in samples)
         return samples, sum(flag for flag, applies in flags.items() if applies)
 
     def _entry(self, line: int, samples: tuple[Sample, ...], flags: int, original: Original | None) -> Checked:
@@ -165,11 +168,11 @@ class _Checker:
         texts = ((each.prompt, one, each.template_options) for each in samples for one in each.responses or [""])
         if tokens := max(chat.estimate_if_huge(each, room=room) or 0 for each in texts):
             self._has_untokenized = True
-            summary = line, 0, 0, (tokens, 0), (1, 1), False, False, flags | ExampleFlags.UNTOKENIZED
+            summary = line, 0, 0, (tokens, 0), (1, 1), False, False, flags | ExampleFlags.UNTOKENIZED, (0, 0)
             return Checked(summary, BadExample("too long", f"the example has about {tokens} tokens"))
         try:
             if flags & ExampleFlags.ONE_ROLLOUT:
-                samples = (self._preprocessor.to_imitate(samples[0]),)
+                samples = (to_imitate(self._preprocessor, samples[0]),)
             summary, example = self._encode(line, samples, flags)
             example = tuple(map(self._with_checksums, example))
             return Checked(summary, example, original, self._content_keys(samples))
@@ -179,10 +182,14 @@ class _Checker:
     def _encode(self, line: int, samples: tuple[Sample, ...], flags: int) -> tuple[tuple[Any, ...], EncodedExample]:
         """The example's summary and its tokens."""
         preprocessor, stored = self._preprocessor, self._stored.get(line)
-        if stored and (encoded := _as_stored(samples, preprocessor, stored.example)):
+        if (
+            stored
+            and not any(map(is_episode, samples))
+            and (encoded := _as_stored(samples, preprocessor, stored.example))
+        ):
             example, key, checksum = stored.example, stored.prompt_key, stored.checksum
         else:
-            encoded = [each for sample in samples for each in preprocessor.encode(sample)]
+            encoded = [each for sample in samples for each in encode(preprocessor, sample)]
             example, keys = tuple(each.sample for each in encoded), tuple(each.key for each in encoded)
             key, checksum = keys[0], zlib.crc32(repr(keys).encode(), token_checksum(example))
         prompts = [prompt_tokens(sample, preprocessor.media) for sample in example for _ in sample.responses or [None]]
@@ -190,7 +197,13 @@ class _Checker:
         lengths = (prompts[0], sum(prompts[1:])), (sum(completions[:1]), sum(completions[1:]))
         is_shared = len(example) == 1 and len(example[0].responses) > 1
         flags |= _flags_of(samples, encoded, preprocessor)
-        return (line, key, checksum, *lengths, False, is_shared, flags), example
+        largest = self._largest_item(example) if flags & ExampleFlags.BRANCHED else (0, 0)
+        return (line, key, checksum, *lengths, False, is_shared, flags, largest), example
+
+    def _largest_item(self, example: EncodedExample) -> tuple[int, int]:
+        items = items_of([example], self._preprocessor.media, completions=self._task.reader.example_kind.completions)
+        unshared = (sum(branch.path_tokens for branch in item.branches) for item in items)
+        return max(tokens_of([item]) for item in items), max(unshared)
 
     def _with_checksums(self, sample: EncodedSample) -> EncodedSample:
         """Record the checksum of each of the sample's media, so that training can tell if a file is replaced."""
@@ -203,7 +216,7 @@ class _Checker:
         if isinstance(fault, UnreadFile) and isinstance(fault.file, str):
             # Whatever stamp it had a moment ago, it is to be read again as soon as it is there.
             self.stamps[fault.file] = files.ABSENT
-        return Checked((line, 0, 0, (0, 0), (0, 0), True, False, 0), fault)
+        return Checked((line, 0, 0, (0, 0), (0, 0), True, False, 0, (0, 0)), fault)
 
 
 def _media_files(samples: tuple[Sample, ...]) -> list[str]:
@@ -252,7 +265,7 @@ def _flags_of(samples: Sequence[Sample], encoded: Sequence[Encoded], preprocesso
         for completion in completions_of(example)
     ]
     has_stray_tag = any(map(_has_stray_tag, filter(None, (*samples, samples[0].teacher))))
-    rewarded = [each for each in samples[0].rollouts if each.reward is not None]
+    rewarded = [each for sample in samples for each in sample.rollouts if each.reward is not None]
     text = repr([(sample.prompt, sample.responses) for sample in samples])
     flags = {
         ExampleFlags.IMAGES: any(each.kind == "image" for each in media),

@@ -71,8 +71,9 @@ _SUMMARY_FIELDS: list[Any] = [
     ("bad", "?"),
     ("shared", "?"),  # whether the responses share one prompt
 ]
-SUMMARY = np.dtype([*_SUMMARY_FIELDS, ("traits", "<u4")])
-_SUMMARY_V1 = np.dtype([*_SUMMARY_FIELDS, ("traits", "u1")])
+# For an example of several sequences, `largest_item` has that item's tokens with sharing, and without.
+SUMMARY = np.dtype([*_SUMMARY_FIELDS, ("traits", "<u4"), ("largest_item", "<i4", 2)])
+_SUMMARIES = [*(np.dtype([*_SUMMARY_FIELDS, ("traits", kind)]) for kind in ("u1", "<u4")), SUMMARY]  # oldest first
 _SCHEMA = pa.schema(
     [
         ("summary", pa.binary(SUMMARY.itemsize)),
@@ -238,11 +239,13 @@ class CacheFile:
         return Notes(*(json.loads(metadata[each.name.encode()]) for each in fields(Notes)))
 
     def summaries(self) -> np.ndarray:
-        return self._stored_summaries().astype(SUMMARY)
+        stored, summaries = self._stored_summaries(), np.zeros(len(self), SUMMARY)
+        summaries[list(stored.dtype.names or ())] = stored
+        return summaries
 
     def _stored_summaries(self) -> np.ndarray:
-        is_v1 = self._table["summary"].type.byte_width == _SUMMARY_V1.itemsize
-        return np.frombuffer(self._table["summary"].buffers()[1], _SUMMARY_V1 if is_v1 else SUMMARY, len(self._table))
+        kind = {each.itemsize: each for each in _SUMMARIES}[self._table["summary"].type.byte_width]
+        return np.frombuffer(self._table["summary"].buffers()[1], kind, len(self._table))
 
     def content_keys(self) -> tuple[np.ndarray, np.ndarray]:
         """How many keys each example has, and all of them end to end."""
@@ -332,9 +335,9 @@ def _rollout_columns(rollout: Trajectory) -> dict[str, Any]:
     return {name: value.tobytes() if isinstance(value, np.ndarray) else value for name, value in values.items()}
 
 
-def _read_rollout(columns: dict[str, Any], response: bytes) -> Trajectory:
+def _read_rollout(columns: dict[str, Any], supervised: int) -> Trajectory:
     arrays = {name: np.frombuffer(columns[name], kind) for name, kind in _ROLLOUT_ARRAYS.items() if columns[name]}
-    shaped = {name: each.reshape(len(response) // 4, -1) for name, each in arrays.items() if name.startswith("top_")}
+    shaped = {name: each.reshape(supervised, -1) for name, each in arrays.items() if name.startswith("top_")}
     fields: dict[str, Any] = columns | arrays | shaped
     return Trajectory(**fields)
 
@@ -345,12 +348,13 @@ def _read_sample(columns: dict[str, Any]) -> EncodedSample:
         clip = each["clip"] and tuple(each["clip"])
         return Media(each["kind"], files, each["fps"], clip, *map(each.get, ("min_pixels", "max_pixels", "checksum")))
 
+    supervised = [(len(columns["learnt"]) + len(response)) // 4 for response in columns["responses"]]
     return EncodedSample(
         **{field: np.frombuffer(columns[column], np.int32) for column, field in _ARRAYS.items()},
         responses=tuple(np.frombuffer(response, np.int32) for response in columns["responses"]),
         media=tuple(map(media, columns["media"])),
         grids=tuple(tuple(each["grid"]) for each in columns["media"]),
-        rollouts=tuple(map(_read_rollout, columns["rollouts"], columns["responses"])),
+        rollouts=tuple(map(_read_rollout, columns["rollouts"], supervised)),
         teacher=_read_sample(columns["teacher"]) if columns.get("teacher") else None,
         is_desirable=columns.get("is_desirable"),
         context_indices=tuple(np.frombuffer(each, np.int32) for each in columns.get("context_indices", ())),

@@ -67,11 +67,11 @@ class ChatEncoder:
         (prompt, responses, options), separator = chat.guard((sample.prompt, sample.responses, sample.template_options))
         encoding = _Encoding(chat, options, separator, layouts, self._ignores_empty_think)
         # Pairs with the same prompt are usually adjacent, up to 15 of them, so the last prompt's tokens are kept.
-        if (encoding, prompt) != self._last_prompt[0]:
-            self._last_prompt = (encoding, prompt), encoding.prompt(prompt)
-        before, alone = self._last_prompt[1]
+        if (encoding, prompt) != (last := self._last_prompt)[0]:  # another thread may replace it
+            self._last_prompt = last = (encoding, prompt), encoding.prompt(prompt)
+        before, alone = last[1]
         if not responses or sample.rollouts:
-            _check_complete(chat, prompt, options)
+            check_complete(chat, prompt, options)
         if not responses:
             return [[alone]]
         completions = []
@@ -114,9 +114,11 @@ class _Encoding:
         indices = [n for n in range(first, len(turns)) if turns[n]["role"] == "assistant" and not is_masked(turns[n])]
         if not indices:
             raise BadExample("no tokens", "every assistant turn of a response has a weight of 0")
-        _check_complete(self.chat, turns[: indices[-1] + 1], self.options)
+        check_complete(self.chat, turns[: indices[-1] + 1], self.options)
         histories = ((n, before if n == known else self._history(turns[:n])) for n in indices)
-        trained = [_trained_turn(self.chat, turns, n, self.options, history) for n, history in histories]
+        trained = [
+            _TrainedTurn(n, text, turn_text(self.chat, turns[: n + 1], self.options, text)) for n, text in histories
+        ]
         if self.ignores_empty_think:
             trained = [each.without_empty_thought() for each in trained]
         if indices == [known] and trained[0].before == before:
@@ -148,7 +150,7 @@ class _Encoding:
         """Tokenize consecutive texts, each on its own, with the media of `history` in their places."""
         waiting, spans, done = collections.deque(self.layouts[: media_count(history)]), [], ""
         for text in texts:
-            spans.append(self.chat.encode(_expand_media(text, waiting), self.separator, after=done))
+            spans.append(self.chat.encode(expand_media(text, waiting), self.separator, after=done))
             done += text
         if waiting:
             raise misplaced_media()
@@ -159,7 +161,7 @@ def misplaced_media() -> BadExample:
     return BadExample("chat template", "the chat template does not write one placeholder for each image and video")
 
 
-def _expand_media(text: str, waiting: collections.deque[MediaLayout]) -> str:
+def expand_media(text: str, waiting: collections.deque[MediaLayout]) -> str:
     """Replace each media placeholder in `text` with its layout's text, and remove those layouts from `waiting`."""
     done = ""
     while waiting and waiting[0].placeholder in text:
@@ -169,27 +171,25 @@ def _expand_media(text: str, waiting: collections.deque[MediaLayout]) -> str:
     return done + text
 
 
-def _trained_turn(
-    chat: Chat, turns: Sequence[Message], index: int, options: dict[str, Any], before: str
-) -> _TrainedTurn:
-    """`before` is the template's text for the turns before `index`, with the generation prompt."""
-    whole = chat.render(turns[: index + 1], options, add_generation_prompt=False)
+def turn_text(chat: Chat, turns: Sequence[Message], options: dict[str, Any], before: str) -> str:
+    """What the model is to write as the last turn. `before` is the text of the others, with the generation prompt."""
+    whole = chat.render(turns, options, add_generation_prompt=False)
     text = whole[len(before) :] if whole.startswith(before) else None
-    if (text is None or _lost_piece(turns[index], text)) and chat.knows_reasoning:
-        text = _with_reasoning(chat, turns[: index + 1], options, before) or text
+    if (text is None or lost_piece(turns[-1], text)) and chat.knows_reasoning:
+        text = _with_reasoning(chat, turns, options, before) or text
     if text is None:
         detail = "the chat template writes the prompt differently once a response follows it"
         if "</think>" in before[-20:]:
             detail += ". The response has reasoning, and the template's arguments turn reasoning off"
         raise BadExample("chat template", detail)
-    if lost := _lost_piece(turns[index], text):
-        is_reasoning = lost == turns[index].get(REASONING, "").strip()
+    if lost := lost_piece(turns[-1], text):
+        is_reasoning = lost == turns[-1].get(REASONING, "").strip()
         advice = ". Use a Thinking template with --chat-template, or move it into the content" if is_reasoning else ""
         what = "reasoning" if is_reasoning else "text"
         raise BadExample("lost in the template", f"the chat template drops a response's {what} {lost!r:.60}{advice}")
-    if (own := text_in(turns[index])).lstrip().startswith("<think>") and "</think>" in text and "</think>" not in own:
+    if (own := text_in(turns[-1])).lstrip().startswith("<think>") and "</think>" in text and "</think>" not in own:
         raise BadExample("lost in the template", "a response's <think> never closes, and the chat template rewrites it")
-    return _TrainedTurn(index, before, text)
+    return text
 
 
 def _sampled_text(chat: Chat, history: Sequence[Message], text: str, options: dict[str, Any], before: str) -> str:
@@ -221,7 +221,7 @@ def _in_sequences(trained: Sequence[_TrainedTurn]) -> list[list[_TrainedTurn]]:
     return sequences
 
 
-def _lost_piece(message: Message, text: str) -> str | None:
+def lost_piece(message: Message, text: str) -> str | None:
     """The first part of the message's reasoning or content that is not in `text`, apart from spaces around it."""
     position = 0
     for piece in map(str.strip, [message.get(REASONING, ""), *re.split("</?think>", text_in(message))]):
@@ -250,10 +250,10 @@ def _with_reasoning(chat: Chat, turns: Sequence[Message], options: dict[str, Any
     return ("<think>\n" if head == before else "") + thought + _EMPTY_THOUGHT.sub("", whole[len(head) :])
 
 
-def _check_complete(chat: Chat, turns: Sequence[Message], options: dict[str, Any]) -> None:
+def check_complete(chat: Chat, turns: Sequence[Message], options: dict[str, Any]) -> None:
     """Refuse a chat unless the template writes every part of it.
 
-    Reasoning is not checked here: a template may strip it from the history, and `_trained_turn` checks the rest.
+    Reasoning is not checked here: a template may strip it from the history, and `turn_text` checks the rest.
     """
     for number, each in enumerate(turns, start=1):
         for name in sorted(each.keys() - {"role", "content", "tool_calls", REASONING}):

@@ -1,19 +1,26 @@
 """Tokenize a sample: the prompt as a server would see it, and each response up to its end token."""
 
+import collections
 import dataclasses
 import functools
 import hashlib
 import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import tokenizers
 import transformers
 
-from megatron_mpo.data.chat.encoder import ChatEncoder, TokenSequence, misplaced_media, split_empty_thought
+from megatron_mpo.data.chat.encoder import (
+    ChatEncoder,
+    TokenSequence,
+    expand_media,
+    misplaced_media,
+    split_empty_thought,
+)
 from megatron_mpo.data.chat.template import Chat
 from megatron_mpo.data.formats.rollouts import prompt_checksum
 from megatron_mpo.data.formats.turns import text_in
@@ -103,6 +110,22 @@ class Preprocessor:
         trees = self._trees(completions)
         return [Encoded(*self._finish(tree, sample, layouts[: tree.media]), several, skips) for tree in trees]
 
+    def span(self, text: str, separator: str, media: Sequence[Media]) -> EncodedSample:
+        """Encode a part of the template's text that follows the end of a turn, and that shows `media`."""
+        layouts = list(map(self._layout, media))
+        expanded = expand_media(text, waiting := collections.deque(layouts))
+        if waiting:
+            raise misplaced_media()
+        return self._prompt(self.chat.encode(expanded, separator, after=self.chat.turn_ending), media, layouts)
+
+    def key_of(self, sample: EncodedSample) -> int:
+        """As `Encoded.key`."""
+        return _key(sample.prompt, list(map(self._layout, sample.media)))
+
+    def check_in_vocabulary(self, tokens: Sequence[int] | np.ndarray) -> None:
+        if (largest := np.max(tokens)) >= self._vocab_size:
+            raise BadExample("no tokens", f"token {largest} is outside the model's vocabulary of {self._vocab_size}")
+
     def to_imitate(self, sample: Sample) -> Sample:
         """A sample of one rollout as an ordinary response, which keeps the sampled tokens if they spell just that.
 
@@ -140,46 +163,44 @@ class Preprocessor:
     def _finish(self, tree: _Tree, sample: Sample, layouts: list[MediaLayout]) -> tuple[EncodedSample, int]:
         if not tree.prompt or not all(tree.responses):
             raise BadExample("no tokens", "the prompt or a response has no tokens")
-        teacher_ids = [[int(each.top_token_ids.max())] for each in sample.rollouts if each.top_token_ids is not None]
-        if (largest := max(map(max, (tree.prompt, *tree.responses, *teacher_ids)))) >= self._vocab_size:
-            raise BadExample("no tokens", f"token {largest} is outside the model's vocabulary of {self._vocab_size}")
-
+        teachers = (each.top_token_ids for each in sample.rollouts if each.top_token_ids is not None)
+        for tokens in map(np.asarray, [tree.prompt, *tree.responses, *teachers]):
+            self.check_in_vocabulary(tokens)
         self._check_tokenizer(sample)
-        ids = np.array(tree.prompt, np.int32)
-        frame_indices = [index for index, token in enumerate(tree.prompt) if token in self.media.feature_ids]
-        if len(frame_indices) != sum(each.grid[0] for each in layouts):
-            raise misplaced_media()
-        time_steps = tuple(each.time_step for each in layouts)
-        encoded = EncodedSample(
-            prompt=ids,
+        encoded = dataclasses.replace(
+            self._prompt(tree.prompt, sample.media[: tree.media], layouts),
             supervised_indices=np.array(tree.supervised_indices, np.int32),
-            frame_indices=np.array(frame_indices, np.int32),
             responses=tuple(np.array(response, np.int32) for response in tree.responses),
-            media=sample.media[: tree.media],
-            grids=tuple(each.grid for each in layouts),
             rollouts=tuple(dataclasses.replace(each, token_ids=None, prompt_checksum=None) for each in sample.rollouts),
             teacher=self(sample.teacher) if sample.teacher else None,
             is_desirable=sample.is_desirable,
             context_indices=tuple(np.array(each, np.int32) for each in tree.context_indices),
             continues=tuple(tree.continues),
-            time_steps=time_steps if any(time_steps) else (),
         )
         if any(each.prompt_checksum not in (None, prompt_checksum(encoded)) for each in sample.rollouts):
             advice = "Use the chat template and the pixel and video options that they were sampled with"
             detail = "the rollouts' log-probs were computed for a prompt that differs from this run's"
             raise BadExample("another prompt", f"{detail}. {advice}")
-        identity = ids.tobytes() + repr([each.checksum for each in layouts]).encode()
-        return encoded, int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
+        return encoded, _key(encoded.prompt, layouts)
+
+    def _prompt(self, tokens: list[int], media: Sequence[Media], layouts: list[MediaLayout]) -> EncodedSample:
+        ids = np.array(tokens, np.int32)
+        frame_indices = np.flatnonzero(np.isin(ids, self.media.feature_ids)).astype(np.int32)
+        if len(frame_indices) != sum(each.grid[0] for each in layouts):
+            raise misplaced_media()
+        grids, times = tuple(each.grid for each in layouts), tuple(each.time_step for each in layouts)
+        return EncodedSample(
+            ids, ids[:0], frame_indices, (), tuple(media), grids, time_steps=times if any(times) else ()
+        )
 
     def _check_tokenizer(self, sample: Sample) -> None:
-        """Refuse another tokenizer's ids. A server may trim a text, or take its reasoning out, so half is enough."""
+        """Refuse another tokenizer's ids."""
         for response, rollout in zip(sample.responses, sample.rollouts, strict=False):
             if rollout.token_ids is None or rollout.prompt_checksum is not None:  # which is of this tokenizer's prompt
                 continue
-            words = re.findall(r"\w+", response if isinstance(response, str) else text_in(response[0]))
-            spelled = self.chat.tokenizer.decode(rollout.token_ids)
-            bare = self.chat.tokenizer.decode(rollout.token_ids, skip_special_tokens=True)  # as most texts are
-            if 2 * sum(word in spelled or word in bare for word in words) < len(words):
+            text = response if isinstance(response, str) else text_in(response[0])
+            if not spells_most_of(self.chat, rollout.token_ids, text):
+                spelled = self.chat.tokenizer.decode(rollout.token_ids)
                 detail = f"a rollout's token_ids spell {spelled!r:.60} under this model's tokenizer, and not its text"
                 raise BadExample("another tokenizer", f"{detail}. To train on the text, remove token_ids and logprobs")
 
@@ -216,6 +237,18 @@ class Preprocessor:
             elif rollout.truncated:  # it was cut off, so it gets no end token
                 responses[number] = self.chat.encode(*self.chat.guard(sample.responses[number]))
         return [[TokenSequence([ids, response], 0)] for response in responses] or [[TokenSequence([ids], 0)]]
+
+
+def spells_most_of(chat: Chat, tokens: Sequence[int] | np.ndarray, text: str) -> bool:
+    """A server may trim a text, take its reasoning out or drop special tokens, so half of its words are enough."""
+    words, decode = re.findall(r"\w+", text), chat.tokenizer.decode
+    spelled, bare = decode(tokens), decode(tokens, skip_special_tokens=True)
+    return 2 * sum(word in spelled or word in bare for word in words) >= len(words)
+
+
+def _key(tokens: np.ndarray, layouts: list[MediaLayout]) -> int:
+    identity = tokens.tobytes() + repr([each.checksum for each in layouts]).encode()
+    return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
 
 
 def _flat(sequence: TokenSequence) -> tuple[list[int], list[bool]]:

@@ -174,6 +174,9 @@ class Chat:
         """The text without its markers. Other special tokens, such as those around a box, stay in it."""
         return self.tokenizer.decode([each for each in ids if each not in self._markers])
 
+    def ends_with_marker(self, text: str) -> bool:
+        return text.rstrip().endswith(tuple(self._markers.values()))
+
     def has_content_token(self, text: str) -> bool:
         """Whether the text has a special token that is no marker, and so is encoded as itself."""
         return bool(self._content_token.search(text))

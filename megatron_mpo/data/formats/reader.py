@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,13 +22,13 @@ from megatron_mpo.data.formats.completions import (
 )
 from megatron_mpo.data.formats.grounding import Objects
 from megatron_mpo.data.formats.rollouts import read_rollouts
-from megatron_mpo.data.formats.turns import media_count, media_places, place_media, read_tools, text_in, turn
+from megatron_mpo.data.formats.turns import media_count, media_places, place_media, read_tools, text_in, to_turns, turn
 from megatron_mpo.data.formats.unread import UNREAD
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.media.processor import BoxFormat, MediaProcessor
 from megatron_mpo.data.media.resolver import MEDIA_OPTIONS, PIXEL_LIMITS, MediaResolver, check_count
 from megatron_mpo.data.readers.columns import QUESTIONS, RESPONSE_COLUMNS, Columns, check_no_media_tag, parse_json
-from megatron_mpo.records import ExampleKind, Sample
+from megatron_mpo.records import ExampleKind, Media, Message, Sample, Trajectory
 
 _KINDS = ("image", "video")
 # transformers passes these from a template's arguments to the processor.
@@ -75,7 +76,7 @@ class ExampleReader:
             return (self.prompt_alone(example),)
         may_have_rollouts = self.example_kind in (ExampleKind.CHOSEN, ExampleKind.RESPONSES)
         if self.example_kind.is_rollouts or (may_have_rollouts and "rollouts" in example):
-            samples: tuple[Sample, ...] = (self._with_rollouts(example),)
+            samples: tuple[Sample, ...] = self._with_rollouts(example)
         elif example.get("rollouts"):
             advice = "Make pairs of them with build-pairs, or to use its other columns, pass --rename-columns rollouts="
             raise BadExample(
@@ -87,6 +88,8 @@ class ExampleReader:
         if self.example_kind is ExampleKind.UNPAIRED:
             return (dataclasses.replace(samples[0], is_desirable=bool(example["label"]), supervise_history=False),)
         if self.example_kind is ExampleKind.RESPONSES and (teacher := self.teachers_prompt(example)):
+            if samples[0].rollouts:
+                return self._with_rollouts(example, teacher)
             if any(not isinstance(response, str) and len(response) > 1 for response in samples[0].responses):
                 raise BadExample("unsupported", "with a teacher's own prompt, the response must be one turn")
             return (dataclasses.replace(samples[0], teacher=teacher, supervise_history=False),)
@@ -111,15 +114,60 @@ class ExampleReader:
             theirs["images"] = example["teacher_images"]
         return self.prompt_alone(theirs)
 
-    def _with_rollouts(self, example: Columns) -> Sample:
-        sample, least = self.prompt_alone(example), self.min_reward
+    def later_turns(self, example: Columns, messages: Sequence[Any]) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
+        """Read messages that follow the example's prompt, with the media that they hold."""
+        turns = to_turns(list(messages), "a rollout's messages", role="assistant")
+        if media_count(each for each in turns if each["role"] == "assistant"):
+            raise BadExample("unsupported", "a response contains an image or a video, which the model cannot write")
+        limits = {
+            name: value
+            for name, value in _template_options(example, self.template_arguments).items()
+            if name in PIXEL_LIMITS
+        }
+        load = functools.partial(self.media.of_example(example).inline, example | limits)
+        return place_media(turns, {kind: [] for kind in _KINDS}, load)
+
+    def with_observation(self, example: Columns, prompt: Sample, parts: Any) -> Sample:
+        """The prompt, and any teacher's, with what an environment's `reset` has added to its last message."""
+        if not parts or isinstance(prompt.prompt, str):
+            return prompt
+        (added,), media = self.later_turns(example, [{"role": "user", "content": parts}])
+        *earlier, last = prompt.prompt
+        turns = (*earlier, last | turn(last["role"], [*last["content"], *added["content"]]))
+        teacher = prompt.teacher and self.with_observation(example, prompt.teacher, parts)
+        return dataclasses.replace(prompt, prompt=turns, media=prompt.media + media, teacher=teacher)
+
+    def with_episode(self, example: Columns, prompt: Sample, rollout: Trajectory) -> Sample:
+        assert rollout.episode
+        prompt = self.with_observation(example, prompt, rollout.episode.observation)
+        turns, media = self.later_turns(example, rollout.episode.messages)
+        check_count(len(prompt.media + media))
+        if self.loss_turns == "last":
+            turns = tuple(_with_last_answer_alone(list(turns)))
+        return dataclasses.replace(prompt, responses=(turns,), media=prompt.media + media, rollouts=(rollout,))
+
+    def _with_rollouts(self, example: Columns, teacher: Sample | None = None) -> tuple[Sample, ...]:
+        """One sample or, if any rollout is an episode and so may have media, one for each."""
+        sample, least = dataclasses.replace(self.prompt_alone(example), teacher=teacher), self.min_reward
         found = read_rollouts(example, self.example_kind, needs_rewards=least is not None)
         if least is not None:
             found = [(text, each) for text, each in found if each.reward is not None and each.reward >= least]
         if self.example_kind is not ExampleKind.REWARDED:  # an example's checksum covers only what is trained on
             found = [(text, dataclasses.replace(each, reward=None)) for text, each in found]
-        responses = (text if isinstance(sample.prompt, str) else (turn("assistant", text),) for text, _ in found)
-        return dataclasses.replace(sample, responses=tuple(responses), rollouts=tuple(each for _, each in found))
+
+        def of_one_turn(own: Sequence[tuple[str, Trajectory]]) -> Sample:
+            responses = (text if isinstance(sample.prompt, str) else (turn("assistant", text),) for text, _ in own)
+            return dataclasses.replace(sample, responses=tuple(responses), rollouts=tuple(each for _, each in own))
+
+        if not any(each.episode for _, each in found):
+            return (of_one_turn(found),)
+        if isinstance(sample.prompt, str):
+            raise BadExample(
+                "unsupported", "an episode needs a chat, and the prompt is plain. Pass --template-plain-rows"
+            )
+        return tuple(
+            self.with_episode(example, sample, x) if x.episode else of_one_turn([(text, x)]) for text, x in found
+        )
 
     def _with_responses(self, example: Columns) -> tuple[Sample, ...]:
         raw_responses, count = responses_of(example), self.example_kind.completions

@@ -1,17 +1,23 @@
 """Read and validate an example's `rollouts` column."""
 
+import dataclasses
+import itertools
 import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from megatron_mpo.data.formats import unread
-from megatron_mpo.data.formats.turns import text_of
+from megatron_mpo.data.formats.turns import is_masked, text_in, text_of, to_turns
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.readers.columns import Columns
-from megatron_mpo.records import EncodedSample, ExampleKind, Trajectory
+from megatron_mpo.records import EncodedSample, Episode, ExampleKind, Trajectory
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which an episode has. A rollout of one turn is still of version 1
+PER_TOKEN = ("logprobs", "sampler_logprobs", "top_token_ids", "top_logprobs")
+"""The fields of `Trajectory` that have a value for each sampled token, beside `token_ids`."""
+OF_A_TURN = ("logprobs", "old_logprobs", "top_token_ids", "top_logprobs")  # and their names in a file
 FINISH_REASONS = {
     "stop": False,
     "eos": False,
@@ -33,11 +39,63 @@ def read_rollouts(
     needs_rewards = needs_rewards or example_kind is ExampleKind.REWARDED
     if needs_rewards and any(each.get("reward") is None and not _is_abstention(each) for each in listed):
         raise BadExample("missing field", "a rollout has no reward")
-    return [(text_of(each.get("text"), "a rollout's text"), _rollout(each, example_kind)) for each in listed]
+    return [
+        _episode(each, example_kind)
+        if each.get("messages")
+        else (text_of(each.get("text"), "a rollout's text"), _rollout(each, example_kind))
+        for each in listed
+    ]
+
+
+def join_turns(messages: Sequence[Mapping[str, Any]]) -> tuple[tuple[dict[str, Any], ...], dict[str, Any]]:
+    """An episode's messages without their values for each token, and those values of its trained turns end to end."""
+    trained = [
+        each
+        for each in messages
+        if each["role"] == "assistant" and not is_masked(to_turns(each, "a turn", role="assistant")[0])
+    ]
+    values = {}
+    for name in ("token_ids", *OF_A_TURN):
+        if parts := [each[name] for each in trained if each.get(name) is not None]:
+            if len(parts) < len(trained):
+                raise BadExample("ambiguous", f"only some of an episode's turns have {name}")
+            if not all(
+                isinstance(each[name], list) and len(each[name]) == len(each.get("token_ids") or ()) for each in trained
+            ):
+                raise BadExample("ambiguous", f"a turn's {name} need token_ids of the same length")
+            values[name] = list(itertools.chain(*parts))
+    bare = (
+        {name: value for name, value in each.items() if name not in OF_A_TURN and value is not None}
+        for each in messages
+    )
+    return tuple(bare), values
+
+
+def _episode(fields: dict[str, Any], example_kind: ExampleKind) -> tuple[str, Trajectory]:
+    """The last turn's text, and a trajectory whose episode has yet to be encoded."""
+    messages = fields["messages"]
+    if not (isinstance(messages, list) and all(isinstance(each, dict) and "role" in each for each in messages)):
+        raise BadExample("wrong type", "a rollout's messages must be a list of objects, each with a role")
+    if not messages[0]["role"] == messages[-1]["role"] == "assistant":
+        raise BadExample(
+            "wrong type", "a rollout's messages follow the prompt, and must begin and end with the assistant's"
+        )
+    if outside := [name for name in ("token_ids", *OF_A_TURN, "prompt_checksum") if fields.get(name) is not None]:
+        raise BadExample("ambiguous", f"a rollout has messages and {outside[0]}. Give each assistant message its own")
+    turns, values = join_turns(messages)
+    for each in turns:
+        _numbers(each, "token_ids", 1)
+    own = {name: value for name, value in fields.items() if name not in ("messages", "observation")}
+    rollout = _rollout(own | values, example_kind)
+    if rollout.logprobs is None and rollout.top_logprobs is None:  # only those depend on their exact context
+        turns = tuple({name: value for name, value in each.items() if name != "prompt_checksum"} for each in turns)
+    text = fields.get("text") or text_in(to_turns(turns[-1], "a turn", role="assistant")[0])
+    episode = Episode(turns, fields.get("observation") or None)
+    return text_of(text, "a rollout's text"), dataclasses.replace(rollout, episode=episode)
 
 
 def _rollout(fields: dict[str, Any], example_kind: ExampleKind) -> Trajectory:
-    if (version := fields.get("format_version") or FORMAT_VERSION) != FORMAT_VERSION:
+    if (version := fields.get("format_version") or 1) not in (1, FORMAT_VERSION):
         raise BadExample(
             "unsupported", f"a rollout has format version {version}, and this release reads {FORMAT_VERSION}"
         )

@@ -102,9 +102,11 @@ def check_rollout(fields: Mapping[str, Any], *, is_imitated: bool, is_cut_off: b
             continue
         has_other_length = _MASK.fullmatch(name) and isinstance(value, list) and len(value) != tokens
         if has_other_length or is_mask(name, value) or is_weight(name, value):
-            what = "a rollout is trained whole, with a weight of 1"
+            what = (
+                "a rollout is trained whole. To leave a turn out, give the rollout messages, and that one a weight of 0"
+            )
         elif holds_media(name, value) or (_TURN_CONTENT.fullmatch(name) and isinstance(value, str | list | dict)):
-            what = "a rollout is one turn, and all of it must be in its text"
+            what = "all of a rollout must be in its text, or in its messages"
         elif is_imitated and is_bad_label(name, value):
             what = "it marks the rollout as bad. Select rollouts with --min-reward"
         elif not is_cut_off and value in _SAYS_CUT_OFF.get(name, ()):

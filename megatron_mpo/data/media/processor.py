@@ -62,6 +62,9 @@ class MediaProcessor(ABC):
     position_axes: ClassVar[int] = 1
     """Positions that transformers' model takes for each token: 3 for M-RoPE."""
 
+    box_units: ClassVar[str] = "each from 0 to 1000 across the image"
+    """How the model gives a tool the corners of a box. `box_size` has the numbers."""
+
     merge: int  # a square of merge x merge patches becomes one token
     feature_ids: Sequence[int]  # the tokens whose embeddings the vision encoder replaces
     marker_ids: Sequence[int]  # those, and any other tokens around media that an example's own text must not produce
@@ -85,6 +88,10 @@ class MediaProcessor(ABC):
     def box_format(self) -> BoxFormat | None:
         """None for a family that has no convention for boxes."""
         return None
+
+    def box_size(self, grid: Grid) -> tuple[int, int]:
+        """The coordinates of an image's right and bottom edges."""
+        return 1000, 1000
 
     def known_layout(self, media: Media, grid: Grid) -> MediaLayout | None:
         """The layout of an image whose grid is known, if that takes no decoding. Its checksum is that of its name."""
@@ -227,7 +234,7 @@ class ExpandedPrompt:
     tokens: np.ndarray  # [tokens]
     positions: np.ndarray  # [3, tokens]
     is_image: np.ndarray  # [tokens]
-    loss_mask: np.ndarray  # [tokens]
+    next_position: int  # of a token that follows
 
 
 def expand_prompt(sample: EncodedSample, processor: MediaProcessor) -> ExpandedPrompt:
@@ -246,8 +253,6 @@ def expand_prompt(sample: EncodedSample, processor: MediaProcessor) -> ExpandedP
     positions = np.tile(np.repeat(advances.cumsum() - advances, widths), (3, 1))
     for start, offsets in zip((widths.cumsum() - widths)[sample.frame_indices], frames, strict=True):
         positions[:, start : start + offsets.shape[1]] += offsets
-    is_image, loss_mask = np.zeros((2, len(sample.prompt)), bool)
-    is_image[sample.frame_indices] = loss_mask[sample.supervised_indices] = True
-    return ExpandedPrompt(
-        np.repeat(sample.prompt, widths), positions, np.repeat(is_image, widths), np.repeat(loss_mask, widths)
-    )
+    is_image = np.zeros(len(sample.prompt), bool)
+    is_image[sample.frame_indices] = True
+    return ExpandedPrompt(np.repeat(sample.prompt, widths), positions, np.repeat(is_image, widths), int(advances.sum()))

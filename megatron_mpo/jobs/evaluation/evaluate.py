@@ -31,7 +31,14 @@ from megatron_mpo.jobs.evaluation.summary import (
     reference_weights,
     result_table,
 )
-from megatron_mpo.jobs.opening import JobContext, check_same_on_ranks, open_stored, resolve_job, select_for_loss
+from megatron_mpo.jobs.opening import (
+    JobContext,
+    check_has_rewards,
+    check_same_on_ranks,
+    open_stored,
+    resolve_job,
+    select_for_loss,
+)
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.parallel.rendezvous import adopt_slurm_variables
 from megatron_mpo.parallel.world import join_world
@@ -58,8 +65,9 @@ def evaluate(cfg: Config, output: str | os.PathLike[str], *, has_recipe: bool | 
     output = Path(output).expanduser()
     check_output(output)
     adopt_slurm_variables()
-    with open_evaluation(cfg, has_recipe=has_recipe) as (context, record, origin):
+    with open_evaluation(cfg, has_recipe=has_recipe) as (context, record, origin), contextlib.closing(context.prompts):
         held_out, world = context.held_out, context.world
+        check_has_rewards(context.config.cfg, context.prompts)
         context.prompts.check_on_ranks(np.unique(context.data.valid.indices), world)
         with open_folder(output, context, held_out) as folder:
             context.console.facts(opening_facts(context, held_out, folder, record, origin))

@@ -39,7 +39,7 @@ _DATA, _PATHS = ("data_path", "valid_data_path"), ("media_root", "chat_template"
 _MAY_CHANGE = (
     *(*_WEIGHTS, *_DATA, *_PATHS, *LAYOUT_OPTIONS),  # what the paths hold is compared in their place
     *("reference", "concurrency", "num_workers", "distributed_timeout_minutes", "on_bad_row", "max_lost_fraction"),
-    *("reward_timeout", "valid_shares", *ACCEPTING_OPTIONS),
+    *("reward_timeout", "tool_timeout", "valid_shares", *ACCEPTING_OPTIONS),
 )
 
 
@@ -132,7 +132,7 @@ def _settings(context: JobContext, held_out: HeldOutSet, path: Path) -> dict[str
         **{f"the weights of {flag(name)}": identity for name, identity in weights.items()},
         **{
             f"the code of {name}": Identity(source_checksum(name), functools.partial(has_source_checksum, name))
-            for name in users_functions(cfg.objective.loss_types, cfg.generation.rewards)
+            for name in users_functions(cfg)
         },
         **{f"the {name} reward of version": BUILT_IN_VERSION for name in rewards if name in BUILT_IN},
         "the examples": examples.hexdigest()[:16],

@@ -43,6 +43,7 @@ class EvalResults:
                 for who, prefix in _PREFIXES.items():
                     for response in self._generated(who, [index]).values():
                         line[f"{prefix}generated/text"] = response.text
+                        line |= {f"{prefix}generated/{name}": each for name, each in (response.episode or {}).items()}
                 yield line
 
     def summary(self) -> dict[str, Any]:

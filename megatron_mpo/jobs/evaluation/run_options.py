@@ -8,6 +8,7 @@ from typing import Any
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override
 from megatron_mpo.config.schema import (
+    EPISODE_OPTIONS,
     MEDIA_OPTIONS,
     READING_OPTIONS,
     RECORDED_OPTIONS,
@@ -15,7 +16,8 @@ from megatron_mpo.config.schema import (
     DatasetConfig,
     ObjectiveConfig,
 )
-from megatron_mpo.config.section import flag
+from megatron_mpo.config.section import as_list, flag
+from megatron_mpo.config.user_code import ZOOM
 from megatron_mpo.data.cache import upkeep
 from megatron_mpo.data.cache.indexer import renames_of
 from megatron_mpo.data.readers.sources import check_locations
@@ -29,8 +31,10 @@ from megatron_mpo.training.run_record import RunRecord
 
 _TEMPLATE = "chat_template.jinja"
 _LOSS_SETTINGS = RECORDED_OPTIONS.intersection(ObjectiveConfig.model_fields) - {"loss_types", "loss_weights"}
+# Only these are taken from a run, because a downloaded model must not be able to run code.
+_BUILT_IN: dict[str, Collection[str]] = {"loss_types": KIND_OF, "rewards": BUILT_IN, "tools": [ZOOM], "environment": []}
 _ALWAYS = RECORDED_OPTIONS - {*ObjectiveConfig.model_fields, *READING_OPTIONS, *SPLIT_OPTIONS}
-_ALWAYS -= {"on_policy", "rewards", "global_batch_size", "seq_length"}
+_ALWAYS -= {"on_policy", "rewards", "global_batch_size", "seq_length", *EPISODE_OPTIONS}
 
 
 def is_from_recipe(cfg: Config) -> bool:
@@ -64,20 +68,17 @@ def _is_set(cfg: Config, name: str) -> bool:
 
 def _take(cfg: Config, run: Mapping[str, Any], names: Collection[str]) -> None:
     taken = {name: run[name] for name in names if name in run and not _is_set(cfg, name)}
-    for name in taken.keys() & {"loss_types", "rewards"}:
-        if not all(_is_built_in(name, each) for each in taken[name]):  # a downloaded model must not be able to run code
+    for name in taken.keys() & _BUILT_IN.keys():
+        functions = as_list(taken[name] or [])
+        if any(each.partition("=")[0] not in _BUILT_IN[name] for each in functions):
             raise UserError(
                 f"The run used a function of your own, and eval imports none unless you name it. Give {flag(name)} "
-                f"{' '.join(taken[name])}, with the function's path on this machine, or choose another."
+                f"{' '.join(functions)}, with the function's path on this machine, or choose another."
             )
     override(cfg, taken)
     # As defaults, they are dropped where this job has no use for them. A default pixel limit would only be a cap.
     for name in taken.keys() - {*MEDIA_OPTIONS}:
         cfg.section_of(name).model_fields_set.discard(name)
-
-
-def _is_built_in(option: str, function: str) -> bool:
-    return function.partition("=")[0] in BUILT_IN if option == "rewards" else function in KIND_OF
 
 
 def _take_renames(data: DatasetConfig, run: Mapping[str, Any]) -> None:
@@ -104,6 +105,8 @@ def _take_loss(cfg: Config, run: Mapping[str, Any], *, is_chosen: bool) -> None:
         _take(cfg, run, _LOSS_SETTINGS)
     if cfg.online.on_policy and run.get("rewards"):
         _take(cfg, run, ["rewards"])
+    if cfg.online.on_policy or cfg.has_rewards:
+        _take(cfg, run, EPISODE_OPTIONS)
     if run.get("on_policy") or not cfg.online.on_policy:  # another run's length leaves no room for the responses
         _take(cfg, run, ["seq_length"])
     if "kto" in ours or cfg.validation.eval_iters:  # nothing else depends on the batches

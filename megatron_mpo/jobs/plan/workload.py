@@ -60,7 +60,9 @@ def measured_workload(config: ResolvedConfig) -> Workload:
         if cfg.online.on_policy:
             encoded = _with_longest_responses(encoded, config)
         steps.append(
-            items_of(encoded, preprocessor.media, completions=example_kind.completions, share=config.shares_prompts)
+            items_of(
+                encoded, preprocessor.media, completions=example_kind.completions, share=config.cfg.dataset.share_prompt
+            )
         )
     example = dataclasses.replace(BatchStats.of(steps).times(1 / count), examples=1)
     origin = f"{count:,} of your {len(data.train):,} examples, which compute {example.tokens:,.0f} tokens each"

@@ -85,7 +85,7 @@ def find_contents(folder: Path, examples: Sequence[Ranked]) -> tuple[list[Conten
 def _catalog(location: str, cfg: Config, preprocessor: Preprocessor, *, held_out: bool) -> Catalog:
     """Index a location as eval did, so that the data cache has it unless it has changed."""
     sources = find_sources(location, media_root=cfg.dataset.media_root, held_out=held_out, download=True)
-    example_kind, generates = kind_in_files(cfg), bool(cfg.generation.rewards)
+    example_kind, generates = kind_in_files(cfg), cfg.has_rewards
     with join_world(CPU) as world, Console(shown=True).counting("Checking the data") as advance:
         indexer = Indexer(
             preprocessor, cfg.dataset, world, example_kind=example_kind, keep_originals=generates, advance=advance
@@ -106,12 +106,17 @@ def _content(example: EncodedExample, preprocessor: Preprocessor) -> Content:
 
 
 def _prompt(sample: EncodedSample, preprocessor: Preprocessor) -> ShownPrompt:
-    pictures = [
-        (Path(media.files[0]).name if isinstance(media.files[0], str) else "embedded in the example", _jpeg(image))
-        for media in sample.media[:MEDIA_SHOWN]
-        for image in _images(media)
-    ]
+    pictures = pictures_of(sample.media[:MEDIA_SHOWN])
     return ShownPrompt(_text(sample.prompt, preprocessor), pictures, len(sample.media[MEDIA_SHOWN:]))
+
+
+def pictures_of(media: Sequence[Media]) -> list[tuple[str, str]]:
+    """Each image, and some frames of each video, as a name and the data URI of a small copy."""
+    return [
+        (Path(each.files[0]).name if isinstance(each.files[0], str) else "embedded in the example", _jpeg(image))
+        for each in media
+        for image in _images(each)
+    ]
 
 
 def _images(media: Media) -> list[Image.Image]:

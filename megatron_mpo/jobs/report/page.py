@@ -39,7 +39,7 @@ def render_page(paths: Sequence[Path]) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": number, "count": "{:,}".format}
+    environment.filters |= {"number": number, "count": "{:,}".format, "turns": _turns}
     script = environment.get_template("page.js").render()
     page = environment.get_template("page.html").render(
         found=runs + evaluations,
@@ -48,6 +48,7 @@ def render_page(paths: Sequence[Path]) -> bytes:
         scores=_scores(runs + evaluations),
         options={title: _options(each) for title, each in (("runs", runs), ("evaluations", evaluations)) if each},
         worst=[_worst(each) for each in evaluations],
+        episodes=[(run, *latest) for run in runs if (latest := _latest_episodes(run))],
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -100,6 +101,20 @@ def _options(found: Sequence[ReportInput]) -> dict[str, Any]:
         "different": {name: row for name, row in values.items() if len(set(row)) > 1},
         "common": {name: row[0] for name, row in values.items() if len(set(row)) == 1},
     }
+
+
+def _turns(messages: Any, observation: Any) -> Any:
+    from megatron_mpo.jobs.report.episodes import shown_episode  # torch takes seconds to import
+
+    return shown_episode(messages, observation)
+
+
+def _latest_episodes(run: ReportInput) -> Any:
+    if run.options.get("episodes.tools", "[]") == "[]" and run.options.get("episodes.environment", "null") == "null":
+        return None
+    from megatron_mpo.jobs.report.episodes import latest_groups
+
+    return latest_groups(run.folder)
 
 
 def _worst(evaluation: ReportInput) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from megatron_mpo.models.spec import ModelSpec, Tuning
 from megatron_mpo.models.weights import WeightTable
 from megatron_mpo.parallel.layout import ParallelDims
 from megatron_mpo.records import Blocks
+from megatron_mpo.uploads import upload
 
 
 class DraftLayer(nn.Module):
@@ -102,7 +103,6 @@ class DraftInputs:
     aux_hidden_states: Tensor  # [tokens, 1, target layers x hidden]
     embedded: Tensor  # [blocks x slots, 1, hidden] embeddings of each block's anchor, then of mask tokens
     previous: Tensor  # [blocks, slots] the token before the one that the slot predicts
-    positions: Tensor  # [tokens] each token's position within its sample
     blocks: Blocks
 
 
@@ -145,10 +145,12 @@ class Draft(MegatronModule):
 
     def forward(self, inputs: DraftInputs) -> DraftOutputs:
         blocks, device = inputs.blocks, inputs.aux_hidden_states.device
-        offsets = (blocks.anchors - blocks.starts)[:, None] + torch.arange(self.shape.slots)
-        context = self.read(inputs.aux_hidden_states, inputs.positions)
-        attend = self.attention(blocks.starts, blocks.anchors, context=len(inputs.aux_hidden_states), device=device)
-        hidden = self.backbone(inputs.embedded, context, offsets.flatten().to(device, non_blocking=True), attend)
+        offsets = blocks.positions[blocks.anchors][:, None] + torch.arange(self.shape.slots)
+        # The draft's positions count tokens. The target's M-RoPE positions fall behind those after an image.
+        context = self.read(inputs.aux_hidden_states, upload(blocks.positions, device))
+        tokens, ends = len(inputs.aux_hidden_states), blocks.subtree_ends
+        attend = self.attention(blocks.starts, blocks.anchors, context=tokens, device=device, subtree_ends=ends)
+        hidden = self.backbone(inputs.embedded, context, upload(offsets.flatten(), device), attend)
         return self.heads(hidden, inputs.previous)
 
     def read(self, aux_hidden_states: Tensor, positions: Tensor) -> list[Tensor]:
@@ -156,9 +158,19 @@ class Draft(MegatronModule):
         context, angles = self.hidden_norm(self.fc(aux_hidden_states)[0]), self.rope(positions[None])
         return [layer.keys_and_values(context, angles) for layer in self.layers]
 
-    def attention(self, starts: Tensor, anchors: Tensor, *, context: int, device: torch.device) -> BlockAttention:
+    def attention(
+        self, starts: Tensor, anchors: Tensor, *, context: int, device: torch.device, subtree_ends: Tensor | None = None
+    ) -> BlockAttention:
         flex = torch.is_grad_enabled() and uses_flex(device, self.shape.arch.head_size)
-        return BlockAttention(starts, anchors, slots=self.shape.slots, context=context, device=device, flex=flex)
+        return BlockAttention(
+            starts,
+            anchors,
+            slots=self.shape.slots,
+            context=context,
+            device=device,
+            flex=flex,
+            subtree_ends=subtree_ends,
+        )
 
     def backbone(self, hidden: Tensor, context: Sequence[Tensor], positions: Tensor, attend: BlockAttention) -> Tensor:
         """Run the layers and the final norm on [blocks x slots, 1, hidden]. Returns [blocks, slots, hidden]."""

@@ -58,6 +58,10 @@ class TimedGrids(GridProcessor):
     """A video is one run of tokens, whose time is in their positions. The checkpoint's cap on pixels is a frame's."""
 
     box_format = None  # its boxes are in pixels of the resized image, and so on no fixed scale
+    box_units = "in pixels"
+
+    def box_size(self, grid: Grid) -> tuple[int, int]:
+        return grid[2] * self._patch, grid[1] * self._patch
 
     @property
     def cache_key(self) -> object:

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megatron_mpo.data.batching.loader import Batch
-from megatron_mpo.data.batching.prefix_tree import LossItem, trees_of
+from megatron_mpo.data.batching.prefix_tree import LossItem, nodes_of
 from megatron_mpo.parallel import context_parallel
 from megatron_mpo.records import PackedBatch
 from megatron_mpo.uploads import upload
@@ -64,13 +64,16 @@ class RowKeys:
 
     @functools.cached_property
     def _tokens(self) -> Tensor:
-        """In the order of `collate`: each prompt with its branches, and then the padding."""
+        """In the order of `collate`. Context goes by its depth in the tree, since sharing decides where it is cut."""
         keys, length = [], len(self._micro_batch.tokens)
-        for prompt, branches in trees_of(self._items).items():
-            sample = prompt.sample
-            name = self._salt + repr([each.checksum for each in sample.media]).encode() + sample.prompt.tobytes()
-            keys.append(random_keys(name, prompt.tokens))
-            keys += [random_keys(name + branch.response.tobytes(), branch.tokens) for branch in branches]
+        for node in nodes_of(self._items):
+            name = (
+                self._salt + repr([each.checksum for each in node.prompt.media]).encode() + node.prompt.prompt.tobytes()
+            )
+            if node.labels is None:
+                keys.append(random_keys(name, node.path_tokens)[node.path_tokens - node.tokens :])
+            else:
+                keys.append(random_keys(name + node.labels.tobytes(), node.tokens))
         keys.append(random_keys(self._salt, length - self._micro_batch.used_tokens))
         return upload(torch.cat(keys).view(length)[context_parallel.local_tokens(length)], self._device)
 

@@ -1,11 +1,13 @@
 """The weighted sum of rewards that --rewards names: the built-in ones, and the user's own functions."""
 
+import contextlib
 import dataclasses
 import functools
+import inspect
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,6 +18,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.signals import Interrupted
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Trajectory
+from megatron_mpo.rollout.awaiting import awaited
 from megatron_mpo.rollout.rewards.answers import answer_reward, as_option, check_truth
 from megatron_mpo.rollout.rewards.boxes import iou_reward, true_boxes
 from megatron_mpo.rollout.rewards.extraction import after_thought
@@ -27,6 +30,7 @@ BUILT_IN_VERSION = 2  # rises when a built-in reward pays differently, so that n
 BAD_TRUTH = "ground truth"  # the cause of a bad example
 TIMEOUT_SECONDS = 300.0
 LARGEST = 1e38  # an advantage is a float32
+_TRL_ARGUMENTS = {"prompts", "completions", "completion_ids", "environments"}
 _MARKS_AN_ANSWER = re.compile(r"(?is)final answer\W*\w|\\boxed\{.+\}|<answer>.+</answer>")
 
 
@@ -44,6 +48,14 @@ class Response:
 
 Reward = Callable[[Response, Mapping[str, Any]], Any]
 """Computes a reward from a response and the columns of its example. None means that it does not apply."""
+
+
+@dataclass(frozen=True)
+class Batched:
+    """A reward in TRL's form. It takes lists by keyword, and returns a value for each of its `completions`."""
+
+    function: Callable[..., Any]
+    reads_environments: bool
 
 
 def ground_truth(example: Mapping[str, Any], column: str) -> Any:
@@ -74,7 +86,7 @@ def checked_truth(reward: str, example: Mapping[str, Any], column: str) -> Any:
 class Rewards:
     """A weighted sum of reward functions."""
 
-    named: dict[str, tuple[Reward, float]]  # each function with its weight
+    named: dict[str, tuple[Reward | Batched, float]]  # each function with its weight
     answer_column: str
     timeout: float  # seconds for one call of a function
 
@@ -105,7 +117,7 @@ class Rewards:
             "iou": lambda response, row: iou_reward(response.conclusion, truth("iou", row)),
             "format": _format_reward(format_pattern),
         }
-        named = {}
+        named: dict[str, tuple[Reward | Batched, float]] = {}
         for name, equals, weight in (spec.partition("=") for spec in specs):
             if name in named or not re.fullmatch(r"-?\d*\.?\d+", weight if equals else "1"):
                 raise UserError(
@@ -129,34 +141,68 @@ class Rewards:
             if name in self.named:
                 checked_truth(name, example, self.answer_column)
 
+    def of_group(
+        self, group: list[Trajectory], arguments: Callable[[], Mapping[str, Any]], where: str, *, of_environments: bool
+    ) -> list[Trajectory]:
+        """Give a prompt's trajectories the values that they lack of the `Batched` functions.
+
+        With `of_environments`, those that read none are left for the main thread.
+        """
+        batched = {name: reward for name, (reward, _) in self.named.items() if isinstance(reward, Batched)}
+        for name, reward in batched.items() if group else ():
+            if (reward.reads_environments or not of_environments) and name not in (group[0].rewards or {}):
+                subject = f"{where}: the reward {name}"
+                values = self._call(functools.partial(reward.function, **arguments()), subject)
+                if not isinstance(values, Collection) or isinstance(values, str) or len(values) != len(group):
+                    raise UserError(f"{subject} must return a list with a value for each of {len(group)} completions.")
+                added = [
+                    (each.rewards or {}) | {name: as_reward(value, subject)}
+                    for each, value in zip(group, values, strict=True)
+                ]
+                group = [dataclasses.replace(each, rewards=own) for each, own in zip(group, added, strict=True)]
+        return group
+
     def __call__(
         self, trajectory: Trajectory, example: Mapping[str, Any], where: str, *, opening: str = ""
     ) -> Trajectory:
-        """The trajectory with its rewards.
+        """The trajectory with the rewards that it lacks, and with their sum. An environment's has a weight of 1.
 
         As in TRL, a function that returns None is left out of the sum, and if all do then the sum is None.
         """
-        response, values, terms = Response(trajectory.text, opening, trajectory.truncated), {}, []
-        for name, (function, weight) in self.named.items():
-            subject = f"{where}: the reward {name}"
-            late = f"{subject} did not return within {self.timeout:g} s. Fix it, or raise --reward-timeout."
-            call = functools.partial(_value, function, response, example, subject)
-            value = values[name] = call_within(self.timeout, call, message=late)
-            if value is not None:
-                terms.append(weight * value)
+        response, values = Response(trajectory.text, opening, trajectory.truncated), dict(trajectory.rewards or {})
+        for name, (function, _) in self.named.items():
+            if not isinstance(function, Batched):
+                subject = f"{where}: the reward {name}"
+                values[name] = as_reward(self._call(functools.partial(function, response, example), subject), subject)
+        weights = {name: weight for name, (_, weight) in self.named.items()}
+        terms = [weights.get(name, 1) * value for name, value in values.items() if value is not None]
         total = _in_range(sum(terms), f"{where}: the weighted sum of the rewards") if terms else None
         return dataclasses.replace(trajectory, reward=total, rewards=values or None)
 
+    def _call(self, function: Callable[[], Any], subject: str) -> Any:
+        def call() -> Any:
+            with _blaming(subject):
+                return awaited(function(), cancel_after=self.timeout)
 
-def _value(function: Reward, response: Response, example: Mapping[str, Any], subject: str) -> float | None:
+        late = f"{subject} did not return within {self.timeout:g} s. Fix it, or raise --reward-timeout."
+        return call_within(self.timeout, call, message=late)
+
+
+@contextlib.contextmanager
+def _blaming(subject: str) -> Iterator[None]:
     try:
-        if (value := function(response, example)) is None:
-            return None
-        number = float(value)
+        yield
     except (KeyboardInterrupt, Interrupted):
         raise
     except BaseException as error:  # code that a reward runs may call sys.exit, and Math-Verify's time-out is one too
         raise UserError(f"{subject} failed: {describe_error(error)}") from error
+
+
+def as_reward(value: Any, subject: str) -> float | None:
+    if value is None:
+        return None
+    with _blaming(subject):
+        number = float(value)
     return _in_range(number, subject)
 
 
@@ -176,8 +222,13 @@ def _format_reward(format_pattern: str | None) -> Reward:
     return lambda response, _: bool(matches(response.opening + response.text) or matches(response.text))
 
 
-def _imported(name: str) -> Reward:
+def _imported(name: str) -> Reward | Batched:
     if not re.search(r".[:.]", name):
         raise UserError(f"There is no reward {name}. Name answer, iou, format, or your own as {FORMS}.")
     function = import_function(name, kind="reward")
+    with contextlib.suppress(ValueError):  # a function of a C extension may have no signature
+        parameters = inspect.signature(function).parameters
+        if parameters.keys() & _TRL_ARGUMENTS or all(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            keys = getattr(getattr(function, "__code__", None), "co_consts", ())  # as in kwargs["environments"]
+            return Batched(function, reads_environments="environments" in (*parameters, *keys))
     return lambda response, row: function(response.text, row)
