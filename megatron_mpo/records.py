@@ -101,6 +101,9 @@ class Trajectory:
     rewards: dict[str, float | None] | None = None  # each reward function's own value; `reward` is their weighted sum
     weight_version: int | None = None  # the optimizer steps that the sampler's weights had taken
     episode: Episode | None = None
+    # What rewards in TRL's form have logged of it. They add to these in place.
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    extra: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ _SUMMARIES: dict[type[Command], str] = {
     inference.EvalDraft: "Measure a draft model's accepted length and speed-up in speculative decoding.",
     inference.Quantize: "Quantize a trained model to FP8 or INT8, for vLLM.",
     inference.SampleRollouts: "Generate responses with transformers or a server, and compute their rewards.",
+    inference.ScoreRollouts: "Give stored rollouts new rewards, such as a judge's.",
     inference.BuildPairs: "Build preference pairs from rollouts.",
     runs.Recipes: "List the recipes.",
     runs.Plan: "Suggest parallel layouts for a model and a number of GPUs.",

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 
 from megatron_mpo.cli.command import Command, ConfigCommand, File, Folder
 from megatron_mpo.config import Config
-from megatron_mpo.config.schema import DatasetConfig, EpisodeConfig, GenerationConfig, PairsConfig
+from megatron_mpo.config.schema import DatasetConfig, EpisodeConfig, GenerationConfig, JudgeConfig, PairsConfig
 from megatron_mpo.config.section import Location
 from megatron_mpo.errors import UserError
 
@@ -21,14 +21,8 @@ CALIBRATION_OPTIONS = DATA_OPTIONS | {
     *("shuffle", "precision", "truncate_responses", "valid_data_path", "valid_fraction", "valid_shares", "min_reward"),
 }
 _SAMPLING = {*DATA_OPTIONS, *GenerationConfig.model_fields, "precision", "teacher_checkpoint"} - {"data_weights"}
-_ONLY_FOR_ROLLOUTS = {
-    "num_generations",
-    "rewards",
-    "reward_timeout",
-    "format_pattern",
-    "top_logprobs",
-    "teacher_checkpoint",
-}
+_REWARDING = {"rewards", "reward_timeout", "threaded_rewards", "format_pattern", *JudgeConfig.model_fields}
+_ONLY_FOR_ROLLOUTS = {*_REWARDING, "num_generations", "top_logprobs", "teacher_checkpoint"}
 
 
 def _helps(model: str, **others: str) -> dict[str, str]:
@@ -46,7 +40,7 @@ class _Inference(ConfigCommand):
 class SampleRollouts(_Inference):
     """Generate responses to each example's prompt, compute their rewards, and write one JSON line for each prompt."""
 
-    name, options = "sample-rollouts", _SAMPLING | EpisodeConfig.model_fields.keys()
+    name, options = "sample-rollouts", _SAMPLING | _REWARDING | EpisodeConfig.model_fields.keys()
     helps = _helps(
         "The model that generates",
         teacher_checkpoint="Store this model's top-k log-probs with each rollout, for offline distillation.",
@@ -59,6 +53,29 @@ class SampleRollouts(_Inference):
         from megatron_mpo.jobs.sample import sample_rollouts
 
         sample_rollouts(cfg, self.output)
+
+
+class ScoreRollouts(_Inference):
+    """Copy a file of rollouts, with the rewards of --rewards in place of any that it has."""
+
+    name = "score-rollouts"
+    options = {*DATA_OPTIONS, *_REWARDING, "answer_column", "concurrency", "timeout", "retries"} - {
+        "data_weights",
+        "seed",
+    }
+    helps = {  # noqa: RUF012
+        "pretrained_checkpoint": "The model that wrote the rollouts, for its chat template. Its weights are not read.",
+        "data_path": "The rollouts.",
+        "concurrency": "Maximum number of calls of the judge and of async rewards to run at once.",
+    }
+
+    output: File
+    """The JSON Lines file to write. If it exists, the job resumes where that file ends."""
+
+    def run(self, cfg: Config) -> None:
+        from megatron_mpo.jobs.score import score_rollouts
+
+        score_rollouts(cfg, self.output)
 
 
 class BuildPairs(_Inference):

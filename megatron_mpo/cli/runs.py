@@ -15,7 +15,7 @@ from megatron_mpo.cli.porting.defaults import differing_defaults
 from megatron_mpo.cli.porting.table import VARIABLES
 from megatron_mpo.config import Config
 from megatron_mpo.config.gpus import GPUS
-from megatron_mpo.config.schema import EVAL_OPTIONS, SECTION_OF, DatasetConfig
+from megatron_mpo.config.schema import EVAL_OPTIONS, SECTION_OF, DatasetConfig, JudgeConfig
 from megatron_mpo.config.section import Location
 from megatron_mpo.console import Console
 from megatron_mpo.errors import ConfigErrors, UserError
@@ -163,6 +163,7 @@ class CheckData(ConfigCommand):
         *DatasetConfig.model_fields.keys() - {"shuffle"},
         *("pretrained_checkpoint", "hf_model", "teacher_checkpoint", "seed", "loss_types", "global_batch_size"),
         *("on_policy", "max_new_tokens", "rewards", "answer_column", "tools", "environment"),
+        *JudgeConfig.model_fields,
     )
 
     max_listed: NonNegativeInt = 20

@@ -18,6 +18,7 @@ from megatron_mpo.config.sections.files import CheckpointConfig, LoggerConfig, P
 from megatron_mpo.config.sections.generation import (
     EpisodeConfig,
     GenerationConfig,
+    JudgeConfig,
     OnlineConfig,
     PairsConfig,
     WeightSyncConfig,
@@ -54,6 +55,7 @@ class Config(Section):
     peft: PeftConfig = Field(default_factory=PeftConfig)
     draft: DraftConfig = Field(default_factory=DraftConfig)
     generation: GenerationConfig = Field(default_factory=GenerationConfig)
+    judge: JudgeConfig = Field(default_factory=JudgeConfig)
     episodes: EpisodeConfig = Field(default_factory=EpisodeConfig)
     online: OnlineConfig = Field(default_factory=OnlineConfig)
     weight_sync: WeightSyncConfig = Field(default_factory=WeightSyncConfig)
@@ -150,7 +152,7 @@ EVAL_OPTIONS = frozenset(
         *("pretrained_checkpoint", "hf_model", "reference_checkpoint", "teacher_checkpoint", "lora_adapter"),
         *("precision", "global_batch_size", "eval_iters", "seed", "distributed_timeout_minutes", "max_lost_fraction"),
         *("rewards", "answer_column", "format_pattern", "max_new_tokens", "on_policy", "quantize", "reward_timeout"),
-        *EpisodeConfig.model_fields,
+        *(*EpisodeConfig.model_fields, *JudgeConfig.model_fields, "threaded_rewards", "timeout", "retries"),
     }
 ) - {"mock_data", "data_weights", "shuffle", "pairs_per_prompt", "loss_decay_gamma", *CORRECTION_OPTIONS}
 """The options that `eval` reads."""

@@ -25,7 +25,7 @@ from megatron_mpo.config.schema import Config
 from megatron_mpo.errors import UserError
 
 FORMS = "my.module:function or file.py:function"
-ZOOM = "zoom"  # the built-in tool
+ZOOM, JUDGE = "zoom", "judge"  # the built-in tool, and the reward that has a section of options
 _ARGUMENT = "argument"  # stands for the module of an object that was passed to `train`
 _arguments: dict[str, Any] = {}
 _PLAIN = (bool, int, float, str, bytes, Path, type(None))

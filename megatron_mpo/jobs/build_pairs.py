@@ -25,11 +25,12 @@ from megatron_mpo.jobs.job_data import JobData, prompt_data, read_prompts, with_
 from megatron_mpo.jobs.journal import Identity, Records, open_journal
 from megatron_mpo.jobs.sample import SamplingModel, choose_model, prompt_settings
 from megatron_mpo.records import ExampleKind, Media, Message, Sample, Trajectory
-from megatron_mpo.rollout.groups import completion_of, observation_of, ranked_pairs, whole_responses
+from megatron_mpo.rollout.groups import completion_of, ranked_pairs, whole_responses
 from megatron_mpo.rollout.prompts import RolloutPrompt
 from megatron_mpo.rollout.rewards.answers import answer_reward
-from megatron_mpo.rollout.rewards.weighted import BUILT_IN_VERSION, checked_truth
+from megatron_mpo.rollout.rewards.functions import BUILT_IN_VERSION, checked_truth
 from megatron_mpo.rollout.sampler import Request, ResponseGenerator, Sampling
+from megatron_mpo.rollout.trl_forms import observation_of
 
 
 def build_pairs(cfg: Config, output: Path) -> None:
@@ -115,7 +116,10 @@ class PairBuilder:
             return "correctness"
         if self.auto_prefers and any(each.get("reward") is not None for each in _stored_rollouts(prompt)):
             return "reward"
-        return "correctness" if has_truth else "dropout"
+        if has_truth:
+            return "correctness"
+        was_rewarded = self.auto_prefers and any(each.get("rewards") for each in _stored_rollouts(prompt))
+        return "reward" if was_rewarded else "dropout"
 
     def __call__(self, prompt: RolloutPrompt) -> Records:
         rollouts, method = read_rollouts(prompt.columns, ExampleKind.RESPONSES), self.method_of(prompt)

@@ -150,10 +150,7 @@ def check_same_on_ranks(data: Selection, world: World) -> None:
 
 def prompts_of(cfg: Config, data: Selection, preprocessor: Preprocessor, world: World | None = None) -> Prompts:
     """The caller closes it. All the ranks of `world` make this call."""
-    has_teacher, rewards = (
-        cfg.online.on_policy and bool(cfg.checkpoint.teacher_checkpoint),
-        Rewards.of(cfg.generation, world),
-    )
+    has_teacher, rewards = cfg.online.on_policy and bool(cfg.checkpoint.teacher_checkpoint), Rewards.of(cfg, world)
     toolbox = Toolbox(cfg.episodes, preprocessor.media, world) if cfg.episodes.is_on else None
     copies = 1 if cfg.dataset.share_prompt else data.reserved // cfg.generation.max_new_tokens  # one for each response
     longest = (cfg.dataset.seq_length - data.reserved) // copies if data.reserved else math.inf

@@ -23,12 +23,13 @@ from megatron_mpo.jobs.job_data import JobData, prompt_data, read_prompts, with_
 from megatron_mpo.jobs.journal import Identity, Journal, Records, open_journal
 from megatron_mpo.jobs.opening import prompts_of
 from megatron_mpo.records import EncodedSample, Trajectory
+from megatron_mpo.resolve import OptionContext, conflicts
 from megatron_mpo.resolve.sources import check_teacher
 from megatron_mpo.rollout.client import Server
-from megatron_mpo.rollout.episodes import play_of
 from megatron_mpo.rollout.groups import TrajectoryGroup
 from megatron_mpo.rollout.hf_model import response_logits
 from megatron_mpo.rollout.local import TransformersGenerator
+from megatron_mpo.rollout.play import play_of
 from megatron_mpo.rollout.prompts import Prompts, RolloutPrompt, announce_skipped
 from megatron_mpo.rollout.rewards.weighted import Rewards
 from megatron_mpo.rollout.sampler import Play, ResponseGenerator, Sampling
@@ -38,26 +39,54 @@ TOP_LOGPROBS = 20
 
 
 def sample_rollouts(cfg: Config, output: Path) -> None:
-    Rewards.of(cfg.generation)  # a mistake in them is reported before the data is read
+    check_rewards(cfg)
     data = prompt_data("sample-rollouts", cfg, output)
     with contextlib.closing(prompts_of(data.cfg, data.selection, data.preprocessor)) as prompts:
         _sample_into(output, data, prompts)
 
 
-def _sample_into(output: Path, data: JobData, prompts: Prompts) -> None:
-    cfg, options = data.cfg, data.cfg.generation
-    checksums = prompts.rewards.code | {name: source_checksum(name) for name in users_functions(cfg)}
-    code = {f"the code of {name}": checksum for name, checksum in checksums.items()}
+def check_rewards(cfg: Config) -> None:
+    """Report a mistake in them before the data is read."""
+    if faults := list(conflicts.judge(OptionContext("sample-rollouts", cfg))):
+        raise UserError(" ".join(faults))
+    Rewards.of(cfg).close()
+
+
+def reward_settings(cfg: Config) -> dict[str, Any]:
+    """The options that shape the rewards, for an output's settings."""
+    return cfg.generation.model_dump(include={"rewards", "answer_column", "format_pattern"})
+
+
+def code_settings(cfg: Config, rewards: Rewards) -> dict[str, Any]:
+    checksums = rewards.code | {name: source_checksum(name) for name in users_functions(cfg)}
+    return {f"the code of {name}": checksum for name, checksum in checksums.items()}
+
+
+def unusable_prompts(data: JobData, prompts: Prompts) -> set[int]:
+    """Check each prompt now, and apply --on-bad-row."""
     verdicts = prompts.check(np.unique(data.selection.train.indices).tolist())
     announce_skipped([verdicts], data.cfg.dataset, data.console.say)
-    skipped = {index for index, problem in verdicts.items() if problem}
+    return {index for index, problem in verdicts.items() if problem}
+
+
+def reward_facts(rewards: Sequence[float | None]) -> dict[str, str]:
+    """The lines of a report on some rollouts' rewards."""
+    known = [each for each in rewards if each is not None]
+    facts = {"Mean reward": f"{np.mean(known):.3f}"} if known else {}
+    if lacking := len(rewards) - len(known):
+        facts["No reward"] = f"{lacking:,} rollouts, for which every function returned None or the judge failed"
+    return facts
+
+
+def _sample_into(output: Path, data: JobData, prompts: Prompts) -> None:
+    cfg, options = data.cfg, data.cfg.generation
+    code, skipped = code_settings(cfg, prompts.rewards), unusable_prompts(data, prompts)
     model, teacher = choose_model(data), None
     if name := cfg.checkpoint.teacher_checkpoint:
         teacher = Teacher(data, name, options.top_logprobs or TOP_LOGPROBS)
     # An output that was started with other settings is refused. These keys are part of format version 1.
     settings = {"model": model.identity, **vars(Sampling.of(options)), "num_rollouts": options.num_generations}
-    settings |= {"seed": cfg.train.seed, "rewards": options.rewards, "teacher": teacher and teacher.identity}
-    settings |= {"answer_column": options.answer_column, "format_pattern": options.format_pattern}
+    settings |= {"seed": cfg.train.seed, "teacher": teacher and teacher.identity} | reward_settings(cfg)
     settings |= cfg.episodes.model_dump(include=set(EPISODE_OPTIONS)) if cfg.episodes.is_on else {}
     with open_journal(output, "sampling", settings | prompt_settings(data), **model.server, **code) as journal:
         is_compared = model.server.get("served_weights") and "served_weights" in journal.settings
@@ -191,11 +220,7 @@ class RolloutJob:
             report["Rollouts"] = f"{len(seen):,}, of which {truncated:.1%} hit --max-new-tokens"
         if self.prompts.toolbox and seen:
             report["Tool calls"] = f"{calls['made']:,}, of which {calls['failed']:,} failed"
-        if rewards := [reward for reward, _ in seen if reward is not None]:
-            report["Mean reward"] = f"{np.mean(rewards):.3f}"
-        if cfg.has_rewards and len(rewards) < len(seen):
-            report["No reward"] = f"{len(seen) - len(rewards):,} rollouts, for which every function returned None"
-        return report
+        return report | (reward_facts([reward for reward, _ in seen]) if cfg.has_rewards else {})
 
     def _sample(self, prompt: RolloutPrompt) -> list[Trajectory]:
         cfg = self.data.cfg

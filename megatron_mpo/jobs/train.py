@@ -26,6 +26,7 @@ from megatron_mpo.jobs.opening import (
     check_has_rewards,
     check_same_on_ranks,
     open_stored,
+    prompts_of,
     resolve_job,
     select_for_loss,
 )
@@ -38,7 +39,8 @@ from megatron_mpo.resolve.rules import judge
 from megatron_mpo.rollout.client import Server
 from megatron_mpo.rollout.groups import GroupSampler
 from megatron_mpo.rollout.local import LocalSampler
-from megatron_mpo.rollout.prompts import sampled_indices
+from megatron_mpo.rollout.prompts import Prompts, sampled_indices
+from megatron_mpo.rollout.rewards.judge import Judge
 from megatron_mpo.rollout.sampler import Sampler, Sampling
 from megatron_mpo.rollout.server_sampler import ServerSampler
 from megatron_mpo.rollout.source import GroupsForLoss, RolloutSource
@@ -66,6 +68,12 @@ class RunContext(JobContext):
     order: BatchOrder  # of each step's examples, or of the prompts of an online run
     steps: int  # in the whole run
     is_save_temporary: bool  # the user gave only exports, so the run's folder goes once they are whole
+
+    @functools.cached_property
+    def prompts(self) -> Prompts:
+        return dataclasses.replace(
+            prompts_of(self.config.cfg, self.data, self.preprocessor, self.world), steps=self.steps
+        )
 
 
 def launch(cfg: Config, callbacks: Sequence[Callback] = ()) -> Result:
@@ -208,6 +216,8 @@ def open_run(cfg: Config, platform: Platform) -> Iterator[RunContext]:
     with join_world(platform, cfg.train.ranks_timeout) as world, run_folder.holding_outputs(cfg.checkpoint, world):
         with world.sync_errors("Opening the weights"):
             checkpoint, user_code = resume.find_checkpoint(cfg.checkpoint), resume.user_code_of(cfg)
+        if cfg.judge.judge_server:
+            user_code["the judge"] = world.on_main("Asking the judge", lambda: Judge(cfg).identity)
         weights = open_stored(config, world, checkpoint)
         with world.sync_errors("Reading the checkpoint"):
             if checkpoint:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from megatron_mpo.config import Config
 from megatron_mpo.config.section import flag
+from megatron_mpo.config.user_code import JUDGE
 from megatron_mpo.errors import did_you_mean
 from megatron_mpo.resolve import OptionContext
 
@@ -234,6 +235,29 @@ def _generating(job: OptionContext) -> Iterator[str]:
         yield "The weights reach --server through a folder. Give --save, or --weight-sync-dir."
 
 
+def judge(job: OptionContext) -> Iterator[str]:
+    if JUDGE not in job.reward_names:
+        return
+    if not job["judge_server"]:
+        yield "--rewards judge needs --judge-server."
+    if job["judge_after_answer"] and "answer" not in job.reward_names:
+        yield "--judge-after-answer needs answer among --rewards."
+    if job["judge_values"] and not (job["judge_pattern"] and job["judge_prompt"]):
+        yield "--judge-values needs a --judge-prompt that asks for those words, and a --judge-pattern that finds them."
+    if (ends := job["judge_range"]) and ends[0] >= ends[1]:
+        yield "--judge-range takes the lowest verdict, and then a higher one."
+
+
+def _judge_is_not_the_policy(job: OptionContext) -> Iterator[str]:
+    """Under any other name for the same server, the judge finds that out from the label of its weights."""
+
+    def address(url: str) -> str:
+        return url.lower().rstrip("/").removesuffix("/v1").replace("//localhost", "//127.0.0.1")
+
+    if job["server"] and job["judge_server"] and address(job["server"]) == address(job["judge_server"]):
+        yield "--judge-server cannot be --server, whose weights are the policy's. Give the judge its own server."
+
+
 def episodes_need_tokens(job: OptionContext) -> Iterator[str]:
     if job.cfg.episodes.is_on and job["server"] and job["server_api"] != "vllm":
         yield "An episode goes on from the sampled tokens, so --server must be vLLM. Remove --server-api."
@@ -285,6 +309,7 @@ def evaluation_keys(job: OptionContext) -> list[str]:
     if job.cfg.has_rewards:
         rewards = job.reward_names
         generated = ["reward", *(f"rewards/{name}/mean" for name in rewards), "mean_length", "clipped_ratio"]
+        generated += ["judge/failure_frequency"] if JUDGE in rewards else []
         keys += [f"generated/{name}" for name in (["accuracy", *generated] if "answer" in rewards else generated)]
     return keys
 
@@ -301,5 +326,5 @@ def no_such_metric(metric: str, names: Collection[str]) -> str:
 
 
 OF_OPTIONS_ALONE: tuple[Check, ...] = (_contradictions, schedule)
-OF_EVAL: tuple[Check, ...] = (_precision, _model, _kernels, _draft, _reward_timeout)
+OF_EVAL: tuple[Check, ...] = (_precision, _model, _kernels, _draft, _reward_timeout, judge, _judge_is_not_the_policy)
 OF_TRAINING = (*OF_OPTIONS_ALONE, *OF_EVAL, _recomputation, _kto, _profiling, _generating, _online, best_metric)

@@ -17,6 +17,7 @@ from megatron_mpo.config.schema import (
     DraftConfig,
     EpisodeConfig,
     GenerationConfig,
+    JudgeConfig,
     ObjectiveConfig,
     OnlineConfig,
     PeftConfig,
@@ -24,7 +25,7 @@ from megatron_mpo.config.schema import (
     WeightSyncConfig,
 )
 from megatron_mpo.config.section import flag
-from megatron_mpo.config.user_code import users_functions
+from megatron_mpo.config.user_code import JUDGE, users_functions
 from megatron_mpo.errors import ConfigErrors
 from megatron_mpo.resolve import OptionContext, conflicts
 from megatron_mpo.resolve.conflicts import Check
@@ -62,6 +63,10 @@ def _unless_the_loss_uses(name: str, because: str) -> OptionRule:
 
 def _unless_the_processor_reads(name: str, because: str) -> OptionRule:
     return OptionRule([name], lambda job: job.media_options and name not in job.media_options, because)
+
+
+def _judge_reads_truth(job: OptionContext) -> bool:
+    return JUDGE in job.reward_names and not job["judge_prompt"]
 
 
 _MEDIA = (
@@ -144,7 +149,7 @@ _TRAINING = (
     ),
     OptionRule(
         ["accept_code"],
-        lambda job: not users_functions(job.cfg),
+        lambda job: not (users_functions(job.cfg) or job["judge_server"]),
         "the run has no reward, loss, tool or environment of your own",
     ),
     _needs(["save_optim", "save_safetensors"], "save", default_passes=True),
@@ -281,10 +286,17 @@ _REWARDS = (
     OptionRule(["format_pattern"], lambda job: "format" not in job.reward_names, "--rewards does not list format"),
     OptionRule(
         ["answer_column"],
-        lambda job: not {"answer", "iou"}.intersection(job.reward_names),
-        "--rewards does not list answer or iou",
+        lambda job: not ({"answer", "iou"}.intersection(job.reward_names) or _judge_reads_truth(job)),
+        "--rewards does not list answer or iou, or a judge with the default prompt",
+    ),
+    OptionRule(JudgeConfig.model_fields, lambda job: JUDGE not in job.reward_names, "--rewards does not list judge"),
+    OptionRule(
+        ["threaded_rewards"],
+        lambda job: not set(job.reward_names).intersection(users_functions(job.cfg)),
+        "--rewards lists no function of your own",
     ),
 )
+_REQUESTS = ("timeout", "retries")
 _SAMPLING = ("num_generations", "temperature", "top_p")
 _ONLY_PROMPTS = OptionRule(
     ["sampling_temperature", "truncate_responses", "loss_scale", "loss_turns", "pairs_per_prompt", "min_reward"],
@@ -307,10 +319,11 @@ _GENERATING_IN_TRAINING = (
         ["weight_sync_dir"], lambda job: job["weight_sync_mode"] == "nccl", "--weight-sync-mode nccl writes no files"
     ),
     _needs(
-        ["server_api", "served_model_name", "timeout", "retries", "max_staleness", *WeightSyncConfig.model_fields],
+        ["server_api", "served_model_name", "max_staleness", *WeightSyncConfig.model_fields],
         "server",
         default_passes=True,
     ),
+    _needs(_REQUESTS, "server", "judge_server", default_passes=True),
     _ONLY_PROMPTS,
     OptionRule(
         [*_SAMPLING, *CORRECTION_OPTIONS, "max_pairs", *OnlineConfig.model_fields.keys() - {"on_policy"}],
@@ -322,6 +335,7 @@ _GENERATING_IN_TRAINING = (
             *GenerationConfig.model_fields.keys() - {"max_new_tokens"},
             *WeightSyncConfig.model_fields,
             *EpisodeConfig.model_fields,
+            *JudgeConfig.model_fields,
         ],
         lambda job: not job.cfg.generates,
         "the run generates nothing: that takes an online recipe, or --rewards with held-out examples",
@@ -366,14 +380,15 @@ _EVALUATING = (
         ["load"], lambda job: True, "eval takes a run's checkpoint as --pretrained-checkpoint, or as --lora-adapter"
     ),
     _needs(_OF_AN_ADAPTER, "lora_adapter"),
+    _needs(_REQUESTS, "judge_server"),
     OptionRule(
-        ["server", "server_api", "served_model_name", "timeout", "retries", "num_generations", "top_logprobs"],
+        ["server", "server_api", "served_model_name", "num_generations", "top_logprobs"],
         lambda job: True,
         "eval generates one response to each prompt, on its own ranks. `megatron-mpo sample-rollouts` takes it",
     ),
 )
 _SERVER = (
-    _needs(["server_api", "served_model_name", "concurrency", "timeout", "retries"], "server"),
+    _needs(["server_api", "served_model_name"], "server"),
     OptionRule(["precision"], lambda job: job["server"] and not job["teacher_checkpoint"], "the model is the server's"),
 )
 
@@ -387,12 +402,21 @@ RULES: dict[str, tuple[OptionRule | Check, ...]] = {
         *_MEDIA,
         *_SERVER,
         *_REWARDS,
+        _needs(_REQUESTS, "server", "judge_server"),
+        OptionRule(
+            ["concurrency"],
+            lambda job: not (job["server"] or job["judge_server"] or users_functions(job.cfg)),
+            "there is no --server, judge or function of your own",
+        ),
         _needs(["top_logprobs"], "teacher_checkpoint"),
         conflicts.episodes_need_tokens,
+        conflicts.judge,
     ),
+    "score-rollouts": (*_MEDIA, *_REWARDS, _needs(_REQUESTS, "judge_server"), conflicts.judge),
     "build-pairs": (
         *_MEDIA,
         *_SERVER,
+        _needs(["concurrency", *_REQUESTS], "server"),
         OptionRule(
             ["answer_column"],
             lambda job: job["method"] in ("dropout", "reward"),
@@ -438,6 +462,7 @@ RULES: dict[str, tuple[OptionRule | Check, ...]] = {
             "the run would generate nothing",
             harmless=True,
         ),
+        conflicts.judge,
     ),
     **dict.fromkeys(("eval-draft", "quantize", "to-mla"), _MEDIA),
 }

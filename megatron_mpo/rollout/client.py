@@ -6,9 +6,11 @@ not used, because it sends what its own variables hold, such as keys and headers
 
 import contextlib
 import ipaddress
+import math
 import os
 import posixpath
 import threading
+import time
 import urllib.parse
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +30,7 @@ TokenIds = list[NonNegativeInt]
 KEY_VARIABLE = "MEGATRON_MPO_API_KEY"
 FIRST_DELAY, LONGEST_DELAY = 0.5, 8.0  # seconds before a request is tried again, unless the server asks for more
 SHORT_TIMEOUT = 10.0  # for a request that gives the server no work
+_CUT_OFF = ("length", "content_filter")
 _PASSING_STATUSES = (200, 408, 409, 425, 429)  # as is every status from 500. With 200, the reply was not valid
 
 
@@ -125,7 +128,13 @@ class Completion:
             raise ValueError(f"the response has {len(tokens):,} token_ids, and max_tokens was {max_tokens}")
         if tokens and logprobs and len(logprobs) != len(tokens):
             raise ValueError(f"the response has {len(tokens):,} token_ids and {len(logprobs):,} logprobs")
-        return cls(text, choice.finish_reason in ("length", "content_filter"), tokens, logprobs, prompt)
+        return cls(text, choice.finish_reason in _CUT_OFF, tokens, logprobs, prompt)
+
+
+def read_answer(content: bytes) -> str | None:
+    """The text of a chat's reply, without any reasoning that the server has taken out. None if it was cut off."""
+    (choice,) = _Choices.read(content).choices
+    return None if choice.finish_reason in _CUT_OFF else choice.message.content or ""
 
 
 @dataclass(frozen=True)
@@ -136,6 +145,8 @@ class Server:
     timeout: float
     retries: int
     api: str = "vllm"
+    option: str = "--server"  # that names it
+    key_variable: str = KEY_VARIABLE
 
     @classmethod
     def of(cls, options: GenerationConfig, checkpoint: str | None) -> Self | None:
@@ -150,7 +161,7 @@ class Server:
             url = httpx2.URL(self.url)
             if url.scheme in ("http", "https") and url.host and not (url.userinfo or url.query):
                 return
-        raise UserError(f"--server must be like http://host:8000/v1. A key belongs in {KEY_VARIABLE}.")
+        raise UserError(f"{self.option} must be like http://host:8000/v1. A key belongs in {self.key_variable}.")
 
     def may_use_proxy(self, *, has_key: bool) -> bool:
         """A proxy cannot reach this machine's loopback, and it can read a key that is sent without TLS."""
@@ -180,9 +191,9 @@ class Client:
     """The key goes only to the server's own address, since no redirect is followed, and is in no message."""
 
     def __init__(self, server: Server, *, on_retry: Callable[[RequestFailed], None] = lambda _: None) -> None:
-        self.server, self._on_retry, self._key = server, on_retry, os.environ.get(KEY_VARIABLE, "").strip()
+        self.server, self._on_retry, self._key = server, on_retry, os.environ.get(server.key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(f"{KEY_VARIABLE} must hold only printable ASCII characters.")
+            raise UserError(f"{server.key_variable} must hold only printable ASCII characters.")
         # No connection is kept, because a request that is sent only once must not meet one that the server has closed.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
         # A client that is given a transport reads no proxy from the environment.
@@ -204,19 +215,26 @@ class Client:
         read: Callable[[bytes], Any] = bytes,
         retries: int = 0,
         timeout: float | None = None,
+        within: float = math.inf,
     ) -> Any:
-        """POST `body`, or without one GET. `read` turns the reply into the result, or raises `ValueError`."""
+        """POST `body`, or without one GET. `read` turns the reply into the result, or raises `ValueError`.
+
+        `timeout` is for each try, and `within` for them all.
+        """
         url, seconds, delay = self.url(route), timeout or self.server.timeout, FIRST_DELAY
+        deadline = time.monotonic() + within
         for _ in range(retries):
             try:
-                return self._send(url, body, read, seconds)
+                return self._send(url, body, read, min(seconds, within))
             except RequestFailed as error:
-                if self.closed.is_set() or not error.may_pass:
+                pause = max(delay, error.wait)
+                within = deadline - time.monotonic() - pause
+                if self.closed.is_set() or not error.may_pass or within <= 0:
                     raise
                 self._on_retry(error)
-                self.closed.wait(max(delay, error.wait))
+                self.closed.wait(pause)
             delay = min(2 * delay, LONGEST_DELAY)
-        return self._send(url, body, read, seconds)
+        return self._send(url, body, read, min(seconds, within))
 
     def served_model(self) -> ServedModel:
         """The server's entry for the model. If it lists none, the first real request shows whether that is a fault."""
@@ -246,17 +264,17 @@ class Client:
         try:
             reply = self._http.request("GET" if body is None else "POST", url, json=body, timeout=limits)
         except httpx2.RequestError as error:
-            reason = self._without_key(str(error) or type(error).__name__).rstrip(".")
+            reason = self.without_key(str(error) or type(error).__name__).rstrip(".")
             raise RequestFailed(url, None, reason, timed_out=isinstance(error, httpx2.ReadTimeout)) from None
         if not reply.is_success:
-            reason, wait = repr(self._without_key(reply.text)[:300]), reply.headers.get("Retry-After", "")
+            reason, wait = repr(self.without_key(reply.text)[:300]), reply.headers.get("Retry-After", "")
             if reply.status_code in (401, 403):
-                reason += f". Its key belongs in {KEY_VARIABLE}"
+                reason += f". Its key belongs in {self.server.key_variable}"
             raise RequestFailed(url, reply.status_code, reason, wait=min(int(wait), 60) if wait.isdecimal() else 0)
         try:
             return read(reply.content)
         except ValueError as error:
-            raise RequestFailed(url, 200, f"with a reply that is not valid: {self._without_key(str(error))}") from None
+            raise RequestFailed(url, 200, f"with a reply that is not valid: {self.without_key(str(error))}") from None
 
-    def _without_key(self, text: str) -> str:
+    def without_key(self, text: str) -> str:
         return text.replace(self._key, "<key>") if self._key else text

@@ -28,7 +28,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.records import Episode, Message, Trajectory
 from megatron_mpo.rollout import zoom
 from megatron_mpo.rollout.prompts import PromptRequest, Prompts, seed_of
-from megatron_mpo.rollout.rewards.weighted import as_reward
+from megatron_mpo.rollout.rewards.functions import as_reward
 from megatron_mpo.rollout.sampler import Outcome, Request
 from megatron_mpo.rollout.tools import COLUMN, Caller, Environment, TimedOut, names_of
 from megatron_mpo.rollout.trl_forms import row_of

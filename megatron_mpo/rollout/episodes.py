@@ -6,20 +6,16 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from multiprocessing.pool import ThreadPool
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from megatron_mpo.data.chat.tool_calls import CallParser
 from megatron_mpo.rollout.episode import RunningEpisode, Setting
 from megatron_mpo.rollout.prompts import PromptRequest, Prompts
-from megatron_mpo.rollout.sampler import Attempt, Outcome, Play, Request, ResponseGenerator, one_turn
-from megatron_mpo.rollout.trl_forms import with_batched_rewards
+from megatron_mpo.rollout.sampler import Attempt, Outcome, ResponseGenerator
+from megatron_mpo.rollout.trl_forms import group_of
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-def play_of(prompts: Prompts) -> Play:
-    return Episodes(prompts) if prompts.toolbox else one_turn
 
 
 class Episodes:
@@ -32,21 +28,32 @@ class Episodes:
         # An environment may have only `reset` and a reward, and then the template need not know of tools.
         self._parse = CallParser(prompts.preprocessor.chat, arguments) if arguments["tools"] else None
 
-    def __call__(self, generator: ResponseGenerator, requests: Sequence[Request]) -> list[Outcome]:
-        """On a server each episode goes at its own pace. In this process a batch's episodes take each turn together."""
+    def __call__(
+        self,
+        generator: ResponseGenerator,
+        requests: Sequence[PromptRequest],
+        *,
+        then: Callable[[PromptRequest, Outcome], R],
+    ) -> list[R]:
+        """On a server each episode goes at its own pace. In this process a batch's episodes take each turn together.
+
+        Returns what `then` does, which is called as each group ends.
+        """
         setting = Setting(self._prompts, self._parse, generator.sampling.max_tokens, threading.Event())
         count = max((request.count for request in requests), default=1)
         size = max(1, generator.batch_size // count)
-        batches = [cast(list[PromptRequest], requests[start : start + size]) for start in range(0, len(requests), size)]
+        batches = [requests[start : start + size] for start in range(0, len(requests), size)]
+
+        def play(batch: Sequence[PromptRequest]) -> list[R]:
+            return list(map(then, batch, self._play(generator, setting, batch)))
+
         try:
-            played = _at_once(
-                functools.partial(self._play, generator, setting), batches, setting.stop, generator.concurrency // count
-            )
-            return [outcome for batch in played for outcome in batch]
+            played = _at_once(play, batches, setting.stop, generator.concurrency // count)
+            return [each for batch in played for each in batch]
         finally:
             setting.stop.set()
 
-    def _play(self, generator: ResponseGenerator, setting: Setting, requests: list[PromptRequest]) -> list[Outcome]:
+    def _play(self, generator: ResponseGenerator, setting: Setting, requests: Sequence[PromptRequest]) -> list[Outcome]:
         groups = [
             [RunningEpisode(setting, request, tree=tree, number=number) for number in range(request.count)]
             for tree, request in enumerate(requests)
@@ -62,9 +69,9 @@ class Episodes:
             except BaseException:
                 setting.stop.set()  # before the environments are left, so that none gets a further call
                 raise
-            return list(map(self._outcome, groups))
+            return list(map(self._outcome, requests, groups))
 
-    def _outcome(self, group: list[RunningEpisode]) -> Outcome:
+    def _outcome(self, request: PromptRequest, group: list[RunningEpisode]) -> Outcome:
         """The rewards that read the environments are computed here, while each instance is as its episode left it."""
         if fault := next((each.fault for each in group if each.fault), None):
             return fault
@@ -72,7 +79,8 @@ class Episodes:
         if not (instances := [each.environment.instance for each in group if each.environment]):
             return trajectories
         with self._rewarding:
-            return with_batched_rewards(self._prompts, group[0].prompt, trajectories, instances)
+            seen = group_of(self._prompts, request.prompt, trajectories, request.step, instances)
+            return self._prompts.rewards.of_environments(seen)
 
 
 def _take_turns(attempt: Attempt, stop: threading.Event, team: list[RunningEpisode]) -> None:

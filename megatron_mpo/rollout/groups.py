@@ -15,20 +15,22 @@ from typing import Any
 import numpy as np
 
 from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.config.user_code import JUDGE
 from megatron_mpo.data.batch_source import OnSkip
 from megatron_mpo.data.chat.transcript import for_template
 from megatron_mpo.data.formats.rollouts import FORMAT_VERSION, OF_A_TURN, join_turns, prompt_checksum
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Episode, Trajectory
-from megatron_mpo.rollout.episodes import play_of
+from megatron_mpo.rollout.play import play_of
 from megatron_mpo.rollout.prompts import Prompts, RolloutPrompt
 from megatron_mpo.rollout.sampler import Play, Sampler, Sampling
-from megatron_mpo.rollout.trl_forms import with_batched_rewards
+from megatron_mpo.rollout.trl_forms import group_of, observation_of
 
 _FIELDS = {"text": "text", "token_ids": "token_ids", "logprobs": "sampler_logprobs", "finish_reason": "truncated"}
 _FIELDS |= {name: name for name in ("temperature", "prompt_checksum", "reward", "rewards", "weight_version")}
 _FIELDS |= {"top_token_ids": "top_token_ids", "top_logprobs": "top_logprobs", "old_logprobs": "logprobs"}
+_FIELDS |= {"extra": "extra"}
 """Each field of a stored rollout, with the field of `Trajectory` that holds it."""
 _OF_AN_EPISODE = {"observation": "observation", "limit": "limit", "num_calls": "calls", "num_failures": "failures"}
 
@@ -46,33 +48,37 @@ class TrajectoryGroup:
 
     def rewarded(self, prompts: Prompts, temperature: float) -> "TrajectoryGroup":
         """The group as it was sampled, with its rewards and with what its log-probs are conditioned on."""
-        prompt, complete = self.prompt, []
-        for each in with_batched_rewards(prompts, prompt, self.trajectories):
-            # An episode's last turn has a context of its own, and each of its turns a checksum.
-            opening = prompts.preprocessor.open_thought(each.episode.sequences[-1]) if each.episode else prompt.opening
-            checksum = None if each.episode else prompt_checksum(prompt.encoded)
-            scored = prompts.rewards(each, prompt.for_rewards, prompt.origin, opening=opening)
-            complete.append(replace(scored, temperature=temperature, prompt_checksum=checksum))
+        prompt, step = self.prompt, max((each.weight_version or 0 for each in self.trajectories), default=0)
+        whole = prompt_checksum(prompt.encoded)  # each turn of an episode has its own
+        complete = [
+            replace(each, temperature=temperature, prompt_checksum=None if each.episode else whole)
+            for each in prompts.rewards.complete(group_of(prompts, prompt, self.trajectories, step))
+        ]
         return replace(self, trajectories=complete)
 
     def line(self, folder: Path, options: DatasetConfig) -> dict[str, Any]:
-        """Its line in a rollouts file in `folder`, with a `media_root` column if its media need one to be found."""
+        """Its line in a rollouts file in `folder`."""
+        return self.columns_in(folder, options) | {"rollouts": list(map(to_fields, self.trajectories))}
+
+    def columns_in(self, folder: Path, options: DatasetConfig) -> dict[str, Any]:
+        """The example's columns for a file in `folder`, with a `media_root` if its media need one to be found."""
         prompt = self.prompt
         root = prompt.reader.media.of_example(prompt.columns).root.resolve()
         # Where --media-root is given, it may be given again for this file, and must then change nothing.
         path = str(root) if options.media_root else os.path.relpath(root, folder.resolve())
-        has_media = prompt.encoded.media or prompt.columns.keys() & {"teacher_prompt", "teacher_images"}
+        has_media = bool(prompt.encoded.media or prompt.columns.keys() & {"teacher_prompt", "teacher_images"})
+        sequences = (each for own in self.trajectories if own.episode for each in own.episode.sequences)
+        has_media = has_media or any(isinstance(media.files[0], str) for each in sequences for media in each.media)
         column: dict[str, Any] = (
             {"media_root": path} if has_media and (path != "." or "media_root" in prompt.columns) else {}
         )
-        column |= {"tools": prompt.tools} if prompt.tools else {}
-        return prompt.original | column | {"rollouts": list(map(to_fields, self.trajectories))}
+        return prompt.original | column | ({"tools": prompt.tools} if prompt.tools else {})
 
 
 def to_fields(trajectory: Trajectory) -> dict[str, Any]:
     """A sampled trajectory, as a rollouts file holds it."""
     fields: dict[str, Any] = {name: getattr(trajectory, field) for name, field in _FIELDS.items()}
-    fields["finish_reason"] = "length" if trajectory.truncated else "stop"
+    fields |= {"finish_reason": "length" if trajectory.truncated else "stop", "extra": trajectory.extra or None}
     fields = {
         name: value.tolist() if isinstance(value, np.ndarray) else value
         for name, value in fields.items()
@@ -109,10 +115,6 @@ def from_fields(fields: Mapping[str, Any]) -> Trajectory:
 def completion_of(trajectory: Trajectory) -> str | list[dict[str, Any]]:
     """What a file of pairs holds of a trajectory: its text, or an episode's messages without their tokens."""
     return list(map(for_template, trajectory.episode.messages)) if trajectory.episode else trajectory.text
-
-
-def observation_of(trajectory: Trajectory) -> list[dict[str, Any]] | None:
-    return trajectory.episode.observation if trajectory.episode else None
 
 
 def whole_responses(trajectories: Iterable[Trajectory]) -> list[Trajectory]:
@@ -154,7 +156,7 @@ class GroupSampler:
     ) -> Callable[[int], list[TrajectoryGroup]]:
         """Start to sample the catalog's examples `indices`, as `Sampler.submit` does. The result also rewards them."""
         prompts = self._readable(indices, on_skip)
-        requests = [prompt.request(self.group_size, seeds[place]) for place, prompt in prompts.items()]
+        requests = [prompt.request(self.group_size, seeds[place], version) for place, prompt in prompts.items()]
         wait = self.sampler.submit(requests, self.sampling, version, self._play)
 
         def groups(version: int) -> list[TrajectoryGroup]:
@@ -227,7 +229,10 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
 
 def reward_metrics(trajectory: Trajectory) -> dict[str, float]:
     """A trajectory's reward and its parts, under the keys of their means. One that is None is left out."""
-    parts = {f"rewards/{name}/mean": value for name, value in (trajectory.rewards or {}).items()}
+    values = trajectory.rewards or {}
+    parts = {f"rewards/{name}/mean": value for name, value in values.items()} | trajectory.metrics
+    if JUDGE in values:
+        parts["judge/failure_frequency"] = float(values[JUDGE] is None)
     return {key: value for key, value in {"reward": trajectory.reward, **parts}.items() if value is not None}
 
 

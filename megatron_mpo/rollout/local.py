@@ -57,9 +57,14 @@ class TransformersGenerator(ResponseGenerator):
         self._model, self._stops, self.batch_size = model, stop_tokens(model, preprocessor), batch_size
 
     def attempt(self, requests: Sequence[Request]) -> list[Outcome]:
+        return [outcome for batch in self._batches(requests) for outcome in self.for_episodes(len(batch))(batch)]
+
+    def outcomes(self, requests: Sequence[Request]) -> Iterator[Outcome]:
+        return itertools.chain.from_iterable(map(self.attempt, self._batches(requests)))
+
+    def _batches(self, requests: Sequence[Request]) -> Iterator[Sequence[Request]]:
         size = max(1, self.batch_size // max((request.count for request in requests), default=1))
-        batches = (requests[start : start + size] for start in range(0, len(requests), size))
-        return [outcome for batch in batches for outcome in self.for_episodes(len(batch))(batch)]
+        return (requests[start : start + size] for start in range(0, len(requests), size))
 
     def for_episodes(self, groups: int) -> Attempt:
         return functools.partial(self._respond, PrefixCache(self._model, self.preprocessor, trees=groups))

@@ -25,7 +25,8 @@ from megatron_mpo.data.readers.containers import column_name
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import EncodedSample, ExampleKind, Sample, Trajectory
-from megatron_mpo.rollout.rewards.weighted import Rewards, ground_truth
+from megatron_mpo.rollout.rewards.inputs import ground_truth
+from megatron_mpo.rollout.rewards.weighted import Rewards
 from megatron_mpo.rollout.sampler import Request
 from megatron_mpo.rollout.tools import Schema, Toolbox
 
@@ -75,13 +76,14 @@ class RolloutPrompt:
         """A seed for this prompt's responses. It depends neither on other prompts nor on the position in the file."""
         return seed_of(base, self.key, ())
 
-    def request(self, count: int, seed: int) -> "PromptRequest":
-        return PromptRequest(self.sample, self.encoded, count, seed, prompt=self)
+    def request(self, count: int, seed: int, step: int = 0) -> "PromptRequest":
+        return PromptRequest(self.sample, self.encoded, count, seed, prompt=self, step=step)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PromptRequest(Request):
     prompt: RolloutPrompt
+    step: int  # the optimizer steps that the weights have taken
 
 
 def seed_of(*place: object) -> int:
@@ -136,8 +138,10 @@ class Prompts:
     has_teacher: bool = False  # whether a teacher scores the responses as they are trained on
     toolbox: Toolbox | None = None  # if the responses are episodes
     longest: float = math.inf  # the most tokens of a prompt that leave its responses room in a micro-batch
+    steps: int = 0  # the length of the run, if it is one
 
     def close(self) -> None:
+        self.rewards.close()
         if self.toolbox:
             self.toolbox.close()
 
@@ -158,7 +162,8 @@ class Prompts:
 
     def to_sample(self, index: int) -> RolloutPrompt:
         """Like `read`, but refuse a prompt whose responses could not be rewarded."""
-        self.rewards.check((prompt := self.read(index)).for_rewards)
+        prompt = self.read(index)
+        self.rewards.check(prompt.for_rewards, prompt.sample)
         return prompt
 
     def transcript(self, prompt: RolloutPrompt, observation: Any) -> Transcript:
@@ -182,7 +187,7 @@ class Prompts:
     def check(self, indices: Iterable[int]) -> Verdicts:
         """Find now what would only show later, such as a ground truth that cannot be used."""
         verdicts: dict[int, SkippedExample | None] = {}
-        for index in indices if self.rewards.reads_truth or self.has_teacher or self.toolbox else ():
+        for index in indices if self.rewards.checks_examples or self.has_teacher or self.toolbox else ():
             verdicts[index] = None
             try:
                 self.to_sample(index)

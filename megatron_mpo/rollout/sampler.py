@@ -58,6 +58,10 @@ class ResponseGenerator(ABC):
     def attempt(self, requests: Sequence[Request]) -> list[Outcome]:
         """The responses to each request, without its prefill, or why it has none."""
 
+    def outcomes(self, requests: Sequence[Request]) -> Iterator[Outcome]:
+        """Like `attempt`, but yield each as soon as it and those before it are there."""
+        yield from self.attempt(requests)
+
     def for_episodes(self, groups: int) -> Attempt:
         """An `attempt` for the turns of some groups of episodes, which may keep what it computes between its calls."""
         return self.attempt
@@ -76,7 +80,7 @@ class ResponseGenerator(ABC):
 
 
 Play = Callable[[ResponseGenerator, Sequence[Request]], list[Outcome]]
-"""Gets each request's trajectories from a generator: `one_turn`, or `Episodes`."""
+"""Gets each request's trajectories from a generator: `one_turn`, or what `play_of` returns."""
 
 
 def one_turn(generator: ResponseGenerator, requests: Sequence[Request]) -> list[Outcome]:

@@ -94,15 +94,16 @@ class ServerGenerator(ResponseGenerator):
         return generator
 
     def attempt(self, requests: Sequence[Request]) -> list[Outcome]:
-        outcomes: list[Outcome] = []
+        return list(self.outcomes(requests))
+
+    def outcomes(self, requests: Sequence[Request]) -> Iterator[Outcome]:
         for responses in [self._submit(request) for request in requests]:
             try:
-                outcomes.append(list(responses))
+                yield list(responses)
             except BadExample as fault:
-                outcomes.append(fault)
+                yield fault
         if self._watches_label:  # a run may have begun meanwhile
             self._check_label()
-        return outcomes
 
     def close(self) -> None:
         """Abandon the requests that are under way."""

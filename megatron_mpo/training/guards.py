@@ -14,7 +14,7 @@ from megatron_mpo.data.dataset import BadExamples
 from megatron_mpo.errors import StopBetweenSteps
 from megatron_mpo.objectives.grpo import LOGPROB_DIFFERENCE
 from megatron_mpo.records import BatchOutput
-from megatron_mpo.rollout.rewards.weighted import BAD_TRUTH
+from megatron_mpo.rollout.rewards.functions import BAD_TRUTH
 
 RECENT_EXAMPLES = 100
 FEWEST_LOST = 3  # one or two bad files are no outage, however small the data is

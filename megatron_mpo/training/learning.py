@@ -14,7 +14,7 @@ from megatron_mpo.errors import StopBetweenSteps, UserError
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import ExampleKind, Trajectory
 from megatron_mpo.rollout.groups import TrajectoryGroup
-from megatron_mpo.rollout.rewards.weighted import READ_TRUTH
+from megatron_mpo.rollout.rewards.functions import READ_TRUTH
 from megatron_mpo.rollout.source import GroupsForLoss, RolloutWork
 from megatron_mpo.training.guards import SKIPPED_STEP
 from megatron_mpo.training.state import Hook, RunState

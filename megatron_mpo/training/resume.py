@@ -21,6 +21,7 @@ from megatron_mpo.config.schema import (
     CheckpointConfig,
     DraftConfig,
     EpisodeConfig,
+    JudgeConfig,
     SchedulerConfig,
 )
 from megatron_mpo.config.section import flag
@@ -56,6 +57,7 @@ _FREE = {
     *("optimizer_cpu_offload", "optimizer_offload_fraction", "reference", "lora_adapter", "merge_in_fp32"),
     *("max_lost_fraction", "max_skipped_steps", "loss_spike_factor", "max_logprob_gap"),
     *("server", "served_model_name", "concurrency", "retries", "log_prompts"),
+    *("judge_server", "judge_prompt", "judge_max_failures", "threaded_rewards"),  # the judge has an identity
 }
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all", "loss_scale": "default"}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt")) | {"on_policy": False}
@@ -63,6 +65,7 @@ _BEFORE_THEY_EXISTED |= {name: EpisodeConfig.default(name) for name in EPISODE_O
 _SAME_EXAMPLES = {"data_path", "valid_data_path", "media_root", "data_cache_path", "num_workers", "on_bad_row"}
 _SAME_EXAMPLES |= set(ACCEPTING_OPTIONS)
 _CHANGE_EVALUATIONS = {"eval_iters", "rewards", "max_new_tokens", "answer_column", "format_pattern", *EPISODE_OPTIONS}
+_CHANGE_EVALUATIONS |= JudgeConfig.model_fields.keys() - _FREE
 _SCHEDULE = {"lr", "min_lr", "train_iters", "epochs", "num_iterations", *SchedulerConfig.model_fields}
 # Keys of the manifest
 WHOLE_GROUPS, HAS_OPTIMIZER, HELD_OUT, USER_CODE = "whole_groups", "has_optimizer", "held_out", "user_code"

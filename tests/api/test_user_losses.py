@@ -10,9 +10,9 @@ from megatron_mpo import UserError, train
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.objectives.choice import choose_objective
 from megatron_mpo.objectives.objective import ObjectiveContext
-from megatron_mpo.records import TokenLogprobs, Trajectory
-from megatron_mpo.rollout.rewards.weighted import Rewards
+from megatron_mpo.records import TokenLogprobs
 from tests.support import oracle, rows, runs
+from tests.support.online import rewarded, rewards_of
 from tests.support.ranks import on_ranks
 
 LOSSES = """import os
@@ -123,9 +123,7 @@ def test_a_loss_on_pairs_does_not_take_over_a_recipe_of_another_kind(recipe, fil
 
 def test_a_reward_comes_from_a_file_that_imports_its_neighbour_and_is_read_again_once_edited(file):
     def reward():
-        return Rewards.parse([f"{file}:score=2"], answer_column="answer", format_pattern="")(
-            Trajectory(text="four"), {}, ""
-        ).reward
+        return rewarded(rewards_of(f"{file}:score=2"), "four").reward
 
     file.with_name("neighbour_of_a_reward.py").write_text("score = lambda text, example: len(text)")
     file.write_text("from neighbour_of_a_reward import score")

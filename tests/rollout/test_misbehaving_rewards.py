@@ -13,11 +13,10 @@ import pytest
 
 from megatron_mpo import UserError
 from megatron_mpo.compat import CPU
-from megatron_mpo.records import Trajectory
 from megatron_mpo.resolve.resolved import resolve
 from megatron_mpo.rollout.rewards import time_limit
-from megatron_mpo.rollout.rewards.weighted import Rewards
 from tests.support import runs
+from tests.support.online import rewarded, rewards_of
 
 
 def runs_code(text, row):
@@ -54,9 +53,7 @@ def with_an_alarm():
 
 
 def reward_of(code, *, weight=1, seconds=60):
-    return Rewards.parse([f"{__name__}:runs_code={weight}"], answer_column="", timeout=seconds)(
-        Trajectory(text=code), {}, "a.jsonl:3"
-    )
+    return rewarded(rewards_of(f"{__name__}:runs_code={weight}", timeout=seconds), code, {}, "a.jsonl:3")
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from megatron_mpo.data.limits import BadExample
 from megatron_mpo.records import Trajectory
 from megatron_mpo.rollout.rewards import formulas
 from megatron_mpo.rollout.rewards.boxes import iou_reward
-from megatron_mpo.rollout.rewards.weighted import Rewards
+from tests.support.online import rewarded, rewards_of
 
 
 @pytest.mark.parametrize(
@@ -303,9 +303,9 @@ def test_no_built_in_reward_pays_a_response_that_is_unfinished(name, truth):
 
 @pytest.mark.parametrize("pattern", [r"<think>\n.+\n</think>\s*<answer>.+</answer>", r"[^<]+</think>\s*<answer>8.*"])
 def test_a_format_pattern_may_include_the_opening_that_the_template_wrote(pattern):
-    rewards = Rewards.parse(["format"], answer_column="", format_pattern=pattern)
+    rewards = rewards_of("format", format_pattern=pattern)
     texts = "Add.\n</think>\n<answer>8</answer>", "<answer>8</answer>"
-    assert [rewards(Trajectory(text=text), {}, "", opening="<think>\n").reward for text in texts] == [1, 0]
+    assert [rewarded(rewards, text, {}, "", opening="<think>\n").reward for text in texts] == [1, 0]
 
 
 def test_a_worker_outlives_slurms_signal_and_is_replaced_if_it_is_killed():
@@ -357,9 +357,9 @@ def test_boxes_earn_their_overlap(text, truth, expected):
 
 @pytest.mark.parametrize("value", [{"ground_truth": "8"}, '{"ground_truth": "8"}'])
 def test_a_truth_may_be_nested_and_any_other_object_is_refused(value):
-    rewards = Rewards.parse(["answer"], answer_column="model.ground_truth", format_pattern="")
+    rewards = rewards_of("answer", answer_column="model.ground_truth")
     rewards.check({"model": value})
-    assert rewards(Trajectory(text=boxed(8)), {"model": value}, "").reward == 1
+    assert rewarded(rewards, boxed(8), {"model": value}, "").reward == 1
     with pytest.raises(BadExample, match=r"a ground truth must be a text.*--answer-column"):
         parse("answer").check({"truth": {"value": 8}})
 
@@ -369,7 +369,7 @@ def brevity(text, example):
 
 
 def parse(*specs):
-    return Rewards.parse(specs, answer_column="truth")
+    return rewards_of(*specs, answer_column="truth")
 
 
 def test_rewards_combine_by_weight():
@@ -377,10 +377,10 @@ def test_rewards_combine_by_weight():
         parse("answer", "format=0.25", "tests.rollout.test_rewards:brevity=-2"),
         {"truth": "7", "limit": 15},
     )
-    assert rewards(Trajectory(text="Final answer: 7"), example, "").reward == 1 + 0.25 - 2
-    assert list(rewards(Trajectory(text="7"), example, "").rewards.values()) == [1, 0, 15]
+    assert rewarded(rewards, "Final answer: 7", example, "").reward == 1 + 0.25 - 2
+    assert list(rewarded(rewards, "7", example, "").rewards.values()) == [1, 0, 15]
     with pytest.raises(UserError, match=r"a\.jsonl:3: the reward .*brevity failed: ZeroDivisionError"):
-        rewards(Trajectory(text=""), example, "a.jsonl:3")
+        rewarded(rewards, "", example, "a.jsonl:3")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,11 @@ import json
 import shutil
 import zlib
 
+from megatron_mpo import Config
+from megatron_mpo.config.overrides import override
+from megatron_mpo.records import Trajectory
+from megatron_mpo.rollout.rewards.inputs import Group, Response
+from megatron_mpo.rollout.rewards.weighted import Rewards
 from tests.support import rows
 
 LENGTH = f"{__name__}:length"
@@ -37,3 +42,15 @@ def terse(source, folder):
 
 def samples(run, step=1):
     return rows.read_jsonl(run / f"samples/step_{step:07d}.jsonl")
+
+
+def rewards_of(*specs, timeout=300.0, **options):
+    cfg = Config()
+    override(cfg, {"rewards": list(specs), **options})
+    return Rewards(cfg, timeout=timeout)
+
+
+def rewarded(rewards, text, row=None, where="", *, opening=""):
+    """A trajectory with this text, and with its rewards."""
+    (trajectory,) = rewards.complete(Group([Trajectory(text=text)], [Response(text, row or {}, opening)], where))
+    return trajectory

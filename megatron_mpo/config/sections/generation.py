@@ -21,13 +21,17 @@ class GenerationConfig(Section):
     rewards: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     """Reward functions to sum, each as NAME or NAME=WEIGHT. NAME is answer (the final answer matches
     --answer-column), iou (the overlap of its boxes with that column's), format (the response matches
-    --format-pattern), or your own MODULE:FUNCTION or FILE.py:FUNCTION, which is called with the response's text and the
-    example's columns, and returns a number, or None if it does not apply. A function with a parameter named
-    completions is called with lists, as in TRL. Either may be async. A training run also applies them to greedy
-    responses to the held-out prompts."""
+    --format-pattern), judge (the verdict of --judge-server), or your own MODULE:FUNCTION or FILE.py:FUNCTION, which is
+    called with the response's text and the example's columns, and returns a number, or None if it does not apply. A
+    function with a parameter named completions is called with lists, as in TRL. Either may be async. A training run
+    also applies them to greedy responses to the held-out prompts."""
+    threaded_rewards: bool = False
+    """Call your own reward functions that are not async from up to --concurrency threads, as async ones are called at
+    once. By default they run one at a time on the main thread."""
     reward_timeout: Annotated[float, Field(gt=0, le=1e6)] | None = None
-    """Seconds that one call of a reward function may take. A longer call stops the job, and a run saves first. By
-    default 300, or on several ranks half of --distributed-timeout-minutes if that is less."""
+    """Seconds that one call of a reward function may take. A longer call stops the job, and a run saves first. For
+    the judge it covers the retries too, and leaves the response without a reward. By default 300, or on several ranks
+    half of --distributed-timeout-minutes if that is less."""
     answer_column: str | None = None
     """Column that holds each prompt's ground truth, or a field inside one, as in reward_model.ground_truth. By default
     it is the column named answer."""
@@ -46,11 +50,44 @@ class GenerationConfig(Section):
     served_model_name: str | None = None
     """The model's name on --server. By default it is --pretrained-checkpoint."""
     concurrency: Annotated[int, Field(ge=1, le=4096)] = 32
-    """Maximum number of responses to generate at once, on --server or on each rank of a run that samples by itself."""
+    """Maximum number of responses to generate at once, on --server or on each rank of a run that samples by itself.
+    As many calls of the judge and of async rewards run at once, on each rank that samples."""
     timeout: Annotated[float, Field(ge=1e-3)] = 600.0
-    """Seconds to wait for each reply from --server."""
+    """Seconds to wait for each reply from --server or --judge-server."""
     retries: NonNegativeInt = 8
-    """Times to repeat a failed request to --server, with exponential back-off."""
+    """Times to repeat a failed request to --server or --judge-server, with exponential back-off."""
+
+
+class JudgeConfig(Section):
+    """The judge reward: a model on an OpenAI-compatible server that grades each response."""
+
+    judge_server: str | None = None
+    """The judge's server, such as http://localhost:8001/v1. MEGATRON_MPO_JUDGE_API_KEY holds any key."""
+    judge_model: str | None = None
+    """The judge's name on its server. By default the one model that the server lists."""
+    judge_prompt: Location | None = None
+    """Text file with the judge's prompt, in which {response}, {question}, {finish_reason} and {COLUMN} are filled in.
+    The default prompt shows any ground truth, and asks for a score from 0 to 10."""
+    judge_pattern: str | None = None
+    """Regular expression whose group is the verdict. The last match in the judge's reply counts. By default the verdict
+    is the number after 'Score:'."""
+    judge_values: Annotated[list[Annotated[str, Field(pattern=r"^.+=-?\d*\.?\d+$")]], BeforeValidator(as_list)] = Field(
+        default_factory=list
+    )
+    """The value of each verdict that is a word, as in yes=1 no=0. Case is ignored."""
+    judge_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    """The lowest and the highest verdict, which become 0 and 1. One outside them is a failure. With the default prompt
+    and pattern they are 0 and 10, and otherwise a number stands as it is."""
+    judge_images: bool = True
+    """Send the prompt's images to the judge."""
+    judge_reasoning: bool = False
+    """Show the judge the response's reasoning too."""
+    judge_after_answer: bool = False
+    """Ask the judge only about the responses to which the answer reward gives 0."""
+    judge_max_tokens: PositiveInt = 2048
+    """Maximum number of tokens in the judge's reply. One that is cut off is a failure."""
+    judge_max_failures: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """Stop if the judge fails on more than this share of its last 200 responses. Fewer than 100 count as 100."""
 
 
 class EpisodeConfig(Section):

@@ -105,6 +105,9 @@ class Catalog:
     def span_of(self, source: DataSource) -> range:
         return self._spans[source]
 
+    def source_of(self, index: int) -> DataSource:
+        return next(source for source, span in self._spans.items() if index in span)
+
     def indices_of(self, source: DataSource) -> np.ndarray:
         return np.arange(self._spans[source].start, self._spans[source].stop, dtype=np.int32)
 

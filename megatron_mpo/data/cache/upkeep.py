@@ -1,8 +1,8 @@
 """Find, measure and prune the cache's entries, and keep those of running jobs from being pruned.
 
-An *entry* is the folder of one data file's examples, of one reference's scores, or of examples that were mocked or
-given in memory. A job holds a shared lock on one byte of a common file for each entry that it uses, until its process
-ends.
+An *entry* is the folder of one data file's examples, of one reference's scores, of one judge's verdicts, or of
+examples that were mocked or given in memory. A job holds a shared lock on one byte of a common file for each entry that
+it uses, until its process ends.
 """
 
 import collections
@@ -24,9 +24,10 @@ from pathlib import Path
 from megatron_mpo.errors import UserError
 
 LOCK = "in-use.lock"
-_ENTRY = re.compile(r"(?:rows|scores|mock|memory)-v\d+/[0-9a-f]{32}(?:-originals)?")
+_ENTRY = re.compile(r"(?:rows|scores|verdicts|mock|memory)-v\d+/[0-9a-f]{32}(?:-originals)?")
 _REMOVED = ".removed"
 _KINDS = {"rows": "Examples", "scores": "Reference scores", "mock": "Mock examples", "memory": "Examples from Python"}
+_KINDS |= {"verdicts": "Verdicts of a judge"}
 
 
 @dataclass(frozen=True)

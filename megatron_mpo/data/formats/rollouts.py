@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from megatron_mpo.config.user_code import JUDGE
 from megatron_mpo.data.formats import unread
 from megatron_mpo.data.formats.turns import is_masked, text_in, text_of, to_turns
 from megatron_mpo.data.limits import BadExample
@@ -128,9 +129,11 @@ def _rollout(fields: dict[str, Any], example_kind: ExampleKind) -> Trajectory:
 
 
 def _is_abstention(fields: dict[str, Any]) -> bool:
-    """Whether every reward function returned None for the rollout."""
+    """Whether every reward function returned None for the rollout, or the judge failed on it."""
     parts = fields.get("rewards")
-    return isinstance(parts, dict) and bool(parts) and all(each is None for each in parts.values())
+    if not (isinstance(parts, dict) and parts):
+        return False
+    return parts.get(JUDGE, 0) is None or all(each is None for each in parts.values())
 
 
 def _check_teacher_top_k(ids: np.ndarray | None, logprobs: np.ndarray | None) -> None:

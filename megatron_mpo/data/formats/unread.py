@@ -98,7 +98,7 @@ def check_rollout(fields: Mapping[str, Any], *, is_imitated: bool, is_cut_off: b
     """Refuse a rollout that is more than one turn of text to train whole, or that `is_imitated` though bad."""
     tokens = len(ids) if isinstance(ids := fields.get("token_ids"), list) else None
     for name, value in fields.items():
-        if name == "text" or _is_blank(value):
+        if name in ("text", "extra") or _is_blank(value):
             continue
         has_other_length = _MASK.fullmatch(name) and isinstance(value, list) and len(value) != tokens
         if has_other_length or is_mask(name, value) or is_weight(name, value):

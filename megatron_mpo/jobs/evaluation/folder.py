@@ -15,7 +15,7 @@ from megatron_mpo.checkpoint import folders, locate
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override, read_yaml, to_yaml
-from megatron_mpo.config.schema import ACCEPTING_OPTIONS, EVAL_OPTIONS, LAYOUT_OPTIONS
+from megatron_mpo.config.schema import ACCEPTING_OPTIONS, EVAL_OPTIONS, LAYOUT_OPTIONS, JudgeConfig
 from megatron_mpo.config.section import flag
 from megatron_mpo.config.user_code import has_source_checksum, source_checksum, users_functions
 from megatron_mpo.data.cache.catalog import SkippedExample
@@ -29,7 +29,7 @@ from megatron_mpo.objectives import objective
 from megatron_mpo.records import Generated, MetricSums
 from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.resolve.sources import MODELS
-from megatron_mpo.rollout.rewards.weighted import BUILT_IN, BUILT_IN_VERSION
+from megatron_mpo.rollout.rewards.functions import BUILT_IN, BUILT_IN_VERSION
 from megatron_mpo.training.log import CONFIG, SKIPPED
 
 JOURNAL, EXAMPLES, SUMMARY = "journal.jsonl", "examples.jsonl", "metrics.json"
@@ -40,6 +40,7 @@ _MAY_CHANGE = (
     *(*_WEIGHTS, *_DATA, *_PATHS, *LAYOUT_OPTIONS),  # what the paths hold is compared in their place
     *("reference", "concurrency", "num_workers", "distributed_timeout_minutes", "on_bad_row", "max_lost_fraction"),
     *("reward_timeout", "tool_timeout", "valid_shares", *ACCEPTING_OPTIONS),
+    *("threaded_rewards", "timeout", "retries", *JudgeConfig.model_fields),  # the judge has an identity
 )
 
 
@@ -135,6 +136,7 @@ def _settings(context: JobContext, held_out: HeldOutSet, path: Path) -> dict[str
             for name in users_functions(cfg)
         },
         **{f"the {name} reward of version": BUILT_IN_VERSION for name in rewards if name in BUILT_IN},
+        **({"the judge": judge.identity} if (judge := context.prompts.rewards.judge) else {}),
         "the examples": examples.hexdigest()[:16],
     }
 

@@ -17,7 +17,7 @@ from megatron_mpo.config.schema import (
     ObjectiveConfig,
 )
 from megatron_mpo.config.section import as_list, flag
-from megatron_mpo.config.user_code import ZOOM
+from megatron_mpo.config.user_code import JUDGE, ZOOM
 from megatron_mpo.data.cache import upkeep
 from megatron_mpo.data.cache.indexer import renames_of
 from megatron_mpo.data.readers.sources import check_locations
@@ -26,7 +26,7 @@ from megatron_mpo.files import cache_root, write_atomically
 from megatron_mpo.objectives.choice import KIND_OF
 from megatron_mpo.objectives.preference import PreferenceObjective
 from megatron_mpo.resolve.resolved import make_objective
-from megatron_mpo.rollout.rewards.weighted import BUILT_IN
+from megatron_mpo.rollout.rewards.functions import BUILT_IN
 from megatron_mpo.training.run_record import RunRecord
 
 _TEMPLATE = "chat_template.jinja"
@@ -70,6 +70,11 @@ def _take(cfg: Config, run: Mapping[str, Any], names: Collection[str]) -> None:
     taken = {name: run[name] for name in names if name in run and not _is_set(cfg, name)}
     for name in taken.keys() & _BUILT_IN.keys():
         functions = as_list(taken[name] or [])
+        if name == "rewards" and JUDGE in (each.partition("=")[0] for each in functions):
+            raise UserError(
+                f"The run used a judge, which a model does not record. Give --rewards {' '.join(functions)} with the "
+                "judge's options, or choose other rewards."
+            )
         if any(each.partition("=")[0] not in _BUILT_IN[name] for each in functions):
             raise UserError(
                 f"The run used a function of your own, and eval imports none unless you name it. Give {flag(name)} "

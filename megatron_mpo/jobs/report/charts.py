@@ -18,7 +18,7 @@ PANELS = {  # each panel's title, and a pattern for the metrics that it shows
     "Rewards": r"rewards/(chosen|rejected|margins)|(generated/)?(reward|rewards/.*/mean)",
     "Accuracy": r"(rewards|logps)/accuracies|accept_rate|generated/accuracy",
     "Entropy": r"entropy",
-    "Sampling": r"sampling/.*",
+    "Sampling": r"sampling/.*|judge/failure_frequency",
     "Gradient norm": r"grad_norm",
     "Tokens per second": r"tokens_per_second",
 }

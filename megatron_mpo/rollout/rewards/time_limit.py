@@ -15,6 +15,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.signals import in_thread
 
 T = TypeVar("T")
+TIMEOUT_SECONDS = 300.0  # by default
 TICK_SECONDS = 0.5  # between attempts, since the function may catch one
 STUCK_SECONDS = 10.0
 

@@ -1,234 +1,192 @@
-"""The weighted sum of rewards that --rewards names: the built-in ones, and the user's own functions."""
+"""The weighted sum of the rewards that --rewards names, and when and where each of them is computed."""
 
-import contextlib
+import concurrent.futures
 import dataclasses
-import functools
-import inspect
-import json
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future
+from multiprocessing.pool import ThreadPool
 from typing import Any, Self
 
-from megatron_mpo.config.schema import GenerationConfig
-from megatron_mpo.config.user_code import FORMS, describe_error, import_function, source_checksum
-from megatron_mpo.data.limits import BadExample
+from megatron_mpo.config import Config
+from megatron_mpo.config.user_code import JUDGE, source_checksum
 from megatron_mpo.errors import UserError
-from megatron_mpo.parallel.signals import Interrupted
 from megatron_mpo.parallel.world import World
-from megatron_mpo.records import Trajectory
-from megatron_mpo.rollout.awaiting import awaited
-from megatron_mpo.rollout.rewards.answers import answer_reward, as_option, check_truth
-from megatron_mpo.rollout.rewards.boxes import iou_reward, true_boxes
-from megatron_mpo.rollout.rewards.extraction import after_thought
-from megatron_mpo.rollout.rewards.time_limit import call_within
+from megatron_mpo.records import Sample, Trajectory
+from megatron_mpo.rollout.rewards.functions import (
+    BUILT_IN,
+    BUILT_IN_VERSION,
+    READ_TRUTH,
+    Call,
+    Reward,
+    built_in_rewards,
+    checked_truth,
+    in_range,
+    users_reward,
+)
+from megatron_mpo.rollout.rewards.inputs import Group
+from megatron_mpo.rollout.rewards.judge import Judge
+from megatron_mpo.rollout.rewards.time_limit import TIMEOUT_SECONDS
 
-READ_TRUTH = ("answer", "iou")
-BUILT_IN = (*READ_TRUTH, "format")
-BUILT_IN_VERSION = 2  # rises when a built-in reward pays differently, so that no output mixes two rules
-BAD_TRUTH = "ground truth"  # the cause of a bad example
-TIMEOUT_SECONDS = 300.0
-LARGEST = 1e38  # an advantage is a float32
-_TRL_ARGUMENTS = {"prompts", "completions", "completion_ids", "environments"}
-_MARKS_AN_ANSWER = re.compile(r"(?is)final answer\W*\w|\\boxed\{.+\}|<answer>.+</answer>")
-
-
-@dataclass(frozen=True)
-class Response:
-    text: str
-    opening: str  # what the prompt holds of the assistant's turn, such as a <think>
-    is_cut_off: bool
-
-    @property
-    def conclusion(self) -> str:
-        """What follows the reasoning. A response that was cut off has none, since it might have gone on to another."""
-        return "" if self.is_cut_off else after_thought(self.opening + self.text)
+POLL_SECONDS = 0.2  # so that a thread which waits does not keep a stopped job from exiting
+Values = list[dict[str, float | None]]  # for each response of a group, by reward
 
 
-Reward = Callable[[Response, Mapping[str, Any]], Any]
-"""Computes a reward from a response and the columns of its example. None means that it does not apply."""
-
-
-@dataclass(frozen=True)
-class Batched:
-    """A reward in TRL's form. It takes lists by keyword, and returns a value for each of its `completions`."""
-
-    function: Callable[..., Any]
-    reads_environments: bool
-
-
-def ground_truth(example: Mapping[str, Any], column: str) -> Any:
-    """The value of a column, or of a field inside one as in `reward_model.ground_truth`. None if it is empty."""
-    value: Any = example
-    for name in [column] if column in example else column.split("."):
-        if isinstance(value, str) and value.lstrip().startswith("{"):  # a CSV cell
-            value = json.loads(value)
-        value = value.get(name) if isinstance(value, Mapping) else None
-    return None if value in ("", []) else value
-
-
-def checked_truth(reward: str, example: Mapping[str, Any], column: str) -> Any:
-    """The ground truth as the built-in `reward` takes it. Raises `BadExample` if that cannot use it."""
-    try:
-        if (truth := ground_truth(example, column)) is None:
-            raise ValueError(f"the {reward} reward needs the column {column}")
-        if reward == "iou":
-            true_boxes(truth)
-        else:
-            check_truth(truth := as_option(truth, example))
-    except ValueError as error:
-        raise BadExample(BAD_TRUTH, f"{error}. See --answer-column") from None
-    return truth
-
-
-@dataclass(frozen=True)
 class Rewards:
-    """A weighted sum of reward functions."""
+    """`start` begins the concurrent rewards of a group as soon as it is sampled, and `complete` computes the rest."""
 
-    named: dict[str, tuple[Reward | Batched, float]]  # each function with its weight
-    answer_column: str
-    timeout: float  # seconds for one call of a function
-
-    @classmethod
-    def of(cls, options: GenerationConfig, world: World | None = None) -> Self:
-        """By default a reward is interrupted while the other ranks of `world` still wait, so that the run can save."""
-        longest = world.timeout.total_seconds() / 2 if world and world.size > 1 else math.inf
-        return cls.parse(
-            options.rewards,
-            answer_column=options.answer_column or "answer",
-            format_pattern=options.format_pattern,
-            timeout=options.reward_timeout or min(TIMEOUT_SECONDS, longest),
-        )
-
-    @classmethod
-    def parse(
-        cls,
-        specs: Sequence[str],
-        *,
-        answer_column: str,
-        format_pattern: str | None = None,
-        timeout: float = TIMEOUT_SECONDS,
-    ) -> Self:
-        """Parse --rewards. Each spec is answer, iou, format or a user's function, optionally followed by =WEIGHT."""
-        truth = functools.partial(checked_truth, column=answer_column)
-        built_in: dict[str, Reward] = {
-            "answer": lambda response, row: answer_reward(response.conclusion, truth("answer", row)),
-            "iou": lambda response, row: iou_reward(response.conclusion, truth("iou", row)),
-            "format": _format_reward(format_pattern),
-        }
-        named: dict[str, tuple[Reward | Batched, float]] = {}
-        for name, equals, weight in (spec.partition("=") for spec in specs):
-            if name in named or not re.fullmatch(r"-?\d*\.?\d+", weight if equals else "1"):
+    def __init__(self, cfg: Config, *, timeout: float) -> None:
+        options, self._timeout = cfg.generation, timeout  # seconds for one call
+        self.answer_column, self._concurrency = options.answer_column or "answer", options.concurrency
+        self.judge, self._judges_after_answer = None, cfg.judge.judge_after_answer
+        self.named: dict[str, Reward] = {}
+        self._weights: dict[str, float] = {}
+        built_in = built_in_rewards(self.answer_column, options.format_pattern)
+        for name, equals, weight in (spec.partition("=") for spec in options.rewards):
+            if name in self.named or not re.fullmatch(r"-?\d*\.?\d+", weight if equals else "1"):
                 raise UserError(
                     f"--rewards takes each name once, as NAME or NAME=WEIGHT, so it cannot take {name}{equals}{weight}."
                 )
-            named[name] = built_in.get(name) or _imported(name), float(weight or 1)
-        return cls(named, answer_column, timeout)
+            if name == JUDGE:
+                self.judge = Judge(cfg, timeout=timeout)
+                built_in[name] = Reward(self.judge, is_concurrent=True, limits_itself=True)
+            self.named[name] = built_in.get(name) or users_reward(name, is_thread_safe=options.threaded_rewards)
+            self._weights[name] = float(weight or 1)
+        if self.judge and self._judges_after_answer:
+            most = max(self._weights[JUDGE] * value for value in self.judge.rubric.bounds)
+            if not most <= self._weights["answer"]:
+                raise UserError(
+                    "With --judge-after-answer, the judge could pay a wrong answer more than a right one earns. Bound "
+                    "its verdicts with --judge-range, and give it no more weight than answer."
+                )
+        self._pool: ThreadPool | None = None  # an executor's threads would keep a stopped job from exiting
+        self._lock, self._is_closed = threading.Lock(), False
+
+    @classmethod
+    def of(cls, cfg: Config, world: World | None = None) -> Self:
+        """By default a reward is interrupted while the other ranks of `world` still wait, so that the run can save."""
+        longest = world.timeout.total_seconds() / 2 if world and world.size > 1 else math.inf
+        return cls(cfg, timeout=cfg.generation.reward_timeout or min(TIMEOUT_SECONDS, longest))
 
     @property
-    def reads_truth(self) -> bool:
-        return any(name in READ_TRUTH for name in self.named)
+    def checks_examples(self) -> bool:
+        return any(name in (*READ_TRUTH, JUDGE) for name in self.named)
 
     @property
     def code(self) -> dict[str, Any]:
-        """What identifies each function's code: the version of a built-in one, and the checksum of a user's."""
-        return {name: BUILT_IN_VERSION if name in BUILT_IN else source_checksum(name) for name in self.named}
+        """What identifies each function: a built-in one's version, the judge's settings, or a user's checksum."""
+        known: dict[str, Any] = dict.fromkeys(BUILT_IN, BUILT_IN_VERSION)
+        known |= {JUDGE: self.judge.identity} if self.judge else {}
+        return {name: known.get(name) or source_checksum(name) for name in self.named}
 
-    def check(self, example: Mapping[str, Any]) -> None:
-        """Raise `BadExample` if a built-in reward cannot use the example's ground truth."""
+    def check(self, row: Mapping[str, Any], prompt: Sample | None = None) -> None:
+        """Raise `BadExample` if a built-in reward cannot use the example."""
         for name in READ_TRUTH:
             if name in self.named:
-                checked_truth(name, example, self.answer_column)
+                checked_truth(name, row, self.answer_column)
+        if self.judge and prompt:
+            self.judge.check(row, prompt)
 
-    def of_group(
-        self, group: list[Trajectory], arguments: Callable[[], Mapping[str, Any]], where: str, *, of_environments: bool
-    ) -> list[Trajectory]:
-        """Give a prompt's trajectories the values that they lack of the `Batched` functions.
+    def start(self, group: Group) -> Callable[[], list[Trajectory]]:
+        """Any thread may call it. The result waits, and gives the trajectories with the concurrent rewards' values."""
+        values = _values_of(group)
+        if self._judges_after_answer:
+            self._compute(group, values, ["answer"])
+        calls = list(self._calls(group, values, [name for name, each in self.named.items() if each.is_concurrent]))
+        running = [self._submit(call) for _, call in calls]
 
-        With `of_environments`, those that read none are left for the main thread.
-        """
-        batched = {name: reward for name, (reward, _) in self.named.items() if isinstance(reward, Batched)}
-        for name, reward in batched.items() if group else ():
-            if (reward.reads_environments or not of_environments) and name not in (group[0].rewards or {}):
-                subject = f"{where}: the reward {name}"
-                values = self._call(functools.partial(reward.function, **arguments()), subject)
-                if not isinstance(values, Collection) or isinstance(values, str) or len(values) != len(group):
-                    raise UserError(f"{subject} must return a list with a value for each of {len(group)} completions.")
-                added = [
-                    (each.rewards or {}) | {name: as_reward(value, subject)}
-                    for each, value in zip(group, values, strict=True)
-                ]
-                group = [dataclasses.replace(each, rewards=own) for each, own in zip(group, added, strict=True)]
-        return group
+        def wait() -> list[Trajectory]:
+            for (name, call), result in zip(calls, running, strict=True):
+                _store(values, name, call, result())
+            return _with_values(group, values)
 
-    def __call__(
-        self, trajectory: Trajectory, example: Mapping[str, Any], where: str, *, opening: str = ""
-    ) -> Trajectory:
-        """The trajectory with the rewards that it lacks, and with their sum. An environment's has a weight of 1.
+        return wait
 
-        As in TRL, a function that returns None is left out of the sum, and if all do then the sum is None.
-        """
-        response, values = Response(trajectory.text, opening, trajectory.truncated), dict(trajectory.rewards or {})
-        for name, (function, _) in self.named.items():
-            if not isinstance(function, Batched):
-                subject = f"{where}: the reward {name}"
-                values[name] = as_reward(self._call(functools.partial(function, response, example), subject), subject)
-        weights = {name: weight for name, (_, weight) in self.named.items()}
-        terms = [weights.get(name, 1) * value for name, value in values.items() if value is not None]
-        total = _in_range(sum(terms), f"{where}: the weighted sum of the rewards") if terms else None
-        return dataclasses.replace(trajectory, reward=total, rewards=values or None)
+    def of_environments(self, group: Group) -> list[Trajectory]:
+        """The trajectories with the values of the rewards that read their environments, computed in this thread."""
+        values = _values_of(group)
+        self._compute(group, values, [name for name, each in self.named.items() if each.reads_environments])
+        return _with_values(group, values)
 
-    def _call(self, function: Callable[[], Any], subject: str) -> Any:
-        def call() -> Any:
-            with _blaming(subject):
-                return awaited(function(), cancel_after=self.timeout)
+    def complete(self, group: Group) -> list[Trajectory]:
+        """The trajectories with the values that they lack, computed in this thread, and with their sums."""
+        values = _values_of(group)
+        self._compute(group, values, sorted(self.named, key=lambda name: name == JUDGE))
+        # An environment's own reward comes first.
+        values = [
+            {name: own[name] for name in (*own.keys() - self.named, *self.named) if name in own} for own in values
+        ]
+        return [
+            dataclasses.replace(each, reward=self._sum(own, group.where))
+            for each, own in zip(_with_values(group, values), values, strict=True)
+        ]
 
-        late = f"{subject} did not return within {self.timeout:g} s. Fix it, or raise --reward-timeout."
-        return call_within(self.timeout, call, message=late)
+    def close(self) -> None:
+        """Begin no further call, and wait for none."""
+        with self._lock:
+            self._is_closed = True
+            if self._pool:
+                self._pool.close()
+        if self.judge:
+            self.judge.close()
+
+    def _sum(self, values: Mapping[str, float | None], where: str) -> float | None:
+        """As in TRL, a None is left out. But the judge's is a failure, which the other terms would turn into a 0."""
+        terms = [self._weights.get(name, 1) * value for name, value in values.items() if value is not None]
+        if not terms or values.get(JUDGE, 0) is None:
+            return None
+        return in_range(sum(terms), f"{where}: the weighted sum of the rewards")
+
+    def _calls(self, group: Group, values: Values, names: Collection[str]) -> Iterable[tuple[str, Call]]:
+        for name in names:
+            places = [place for place, own in enumerate(values) if name not in own]
+            if name == JUDGE and self._judges_after_answer:
+                places = [place for place in places if not values[place]["answer"]]
+            subject = f"{group.where}: the reward {name}"
+            yield from ((name, call) for call in self.named[name].calls(group, places, subject, self._timeout))
+
+    def _compute(self, group: Group, values: Values, names: Collection[str]) -> None:
+        for name, call in self._calls(group, values, names):
+            _store(values, name, call, call.values())
+
+    def _submit(self, call: Call) -> Callable[[], list[Any]]:
+        future = Future[list[Any]]()
+
+        def run() -> None:
+            try:
+                self._refuse_if_closed()
+                future.set_result(call.values())
+            except BaseException as error:
+                future.set_exception(error)
+
+        def result() -> list[Any]:
+            while not concurrent.futures.wait([future], POLL_SECONDS).done:
+                self._refuse_if_closed()
+            return future.result()
+
+        with self._lock:
+            self._refuse_if_closed()
+            self._pool = self._pool or ThreadPool(self._concurrency)
+            self._pool.apply_async(run)
+        return result
+
+    def _refuse_if_closed(self) -> None:
+        if self._is_closed:
+            raise UserError("The rewards were abandoned.")
 
 
-@contextlib.contextmanager
-def _blaming(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except (KeyboardInterrupt, Interrupted):
-        raise
-    except BaseException as error:  # code that a reward runs may call sys.exit, and Math-Verify's time-out is one too
-        raise UserError(f"{subject} failed: {describe_error(error)}") from error
+def _values_of(group: Group) -> Values:
+    return [dict(each.rewards or {}) for each in group.trajectories]
 
 
-def as_reward(value: Any, subject: str) -> float | None:
-    if value is None:
-        return None
-    with _blaming(subject):
-        number = float(value)
-    return _in_range(number, subject)
+def _store(values: Values, name: str, call: Call, results: list[Any]) -> None:
+    for place, value in zip(call.places, results, strict=True):
+        values[place][name] = value
 
 
-def _in_range(value: float, subject: str) -> float:
-    if not abs(value) <= LARGEST:
-        raise UserError(f"{subject} is {value}. It must be a finite number of at most {LARGEST:g} in size, or None.")
-    return value
-
-
-def _format_reward(format_pattern: str | None) -> Reward:
-    if not format_pattern:
-        return lambda response, _: bool(_MARKS_AN_ANSWER.search(response.conclusion))
-    try:
-        matches = re.compile(format_pattern).fullmatch
-    except re.error as error:
-        raise UserError(f"--format-pattern is not a regular expression: {error}") from None
-    return lambda response, _: bool(matches(response.opening + response.text) or matches(response.text))
-
-
-def _imported(name: str) -> Reward | Batched:
-    if not re.search(r".[:.]", name):
-        raise UserError(f"There is no reward {name}. Name answer, iou, format, or your own as {FORMS}.")
-    function = import_function(name, kind="reward")
-    with contextlib.suppress(ValueError):  # a function of a C extension may have no signature
-        parameters = inspect.signature(function).parameters
-        if parameters.keys() & _TRL_ARGUMENTS or all(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-            keys = getattr(getattr(function, "__code__", None), "co_consts", ())  # as in kwargs["environments"]
-            return Batched(function, reads_environments="environments" in (*parameters, *keys))
-    return lambda response, row: function(response.text, row)
+def _with_values(group: Group, values: Values) -> list[Trajectory]:
+    return [
+        dataclasses.replace(each, rewards=own or None) for each, own in zip(group.trajectories, values, strict=True)
+    ]
