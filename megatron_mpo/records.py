@@ -179,13 +179,15 @@ class PackedRollouts:
 
     rewards: Tensor  # [items] float64
     group_rewards: Tensor  # [items, largest group] of all the example's rollouts, also those in other micro-batches
-    is_first: Tensor  # [items] whether it is its example's first rollout
+    group_lengths: Tensor  # [items, largest group]
+    places: Tensor  # [items] its index in its group
     truncated: Tensor  # [items] bool
     logprobs: Tensor  # [items, completions, longest]
     sampler_logprobs: Tensor  # [items, completions, longest]
     temperatures: Tensor  # [supervised]
     top_token_ids: Tensor  # [supervised, k]
     top_logprobs: Tensor  # [supervised, k]
+    teacher_logprobs: Tensor | None = None  # [items, completions, longest] added on the last pipeline stage
 
     def to(self, device: torch.device) -> Self:
         return _moved(self, device, *vars(self))
@@ -239,6 +241,10 @@ class PackedBatch:
         return dataclasses.replace(
             moved, segments=self.segments.to(device), rollouts=self.rollouts and self.rollouts.to(device)
         )
+
+    def within_vocab(self, size: int) -> Self:
+        """A student can sample a row of padding that its teacher lacks. The teacher then takes its own last row."""
+        return dataclasses.replace(self, tokens=self.tokens.clamp(max=size - 1), labels=self.labels.clamp(max=size - 1))
 
     def by_response(self, values: Tensor) -> Tensor:
         """Arrange `values` [..., supervised] as [..., items, completions, longest], with 0 past each response's end."""

@@ -143,6 +143,7 @@ LAYOUT_OPTIONS = (
 )
 """The options for how a forward pass is divided and computed. They change its result only by rounding."""
 CORRECTION_OPTIONS = ("vllm_importance_sampling_correction", "vllm_importance_sampling_clip_max")
+GRPO_FUNCTIONS = ("advantage_function", "policy_loss")
 DECODING_OPTIONS = ("temperature", "top_p", "concurrency")
 EPISODE_OPTIONS = tuple(name for name in EpisodeConfig.model_fields if "timeout" not in name)
 """Those that shape an episode on any machine."""
@@ -155,6 +156,7 @@ EVAL_OPTIONS = frozenset(
         *(*EpisodeConfig.model_fields, *JudgeConfig.model_fields, "threaded_rewards", "timeout", "retries"),
     }
 ) - {"mock_data", "data_weights", "shuffle", "pairs_per_prompt", "loss_decay_gamma", *CORRECTION_OPTIONS}
+EVAL_OPTIONS -= {"teacher_advantage"}
 """The options that `eval` reads."""
 PATH_OPTIONS = ("data_path", "valid_data_path", "media_root", "chat_template", "data_cache_path")
 RECORDED_OPTIONS = (

@@ -21,7 +21,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-from megatron_mpo.config.schema import Config
+from megatron_mpo.config.schema import GRPO_FUNCTIONS, Config
 from megatron_mpo.errors import UserError
 
 FORMS = "my.module:function or file.py:function"
@@ -35,6 +35,7 @@ def users_functions(cfg: Config) -> list[str]:
     """The names of the losses, rewards, tools and environment that are not built in, without the rewards' weights."""
     rewards = (each.partition("=")[0] for each in cfg.generation.rewards)
     names = [*cfg.objective.loss_types, *rewards, *cfg.episodes.tools, cfg.episodes.environment or ""]
+    names += [cfg.value_of(option) or "" for option in GRPO_FUNCTIONS]
     return [name for name in names if ":" in name or "." in name]
 
 

@@ -1,7 +1,5 @@
 """Distillation towards a teacher's distribution at each supervised token, from a frozen model or stored top-k."""
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
@@ -12,7 +10,7 @@ from megatron_mpo.engine.task import StepFunctions, Task, build_frozen, build_po
 from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.parallel import context_parallel
-from megatron_mpo.records import Comparison, LossOutput, PackedBatch
+from megatron_mpo.records import Comparison, LossOutput
 from megatron_mpo.resolve.weights import RunWeights
 
 
@@ -34,7 +32,7 @@ class DistillationTask(Task[DistillationObjective]):
 
         teacher_states = {}
         if self.teacher:
-            inputs = list(map(self._in_shared_vocab, batch.teacher_micro_batches or batch.micro_batches))
+            inputs = [x.within_vocab(self._shared_vocab) for x in batch.teacher_micro_batches or batch.micro_batches]
             teacher_states = forward_only_pass(self.teacher, inputs, read)
 
         def terms(number: int, states: LastHiddenStates) -> LossOutput:
@@ -53,10 +51,6 @@ class DistillationTask(Task[DistillationObjective]):
 
         tokens = sum(len(micro_batch.label_sources) for micro_batch in batch.micro_batches)
         return StepFunctions(batch.micro_batches.__getitem__, terms, self.sum_over_data_ranks(tokens))
-
-    def _in_shared_vocab(self, micro_batch: PackedBatch) -> PackedBatch:
-        """A student can sample a row of padding that the teacher lacks. The teacher then reads its own last row."""
-        return dataclasses.replace(micro_batch, tokens=micro_batch.tokens.clamp(max=self._shared_vocab - 1))
 
     def _compare_with_teacher(self, states: LastHiddenStates, hidden: Tensor) -> Comparison:
         labels = states.micro_batch.labels[states.local_span].clamp(max=self._shared_vocab - 1)

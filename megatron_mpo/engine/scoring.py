@@ -1,9 +1,11 @@
-"""Give an objective the log-probs that it declares: the policy's, the reference's, the old policy's and KTO's."""
+"""Give an objective the log-probs that it declares: the policy's, an old policy's, frozen models' and KTO's."""
 
 import dataclasses
 from typing import TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.batching.loader import Batch
@@ -11,7 +13,7 @@ from megatron_mpo.data.media.processor import prompt_tokens
 from megatron_mpo.engine import Upcoming, lacks_logprobs
 from megatron_mpo.engine.batches import RankLoader, forward_only_pass, gather_logprobs
 from megatron_mpo.engine.reference import Needed, Reference, cached_reference, examples_to_come, live_reference
-from megatron_mpo.engine.task import StepFunctions, Task, build_policy
+from megatron_mpo.engine.task import StepFunctions, Task, build_frozen, build_policy
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.models.model import ShardedModel
@@ -38,6 +40,7 @@ class ScoringTask(Task[LogprobObjective]):
         self.policy = build_policy(config, weights)
         if config.has_live_reference:
             self.reference = live_reference(config, weights, self.policy)
+        self._teacher = build_frozen(config.teacher, weights.teacher) if config.teacher and weights.teacher else None
 
     def prepare(self, batch: Batch, *, seed: int) -> StepFunctions:
         objective = self.objective
@@ -45,6 +48,8 @@ class ScoringTask(Task[LogprobObjective]):
         reference, micro_batches = self.reference(batch), batch.micro_batches
         if self._fills_old_logprobs and (old := self._old_policy(batch) if self._old_policy else reference):
             micro_batches = [_with_old_logprobs(each, old[index]) for index, each in enumerate(micro_batches)]
+        if self._teacher and (theirs := self._teachers_logprobs(self._teacher, batch)):
+            micro_batches = [_with(each, teacher_logprobs=theirs[index]) for index, each in enumerate(micro_batches)]
         counts = [count.sum() for each in micro_batches if (count := objective.count(each)) is not None]
         totals = StepTotals(batch.examples, self.sum_over_data_ranks(int(sum(counts))) if counts else 0, kl)
 
@@ -60,6 +65,17 @@ class ScoringTask(Task[LogprobObjective]):
         if self.objective.can_fail:  # only the last pipeline stage has run the loss
             with self.world.sync_errors("The loss"):
                 self.objective.raise_if_failed()
+
+    def _teachers_logprobs(self, teacher: ShardedModel, batch: Batch) -> dict[int, Tensor]:
+        """They are at the sampling temperature, as the old policy's are, so a student that equals it stays put."""
+        assert self.config.teacher
+        vocab, temperature = self.config.teacher.arch.vocab, self.config.cfg.generation.temperature
+
+        def read(states: LastHiddenStates) -> Tensor:
+            return states.scores(torch.full_like(states.micro_batch.labels, temperature, dtype=torch.float32)).logprobs
+
+        inputs = [each.within_vocab(vocab) for each in batch.teacher_micro_batches or batch.micro_batches]
+        return forward_only_pass(teacher, inputs, read)
 
     def _starting_weights(self, weights: RunWeights, upcoming: Upcoming) -> Reference | None:
         """The old policy of stored rollouts without log-probs, or None if the reference is that, as it is in `eval`.
@@ -82,8 +98,12 @@ class ScoringTask(Task[LogprobObjective]):
 def _with_old_logprobs(micro_batch: PackedBatch, old: TokenLogprobs) -> PackedBatch:
     rollouts = micro_batch.rollouts
     assert rollouts is not None
-    logprobs = old.logprobs.where(rollouts.logprobs.isnan(), rollouts.logprobs)
-    return dataclasses.replace(micro_batch, rollouts=dataclasses.replace(rollouts, logprobs=logprobs))
+    return _with(micro_batch, logprobs=old.logprobs.where(rollouts.logprobs.isnan(), rollouts.logprobs))
+
+
+def _with(micro_batch: PackedBatch, **of_rollouts: Tensor) -> PackedBatch:
+    assert micro_batch.rollouts is not None
+    return dataclasses.replace(micro_batch, rollouts=dataclasses.replace(micro_batch.rollouts, **of_rollouts))
 
 
 class _Mismatched:

@@ -159,7 +159,7 @@ def prompts_of(cfg: Config, data: Selection, preprocessor: Preprocessor, world: 
 
 def check_has_rewards(cfg: Config, prompts: Prompts) -> None:
     """The options took an environment for a reward, and only now is it known whether it has one."""
-    is_needed = cfg.has_held_out or "gkd" not in cfg.objective.loss_types
+    is_needed = cfg.has_held_out or not cfg.checkpoint.teacher_checkpoint
     if is_needed and prompts.toolbox and not (prompts.toolbox.has_reward or prompts.rewards.named):
         raise UserError(
             f"Nothing rewards the episodes. Give --rewards, or give {cfg.episodes.environment} a get_reward."

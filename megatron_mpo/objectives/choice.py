@@ -37,6 +37,7 @@ def choose_objective(options: ObjectiveConfig, job: ObjectiveContext) -> Objecti
     if own and replaced in KIND_OF and KIND_OF[replaced] is not PreferenceObjective:
         raise UserError(
             f"The loss {own} cannot take the place of {replaced}: a loss of your own is a loss on pairs, which is "
-            "another kind of training. To train on pairs, start from --recipe dpo, or online from --recipe mpo_online."
+            "another kind of training. To train on pairs, start from --recipe dpo, or online from --recipe mpo_online. "
+            "GRPO takes a loss of your own as --policy-loss."
         )
     return kind_of[names[0]](options, job)

@@ -2,9 +2,10 @@
 
 import enum
 import functools
+import math
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -33,6 +34,7 @@ class Input(enum.Flag):
     LOGPROBS = enum.auto()  # the policy's, of each response token
     REFERENCE = enum.auto()  # the reference's log-probs
     OLD_POLICY = enum.auto()  # the log-probs of the weights that sampled, where a rollout has none
+    TEACHER_LOGPROBS = enum.auto()  # a teacher's, of each response token
     MISMATCHED_KL = enum.auto()  # KTO's estimate, from each prompt with another example's response
     TEACHER = enum.auto()  # each token's divergence from a teacher's distribution
     DRAFT = enum.auto()  # a draft model's proposals, in place of the policy's log-probs
@@ -104,6 +106,11 @@ class Objective(ABC):
         return Input.REFERENCE in self.inputs
 
     @property
+    def compares_rewards(self) -> bool:
+        """Whether it can learn from a prompt's samples only if their rewards differ."""
+        return self.example_kind is ExampleKind.PAIRS
+
+    @property
     def trains_draft(self) -> bool:
         return Input.DRAFT in self.inputs
 
@@ -145,6 +152,7 @@ class LogprobObjective(Objective):
 
     inputs = Input.LOGPROBS
     can_fail = False  # whether it runs a user's code, and so needs `raise_if_failed` after each pass
+    _failure: UserError | None = None
 
     def count(self, micro_batch: PackedBatch) -> Tensor | None:
         """What each item adds to `StepTotals.count`, if the loss needs a count."""
@@ -158,8 +166,17 @@ class LogprobObjective(Objective):
         self, micro_batch: PackedBatch, policy: TokenLogprobs, reference: TokenLogprobs | None, totals: StepTotals
     ) -> LossOutput: ...
 
+    def or_nan(self, compute: Callable[[], Tensor], *, like: Tensor) -> Tensor:
+        """If a user's code fails in `compute`, the result is NaN, so that the ranks can finish their schedule."""
+        try:
+            return compute()
+        except UserError as error:
+            self._failure = self._failure or error
+            return like + math.nan
+
     def raise_if_failed(self) -> None:
-        """Raise the error of a user's loss. Until then its term is NaN, so that the ranks can finish their schedule."""
+        if self._failure:
+            raise self._failure
 
 
 class ShiftedObjective(LogprobObjective):

@@ -1,6 +1,5 @@
 """A weighted mix of the preference losses and the user's own, and its metrics."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import ClassVar
@@ -9,10 +8,11 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
-from megatron_mpo.config.user_code import describe_error, import_function
+from megatron_mpo.config.user_code import import_function
 from megatron_mpo.errors import UserError
 from megatron_mpo.objectives.losses import LIKE_DPO, LOSSES, Formula, Loss, Pairs, difference
 from megatron_mpo.objectives.objective import BY_COMPLETION, ObjectiveContext, ShiftedObjective, StepTotals
+from megatron_mpo.objectives.users import checked
 from megatron_mpo.records import ExampleKind, LossOutput, PackedBatch, TokenLogprobs
 
 _ALWAYS = frozenset({"truncate_responses"})
@@ -49,7 +49,6 @@ class PreferenceObjective(ShiftedObjective):
             raise UserError("exo_pair needs a --label-smoothing above 0, such as 0.001.")
         self._losses = {name: user_loss(name) if is_users(name) else LOSSES[name] for name in self.weights}
         self.can_fail = any(map(is_users, self.weights))
-        self._failure: UserError | None = None
 
     @classmethod
     def uses_of(cls, term: str) -> frozenset[str]:
@@ -110,16 +109,8 @@ class PreferenceObjective(ShiftedObjective):
             values["loss/sft"], counts["loss/sft"] = values["loss/sft"] * mean_length, policy.lengths[:, 0]
         return LossOutput(values["loss"].sum(), values, counts)
 
-    def raise_if_failed(self) -> None:
-        if self._failure:
-            raise self._failure
-
     def _term(self, name: str, pairs: Pairs) -> Tensor:
-        try:
-            return self._losses[name].formula(pairs)
-        except UserError as error:
-            self._failure = self._failure or error
-            return pairs.logps.sum(1) + torch.nan
+        return self.or_nan(lambda: self._losses[name].formula(pairs), like=pairs.logps.sum(1))
 
     def mean_reward(self, means: Mapping[str, float]) -> float:
         return (means["rewards/chosen"] + means["rewards/rejected"]) / 2
@@ -178,32 +169,6 @@ def user_loss(name: str) -> Loss:
 
 
 def _checked(name: str, formula: Formula, pairs: Pairs) -> Tensor:
-    if not (count := len(pairs.logps)):  # a micro-batch that only keeps its rank in step
-        return pairs.logps.sum(1)
-    copies = {key: value.clone() for key, value in vars(pairs).items() if isinstance(value, Tensor)}
-    try:
-        values = formula(dataclasses.replace(pairs, **copies))  # type: ignore[arg-type]  # it may change them in place
-        fault = _fault(values, [copies["logps"], copies["plain_logps"]], count)
-    except Exception as error:  # the user's function may raise anything
-        raise UserError(f"The loss {name} failed: {describe_error(error)}") from error
-    if fault:
-        raise UserError(f"The loss {name} returned {fault}.")
-    return values.to(pairs.logps)
-
-
-def _fault(values: object, logps: list[Tensor], count: int) -> str | None:
-    wanted = f"Return a tensor of shape [{count}], with one value for each pair: the trainer takes the mean"
-    if not isinstance(values, Tensor):
-        return f"a {type(values).__name__}. {wanted}"
-    if values.shape != (count,):
-        return f"a tensor of shape {list(values.shape)}. {wanted}"
-    if not logps[0].requires_grad:  # an evaluation
-        return None
-    # A trial of the formula's own backward pass, which would otherwise fail in the middle of the pipeline's schedule.
-    found = values.requires_grad and torch.autograd.grad(values.sum(), logps, retain_graph=True, allow_unused=True)
-    if not found or all(gradient is None for gradient in found):
-        return (
-            "values with no gradient, so it would train nothing. Compute them from the policy's log-probs with torch's "
-            "operations, and without detach(), item() or numpy"
-        )
-    return None
+    if not len(like := pairs.logps.sum(1)):  # a micro-batch that only keeps its rank in step
+        return like
+    return checked(f"The loss {name}", formula, pairs, like, each="pair", trains=("logps", "plain_logps"))

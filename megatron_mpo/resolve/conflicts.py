@@ -265,18 +265,21 @@ def episodes_need_tokens(job: OptionContext) -> Iterator[str]:
 
 def _online(job: OptionContext) -> Iterator[str]:
     cfg, options, objective = job.cfg, job.cfg.generation, job.objective
+    if job["teacher_advantage"] and not (cfg.online.on_policy and job["teacher_checkpoint"]):
+        yield "--teacher-advantage needs --recipe grpo_online, and a --teacher-checkpoint."
     if not (objective and cfg.online.on_policy):
         return
-    compares = job.takes_pairs or (job.reads_rollouts and "gkd" not in objective.weights)
+    distills = "teacher_checkpoint" in objective.uses
     if "gkd" in objective.weights and not job["teacher_checkpoint"]:
         yield "Online distillation needs a --teacher-checkpoint."
-    elif not compares and "gkd" not in objective.weights:
+    elif not (job.takes_pairs or job.reads_rollouts or distills):
         yield f"The loss ({objective}) cannot train online. That takes GRPO, a loss on pairs, or gkd."
-    if compares and not cfg.has_rewards:
+    if (job.takes_pairs or job.reads_rollouts) and not (distills or cfg.has_rewards):
         yield f"The loss ({objective}) compares responses by their rewards. Give --rewards."
     elif not cfg.has_rewards and cfg.has_held_out:
         yield "An online run evaluates by rewarding its responses to the held-out prompts. Give --rewards."
-    if compares and options.num_generations < 2:
+    is_relative = objective.compares_rewards or (job["teacher_advantage"] and cfg.has_rewards)
+    if is_relative and options.num_generations < 2:
         yield f"The loss ({objective}) compares the responses to a prompt, so --num-generations must be at least 2."
     if not options.temperature:
         yield "An online run must sample, so --temperature must be above 0."

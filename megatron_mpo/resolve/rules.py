@@ -34,7 +34,15 @@ _FREEZE_VISION = ("freeze_vision_model", "freeze_vision_projection")
 _FREEZE = (*_FREEZE_VISION, "freeze_language_model")
 _PART_RATES = ("vision_lr", "projector_lr")
 _MOMENT_TYPES = ("exp_avg_dtype", "exp_avg_sq_dtype")
-_OFF_AT_ZERO = ("min_lr", "label_smoothing", "moe_aux_loss_coeff", "simpo_gamma", "lora_dropout", *_PART_RATES)
+_OFF_AT_ZERO: tuple[str, ...] = (
+    "min_lr",
+    "label_smoothing",
+    "moe_aux_loss_coeff",
+    "simpo_gamma",
+    "lora_dropout",
+    *_PART_RATES,
+)
+_OFF_AT_ZERO += ("teacher_advantage",)
 _OF_AN_ADAPTER = ("lora_rank", "lora_alpha")
 
 
@@ -312,6 +320,11 @@ _GENERATING_IN_TRAINING = (
     _needs(["max_resample_times"], "dynamic_sample"),
     OptionRule(
         ["dynamic_sample", "max_resample_times"], lambda job: "gkd" in job["loss_types"], "gkd reads no rewards"
+    ),
+    OptionRule(
+        ["dynamic_sample", "max_resample_times"],
+        lambda job: job["teacher_advantage"] and not job.cfg.has_rewards,
+        "there are no --rewards",
     ),
     _needs(["log_prompts"], "save"),
     OptionRule(CORRECTION_OPTIONS[1:], lambda job: not job[CORRECTION_OPTIONS[0]], "the correction is turned off"),

@@ -13,6 +13,7 @@ from megatron_mpo.data.batch_source import Work
 from megatron_mpo.errors import StopBetweenSteps, UserError
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import ExampleKind, Trajectory
+from megatron_mpo.resolve.resolved import make_objective
 from megatron_mpo.rollout.groups import TrajectoryGroup
 from megatron_mpo.rollout.rewards.functions import READ_TRUTH
 from megatron_mpo.rollout.source import GroupsForLoss, RolloutWork
@@ -88,7 +89,7 @@ class LearningWatch(Hook):
         self, state: RunState, cfg: Config, for_loss: GroupsForLoss, weights: WeightWatch, console: Console
     ) -> None:
         self._state, self._cfg, self._for_loss, self._weights, self._console = state, cfg, for_loss, weights, console
-        self._example_kind = for_loss.example_kind
+        self._example_kind, self._compares_rewards = for_loss.example_kind, make_objective(cfg).compares_rewards
         self._drops_cut_off = self._example_kind is ExampleKind.PAIRS or cfg.objective.mask_truncated
         self._why_not: str | None = "it has taken no step"  # None once the run has learned anything
         self._before, self._idle = Tally(), Tally()  # the idle steps are the latest, in a row
@@ -176,14 +177,14 @@ class LearningWatch(Hook):
         return [each for each in group.trajectories if not (self._drops_cut_off and each.truncated)]
 
     def _tally(self, groups: Sequence[TrajectoryGroup]) -> Tally:
-        compares = self._example_kind in (ExampleKind.REWARDED, ExampleKind.PAIRS)
         rollouts = [rollout for group in groups for rollout in group.trajectories]
         rewards = [reward for group in groups for reward in group.rewards]
         return Tally(
             steps=1,
             prompts=len(groups),
             with_signal=sum(
-                bool(self._trained_on(group)) and (not compares or self._for_loss.has_reward_signal(group))
+                bool(self._trained_on(group))
+                and (not self._compares_rewards or self._for_loss.has_reward_signal(group))
                 for group in groups
             ),
             responses=len(rollouts),

@@ -16,6 +16,7 @@ from megatron_mpo.config.overrides import override, read_yaml
 from megatron_mpo.config.schema import (
     ACCEPTING_OPTIONS,
     EPISODE_OPTIONS,
+    GRPO_FUNCTIONS,
     LAYOUT_OPTIONS,
     SECTION_OF,
     CheckpointConfig,
@@ -61,6 +62,7 @@ _FREE = {
 }
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all", "loss_scale": "default"}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt")) | {"on_policy": False}
+_BEFORE_THEY_EXISTED |= dict.fromkeys(GRPO_FUNCTIONS) | {"teacher_advantage": 0.0}
 _BEFORE_THEY_EXISTED |= {name: EpisodeConfig.default(name) for name in EPISODE_OPTIONS}
 _SAME_EXAMPLES = {"data_path", "valid_data_path", "media_root", "data_cache_path", "num_workers", "on_bad_row"}
 _SAME_EXAMPLES |= set(ACCEPTING_OPTIONS)

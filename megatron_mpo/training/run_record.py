@@ -16,7 +16,7 @@ from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, read_json
 from megatron_mpo.checkpoint.stateful import Stateful
-from megatron_mpo.config.schema import MEDIA_OPTIONS, RECORDED_OPTIONS, REQUEST_OPTIONS
+from megatron_mpo.config.schema import GRPO_FUNCTIONS, MEDIA_OPTIONS, RECORDED_OPTIONS, REQUEST_OPTIONS
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.errors import check_format
 from megatron_mpo.objectives.objective import Objective
@@ -72,8 +72,8 @@ class RunDescription(Stateful):
         options = {name: cfg.value_of(name) for name in sorted(RECORDED_OPTIONS - self.config.ignored)}
         for name in options.keys() & {"loss_types", "rewards", "tools"}:  # a user's code is named without its folder
             options[name] = [each.rpartition("/")[2] for each in options[name]]
-        if environment := options.get("environment"):
-            options["environment"] = environment.rpartition("/")[2]
+        for name in filter(options.get, ("environment", *GRPO_FUNCTIONS)):
+            options[name] = options[name].rpartition("/")[2]
         record = {"format_version": FORMAT_VERSION, "options": options, "objective": objective.state_dict()}
         for name in ("held_out", "overlapping") if cfg.dataset.valid_fraction else ("overlapping",):
             record[name] = base64.b64encode(self.snapshot.keys[name].astype("<u8").tobytes()).decode()

@@ -148,6 +148,13 @@ class ObjectiveConfig(Section):
     """Leave rollouts that hit the length limit out of GRPO's loss. Their rewards still count in their groups."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Divide GRPO's advantages by the standard deviation of the group's rewards, of the step's, or by nothing."""
+    advantage_function: str | None = None
+    """Your own FILE.py:FUNCTION or MODULE:FUNCTION that turns a group's rewards into GRPO's advantages."""
+    teacher_advantage: NonNegativeFloat = 0.0
+    """In an online GRPO run, add to each token's advantage this much of --teacher-checkpoint's log-prob of it less the
+    old policy's."""
+    policy_loss: str | None = None
+    """Your own FILE.py:FUNCTION or MODULE:FUNCTION that gives each token's loss, in place of GRPO's clipped one."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """Whether GRPO's probability ratio is each token's own, or the geometric mean over its rollout, as in GSPO."""
     use_bias_correction_kl: bool = False

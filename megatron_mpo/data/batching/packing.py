@@ -102,10 +102,11 @@ def pack_rollouts(items: Sequence[LossItem], *, completions: int) -> PackedRollo
     logprobs, sampler_logprobs = _nan(2, len(items), completions, longest)
     rewards = np.full(len(items), np.nan)  # float64, or large rewards would lose their differences
     group_rewards = np.full((len(items), max((len(item.group) for item in items), default=0)), np.nan)
-    truncated = np.zeros(len(items), bool)
+    truncated, group_lengths = np.zeros(len(items), bool), np.zeros(group_rewards.shape, np.int64)
     for row, item in enumerate(items):
         rewards[row], truncated[row] = item.rollouts[0].reward, item.rollouts[0].truncated
         group_rewards[row, : len(item.group)] = [rollout.reward for rollout in item.group]  # None becomes NaN
+        group_lengths[row, : len(item.group_lengths)] = item.group_lengths
         for completion, rollout in enumerate(item.rollouts):
             for table, values in ((logprobs, rollout.logprobs), (sampler_logprobs, rollout.sampler_logprobs)):
                 if values is not None:
@@ -113,7 +114,8 @@ def pack_rollouts(items: Sequence[LossItem], *, completions: int) -> PackedRollo
     return PackedRollouts(
         rewards=torch.from_numpy(rewards),
         group_rewards=torch.from_numpy(group_rewards),
-        is_first=torch.tensor([item.is_first for item in items], dtype=torch.bool),
+        group_lengths=torch.from_numpy(group_lengths),
+        places=torch.tensor([item.place for item in items], dtype=torch.long),
         truncated=torch.from_numpy(truncated),
         logprobs=torch.from_numpy(logprobs),
         sampler_logprobs=torch.from_numpy(sampler_logprobs),

@@ -79,15 +79,12 @@ class LossItem:
     first_label: int = 0  # how many of the example's supervised tokens belong to its earlier items
     rollouts: tuple[Trajectory, ...] = ()  # one for each completion, if they were sampled
     group: tuple[Trajectory, ...] = ()  # all of the example's rollouts, in whichever micro-batches they are
+    group_lengths: tuple[int, ...] = ()  # their supervised tokens
+    place: int = 0  # the index of its first completion among the example's
 
     @functools.cached_property
     def branches(self) -> tuple[PrefixNode, ...]:
         return tuple(itertools.chain(*self.completions))
-
-    @property
-    def is_first(self) -> bool:
-        """Whether it is its example's first item."""
-        return not self.first_label
 
     @property
     def labels(self) -> int:
@@ -147,6 +144,7 @@ def items_of(
     for number, (example, sequences) in enumerate(zip(examples, by_example, strict=True)):
         found = [tuple(map(branches.__getitem__, completion)) for completion in sequences]
         group, first_label = tuple(map(_whole_rollout, sequences)) if example[0].rollouts else (), 0
+        lengths = tuple(map(labels_of, found)) if group else ()
         for first in range(0, len(found), completions):
             own = found[first : first + completions]
             item = LossItem(
@@ -157,6 +155,8 @@ def items_of(
                 first_label=first_label,
                 rollouts=group[first : first + completions],
                 group=group,
+                group_lengths=lengths,
+                place=first,
             )
             items.append(item)
             first_label += item.labels

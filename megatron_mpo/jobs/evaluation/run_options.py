@@ -9,6 +9,7 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override
 from megatron_mpo.config.schema import (
     EPISODE_OPTIONS,
+    GRPO_FUNCTIONS,
     MEDIA_OPTIONS,
     READING_OPTIONS,
     RECORDED_OPTIONS,
@@ -33,6 +34,7 @@ _TEMPLATE = "chat_template.jinja"
 _LOSS_SETTINGS = RECORDED_OPTIONS.intersection(ObjectiveConfig.model_fields) - {"loss_types", "loss_weights"}
 # Only these are taken from a run, because a downloaded model must not be able to run code.
 _BUILT_IN: dict[str, Collection[str]] = {"loss_types": KIND_OF, "rewards": BUILT_IN, "tools": [ZOOM], "environment": []}
+_BUILT_IN |= dict.fromkeys(GRPO_FUNCTIONS, ())
 _ALWAYS = RECORDED_OPTIONS - {*ObjectiveConfig.model_fields, *READING_OPTIONS, *SPLIT_OPTIONS}
 _ALWAYS -= {"on_policy", "rewards", "global_batch_size", "seq_length", *EPISODE_OPTIONS}
 
@@ -107,7 +109,7 @@ def _take_loss(cfg: Config, run: Mapping[str, Any], *, is_chosen: bool) -> None:
     if ours == theirs:
         _take(cfg, run, ["loss_weights"])
     if KIND_OF.get(ours[0], PreferenceObjective) is KIND_OF.get(theirs[0], PreferenceObjective):
-        _take(cfg, run, _LOSS_SETTINGS)
+        _take(cfg, run, _LOSS_SETTINGS.difference(GRPO_FUNCTIONS if cfg.online.on_policy else ()))
     if cfg.online.on_policy and run.get("rewards"):
         _take(cfg, run, ["rewards"])
     if cfg.online.on_policy or cfg.has_rewards:

@@ -46,16 +46,15 @@ def count_parameters(config: ResolvedConfig, rank: int) -> tuple[Counts, int]:
         counts = Counts(base.frozen, base.dense + added.dense, added.experts)
     else:
         counts = _count(spec, rank, _sizes(spec), lambda name: config.trains(name) and not name.endswith("choice_bias"))
-    if config.teacher:
-        return counts, _total(config.teacher, rank)
     if not config.objective.needs_reference or config.cfg.objective.reference == "cache":
-        return counts, 0
-    if config.cfg.checkpoint.reference_checkpoint:
-        return counts, _total(spec, rank)
-    if adapter.added:  # the reference has a copy of what trains, but for the matrices of a new adapter
-        return counts, counts.dense + counts.experts if config.cfg.peft.lora_adapter else base.dense
-    # The reference shares the frozen parts of the policy's vision encoder.
-    return counts, _total(spec, rank, lambda name: config.trains(name) or not name.startswith("vision."))
+        reference = 0
+    elif config.cfg.checkpoint.reference_checkpoint:
+        reference = _total(spec, rank)
+    elif adapter.added:  # the reference has a copy of what trains, but for the matrices of a new adapter
+        reference = counts.dense + counts.experts if config.cfg.peft.lora_adapter else base.dense
+    else:  # it shares the frozen parts of the policy's vision encoder
+        reference = _total(spec, rank, lambda name: config.trains(name) or not name.startswith("vision."))
+    return counts, reference + (_total(config.teacher, rank) if config.teacher else 0)
 
 
 def quantized_copy_bytes(config: ResolvedConfig, rank: int) -> int:
