@@ -1,5 +1,6 @@
 """What the examples share: a folder to work in, and the package's commands called from Python."""
 
+import argparse
 import json
 import os
 import shlex
@@ -26,6 +27,15 @@ def new_folder(prefix: str) -> Path:
 def folder_under_runs(prefix: str) -> Path:
     Path("runs").mkdir(exist_ok=True)
     return Path(os.path.relpath(tempfile.mkdtemp(prefix=f"{prefix}-", dir="runs")))
+
+
+def folder_and_seeds(prefix: str, description: str | None) -> tuple[Path, list[int]]:
+    """Read a command line of the form `[FOLDER] [--seeds 0 1 2]`."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", nargs="?", type=Path)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    arguments = parser.parse_args()
+    return arguments.folder or folder_under_runs(prefix), arguments.seeds
 
 
 def run(command: str, **options: Any) -> None:

@@ -4,12 +4,11 @@ Run it with `python -m examples.online [FOLDER] [--seeds 0 1 2 3 4]`. Nothing is
 its teacher, unless FOLDER is one that the demo filled.
 """
 
-import argparse
 from pathlib import Path
 from typing import Any
 
 from examples import demo, pictures
-from examples.commands import folder_under_runs, read_jsonl, run
+from examples.commands import folder_and_seeds, read_jsonl, run
 
 RECIPES = ("grpo_online", "mpo_online", "distill_online")
 HELD_OUT = 240
@@ -68,8 +67,4 @@ def main(folder: Path, seeds: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    arguments = parser.parse_args()
-    main(arguments.folder or folder_under_runs("online"), arguments.seeds)
+    main(*folder_and_seeds("online", __doc__))

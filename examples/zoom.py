@@ -8,7 +8,6 @@ quarter, so GRPO must find where to look.
 Run it with `python -m examples.zoom [FOLDER] [--seeds 0 1 2]`. Nothing is downloaded.
 """
 
-import argparse
 import json
 import random
 from pathlib import Path
@@ -18,7 +17,7 @@ import numpy as np
 from PIL import Image
 
 from examples import demo, random_models
-from examples.commands import folder_under_runs, read_jsonl, run, write_jsonl
+from examples.commands import folder_and_seeds, read_jsonl, run, write_jsonl
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.models.families import read_model
 from megatron_mpo.rollout.zoom import NAME, zoom_schema
@@ -126,8 +125,4 @@ def main(folder: Path, seeds: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    arguments = parser.parse_args()
-    main(arguments.folder or folder_under_runs("zoom"), arguments.seeds)
+    main(*folder_and_seeds("zoom", __doc__))

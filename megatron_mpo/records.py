@@ -9,7 +9,8 @@ An *item* is a pair or a single response, as branches of the step's prefix trees
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_mpo.errors import UserError
 from megatron_mpo.segments import Segments
 
 Message = dict[str, Any]
@@ -167,10 +169,27 @@ class Example:
     prompt_key: int  # equal for equal prompts and media, wherever their files are
     checksum: int  # covers everything in the example that affects training
     load: Callable[[], EncodedExample]
+    # Its columns as its file has them, if the job keeps those.
+    row: Callable[[], dict[str, Any]] = dataclasses.field(default=dict, compare=False)
 
     @property
     def origin(self) -> str:
         return f"{self.file}:{self.line}"
+
+    def numbers(self, columns: Mapping[str, float | None]) -> list[float]:
+        """The values of some columns, each given with its default if it has one."""
+        row, found = self.row(), []
+        for name, default in columns.items():
+            value = default if row.get(name) in (None, "") else row[name]
+            try:
+                found.append(number := float(value))  # type: ignore[arg-type]
+            except (TypeError, ValueError):
+                number = math.nan
+            if not math.isfinite(number):
+                raise UserError(
+                    f"{self.origin}: the loss needs a number in the column {name}, which has {value!r:.40}."
+                )
+        return found
 
 
 @dataclass(frozen=True)
@@ -229,6 +248,7 @@ class PackedBatch:
     response_indices: Tensor  # [response tokens] indices into a flattened [items, completions, longest]
     longest: int  # the largest of `lengths`
     rollouts: PackedRollouts | None = None  # None unless the job reads rollouts
+    columns: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # [items] those that the loss reads
 
     def to(self, device: torch.device) -> Self:
         """Move the micro-batch to `device`, except for its pixels and token indices.

@@ -47,6 +47,13 @@ def bco_config() -> Config:
     return cfg.as_defaults()
 
 
+def reward_model_config() -> Config:
+    """A scalar reward model, trained on pairs by the Bradley-Terry loss."""
+    cfg = _one_epoch(lr=1e-5, global_batch_size=128)
+    cfg.objective.loss_types = ["bradley_terry"]
+    return cfg.as_defaults()
+
+
 def sft_config() -> Config:
     """Supervised fine-tuning on chats, or on the chosen side of pairs."""
     cfg = _one_epoch(lr=1e-5, global_batch_size=128)

@@ -21,7 +21,14 @@ CALIBRATION_OPTIONS = DATA_OPTIONS | {
     *("shuffle", "precision", "truncate_responses", "valid_data_path", "valid_fraction", "valid_shares", "min_reward"),
 }
 _SAMPLING = {*DATA_OPTIONS, *GenerationConfig.model_fields, "precision", "teacher_checkpoint"} - {"data_weights"}
-_REWARDING = {"rewards", "reward_timeout", "threaded_rewards", "format_pattern", *JudgeConfig.model_fields}
+_REWARDING = {
+    "reward_model",
+    "rewards",
+    "reward_timeout",
+    "threaded_rewards",
+    "format_pattern",
+    *JudgeConfig.model_fields,
+}
 _ONLY_FOR_ROLLOUTS = {*_REWARDING, "num_generations", "top_logprobs", "teacher_checkpoint"}
 
 

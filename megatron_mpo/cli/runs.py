@@ -163,7 +163,7 @@ class CheckData(ConfigCommand):
         *DatasetConfig.model_fields.keys() - {"shuffle"},
         *("pretrained_checkpoint", "hf_model", "teacher_checkpoint", "seed", "loss_types", "global_batch_size"),
         *("on_policy", "max_new_tokens", "rewards", "answer_column", "tools", "environment"),
-        *JudgeConfig.model_fields,
+        *("reward_model", *JudgeConfig.model_fields),
     )
 
     max_listed: NonNegativeInt = 20

@@ -33,3 +33,14 @@ def register_mla() -> dict[str, Any]:
         transformers.AutoConfig.register(config.model_type, config)
         auto_class(config()).register(config, model)
     return {model.config_class.model_type: model for model in models}
+
+
+def classifier_class(config: Any) -> Any:
+    """The class of a reward model with this config."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+
+    from megatron_mpo.compat import modeling_reward
+
+    if name := MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(config.model_type):
+        return getattr(transformers, name)
+    return getattr(modeling_reward, type(config).__name__.removesuffix("Config") + modeling_reward.SUFFIX)

@@ -25,7 +25,8 @@ from megatron_mpo.config.schema import GRPO_FUNCTIONS, Config
 from megatron_mpo.errors import UserError
 
 FORMS = "my.module:function or file.py:function"
-ZOOM, JUDGE = "zoom", "judge"  # the built-in tool, and the reward that has a section of options
+ZOOM = "zoom"  # the built-in tool
+JUDGE, MODEL = "judge", "model"  # the rewards that another model gives
 _ARGUMENT = "argument"  # stands for the module of an object that was passed to `train`
 _arguments: dict[str, Any] = {}
 _PLAIN = (bool, int, float, str, bytes, Path, type(None))

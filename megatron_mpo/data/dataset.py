@@ -3,16 +3,20 @@
 import dataclasses
 import functools
 import hashlib
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.cache.catalog import Catalog, SkippedExample
 from megatron_mpo.data.cache.checking import ExampleFlags
+from megatron_mpo.data.cache.indexer import renames_of
 from megatron_mpo.data.limits import BadExample
+from megatron_mpo.data.readers.containers import column_name
 from megatron_mpo.data.shuffling import shuffle
 from megatron_mpo.errors import StopBetweenSteps, UserError
 from megatron_mpo.records import EncodedExample, Example
@@ -47,9 +51,20 @@ class Dataset:
         summaries = self.catalog.summaries[indices]
         columns = indices, summaries["line"], summaries["prompt_key"], summaries["checksum"]
         return [
-            Example(str(self.catalog.file_of(index)), line, key, checksum, functools.partial(self.load, index))
+            Example(
+                str(self.catalog.file_of(index)),
+                line,
+                key,
+                checksum,
+                *(functools.partial(read, index) for read in (self.load, self.row)),
+            )
             for index, line, key, checksum in zip(*(each.tolist() for each in columns), strict=True)
         ]
+
+    def row(self, index: int) -> dict[str, Any]:
+        """An example's columns, less those that --rename-columns drops or renames. The cache must keep originals."""
+        renames, original = renames_of(self.options), json.loads(self.catalog.original(index).text)
+        return {column_name(name): value for name, value in original.items() if column_name(name) not in renames}
 
     def load(self, index: int) -> EncodedExample:
         samples = self.catalog.load(index)
@@ -97,7 +112,8 @@ class Selection:
     truncated: np.ndarray
     splits_groups: bool  # whether an example's rollouts need only fit in a micro-batch one at a time
     select_again: Callable[..., "Selection"]  # by the same rules, from other summaries of the same files
-    reserved: int = 0  # the tokens that each prompt must leave for responses that are yet to be sampled
+    reserved: int = 0  # the tokens that each example must leave free in a micro-batch
+    reserved_by: str = ""  # what keeps them, for messages
     change_note: str = ""  # for a resumed run, how its examples differ from those that it began with
     overlap: Overlap = dataclasses.field(default_factory=Overlap)
     # For each entry of --data-path and --valid-data-path, the examples drawn from it, usable or not.
@@ -123,7 +139,7 @@ class Selection:
             about = "about " if self.catalog.has(ExampleFlags.UNTOKENIZED, index) else ""
             detail = f"{what} has {about}{length} tokens, and does not fit in --seq-length {options.seq_length}"
             if self.reserved:
-                detail += f" with the {self.reserved} that --max-new-tokens keeps for its responses"
+                detail += f" with the {self.reserved} that {self.reserved_by} keeps for its responses"
             yield self.catalog.problem(index, BadExample("too long", detail))
         for index in self.overlap.left_out.tolist():
             yield self.catalog.problem(index, BadExample("trained on", self.overlap.DETAIL))

@@ -149,6 +149,7 @@ class _Selector:
             splits_groups=self.splits_groups,
             select_again=functools.partial(self.select, shares=shares),
             reserved=self.reserved,
+            reserved_by="--max-new-tokens" if self.example_kind is ExampleKind.PROMPTS else "a reward model",
             overlap=overlap,
             drawn=drawn,
         )

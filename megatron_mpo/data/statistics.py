@@ -113,7 +113,11 @@ def lengths(selection: Selection, options: DatasetConfig) -> Iterator[str]:
         if values.any():
             yield from _histogram(title, values)
     too_long = (total + selection.reserved > options.seq_length).sum()
-    room = f", with the {selection.reserved:,} tokens that --max-new-tokens keeps free" if selection.reserved else ""
+    room = (
+        f", with the {selection.reserved:,} tokens that {selection.reserved_by} keeps free"
+        if selection.reserved
+        else ""
+    )
     yield f"{too_long:,} of {len(indices):,} examples exceed --seq-length {options.seq_length:,}{room}."
     if has_rollouts and too_long > len(selection.too_long):
         yield f"{too_long - len(selection.too_long):,} of those are trained on in parts, because each rollout fits."

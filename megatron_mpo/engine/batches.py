@@ -68,6 +68,7 @@ class RankLoader:
             completions=example_kind.completions,
             has_rollouts=example_kind.is_rollouts or cfg.online.on_policy,
             shares_prompts=cfg.dataset.share_prompt,
+            reads_last_token=spec.arch.is_reward_model,
             cost=cost_model(spec.arch, encoder_trains=config.trains("vision.backbone.")),
         )
 

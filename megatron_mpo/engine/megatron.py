@@ -26,6 +26,7 @@ from megatron_mpo.engine.distillation import DistillationTask
 from megatron_mpo.engine.draft import DraftTask
 from megatron_mpo.engine.optimizer import Optimizer
 from megatron_mpo.engine.reference import token_logprobs
+from megatron_mpo.engine.reward_model import RewardModelTask
 from megatron_mpo.engine.scoring import ScoringTask
 from megatron_mpo.engine.task import Task
 from megatron_mpo.engine.weights import EngineWeights
@@ -38,6 +39,7 @@ from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.resolve.weights import RunWeights
 
 TASKS: dict[Input, type[Task]] = {Input.LOGPROBS: ScoringTask, Input.TEACHER: DistillationTask, Input.DRAFT: DraftTask}
+TASKS |= {Input.SCORES: RewardModelTask}
 _Items = tuple[list[int], dict[str, Tensor], dict[str, Tensor]]
 """This rank's loss items: each one's example in the batch, and the `sums` and `counts` of `LossOutput`, on the host."""
 

@@ -45,7 +45,7 @@ class ScoringTask(Task[LogprobObjective]):
     def prepare(self, batch: Batch, *, seed: int) -> StepFunctions:
         objective = self.objective
         kl = self._mismatched.kl(batch.examples, self.policy, self.reference) if self._mismatched else 0.0
-        reference, micro_batches = self.reference(batch), batch.micro_batches
+        reference, micro_batches = self.reference(batch), self.with_columns(batch)
         if self._fills_old_logprobs and (old := self._old_policy(batch) if self._old_policy else reference):
             micro_batches = [_with_old_logprobs(each, old[index]) for index, each in enumerate(micro_batches)]
         if self._teacher and (theirs := self._teachers_logprobs(self._teacher, batch)):

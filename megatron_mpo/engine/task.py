@@ -6,11 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
+import numpy as np
 import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_mpo.data.batching.loader import Batch
+from megatron_mpo.data.batching.prefix_tree import LossItem
+from megatron_mpo.data.dataset import Selection
 from megatron_mpo.engine import Upcoming
 from megatron_mpo.engine.batches import RankLoader
 from megatron_mpo.models.head import LastHiddenStates
@@ -20,9 +23,10 @@ from megatron_mpo.models.spec import ModelSpec
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.objectives.grpo import mismatch_metrics
 from megatron_mpo.objectives.objective import Objective
-from megatron_mpo.records import LossOutput
+from megatron_mpo.records import LossOutput, PackedBatch
 from megatron_mpo.resolve.resolved import ResolvedConfig, make_objective
 from megatron_mpo.resolve.weights import RunWeights
+from megatron_mpo.uploads import upload
 
 AnObjective = TypeVar("AnObjective", bound=Objective)
 
@@ -44,6 +48,7 @@ class Task(ABC, Generic[AnObjective]):
     def __init__(self, config: ResolvedConfig, weights: RunWeights, loader: RankLoader, upcoming: Upcoming) -> None:
         self.config, self.loader, self.world = config, loader, loader.world
         self.objective = cast(AnObjective, make_objective(config.cfg))
+        self._check_columns(upcoming.data)
         self.build(weights, upcoming)
 
     @abstractmethod
@@ -56,6 +61,29 @@ class Task(ABC, Generic[AnObjective]):
 
     def end_pass(self) -> None:
         """Raise what could not be raised in the middle of the pipeline's schedule."""
+
+    def with_columns(self, batch: Batch) -> list[PackedBatch]:
+        """The micro-batches, with the columns that the loss reads."""
+        if not (columns := self.objective.columns):
+            return batch.micro_batches
+
+        def table(items: list[LossItem]) -> dict[str, Tensor]:
+            rows = [batch.examples[item.example].numbers(columns) for item in items]
+            values = upload(torch.tensor(rows, dtype=torch.float32).view(len(rows), len(columns)), self.world.device)
+            return dict(zip(columns, values.T, strict=True))
+
+        return [
+            dataclasses.replace(x, columns=table(own)) for x, own in zip(batch.micro_batches, batch.items, strict=True)
+        ]
+
+    def _check_columns(self, data: Selection) -> None:
+        columns = self.objective.columns
+        if not any(default is None or name in data.catalog.other_columns for name, default in columns.items()):
+            return
+        indices = np.union1d(data.train.usable(data.train.indices), data.valid.indices)
+        with self.world.sync_errors("Checking the loss's columns"):
+            for index in indices[self.world.rank :: self.world.size, None]:
+                data.train.examples(index)[0].numbers(columns)
 
     def with_mismatch_metrics(
         self, output: LossOutput, states: LastHiddenStates, logprobs: Tensor | None, *, is_tempered: bool = False

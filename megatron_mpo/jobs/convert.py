@@ -26,7 +26,7 @@ from megatron_mpo.data.chat.template import read_template
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.draft.shape import ARCHITECTURE, MARKOV_MATRICES, DraftShape, is_draft
 from megatron_mpo.models.families import ModelFiles, read_model
-from megatron_mpo.models.lora.adapter import BASE_NAME, Adapter, check_base
+from megatron_mpo.models.lora.adapter import BASE_NAME, CLASSIFIES, Adapter, check_base
 from megatron_mpo.models.lora.applying import ADAPTER_FOLDER, AdapterMerger, describe_rounding
 from megatron_mpo.models.lora.targets import WholeWeights, all_sites
 from megatron_mpo.models.opening import native_form, open_model, under_native_keys
@@ -224,6 +224,8 @@ def _write_adapter(source: WeightStore, target: Path, edited_files: Mapping[str,
 def _merge(path: Path, name: str, hf_model: str | None, target: Path, *, shard_bytes: int, in_fp32: bool) -> str:
     """Write the adapter in a checkpoint or a PEFT folder, merged into the model `name`. Returns the lines to print."""
     model = read_model(locate.model_files(locate.config_source(name, hf_model)))
+    if read_json(locate.model_files(str(path)) / ADAPTER_CONFIG).get("task_type") == CLASSIFIES:
+        model = model.as_reward_model()
     base = open_model(name, hf_model, model=model)
     rules = base.table.rules
     adapter = Adapter.open(str(path), all_sites(model.arch, rules), WholeWeights.of(model.arch, rules))

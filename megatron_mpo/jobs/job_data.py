@@ -50,6 +50,7 @@ class JobData:
 
     def open_weights(self, name: str | None = None) -> Weights:
         """The weights of a Hugging Face folder, by default --pretrained-checkpoint."""
+        self.model.arch.refuse_if_reward_model(self.cfg.checkpoint.pretrained_checkpoint)
         weights = open_huggingface(name or str(self.cfg.checkpoint.pretrained_checkpoint))
         weights.store.cache = self.cfg.dataset.data_cache_path
         return weights

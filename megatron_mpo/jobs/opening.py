@@ -26,7 +26,7 @@ from megatron_mpo.models.lora.adapter import check_base
 from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.world import World, join_world
 from megatron_mpo.records import ExampleKind
-from megatron_mpo.resolve.resolved import ResolvedConfig, kind_in_files, reserved_tokens, resolve
+from megatron_mpo.resolve.resolved import ResolvedConfig, kind_in_files, make_objective, reserved_tokens, resolve
 from megatron_mpo.resolve.sources import MODELS, check_reference, check_teacher, config_source
 from megatron_mpo.resolve.weights import RunWeights, open_run_weights
 from megatron_mpo.rollout.local import ModelCopy
@@ -137,7 +137,11 @@ def select_for_loss(
     example_kind, batch = kind_in_files(cfg), cfg.train.global_batch_size
     if cfg.dataset.mock_data:
         sources = with_mock_examples(sources, preprocessor, cfg.dataset, world, example_kind=example_kind, batch=batch)
-    options = {"keep_originals": cfg.generates, "whole_groups": whole_groups, "reserved": reserved_tokens(cfg)}
+    options = {
+        "keep_originals": cfg.generates or bool(make_objective(cfg).columns),
+        "whole_groups": whole_groups,
+        "reserved": reserved_tokens(cfg),
+    }
     return select_data(cfg, sources, preprocessor, world, example_kind, **options)
 
 
@@ -153,7 +157,7 @@ def prompts_of(cfg: Config, data: Selection, preprocessor: Preprocessor, world: 
     has_teacher, rewards = cfg.online.on_policy and bool(cfg.checkpoint.teacher_checkpoint), Rewards.of(cfg, world)
     toolbox = Toolbox(cfg.episodes, preprocessor.media, world) if cfg.episodes.is_on else None
     copies = 1 if cfg.dataset.share_prompt else data.reserved // cfg.generation.max_new_tokens  # one for each response
-    longest = (cfg.dataset.seq_length - data.reserved) // copies if data.reserved else math.inf
+    longest = (cfg.dataset.seq_length - data.reserved) // copies if cfg.online.on_policy and data.reserved else math.inf
     return Prompts(data.catalog, cfg.dataset, preprocessor, rewards, has_teacher, toolbox, longest)
 
 

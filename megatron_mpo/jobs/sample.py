@@ -47,7 +47,7 @@ def sample_rollouts(cfg: Config, output: Path) -> None:
 
 def check_rewards(cfg: Config) -> None:
     """Report a mistake in them before the data is read."""
-    if faults := list(conflicts.judge(OptionContext("sample-rollouts", cfg))):
+    if faults := list(conflicts.rewards(OptionContext("sample-rollouts", cfg))):
         raise UserError(" ".join(faults))
     Rewards.of(cfg).close()
 

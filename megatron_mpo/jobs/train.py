@@ -40,7 +40,7 @@ from megatron_mpo.rollout.client import Server
 from megatron_mpo.rollout.groups import GroupSampler
 from megatron_mpo.rollout.local import LocalSampler
 from megatron_mpo.rollout.prompts import Prompts, sampled_indices
-from megatron_mpo.rollout.rewards.judge import Judge
+from megatron_mpo.rollout.rewards.weighted import Rewards
 from megatron_mpo.rollout.sampler import Sampler, Sampling
 from megatron_mpo.rollout.server_sampler import ServerSampler
 from megatron_mpo.rollout.source import GroupsForLoss, RolloutSource
@@ -216,8 +216,9 @@ def open_run(cfg: Config, platform: Platform) -> Iterator[RunContext]:
     with join_world(platform, cfg.train.ranks_timeout) as world, run_folder.holding_outputs(cfg.checkpoint, world):
         with world.sync_errors("Opening the weights"):
             checkpoint, user_code = resume.find_checkpoint(cfg.checkpoint), resume.user_code_of(cfg)
-        if cfg.judge.judge_server:
-            user_code["the judge"] = world.on_main("Asking the judge", lambda: Judge(cfg).identity)
+        if cfg.judge.judge_server or cfg.generation.reward_model:
+            found = world.on_main("Opening the rewards", lambda: Rewards.of(cfg).identities)
+            user_code |= {f"the {name} reward": identity for name, identity in found.items()}
         weights = open_stored(config, world, checkpoint)
         with world.sync_errors("Reading the checkpoint"):
             if checkpoint:

@@ -49,6 +49,7 @@ def verify_model(name: str, path: Path | None, hf_model: str | None = None) -> s
     A native checkpoint has the config of `hf_model`, by default that of `name`.
     """
     weights = open_huggingface(name)
+    read_model(weights.store.model_files).arch.refuse_if_reward_model(name)
     ours = theirs = weights.store
     report = ""
     with join_world(CPU) as world:

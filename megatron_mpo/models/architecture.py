@@ -63,6 +63,18 @@ class Architecture:
     max_positions: int | None = None  # beyond which transformers would rotate by other frequencies
     zero_centered_norms: bool = False  # whether a norm's gain is 1 + its weight
     vllm_adapts: tuple[str, ...] = ("decoder",)  # the parts on which vLLM applies an adapter that is in PEFT's form
+    is_reward_model: bool = False  # whether a head of one row takes the place of the output layer
+
+    @property
+    def head_rows(self) -> int:
+        return 1 if self.is_reward_model else self.vocab
+
+    def refuse_if_reward_model(self, name: object) -> None:
+        if self.is_reward_model:
+            raise UserError(
+                f"{name} is a reward model, and this needs a language model. A reward model is trained and evaluated "
+                "with --recipe reward_model, and used with --rewards model --reward-model."
+            )
 
     @property
     def is_recurrent(self) -> bool:

@@ -82,6 +82,16 @@ class LastHiddenStates:
         logprobs, log_sum_p2 = self.by_response(torch.stack(by_token))
         return TokenLogprobs(logprobs, log_sum_p2.detach(), self.micro_batch.lengths)
 
+    def final_scores(self) -> Tensor:
+        """A reward model's float32 score [items, completions] at each response's last supervised position.
+
+        Its head is whole on every tensor-parallel rank, so each has the whole gradient.
+        """
+        batch, count = self.micro_batch, len(self.hidden)
+        ends = batch.label_sources[batch.lengths.flatten().cumsum(0) - 1] - self.local_span.start
+        hidden = nn.functional.pad(self.hidden, (0, 0, 0, 1))[ends.where((ends >= 0) & (ends < count), count)]
+        return context_parallel.sum_for_one_loss(hidden.float() @ self.head().float()[0]).view(batch.lengths.shape)
+
     def by_response(self, values: Tensor) -> Tensor:
         """Arrange per-token values by response, summed over the context-parallel ranks.
 

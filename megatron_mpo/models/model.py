@@ -50,7 +50,7 @@ class ModelChunk(MegatronModule):
         self.input_tensor: Tensor | None = None
 
         # Modules are made in the order in which they run, which is the order of DDP's overlapped gathers.
-        local_vocab = math.ceil(arch.vocab / layout.tensor)
+        local_vocab = math.ceil(arch.head_rows / layout.tensor)
         if self.pre_process:
             self.embedding = vocab_parallel_embedding(config, vocab=arch.vocab, width=arch.hidden)
         self.vision: VisionEncoder | None = None

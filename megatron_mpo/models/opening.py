@@ -18,6 +18,7 @@ from megatron_mpo.data.chat.template import load_tokenizer
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import ModelFiles, read_model
 from megatron_mpo.models.native_keys import NativeForm, megatron_keys
+from megatron_mpo.models.reward_model import with_score_head
 from megatron_mpo.models.weights import HEAD, Weights, WeightTable, stacked_experts, weight_rules
 
 _PADDED_TO = 128  # Megatron's --make-vocab-size-divisible-by
@@ -26,13 +27,25 @@ _MAY_DIFFER = re.compile(  # settings with which the same weights compute the sa
 )
 
 
-def open_model(name: str, hf_model: str | None = None, *, model: ModelFiles | None = None) -> Weights:
+def open_model(
+    name: str, hf_model: str | None = None, *, model: ModelFiles | None = None, seed: int = 0, cache: str | None = None
+) -> Weights:
     """Open the weights of a folder or Hub name, and check them against its config.
 
-    `hf_model` has the config of a native checkpoint. `model` saves reading the config again.
+    `hf_model` has the config of a native checkpoint. `model` saves reading the config again. If it makes a reward
+    model of a language model, `seed` draws the new head.
     """
     source = locate.config_source(name, hf_model)
     model = model or read_model(locate.model_files(source))
+    if model.language_model:
+        as_stored = dataclasses.replace(model, arch=model.language_model, language_model=None)
+        return with_score_head(model, open_model(name, hf_model, model=as_stored, cache=cache), seed=seed)
+    weights = _open(name, source, model)
+    weights.store.cache = cache
+    return weights
+
+
+def _open(name: str, source: str, model: ModelFiles) -> Weights:
     if not (iteration := locate.native_checkpoint(name)):
         return Weights.of(model.arch, locate.open_weights(name))
     form = native_form(model, f"{name} cannot be read")
@@ -52,6 +65,8 @@ def open_model(name: str, hf_model: str | None = None, *, model: ModelFiles | No
 
 def native_form(model: ModelFiles, refusal: str) -> NativeForm:
     """The model's native form. If it has none, the error begins with `refusal`."""
+    if model.arch.is_reward_model:
+        raise UserError(f"{refusal}: Megatron has no keys for a reward model. Use the Hugging Face format.")
     try:
         return model.family.native(model.arch)
     except UserError as error:

@@ -24,7 +24,7 @@ from megatron_mpo.checkpoint.weight_mapping import (
 from megatron_mpo.models.architecture import Architecture, Experts
 
 Stored = Mapping[str, TensorInfo]
-HEAD = "lm_head.weight"
+HEAD, SCORE = "lm_head.weight", "score.weight"
 DECODER_LINEAR = re.compile(r"layers\..*\.linear_\w+\.weight")  # the table's names for the decoder's linear layers
 
 
@@ -153,6 +153,8 @@ def _rules_by_names_in_memory(arch: Architecture, stored: Stored) -> WeightMappi
         "final_layernorm.weight": whole(f"{arch.prefix}.norm.weight", arch.hidden),
         "head.weight": split(embedding if arch.tied else HEAD, arch.vocab, arch.hidden, dim=0),
     }
+    if arch.is_reward_model:
+        rules["head.weight"] = whole(SCORE, 1, arch.hidden)
     for layer, mixer in enumerate(arch.mixers):
         hf_layer = f"{arch.prefix}.layers.{layer}"
         own = under("self_attention", mixer.weight_rules(arch, hf_layer))

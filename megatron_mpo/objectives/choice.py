@@ -8,6 +8,7 @@ from megatron_mpo.objectives.draft import DraftObjective
 from megatron_mpo.objectives.grpo import GrpoObjective
 from megatron_mpo.objectives.objective import Objective, ObjectiveContext
 from megatron_mpo.objectives.preference import PreferenceObjective, is_users
+from megatron_mpo.objectives.reward_model import RewardModelObjective
 from megatron_mpo.objectives.unpaired import UnpairedObjective
 
 KINDS: tuple[type[Objective], ...] = (
@@ -16,6 +17,7 @@ KINDS: tuple[type[Objective], ...] = (
     GrpoObjective,
     DistillationObjective,
     DraftObjective,
+    RewardModelObjective,
 )
 KIND_OF = {name: kind for kind in KINDS for name in kind.terms}
 

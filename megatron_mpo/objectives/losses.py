@@ -1,8 +1,8 @@
 """The preference losses. Each maps a micro-batch's pairs to one value per pair. A new loss is one function."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ class Pairs:
     mean_length: float | None  # of the global batch's chosen responses, under --calculate-per-token-loss
     shift: float  # BCO's delta
     options: ObjectiveConfig
+    columns: Mapping[str, Tensor] = field(default_factory=dict)  # [pairs] for each of --pair-columns
 
     @property
     def log_ratios(self) -> Tensor:

@@ -37,6 +37,7 @@ class Input(enum.Flag):
     TEACHER_LOGPROBS = enum.auto()  # a teacher's, of each response token
     MISMATCHED_KL = enum.auto()  # KTO's estimate, from each prompt with another example's response
     TEACHER = enum.auto()  # each token's divergence from a teacher's distribution
+    SCORES = enum.auto()  # a reward model's, of each response
     DRAFT = enum.auto()  # a draft model's proposals, in place of the policy's log-probs
 
 
@@ -109,6 +110,15 @@ class Objective(ABC):
     def compares_rewards(self) -> bool:
         """Whether it can learn from a prompt's samples only if their rewards differ."""
         return self.example_kind is ExampleKind.PAIRS
+
+    @property
+    def trains_reward_model(self) -> bool:
+        return Input.SCORES in self.inputs
+
+    @property
+    def columns(self) -> Mapping[str, float | None]:
+        """The columns of numbers that the loss reads, each with its value for an example that lacks it, if any."""
+        return {}
 
     @property
     def trains_draft(self) -> bool:

@@ -49,6 +49,7 @@ class PreferenceObjective(ShiftedObjective):
             raise UserError("exo_pair needs a --label-smoothing above 0, such as 0.001.")
         self._losses = {name: user_loss(name) if is_users(name) else LOSSES[name] for name in self.weights}
         self.can_fail = any(map(is_users, self.weights))
+        self.uses |= {"pair_columns"} if self.can_fail else set()
 
     @classmethod
     def uses_of(cls, term: str) -> frozenset[str]:
@@ -57,6 +58,10 @@ class PreferenceObjective(ShiftedObjective):
     @property
     def example_kind(self) -> ExampleKind:
         return ExampleKind.PAIRS if "rejected" in self.uses else ExampleKind.CHOSEN
+
+    @property
+    def columns(self) -> Mapping[str, float | None]:
+        return dict.fromkeys(self.options.pair_columns)
 
     @property
     def metric_names(self) -> list[str]:
@@ -75,6 +80,7 @@ class PreferenceObjective(ShiftedObjective):
         ties: Tensor | None = None,
         *,
         mean_length: float | None = None,
+        columns: Mapping[str, Tensor] | None = None,
     ) -> dict[str, Tensor]:
         """`ties` marks the pairs with identical completions, which rounding must not count as ranked correctly.
 
@@ -88,6 +94,7 @@ class PreferenceObjective(ShiftedObjective):
             mean_length=mean_length,
             shift=self.shift,
             options=self.options,
+            columns=columns or {},
         )
         scale = _wpo_weights(policy) if self.options.use_weighting else 1
         terms = {name: scale * self._term(name, pairs) for name in self.weights}
@@ -104,7 +111,10 @@ class PreferenceObjective(ShiftedObjective):
         self, micro_batch: PackedBatch, policy: TokenLogprobs, reference: TokenLogprobs | None, totals: StepTotals
     ) -> LossOutput:
         mean_length = totals.count / len(totals.examples) if totals.count else None
-        values, counts = self(policy, reference, micro_batch.ties, mean_length=mean_length), {}
+        values, counts = (
+            self(policy, reference, micro_batch.ties, mean_length=mean_length, columns=micro_batch.columns),
+            {},
+        )
         if mean_length:
             values["loss/sft"], counts["loss/sft"] = values["loss/sft"] * mean_length, policy.lengths[:, 0]
         return LossOutput(values["loss"].sum(), values, counts)
@@ -135,7 +145,6 @@ class PreferenceObjective(ShiftedObjective):
             rewards = pairs.rewards
         else:
             rewards = pairs.logps / pairs.lengths * (self.options.beta if "beta" in self.uses else 1)
-        longer = difference(pairs.lengths).sign()  # in the two shares below, a tie counts as a half
         return {
             "logps/chosen": pairs.logps[:, 0],
             "logps/rejected": pairs.logps[:, 1],
@@ -144,9 +153,14 @@ class PreferenceObjective(ShiftedObjective):
             "rewards/rejected": rewards[:, 1],
             "rewards/margins": difference(rewards),
             "rewards/accuracies": (difference(rewards) > 0) & completions_differ,
-            CHOSEN_LONGER: (1 + longer) / 2,
-            LONGER_PREFERRED: (1 + longer * difference(rewards).sign()) / 2,
+            **length_metrics(pairs.lengths, difference(rewards)),
         }
+
+
+def length_metrics(lengths: Tensor, margins: Tensor) -> dict[str, Tensor]:
+    """In these two shares, a tie counts as a half."""
+    longer = difference(lengths).sign()
+    return {CHOSEN_LONGER: (1 + longer) / 2, LONGER_PREFERRED: (1 + longer * margins.sign()) / 2}
 
 
 def _wpo_weights(policy: TokenLogprobs) -> Tensor:

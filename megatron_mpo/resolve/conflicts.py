@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from megatron_mpo.config import Config
 from megatron_mpo.config.section import flag
-from megatron_mpo.config.user_code import JUDGE
+from megatron_mpo.config.user_code import JUDGE, MODEL
 from megatron_mpo.errors import did_you_mean
 from megatron_mpo.resolve import OptionContext
 
@@ -225,6 +225,8 @@ def _generating(job: OptionContext) -> Iterator[str]:
         return
     if job.trains_draft:
         yield "A draft does not generate by itself, so it has no --rewards. `megatron-mpo eval-draft` measures it."
+    if job.objective and job.objective.trains_reward_model:
+        yield "A reward model does not generate, so it trains on stored pairs, and has no --rewards."
     if cfg.model.quantize:
         yield "--quantize cannot be used in a run that generates, because the sampler's weights would not be quantized."
     if cfg.dataset.mock_data:
@@ -235,7 +237,9 @@ def _generating(job: OptionContext) -> Iterator[str]:
         yield "The weights reach --server through a folder. Give --save, or --weight-sync-dir."
 
 
-def judge(job: OptionContext) -> Iterator[str]:
+def rewards(job: OptionContext) -> Iterator[str]:
+    if MODEL in job.reward_names and not job["reward_model"]:
+        yield "--rewards model needs --reward-model."
     if JUDGE not in job.reward_names:
         return
     if not job["judge_server"]:
@@ -329,5 +333,5 @@ def no_such_metric(metric: str, names: Collection[str]) -> str:
 
 
 OF_OPTIONS_ALONE: tuple[Check, ...] = (_contradictions, schedule)
-OF_EVAL: tuple[Check, ...] = (_precision, _model, _kernels, _draft, _reward_timeout, judge, _judge_is_not_the_policy)
+OF_EVAL: tuple[Check, ...] = (_precision, _model, _kernels, _draft, _reward_timeout, rewards, _judge_is_not_the_policy)
 OF_TRAINING = (*OF_OPTIONS_ALONE, *OF_EVAL, _recomputation, _kto, _profiling, _generating, _online, best_metric)

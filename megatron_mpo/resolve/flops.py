@@ -67,7 +67,7 @@ class FlopCount:
         if self._config.draft:
             return Flops()
         passes = self.forward_passes + 1 + self._trains("head.weight")
-        return Flops(2 * passes * load.labels * self._arch.hidden * self._arch.vocab)
+        return Flops(2 * passes * load.labels * self._arch.hidden * self._arch.head_rows)
 
     def vision(self, load: BatchStats) -> Flops:
         """What is frozen from the pixels on runs once, for the policy and its reference."""

@@ -62,8 +62,11 @@ def choose_adapter(
     candidates, weights = all_sites(arch, rules), WholeWeights.of(arch, rules)
     settings = Settings(peft.lora_rank, peft.lora_alpha, peft.lora_dropout)
     if peft.lora_adapter:
-        return dataclasses.replace(Adapter.open(peft.lora_adapter, candidates, weights), settings=settings)
-    whole = weights.choose(peft.modules_to_save or [], trains)
+        adapter = Adapter.open(peft.lora_adapter, candidates, weights)
+        if arch.is_reward_model and "head.weight" not in adapter.whole.rules:
+            raise UserError(f"--lora-adapter {peft.lora_adapter} has no score, so it is not a reward model's.")
+        return dataclasses.replace(adapter, settings=settings)
+    whole = weights.choose([*(peft.modules_to_save or ()), *["score"] * arch.is_reward_model], trains)
     if not (free := [site for site in candidates if trains(site.parameter) and site.parameter not in whole.rules]):
         raise UserError("--modules-to-save leaves no layer for LoRA. Name fewer modules, or remove --lora-rank.")
     begun = [] if peft.lora_targets else [site for site in free if f"{site.name}.lora_A.weight" in resumed]

@@ -60,6 +60,8 @@ class ResolvedConfig:
     def trains(self, parameter: str) -> bool:
         """Whether the options leave a parameter unfrozen, by its name in the weight table."""
         model = self.cfg.model
+        if parameter == "head.weight" and self.spec.arch.is_reward_model:
+            return True
         if model.train_only_attention:
             return ".self_attention." in parameter and ".linear_proj." not in parameter
         if parameter.startswith("vision.projector."):
@@ -80,8 +82,10 @@ def kind_in_files(cfg: Config) -> ExampleKind:
 
 
 def reserved_tokens(cfg: Config) -> int:
-    """The room that a prompt must leave in a micro-batch, for the responses that an online run samples."""
-    return cfg.generation.max_new_tokens * make_objective(cfg).example_kind.completions if cfg.online.on_policy else 0
+    """The room to leave in a micro-batch: for an online run's responses, or a reward model's last tokens."""
+    objective = make_objective(cfg)
+    each = cfg.generation.max_new_tokens if cfg.online.on_policy else int(objective.trains_reward_model)
+    return each * objective.example_kind.completions
 
 
 def resolve(
@@ -101,6 +105,12 @@ def resolve(
     objective = make_objective(cfg)
     resolve_lora(cfg.peft)
     model, teacher = read_model(find(config_source(cfg.checkpoint, "pretrained_checkpoint"))), None
+    if objective.trains_reward_model:
+        if not (is_training or model.arch.is_reward_model or cfg.peft.lora_adapter):
+            raise UserError(f"{cfg.checkpoint.pretrained_checkpoint} is no reward model, so it has no scores.")
+        model = model.as_reward_model()
+    else:
+        model.arch.refuse_if_reward_model(cfg.checkpoint.pretrained_checkpoint)
     if cfg.checkpoint.teacher_checkpoint and "teacher_checkpoint" in objective.uses:
         teacher = read_model(find(config_source(cfg.checkpoint, "teacher_checkpoint")))
     facts = {"world_size": world_size, "has_native_checkpoint": has_native_checkpoint(cfg.checkpoint)}

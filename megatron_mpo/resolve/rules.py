@@ -25,7 +25,7 @@ from megatron_mpo.config.schema import (
     WeightSyncConfig,
 )
 from megatron_mpo.config.section import flag
-from megatron_mpo.config.user_code import JUDGE, users_functions
+from megatron_mpo.config.user_code import JUDGE, MODEL, users_functions
 from megatron_mpo.errors import ConfigErrors
 from megatron_mpo.resolve import OptionContext, conflicts
 from megatron_mpo.resolve.conflicts import Check
@@ -42,7 +42,7 @@ _OFF_AT_ZERO: tuple[str, ...] = (
     "lora_dropout",
     *_PART_RATES,
 )
-_OFF_AT_ZERO += ("teacher_advantage",)
+_OFF_AT_ZERO += ("teacher_advantage", "center_rewards_coefficient")
 _OF_AN_ADAPTER = ("lora_rank", "lora_alpha")
 
 
@@ -71,6 +71,10 @@ def _unless_the_loss_uses(name: str, because: str) -> OptionRule:
 
 def _unless_the_processor_reads(name: str, because: str) -> OptionRule:
     return OptionRule([name], lambda job: job.media_options and name not in job.media_options, because)
+
+
+def _has_server(job: OptionContext) -> bool:
+    return bool(job["server"] or job["judge_server"] or "://" in (job["reward_model"] or ""))
 
 
 def _judge_reads_truth(job: OptionContext) -> bool:
@@ -157,7 +161,7 @@ _TRAINING = (
     ),
     OptionRule(
         ["accept_code"],
-        lambda job: not (users_functions(job.cfg) or job["judge_server"]),
+        lambda job: not (users_functions(job.cfg) or job["judge_server"] or job["reward_model"]),
         "the run has no reward, loss, tool or environment of your own",
     ),
     _needs(["save_optim", "save_safetensors"], "save", default_passes=True),
@@ -276,6 +280,7 @@ _TRAINING = (
         lambda job: "reference" not in job.loss_uses and not (job.command == "eval" and job.cfg.has_rewards),
         "the loss ({loss}) has no reference",
     ),
+    OptionRule(["quantize"], lambda job: "bradley_terry" in job["loss_types"], "a reward model has no quantized form"),
     # Drafts
     OptionRule(
         ["markov_head_type", "confidence_head_with_markov"], lambda job: not job["markov_rank"], "--markov-rank is 0"
@@ -297,6 +302,7 @@ _REWARDS = (
         lambda job: not ({"answer", "iou"}.intersection(job.reward_names) or _judge_reads_truth(job)),
         "--rewards does not list answer or iou, or a judge with the default prompt",
     ),
+    OptionRule(["reward_model"], lambda job: MODEL not in job.reward_names, "--rewards does not list model"),
     OptionRule(JudgeConfig.model_fields, lambda job: JUDGE not in job.reward_names, "--rewards does not list judge"),
     OptionRule(
         ["threaded_rewards"],
@@ -305,6 +311,9 @@ _REWARDS = (
     ),
 )
 _REQUESTS = ("timeout", "retries")
+_NO_SERVER = OptionRule(
+    _REQUESTS, lambda job: not _has_server(job), "there is no --server, or other server", default_passes=True
+)
 _SAMPLING = ("num_generations", "temperature", "top_p")
 _ONLY_PROMPTS = OptionRule(
     ["sampling_temperature", "truncate_responses", "loss_scale", "loss_turns", "pairs_per_prompt", "min_reward"],
@@ -336,7 +345,7 @@ _GENERATING_IN_TRAINING = (
         "server",
         default_passes=True,
     ),
-    _needs(_REQUESTS, "server", "judge_server", default_passes=True),
+    _NO_SERVER,
     _ONLY_PROMPTS,
     OptionRule(
         [*_SAMPLING, *CORRECTION_OPTIONS, "max_pairs", *OnlineConfig.model_fields.keys() - {"on_policy"}],
@@ -393,7 +402,7 @@ _EVALUATING = (
         ["load"], lambda job: True, "eval takes a run's checkpoint as --pretrained-checkpoint, or as --lora-adapter"
     ),
     _needs(_OF_AN_ADAPTER, "lora_adapter"),
-    _needs(_REQUESTS, "judge_server"),
+    _NO_SERVER,
     OptionRule(
         ["server", "server_api", "served_model_name", "num_generations", "top_logprobs"],
         lambda job: True,
@@ -415,17 +424,17 @@ RULES: dict[str, tuple[OptionRule | Check, ...]] = {
         *_MEDIA,
         *_SERVER,
         *_REWARDS,
-        _needs(_REQUESTS, "server", "judge_server"),
+        _NO_SERVER,
         OptionRule(
             ["concurrency"],
-            lambda job: not (job["server"] or job["judge_server"] or users_functions(job.cfg)),
+            lambda job: not (_has_server(job) or users_functions(job.cfg)),
             "there is no --server, judge or function of your own",
         ),
         _needs(["top_logprobs"], "teacher_checkpoint"),
         conflicts.episodes_need_tokens,
-        conflicts.judge,
+        conflicts.rewards,
     ),
-    "score-rollouts": (*_MEDIA, *_REWARDS, _needs(_REQUESTS, "judge_server"), conflicts.judge),
+    "score-rollouts": (*_MEDIA, *_REWARDS, _NO_SERVER, conflicts.rewards),
     "build-pairs": (
         *_MEDIA,
         *_SERVER,
@@ -475,7 +484,7 @@ RULES: dict[str, tuple[OptionRule | Check, ...]] = {
             "the run would generate nothing",
             harmless=True,
         ),
-        conflicts.judge,
+        conflicts.rewards,
     ),
     **dict.fromkeys(("eval-draft", "quantize", "to-mla"), _MEDIA),
 }

@@ -60,6 +60,7 @@ def check_reference(name: str, *, policy: ModelFiles, source: str) -> None:
 
 
 def _check_inputs(which: str, frozen: ModelFiles, trained: ModelFiles, trained_name: str) -> None:
+    frozen.arch.refuse_if_reward_model(which)
     theirs, ours = (model.media_processor(DatasetConfig()) for model in (frozen, trained))
     if theirs.tokenizer.get_vocab() != (tokens := ours.tokenizer.get_vocab()):
         raise UserError(f"{which} has another vocabulary than {trained_name}. They must share a tokenizer.")

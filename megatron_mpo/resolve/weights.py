@@ -66,6 +66,5 @@ def open_run_weights(config: ResolvedConfig, resume_from: DistributedStore | Non
 
 
 def _open(cfg: Config, option: str, model: ModelFiles | None = None) -> Weights:
-    weights = open_model(getattr(cfg.checkpoint, option), config_source(cfg.checkpoint, option), model=model)
-    weights.store.cache = cfg.dataset.data_cache_path
-    return weights
+    name, source = getattr(cfg.checkpoint, option), config_source(cfg.checkpoint, option)
+    return open_model(name, source, model=model, seed=cfg.train.seed, cache=cfg.dataset.data_cache_path)

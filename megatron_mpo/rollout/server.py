@@ -14,10 +14,11 @@ import numpy as np
 from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.chat.template import with_json_arguments
 from megatron_mpo.data.limits import BadExample
+from megatron_mpo.data.media.decoding import decode_image
 from megatron_mpo.data.media.processor import MediaProcessor, expand_prompt
 from megatron_mpo.data.media.resolver import data_uri
 from megatron_mpo.errors import UserError
-from megatron_mpo.records import Grid, Media, Trajectory
+from megatron_mpo.records import Grid, Media, Message, Trajectory
 from megatron_mpo.rollout.client import Client, Completion, RequestFailed, ServedModel, Server
 from megatron_mpo.rollout.sampler import Outcome, Request, ResponseGenerator, Sampling
 from megatron_mpo.rollout.vllm import REPLACED, stored_label
@@ -191,13 +192,7 @@ class ServerGenerator(ResponseGenerator):
             )
             return {"prompt": text + self.decode(request.prefill)}
         media = (self._image_part(*pair) for pair in zip(sample.media, request.encoded.grids, strict=True))
-        messages = []
-        for turn in sample.prompt:
-            parts = [part if part["type"] == "text" else next(media) for part in turn["content"]]
-            is_text = all(part["type"] == "text" for part in parts)
-            fields = {name: value for name, value in turn.items() if name != "weight"}
-            fields["content"] = "".join(part["text"] for part in parts) if is_text else parts
-            messages.append(with_json_arguments(fields) if "tool_calls" in fields else fields)
+        messages = as_messages(sample.prompt, media)
         options = chat.date_arguments | sample.template_options
         tools = {"tools": options.pop("tools")} if "tools" in options else {}
         return {"messages": messages, **tools, **({"chat_template_kwargs": options} if options else {})}
@@ -275,6 +270,27 @@ class PolicyGenerator(ServerGenerator):
     if_it_fails = ""
     if_it_lacks_fields = "A training run needs a vLLM that has `return_token_ids`, with no gateway that drops fields."
     _keeps_logprobs = True
+
+
+def as_messages(turns: Sequence[Message], media: Iterator[dict[str, Any]]) -> list[Message]:
+    """A chat as a server takes it. `media` has the part for each of its images."""
+    messages = []
+    for turn in turns:
+        parts = [part if part["type"] == "text" else next(media) for part in turn["content"]]
+        is_text = all(part["type"] == "text" for part in parts)
+        fields = {name: value for name, value in turn.items() if name != "weight"}
+        fields["content"] = "".join(part["text"] for part in parts) if is_text else parts
+        messages.append(with_json_arguments(fields) if "tool_calls" in fields else fields)
+    return messages
+
+
+def image_url(file: str | bytes, longest_side: int | None = None) -> str:
+    """An image file as a data URI, upright and in RGB, for a model that sizes it by its own rules."""
+    image = decode_image(file)
+    if longest_side:
+        image.thumbnail((longest_side, longest_side))
+    image.save(content := io.BytesIO(), "PNG", compress_level=1)
+    return data_uri(content.getvalue(), "image/png")
 
 
 def _as_png(processor: MediaProcessor, media: Media, grid: Grid) -> str:

@@ -13,7 +13,7 @@ from megatron_mpo.data.chat.transcript import for_template, turns_of
 from megatron_mpo.data.formats.turns import media_count, text_in
 from megatron_mpo.data.media.decoding import decode_image
 from megatron_mpo.data.media.processor import MediaProcessor, expand_prompt
-from megatron_mpo.records import Message, Trajectory
+from megatron_mpo.records import Media, Message, Trajectory
 from megatron_mpo.rollout.prompts import Prompts, RolloutPrompt
 from megatron_mpo.rollout.rewards.functions import in_range
 from megatron_mpo.rollout.rewards.inputs import Group, Response
@@ -59,7 +59,14 @@ def group_of(
         # An episode's last turn has a context of its own.
         opening = prompts.preprocessor.open_thought(each.episode.sequences[-1]) if each.episode else prompt.opening
         seen = prompt.reader.with_observation(prompt.columns, prompt.sample, observation_of(each))
-        return Response(each.text, prompt.for_rewards, opening, each.truncated, seen, details)
+
+        def earlier_turns() -> tuple[tuple[Message, ...], tuple[Media, ...]]:
+            if not each.episode:
+                return (), ()
+            turns, media = prompt.reader.later_turns(prompt.columns, each.episode.messages)
+            return tuple(map(for_template, turns[:-1])), media
+
+        return Response(each.text, prompt.for_rewards, opening, each.truncated, seen, details, earlier_turns)
 
     def keywords() -> dict[str, Any]:
         rows = list(map(row, trajectories))

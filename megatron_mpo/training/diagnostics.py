@@ -52,7 +52,7 @@ class Diagnostics(Hook):
 
     def warnings(self, step: int, metrics: Mapping[str, float], examples: int) -> Iterator[str]:
         """Take in a step, and yield the warnings that are new."""
-        if "rewards/chosen" not in metrics or "grad_norm" not in metrics:  # another kind of training, or no update
+        if not {"rewards/chosen", "logps/chosen", "grad_norm"} <= metrics.keys():  # another loss, or no update
             return
         self._recent.append((examples, metrics))
         self._seen, self._longer = self._seen + examples, self._longer + examples * metrics.get(CHOSEN_LONGER, 0)

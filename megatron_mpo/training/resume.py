@@ -58,7 +58,7 @@ _FREE = {
     *("optimizer_cpu_offload", "optimizer_offload_fraction", "reference", "lora_adapter", "merge_in_fp32"),
     *("max_lost_fraction", "max_skipped_steps", "loss_spike_factor", "max_logprob_gap"),
     *("server", "served_model_name", "concurrency", "retries", "log_prompts"),
-    *("judge_server", "judge_prompt", "judge_max_failures", "threaded_rewards"),  # the judge has an identity
+    *("judge_server", "judge_prompt", "judge_max_failures", "threaded_rewards", "reward_model"),  # they have identities
 }
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all", "loss_scale": "default"}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt")) | {"on_policy": False}

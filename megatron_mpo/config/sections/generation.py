@@ -21,10 +21,13 @@ class GenerationConfig(Section):
     rewards: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     """Reward functions to sum, each as NAME or NAME=WEIGHT. NAME is answer (the final answer matches
     --answer-column), iou (the overlap of its boxes with that column's), format (the response matches
-    --format-pattern), judge (the verdict of --judge-server), or your own MODULE:FUNCTION or FILE.py:FUNCTION, which is
-    called with the response's text and the example's columns, and returns a number, or None if it does not apply. A
-    function with a parameter named completions is called with lists, as in TRL. Either may be async. A training run
-    also applies them to greedy responses to the held-out prompts."""
+    --format-pattern), judge (the verdict of --judge-server), model (the score of --reward-model), or your own
+    MODULE:FUNCTION or FILE.py:FUNCTION, which is called with the response's text and the example's columns, and returns
+    a number, or None if it does not apply. A function with a parameter named completions is called with lists, as in
+    TRL. Either may be async. A training run also applies them to greedy responses to the held-out prompts."""
+    reward_model: Location | None = None
+    """For the model reward: a reward model's Hugging Face folder or Hub name, which each rank loads, or the URL of a
+    vLLM that serves it. MEGATRON_MPO_REWARD_API_KEY holds any key."""
     threaded_rewards: bool = False
     """Call your own reward functions that are not async from up to --concurrency threads, as async ones are called at
     once. By default they run one at a time on the main thread."""

@@ -138,6 +138,10 @@ class ObjectiveConfig(Section):
     """Weight each pair by how likely the policy is to produce it (WPO)."""
     ld_alpha: Annotated[float, Field(ge=0, le=1)] | None = None
     """Weight of a response's tokens past the length of the pair's shorter one (LD-DPO)."""
+    pair_columns: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
+    """Columns of numbers that a pair loss of your own reads, as pairs.columns[NAME]."""
+    center_rewards_coefficient: NonNegativeFloat = 0.0
+    """Weight of the term (chosen + rejected)^2, which keeps a reward model's scores around 0."""
     reference: Literal["model", "cache"] = "model"
     """Source of reference log-probs: a frozen model run at each step, or a cache filled once before training."""
     clip_low: Fraction = 0.2

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,7 +27,16 @@ from megatron_mpo.data.media.processor import MediaProcessor, changed_since_chec
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.layout import ParallelDims
 from megatron_mpo.parallel.world import World
-from megatron_mpo.records import Example, Grid, Media, MediaShare, PackedBatch
+from megatron_mpo.records import (
+    EncodedExample,
+    EncodedSample,
+    Example,
+    Grid,
+    Media,
+    MediaShare,
+    PackedBatch,
+    completions_of,
+)
 
 DEVICE_PIXEL_BYTES = 2**30  # of a step. The rest go up each time that the vision encoder needs them
 
@@ -48,6 +58,7 @@ class RankInfo:
     has_rollouts: bool  # whether every response is a rollout
     shares_prompts: bool
     cost: CostModel
+    reads_last_token: bool = False  # whether each response's last token is an input too, as for a reward model
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,17 @@ class Batch:
     @property
     def nonempty_micro_batches(self) -> int:
         return sum(map(bool, itertools.chain(*self.tokens_by_rank)))
+
+
+def _with_last_token_read(example: EncodedExample) -> EncodedExample:
+    """A response's last token is only a label. Another label after it makes it an input."""
+    ends = {(id(sample), number) for *_, (sample, number) in completions_of(example)}
+
+    def longer(sample: EncodedSample) -> EncodedSample:
+        own = (np.append(x, x[-1]) if (id(sample), n) in ends else x for n, x in enumerate(sample.responses))
+        return dataclasses.replace(sample, responses=tuple(own))
+
+    return tuple(map(longer, example))
 
 
 _Decoding = list[tuple[PrefixNode, Future[Tensor]]]
@@ -144,6 +166,8 @@ class Loader:
     ) -> tuple[Batch, list[_Decoding]]:
         """Return the batch without pixels, and each micro-batch's pixel futures: the policy's, then the teacher's."""
         rank, layout, encoded = self._rank, self._rank.layout, [example.load() for example in examples]
+        if rank.reads_last_token:
+            encoded = list(map(_with_last_token_read, encoded))
         keys = [example.prompt_key for example in examples] if finds_copies else []
         items = items_of(
             encoded, self._processor, completions=rank.completions, share=rank.shares_prompts, prompt_keys=keys

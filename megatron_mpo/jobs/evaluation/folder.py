@@ -40,7 +40,7 @@ _MAY_CHANGE = (
     *(*_WEIGHTS, *_DATA, *_PATHS, *LAYOUT_OPTIONS),  # what the paths hold is compared in their place
     *("reference", "concurrency", "num_workers", "distributed_timeout_minutes", "on_bad_row", "max_lost_fraction"),
     *("reward_timeout", "tool_timeout", "valid_shares", *ACCEPTING_OPTIONS),
-    *("threaded_rewards", "timeout", "retries", *JudgeConfig.model_fields),  # the judge has an identity
+    *("threaded_rewards", "timeout", "retries", "reward_model", *JudgeConfig.model_fields),  # they have identities
 )
 
 
@@ -122,7 +122,8 @@ def _settings(context: JobContext, held_out: HeldOutSet, path: Path) -> dict[str
     """All that the results depend on, apart from rounding. The keys are part of the journal's format version 1."""
     cfg, data = context.config.cfg, context.data
     examples = hashlib.sha256(data.valid.fingerprint.encode() + data.valid.indices.tobytes())
-    for index in held_out.prompts if context.config.cfg.generates else ():  # a reward may read any column
+    # A reward may read any column, and a loss some.
+    for index in held_out.indices if context.config.objective.columns else held_out.prompts if cfg.generates else ():
         examples.update(repr(data.catalog.original(index).text).encode())
     rewards = [each.partition("=")[0] for each in cfg.generation.rewards]
     weights = {name: _identity(cfg, name, store, path) for name, store in context.weights.read_only.items()}
@@ -136,7 +137,7 @@ def _settings(context: JobContext, held_out: HeldOutSet, path: Path) -> dict[str
             for name in users_functions(cfg)
         },
         **{f"the {name} reward of version": BUILT_IN_VERSION for name in rewards if name in BUILT_IN},
-        **({"the judge": judge.identity} if (judge := context.prompts.rewards.judge) else {}),
+        **{f"the {name} reward": identity for name, identity in context.prompts.rewards.identities.items()},
         "the examples": examples.hexdigest()[:16],
     }
 

@@ -18,7 +18,7 @@ from megatron_mpo.config.schema import (
     ObjectiveConfig,
 )
 from megatron_mpo.config.section import as_list, flag
-from megatron_mpo.config.user_code import JUDGE, ZOOM
+from megatron_mpo.config.user_code import JUDGE, MODEL, ZOOM
 from megatron_mpo.data.cache import upkeep
 from megatron_mpo.data.cache.indexer import renames_of
 from megatron_mpo.data.readers.sources import check_locations
@@ -72,10 +72,10 @@ def _take(cfg: Config, run: Mapping[str, Any], names: Collection[str]) -> None:
     taken = {name: run[name] for name in names if name in run and not _is_set(cfg, name)}
     for name in taken.keys() & _BUILT_IN.keys():
         functions = as_list(taken[name] or [])
-        if name == "rewards" and JUDGE in (each.partition("=")[0] for each in functions):
+        if name == "rewards" and {JUDGE, MODEL}.intersection(each.partition("=")[0] for each in functions):
             raise UserError(
-                f"The run used a judge, which a model does not record. Give --rewards {' '.join(functions)} with the "
-                "judge's options, or choose other rewards."
+                f"The run used a judge or a reward model, which it does not record. Give --rewards "
+                f"{' '.join(functions)} with their options, or choose other rewards."
             )
         if any(each.partition("=")[0] not in _BUILT_IN[name] for each in functions):
             raise UserError(

@@ -67,7 +67,7 @@ def draft_bytes(spec: ModelSpec, draft: DraftShape, micro_batch: MicroBatchShape
 
 def head_bytes(spec: ModelSpec, tokens: float, *, models: int, weight_trains: bool) -> float:
     """The output layer's memory on a GPU: the saved logits of `models` models, its working tiles, and its gradient."""
-    columns = spec.arch.vocab / spec.layout.tensor
+    columns = spec.arch.head_rows / spec.layout.tensor
     logits, most = 4 * models * tokens * columns, KEEP_BYTES["cuda"]
     tile = min(TILE_BYTES["cuda"], 4 * tokens * columns)
     if models > 1:  # they are compared in equal blocks of tokens, and several blocks sum their gradient in float32

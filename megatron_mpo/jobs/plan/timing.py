@@ -154,8 +154,8 @@ class StepTimer:
         if number == 0:
             seconds += self._vision(rates)
         if number == len(spec.stages) - 1:
-            logits = 4 * load.labels * spec.arch.vocab * (2 * self._count.forward_passes + 3)
-            shape = load.labels / self._layout.context, spec.arch.vocab / self._layout.tensor, spec.arch.hidden
+            logits = 4 * load.labels * spec.arch.head_rows * (2 * self._count.forward_passes + 3)
+            shape = load.labels / self._layout.context, spec.arch.head_rows / self._layout.tensor, spec.arch.hidden
             seconds += (self._count.head(load).gemm / rates.linear(*shape) + logits / rates.memory) / self._ranks
         if len(spec.stages) > 1 and not spec.tuning.overlap_p2p_comm:
             sent = spec.dtype.itemsize * load.tokens * spec.arch.hidden / self._layout.token_multiple

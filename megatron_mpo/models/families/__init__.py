@@ -12,6 +12,7 @@ from typing import Any
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
 from megatron_mpo.checkpoint.huggingface import INDEX, HuggingFaceStore, has_weights
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, read_json, read_valid_config
+from megatron_mpo.compat.huggingface import MLA_SUFFIX
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.media.processor import MediaProcessor
@@ -38,6 +39,14 @@ class ModelFiles:
     family: Family
     config: Any  # transformers' config
     arch: Architecture
+    language_model: Architecture | None = None  # what the files describe, if the job makes a reward model of it
+
+    def as_reward_model(self) -> "ModelFiles":
+        if self.arch.is_reward_model:
+            return self
+        if self.config.model_type.endswith(MLA_SUFFIX):
+            raise UserError(f"{self.folder} was converted to MLA. Train the reward model from its source.")
+        return dataclasses.replace(self, arch=_scoring(self.arch), language_model=self.arch)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -77,10 +86,18 @@ def read_model(folder: Path) -> ModelFiles:
         arch = family.describe(config)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+    if any(str(each).endswith("ForSequenceClassification") for each in raw.get("architectures") or ()):
+        if config.num_labels != 1:
+            raise UserError(f"{path} describes a classifier of {config.num_labels} labels. A reward model has one.")
+        arch = _scoring(arch)
     if arch.tied and family.ties_unless_stored:
         stored = arch.stored_names(_tensor_names(folder))
         arch = dataclasses.replace(arch, tied=bool(stored) and HEAD not in stored)
     return ModelFiles(folder, family, config, arch)
+
+
+def _scoring(arch: Architecture) -> Architecture:
+    return dataclasses.replace(arch, tied=False, is_reward_model=True)
 
 
 def _tensor_names(folder: Path) -> Collection[str]:

@@ -18,10 +18,11 @@ from megatron_mpo.checkpoint.store import CopyFrom, FreshStore, RandomInit, Weig
 from megatron_mpo.checkpoint.weight_mapping import TensorInfo
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.lora.targets import Site, WholeWeights
-from megatron_mpo.models.weights import Weights, WeightTable
+from megatron_mpo.models.weights import SCORE, Weights, WeightTable
 from megatron_mpo.parallel.world import World
 
 BASE_NAME = "base_model_name_or_path"  # a key of its config
+CLASSIFIES = "SEQ_CLS"  # the task type of a reward model's adapter
 VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # those that its --max-lora-rank takes, from its default up
 # The PEFT settings that may have any value. Any other, if it is on, changes what the adapter computes.
 _ALLOWED_SETTINGS = frozenset(
@@ -156,7 +157,7 @@ class Adapter:
         alpha = self.settings.alpha
         return {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": CLASSIFIES if SCORE in self.whole.tensors else "CAUSAL_LM",
             BASE_NAME: self.base_name,
             "r": self.settings.rank,
             "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,

@@ -134,7 +134,7 @@ def _format_reward(format_pattern: str | None) -> Callable[[Response], bool]:
 
 def users_reward(name: str, *, is_thread_safe: bool) -> Reward:
     if not re.search(r".[:.]", name):
-        raise UserError(f"There is no reward {name}. Name answer, iou, format, judge, or your own as {FORMS}.")
+        raise UserError(f"There is no reward {name}. Name answer, iou, format, judge, model, or your own as {FORMS}.")
     function = import_function(name, kind="reward")
     is_concurrent = is_thread_safe or any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
     try:

@@ -1,11 +1,13 @@
 """What a reward is given: a response, or a prompt's whole group of them."""
 
+import dataclasses
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_mpo.records import Sample, Trajectory
+from megatron_mpo.data.formats.turns import turn
+from megatron_mpo.records import Media, Message, Sample, Trajectory
 from megatron_mpo.rollout.rewards.extraction import after_thought
 
 DETAILS = ("messages", "images", "finish_reason", "source", "token_ids")
@@ -20,6 +22,18 @@ class Response:
     is_cut_off: bool = False
     prompt: Sample | None = None  # with any observation that began its episode
     details: Mapping[str, Callable[[], Any]] = field(default_factory=dict)  # each is made only if it is asked for
+    earlier_turns: Callable[[], tuple[tuple[Message, ...], tuple[Media, ...]]] = lambda: ((), ())  # of an episode
+
+    def whole(self) -> Sample:
+        """The prompt with this response, as a pair would have it. Reasoning that was cut off is closed."""
+        assert self.prompt
+        if isinstance(self.prompt.prompt, str):
+            return dataclasses.replace(self.prompt, responses=(self.text,), teacher=None)
+        text = self.opening + self.text
+        text += "\n</think>" if text.rfind("<think>") > text.rfind("</think>") else ""
+        earlier, media = self.earlier_turns()
+        responses = ((*earlier, turn("assistant", text)),)
+        return dataclasses.replace(self.prompt, responses=responses, media=self.prompt.media + media, teacher=None)
 
     @property
     def conclusion(self) -> str:

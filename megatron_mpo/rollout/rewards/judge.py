@@ -3,7 +3,6 @@
 import collections
 import functools
 import hashlib
-import io
 import json
 import sys
 import threading
@@ -16,8 +15,6 @@ from typing import Any
 from megatron_mpo.config import Config
 from megatron_mpo.data.cache import upkeep
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.media.decoding import decode_image
-from megatron_mpo.data.media.resolver import data_uri
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import cache_root
 from megatron_mpo.parallel.signals import in_thread
@@ -26,6 +23,7 @@ from megatron_mpo.rollout.client import SHORT_TIMEOUT, Client, ModelList, Reques
 from megatron_mpo.rollout.rewards.inputs import Response
 from megatron_mpo.rollout.rewards.rubric import Rubric
 from megatron_mpo.rollout.rewards.time_limit import TIMEOUT_SECONDS
+from megatron_mpo.rollout.server import image_url
 from megatron_mpo.rollout.vllm import REPLACED, stored_label
 
 KEY_VARIABLE = "MEGATRON_MPO_JUDGE_API_KEY"
@@ -71,7 +69,9 @@ class Judge:
         self._verdicts: Verdicts | None = None
         self._asking: dict[str, Future[float | None]] = {}
         self._failures = collections.deque[bool](maxlen=MOST_CALLS)
-        self._image_url = functools.lru_cache(2 * sending.concurrency)(_as_png)
+        self._image_url = functools.lru_cache(2 * sending.concurrency)(
+            functools.partial(image_url, longest_side=LONGEST_SIDE)
+        )
 
     @property
     def identity(self) -> str:
@@ -198,9 +198,3 @@ class Judge:
         self._fatal_error = self._fatal_error or reason
         self._client.close()
         return UserError(self._fatal_error)
-
-
-def _as_png(file: str | bytes) -> str:
-    (image := decode_image(file)).thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-    image.save(content := io.BytesIO(), "PNG", compress_level=1)
-    return data_uri(content.getvalue(), "image/png")

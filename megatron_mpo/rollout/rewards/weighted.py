@@ -11,7 +11,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, Self
 
 from megatron_mpo.config import Config
-from megatron_mpo.config.user_code import JUDGE, source_checksum
+from megatron_mpo.config.user_code import JUDGE, MODEL, source_checksum
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Sample, Trajectory
@@ -28,6 +28,7 @@ from megatron_mpo.rollout.rewards.functions import (
 )
 from megatron_mpo.rollout.rewards.inputs import Group
 from megatron_mpo.rollout.rewards.judge import Judge
+from megatron_mpo.rollout.rewards.model import LocalRewardModel, ServedRewardModel, reward_model_of
 from megatron_mpo.rollout.rewards.time_limit import TIMEOUT_SECONDS
 
 POLL_SECONDS = 0.2  # so that a thread which waits does not keep a stopped job from exiting
@@ -41,6 +42,7 @@ class Rewards:
         options, self._timeout = cfg.generation, timeout  # seconds for one call
         self.answer_column, self._concurrency = options.answer_column or "answer", options.concurrency
         self.judge, self._judges_after_answer = None, cfg.judge.judge_after_answer
+        self._model: LocalRewardModel | ServedRewardModel | None = None
         self.named: dict[str, Reward] = {}
         self._weights: dict[str, float] = {}
         built_in = built_in_rewards(self.answer_column, options.format_pattern)
@@ -52,6 +54,9 @@ class Rewards:
             if name == JUDGE:
                 self.judge = Judge(cfg, timeout=timeout)
                 built_in[name] = Reward(self.judge, is_concurrent=True, limits_itself=True)
+            if name == MODEL:
+                self._model = reward_model_of(cfg, timeout)
+                built_in[name] = Reward(self._model, is_concurrent=self._model.is_concurrent)
             self.named[name] = built_in.get(name) or users_reward(name, is_thread_safe=options.threaded_rewards)
             self._weights[name] = float(weight or 1)
         if self.judge and self._judges_after_answer:
@@ -76,10 +81,19 @@ class Rewards:
 
     @property
     def code(self) -> dict[str, Any]:
-        """What identifies each function: a built-in one's version, the judge's settings, or a user's checksum."""
-        known: dict[str, Any] = dict.fromkeys(BUILT_IN, BUILT_IN_VERSION)
-        known |= {JUDGE: self.judge.identity} if self.judge else {}
+        """What identifies each function: a built-in one's version, a model's identity, or a user's checksum."""
+        known: dict[str, Any] = dict.fromkeys(BUILT_IN, BUILT_IN_VERSION) | self.identities
         return {name: known.get(name) or source_checksum(name) for name in self.named}
+
+    @property
+    def identities(self) -> dict[str, Any]:
+        """Of the judge and the reward model, if there are any. Finding them asks a server, or reads weights."""
+        return {name: each.identity for name, each in ((JUDGE, self.judge), (MODEL, self._model)) if each}
+
+    def load(self) -> None:
+        """Load any reward model, which no time limit should cover."""
+        if self._model:
+            self._model.load()
 
     def check(self, row: Mapping[str, Any], prompt: Sample | None = None) -> None:
         """Raise `BadExample` if a built-in reward cannot use the example."""
@@ -112,6 +126,7 @@ class Rewards:
 
     def complete(self, group: Group) -> list[Trajectory]:
         """The trajectories with the values that they lack, computed in this thread, and with their sums."""
+        self.load()
         values = _values_of(group)
         self._compute(group, values, sorted(self.named, key=lambda name: name == JUDGE))
         # An environment's own reward comes first.
@@ -129,8 +144,8 @@ class Rewards:
             self._is_closed = True
             if self._pool:
                 self._pool.close()
-        if self.judge:
-            self.judge.close()
+        for each in filter(None, (self.judge, self._model)):
+            each.close()
 
     def _sum(self, values: Mapping[str, float | None], where: str) -> float | None:
         """As in TRL, a None is left out. But the judge's is a failure, which the other terms would turn into a 0."""
