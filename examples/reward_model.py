@@ -11,7 +11,7 @@ from examples import online, pictures
 from examples.commands import folder_and_seeds, read_jsonl, run, write_jsonl
 
 PAIRS = 2400
-REWARD_MODEL = {"global_batch_size": 32, "train_iters": 150, "lr": 1e-3}
+REWARD_MODEL = {"global_batch_size": 32, "train_iters": 400, "lr": 1e-3}
 
 
 def prepare(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Evaluate a policy on held-out examples. Training and `eval` take the same passes, and the same means."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from pathlib import Path
@@ -103,6 +104,7 @@ def _words(name: str) -> list[str]:
 
 def evaluate_policy(
     held_out: HeldOutSet,
+    prompts: HeldOutSet,
     engine: Engine,
     groups: GroupSampler | None,
     on_skip: OnSkip,
@@ -113,7 +115,8 @@ def evaluate_policy(
 ) -> dict[str, float] | None:
     """The metrics of a policy in training, or None if `should_stop`, which all ranks must answer alike.
 
-    With several sources, each has its own too, as `sources/NAME/KEY`.
+    It scores `held_out` and generates for `prompts`, which may be the same. With several sources, each has its own
+    metrics too, as `sources/NAME/KEY`.
     """
     scores: dict[int, MetricSums] = {}
     generated: dict[int, Generated] = {}
@@ -124,20 +127,21 @@ def evaluate_policy(
                 return None
             scores |= next(scored)
     if groups:
-        for start in range(0, len(held_out.prompts), PROMPTS_AT_ONCE):
+        for start in range(0, len(prompts.prompts), PROMPTS_AT_ONCE):
             if should_stop():
                 return None
-            prompts = held_out.prompts[start : start + PROMPTS_AT_ONCE]
+            part = prompts.prompts[start : start + PROMPTS_AT_ONCE]
             with between_steps():
-                generated |= held_out.generate(groups, prompts, on_skip, seed=seed, version=version)
+                generated |= prompts.generate(groups, part, on_skip, seed=seed, version=version)
 
-    def metrics(indices: list[int], *, is_all: bool = False) -> dict[str, float]:
-        losses = loss_metrics(engine.objective, scores, indices, keeps_empty=is_all)
-        return losses | generated_metrics(held_out.responses_to(indices, generated).values())
+    def of_responses(indices: list[int]) -> dict[str, float]:
+        return generated_metrics(prompts.responses_to(indices, generated).values())
 
-    values = metrics(held_out.indices, is_all=True)
-    for name, indices in held_out.by_source().items() if len(held_out.sources) > 1 else ():
-        values |= {f"sources/{name}/{key}": value for key, value in metrics(indices).items()}
+    of_scores = functools.partial(loss_metrics, engine.objective, scores)
+    values = of_scores(held_out.indices, keeps_empty=True) | of_responses(prompts.indices)
+    for examples, metrics in ((held_out, of_scores), (prompts, of_responses)):
+        for name, indices in examples.by_source().items() if len(examples.sources) > 1 else ():
+            values |= {f"sources/{name}/{key}": value for key, value in metrics(indices).items()}
     return values
 
 

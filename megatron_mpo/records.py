@@ -171,6 +171,7 @@ class Example:
     load: Callable[[], EncodedExample]
     # Its columns as its file has them, if the job keeps those.
     row: Callable[[], dict[str, Any]] = dataclasses.field(default=dict, compare=False)
+    source: str = ""  # the name of its data source
 
     @property
     def origin(self) -> str:
@@ -287,6 +288,18 @@ class TokenLogprobs:
     logprobs: Tensor  # [items, completions, longest] float32
     log_sum_p2: Tensor  # [items, completions, longest] log(sum of p^2 over the vocabulary), for WPO; no gradient
     lengths: Tensor  # [items, completions]
+
+
+@dataclass(frozen=True)
+class TeacherScores:
+    """What a served teacher says of a micro-batch's supervised tokens."""
+
+    logprobs: Tensor  # [supervised] of the labels
+    top_token_ids: Tensor  # [supervised, k]
+    top_logprobs: Tensor  # [supervised, k] NaN where it gave fewer
+
+    def to(self, device: torch.device) -> Self:
+        return _moved(self, device, *vars(self))
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def configure(name: str, flags: Sequence[str], folder: Path) -> tuple[Config, in
         "num_workers": 1,
         "data_cache_path": folder / "cache",
     }
-    teacher = cfg.checkpoint.teacher_checkpoint
+    teacher = cfg.checkpoint.teachers.get("")
     if not (student := SMALL_MODELS.get(name) or cfg.checkpoint.pretrained_checkpoint or teacher):
         raise UserError("Name the model with --pretrained-checkpoint. Only its config is read.")
     config = _config_of(student, is_small=name in SMALL)

@@ -81,7 +81,15 @@ class Config(Section):
 
     @property
     def has_held_out(self) -> bool:
-        return bool(self.dataset.valid_data_path or self.dataset.valid_fraction)
+        return bool(self.dataset.valid_data_path or self.dataset.valid_fraction or self.validation.eval_prompts_path)
+
+    @property
+    def evaluates_loss(self) -> bool:
+        """Whether an evaluation computes the loss, as it does unless it has only prompts."""
+        has_only_prompts = self.validation.eval_prompts_path and not (
+            self.dataset.valid_data_path or self.dataset.valid_fraction
+        )
+        return not (self.online.on_policy or has_only_prompts)
 
     @property
     def generates(self) -> bool:

@@ -40,6 +40,10 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float | os.PathLike) else value
 
 
+def is_url(location: str | None) -> bool:
+    return (location or "").startswith(("http://", "https://"))
+
+
 def as_none(value: Any) -> Any:
     return None if value == "none" else value
 

@@ -14,7 +14,6 @@ import numpy as np
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.cache.catalog import Catalog, SkippedExample
 from megatron_mpo.data.cache.checking import ExampleFlags
-from megatron_mpo.data.cache.indexer import renames_of
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.readers.containers import column_name
 from megatron_mpo.data.shuffling import shuffle
@@ -56,15 +55,16 @@ class Dataset:
                 line,
                 key,
                 checksum,
-                *(functools.partial(read, index) for read in (self.load, self.row)),
+                load=functools.partial(self.load, index),
+                row=functools.partial(self.row, index),
+                source=self.catalog.source_of(index).name,
             )
             for index, line, key, checksum in zip(*(each.tolist() for each in columns), strict=True)
         ]
 
     def row(self, index: int) -> dict[str, Any]:
-        """An example's columns, less those that --rename-columns drops or renames. The cache must keep originals."""
-        renames, original = renames_of(self.options), json.loads(self.catalog.original(index).text)
-        return {column_name(name): value for name, value in original.items() if column_name(name) not in renames}
+        """An example's columns, under `column_name`. The cache must keep the originals."""
+        return {column_name(name): value for name, value in json.loads(self.catalog.original(index).text).items()}
 
     def load(self, index: int) -> EncodedExample:
         samples = self.catalog.load(index)

@@ -1,8 +1,8 @@
 """The engine: the policy, the frozen models and the optimizer, behind one interface. It keeps no step counter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,13 +10,18 @@ import numpy as np
 from megatron_mpo.checkpoint.stateful import Stateful
 from megatron_mpo.data.batch_source import BatchOrder, OnSkip
 from megatron_mpo.data.batching.loader import Batch
+from megatron_mpo.data.batching.prefix_tree import LossItem
 from megatron_mpo.data.cache.checking import ExampleFlags
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.objectives.objective import Objective
-from megatron_mpo.records import BatchOutput, Example, MetricSums
+from megatron_mpo.records import BatchOutput, Example, MetricSums, TeacherScores
 
 if TYPE_CHECKING:  # it imports Megatron, which must be prepared first
     from megatron_mpo.engine.weights import EngineWeights
+
+
+ServedScores = Callable[[Sequence[Sequence[LossItem]], int], list[TeacherScores]]
+"""Asks a served teacher about the items of some micro-batches, and for that many of its likeliest tokens."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Upcoming:
     order: BatchOrder
     steps: range  # to the run's last. Empty if the engine is only to evaluate
     held_out: list[list[int]]  # the batches of an evaluation, as indices into the catalog
+    served_teachers: Mapping[str, ServedScores] = field(default_factory=dict)
 
 
 class Engine(Stateful, ABC):

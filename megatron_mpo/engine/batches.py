@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from megatron_mpo.data.batch_source import OnSkip
 from megatron_mpo.data.batching.balancing import CostModel
 from megatron_mpo.data.batching.loader import Batch, Loader, RankInfo
+from megatron_mpo.data.batching.routing import Routing
 from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.errors import RankError, UserError, is_out_of_memory
@@ -68,6 +69,7 @@ class RankLoader:
             completions=example_kind.completions,
             has_rollouts=example_kind.is_rollouts or cfg.online.on_policy,
             shares_prompts=cfg.dataset.share_prompt,
+            routing=Routing(list(cfg.checkpoint.teachers), cfg.objective.teacher_column),
             reads_last_token=spec.arch.is_reward_model,
             cost=cost_model(spec.arch, encoder_trains=config.trains("vision.backbone.")),
         )

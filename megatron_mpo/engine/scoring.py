@@ -13,8 +13,9 @@ from megatron_mpo.data.media.processor import prompt_tokens
 from megatron_mpo.engine import Upcoming, lacks_logprobs
 from megatron_mpo.engine.batches import RankLoader, forward_only_pass, gather_logprobs
 from megatron_mpo.engine.reference import Needed, Reference, cached_reference, examples_to_come, live_reference
-from megatron_mpo.engine.task import StepFunctions, Task, build_frozen, build_policy
-from megatron_mpo.errors import UserError
+from megatron_mpo.engine.task import StepFunctions, Task, build_policy
+from megatron_mpo.engine.teachers import Teachers
+from megatron_mpo.errors import UserError, between_steps
 from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.models.model import ShardedModel
 from megatron_mpo.objectives.objective import VERSION, Input, LogprobObjective, StepTotals, version_of
@@ -40,7 +41,7 @@ class ScoringTask(Task[LogprobObjective]):
         self.policy = build_policy(config, weights)
         if config.has_live_reference:
             self.reference = live_reference(config, weights, self.policy)
-        self._teacher = build_frozen(config.teacher, weights.teacher) if config.teacher and weights.teacher else None
+        self._teachers = Teachers(config, weights, upcoming, self.world) if Input.TEACHER_LOGPROBS in inputs else None
 
     def prepare(self, batch: Batch, *, seed: int) -> StepFunctions:
         objective = self.objective
@@ -48,7 +49,7 @@ class ScoringTask(Task[LogprobObjective]):
         reference, micro_batches = self.reference(batch), self.with_columns(batch)
         if self._fills_old_logprobs and (old := self._old_policy(batch) if self._old_policy else reference):
             micro_batches = [_with_old_logprobs(each, old[index]) for index, each in enumerate(micro_batches)]
-        if self._teacher and (theirs := self._teachers_logprobs(self._teacher, batch)):
+        if self._teachers and (theirs := self._teachers_logprobs(self._teachers, batch)):
             micro_batches = [_with(each, teacher_logprobs=theirs[index]) for index, each in enumerate(micro_batches)]
         counts = [count.sum() for each in micro_batches if (count := objective.count(each)) is not None]
         totals = StepTotals(batch.examples, self.sum_over_data_ranks(int(sum(counts))) if counts else 0, kl)
@@ -57,25 +58,26 @@ class ScoringTask(Task[LogprobObjective]):
             temperatures = objective.temperatures(states.micro_batch)
             policy = states.scores(temperatures)
             output = objective.loss(states.micro_batch, policy, reference.pop(index, None), totals)
+            if self._teachers:
+                output = self._teachers.with_own_metric(output, "teacher_kl", batch.teachers[index])
             return self.with_mismatch_metrics(output, states, policy.logprobs, is_tempered=temperatures is not None)
 
         return StepFunctions(micro_batches.__getitem__, loss, objective.denominator(totals))
 
     def end_pass(self) -> None:
         if self.objective.can_fail:  # only the last pipeline stage has run the loss
-            with self.world.sync_errors("The loss"):
+            with between_steps(), self.world.sync_errors("The loss"):
                 self.objective.raise_if_failed()
 
-    def _teachers_logprobs(self, teacher: ShardedModel, batch: Batch) -> dict[int, Tensor]:
+    def _teachers_logprobs(self, teachers: Teachers, batch: Batch) -> dict[int, Tensor]:
         """They are at the sampling temperature, as the old policy's are, so a student that equals it stays put."""
-        assert self.config.teacher
-        vocab, temperature = self.config.teacher.arch.vocab, self.config.cfg.generation.temperature
+        temperature = self.config.cfg.generation.temperature
 
         def read(states: LastHiddenStates) -> Tensor:
             return states.scores(torch.full_like(states.micro_batch.labels, temperature, dtype=torch.float32)).logprobs
 
-        inputs = [each.within_vocab(vocab) for each in batch.teacher_micro_batches or batch.micro_batches]
-        return forward_only_pass(teacher, inputs, read)
+        served = teachers.ask(batch, top_k=0).items()
+        return {n: batch.micro_batches[n].by_response(each.logprobs) for n, each in served} | teachers.run(batch, read)
 
     def _starting_weights(self, weights: RunWeights, upcoming: Upcoming) -> Reference | None:
         """The old policy of stored rollouts without log-probs, or None if the reference is that, as it is in `eval`.

@@ -71,7 +71,7 @@ def _tested(config: ResolvedConfig, world: World, name: str) -> contextlib.ExitS
     with contextlib.ExitStack() as stack:
         with world.sync_errors("Loading flash attention"):
             stack.enter_context(flash_attention(name))
-        for spec in filter(None, (config.spec, config.teacher)):
+        for spec in (config.spec, *config.teachers.values()):
             with world.sync_errors("Testing the kernels"):
                 run_self_tests(spec)
         return stack.pop_all()

@@ -6,14 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
-import numpy as np
 import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.data.batching.prefix_tree import LossItem
-from megatron_mpo.data.dataset import Selection
 from megatron_mpo.engine import Upcoming
 from megatron_mpo.engine.batches import RankLoader
 from megatron_mpo.models.head import LastHiddenStates
@@ -48,7 +46,6 @@ class Task(ABC, Generic[AnObjective]):
     def __init__(self, config: ResolvedConfig, weights: RunWeights, loader: RankLoader, upcoming: Upcoming) -> None:
         self.config, self.loader, self.world = config, loader, loader.world
         self.objective = cast(AnObjective, make_objective(config.cfg))
-        self._check_columns(upcoming.data)
         self.build(weights, upcoming)
 
     @abstractmethod
@@ -75,15 +72,6 @@ class Task(ABC, Generic[AnObjective]):
         return [
             dataclasses.replace(x, columns=table(own)) for x, own in zip(batch.micro_batches, batch.items, strict=True)
         ]
-
-    def _check_columns(self, data: Selection) -> None:
-        columns = self.objective.columns
-        if not any(default is None or name in data.catalog.other_columns for name, default in columns.items()):
-            return
-        indices = np.union1d(data.train.usable(data.train.indices), data.valid.indices)
-        with self.world.sync_errors("Checking the loss's columns"):
-            for index in indices[self.world.rank :: self.world.size, None]:
-                data.train.examples(index)[0].numbers(columns)
 
     def with_mismatch_metrics(
         self, output: LossOutput, states: LastHiddenStates, logprobs: Tensor | None, *, is_tempered: bool = False

@@ -40,7 +40,7 @@ def check_data(cfg: Config, *, decoded: int, listed: int) -> None:
             f"{count:,} bad example{'s' if count > 1 else ''}. Fix the data, or train with --on-bad-row skip."
         )
     selection.check(options)
-    if data.cfg.generates:
+    if data.cfg.generates and not data.cfg.validation.eval_prompts_path:
         indices = sampled_indices(selection, is_online=data.cfg.online.on_policy).tolist()
         with contextlib.closing(prompts_of(data.cfg, selection, data.preprocessor)) as prompts:
             announce_skipped([prompts.check(indices)], options, data.console.say)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megatron_mpo.checkpoint import huggingface, locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.compat import Platform, prepare_megatron
@@ -18,7 +20,7 @@ from megatron_mpo.data.batch_source import BatchOrder
 from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.data.mock import with_mock_examples
-from megatron_mpo.data.selecting import Sources, select_examples
+from megatron_mpo.data.selecting import KnownSplit, Sources, select_examples
 from megatron_mpo.engine import Engine, Upcoming
 from megatron_mpo.errors import UserError
 from megatron_mpo.evaluation import HeldOutSet
@@ -27,11 +29,12 @@ from megatron_mpo.parallel.layout import world_size
 from megatron_mpo.parallel.world import World, join_world
 from megatron_mpo.records import ExampleKind
 from megatron_mpo.resolve.resolved import ResolvedConfig, kind_in_files, make_objective, reserved_tokens, resolve
-from megatron_mpo.resolve.sources import MODELS, check_reference, check_teacher, config_source
+from megatron_mpo.resolve.sources import check_reference, check_teacher, config_source
 from megatron_mpo.resolve.weights import RunWeights, open_run_weights
 from megatron_mpo.rollout.local import ModelCopy
 from megatron_mpo.rollout.prompts import Prompts
 from megatron_mpo.rollout.rewards.weighted import Rewards
+from megatron_mpo.rollout.teacher import served_teachers
 from megatron_mpo.rollout.tools import Toolbox
 from megatron_mpo.versions import check_transformer_engine
 
@@ -89,9 +92,9 @@ class JobContext:
         from megatron_mpo.engine.megatron import MegatronEngine
 
         loader = RankLoader(self.config, self.preprocessor, self.world)
-        return MegatronEngine(
-            self.config, self.weights, loader, Upcoming(self.data, order, steps, self.held_out.batches)
-        )
+        served = served_teachers(self.config.cfg, self.preprocessor)
+        upcoming = Upcoming(self.data, order, steps, self.held_out.batches, served)
+        return MegatronEngine(self.config, self.weights, loader, upcoming)
 
 
 def resolve_job(
@@ -137,8 +140,9 @@ def select_for_loss(
     example_kind, batch = kind_in_files(cfg), cfg.train.global_batch_size
     if cfg.dataset.mock_data:
         sources = with_mock_examples(sources, preprocessor, cfg.dataset, world, example_kind=example_kind, batch=batch)
+    samples_from_it = cfg.generates and not cfg.validation.eval_prompts_path
     options = {
-        "keep_originals": cfg.generates or bool(make_objective(cfg).columns),
+        "keep_originals": bool(samples_from_it or make_objective(cfg).columns or cfg.objective.teacher_column),
         "whole_groups": whole_groups,
         "reserved": reserved_tokens(cfg),
     }
@@ -172,7 +176,7 @@ def check_has_rewards(cfg: Config, prompts: Prompts) -> None:
 
 def _agree_on_commits(cfg: Config, platform: Platform) -> None:
     """The Hub limits requests, so only the first rank asks it for each model's commit. A cached commit needs none."""
-    names = [name for option in (*MODELS, "hf_model") if (name := getattr(cfg.checkpoint, option))]
+    names = list(filter(None, (*cfg.checkpoint.models, cfg.checkpoint.hf_model)))
     if world_size() == 1 or all(Path(name).is_absolute() for name in names):
         return
     with join_world(platform, cfg.train.ranks_timeout) as world:
@@ -185,10 +189,35 @@ def _agree_on_commits(cfg: Config, platform: Platform) -> None:
 
 def _check_models(config: ResolvedConfig) -> None:
     options = config.cfg.checkpoint
-    if teacher := options.teacher_checkpoint:
-        check_teacher(teacher, student=config.model, source=config_source(options, "teacher_checkpoint"))
+    for teacher in options.local_teachers.values():
+        check_teacher(teacher, student=config.model, source=config_source(options, "teacher_checkpoint", teacher))
     if reference := options.reference_checkpoint:
         check_reference(reference, policy=config.model, source=config_source(options, "reference_checkpoint"))
-    for name in (getattr(options, option) for option in MODELS):
-        if name and not locate.native_checkpoint(name):
+    for name in options.models:
+        if not locate.native_checkpoint(name):
             locate.open_weights(name)  # so that no rank waits for another's download
+
+
+def other_models(cfg: Config, preprocessor: Preprocessor) -> dict[str, str]:
+    """The identities of the judge, the reward model and the served teachers. It asks their servers, and checks them."""
+    found = {f"the teacher {name}".strip(): each.identity for name, each in served_teachers(cfg, preprocessor).items()}
+    if cfg.judge.judge_server or cfg.generation.reward_model:
+        found |= {f"the {name} reward": identity for name, identity in Rewards.of(cfg).identities.items()}
+    return found
+
+
+def select_eval_prompts(context: JobContext, trained: np.ndarray) -> Selection:
+    """The examples of --eval-prompts-path, as held-out ones. `trained` has the training examples' content keys."""
+    cfg, world = context.config.cfg.editable_copy(), context.world
+    for name in ("data_path", "data_weights", "valid_fraction", "truncate_responses"):
+        cfg.reset(name)
+    cfg.dataset.valid_data_path = cfg.validation.eval_prompts_path
+    cfg.dataset.model_fields_set.discard("rename_columns")  # they need not all apply to these files
+    with world.sync_errors("Finding --eval-prompts-path"):
+        sources = Sources.find(cfg.dataset)
+    data = select_data(cfg, sources, context.preprocessor, world, ExampleKind.PROMPTS, keep_originals=True)
+    with world.sync_errors("Checking --eval-prompts-path"):
+        data = data.select_again(data.catalog, known=KnownSplit(None, trained))
+        data.check(cfg.dataset)
+    check_same_on_ranks(data, world)
+    return data

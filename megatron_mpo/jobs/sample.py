@@ -82,7 +82,7 @@ def _sample_into(output: Path, data: JobData, prompts: Prompts) -> None:
     cfg, options = data.cfg, data.cfg.generation
     code, skipped = code_settings(cfg, prompts.rewards), unusable_prompts(data, prompts)
     model, teacher = choose_model(data), None
-    if name := cfg.checkpoint.teacher_checkpoint:
+    if name := cfg.checkpoint.teachers.get(""):
         teacher = Teacher(data, name, options.top_logprobs or TOP_LOGPROBS)
     # An output that was started with other settings is refused. These keys are part of format version 1.
     settings = {"model": model.identity, **vars(Sampling.of(options)), "num_rollouts": options.num_generations}

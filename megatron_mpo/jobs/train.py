@@ -17,17 +17,21 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.schema import CheckpointConfig
 from megatron_mpo.data.batch_source import BatchOrder, BatchSource, FileSource, OnSkip
 from megatron_mpo.data.cache.checking import ExampleFlags
+from megatron_mpo.data.dataset import Selection
 from megatron_mpo.engine import Engine
 from megatron_mpo.errors import UserError
-from megatron_mpo.evaluation import evaluate_policy
+from megatron_mpo.evaluation import HeldOutSet, evaluate_policy
 from megatron_mpo.events import Callback, Result
+from megatron_mpo.jobs.loss_columns import check_columns
 from megatron_mpo.jobs.opening import (
     JobContext,
     check_has_rewards,
     check_same_on_ranks,
     open_stored,
+    other_models,
     prompts_of,
     resolve_job,
+    select_eval_prompts,
     select_for_loss,
 )
 from megatron_mpo.parallel.rendezvous import adopt_slurm_variables
@@ -40,7 +44,6 @@ from megatron_mpo.rollout.client import Server
 from megatron_mpo.rollout.groups import GroupSampler
 from megatron_mpo.rollout.local import LocalSampler
 from megatron_mpo.rollout.prompts import Prompts, sampled_indices
-from megatron_mpo.rollout.rewards.weighted import Rewards
 from megatron_mpo.rollout.sampler import Sampler, Sampling
 from megatron_mpo.rollout.server_sampler import ServerSampler
 from megatron_mpo.rollout.source import GroupsForLoss, RolloutSource
@@ -70,10 +73,23 @@ class RunContext(JobContext):
     is_save_temporary: bool  # the user gave only exports, so the run's folder goes once they are whole
 
     @functools.cached_property
+    def sampled_data(self) -> Selection:
+        """The examples whose prompts the run generates for."""
+        if not self.config.cfg.validation.eval_prompts_path:
+            return self.data
+        return select_eval_prompts(self, self.description.snapshot.keys["trained"])
+
+    @functools.cached_property
+    def held_out_prompts(self) -> HeldOutSet:
+        if self.sampled_data is self.data:
+            return self.held_out
+        cfg = self.config.cfg
+        return HeldOutSet(self.sampled_data.valid, size=cfg.train.global_batch_size, batches=cfg.validation.eval_iters)
+
+    @functools.cached_property
     def prompts(self) -> Prompts:
-        return dataclasses.replace(
-            prompts_of(self.config.cfg, self.data, self.preprocessor, self.world), steps=self.steps
-        )
+        prompts = prompts_of(self.config.cfg, self.sampled_data, self.preprocessor, self.world)
+        return dataclasses.replace(prompts, steps=self.steps)
 
 
 def launch(cfg: Config, callbacks: Sequence[Callback] = ()) -> Result:
@@ -110,7 +126,14 @@ def train_and_export(
     def evaluate(on_skip: OnSkip) -> dict[str, float] | None:
         seed, should_stop = cfg.train.seed, stops.heed_signal
         return evaluate_policy(
-            context.held_out, engine, groups, on_skip, seed=seed, version=state.step, should_stop=should_stop
+            context.held_out,
+            context.held_out_prompts,
+            engine,
+            groups,
+            on_skip,
+            seed=seed,
+            version=state.step,
+            should_stop=should_stop,
         )
 
     checkpoint = context.weights.resume_from
@@ -120,7 +143,8 @@ def train_and_export(
     if context.is_save_temporary:
         world.on_main(f"Writing to {cfg.checkpoint.save}", Path(str(cfg.checkpoint.save), run_folder.MARK).touch)
     with contextlib.closing(RunLog(state, config, guards, world)) as log:
-        log.list_skipped(context.data.left_out(cfg.dataset))
+        selections = [context.data] if context.sampled_data is context.data else [context.data, context.sampled_data]
+        log.list_skipped(example for each in selections for example in each.left_out(cfg.dataset))
         best = BestCheckpoint(cfg, world, step=state.step)
         saver.on_saved = [lambda *_: best.record(), lambda step, path: listeners.notify("save", step, checkpoint=path)]
         in_order = (
@@ -135,7 +159,9 @@ def train_and_export(
             stops,
             saver,
             LastPrune(state, saver, engine, source, log.skip),
-            Validation(state, cfg, evaluate, len(context.data.valid), best, log, saver, listeners, world),
+            Validation(
+                state, cfg, evaluate, sum(len(each.valid) for each in selections), best, log, saver, listeners, world
+            ),
         )
         hooks = [hook for hook in in_order if hook]
         saver.parts = [context.description, engine, source, guards, *hooks]
@@ -216,20 +242,20 @@ def open_run(cfg: Config, platform: Platform) -> Iterator[RunContext]:
     with join_world(platform, cfg.train.ranks_timeout) as world, run_folder.holding_outputs(cfg.checkpoint, world):
         with world.sync_errors("Opening the weights"):
             checkpoint, user_code = resume.find_checkpoint(cfg.checkpoint), resume.user_code_of(cfg)
-        if cfg.judge.judge_server or cfg.generation.reward_model:
-            found = world.on_main("Opening the rewards", lambda: Rewards.of(cfg).identities)
-            user_code |= {f"the {name} reward": identity for name, identity in found.items()}
+        user_code |= world.on_main("Asking the servers", lambda: other_models(cfg, preprocessor))
         weights = open_stored(config, world, checkpoint)
         with world.sync_errors("Reading the checkpoint"):
             if checkpoint:
                 resume.check_same_run(checkpoint, cfg, frozen=weights.read_only, start=weights.initial.table)
-                resume.check_same_code(checkpoint, user_code, accepted=cfg.checkpoint.accept_code)
         data = select_for_loss(cfg, sources, preprocessor, world, whole_groups=resume.keeps_groups_whole(checkpoint))
         with world.sync_errors("Reading the checkpoint"):
             data, snapshot = selection_of_run(data, cfg, checkpoint, has_date=preprocessor.chat.writes_date)
         check_same_on_ranks(data, world)
         if checkpoint and not data.change_note and checkpoint.manifest["data"] != data.train.fingerprint:
             raise resume.other_examples(checkpoint, resume.changed_data_options(checkpoint, cfg))
+        user_code |= check_columns(config, data, world)
+        if checkpoint:
+            resume.check_same_code(checkpoint, user_code, accepted=cfg.checkpoint.accept_code)
         if data.train.count(ExampleFlags.CHAT) and not config.draft:
             store = weights.pretrained.store
             store.edited_files = {**store.edited_files, **chat_files(preprocessor)}
@@ -241,6 +267,9 @@ def open_run(cfg: Config, platform: Platform) -> Iterator[RunContext]:
         )
         _check_with_data(context)
         world.console.facts(run_summary(as_given, weights, preprocessor, data, steps))
+        if (own := context.sampled_data) is not data:
+            said = [f"{len(context.held_out_prompts.prompts):,} prompts to generate for", own.overlap.note]
+            world.console.say(f"--eval-prompts-path has {'; '.join(filter(None, said))}.")
         if context.is_save_temporary:
             world.console.say(f"The run keeps its checkpoints in {cfg.checkpoint.save} until the export is whole.")
         context.verify_weights()
@@ -250,7 +279,8 @@ def open_run(cfg: Config, platform: Platform) -> Iterator[RunContext]:
 def _check_with_data(context: RunContext) -> None:
     """The checks that need the run's length or its held-out sources."""
     cfg, done = context.config.cfg, context.weights.steps_done
-    sources = context.held_out.by_source() if len(context.held_out.sources) > 1 else {}
+    sets = [each for each in (context.held_out, context.held_out_prompts) if len(each.sources) > 1]
+    sources = {name: indices for each in sets for name, indices in each.by_source().items()}
     known = {"steps": context.steps, "sources": [name for name, indices in sources.items() if indices]}
     judge(OptionContext("train with data", cfg, known, objective=context.config.objective))
     with context.world.sync_errors("Reading the exports"):
@@ -287,7 +317,7 @@ def open_sampler(context: RunContext, engine: Engine) -> Iterator[Sampler | None
 
 
 def _sampler(context: RunContext, engine: Engine) -> Sampler:
-    cfg, data, is_online = context.config.cfg, context.data, context.config.cfg.online.on_policy
+    cfg, data, is_online = context.config.cfg, context.sampled_data, context.config.cfg.online.on_policy
     check_has_rewards(cfg, context.prompts)
     context.prompts.check_on_ranks(indices := sampled_indices(data, is_online=is_online), context.world)
     if not (server := Server.of(cfg.generation, cfg.checkpoint.pretrained_checkpoint)):

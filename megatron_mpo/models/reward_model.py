@@ -38,9 +38,12 @@ class _WithScoreHead(WeightStore):
             store.remarks,
             store.cache,
         )
-        head = model.arch.stored_names(store.tensors).get(HEAD)
-        stored = {name: name for name in store.tensors if name != head}
-        if head == source.table.rules["embedding.weight"].sources[0].name:  # a tied pair, stored under that name
+        # transformers converts a family's older names only for its own classes, so the tensors get today's.
+        stored = model.arch.stored_names(store.tensors)
+        head = stored.pop(HEAD, None)
+        if (
+            head and head == source.table.rules["embedding.weight"].sources[0].name
+        ):  # a tied pair, stored under that name
             stored[f"{model.arch.prefix}.embed_tokens.weight"] = head
         self.tensors = {name: store.tensors[own] for name, own in stored.items()}
         norm = store.tensors[source.table.rules["final_layernorm.weight"].sources[0].name]
@@ -95,7 +98,9 @@ def _pad_token(model: ModelFiles) -> tuple[str, int]:
     """One that never ends a sequence, since transformers scores the last token that is not padding."""
     chat = model.preprocessor(DatasetConfig()).chat
     tokenizer, ends = chat.tokenizer, {chat.tokenizer.eos_token_id, chat.end_token}
-    spare = (each for each in tokenizer.get_added_vocab() if re.search(r"reserved|unused|endoftext|^\W*pad\W*$", each))
+    spare = (
+        each for each in tokenizer.get_added_vocab() if re.search(r"reserved|unused|endoftext|^\W*(fim_)?pad\W*$", each)
+    )
     for token in filter(None, (tokenizer.pad_token, *sorted(spare), tokenizer.unk_token, tokenizer.bos_token)):
         if (number := tokenizer.convert_tokens_to_ids(token)) not in ends:
             return token, number

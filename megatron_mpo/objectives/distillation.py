@@ -14,7 +14,7 @@ from megatron_mpo.records import ExampleKind, LossOutput
 class DistillationObjective(Objective):
     """The divergence from a teacher, averaged over all the supervised tokens of a step."""
 
-    terms: ClassVar = {"gkd": frozenset({"gkd_lambda", "teacher_checkpoint"})}
+    terms: ClassVar = {"gkd": frozenset({"gkd_lambda", "teacher_checkpoint", "teacher_column", "teacher_top_k"})}
     inputs = Input.TEACHER
 
     def __init__(self, options: ObjectiveConfig, job: ObjectiveContext) -> None:

@@ -69,7 +69,7 @@ class GrpoObjective(LogprobObjective):
             self.uses |= {"reference", "use_bias_correction_kl"}
             self.inputs |= Input.REFERENCE
         if options.teacher_advantage:
-            self.uses |= {"teacher_checkpoint"}
+            self.uses |= {"teacher_checkpoint", "teacher_column"}
             self.inputs |= Input.TEACHER_LOGPROBS
         if options.advantage_function:
             self.uses -= {"scale_rewards"}
@@ -173,8 +173,15 @@ class GrpoObjective(LogprobObjective):
         unclipped, clipped = ratio * advantages, ratio.clamp(1 - options.clip_low, 1 + options.clip_high) * advantages
         values = {"loss": -torch.minimum(unclipped, clipped), "clip_ratio": clipped < unclipped}
         if options.policy_loss and len(loss_mask):
-            tables = policy.logprobs, old, reference and reference.logprobs, ratio.expand_as(old), advantages, loss_mask
-            tokens = Tokens(*(None if each is None else each[:, 0] for each in tables), options)  # type: ignore[arg-type, call-arg]
+            tokens = Tokens(
+                logprobs=policy.logprobs[:, 0],
+                old_logprobs=old[:, 0],
+                reference_logprobs=None if reference is None else reference.logprobs[:, 0],
+                ratio=ratio.expand_as(old)[:, 0],
+                advantages=advantages[:, 0],
+                mask=loss_mask[:, 0],
+                options=options,
+            )
             own = functools.partial(self._own["policy loss"], each="token", trains=("logprobs", "ratio"))
             by_user = self.or_nan(lambda: own(tokens, tokens.logprobs), like=tokens.logprobs)
             values["loss"] = by_user[:, None].where(loss_mask, 0)

@@ -22,7 +22,7 @@ class OptionContext:
     arguments: Mapping[str, Any] = field(default_factory=dict)  # the command's own flags, and other facts of the job
     objective: "Objective | None" = None
     model: "ModelFiles | None" = None
-    teacher: "ModelFiles | None" = None
+    teachers: "Collection[ModelFiles]" = ()
     platform: "Platform | None" = None
 
     def __getitem__(self, name: str) -> Any:
@@ -39,7 +39,7 @@ class OptionContext:
 
     @property
     def any_experts(self) -> bool:
-        return self.has_experts or bool(self.teacher and self.teacher.arch.experts)
+        return self.has_experts or any(each.arch.experts for each in self.teachers)
 
     @property
     def on_gpu(self) -> bool:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from megatron_mpo.config import Config
-from megatron_mpo.config.section import flag
+from megatron_mpo.config.section import flag, is_url
 from megatron_mpo.config.user_code import JUDGE, MODEL
 from megatron_mpo.errors import did_you_mean
 from megatron_mpo.resolve import OptionContext
@@ -165,7 +165,7 @@ def _kernels(job: OptionContext) -> Iterator[str]:
         if job[name] and job["transformer_impl"] != "transformer_engine":
             yield f"{flag(name)} needs Transformer Engine's layers, and this run has Megatron's own."
             return
-    for arch in (each.arch for each in (job.model, job.teacher) if each):
+    for arch in (each.arch for each in (job.model, *job.teachers) if each):
         if job["moe_router_fusion"] and arch.experts and arch.experts.sigmoid:
             yield f"--moe-router-fusion would choose other experts than {arch.name} does. Remove it."
     if job["moe_enable_deepep"] and job["expert_model_parallel_size"] == 1:
@@ -252,14 +252,20 @@ def rewards(job: OptionContext) -> Iterator[str]:
         yield "--judge-range takes the lowest verdict, and then a higher one."
 
 
+def _address(url: str) -> str:
+    return url.lower().rstrip("/").removesuffix("/v1").replace("//localhost", "//127.0.0.1")
+
+
 def _judge_is_not_the_policy(job: OptionContext) -> Iterator[str]:
     """Under any other name for the same server, the judge finds that out from the label of its weights."""
 
-    def address(url: str) -> str:
-        return url.lower().rstrip("/").removesuffix("/v1").replace("//localhost", "//127.0.0.1")
-
-    if job["server"] and job["judge_server"] and address(job["server"]) == address(job["judge_server"]):
+    if job["server"] and job["judge_server"] and _address(job["server"]) == _address(job["judge_server"]):
         yield "--judge-server cannot be --server, whose weights are the policy's. Give the judge its own server."
+
+
+def one_local_teacher(job: OptionContext) -> Iterator[str]:
+    if (options := job.cfg.checkpoint).teachers and list(options.local_teachers) != [""]:
+        yield "sample-rollouts takes one --teacher-checkpoint, and no URL. Training takes several, and served ones."
 
 
 def episodes_need_tokens(job: OptionContext) -> Iterator[str]:
@@ -271,6 +277,8 @@ def _online(job: OptionContext) -> Iterator[str]:
     cfg, options, objective = job.cfg, job.cfg.generation, job.objective
     if job["teacher_advantage"] and not (cfg.online.on_policy and job["teacher_checkpoint"]):
         yield "--teacher-advantage needs --recipe grpo_online, and a --teacher-checkpoint."
+    if job["teacher_advantage"] and job["importance_sampling_level"] == "sequence":
+        yield "--importance-sampling-level sequence would average away what --teacher-advantage says of each token."
     if not (objective and cfg.online.on_policy):
         return
     distills = "teacher_checkpoint" in objective.uses
@@ -285,6 +293,11 @@ def _online(job: OptionContext) -> Iterator[str]:
     is_relative = objective.compares_rewards or (job["teacher_advantage"] and cfg.has_rewards)
     if is_relative and options.num_generations < 2:
         yield f"The loss ({objective}) compares the responses to a prompt, so --num-generations must be at least 2."
+    served = list(filter(is_url, cfg.checkpoint.teachers.values()))
+    if served and job["teacher_advantage"] and options.temperature != 1:
+        yield "A served teacher's log-probs are at temperature 1, so --teacher-advantage needs --temperature 1."
+    if options.server and _address(options.server) in map(_address, served):
+        yield "A teacher cannot be on --server, whose weights are the policy's. Give the teacher its own server."
     if not options.temperature:
         yield "An online run must sample, so --temperature must be above 0."
     if options.server and options.temperature != 1 and options.top_p < 1:
@@ -312,7 +325,7 @@ def best_metric(job: OptionContext) -> Iterator[str]:
 
 
 def evaluation_keys(job: OptionContext) -> list[str]:
-    keys = job.objective.metric_names if job.objective and not job["on_policy"] else []
+    keys = job.objective.metric_names if job.objective and job.cfg.evaluates_loss else []
     if job.cfg.has_rewards:
         rewards = job.reward_names
         generated = ["reward", *(f"rewards/{name}/mean" for name in rewards), "mean_length", "clipped_ratio"]

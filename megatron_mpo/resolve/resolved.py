@@ -10,6 +10,7 @@ from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override, to_yaml
 from megatron_mpo.errors import ConfigErrors, UserError
+from megatron_mpo.models import work
 from megatron_mpo.models.architecture import NO_ROLLBACK, NOT_QUANTIZED, Architecture
 from megatron_mpo.models.draft.shape import DraftShape, fit_to_target, with_target_defaults
 from megatron_mpo.models.families import ModelFiles, read_model
@@ -35,13 +36,18 @@ class ResolvedConfig:
     ignored: frozenset[str]  # the options that this run ignores
     model: ModelFiles  # of --pretrained-checkpoint
     spec: ModelSpec  # how that model is built
-    teacher: ModelSpec | None
+    teachers: dict[str, ModelSpec]  # by name, without those that are served
     draft: DraftShape | None
     is_training: bool = True  # false for `eval`
 
     @property
     def platform(self) -> Platform:
         return self.spec.platform
+
+    @property
+    def teacher(self) -> ModelSpec | None:
+        """The largest local teacher, which estimates take for every example's."""
+        return max(self.teachers.values(), key=lambda each: work.per_token(each.arch), default=None)
 
     @property
     def yaml(self) -> str:
@@ -104,21 +110,24 @@ def resolve(
     ConfigErrors(missing_for_training(OptionContext("train", cfg, {"needs_no_data": True}))).raise_if_any()
     objective = make_objective(cfg)
     resolve_lora(cfg.peft)
-    model, teacher = read_model(find(config_source(cfg.checkpoint, "pretrained_checkpoint"))), None
+    model = read_model(find(config_source(cfg.checkpoint, "pretrained_checkpoint")))
     if objective.trains_reward_model:
         if not (is_training or model.arch.is_reward_model or cfg.peft.lora_adapter):
             raise UserError(f"{cfg.checkpoint.pretrained_checkpoint} is no reward model, so it has no scores.")
         model = model.as_reward_model()
     else:
         model.arch.refuse_if_reward_model(cfg.checkpoint.pretrained_checkpoint)
-    if cfg.checkpoint.teacher_checkpoint and "teacher_checkpoint" in objective.uses:
-        teacher = read_model(find(config_source(cfg.checkpoint, "teacher_checkpoint")))
+    teachers = {
+        name: read_model(find(config_source(cfg.checkpoint, "teacher_checkpoint", location)))
+        for name, location in cfg.checkpoint.local_teachers.items()
+        if "teacher_checkpoint" in objective.uses
+    }
     facts = {"world_size": world_size, "has_native_checkpoint": has_native_checkpoint(cfg.checkpoint)}
-    job = OptionContext("train" if is_training else "eval", cfg, facts, objective, model, teacher, platform)
+    job = OptionContext("train" if is_training else "eval", cfg, facts, objective, model, teachers.values(), platform)
     _settle_defaults(job, platform)
     ignored = judge(job)
     if cfg.validation.best_metric and not cfg.validation.metric_for_best_model:
-        metric = "generated/reward" if cfg.online.on_policy else objective.comparable_metric
+        metric = objective.comparable_metric if cfg.evaluates_loss else "generated/reward"
         cfg.validation.set_default("metric_for_best_model", metric)
 
     if cfg.model.quantize:
@@ -130,8 +139,8 @@ def resolve(
         native_form(model, "--export-megatron cannot be used")
     if model.has_tokenizer:
         override(cfg, model.media_processor(cfg.dataset).settings)
-    teacher_spec = _teacher_spec(cfg, teacher.arch, spec) if teacher and cfg.checkpoint.teacher_checkpoint else None
-    return ResolvedConfig(cfg.freeze(), ignored, model, spec, teacher_spec, draft, is_training)
+    specs = {name: _teacher_spec(cfg, teachers[name].arch, spec) for name in cfg.checkpoint.local_teachers}
+    return ResolvedConfig(cfg.freeze(), ignored, model, spec, specs, draft, is_training)
 
 
 def _settle_defaults(job: OptionContext, platform: Platform) -> None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from megatron_mpo.config.schema import (
     CORRECTION_OPTIONS,
-    DECODING_OPTIONS,
     EVAL_OPTIONS,
     LAYOUT_OPTIONS,
     MEDIA_OPTIONS,
@@ -24,7 +23,7 @@ from megatron_mpo.config.schema import (
     ValidationConfig,
     WeightSyncConfig,
 )
-from megatron_mpo.config.section import flag
+from megatron_mpo.config.section import flag, is_url
 from megatron_mpo.config.user_code import JUDGE, MODEL, users_functions
 from megatron_mpo.errors import ConfigErrors
 from megatron_mpo.resolve import OptionContext, conflicts
@@ -73,8 +72,12 @@ def _unless_the_processor_reads(name: str, because: str) -> OptionRule:
     return OptionRule([name], lambda job: job.media_options and name not in job.media_options, because)
 
 
+def _has_served_teacher(job: OptionContext) -> bool:
+    return any(map(is_url, job.cfg.checkpoint.teachers.values()))
+
+
 def _has_server(job: OptionContext) -> bool:
-    return bool(job["server"] or job["judge_server"] or "://" in (job["reward_model"] or ""))
+    return bool(job["server"] or job["judge_server"] or is_url(job["reward_model"]) or _has_served_teacher(job))
 
 
 def _judge_reads_truth(job: OptionContext) -> bool:
@@ -98,7 +101,12 @@ _MEDIA = (
 _HF_MODEL = OptionRule(
     ["hf_model"], lambda job: not job["has_native_checkpoint"], "no checkpoint is a native Megatron one"
 )
-_VALID_SHARES = _needs(["valid_shares"], "valid_data_path", "valid_fraction", default_passes=True)
+_VALID_SHARES = OptionRule(
+    ["valid_shares"],
+    lambda job: not job.cfg.has_held_out,
+    "there is no --valid-data-path or --valid-fraction",
+    default_passes=True,
+)
 _TRAINING = (
     _VALID_SHARES,
     OptionRule(
@@ -108,7 +116,15 @@ _TRAINING = (
     _needs(["early_stopping_patience"], "eval_interval"),
     _needs(["load_best_model_at_end"], "save"),
     _needs(["metric_for_best_model"], "save", "early_stopping_patience"),
-    _needs(ValidationConfig.model_fields, "valid_data_path", "valid_fraction"),
+    OptionRule(
+        ValidationConfig.model_fields,
+        lambda job: not job.cfg.has_held_out,
+        "there is no --valid-data-path or --valid-fraction",
+    ),
+    _needs(["eval_prompts_path"], "rewards", "environment"),
+    OptionRule(
+        ["eval_prompts_path"], lambda job: job["on_policy"], "an online run reads prompts from --valid-data-path"
+    ),
     OptionRule(
         ["min_lr"],
         lambda job: job["lr_decay_style"] == "constant" and job["min_lr"] != job["lr"],
@@ -161,7 +177,16 @@ _TRAINING = (
     ),
     OptionRule(
         ["accept_code"],
-        lambda job: not (users_functions(job.cfg) or job["judge_server"] or job["reward_model"]),
+        lambda job: (
+            not (
+                users_functions(job.cfg)
+                or job["judge_server"]
+                or job["reward_model"]
+                or job["teacher_column"]
+                or _has_served_teacher(job)
+                or "bradley_terry" in job["loss_types"]
+            )
+        ),
         "the run has no reward, loss, tool or environment of your own",
     ),
     _needs(["save_optim", "save_safetensors"], "save", default_passes=True),
@@ -275,6 +300,8 @@ _TRAINING = (
     OptionRule(["loss_scale"], lambda job: job.reads_rollouts, "a rollout is trained as sampled", default_passes=True),
     OptionRule(["loss_turns"], lambda job: job.reads_rollouts, "a rollout is trained as sampled", default_passes=True),
     _unless_the_loss_uses("teacher_checkpoint", "the loss ({loss}) has no teacher"),
+    OptionRule(["teacher_column"], lambda job: not any(job.cfg.checkpoint.teachers), "no teacher has a name"),
+    OptionRule(["teacher_top_k"], lambda job: not _has_served_teacher(job), "no teacher is served"),
     OptionRule(
         ["reference_checkpoint"],
         lambda job: "reference" not in job.loss_uses and not (job.command == "eval" and job.cfg.has_rewards),
@@ -331,7 +358,7 @@ _GENERATING_IN_TRAINING = (
         ["dynamic_sample", "max_resample_times"], lambda job: "gkd" in job["loss_types"], "gkd reads no rewards"
     ),
     OptionRule(
-        ["dynamic_sample", "max_resample_times"],
+        ["dynamic_sample", "max_resample_times", "advantage_function", "scale_rewards"],
         lambda job: job["teacher_advantage"] and not job.cfg.has_rewards,
         "there are no --rewards",
     ),
@@ -354,12 +381,17 @@ _GENERATING_IN_TRAINING = (
     ),
     OptionRule(
         [
-            *GenerationConfig.model_fields.keys() - {"max_new_tokens"},
+            *GenerationConfig.model_fields.keys() - {"max_new_tokens", "concurrency", *_REQUESTS},
             *WeightSyncConfig.model_fields,
             *EpisodeConfig.model_fields,
             *JudgeConfig.model_fields,
         ],
         lambda job: not job.cfg.generates,
+        "the run generates nothing: that takes an online recipe, or --rewards with held-out examples",
+    ),
+    OptionRule(
+        ["concurrency", *_REQUESTS],
+        lambda job: not (job.cfg.generates or _has_served_teacher(job)),
         "the run generates nothing: that takes an online recipe, or --rewards with held-out examples",
     ),
     OptionRule(
@@ -372,8 +404,13 @@ _EVALUATING = (
     *_REWARDS,
     OptionRule(["top_p"], lambda job: not job["temperature"], "--temperature is 0", default_passes=True),
     OptionRule(
-        [*DECODING_OPTIONS, *EpisodeConfig.model_fields],
+        ["temperature", "top_p", *EpisodeConfig.model_fields],
         lambda job: not job.cfg.has_rewards,
+        "eval generates only with --rewards",
+    ),
+    OptionRule(
+        ["concurrency"],
+        lambda job: not (job.cfg.has_rewards or _has_served_teacher(job)),
         "eval generates only with --rewards",
     ),
     OptionRule(
@@ -432,6 +469,7 @@ RULES: dict[str, tuple[OptionRule | Check, ...]] = {
         ),
         _needs(["top_logprobs"], "teacher_checkpoint"),
         conflicts.episodes_need_tokens,
+        conflicts.one_local_teacher,
         conflicts.rewards,
     ),
     "score-rollouts": (*_MEDIA, *_REWARDS, _NO_SERVER, conflicts.rewards),

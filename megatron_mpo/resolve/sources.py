@@ -13,16 +13,16 @@ MODELS = ("pretrained_checkpoint", "reference_checkpoint", "teacher_checkpoint")
 
 
 def has_native_checkpoint(options: CheckpointConfig) -> bool:
-    return any(locate.native_checkpoint(name) for option in MODELS if (name := getattr(options, option)))
+    return any(map(locate.native_checkpoint, options.models))
 
 
-def config_source(options: CheckpointConfig, option: str) -> str:
-    """The folder or Hub name with the config of the checkpoint that `option` names.
+def config_source(options: CheckpointConfig, option: str, name: str | None = None) -> str:
+    """The folder or Hub name with the config of the checkpoint that `option` names, or of its teacher `name`.
 
     --hf-model serves every native checkpoint, with two exceptions. A teacher is another model than its student, so if
     both are native it keeps the model that it names. A reference that names none has the starting model's.
     """
-    name, hf_model = str(getattr(options, option)), options.hf_model
+    name, hf_model = name or str(getattr(options, option)), options.hf_model
     if option != "pretrained_checkpoint" and (iteration := locate.native_checkpoint(name)):
         named = native.named_model(iteration)
         if option == "reference_checkpoint":

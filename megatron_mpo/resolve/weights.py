@@ -23,7 +23,7 @@ class RunWeights:
     pretrained: Weights
     initial: Weights  # of what is trained and saved: `pretrained`, a new draft model, or a LoRA adapter
     adapter: Adapter | None
-    teacher: Weights | None
+    teachers: dict[str, Weights]  # by name, without those that are served
     reference: Weights | None  # if it is not `pretrained`
     resume_from: DistributedStore | None
     scored_adapter: WeightStore | None = None  # in `eval`, the values of --lora-adapter, which no reference has
@@ -33,7 +33,7 @@ class RunWeights:
         """The weights that the run reads and never saves, by the option that names them."""
         named = {
             "pretrained_checkpoint": self.pretrained.store,
-            "teacher_checkpoint": self.teacher and self.teacher.store,
+            **{f"teacher_checkpoint {name}".strip(): each.store for name, each in self.teachers.items()},
             "reference_checkpoint": self.reference and self.reference.store,
             "lora_adapter": self.scored_adapter or (self.adapter and self.adapter.initial_weights),
         }
@@ -60,11 +60,11 @@ def open_run_weights(config: ResolvedConfig, resume_from: DistributedStore | Non
         if not config.is_training:  # as if a run had begun with a new adapter, and trained it to these values
             scored_adapter, adapter = adapter.initial_weights, dataclasses.replace(adapter, initial_weights=None)
         initial = adapter.start(pretrained.store, dtype, seed=cfg.train.seed)
-    teacher = _open(cfg, "teacher_checkpoint") if config.teacher else None
+    teachers = {name: _open(cfg, "teacher_checkpoint", name=own) for name, own in cfg.checkpoint.local_teachers.items()}
     reference = _open(cfg, "reference_checkpoint") if cfg.checkpoint.reference_checkpoint else None
-    return RunWeights(pretrained, initial, adapter, teacher, reference, resume_from, scored_adapter)
+    return RunWeights(pretrained, initial, adapter, teachers, reference, resume_from, scored_adapter)
 
 
-def _open(cfg: Config, option: str, model: ModelFiles | None = None) -> Weights:
-    name, source = getattr(cfg.checkpoint, option), config_source(cfg.checkpoint, option)
+def _open(cfg: Config, option: str, model: ModelFiles | None = None, *, name: str | None = None) -> Weights:
+    name, source = name or getattr(cfg.checkpoint, option), config_source(cfg.checkpoint, option, name)
     return open_model(name, source, model=model, seed=cfg.train.seed, cache=cfg.dataset.data_cache_path)

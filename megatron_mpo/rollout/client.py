@@ -5,6 +5,7 @@ not used, because it sends what its own variables hold, such as keys and headers
 """
 
 import contextlib
+import functools
 import ipaddress
 import math
 import os
@@ -252,6 +253,14 @@ class Client:
                 "its name as --served-model-name."
             )
         return ServedModel(id=wanted)
+
+    @functools.cached_property
+    def sole_model(self) -> ServedModel:
+        """The one model of a server that is named by its URL alone."""
+        listed = self.call("models", read=ModelList.read, timeout=SHORT_TIMEOUT, retries=2).data
+        if len({each.root or each.id for each in listed}) != 1:
+            raise UserError(f"{self.server.url} must serve one model, and lists {len(listed)}.")
+        return listed[0]
 
     def close(self) -> None:
         """Send no more requests, and repeat none."""

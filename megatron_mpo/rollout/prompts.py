@@ -196,6 +196,8 @@ class Prompts:
         return verdicts
 
     def check_on_ranks(self, indices: np.ndarray, world: World) -> None:
+        with world.sync_errors("Loading the reward model"):
+            self.rewards.load()
         with world.sync_errors("Checking the prompts"):
             own = self.check(indices[world.rank :: world.size].tolist())
         announce_skipped(world.all_gather(own), self.options, world.console.say)

@@ -74,7 +74,7 @@ class ServerGenerator(ResponseGenerator):
         self._pool = ThreadPool(server.concurrency)  # an executor's threads would keep a stopped run from exiting
         weakref.finalize(self, self._pool.close)
         # Each turn of each episode sends its images again.
-        self._image_url = functools.lru_cache(4 * server.concurrency)(functools.partial(_as_png, preprocessor.media))
+        self._image_url = functools.lru_cache(4 * server.concurrency)(functools.partial(as_png, preprocessor.media))
         self._fatal_error, self._has_retried, self._watches_label = "", False, False
 
     @classmethod
@@ -285,15 +285,17 @@ def as_messages(turns: Sequence[Message], media: Iterator[dict[str, Any]]) -> li
 
 
 def image_url(file: str | bytes, longest_side: int | None = None) -> str:
-    """An image file as a data URI, upright and in RGB, for a model that sizes it by its own rules."""
-    image = decode_image(file)
+    """An image file as a data URI, upright and in RGB. With a `longest_side` it is a JPEG, and else it is exact."""
+    image, content = decode_image(file), io.BytesIO()
     if longest_side:
         image.thumbnail((longest_side, longest_side))
-    image.save(content := io.BytesIO(), "PNG", compress_level=1)
-    return data_uri(content.getvalue(), "image/png")
+        image.save(content, "JPEG", quality=92)
+    else:
+        image.save(content, "PNG", compress_level=1)
+    return data_uri(content.getvalue(), "image/jpeg" if longest_side else "image/png")
 
 
-def _as_png(processor: MediaProcessor, media: Media, grid: Grid) -> str:
+def as_png(processor: MediaProcessor, media: Media, grid: Grid) -> str:
     processor.image_for_server(media, grid).save(file := io.BytesIO(), "PNG")
     return data_uri(file.getvalue(), "image/png")
 

@@ -62,12 +62,12 @@ _FREE = {
 }
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all", "loss_scale": "default"}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt")) | {"on_policy": False}
-_BEFORE_THEY_EXISTED |= dict.fromkeys(GRPO_FUNCTIONS) | {"teacher_advantage": 0.0}
+_BEFORE_THEY_EXISTED |= dict.fromkeys(GRPO_FUNCTIONS) | {"teacher_advantage": 0.0, "teacher_column": None}
 _BEFORE_THEY_EXISTED |= {name: EpisodeConfig.default(name) for name in EPISODE_OPTIONS}
 _SAME_EXAMPLES = {"data_path", "valid_data_path", "media_root", "data_cache_path", "num_workers", "on_bad_row"}
 _SAME_EXAMPLES |= set(ACCEPTING_OPTIONS)
 _CHANGE_EVALUATIONS = {"eval_iters", "rewards", "max_new_tokens", "answer_column", "format_pattern", *EPISODE_OPTIONS}
-_CHANGE_EVALUATIONS |= JudgeConfig.model_fields.keys() - _FREE
+_CHANGE_EVALUATIONS |= {"eval_prompts_path"} | JudgeConfig.model_fields.keys() - _FREE
 _SCHEDULE = {"lr", "min_lr", "train_iters", "epochs", "num_iterations", *SchedulerConfig.model_fields}
 # Keys of the manifest
 WHOLE_GROUPS, HAS_OPTIMIZER, HELD_OUT, USER_CODE = "whole_groups", "has_optimizer", "held_out", "user_code"
@@ -182,14 +182,19 @@ def user_code_of(cfg: Config) -> dict[str, str]:
 
 
 def check_same_code(checkpoint: DistributedStore, user_code: Mapping[str, str], *, accepted: int | None) -> None:
-    """Refuse to resume with an edited reward or loss, unless --accept-code names the code as it is now."""
+    """Refuse to resume with other code, served models or columns, unless --accept-code names them as they are now."""
     recorded = checkpoint.manifest.get(USER_CODE, {})
-    changed = [name for name, checksum in user_code.items() if recorded.get(name, checksum) != checksum]
+    is_other_teacher = {name for name in user_code.keys() ^ recorded.keys() if name.startswith("the teacher")}
+    changed = [
+        name if name.startswith("the ") else f"the code of {name}"
+        for name in {**recorded, **user_code}
+        if name in is_other_teacher or (name in recorded and user_code.get(name, recorded[name]) != recorded[name])
+    ]
     if changed and accepted != (number := zlib.crc32(json.dumps(user_code, sort_keys=True).encode())):
         raise UserError(
-            f"The code of {' and '.join(changed)} has changed since {checkpoint.path} was saved. To go on from there "
-            f"with the new code, as after mending a crash, add --accept-code {number}. Or restore the code, or name a "
-            "new folder for a new run."
+            f"T{' and '.join(changed)[1:]} has changed since {checkpoint.path} was saved. To go on from there with "
+            f"the change, as after mending a crash, add --accept-code {number}. Or undo it, or name a new folder for a "
+            "new run."
         )
 
 

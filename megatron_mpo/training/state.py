@@ -132,7 +132,7 @@ class StopPolicy(Hook):
             yield
         except BaseException as error:
             cause = str(error) if isinstance(error, UserError) else describe_error(error)
-            saves = self._engine.can_save and self._have_all_failed(error)
+            saves = (self._engine.can_save or isinstance(error, StopBetweenSteps)) and self._have_all_failed(error)
             shown = self._to_raise(error, is_shared=saves)
             self._state.request(Stop(cause, priority=5, saves=saves, is_urgent=True, error=shown))
 

@@ -41,8 +41,11 @@ def config_summary(config: ResolvedConfig) -> dict[str, str]:
         lines["Quantized"] = f"the policy's decoder is fake-quantized to {scheme}; the weights are saved unquantized"
     if config.cfg.generates:
         lines["Sampling"] = _sampling(cfg)
-    if config.teacher:
-        lines["Teacher"] = f"{config.teacher.arch.name} from {cfg.checkpoint.teacher_checkpoint}, frozen"
+    for name, location in cfg.checkpoint.teachers.items():
+        local = config.teachers.get(name)
+        lines[f"Teacher {name}".strip()] = (
+            f"{local.arch.name} from {location}, frozen" if local else f"served at {location}"
+        )
     if draft := config.draft:
         mask = "to be chosen" if draft.mask_token is None else draft.mask_token
         lines["Draft"] = (

@@ -66,12 +66,12 @@ def test_calls_overlap_up_to_the_limit_and_each_response_gets_its_own_verdict(ju
 
 
 def test_the_judge_sees_the_image_and_the_truth_and_not_the_reasoning(judge, score, tmp_path):
-    path = rows.noise_image(tmp_path / "a.png", (64, 96))
+    Image.new("RGB", (3072, 768), (200, 40, 90)).save(tmp_path / "a.png")
     (rollout,) = score([{"text": "<think>secret</think> round", "reward": 7, "note": 1}], image="a.png", answer="oval")
     assert rollout == {"text": "<think>secret</think> round", "reward": 0.5, "rewards": {"judge": 0.5}, "note": 1}
     picture, text = judge.requests[0]["messages"][0]["content"]
     sent = Image.open(io.BytesIO(base64.b64decode(picture["image_url"]["url"].partition(",")[2])))
-    assert sent.tobytes() == Image.open(path).tobytes()
+    assert sent.size == (2048, 512) and sent.getpixel((9, 9)) == pytest.approx((200, 40, 90), abs=2)
     assert "what is it" in text["text"] and "oval" in text["text"] and "secret" not in text["text"]
     assert rows.read_jsonl(tmp_path / "out/scored.jsonl")[0]["media_root"] == ".."
 

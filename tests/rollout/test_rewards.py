@@ -5,7 +5,6 @@ import pytest
 
 from megatron_mpo import UserError, answer_reward
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.records import Trajectory
 from megatron_mpo.rollout.rewards import formulas
 from megatron_mpo.rollout.rewards.boxes import iou_reward
 from tests.support.online import rewarded, rewards_of
@@ -271,7 +270,7 @@ def test_a_list_of_option_letters_is_refused_as_ambiguous(truth):
     ],
 )
 def test_an_example_shows_which_option_its_truth_is(row, right, wrong):
-    assert [text for text in (*right, *wrong) if parse("answer")(Trajectory(text=text), row, "").reward] == right
+    assert [text for text in (*right, *wrong) if rewarded(parse("answer"), text, row).reward] == right
 
 
 @pytest.mark.parametrize(
@@ -293,8 +292,8 @@ def test_options_run_past_h_and_the_pronoun_is_none_of_them(answer, truth, is_ri
 
 @pytest.mark.parametrize(("name", "truth"), [("answer", "[0, 0, 5, 5]"), ("iou", [0, 0, 5, 5]), ("format", None)])
 def test_no_built_in_reward_pays_a_response_that_is_unfinished(name, truth):
-    def reward(text, is_cut_off=False, **how):
-        return parse(name)(Trajectory(text=text, truncated=is_cut_off), {"truth": truth}, "", **how).reward
+    def reward(text, **how):
+        return rewarded(parse(name), text, {"truth": truth}, **how).reward
 
     whole = "<answer>[0, 0, 5, 5]</answer>"
     assert reward(whole) == reward(f"</think>{whole}", opening="<think>\n") == 1

@@ -50,7 +50,7 @@ def rewards_of(*specs, timeout=300.0, **options):
     return Rewards(cfg, timeout=timeout)
 
 
-def rewarded(rewards, text, row=None, where="", *, opening=""):
+def rewarded(rewards, text, row=None, where="", **how):
     """A trajectory with this text, and with its rewards."""
-    (trajectory,) = rewards.complete(Group([Trajectory(text=text)], [Response(text, row or {}, opening)], where))
+    (trajectory,) = rewards.complete(Group([Trajectory(text=text)], [Response(text, row or {}, **how)], where))
     return trajectory

@@ -142,10 +142,13 @@ class Double(http.server.ThreadingHTTPServer):
         return self.edit({"prompt_token_ids": prompt, "choices": [choice | {"logprobs": {"content": logprobs}}]})
 
     @torch.no_grad()
-    def on_inference_v1_generate(self, model, token_ids, content_parts, sampling_params, return_token_ids):
+    def on_inference_v1_generate(self, model, token_ids, content_parts, sampling_params, return_token_ids=False):
         """Its turn is `self.script` of the context's text, with the model's log-probs."""
-        assert not self.is_paused and model == self.card["id"] and return_token_ids
+        assert not self.is_paused and model == self.card["id"]
         images = episodes.images_in([{"content": [{"image": each["url"]} for each in content_parts]}])
+        if "prompt_logprobs" in sampling_params:
+            return self._score(token_ids, images, sampling_params["prompt_logprobs"])
+        assert return_token_ids
         text, self.seed = self.tokenizer.decode(token_ids), sampling_params["seed"]
         tokens = self.tokenizer.encode(self.script(text) + self.tokenizer.eos_token)
         logprobs = episodes.turn_logprobs(self.model, self.processor, text, images, tokens).tolist()
@@ -156,6 +159,24 @@ class Double(http.server.ThreadingHTTPServer):
             "logprobs": {"content": [{"logprob": x} for x in logprobs]},
         }
         return {"prompt_token_ids": prompt, "choices": [choice]}
+
+    def _score(self, token_ids, images, top_k):
+        """As in vLLM, each entry has the token itself beside the likeliest ones."""
+        inputs, image = {}, getattr(self.model.config, "image_token_id", None)
+        if images:
+            inputs = dict(self.processor.image_processor(images, return_tensors="pt"))
+            sizes = iter(inputs["image_grid_thw"].prod(1) // 4)
+            token_ids = [x for token in token_ids for x in [token] * (int(next(sizes)) if token == image else 1)]
+            inputs["mm_token_type_ids"] = (torch.tensor([token_ids]) == image).int()
+        rows = self.model(input_ids=torch.tensor([token_ids]), **inputs).logits[0].log_softmax(1)
+        entries = [
+            {each: {"logprob": float(row[each])} for each in (token, *row.topk(top_k).indices.tolist())}
+            for token, row in zip(token_ids[1:], rows, strict=False)
+        ]
+        return {"prompt_logprobs": [None, *entries]}
+
+    def on_tokenize(self, model, prompt, add_special_tokens):
+        return {"tokens": self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)}
 
     def edit(self, reply):
         return reply

@@ -97,7 +97,7 @@ def test_each_native_checkpoint_gets_the_right_config(job, native, checkpoint, t
         (student, {"reference_checkpoint": native("qwen3", drift=0.1)}, None),
     ):
         weights = runs.open_and_close(text(start, recipe="distill" if expected else "dpo", **options)).weights
-        store = (weights.teacher or weights.reference).store
+        store = (weights.teachers.get("") or weights.reference).store
         source = models.read_tensors(checkpoint(expected) if expected else checkpoint("qwen3", drift=0.1))
         torch.testing.assert_close({name: store.read(name) for name in store.tensors}, source, rtol=0, atol=0)
 

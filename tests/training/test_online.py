@@ -257,3 +257,26 @@ def test_a_reward_that_raises_in_an_evaluation_loses_no_step(checkpoint, tmp_pat
     with pytest.raises(UserError, match=r"held_out\.jsonl:1: the reward"):
         on_ranks(1, train, runs.config(checkpoint(), data, "grpo_online", save=run, global_batch_size=1, **options))
     assert [path.name for path in run.glob("iter_*")] == ["iter_0000001"]
+
+
+def column_of(text, row):
+    return row["worth"]
+
+
+@pytest.mark.parametrize("has_pairs", [False, True])
+@pytest.mark.slow_after(1)
+def test_a_run_of_pairs_generates_for_a_file_of_questions_that_it_has_not_trained_on(has_pairs, checkpoint, tmp_path):
+    pairs, others = rows.pairs(tmp_path, (1, 0)), rows.pairs(tmp_path, (1, 0, 0, 0), seed=1)
+    questions = [
+        {"prompt": row["prompt"], "images": row["images"], "worth": worth}
+        for row, worth in zip([pairs[0], *others[:3]], (100, 1, 2, 6), strict=True)
+    ]
+    options = {"eval_prompts_path": rows.write_jsonl(tmp_path / "questions.jsonl", questions), "max_new_tokens": 3}
+    options |= {"valid_data_path": rows.write_jsonl(tmp_path / "valid.jsonl", others[3:])} if has_pairs else {}
+    options |= {"rewards": [f"{__name__}:column_of"], "load_best_model_at_end": True, "save": (run := tmp_path / "run")}
+    data = rows.write_jsonl(tmp_path / "pairs.jsonl", pairs)
+    on_ranks(1, train, runs.config(checkpoint(), data, "dpo", global_batch_size=2, **options))
+
+    (evaluation,) = runs.evaluations_of(run)
+    assert evaluation["eval/generated/reward"] == 3 and ("eval/loss" in evaluation) == has_pairs
+    assert [each["line"] for each in rows.read_jsonl(run / "skipped_rows.jsonl")] == [1]

@@ -1,6 +1,7 @@
 """Reward models, against transformers' sequence classifiers and TRL's RewardTrainer, and as a reward."""
 
 import json
+import re
 
 import datasets
 import peft
@@ -13,6 +14,11 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 from megatron_mpo import UserError, export_checkpoint, train
 from megatron_mpo.cli import main
+from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.data.formats.turns import turn
+from megatron_mpo.models.families import read_model
+from megatron_mpo.records import Sample
+from megatron_mpo.rollout.rewards.inputs import Response
 from tests.support import models, online, oracle, qwen3_5, rows, runs
 from tests.support.ranks import on_ranks
 
@@ -21,7 +27,10 @@ TRAINED = {"train_iters": 3, "lr": 3e-3, "lr_warmup_iters": 0, "global_batch_siz
 
 
 def load(folder):
-    return transformers.AutoModelForSequenceClassification.from_pretrained(folder, trust_remote_code=True)
+    options = {"trust_remote_code": True, "output_loading_info": True}
+    model, report = transformers.AutoModelForSequenceClassification.from_pretrained(folder, **options)
+    assert not report["missing_keys"]
+    return model
 
 
 def score(model, processor, row, side):
@@ -60,6 +69,8 @@ def test_every_gradient_is_that_of_the_export_in_transformers(name, ranks, optio
     folder = exported(source, data, tmp_path / "start", **UNTRAINED)
     model, processor, total = load(folder), oracle.load_processor(folder), 0.0
     assert isinstance(model, GenericForSequenceClassification)
+    # As in TRL, the pad token that the export names takes no gradient away from the starting model's embedding.
+    model.get_input_embeddings().padding_idx = oracle.load_model(source).get_input_embeddings().padding_idx
     for row in pairs:
         chosen, rejected = (score(model, processor, row, side) for side in ("chosen", "rejected"))
         loss = -logsigmoid(chosen - rejected - row.get("margin", 0)) + 0.3 * (chosen + rejected) ** 2
@@ -69,7 +80,8 @@ def test_every_gradient_is_that_of_the_export_in_transformers(name, ranks, optio
     cfg = runs.gradient_config(source, data, 4, recipe="reward_model", center_rewards_coefficient=0.3, **options)
     results = on_ranks(ranks, runs.one_step, cfg, None)
     assert results[0][0]["loss"] == pytest.approx(total, abs=1e-5)
-    gradients = models.stored_form(kind or name, oracle.gradients(model))
+    gradients = oracle.gradients(model)
+    gradients = gradients if name in models.SAVED_NAMES else models.stored_form(kind or name, gradients)
     errors = runs.relative_errors(runs.assemble(results, gradients), gradients)
     assert {key: error for key, error in errors.items() if not error < 1e-4} == {}
 
@@ -135,7 +147,7 @@ def test_an_adapter_scores_alike_in_peft_in_eval_and_merged_later(lora_run, chec
         on_ranks(1, main, [*line.split(), "--num-workers", "1"])
         lines = rows.read_jsonl(tmp_path / name / "examples.jsonl")
         assert [each["rewards/chosen"] for each in lines] == pytest.approx([each[0] for each in scores], abs=1e-5)
-    main(["report", str(folder / "run"), str(tmp_path / "b"), "--html", str(tmp_path / "page.html")])
+    main(["report", str(folder / "run"), str(tmp_path / "b"), "--html", "--output", str(tmp_path / "page.html")])
     assert "rewards/accuracies" in (tmp_path / "page.html").read_text()
 
 
@@ -186,6 +198,22 @@ def test_a_pair_loss_reads_a_column_that_is_checked_before_the_first_step(checkp
     ((values, _),) = on_ranks(1, runs.one_step, cfg, None)
     assert values["loss"] == pytest.approx(-logsigmoid(-torch.tensor([0.5, 2])).mean().item())
 
+    cfg.checkpoint.save = tmp_path / "run"
+    on_ranks(1, train, cfg)
+    rows.write_jsonl(tmp_path / "a.jsonl", [pairs[0], pairs[1] | {"gap": 3}])
+    with pytest.raises(UserError, match="The data that the loss reads from columns has changed"):
+        runs.open_and_close(cfg)
     rows.write_jsonl(tmp_path / "a.jsonl", [pairs[0], pairs[1] | {"gap": None}])
     with pytest.raises(UserError, match=r"a\.jsonl:2: the loss needs a number in the column gap"):
-        on_ranks(1, train, cfg)
+        runs.open_and_close(cfg)
+
+
+@pytest.mark.parametrize("text", ["a</think>b</think>c", "Hi <think>x</think>y", "<think>cut", "<think>x</think>y"])
+def test_a_thinking_template_takes_any_response_to_be_scored(text, checkpoint, tmp_path):
+    folder = models.with_template(checkpoint("qwen3"), tmp_path / "model", "qwen3")
+    preprocessor, prompt = (
+        read_model(folder).preprocessor(DatasetConfig()),
+        Sample((turn("user", "a"),), (), (), {}, False),
+    )
+    shown = preprocessor.chat.tokenizer.decode(preprocessor(Response(text, {}, prompt=prompt).whole()).responses[0])
+    assert all(word.strip() in shown for word in re.split("</?think>", text))

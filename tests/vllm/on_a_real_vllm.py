@@ -350,3 +350,41 @@ def test_a_draft(recipe, data, tmp_path):
     expected = [round(rate * ours["rounds"]) for rate in ours["acceptance_by_slot"]]
     print(f"GAP {recipe}: {rounds} rounds accept {accepted} by slot. eval-draft: {ours['rounds']} accept {expected}")
     assert (rounds, accepted) == (ours["rounds"], expected) and 0 < sum(accepted) < 3 * rounds
+
+
+def test_a_served_reward_model_gives_the_scores_of_a_local_one(data, tmp_path):
+    source, export = tiny(tmp_path / "source", "qwen3_vl"), tmp_path / "export"
+    trained(source, data, "reward_model", train_iters=3, export_hf=export)
+    rollouts = {"rollouts": [{"text": text} for text in ANSWERS]}
+    stored = [{"prompt": row["prompt"], "images": row["images"]} | rollouts for row in rows.read_jsonl(data)]
+    files = "--pretrained-checkpoint", source, "--data-path", rows.write_jsonl(tmp_path / "a.jsonl", stored)
+
+    def scores(model, name):
+        command("score-rollouts", *files, "--rewards", "model", "--reward-model", model, "--output", tmp_path / name)
+        return torch.tensor([[each["reward"] for each in row["rollouts"]] for row in rows.read_jsonl(tmp_path / name)])
+
+    with Vllm(export, tmp_path, "--runner", "pooling") as server:
+        served, local = scores(server.url, "served"), scores(export, "local")
+    print(f"GAP reward model: {(served - local).abs().max():.1e}, of scores that spread by {local.std():.1e}")
+    assert (served - local).abs().max() < TOLERANCE < local.std() / 10
+
+
+def test_a_served_teacher_gives_the_gradient_of_a_local_one(data, tmp_path):
+    """The student has had an SFT, so that it samples no image token or row of padding, which a server is not sent."""
+    source, student, teacher = tiny(tmp_path / "source", "qwen3_vl"), tmp_path / "student", tmp_path / "teacher"
+    trained(source, data, "sft", train_iters=20, export_hf=student)
+    trained(source, data, "sft", train_iters=3, export_hf=teacher)
+    like = models.read_tensors(student)
+
+    def step(recipe, **options):
+        results = on_ranks(1, runs.one_step, runs.gradient_config(student, data, 4, recipe=recipe, **options), None)
+        return runs.assemble(results, like)
+
+    whole = {"teacher_top_k": len(like["lm_head.weight"])}
+    sampled = online.SAMPLING | {"teacher_advantage": 1, "top_p": 0.3}
+    with Vllm(teacher, tmp_path, "--enable-scale-out", "--max-logprobs", whole["teacher_top_k"]) as server:
+        for recipe, options, if_served in (("distill", {}, whole), ("grpo_online", sampled, {})):
+            served = step(recipe, teacher_checkpoint=server.url, **options | if_served)
+            error = max(runs.relative_errors(served, step(recipe, teacher_checkpoint=teacher, **options)).values())
+            print(f"GAP served teacher, {recipe}: largest relative error of a gradient {error:.1e}")
+            assert error < TOLERANCE

@@ -144,7 +144,8 @@ _LOSS = (
     Refused("--rlhf_type", "It is not built in. Name a function of your own, and sft, in --loss-types", values="cpo"),
     Refused("--rlhf_type", "Write --recipe grpo_online, and name the rewards in --rewards", values="grpo"),
     Refused("--rlhf_type", "Write --recipe distill_online, or --recipe distill for stored responses", values="gkd"),
-    Refused("--rlhf_type", "No reward or value model is trained here. `megatron-mpo recipes` lists what is"),
+    Refused("--rlhf_type", "Write --recipe reward_model", values="rm"),
+    Refused("--rlhf_type", "No value model is trained here. `megatron-mpo recipes` lists what is"),
     Refused(
         "--loss_type",
         "In TRL and ms-swift that is a mean over each rollout, and here grpo is a mean over all tokens. For theirs, "
@@ -163,7 +164,7 @@ _LOSS = (
     Refused("--vllm_importance_sampling_mode", "Only token_truncate is done here. Remove the flag"),
     Refused(
         "--reward_funcs --reward_weights",
-        "A reward here takes one response. Write --rewards NAME=WEIGHT, with a built-in NAME or FILE.py:FUNCTION",
+        "Write --rewards NAME=WEIGHT, with a built-in NAME or FILE.py:FUNCTION",
     ),
     Refused(
         "--use_vllm --vllm_mode --vllm_server_base_url --vllm_server_host --vllm_server_port",

@@ -1,6 +1,8 @@
 """The options for a run's weights, checkpoints and reports."""
 
-from typing import Annotated
+import os
+from pathlib import Path
+from typing import Annotated, Any
 
 from pydantic import (
     BeforeValidator,
@@ -10,7 +12,23 @@ from pydantic import (
     PositiveInt,
 )
 
-from megatron_mpo.config.section import Location, Section, as_list
+from megatron_mpo.config.section import Location, Section, as_list, is_url
+
+
+def _one_or_several(value: Any) -> Any:
+    if isinstance(value, dict):
+        value = [f"{name}={location}" for name, location in value.items()]
+    if not isinstance(value, list):
+        return value
+    if len(value) > 1 and len({name for name, _ in map(_named, map(str, value))} - {""}) < len(value):
+        raise ValueError("give each of several teachers a name of its own, as NAME=DIR")
+    return value if len(value) > 1 else next(iter(value), None)
+
+
+def _named(teacher: str) -> tuple[str, str]:
+    name, _, location = teacher.partition("=")
+    is_named = location and "://" not in name and not Path(teacher).exists()  # a folder may be named lr=1e-5
+    return (name, os.path.expanduser(location)) if is_named else ("", teacher)  # noqa: PTH111
 
 
 class CheckpointConfig(Section):
@@ -23,8 +41,9 @@ class CheckpointConfig(Section):
     default it is the model that the checkpoint names."""
     reference_checkpoint: Location | None = None
     """The reference model, if it is not the starting model. It must have the same architecture and tokenizer."""
-    teacher_checkpoint: Location | None = None
-    """The frozen teacher model for distillation. Without it, the gkd loss needs rollouts with a teacher's log-probs."""
+    teacher_checkpoint: Annotated[Location | list[Location], BeforeValidator(_one_or_several)] | None = None
+    """The frozen teacher for distillation: a model, or the URL of a vLLM that serves it. Give several as NAME=DIR or
+    NAME=URL. Without one, the gkd loss needs rollouts with a teacher's log-probs."""
     save: Location | None = None
     """The run's folder, for checkpoints, metrics and TensorBoard events. If it holds this run, the run resumes."""
     save_interval: PositiveInt | None = None
@@ -53,6 +72,22 @@ class CheckpointConfig(Section):
     """New or empty folder for the trained model as a native Megatron checkpoint. A LoRA adapter is merged in."""
     export_adapter: Location | None = None
     """New or empty folder for the LoRA adapter alone, in PEFT's format."""
+
+    @property
+    def teachers(self) -> dict[str, str]:
+        """Each teacher's folder, Hub name or URL, by its name. A sole teacher's name may be empty."""
+        return dict(map(_named, as_list(self.teacher_checkpoint or [])))
+
+    @property
+    def local_teachers(self) -> dict[str, str]:
+        return {name: location for name, location in self.teachers.items() if not is_url(location)}
+
+    @property
+    def models(self) -> list[str]:
+        """The names of all the whole models that a job reads."""
+        return list(
+            filter(None, (self.pretrained_checkpoint, self.reference_checkpoint, *self.local_teachers.values()))
+        )
 
     @property
     def exports(self) -> dict[str, str]:

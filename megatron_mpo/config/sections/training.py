@@ -13,7 +13,7 @@ from pydantic import (
     PrivateAttr,
 )
 
-from megatron_mpo.config.section import Fraction, Section, as_list
+from megatron_mpo.config.section import Fraction, Locations, Section, as_list
 
 
 class TrainConfig(Section):
@@ -139,7 +139,8 @@ class ObjectiveConfig(Section):
     ld_alpha: Annotated[float, Field(ge=0, le=1)] | None = None
     """Weight of a response's tokens past the length of the pair's shorter one (LD-DPO)."""
     pair_columns: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
-    """Columns of numbers that a pair loss of your own reads, as pairs.columns[NAME]."""
+    """Columns of numbers that a pair loss of your own reads, as pairs.columns[NAME]. Write each in lower case, with
+    underscores for spaces and hyphens."""
     center_rewards_coefficient: NonNegativeFloat = 0.0
     """Weight of the term (chosen + rejected)^2, which keeps a reward model's scores around 0."""
     reference: Literal["model", "cache"] = "model"
@@ -172,6 +173,10 @@ class ObjectiveConfig(Section):
     gkd_lambda: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Interpolates the gkd loss's Jensen-Shannon divergence: 0 is KL(teacher || student), and 1 is the reverse KL.
     It is beta in TRL's GKDConfig, and not lmbda."""
+    teacher_column: str | None = None
+    """Column that names each example's teacher. By default an example's teacher has the name of its data source."""
+    teacher_top_k: PositiveInt = 20
+    """How many of its likeliest tokens a served teacher gives for gkd. vLLM's --max-logprobs must allow it."""
     loss_decay_gamma: NonNegativeFloat = 4.0
     """A draft's loss weights position k of a block by exp(-k / this value). With 0, all positions weigh the same."""
 
@@ -193,6 +198,9 @@ class ValidationConfig(Section):
 
     eval_interval: PositiveInt | None = None
     """Evaluate on the held-out examples every this many steps."""
+    eval_prompts_path: Locations = Field(default_factory=list)
+    """Held-out prompts with their ground truths, for a run that trains on stored responses. Each evaluation generates
+    for these and applies --rewards, in place of the prompts of --valid-data-path."""
     eval_at_start: bool = False
     """Evaluate on the held-out examples before the first step."""
     eval_iters: PositiveInt | None = None

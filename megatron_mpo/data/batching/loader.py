@@ -18,6 +18,7 @@ from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.batching.balancing import BatchStats, CostModel, Limits, Piece, assign_media, plan_micro_batches
 from megatron_mpo.data.batching.packing import collate, pack_rollouts
 from megatron_mpo.data.batching.prefix_tree import LossItem, PrefixNode, items_of, nodes_of, tokens_of
+from megatron_mpo.data.batching.routing import Routing
 from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.cache.indexer import worker_count
 from megatron_mpo.data.dataset import PROBLEMS_SHOWN, bad_examples_error
@@ -58,6 +59,7 @@ class RankInfo:
     has_rollouts: bool  # whether every response is a rollout
     shares_prompts: bool
     cost: CostModel
+    routing: Routing = dataclasses.field(default_factory=Routing)
     reads_last_token: bool = False  # whether each response's last token is an input too, as for a reward model
 
 
@@ -67,6 +69,7 @@ class Batch:
 
     micro_batches: list[PackedBatch]
     teacher_micro_batches: list[PackedBatch]  # the same responses after the teacher's own prompts, if any has one
+    teachers: list[str]  # the name of each micro-batch's teacher
     items: list[list[LossItem]]  # in each of `micro_batches`
     examples: list[Example]  # of the whole step
     tokens_by_rank: list[list[int]]  # in each micro-batch of each data-parallel rank
@@ -179,7 +182,16 @@ class Loader:
             multiple=layout.micro_batch_multiple,
             padded=layout.pipeline > 1,
         )
-        plan = plan_micro_batches(items, limits, rank.cost)
+        # Each teacher's examples are planned apart, so that all ranks run the same teacher at the same time.
+        routes, plan, teachers = (
+            list(map(rank.routing, examples)),
+            [list[list[LossItem]]() for _ in range(layout.data)],
+            [],
+        )
+        for teacher in sorted(set(routes)) or [next(iter(rank.routing.teachers), "")]:
+            own = plan_micro_batches([each for each in items if routes[each.example] == teacher], limits, rank.cost)
+            plan = [earlier + share for earlier, share in zip(plan, own, strict=True)]
+            teachers += [teacher] * len(own[rank.data_rank])
         local = plan[rank.data_rank]
         # Pad with an example's first token. Its activations occur in the data, so they widen no quantization range.
         pad_token = int(encoded[0][0].prompt[0]) if examples else 0
@@ -190,6 +202,7 @@ class Loader:
         batch = Batch(
             micro_batches=micro_batches[: len(local)],
             teacher_micro_batches=micro_batches[len(local) :],
+            teachers=teachers,
             items=local,
             examples=examples,
             tokens_by_rank=[list(map(tokens_of, share)) for share in plan],

@@ -55,6 +55,7 @@ class _Part(NamedTuple):
     path: Path  # of a cache file
     file: Path  # the data file that its examples are from
     resolver: MediaResolver
+    source: DataSource
 
 
 class Catalog:
@@ -77,7 +78,7 @@ class Catalog:
         for (source, _), (file, resolver), paths in zip(files, with_resolvers, indexed, strict=True):
             first = starts[-1]
             for cache_file in map(CacheFile, paths):
-                self._parts.append(_Part(cache_file.path, file, resolver))
+                self._parts.append(_Part(cache_file.path, file, resolver, source))
                 starts.append(starts[-1] + len(cache_file))
                 self.summaries[starts[-2] : starts[-1]], notes = cache_file.summaries(), cache_file.notes()
                 self.other_columns.update(notes.columns)
@@ -106,7 +107,7 @@ class Catalog:
         return self._spans[source]
 
     def source_of(self, index: int) -> DataSource:
-        return next(source for source, span in self._spans.items() if index in span)
+        return self._parts[self._part_number(index)].source
 
     def indices_of(self, source: DataSource) -> np.ndarray:
         return np.arange(self._spans[source].start, self._spans[source].stop, dtype=np.int32)

@@ -82,7 +82,10 @@ def _episode(fields: dict[str, Any], example_kind: ExampleKind) -> tuple[str, Tr
             "wrong type", "a rollout's messages follow the prompt, and must begin and end with the assistant's"
         )
     if outside := [name for name in ("token_ids", *OF_A_TURN, "prompt_checksum") if fields.get(name) is not None]:
-        raise BadExample("ambiguous", f"a rollout has messages and {outside[0]}. Give each assistant message its own")
+        advice = (
+            "Give each assistant message its own. If they are only a note, pass --rename-columns rollouts.messages="
+        )
+        raise BadExample("ambiguous", f"a rollout has messages and {outside[0]}. {advice}")
     turns, values = join_turns(messages)
     for each in turns:
         _numbers(each, "token_ids", 1)

@@ -31,6 +31,7 @@ from megatron_mpo.jobs.evaluation.summary import (
     reference_weights,
     result_table,
 )
+from megatron_mpo.jobs.loss_columns import check_columns
 from megatron_mpo.jobs.opening import (
     JobContext,
     check_has_rewards,
@@ -122,6 +123,7 @@ def open_evaluation(
             if record and has_runs_paths:
                 check_is_runs_data(data, record)
             data, origin = held_out_of_run(data, record, others)
+        check_columns(config, data, world)
         yield dataclasses.replace(context, data=data), record, origin
 
 

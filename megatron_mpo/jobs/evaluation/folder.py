@@ -24,7 +24,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.evaluation import HeldOutSet
 from megatron_mpo.files import LOCK, write_atomically, write_json_lines
 from megatron_mpo.jobs.journal import Identity, Journal, open_journal
-from megatron_mpo.jobs.opening import JobContext
+from megatron_mpo.jobs.opening import JobContext, other_models
 from megatron_mpo.objectives import objective
 from megatron_mpo.records import Generated, MetricSums
 from megatron_mpo.resolve.resolved import ResolvedConfig
@@ -123,7 +123,13 @@ def _settings(context: JobContext, held_out: HeldOutSet, path: Path) -> dict[str
     cfg, data = context.config.cfg, context.data
     examples = hashlib.sha256(data.valid.fingerprint.encode() + data.valid.indices.tobytes())
     # A reward may read any column, and a loss some.
-    for index in held_out.indices if context.config.objective.columns else held_out.prompts if cfg.generates else ():
+    for index in (
+        held_out.indices
+        if context.config.objective.columns or cfg.objective.teacher_column
+        else held_out.prompts
+        if cfg.generates
+        else ()
+    ):
         examples.update(repr(data.catalog.original(index).text).encode())
     rewards = [each.partition("=")[0] for each in cfg.generation.rewards]
     weights = {name: _identity(cfg, name, store, path) for name, store in context.weights.read_only.items()}
@@ -137,7 +143,7 @@ def _settings(context: JobContext, held_out: HeldOutSet, path: Path) -> dict[str
             for name in users_functions(cfg)
         },
         **{f"the {name} reward of version": BUILT_IN_VERSION for name in rewards if name in BUILT_IN},
-        **{f"the {name} reward": identity for name, identity in context.prompts.rewards.identities.items()},
+        **other_models(cfg, context.preprocessor),
         "the examples": examples.hexdigest()[:16],
     }
 
@@ -167,7 +173,13 @@ def _identity(cfg: Config, option: str, store: WeightStore, path: Path) -> Ident
 def _portable_yaml(config: ResolvedConfig) -> str:
     """The options, with paths that hold in any working directory."""
     cfg = config.cfg.editable_copy()
-    for names, portable in ((_WEIGHTS, locate.lasting_name), (_PATHS, lambda path: Path(path).absolute())):
+    teachers = cfg.checkpoint.teachers | {
+        name: locate.lasting_name(x) for name, x in cfg.checkpoint.local_teachers.items()
+    }
+    if teachers:
+        cfg.checkpoint.teacher_checkpoint = teachers.get("") or [f"{name}={each}" for name, each in teachers.items()]
+    others = [name for name in _WEIGHTS if name != "teacher_checkpoint"]
+    for names, portable in ((others, locate.lasting_name), (_PATHS, lambda path: Path(path).absolute())):
         override(cfg, {name: portable(value) for name in names if (value := cfg.value_of(name))})
     override(cfg, {name: list(map(_portable_location, getattr(cfg.dataset, name))) for name in _DATA})
     return to_yaml(cfg, omit=config.ignored)

@@ -14,6 +14,7 @@ from megatron_mpo.config.schema import (
     READING_OPTIONS,
     RECORDED_OPTIONS,
     SPLIT_OPTIONS,
+    CheckpointConfig,
     DatasetConfig,
     ObjectiveConfig,
 )
@@ -143,7 +144,9 @@ def _take_frozen_models(cfg: Config, run: Mapping[str, Any]) -> None:
     """Only folders, since a path from another working directory would pass for a name on the Hub."""
     if cfg.online.on_policy:
         return
-    found = {"teacher_checkpoint": run.get("teacher_checkpoint")}
+    teachers, found = CheckpointConfig(teacher_checkpoint=run.get("teacher_checkpoint")).teachers, {}
+    if teachers and all(Path(each).is_dir() for each in teachers.values()):
+        _take(cfg, run, ["teacher_checkpoint"])
     if make_objective(cfg).needs_reference:
         start = None if run.get("lora_rank") else run.get("pretrained_checkpoint")
         found["reference_checkpoint"] = run.get("reference_checkpoint") or start

@@ -43,10 +43,12 @@ def check_frozen_models(context: JobContext, record: RunRecord | None) -> None:
     if not (record and record.checkpoint):
         return
     frozen = record.checkpoint.manifest["frozen"]
-    for name in ("reference_checkpoint", "teacher_checkpoint"):
-        store = context.weights.read_only.get(name)
-        is_taken = not context.config.cfg.checkpoint.given(name)
-        if store and is_taken and not store.has_fingerprint(frozen.get(name, frozen["pretrained_checkpoint"])):
+    for name, store in context.weights.read_only.items():
+        option = name.partition(" ")[0]
+        is_taken = option in ("reference_checkpoint", "teacher_checkpoint") and not context.config.cfg.checkpoint.given(
+            option
+        )
+        if is_taken and not store.has_fingerprint(frozen.get(name, frozen["pretrained_checkpoint"])):
             raise UserError(f"{store.path} has changed since the run in {record.path} used it. Give {flag(name)}.")
 
 
@@ -107,8 +109,10 @@ def opening_facts(
         facts["Model"] += f", with the adapter {weights.scored_adapter.path}"
     if (reference := reference_weights(weights)) and (config.cfg.generates or config.objective.needs_reference):
         facts["Reference"] = str(reference.store.path) + ("" if weights.reference else ", without the adapter")
-    if weights.teacher:
-        facts["Teacher"] = str(weights.teacher.store.path)
+    for name, location in context.config.cfg.checkpoint.teachers.items():
+        facts[f"Teacher {name}".strip()] = (
+            str(weights.teachers[name].store.path) if name in weights.teachers else location
+        )
     if record:
         facts["Options"] = "; ".join([f"those of the run, from {record.path}", *changed_options(context, record)])
     if scheme := cfg.model.quantize:

@@ -54,7 +54,7 @@ def count_parameters(config: ResolvedConfig, rank: int) -> tuple[Counts, int]:
         reference = counts.dense + counts.experts if config.cfg.peft.lora_adapter else base.dense
     else:  # it shares the frozen parts of the policy's vision encoder
         reference = _total(spec, rank, lambda name: config.trains(name) or not name.startswith("vision."))
-    return counts, reference + (_total(config.teacher, rank) if config.teacher else 0)
+    return counts, reference + sum(_total(each, rank) for each in config.teachers.values())
 
 
 def quantized_copy_bytes(config: ResolvedConfig, rank: int) -> int:
@@ -72,7 +72,7 @@ def quantized_copy_bytes(config: ResolvedConfig, rank: int) -> int:
     if config.spec.precision != "fp8":
         return 0
     copies = 1 if config.draft else 2 + config.objective.needs_reference
-    return copies * matrices(config.spec) + (matrices(config.teacher) if config.teacher else 0)
+    return copies * matrices(config.spec) + sum(map(matrices, config.teachers.values()))
 
 
 def _total(spec: ModelSpec, rank: int, is_counted: Callable[[str], object] = lambda _: True) -> int:

@@ -14,7 +14,7 @@ LARGEST_DRAWN = 1e100  # an axis, with its margins and its ticks, would overflow
 
 PANELS = {  # each panel's title, and a pattern for the metrics that it shows
     "Loss": r"loss",
-    "Loss terms": r"loss/.*|kl",
+    "Loss terms": r"loss/.*|kl|teacher_kl|teachers/.*",
     "Rewards": r"rewards/(chosen|rejected|margins)|(generated/)?(reward|rewards/.*/mean)",
     "Accuracy": r"(rewards|logps)/accuracies|accept_rate|generated/accuracy",
     "Entropy": r"entropy",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,12 +26,19 @@ class Response:
     earlier_turns: Callable[[], tuple[tuple[Message, ...], tuple[Media, ...]]] = lambda: ((), ())  # of an episode
 
     def whole(self) -> Sample:
-        """The prompt with this response, as a pair would have it. Reasoning that was cut off is closed."""
+        """The prompt with this response, as a pair would have it. Reasoning that was cut off is closed.
+
+        Tags for reasoning in any other order are dropped, since a chat template would drop text with them.
+        """
         assert self.prompt
         if isinstance(self.prompt.prompt, str):
             return dataclasses.replace(self.prompt, responses=(self.text,), teacher=None)
         text = self.opening + self.text
         text += "\n</think>" if text.rfind("<think>") > text.rfind("</think>") else ""
+        if re.findall("</?think>", text) not in ([], ["</think>"], ["<think>", "</think>"]) or re.match(
+            r"(?s)\s*[^<\s].*<think>", text
+        ):
+            text = re.sub("</?think>", "", text)
         earlier, media = self.earlier_turns()
         responses = ((*earlier, turn("assistant", text)),)
         return dataclasses.replace(self.prompt, responses=responses, media=self.prompt.media + media, teacher=None)

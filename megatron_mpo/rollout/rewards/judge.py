@@ -64,7 +64,7 @@ class Judge:
         self.rubric = Rubric(options, sending.answer_column)
         limits = sending.concurrency, sending.timeout, sending.retries
         server = Server(str(options.judge_server), "", *limits, option="--judge-server", key_variable=KEY_VARIABLE)
-        self._client, self._lock = Client(server), threading.Lock()
+        self._client, self._lock, self._encoding = Client(server), threading.Lock(), threading.Lock()
         self._model, self._root, self._watches_label, self._fatal_error = "", "", False, ""
         self._verdicts: Verdicts | None = None
         self._asking: dict[str, Future[float | None]] = {}
@@ -121,7 +121,8 @@ class Judge:
         assert response.prompt
         text, media = self.rubric.prompt(response), response.prompt.media if self._options.judge_images else ()
         try:
-            images = [{"type": "image_url", "image_url": {"url": self._image_url(each.files[0])}} for each in media]
+            with self._encoding:  # or a group's calls would all miss the cache together
+                images = [{"type": "image_url", "image_url": {"url": self._image_url(x.files[0])}} for x in media]
         except BadExample as fault:
             raise UserError(f"An image for the judge cannot be read: {fault.detail}.") from None
         content = [*images, {"type": "text", "text": text}] if images else text

@@ -2,22 +2,25 @@
 
 import dataclasses
 import functools
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import torch
 import transformers
 from pydantic import Field
 
 from megatron_mpo.checkpoint.locate import model_files
+from megatron_mpo.checkpoint.model_files import read_note
 from megatron_mpo.compat import Platform
 from megatron_mpo.compat.huggingface import classifier_class
 from megatron_mpo.config import Config
 from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.config.section import is_url
 from megatron_mpo.data.chat.spans import joined, text_span
+from megatron_mpo.data.formats.turns import turn
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import read_model
 from megatron_mpo.records import Sample
-from megatron_mpo.rollout.client import SHORT_TIMEOUT, Client, ModelList, Reply, ServedModel, Server
+from megatron_mpo.rollout.client import Client, Reply, Server
 from megatron_mpo.rollout.hf_model import model_inputs, open_huggingface
 from megatron_mpo.rollout.rewards.inputs import Response
 from megatron_mpo.rollout.server import as_messages, image_url
@@ -26,8 +29,7 @@ KEY_VARIABLE = "MEGATRON_MPO_REWARD_API_KEY"
 
 
 def reward_model_of(cfg: Config, timeout: float) -> "LocalRewardModel | ServedRewardModel":
-    is_served = str(cfg.generation.reward_model).startswith(("http://", "https://"))
-    return ServedRewardModel(cfg, timeout) if is_served else LocalRewardModel(cfg)
+    return ServedRewardModel(cfg, timeout) if is_url(cfg.generation.reward_model) else LocalRewardModel(cfg)
 
 
 class LocalRewardModel:
@@ -41,7 +43,7 @@ class LocalRewardModel:
         if not self._files.arch.is_reward_model:
             raise UserError(f"--reward-model {self._name} is a language model. Train one with --recipe reward_model.")
         self._preprocessor = self._files.preprocessor(DatasetConfig())
-        self._model: Any = None
+        self._note, self._model = read_note(self._files.folder) or {}, cast(Any, None)
 
     @functools.cached_property
     def identity(self) -> str:
@@ -64,11 +66,20 @@ class LocalRewardModel:
     @torch.no_grad()
     def __call__(self, response: Response) -> float:
         """Of an episode whose history the template rewrites, the last sequence is the one with all its turns."""
-        encoded = self._preprocessor.encode(response.whole())[-1].sample
+        encoded = self._preprocessor.encode(self._as_trained(response.whole()))[-1].sample
         whole = joined(dataclasses.replace(encoded, responses=()), text_span(encoded.responses[-1]))
         inputs = {name: each.to(self._model.device) for name, each in model_inputs(whole, self._preprocessor).items()}
         hidden = self._model.model(**inputs, use_cache=False).last_hidden_state[0, -1]
         return float(hidden.float() @ self._model.score.weight[0].float())
+
+    def _as_trained(self, sample: Sample) -> Sample:
+        """With the system prompt and the template's arguments of its run, where the sample has none of its own."""
+        if isinstance(prompt := sample.prompt, str):
+            return sample
+        if (system := self._note.get("system_prompt")) and prompt[0]["role"] != "system":
+            prompt = (turn("system", system), *prompt)
+        options = self._note.get("chat_template_kwargs", {}) | sample.template_options
+        return dataclasses.replace(sample, prompt=prompt, template_options=options)
 
     def close(self) -> None:
         self._model = None
@@ -93,22 +104,15 @@ class ServedRewardModel:
         )
         self._image_url = functools.lru_cache(2 * options.concurrency)(image_url)
 
-    @functools.cached_property
-    def _served(self) -> ServedModel:
-        listed = self._client.call("models", read=ModelList.read, timeout=SHORT_TIMEOUT, retries=2).data
-        if len({each.root or each.id for each in listed}) != 1:
-            raise UserError(f"--reward-model {self._client.server.url} must serve one model, and lists {len(listed)}.")
-        return listed[0]
-
     @property
     def identity(self) -> str:
-        return self._served.root or self._served.id
+        return self._client.sole_model.root or self._client.sole_model.id
 
     def load(self) -> None:
-        _ = self._served
+        _ = self._client.sole_model
 
     def __call__(self, response: Response) -> float:
-        body = {"model": self._served.id, "use_activation": False} | self._input(response.whole())
+        body = {"model": self._client.sole_model.id, "use_activation": False} | self._input(response.whole())
         retries = self._client.server.retries
         return (
             self._client.call("/classify", body, read=_Scores.read, retries=retries, within=self._timeout)
