@@ -206,16 +206,16 @@ def other_models(cfg: Config, preprocessor: Preprocessor) -> dict[str, str]:
     return found
 
 
-def select_eval_prompts(context: JobContext, trained: np.ndarray) -> Selection:
+def select_eval_prompts(cfg: Config, preprocessor: Preprocessor, world: World, *, trained: np.ndarray) -> Selection:
     """The examples of --eval-prompts-path, as held-out ones. `trained` has the training examples' content keys."""
-    cfg, world = context.config.cfg.editable_copy(), context.world
+    cfg = cfg.editable_copy()
     for name in ("data_path", "data_weights", "valid_fraction", "truncate_responses"):
         cfg.reset(name)
     cfg.dataset.valid_data_path = cfg.validation.eval_prompts_path
     cfg.dataset.model_fields_set.discard("rename_columns")  # they need not all apply to these files
     with world.sync_errors("Finding --eval-prompts-path"):
         sources = Sources.find(cfg.dataset)
-    data = select_data(cfg, sources, context.preprocessor, world, ExampleKind.PROMPTS, keep_originals=True)
+    data = select_data(cfg, sources, preprocessor, world, ExampleKind.PROMPTS, keep_originals=True)
     with world.sync_errors("Checking --eval-prompts-path"):
         data = data.select_again(data.catalog, known=KnownSplit(None, trained))
         data.check(cfg.dataset)

@@ -59,7 +59,7 @@ from megatron_mpo.training.log import FAILURE, RunLog
 from megatron_mpo.training.measuring import Profiler, ProgressBar, StepMeter
 from megatron_mpo.training.run_record import RunDescription
 from megatron_mpo.training.saving import LastPrune, Saver
-from megatron_mpo.training.selection import selection_of_run
+from megatron_mpo.training.selection import DataSnapshot, selection_of_run
 from megatron_mpo.training.state import RunState, StopPolicy
 from megatron_mpo.training.summary import run_summary
 from megatron_mpo.training.validation import BestCheckpoint, Validation, has_stopped_early
@@ -72,12 +72,10 @@ class RunContext(JobContext):
     steps: int  # in the whole run
     is_save_temporary: bool  # the user gave only exports, so the run's folder goes once they are whole
 
-    @functools.cached_property
+    @property
     def sampled_data(self) -> Selection:
         """The examples whose prompts the run generates for."""
-        if not self.config.cfg.validation.eval_prompts_path:
-            return self.data
-        return select_eval_prompts(self, self.description.snapshot.keys["trained"])
+        return self.description.eval_prompts or self.data
 
     @functools.cached_property
     def held_out_prompts(self) -> HeldOutSet:
@@ -261,7 +259,12 @@ def open_run(cfg: Config, platform: Platform) -> Iterator[RunContext]:
             store.edited_files = {**store.edited_files, **chat_files(preprocessor)}
         seed, together = cfg.train.seed if cfg.dataset.shuffle else None, cfg.dataset.pairs_per_prompt
         order = BatchOrder(data.train, batch_size=cfg.train.global_batch_size, seed=seed, pairs_per_prompt=together)
-        description, steps = RunDescription(config, weights, data, snapshot, user_code), resume.run_length(cfg, order)
+        prompts = None
+        if cfg.validation.eval_prompts_path:
+            keys = snapshot.keys or DataSnapshot.of(data, is_by_prompt=False).keys  # format version 1 has none
+            prompts = select_eval_prompts(cfg, preprocessor, world, trained=keys["trained"])
+        description = RunDescription(config, weights, data, snapshot, user_code, prompts)
+        steps = resume.run_length(cfg, order)
         context = RunContext(
             config, weights, world, preprocessor, data, description, order, steps, config is not as_given
         )
@@ -299,7 +302,7 @@ def open_engine(cfg: Config) -> Iterator[tuple[RunContext, Engine]]:
         if checkpoint := context.weights.resume_from:
             legacy.check_same_loss(checkpoint, cfg, context.data, context.console)
             change = resume.change_of_rate(checkpoint, cfg, context.order, learning_rate)
-            doubt = resume.doubt_about_best(checkpoint, cfg, held_out=context.data.valid.fingerprint)
+            doubt = resume.doubt_about_best(checkpoint, cfg, held_out=context.description.held_out_fingerprint)
             for warning in filter(None, (change, doubt)):
                 context.console.say(f"Warning: {warning}.")
         # A resumed run may try its checkpoint on the last step that it took.

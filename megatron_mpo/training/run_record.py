@@ -42,11 +42,16 @@ class RunDescription(Stateful):
     data: Selection
     snapshot: DataSnapshot  # the examples that the run began with
     user_code: dict[str, str]  # the checksum of each reward and loss of the user's
+    eval_prompts: Selection | None  # those of --eval-prompts-path
+
+    @property
+    def held_out_fingerprint(self) -> str:
+        return "".join(each.valid.fingerprint for each in (self.data, self.eval_prompts) if each)
 
     def state_dict(self) -> dict[str, Any]:
         weights = self.weights
         return {
-            resume.HELD_OUT: self.data.valid.fingerprint,
+            resume.HELD_OUT: self.held_out_fingerprint,
             resume.WHOLE_GROUPS: resume.keeps_groups_whole(weights.resume_from),
             resume.USER_CODE: self.user_code,
             "frozen": {name: store.fingerprint for name, store in weights.read_only.items()},

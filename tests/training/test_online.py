@@ -275,8 +275,12 @@ def test_a_run_of_pairs_generates_for_a_file_of_questions_that_it_has_not_traine
     options |= {"valid_data_path": rows.write_jsonl(tmp_path / "valid.jsonl", others[3:])} if has_pairs else {}
     options |= {"rewards": [f"{__name__}:column_of"], "load_best_model_at_end": True, "save": (run := tmp_path / "run")}
     data = rows.write_jsonl(tmp_path / "pairs.jsonl", pairs)
-    on_ranks(1, train, runs.config(checkpoint(), data, "dpo", global_batch_size=2, **options))
+    on_ranks(1, train, cfg := runs.config(checkpoint(), data, "dpo", global_batch_size=2, **options))
 
     (evaluation,) = runs.evaluations_of(run)
     assert evaluation["eval/generated/reward"] == 3 and ("eval/loss" in evaluation) == has_pairs
     assert [each["line"] for each in rows.read_jsonl(run / "skipped_rows.jsonl")] == [1]
+
+    before = runs.open_and_close(cfg).description.held_out_fingerprint
+    rows.write_jsonl(tmp_path / "questions.jsonl", questions[:3])
+    assert runs.open_and_close(cfg).description.held_out_fingerprint != before
