@@ -1,5 +1,7 @@
 """Train a reward model on the demo's pairs, and then a policy against it, which never sees a ground truth.
 
+The reward model ranks held-out pairs well, and the policy still exploits it: see docs/reward_models.md.
+
 Run it with `python -m examples.reward_model [FOLDER] [--seeds 0 1 2]`. Nothing is downloaded.
 """
 
