@@ -234,7 +234,7 @@ def test_a_run_and_eval_are_judged_and_a_failure_has_no_advantage(judge, checkpo
     assert step["reward"] == pytest.approx(sum(known) / len(known))
 
     judge.pages["/v1/models"] = {"data": [{"id": "stand-in", "root": "other/weights"}]}
-    with pytest.raises(UserError, match="the judge reward has changed"):
+    with pytest.raises(UserError, match="The judge reward has changed"):
         on_ranks(1, train, runs.config(model, data, "grpo_online", save=run, **options))
 
     judge.grade = lambda _: "Score: 7"
