@@ -28,6 +28,7 @@ SMALL = {
     "mla": "qwen3_vl_8b_mla_distill",
     "delta_net": "qwen3_vl_8b_mpo",
 }
+SMALL_FLAGS = {"lora": "--tensor-model-parallel-size 2 --recompute-granularity none"}  # its faster layout
 SMALL_MODELS = {"delta_net": "Qwen/Qwen3.5-9B"}  # in the place of the recipe's
 SMALL_DEPTH = 3
 
@@ -42,7 +43,8 @@ def configure(name: str, flags: Sequence[str], folder: Path) -> tuple[Config, in
     """The config of a recipe or a small case with `train`'s flags, and its GPUs. Model files go into `folder`."""
     if name in published.RUNS:
         return published.configure(name, folder), 1
-    parsed, cfg = _Trace.parse(["--recipe", recipe := SMALL.get(name, name), *flags])
+    recipe = SMALL.get(name, name)
+    parsed, cfg = _Trace.parse(["--recipe", recipe, *SMALL_FLAGS.get(name, "").split(), *flags])
     if not (gpus := parsed.gpus or GPU_COUNTS.get(recipe)):
         raise UserError(f"The recipe {recipe} has no number of GPUs. Add --gpus.")
     options: dict[str, Any] = {
