@@ -16,10 +16,8 @@ from megatron_mpo.resolve.weights import RunWeights
 
 class DistillationTask(Task[DistillationObjective]):
     def build(self, weights: RunWeights, upcoming: Upcoming) -> None:
-        self.policy, self.teachers = (
-            build_policy(self.config, weights),
-            Teachers(self.config, weights, upcoming, self.world),
-        )
+        self.policy = build_policy(self.config, weights)
+        self.teachers = Teachers(self.config, weights, upcoming, self.world)
         last_stages = ((name, model.stages[-1]) for name, model in self.teachers.local.items())
         vocab = self.config.spec.arch.vocab
         self._heads = {name: stage.head.shard_as_of(vocab) for name, stage in last_stages if stage.post_process}

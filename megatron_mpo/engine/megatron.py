@@ -38,8 +38,12 @@ from megatron_mpo.records import BatchOutput, Example, LossOutput, MetricSums
 from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.resolve.weights import RunWeights
 
-TASKS: dict[Input, type[Task]] = {Input.LOGPROBS: ScoringTask, Input.TEACHER: DistillationTask, Input.DRAFT: DraftTask}
-TASKS |= {Input.SCORES: RewardModelTask}
+TASKS: dict[Input, type[Task]] = {
+    Input.LOGPROBS: ScoringTask,
+    Input.TEACHER: DistillationTask,
+    Input.SCORES: RewardModelTask,
+    Input.DRAFT: DraftTask,
+}
 _Items = tuple[list[int], dict[str, Tensor], dict[str, Tensor]]
 """This rank's loss items: each one's example in the batch, and the `sums` and `counts` of `LossOutput`, on the host."""
 

@@ -56,7 +56,7 @@ class Teachers:
         return {index: each.to(self._world.device) for part in parts for index, each in part.items()}
 
     def with_own_metric(self, output: LossOutput, key: str, teacher: str) -> LossOutput:
-        """Also log `key` for each named teacher, over its own tokens. The micro-batch is `teacher`'s."""
+        """Copy the metric `key` to `teachers/NAME/divergence` for the micro-batch's `teacher`. Others get zeros."""
         sums, counts = dict(output.sums), dict(output.counts)
         for name in filter(None, self._names):
             for table in (sums, counts):

@@ -62,7 +62,7 @@ def _score_into(output: Path, data: JobData, prompts: Prompts) -> None:
         return [TrajectoryGroup(prompt, scored, seed=0).columns_in(output.parent, cfg.dataset) | {column: rollouts}]
 
     with open_journal(output, "scoring", settings) as journal:
-        if stale := journal.done - {each.key for each in read_prompts(data)}:
+        if journal.done and (stale := journal.done - {each.key for each in read_prompts(data)}):
             raise UserError(
                 f"{output} holds {len(stale):,} prompts whose rollouts are not in --data-path, or have changed. Name "
                 "another --output."

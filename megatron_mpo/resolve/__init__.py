@@ -30,7 +30,7 @@ class OptionContext:
 
     @property
     def media_options(self) -> Collection[str]:
-        """Those that the model's media processor reads."""
+        """The names of the options that the model's media processor reads."""
         return self.model.family.media_processor.options if self.model else ()
 
     @property

@@ -57,6 +57,10 @@ class ServedModel(Reply):
     max_model_len: PositiveInt | None = None  # of a prompt and its response
     owned_by: str | None = None  # such as vllm or sglang
 
+    @property
+    def origin(self) -> str:
+        return self.root or self.id
+
 
 class ModelList(Reply):
     data: list[ServedModel]
@@ -156,6 +160,12 @@ class Server:
             return None
         model = options.served_model_name or str(checkpoint)
         return cls(options.server, model, options.concurrency, options.timeout, options.retries, options.server_api)
+
+    @classmethod
+    def of_other_model(cls, url: str, options: GenerationConfig, *, option: str, key_variable: str) -> Self:
+        """The server of a judge, a reward model or a teacher. It has the limits of --server, and a key of its own."""
+        limits = options.concurrency, options.timeout, options.retries
+        return cls(url, "", *limits, option=option, key_variable=key_variable)
 
     def __post_init__(self) -> None:
         with contextlib.suppress(httpx2.InvalidURL):
@@ -258,7 +268,7 @@ class Client:
     def sole_model(self) -> ServedModel:
         """The one model of a server that is named by its URL alone."""
         listed = self.call("models", read=ModelList.read, timeout=SHORT_TIMEOUT, retries=2).data
-        if len({each.root or each.id for each in listed}) != 1:
+        if len({each.origin for each in listed}) != 1:
             raise UserError(f"{self.server.url} must serve one model, and lists {len(listed)}.")
         return listed[0]
 

@@ -30,7 +30,6 @@ UNFIT_LOGPROB = -20.0  # stands for the teacher's of a token that it cannot be s
 
 class _Candidate(Reply):
     logprob: float = Field(le=1e-3, allow_inf_nan=False)
-    rank: int | None = None
 
 
 class _Scored(Reply):
@@ -49,15 +48,12 @@ def served_teachers(cfg: Config, preprocessor: Preprocessor) -> dict[str, "Serve
 class ServedTeacher:
     def __init__(self, url: str, cfg: Config, preprocessor: Preprocessor) -> None:
         options, self._preprocessor = cfg.generation, preprocessor
-        limits = options.concurrency, options.timeout, options.retries
-        self._client = Client(Server(url, "", *limits, option="A teacher's URL", key_variable=KEY_VARIABLE))
+        self._client = Client(Server.of_other_model(url, options, option="A teacher's URL", key_variable=KEY_VARIABLE))
         self._image_url = functools.lru_cache(2 * options.concurrency)(functools.partial(as_png, preprocessor.media))
         self._patience = cfg.train.ranks_timeout.total_seconds() / 2  # so that the ranks that wait can still save
         self._layout = functools.lru_cache(2 * options.concurrency)(preprocessor.media.layout)
-        self._tokens, self._vocab = (
-            len(preprocessor.chat.tokenizer),
-            preprocessor.media.config.get_text_config().vocab_size,
-        )
+        self._tokens = len(preprocessor.chat.tokenizer)
+        self._vocab = preprocessor.media.config.get_text_config().vocab_size
 
     @property
     def identity(self) -> str:
@@ -72,7 +68,7 @@ class ServedTeacher:
             raise UserError(
                 f"The teacher at {url} has another vocabulary than the student. They must share a tokenizer."
             )
-        return model.root or model.id
+        return model.origin
 
     def __call__(self, micro_batches: Sequence[Sequence[LossItem]], top_k: int) -> list[TeacherScores]:
         """One request for each distinct branch, which gives the scores of all the nodes on its path."""

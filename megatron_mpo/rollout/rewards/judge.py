@@ -22,7 +22,6 @@ from megatron_mpo.records import Sample
 from megatron_mpo.rollout.client import SHORT_TIMEOUT, Client, ModelList, RequestFailed, Server, read_answer
 from megatron_mpo.rollout.rewards.inputs import Response
 from megatron_mpo.rollout.rewards.rubric import Rubric
-from megatron_mpo.rollout.rewards.time_limit import TIMEOUT_SECONDS
 from megatron_mpo.rollout.server import image_url
 from megatron_mpo.rollout.vllm import REPLACED, stored_label
 
@@ -57,13 +56,14 @@ class Verdicts:
 class Judge:
     """Any thread may call it. Nothing is sent until it is called, or asked for its identity."""
 
-    def __init__(self, cfg: Config, *, timeout: float = TIMEOUT_SECONDS) -> None:
+    def __init__(self, cfg: Config, *, timeout: float) -> None:
         """`timeout` covers one response's request with all its retries."""
         options, sending = cfg.judge, cfg.generation
         self._options, self._timeout, self._cache = options, timeout, cache_root(cfg.dataset.data_cache_path)
         self.rubric = Rubric(options, sending.answer_column)
-        limits = sending.concurrency, sending.timeout, sending.retries
-        server = Server(str(options.judge_server), "", *limits, option="--judge-server", key_variable=KEY_VARIABLE)
+        server = Server.of_other_model(
+            str(options.judge_server), sending, option="--judge-server", key_variable=KEY_VARIABLE
+        )
         self._client, self._lock, self._encoding = Client(server), threading.Lock(), threading.Lock()
         self._model, self._root, self._watches_label, self._fatal_error = "", "", False, ""
         self._verdicts: Verdicts | None = None

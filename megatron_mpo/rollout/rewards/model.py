@@ -73,7 +73,7 @@ class LocalRewardModel:
         return float(hidden.float() @ self._model.score.weight[0].float())
 
     def _as_trained(self, sample: Sample) -> Sample:
-        """With the system prompt and the template's arguments of its run, where the sample has none of its own."""
+        """Give the sample the system prompt and template arguments of the reward model's run, unless it has its own."""
         if isinstance(prompt := sample.prompt, str):
             return sample
         if (system := self._note.get("system_prompt")) and prompt[0]["role"] != "system":
@@ -98,15 +98,13 @@ class ServedRewardModel:
 
     def __init__(self, cfg: Config, timeout: float) -> None:
         options, self._timeout = cfg.generation, timeout
-        limits = options.concurrency, options.timeout, options.retries
-        self._client = Client(
-            Server(str(options.reward_model), "", *limits, option="--reward-model", key_variable=KEY_VARIABLE)
-        )
+        url = str(options.reward_model)
+        self._client = Client(Server.of_other_model(url, options, option="--reward-model", key_variable=KEY_VARIABLE))
         self._image_url = functools.lru_cache(2 * options.concurrency)(image_url)
 
     @property
     def identity(self) -> str:
-        return self._client.sole_model.root or self._client.sole_model.id
+        return self._client.sole_model.origin
 
     def load(self) -> None:
         _ = self._client.sole_model
