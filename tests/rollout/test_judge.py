@@ -88,6 +88,14 @@ def test_equal_responses_cost_one_call_and_a_second_job_none(judge, score):
         score(["blue"], output="scaled.jsonl")
 
 
+def test_new_weights_at_the_judges_path_are_asked_again(judge, score, tmp_path):
+    judge.pages["/v1/models"] = {"data": [{"id": "stand-in", "root": str(tmp_path)}]}
+    for number, weights in enumerate((b"old", b"newer")):
+        (tmp_path / "model.safetensors").write_bytes(weights)
+        judge.grade = lambda _, number=number: f"Score: {number}"
+        assert rewards(score(["red"], output=f"{number}.jsonl")) == [number / 10]
+
+
 FAULTS = {
     "garbage": lambda: "I cannot say.",
     "range": lambda: "Score: 85",

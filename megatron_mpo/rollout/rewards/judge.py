@@ -88,7 +88,7 @@ class Judge:
         with self._lock:
             if not self._verdicts:
                 self._model, self._root = self._find_model()
-                weights = self._root or self._client.server.url
+                weights = [self._root or self._client.server.url, _stamps(self._root)]
                 self._watches_label = self._check_label()
                 name = hashlib.sha256(json.dumps([self._model, weights, self.rubric.identity]).encode()).hexdigest()
                 self._verdicts = Verdicts(self._cache / f"verdicts-v{FORMAT_VERSION}" / name[:32])
@@ -199,3 +199,9 @@ class Judge:
         self._fatal_error = self._fatal_error or reason
         self._client.close()
         return UserError(self._fatal_error)
+
+
+def _stamps(root: str) -> list[tuple[str, int, int]]:
+    """What shows that the weights at a served path have been replaced, if this machine has that path too."""
+    files = sorted(Path(root).glob("*.safetensors")) if Path(root).is_absolute() else ()
+    return [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in files]
