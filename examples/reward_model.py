@@ -1,6 +1,7 @@
-"""Train a reward model on the demo's pairs, and then a policy against it, which never sees a ground truth.
+"""Train a reward model on pairs, and then a policy against it, which never sees a ground truth.
 
-The reward model ranks held-out pairs well, and the policy still exploits it: see docs/reward_models.md.
+The pairs include the starting policy's own samples. Without those, the policy finds malformed answers that no pair
+holds, and that the reward model scores highly.
 
 Run it with `python -m examples.reward_model [FOLDER] [--seeds 0 1 2]`. Nothing is downloaded.
 """
@@ -20,6 +21,10 @@ def prepare(folder: Path) -> None:
     """Write the pairs, and prompts that have no answers."""
     online.prepare(folder)
     pictures.write_set(folder / "data", "pairs", PAIRS, seed=20)
+    common = {"pretrained_checkpoint": folder / "sft"}
+    samples = folder / "data/samples.jsonl"
+    run("sample-rollouts", data_path=folder / "data/pairs.json", output=samples, **common | online.REWARD)
+    run("build-pairs", data_path=samples, max_pairs=2, output=folder / "data/sampled_pairs.jsonl", **common)
     prompts = read_jsonl(folder / "data/annotations/prompts.jsonl")
     questions = ({"image": f"images/prompts/{each['image']}", "question": each["question"]} for each in prompts)
     write_jsonl(folder / "data/questions.jsonl", questions)
@@ -39,7 +44,8 @@ def train(folder: Path, seed: int) -> tuple[float, float]:
     """The reward model's accuracy on the held-out pairs, and that of the policy's greedy answers."""
     common = {"pretrained_checkpoint": folder / "sft", "seed": seed, "log_interval": 30}
     scorer, policy = folder / f"reward-model-{seed}", folder / f"policy-{seed}"
-    run("train", recipe="reward_model", data_path=folder / "data/pairs.json", export_hf=scorer, **common | REWARD_MODEL)
+    pairs = [folder / "data/pairs.json", folder / "data/sampled_pairs.jsonl"]
+    run("train", recipe="reward_model", data_path=pairs, export_hf=scorer, **common | REWARD_MODEL)
     run(
         "train",
         recipe="grpo_online",

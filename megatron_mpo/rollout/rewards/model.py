@@ -1,5 +1,6 @@
 """The model reward: a scalar reward model scores each response, in this process or on a vLLM server."""
 
+import collections
 import dataclasses
 import functools
 from typing import Annotated, Any, cast
@@ -44,6 +45,7 @@ class LocalRewardModel:
             raise UserError(f"--reward-model {self._name} is a language model. Train one with --recipe reward_model.")
         self._preprocessor = self._files.preprocessor(DatasetConfig())
         self._note, self._model = read_note(self._files.folder) or {}, cast(Any, None)
+        self._latest = collections.deque[tuple[Sample, float]](maxlen=cfg.generation.num_generations)
 
     @functools.cached_property
     def identity(self) -> str:
@@ -63,10 +65,18 @@ class LocalRewardModel:
             raise UserError(f"transformers finds no {min(missing)} among the weights of {folder}.")
         self._model = model.eval()
 
-    @torch.no_grad()
     def __call__(self, response: Response) -> float:
+        """A group's responses come one after another, and those that are equal are scored once."""
+        sample = response.whole()
+        score = next((score for other, score in self._latest if other == sample), None)
+        if score is None:
+            self._latest.append((sample, score := self._score(sample)))
+        return score
+
+    @torch.no_grad()
+    def _score(self, sample: Sample) -> float:
         """Of an episode whose history the template rewrites, the last sequence is the one with all its turns."""
-        encoded = self._preprocessor.encode(self._as_trained(response.whole()))[-1].sample
+        encoded = self._preprocessor.encode(self._as_trained(sample))[-1].sample
         whole = joined(dataclasses.replace(encoded, responses=()), text_span(encoded.responses[-1]))
         inputs = {name: each.to(self._model.device) for name, each in model_inputs(whole, self._preprocessor).items()}
         hidden = self._model.model(**inputs, use_cache=False).last_hidden_state[0, -1]
