@@ -18,7 +18,8 @@ from megatron_mpo.engine import Engine
 from megatron_mpo.errors import between_steps
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.records import Example, Generated, MetricSums, Trajectory
-from megatron_mpo.rollout.groups import GroupSampler, completion_of, episode_metrics, known_means, reward_metrics
+from megatron_mpo.rollout.group_sampler import Draw, GroupSampler
+from megatron_mpo.rollout.groups import completion_of, episode_metrics, known_means, reward_metrics
 
 T = TypeVar("T")
 PROMPTS_AT_ONCE = 1024  # a signal is heeded between two such parts
@@ -67,9 +68,9 @@ class HeldOutSet:
     ) -> dict[int, Generated]:
         """A response to each of `prompts`, whose seed follows from `seed` and the prompt alone."""
         keys = self.dataset.catalog.summaries["prompt_key"]
-        seeds = [hash((seed, int(keys[index]))) % 2**31 for index in prompts]
-        sampled = groups.submit(prompts, seeds, on_skip, version)(version)
-        return {group.prompt.index: _generated(group.trajectories[0]) for group in sampled}
+        groups.submit([Draw(index, hash((seed, int(keys[index]))) % 2**31) for index in prompts], on_skip, version)
+        sampled = groups.collect(lambda group: _generated(group.trajectories[0]), on_skip, for_all=True)
+        return {each.draw.index: each.summary for each in sampled}
 
     def by_source(self) -> dict[str, list[int]]:
         """The examples of each source, by its name. With --eval-iters, the later sources may have none."""
@@ -127,11 +128,13 @@ def evaluate_policy(
                 return None
             scores |= next(scored)
     if groups:
-        for start in range(0, len(prompts.prompts), PROMPTS_AT_ONCE):
-            if should_stop():
-                return None
-            part = prompts.prompts[start : start + PROMPTS_AT_ONCE]
-            with between_steps():
+        parts = [prompts.prompts[n : n + PROMPTS_AT_ONCE] for n in range(0, len(prompts.prompts), PROMPTS_AT_ONCE)]
+        if should_stop():
+            return None
+        with between_steps(), groups.sampler.holding(version):
+            for number, part in enumerate(parts):
+                if number and should_stop():
+                    return None
                 generated |= prompts.generate(groups, part, on_skip, seed=seed, version=version)
 
     def of_responses(indices: list[int]) -> dict[str, float]:

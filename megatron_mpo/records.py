@@ -10,7 +10,7 @@ An *item* is a pair or a single response, as branches of the step's prefix trees
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.errors import UserError
+from megatron_mpo.replay import RouterReplay
 from megatron_mpo.segments import Segments
 
 Message = dict[str, Any]
@@ -81,6 +82,25 @@ class Episode:
     sequences: "EncodedExample" = ()  # as it is trained on
 
 
+@dataclass(frozen=True, eq=False)
+class Nuclei:
+    """For each of some sampled tokens, the tokens that top-p left it to be drawn from."""
+
+    ids: np.ndarray  # int32, end to end
+    sizes: np.ndarray  # [tokens] int32
+
+    def __getitem__(self, span: slice) -> "Nuclei":
+        start, sizes = self.sizes[: span.start].sum() if span.start else 0, self.sizes[span]
+        return Nuclei(self.ids[start : start + sizes.sum()], sizes)
+
+    @staticmethod
+    def joined(parts: Sequence["Nuclei | None"]) -> "Nuclei | None":
+        """None unless all the parts are known."""
+        if not parts or len(known := [each for each in parts if each]) < len(parts):
+            return None
+        return Nuclei(np.concatenate([each.ids for each in known]), np.concatenate([each.sizes for each in known]))
+
+
 @dataclass(frozen=True)
 class Trajectory:
     """One sampled response or episode, from the sampler to the loss or to a rollouts file. What is not known is None.
@@ -101,8 +121,13 @@ class Trajectory:
     top_logprobs: np.ndarray | None = None  # [tokens, k] under a teacher
     text: str = ""
     rewards: dict[str, float | None] | None = None  # each reward function's own value; `reward` is their weighted sum
-    weight_version: int | None = None  # the optimizer steps that the sampler's weights had taken
+    weight_version: int | None = None  # the optimizer steps that the sampler's weights had taken, at its first token
+    weight_versions: np.ndarray | None = None  # [tokens] at each token, if the weights were updated as it was sampled
+    # For each of its sequences, every input's experts, image tokens included: [inputs, MoE layers, top k]
+    routed_experts: tuple[np.ndarray, ...] = ()
+    nuclei: Nuclei | None = None  # if its log-probs are normalised over those
     episode: Episode | None = None
+    advantage: float | None = None  # if it depends on other groups than its own
     # What rewards in TRL's form have logged of it. They add to these in place.
     metrics: dict[str, float] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     extra: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
@@ -160,7 +185,7 @@ def completions_of(example: EncodedExample) -> list[list[tuple[EncodedSample, in
     return completions
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Example:
     """A handle to one example of a step. `load` reads its tokens from the cache."""
 
@@ -172,6 +197,7 @@ class Example:
     # Its columns as its file has them, if the job keeps those.
     row: Callable[[], dict[str, Any]] = dataclasses.field(default=dict, compare=False)
     source: str = ""  # the name of its data source
+    holder: int | None = None  # the rank that has sampled it, and alone can load it
 
     @property
     def origin(self) -> str:
@@ -198,6 +224,7 @@ class PackedRollouts:
     """The recorded values of a micro-batch's rollouts. NaN marks a value that was not recorded."""
 
     rewards: Tensor  # [items] float64
+    advantages: Tensor  # [items] float64
     group_rewards: Tensor  # [items, largest group] of all the example's rollouts, also those in other micro-batches
     group_lengths: Tensor  # [items, largest group]
     places: Tensor  # [items] its index in its group
@@ -208,9 +235,10 @@ class PackedRollouts:
     top_token_ids: Tensor  # [supervised, k]
     top_logprobs: Tensor  # [supervised, k]
     teacher_logprobs: Tensor | None = None  # [items, completions, longest] added on the last pipeline stage
+    nuclei: Nuclei | None = None  # of the supervised tokens, on the host
 
     def to(self, device: torch.device) -> Self:
-        return _moved(self, device, *vars(self))
+        return _moved(self, device, *vars(self).keys() - {"nuclei"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -250,6 +278,7 @@ class PackedBatch:
     longest: int  # the largest of `lengths`
     rollouts: PackedRollouts | None = None  # None unless the job reads rollouts
     columns: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # [items] those that the loss reads
+    replay: RouterReplay | None = None  # only in a pass of the policy
 
     def to(self, device: torch.device) -> Self:
         """Move the micro-batch to `device`, except for its pixels and token indices.
@@ -288,6 +317,14 @@ class TokenLogprobs:
     logprobs: Tensor  # [items, completions, longest] float32
     log_sum_p2: Tensor  # [items, completions, longest] log(sum of p^2 over the vocabulary), for WPO; no gradient
     lengths: Tensor  # [items, completions]
+
+
+@dataclass(frozen=True)
+class PolicyScores:
+    """What the policy makes of one example, on the host."""
+
+    logprobs: np.ndarray  # of its responses, end to end
+    experts: Sequence[tuple[np.ndarray, ...]] = ()  # if they were recorded, each rollout's `routed_experts`
 
 
 @dataclass(frozen=True)

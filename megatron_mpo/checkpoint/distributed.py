@@ -29,6 +29,8 @@ MODEL_FILES = "hf"
 SAFETENSORS = "safetensors"  # a folder that is no part of the checkpoint, so it may be moved away
 STATE = "state/"  # name prefix of every tensor that is not a weight
 _BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+RANK_FILE = "rank_{}.rollouts"
+_OF_A_RANK = (".distcp", ".rollouts")  # the large files, of which no rank reads all
 _COMMON_BACKEND = {"common_backend": "torch", "common_backend_version": 1}
 
 
@@ -49,8 +51,8 @@ class Checksums:
         for name, entry in entries.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size != entry["bytes"]:
                 raise damaged(f"{name} is missing, or has the wrong size")
-        self._check(name for name in entries if not name.endswith(".distcp"))
-        self._unchecked = sorted(name for name in entries if name.endswith(".distcp"))
+        self._check(name for name in entries if not name.endswith(_OF_A_RANK))
+        self._unchecked = sorted(name for name in entries if name.endswith(_OF_A_RANK))
 
     def verify(self, world: World) -> None:
         """The ranks split the work."""
@@ -145,7 +147,7 @@ def write_checkpoint(
 ) -> None:
     """Write a checkpoint to `target`. Every rank must call this.
 
-    `metadata` are added to the manifest. `extra_files` maps the names of extra files to their contents.
+    `metadata` are added to the manifest. `extra_files` are the contents of those that this rank adds, by name.
     With `is_begun`, the caller has made the staging folder, and what it has put there stays.
     """
     target = target.resolve()
@@ -154,7 +156,7 @@ def write_checkpoint(
     def finish(files: Entries) -> None:
         weights = {name: info for name, info in tensors.items() if not name.startswith(STATE)}
         source.copy_model_files(staging / MODEL_FILES, dtype=source.new_dtype(weights))
-        _write_manifest(staging, files, metadata, extra_files)
+        _write_manifest(staging, files, metadata)
         folders.finish(target)
 
     try:
@@ -164,7 +166,10 @@ def write_checkpoint(
                 raise OSError(f"rank {world.rank} does not see the folder. Save to a filesystem that all nodes share")
         with world.sync_errors(action):
             dcp.write_chunks(staging, chunks, tensors, world, fetch=fetch)
-            files = measure(staging, staging.glob(f"__{world.rank}_*.distcp"))
+            for name, content in extra_files.items():
+                (staging / name).write_bytes(content)
+            own = (*staging.glob(f"__{world.rank}_*.distcp"), staging / RANK_FILE.format(world.rank))
+            files = measure(staging, own)
         files = {name: entry for rank_files in world.all_gather(files) for name, entry in rank_files.items()}
         world.on_main(action, lambda: finish(files))
     except UserError:
@@ -172,14 +177,10 @@ def write_checkpoint(
         raise
 
 
-def _write_manifest(
-    folder: Path, files: dict[str, Any], metadata: Mapping[str, Any], extra_files: Mapping[str, bytes]
-) -> None:
-    for name, content in extra_files.items():
-        (folder / name).write_bytes(content)
+def _write_manifest(folder: Path, files: dict[str, Any], metadata: Mapping[str, Any]) -> None:
     write_megatron_files(folder, {"iteration": metadata.get("step", 0)})
     others = (
-        path for path in folder.rglob("*") if path.suffix != ".distcp" and folder / SAFETENSORS not in path.parents
+        path for path in folder.rglob("*") if path.suffix not in _OF_A_RANK and folder / SAFETENSORS not in path.parents
     )
     manifest = {**metadata, "files": files | measure(folder, others)}
     write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "crc32": _checksum_of(manifest), **manifest})

@@ -1,6 +1,8 @@
 """Read and write Hugging Face folders of safetensors, without holding the whole model in memory."""
 
 import contextlib
+import functools
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -8,7 +10,9 @@ from typing import Any
 
 import huggingface_hub
 import torch
+from huggingface_hub import constants
 from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.utils import WeakFileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -70,7 +74,8 @@ def download(name: str, *, weights: bool = True) -> Path:
     needed = [*LOADED_FILES, INDEX, *(["model*.safetensors"] if weights else [])]
     patterns = [*needed, *ACCOMPANYING_FILES, EXPORT_NOTE]
     try:
-        snapshot = Path(huggingface_hub.snapshot_download(name, revision=COMMITS.get(name), allow_patterns=patterns))
+        fetch = functools.partial(huggingface_hub.snapshot_download, name, allow_patterns=patterns)
+        snapshot = fetch_in_turn(fetch, commit=COMMITS.get(name))
         COMMITS[name] = snapshot.name
         return snapshot
     except Exception as error:  # the Hub's errors and those of its HTTP client share no narrower base
@@ -84,6 +89,19 @@ def download(name: str, *, weights: bool = True) -> Path:
         stacklevel=1,
     )
     return folder
+
+
+def fetch_in_turn(fetch: Callable[..., Any], *, commit: str | None) -> Path:
+    """Call one of the Hub's download functions. Of the ranks that share a cache and a commit, one asks the Hub."""
+    if not commit or int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        return Path(fetch(revision=commit))
+    with contextlib.suppress(LocalEntryNotFoundError):
+        return Path(fetch(revision=commit, local_files_only=True))
+    if constants.HF_HUB_OFFLINE:  # the cache may then be read-only
+        return Path(fetch(revision=commit))
+    (locks := Path(constants.HF_HUB_CACHE, ".locks")).mkdir(parents=True, exist_ok=True)
+    with WeakFileLock(locks / f"megatron_mpo-{commit}.lock"):
+        return Path(fetch(revision=commit))
 
 
 def _cached(name: str, patterns: list[str]) -> Path | None:

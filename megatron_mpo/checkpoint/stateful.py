@@ -13,7 +13,11 @@ class Stateful:
         return {}
 
     def files(self) -> dict[str, bytes]:
-        """What else the checkpoint must hold, by file name."""
+        """What else the checkpoint must hold, by file name. Only the first rank is asked."""
+        return {}
+
+    def rank_files(self) -> dict[str, bytes]:
+        """Like `files`, for what only this rank has. The name is `RANK_FILE`."""
         return {}
 
     def restore(self, checkpoint: DistributedStore) -> None:

@@ -36,11 +36,15 @@ class _Estimating(ConfigCommand):
     gpu_memory_gb: Annotated[float, Field(ge=1)] | None = None
     """Each GPU's memory in GiB. By default that of --gpu-type."""
     example_tokens: PositiveInt | None = None
-    """Tokens in a typical example. By default `plan` reads them from --data-path, and otherwise takes 1500."""
+    """Tokens in a typical example. By default `plan` reads them from --data-path, and otherwise takes 1500.
+    Online it is the prompt's."""
+    response_tokens: PositiveInt | None = None
+    """Tokens in the mean response of an online run. By default --max-new-tokens, which gives an upper bound."""
 
     def assumptions(self) -> dict[str, Any]:
         gpu = GPUS[self.gpu_type or DEFAULT_GPU]
-        return {"gpu": gpu, "gpu_gib": self.gpu_memory_gb or gpu.memory_gib, "example_tokens": self.example_tokens}
+        lengths = {"example_tokens": self.example_tokens, "response_tokens": self.response_tokens}
+        return {"gpu": gpu, "gpu_gib": self.gpu_memory_gb or gpu.memory_gib, **lengths}
 
 
 class Train(_Estimating):

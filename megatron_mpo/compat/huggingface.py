@@ -1,8 +1,10 @@
 """Read transformers configs, including those of models converted to MLA."""
 
 import functools
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import transformers
 
@@ -44,3 +46,8 @@ def classifier_class(config: Any) -> Any:
     if name := MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(config.model_type):
         return getattr(transformers, name)
     return getattr(modeling_reward, type(config).__name__.removesuffix("Config") + modeling_reward.SUFFIX)
+
+
+def without_reserving_memory() -> AbstractContextManager[object]:
+    """`from_pretrained` first allocates a whole model's worth of GPU memory, even for tensors already there."""
+    return mock.patch("transformers.modeling_utils.caching_allocator_warmup")

@@ -80,6 +80,12 @@ class Config(Section):
         return getattr(self.section_of(option), option)
 
     @property
+    def groups_in_flight(self) -> int:
+        """Groups that were taken in order would be (N + 1) / 2 rounds old, which leaves a slow one time to finish."""
+        size, staleness = self.train.global_batch_size * self.online.steps_per_generation, self.online.max_staleness
+        return self.online.groups_in_flight or max(size, (size * (staleness + 1) + 1) // 2)
+
+    @property
     def has_held_out(self) -> bool:
         return bool(self.dataset.valid_data_path or self.dataset.valid_fraction or self.validation.eval_prompts_path)
 
@@ -150,7 +156,9 @@ LAYOUT_OPTIONS = (
     *("overlap_p2p_comm", "tp_comm_overlap", "moe_router_fusion", "moe_enable_deepep"),
 )
 """The options for how a forward pass is divided and computed. They change its result only by rounding."""
-CORRECTION_OPTIONS = ("vllm_importance_sampling_correction", "vllm_importance_sampling_clip_max")
+CORRECTION_OPTIONS = tuple(
+    f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max")
+)
 GRPO_FUNCTIONS = ("advantage_function", "policy_loss")
 DECODING_OPTIONS = ("temperature", "top_p", "concurrency")
 EPISODE_OPTIONS = tuple(name for name in EpisodeConfig.model_fields if "timeout" not in name)
@@ -162,16 +170,16 @@ EVAL_OPTIONS = frozenset(
         *("precision", "global_batch_size", "eval_iters", "seed", "distributed_timeout_minutes", "max_lost_fraction"),
         *("rewards", "answer_column", "format_pattern", "max_new_tokens", "on_policy", "quantize", "reward_timeout"),
         *(*EpisodeConfig.model_fields, *JudgeConfig.model_fields, "threaded_rewards", "timeout", "retries"),
-        "reward_model",
+        *("reward_model", "soft_punish_cache"),
     }
 ) - {"mock_data", "data_weights", "shuffle", "pairs_per_prompt", "loss_decay_gamma", *CORRECTION_OPTIONS}
-EVAL_OPTIONS -= {"teacher_advantage"}
+EVAL_OPTIONS -= {"teacher_advantage", "multi_objective_aggregation"}
 """The options that `eval` reads."""
 PATH_OPTIONS = ("data_path", "valid_data_path", "media_root", "chat_template", "data_cache_path")
 RECORDED_OPTIONS = (
     EVAL_OPTIONS.intersection({*DatasetConfig.model_fields, *ObjectiveConfig.model_fields})
     | {"seed", "global_batch_size", "quantize", "on_policy", "rewards", "answer_column", "format_pattern"}
-    | {"max_new_tokens", *EPISODE_OPTIONS}
+    | {"max_new_tokens", "soft_punish_cache", *EPISODE_OPTIONS}
 ) - {*PATH_OPTIONS, "reference", "num_workers", "allow_remote_media"}
 """The options that an export records, and that `eval` takes from a model's run. None may be a path or a key."""
 ACCEPTING_OPTIONS = ("max_skipped_fraction", "literal_media_tags", "keep_plain_rows", "train_empty_think")

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +52,7 @@ class Dataset:
         columns = indices, summaries["line"], summaries["prompt_key"], summaries["checksum"]
         return [
             Example(
-                str(self.catalog.file_of(index)),
+                sys.intern(str(self.catalog.file_of(index))),
                 line,
                 key,
                 checksum,

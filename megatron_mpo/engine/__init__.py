@@ -5,8 +5,6 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from megatron_mpo.checkpoint.stateful import Stateful
 from megatron_mpo.data.batch_source import BatchOrder, OnSkip
 from megatron_mpo.data.batching.loader import Batch
@@ -14,7 +12,7 @@ from megatron_mpo.data.batching.prefix_tree import LossItem
 from megatron_mpo.data.cache.checking import ExampleFlags
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.objectives.objective import Objective
-from megatron_mpo.records import BatchOutput, Example, MetricSums, TeacherScores
+from megatron_mpo.records import BatchOutput, Example, MetricSums, PolicyScores, TeacherScores
 
 if TYPE_CHECKING:  # it imports Megatron, which must be prepared first
     from megatron_mpo.engine.weights import EngineWeights
@@ -66,8 +64,8 @@ class Engine(Stateful, ABC):
         """The loss and metrics of each of the batch's examples, with no gradient and no dropout."""
 
     @abstractmethod
-    def logprobs(self, batch: Batch) -> dict[int, np.ndarray]:
-        """The policy's log-probs of each example's responses, end to end, by the example's index in the batch."""
+    def logprobs(self, batch: Batch, *, records_experts: bool = False) -> dict[int, PolicyScores]:
+        """What the policy makes of each example, by its index in the batch. Only an example's holder gets that."""
 
 
 def lacks_logprobs(data: Selection) -> bool:

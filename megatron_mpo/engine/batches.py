@@ -29,6 +29,7 @@ from megatron_mpo.records import Example, PackedBatch, TokenLogprobs
 from megatron_mpo.resolve.resolved import ResolvedConfig
 
 T = TypeVar("T")
+Key = tuple[int, ...]
 
 
 def refuse_to_skip(problem: SkippedExample) -> NoReturn:
@@ -159,16 +160,25 @@ def forward_only_pass(
 
 
 def gather_logprobs(batch: Batch, scores: dict[int, TokenLogprobs], world: World) -> dict[int, np.ndarray]:
-    """Give every rank the log-probs of each example's responses, end to end, by the example's index in the batch."""
-    by_rank = world.all_gather({} if is_duplicate_rank() else _by_item(batch, scores))
-    parts = dict(each for of_rank in by_rank for each in of_rank.items())
+    """The log-probs of each example's responses, end to end, by its index in the batch. See `deliver`."""
+    parts = dict(deliver(batch, [] if is_duplicate_rank() else list(_by_item(batch, scores).items()), world))
     by_example = itertools.groupby(sorted(parts), key=lambda key: key[0])
     return {number: np.concatenate([parts[key] for key in keys]) for number, keys in by_example}
 
 
-def _by_item(batch: Batch, scores: dict[int, TokenLogprobs]) -> dict[tuple[int, int], np.ndarray]:
+def deliver(batch: Batch, parts: list[tuple[Key, T]], world: World) -> list[tuple[Key, T]]:
+    """Give each example's parts to its holder, or to every rank if it has none. A key begins with its index."""
+    if all(example.holder is None for example in batch.examples):
+        return list(itertools.chain(*world.all_gather(parts)))
+    outgoing: list[list[tuple[Key, T]]] = [[] for _ in range(world.size)]
+    for key, value in parts:
+        outgoing[batch.examples[key[0]].holder or 0].append((key, value))
+    return list(itertools.chain(*world.exchange(outgoing)))
+
+
+def _by_item(batch: Batch, scores: dict[int, TokenLogprobs]) -> dict[Key, np.ndarray]:
     """The log-probs of this rank's items, by their `example` and `first_label`."""
-    found = {}
+    found: dict[Key, np.ndarray] = {}
     for number, each in scores.items():
         items, values = batch.items[number], each.logprobs.flatten()[batch.micro_batches[number].response_indices]
         for item, logprobs in zip(items, values.cpu().split([item.labels for item in items]), strict=True):

@@ -1,12 +1,12 @@
 """The engine on megatron-core: its pipeline schedules, its DDP and its distributed optimizer."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +26,7 @@ from megatron_mpo.engine.distillation import DistillationTask
 from megatron_mpo.engine.draft import DraftTask
 from megatron_mpo.engine.optimizer import Optimizer
 from megatron_mpo.engine.reference import token_logprobs
+from megatron_mpo.engine.replaying import Replays
 from megatron_mpo.engine.reward_model import RewardModelTask
 from megatron_mpo.engine.scoring import ScoringTask
 from megatron_mpo.engine.task import Task
@@ -34,7 +35,7 @@ from megatron_mpo.models.fake_quantization import FakeQuantization
 from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.models.model import Model
 from megatron_mpo.objectives.objective import Input
-from megatron_mpo.records import BatchOutput, Example, LossOutput, MetricSums
+from megatron_mpo.records import BatchOutput, Example, LossOutput, MetricSums, PolicyScores
 from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.resolve.weights import RunWeights
 
@@ -79,8 +80,13 @@ class MegatronEngine(Engine):
             self._gather_weights()  # or an overlapped gather would write the policy's over the reference's
         # NCCL queues its collectives, so ranks that fail in different layers leave some that never end.
         self.can_save = self._world.size == 1 or self._world.device.type == "cpu"
-        owners, sums, counts = self._run(batch, seed=step, train=True)
+        replays = (
+            Replays(batch, self.policy.spec) if self.objective.job.is_online and self.policy.spec.arch.experts else None
+        )
+        owners, sums, counts = self._run(batch, seed=step, train=True, replays=replays)
         own = MetricSums(*({name: float(each.sum()) for name, each in part.items()} for part in (sums, counts)))
+        if replays:
+            own = MetricSums.of([own, replays.metrics()])
         if (balancer := self.policy.balancer) and (experts := self.policy.spec.arch.experts):
             mean = float(balancer.total) / batch.nonempty_micro_batches / len(experts.layers)
             own.sums["moe_aux_loss"] = mean * batch.num_examples
@@ -120,11 +126,17 @@ class MegatronEngine(Engine):
             by_example[owner].append(sums)
         return list(map(MetricSums.of, by_example))
 
-    def logprobs(self, batch: Batch) -> dict[int, np.ndarray]:
+    def logprobs(self, batch: Batch, *, records_experts: bool = False) -> dict[int, PolicyScores]:
         if not batch.num_examples:
             return {}
         self._gather_weights()
-        return gather_logprobs(batch, token_logprobs(self.policy, batch, self.objective), self._world)
+        replays = Replays(batch, self.policy.spec, records=records_experts)
+        routed = dataclasses.replace(
+            batch, micro_batches=list(itertools.starmap(replays.attach, enumerate(batch.micro_batches)))
+        )
+        logprobs = gather_logprobs(batch, token_logprobs(self.policy, routed, self.objective), self._world)
+        experts = replays.recorded(self._world) if records_experts else {}
+        return {number: PolicyScores(each, experts.get(number, ())) for number, each in logprobs.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self.optimizer.updates, "objective": self.objective.state_dict(), "ranks": self._world.size}
@@ -135,7 +147,7 @@ class MegatronEngine(Engine):
         self.optimizer.set_updates(checkpoint.manifest["updates"])
         self.objective.load_state_dict(checkpoint.manifest["objective"])
 
-    def _run(self, batch: Batch, *, seed: int, train: bool) -> _Items:
+    def _run(self, batch: Batch, *, seed: int, train: bool, replays: Replays | None = None) -> _Items:
         functions, layout = self.task.prepare(batch, seed=seed), self.policy.spec.layout
         found: dict[int, LossOutput] = {}
 
@@ -150,6 +162,8 @@ class MegatronEngine(Engine):
             balancer.micro_batch_weight = len(batch.micro_batches) * layout.data / batch.nonempty_micro_batches
         with contextlib.ExitStack() as stack:
             inputs, dropout = functions.inputs, self.policy.dropout
+            if replays:
+                inputs = lambda number: replays.attach(number, functions.inputs(number))  # noqa: E731
             if train and dropout and dropout.probability:
                 inputs = stack.enter_context(dropout.drawn(batch, inputs, seed=self._seed, step=seed))
             run_micro_batches(self._stages, batch.micro_batches, layout, loss_share, train=train, inputs=inputs)

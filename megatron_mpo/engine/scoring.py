@@ -1,17 +1,19 @@
 """Give an objective the log-probs that it declares: the policy's, an old policy's, frozen models' and KTO's."""
 
 import dataclasses
-from typing import TypeVar
+import statistics
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.data.media.processor import prompt_tokens
 from megatron_mpo.engine import Upcoming, lacks_logprobs
-from megatron_mpo.engine.batches import RankLoader, forward_only_pass, gather_logprobs
+from megatron_mpo.engine.batches import RankLoader, forward_only_pass, is_duplicate_rank
 from megatron_mpo.engine.reference import Needed, Reference, cached_reference, examples_to_come, live_reference
 from megatron_mpo.engine.task import StepFunctions, Task, build_policy
 from megatron_mpo.engine.teachers import Teachers
@@ -52,7 +54,8 @@ class ScoringTask(Task[LogprobObjective]):
         if self._teachers and (theirs := self._teachers_logprobs(self._teachers, batch)):
             micro_batches = [_with(each, teacher_logprobs=theirs[index]) for index, each in enumerate(micro_batches)]
         counts = [count.sum() for each in micro_batches if (count := objective.count(each)) is not None]
-        totals = StepTotals(batch.examples, self.sum_over_data_ranks(int(sum(counts))) if counts else 0, kl)
+        total = self.sum_over_data_ranks(int(sum(counts))) if counts else 0
+        totals = StepTotals(batch.examples, total, kl, self._reward_std(batch) if objective.needs_reward_std else 0.0)
 
         def loss(index: int, states: LastHiddenStates) -> LossOutput:
             temperatures = objective.temperatures(states.micro_batch)
@@ -68,6 +71,12 @@ class ScoringTask(Task[LogprobObjective]):
         if self.objective.can_fail:  # only the last pipeline stage has run the loss
             with between_steps(), self.world.sync_errors("The loss"):
                 self.objective.raise_if_failed()
+
+    def _reward_std(self, batch: Batch) -> float:
+        own = [] if is_duplicate_rank() else [item.rollouts[0].reward for items in batch.items for item in items]
+        by_data_rank = self.world.all_gather(own if parallel_state.get_pipeline_model_parallel_rank() == 0 else [])
+        rewards = [reward for each in by_data_rank for reward in each if reward is not None]
+        return statistics.stdev(rewards) if len(rewards) > 1 else 0.0
 
     def _teachers_logprobs(self, teachers: Teachers, batch: Batch) -> dict[int, Tensor]:
         """They are at the sampling temperature, as the old policy's are, so a student that equals it stays put."""
@@ -103,7 +112,7 @@ def _with_old_logprobs(micro_batch: PackedBatch, old: TokenLogprobs) -> PackedBa
     return _with(micro_batch, logprobs=old.logprobs.where(rollouts.logprobs.isnan(), rollouts.logprobs))
 
 
-def _with(micro_batch: PackedBatch, **of_rollouts: Tensor) -> PackedBatch:
+def _with(micro_batch: PackedBatch, **of_rollouts: Any) -> PackedBatch:
     assert micro_batch.rollouts is not None
     return dataclasses.replace(micro_batch, rollouts=dataclasses.replace(micro_batch.rollouts, **of_rollouts))
 
@@ -141,11 +150,9 @@ class _Mismatched:
             return 0.0
         reference = score_reference(batch)
         policy = forward_only_pass(model, batch.micro_batches, lambda states: states.scores())
-        ratios = {
-            n: dataclasses.replace(each, logprobs=each.logprobs - reference[n].logprobs) for n, each in policy.items()
-        }
-        by_example = gather_logprobs(batch, ratios, self._loader.world).values()
-        return float(np.mean([each.sum(dtype=np.float64) for each in by_example]).clip(min=0))
+        ratios = [(each.logprobs - reference[n].logprobs).sum(dtype=torch.float64) for n, each in policy.items()]
+        own = 0.0 if is_duplicate_rank() else float(sum(ratios))
+        return float(np.clip(sum(self._loader.world.all_gather(own)) / batch.num_examples, 0, None))
 
     def _can_score(self, example: Example) -> bool:
         """False if the example before was skipped, so that the cache was filled for another neighbour."""

@@ -4,6 +4,7 @@ A bf16 run's parameters may hold a tensor only rounded. A frozen one is then rea
 one that trains comes from the optimizer's master copy.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +17,11 @@ from megatron_mpo.checkpoint.distributed import STATE, DistributedStore
 from megatron_mpo.checkpoint.export import Export, Fetch, Gatherer, export_on_ranks
 from megatron_mpo.checkpoint.peft import export_for_peft
 from megatron_mpo.checkpoint.store import WeightStore
-from megatron_mpo.checkpoint.weight_mapping import Chunk, TensorInfo
+from megatron_mpo.checkpoint.weight_mapping import Chunk, Shard, TensorInfo
 from megatron_mpo.engine.optimizer import MOMENTS, Optimizer
+from megatron_mpo.engine.streaming import WeightStream, merging
 from megatron_mpo.models.lora.applying import AdapterMerger
+from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.models.model import ShardedModel
 from megatron_mpo.models.weights import VllmForm, WeightTable
 from megatron_mpo.parallel.world import World
@@ -94,12 +97,27 @@ class EngineWeights:
         names = list(self._table.tensors)
         return self._gatherer()([names if rank in receivers else [] for rank in range(self._world.size)])
 
-    def stream(self, *, receivers: Collection[int], for_vllm: bool = False) -> Iterator[dict[str, Tensor]]:
-        """Yield the whole model shard by shard, with any adapter merged. Other ranks than `receivers` get none."""
-        model = self.whole_model(for_vllm=for_vllm)
-        for names in model.export.shards.values():
-            read = model.fetch([names if rank in receivers else [] for rank in range(self._world.size)])
-            yield {name: read(name) for name in names if self._world.rank in receivers}
+    def on_every_rank(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The whole model's tensors and those of any adapter, on each rank's device, as the policy has them."""
+        self._optimizer.gather_weights()
+        return self._model_stream.to_all(), self._trained_stream.to_all() if self.stored.adapter else {}
+
+    def buckets_for_vllm(self, most_bytes: int | None) -> Iterator[dict[str, Tensor]]:
+        """Yield the whole model on rank 0's device, with any adapter merged. A bucket is valid until the next."""
+        self._optimizer.gather_weights()
+        adapter, form = self.stored.adapter, VllmForm.of(self._config.spec.arch, self.stored.pretrained.table)
+        values = merging(adapter, _chunks_of(self._policy.shards)) if adapter else lambda chunk: chunk.data
+        return self._model_stream.to_first(form, most_bytes, values)
+
+    @functools.cached_property
+    def _trained_stream(self) -> WeightStream:
+        return WeightStream(lambda: _chunks_of(self._policy.shards), self._table, self._world)
+
+    @functools.cached_property
+    def _model_stream(self) -> WeightStream:
+        if not isinstance(policy := self._policy, AdaptedModel):
+            return self._trained_stream
+        return WeightStream(lambda: _chunks_of(policy.base_shards), self.stored.pretrained.table, self._world)
 
     def write(self, target: Path, *, note: Mapping[str, Any] | None = None, for_vllm: bool = False) -> None:
         """Write what trains, in Hugging Face's format or PEFT's. `for_vllm` merges any adapter, in vLLM's form."""
@@ -170,6 +188,10 @@ class EngineWeights:
         if self._world.device.type == "cuda":
             states["cuda"] = torch.cuda.get_rng_state()
         return {f"{STATE}random/{self._world.rank}/{device}": state for device, state in states.items()}
+
+
+def _chunks_of(shards: Mapping[str, Shard]) -> Iterator[Chunk]:
+    return (chunk for shard in shards.values() for chunk in shard.chunks())
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,9 @@ def build_pairs(cfg: Config, output: Path) -> None:
         builder.follow(journal.settings)
         with data.console.counting("Pairing") as advance:
             work = with_bad_example_policy(data, builder)
-            journal.fill(read_prompts(data), work, threads=cfg.generation.concurrency if server else 1, advance=advance)
+            journal.fill(
+                read_prompts(data), work, threads=cfg.generation.concurrency * len(server) or 1, advance=advance
+            )
         data.console.say("; ".join(f"{count:,} {what}" for what, count in sorted(builder.counts.items())))
         if not journal.lines:
             raise UserError(

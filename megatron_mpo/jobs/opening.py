@@ -175,14 +175,15 @@ def check_has_rewards(cfg: Config, prompts: Prompts) -> None:
 
 
 def _agree_on_commits(cfg: Config, platform: Platform) -> None:
-    """The Hub limits requests, so only the first rank asks it for each model's commit. A cached commit needs none."""
-    names = list(filter(None, (*cfg.checkpoint.models, cfg.checkpoint.hf_model)))
-    if world_size() == 1 or all(Path(name).is_absolute() for name in names):
+    """The Hub limits requests, so only the first rank asks it for each commit. A cached commit needs none."""
+    models, data = list(filter(None, (*cfg.checkpoint.models, cfg.checkpoint.hf_model))), cfg.editable_copy().dataset
+    if world_size() == 1 or all(Path(name).is_absolute() for name in (*models, *data.data_path, *data.valid_data_path)):
         return
     with join_world(platform, cfg.train.ranks_timeout) as world:
         with world.sync_errors("Asking the Hub"):
-            for name in names:
-                if world.is_main and not Path(name).exists():
+            if world.is_main:
+                Sources.find(data, download=False)
+                for name in (name for name in models if not Path(name).exists()):
                     locate.model_files(name)
         huggingface.COMMITS.update(world.broadcast(huggingface.COMMITS))
 

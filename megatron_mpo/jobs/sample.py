@@ -31,6 +31,7 @@ from megatron_mpo.rollout.hf_model import response_logits
 from megatron_mpo.rollout.local import TransformersGenerator
 from megatron_mpo.rollout.play import play_of
 from megatron_mpo.rollout.prompts import Prompts, RolloutPrompt, announce_skipped
+from megatron_mpo.rollout.replicas import Replicas
 from megatron_mpo.rollout.rewards.weighted import Rewards
 from megatron_mpo.rollout.sampler import Play, ResponseGenerator, Sampling
 from megatron_mpo.rollout.server import ServerGenerator
@@ -129,10 +130,14 @@ class SamplingModel:
 def choose_model(data: JobData) -> SamplingModel:
     """A server is checked at once, before an output is begun. Weights are loaded only by `start`."""
     options, sampling = data.cfg.generation, Sampling.of(data.cfg.generation)
-    if server := Server.of(options, data.cfg.checkpoint.pretrained_checkpoint):
-        served = ServerGenerator.connect(server, data.preprocessor, sampling, say=data.console.say)
-        recorded = {"served_weights": served.model.root, "server_api": options.server_api}
-        return SamplingModel(Identity(server.model), lambda: served, recorded)
+    if servers := Server.replicas(options, data.cfg.checkpoint.pretrained_checkpoint):
+        served = [ServerGenerator.connect(each, data.preprocessor, sampling, say=data.console.say) for each in servers]
+        if len(roots := {each.model.root for each in served}) > 1:
+            raise UserError(
+                f"The replicas of --server have loaded different weights: {', '.join(sorted(map(str, roots)))}."
+            )
+        recorded = {"served_weights": roots.pop(), "server_api": options.server_api}
+        return SamplingModel(Identity(servers[0].model), lambda: Replicas(served), recorded)
     store = data.open_weights().store
     identity = Identity(store.fingerprint, store.has_fingerprint)
     return SamplingModel(

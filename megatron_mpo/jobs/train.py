@@ -40,13 +40,13 @@ from megatron_mpo.parallel.watchdog import is_lost_connection
 from megatron_mpo.parallel.world import join_world
 from megatron_mpo.resolve import OptionContext
 from megatron_mpo.resolve.rules import judge
-from megatron_mpo.rollout.client import Server
-from megatron_mpo.rollout.groups import GroupSampler
+from megatron_mpo.rollout.group_sampler import GroupSampler
 from megatron_mpo.rollout.local import LocalSampler
 from megatron_mpo.rollout.prompts import Prompts, sampled_indices
+from megatron_mpo.rollout.rounds import GroupsForLoss
 from megatron_mpo.rollout.sampler import Sampler, Sampling
-from megatron_mpo.rollout.server_sampler import ServerSampler
-from megatron_mpo.rollout.source import GroupsForLoss, RolloutSource
+from megatron_mpo.rollout.server_sampler import ServerSampler, put_to_sleep
+from megatron_mpo.rollout.source import RolloutSource
 from megatron_mpo.rollout.vllm import ServerNeeds
 from megatron_mpo.training import legacy, resume, run_folder
 from megatron_mpo.training.callbacks import Callbacks
@@ -56,7 +56,7 @@ from megatron_mpo.training.exporting import Exporter, chat_files
 from megatron_mpo.training.guards import Guards
 from megatron_mpo.training.learning import LearningWatch, WeightWatch
 from megatron_mpo.training.log import FAILURE, RunLog
-from megatron_mpo.training.measuring import Profiler, ProgressBar, StepMeter
+from megatron_mpo.training.measuring import Profiler, ProgressBar, StepMeter, TimeSplit
 from megatron_mpo.training.run_record import RunDescription
 from megatron_mpo.training.saving import LastPrune, Saver
 from megatron_mpo.training.selection import DataSnapshot, selection_of_run
@@ -117,7 +117,7 @@ def train_and_export(
     saver = Saver(state, cfg.checkpoint, engine, note, world, is_temporary=context.is_save_temporary)
     watch, learning = WeightWatch(cfg, engine.weights.checksums, world), None
     if isinstance(source, RolloutSource):
-        learning = LearningWatch(state, cfg, source.for_loss, watch, console)
+        learning = LearningWatch(state, cfg, watch, console)
     greedy = Sampling(cfg.generation.max_new_tokens, 0.0, 1.0)
     groups = GroupSampler(context.prompts, sampler, world, greedy) if sampler else None
 
@@ -147,6 +147,7 @@ def train_and_export(
         saver.on_saved = [lambda *_: best.record(), lambda step, path: listeners.notify("save", step, checkpoint=path)]
         in_order = (
             StepMeter(config, world),
+            TimeSplit(context.prompts.timeline, sampler, world) if sampler and learning else None,
             watch,
             learning,
             log,  # it writes the metrics that the hooks above have added
@@ -295,7 +296,7 @@ def _check_with_data(context: RunContext) -> None:
 def open_engine(cfg: Config) -> Iterator[tuple[RunContext, Engine]]:
     """Open the run, and build its models and its optimizer."""
     adopt_slurm_variables()
-    with open_run(cfg, Platform.detect()) as context, context.with_megatron():
+    with open_run(cfg, Platform.detect()) as context, _with_room_on_gpus(context):
         from megatron_mpo.engine.optimizer import learning_rate
 
         cfg = context.config.cfg
@@ -307,6 +308,12 @@ def open_engine(cfg: Config) -> Iterator[tuple[RunContext, Engine]]:
                 context.console.say(f"Warning: {warning}.")
         # A resumed run may try its checkpoint on the last step that it took.
         yield context, context.build_engine(context.order, range(max(1, context.weights.steps_done), context.steps + 1))
+
+
+def _with_room_on_gpus(context: RunContext) -> contextlib.AbstractContextManager[None]:
+    if context.config.cfg.weight_sync.server_sleep:
+        put_to_sleep(context.config.cfg, context.world)
+    return context.with_megatron()
 
 
 @contextlib.contextmanager
@@ -323,29 +330,37 @@ def _sampler(context: RunContext, engine: Engine) -> Sampler:
     cfg, data, is_online = context.config.cfg, context.sampled_data, context.config.cfg.online.on_policy
     check_has_rewards(cfg, context.prompts)
     context.prompts.check_on_ranks(indices := sampled_indices(data, is_online=is_online), context.world)
-    if not (server := Server.of(cfg.generation, cfg.checkpoint.pretrained_checkpoint)):
-        return LocalSampler(context.model_copy, engine.weights)
+    if not cfg.generation.server:
+        return LocalSampler(context.model_copy, engine.weights, context.prompts.timeline)
     longest = 1 + int(data.catalog.summaries["prompts"][indices, 0].max(initial=0))  # the count omits the last token
-    needs = ServerNeeds(
-        Sampling.of(cfg.generation), is_online, context.weights.adapter, context.config.spec.arch.tied, longest
-    )
-    return ServerSampler(
-        server, needs, engine.weights, context.preprocessor, context.world, cfg.weight_sync, cfg.checkpoint.save
-    )
+    sampling, arch = Sampling.of(cfg.generation), context.config.spec.arch
+    needs = ServerNeeds(sampling, is_online, context.weights.adapter, arch, longest, cfg.online.router_replay)
+    return ServerSampler(cfg, needs, engine.weights, context.prompts, context.world)
 
 
 def build_source(context: RunContext, engine: Engine, sampler: Sampler | None) -> BatchSource:
     cfg = context.config.cfg
     if not (sampler and cfg.online.on_policy):
         return FileSource(context.order, engine.load)
-    sampling, size = Sampling.of(cfg.generation), cfg.generation.num_generations
+    replay = _router_replay(context, sampler)
+    sampling = dataclasses.replace(Sampling.of(cfg.generation), keeps_experts=replay == "sampler")
     return RolloutSource(
         order=context.order,
-        groups=GroupSampler(context.prompts, sampler, context.world, sampling, size),
+        groups=GroupSampler(context.prompts, sampler, context.world, sampling, cfg.generation.num_generations),
         for_loss=GroupsForLoss(engine.objective.example_kind, cfg.pairs.max_pairs),
         load=engine.load,
-        logprobs=engine.logprobs,
-        options=cfg.online,
-        seed=cfg.train.seed,
-        save=cfg.checkpoint.save,
+        score=functools.partial(engine.logprobs, records_experts=replay == "trainer"),
+        cfg=cfg,
     )
+
+
+def _router_replay(context: RunContext, sampler: Sampler) -> str:
+    """Whose experts are replayed, if anyone's."""
+    mode = context.config.cfg.online.router_replay if context.config.spec.arch.experts else "off"
+    if mode == "auto" and not sampler.reports_experts:
+        context.console.say(
+            "Warning: the server does not report its experts, so the trainer may choose others than it did, which can "
+            "make an MoE collapse. Start it with --enable-return-routed-experts."
+        )
+        return "trainer"
+    return "sampler" if mode == "auto" else mode

@@ -64,11 +64,13 @@ def score_tokens(
     group: dist.ProcessGroup | None = None,
     keep_bytes: int | None = None,
     tiles: TorchTiles | None = None,
+    among: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Like `linear_logprobs`, but also returns each token's log sum p^2, which has no gradient.
 
     The arguments are not validated, so this never synchronizes with the GPU. With `labels` of [N, k], the log-probs
-    are [N, k] too.
+    are [N, k] too. `among` normalises each log-prob over a set of tokens that holds its label. It is the sets' ids end
+    to end, and their sizes [N].
     """
     if not (torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)):
         keep_bytes = 0
@@ -78,57 +80,71 @@ def score_tokens(
     tiling = Tiling.of(
         weight, rows=len(hidden), kept_columns=kept_columns, vocab_size=vocab_size, group=group, tiles=tiles
     )
-    columns = labels.long() if labels.ndim == 2 else labels.long()[:, None]
-    logprobs, log_sum_p2 = _Score.apply(hidden, weight, columns[:, 0].contiguous(), columns[:, 1:], tiling)
-    return logprobs.view(labels.shape), log_sum_p2
+    first = (labels[:, 0] if labels.ndim == 2 else labels).long().contiguous()
+    others = among or (first[:0], first[:0])
+    if labels.ndim == 2:
+        others = labels[:, 1:].flatten().long(), torch.full_like(first, labels.shape[1] - 1)
+    logprobs, of_others, log_sum_p2 = _Score.apply(hidden, weight, first, *others, tiling)
+    if labels.ndim == 2:
+        logprobs = torch.cat([logprobs[:, None], of_others.view(len(labels), labels.shape[1] - 1)], dim=1)
+    elif of_others.numel():
+        logprobs = logprobs - _sum_by_row(of_others.exp(), others[1]).log()
+    return logprobs, log_sum_p2
+
+
+def _sum_by_row(values: Tensor, counts: Tensor) -> Tensor:
+    return torch.segment_reduce(values, "sum", lengths=counts, unsafe=True)
 
 
 class _Score(torch.autograd.Function):
     """The autograd function behind `score_tokens`.
 
-    The kernels handle one label per row. Plain torch gathers the logits of any `extra_labels` from each tile, and
-    scatters their gradients back.
+    The kernels handle one label per row. A row has `counts` further ones among `others`, whose logits plain torch
+    gathers from each tile, and whose gradients it scatters back.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, extra_labels: Tensor, tiling: Tiling
-    ) -> tuple[Tensor, Tensor]:
-        logits, picked = Logits([(hidden, weight)], tiling), torch.zeros_like(extra_labels, dtype=torch.float32)
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, others: Tensor, counts: Tensor, tiling: Tiling
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        logits, picked = Logits([(hidden, weight)], tiling), torch.zeros_like(others, dtype=torch.float32)
+        rows = torch.repeat_interleave(counts, output_size=len(others)) if others.numel() else others
 
         def pick(tile: Tensor, first_column: int) -> None:
-            column, inside = locate(extra_labels - first_column, tile.shape[1])
-            picked.copy_(tile.gather(1, column).where(inside, picked))
+            column, inside = locate(others - first_column, tile.shape[1])
+            picked.copy_(tile[rows, column[:, 0]].where(inside, picked))
 
-        stats = logits.softmax_stats(labels, visit=pick if extra_labels.numel() else None)
+        stats = logits.softmax_stats(labels, visit=pick if others.numel() else None)
         row_max, sum_exp, sum_exp_sq, _ = stats
-        logprobs, log_sum_p2 = label_logprobs(stats)[:, None], sum_exp_sq.log() - 2 * sum_exp.log()
-        if extra_labels.shape[1]:
-            picked = tiling.all_reduce(picked) - row_max[:, None] - sum_exp.log()[:, None]
-            logprobs = torch.cat([logprobs, picked], dim=1)
+        log_sum_p2 = sum_exp_sq.log() - 2 * sum_exp.log()
+        if others.numel():
+            picked = tiling.all_reduce(picked) - row_max[rows] - sum_exp.log()[rows]
         ctx.tiling, ctx.kept = tiling, logits.kept
-        ctx.save_for_backward(hidden, weight, labels, extra_labels, stats)
+        ctx.save_for_backward(hidden, weight, labels, others, counts, rows, stats)
         ctx.mark_non_differentiable(log_sum_p2)
-        return logprobs.clone(), log_sum_p2
+        return label_logprobs(stats), picked, log_sum_p2
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, labels, extra_labels, stats = ctx.saved_tensors
-        tiling, total = ctx.tiling, upstream.sum(1)
-        logits = Logits([(hidden, weight)], tiling, ctx.kept)
+    def backward(ctx: Any, upstream: Tensor, of_others: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels, others, counts, rows, stats = ctx.saved_tensors
+        tiling, logits = ctx.tiling, Logits([(hidden, weight)], ctx.tiling, ctx.kept)
         gradients = Gradients([(hidden, weight)], ctx.needs_input_grad[:2], tiling)
-        dtype = torch.float32 if extra_labels.numel() else logits.dtype
+        total, dtype = upstream.contiguous(), logits.dtype
+        if others.numel():  # the kernel will put the gradient of all a row's labels on its first one
+            total, dtype = upstream + _sum_by_row(of_others, counts), torch.float32
+            rows = torch.cat([torch.arange(len(labels), device=rows.device), rows])
+            others, corrections = torch.cat([labels, others]), torch.cat([upstream - total, of_others])
         for span in tiling.spans:
             first_column = tiling.offset + span.start
             tile = tiling.tiles.gradient(logits.take(span), labels, stats, total, first_column, dtype)
-            if extra_labels.numel():  # the kernel put the gradient of all the labels on the first one
-                column, inside = locate(torch.cat([labels[:, None], extra_labels], dim=1) - first_column, tile.shape[1])
-                correction = torch.cat([upstream[:, :1] - total[:, None], upstream[:, 1:]], dim=1)
-                tile = tile.scatter_add_(1, column, correction.where(inside, 0)).to(logits.dtype)
+            if others.numel():
+                column, inside = locate(others - first_column, tile.shape[1])
+                tile.view(-1).scatter_add_(0, rows * tile.shape[1] + column[:, 0], corrections.where(inside, 0))
+                tile = tile.to(logits.dtype)
             gradients.add(logits, tile, span)
             del tile
-        return *gradients.finish(), None, None, None
+        return *gradients.finish(), None, None, None, None
 
 
 def compare_tokens(

@@ -38,6 +38,11 @@ class Experts:
     gates_shared: bool = field(default=False, repr=False)  # whether the shared experts' output has a sigmoid gate
     released_transposed: bool = field(default=False, repr=False)  # whether vLLM expects a stack's matrices transposed
 
+    @property
+    def index_type(self) -> str:
+        """The numpy type in which an expert's number is kept, for router replay."""
+        return "uint8" if self.count <= 256 else "int16"
+
 
 @dataclass(frozen=True)
 class Architecture:

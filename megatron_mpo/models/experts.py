@@ -26,6 +26,7 @@ from megatron_mpo.kernels.permutation import permute, unpermute
 from megatron_mpo.models.architecture import Experts, SigmoidRouting
 from megatron_mpo.models.lora.dropout import Dropout
 from megatron_mpo.parallel.exchange import Exchange
+from megatron_mpo.replay import Settle
 
 RunExperts = Callable[[Tensor, Tensor], Tensor]
 """Takes rows that are sorted by expert, and as int32 the row at which each of this rank's experts' rows end."""
@@ -90,6 +91,7 @@ class IndexRouter(TopKRouter):
         super().__init__(**options)
         self.experts = experts
         self.balancer: LoadBalancer | None = None
+        self.settle: Settle | None = None  # under router replay, while its layer runs
         if experts.sigmoid:
             # The bias stays as it was stored, so that the policy and its reference differ only by what was trained.
             self.choice_bias = nn.Parameter(torch.empty(experts.count), requires_grad=False)
@@ -106,10 +108,12 @@ class IndexRouter(TopKRouter):
     def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         if self.experts.sigmoid:
             return self._choose_by_sigmoid(logits, self.experts.sigmoid)
-        if not self.experts.renormalise:
-            return logits.softmax(1).topk(self.experts.top_k, dim=1)
-        highest, choices = logits.topk(self.experts.top_k, dim=1)
-        return highest.softmax(1), choices
+        scores = logits if self.experts.renormalise else logits.softmax(1)
+        if self.settle:
+            highest = scores.gather(1, choices := self.settle(scores.detach().topk(self.experts.top_k, dim=1).indices))
+        else:
+            highest, choices = scores.topk(self.experts.top_k, dim=1)
+        return highest.softmax(1) if self.experts.renormalise else highest, choices
 
     def _choose_by_sigmoid(self, logits: Tensor, options: SigmoidRouting) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid()
@@ -119,6 +123,7 @@ class IndexRouter(TopKRouter):
             is_chosen = _as_mask(group_scores.topk(options.chosen_groups, dim=1).indices, group_scores)
             biased = biased.masked_fill(~is_chosen[..., None], -torch.inf)
         choices = biased.flatten(1).topk(self.experts.top_k, dim=1).indices
+        choices = self.settle(choices) if self.settle else choices
         weights = scores.gather(1, choices)
         if self.experts.renormalise:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from megatron_mpo.kernels.head_tiles import Divergence
 from megatron_mpo.kernels.tiling import Factors
 from megatron_mpo.parallel import context_parallel
 from megatron_mpo.records import Comparison, PackedBatch, TokenLogprobs
+from megatron_mpo.uploads import upload
 
 
 class LMHead(nn.Module):
@@ -36,9 +38,11 @@ class LMHead(nn.Module):
         whole = tensor_parallel.gather_from_sequence_parallel_region(self.weight)
         return whole[rows * parallel_state.get_tensor_model_parallel_rank() :][:rows].clone()
 
-    def score(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def score(
+        self, hidden: Tensor, labels: Tensor, among: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
         group = parallel_state.get_tensor_model_parallel_group()
-        return score_tokens(hidden, self(), labels, vocab_size=self.vocab_size, group=group)
+        return score_tokens(hidden, self(), labels, vocab_size=self.vocab_size, group=group, among=among)
 
     def compare(
         self,
@@ -74,11 +78,21 @@ class LastHiddenStates:
     aux_hidden_states: list[Tensor]  # one [this context-parallel rank's tokens, 1, hidden] for each of `aux_layers`
 
     def scores(self, temperatures: Tensor | None = None) -> TokenLogprobs:
-        """Compute the responses' log-probs. `temperatures` has an entry for each supervised token on any rank."""
-        hidden = self.hidden
+        """Compute the responses' log-probs. `temperatures` has an entry for each supervised token on any rank.
+
+        With it they are the sampler's distribution, so they are also normalised over any nucleus that it drew from.
+        """
+        hidden, rollouts, among = self.hidden, self.micro_batch.rollouts, None
         if temperatures is not None:
             hidden = (hidden / temperatures[self.local_span, None]).to(hidden.dtype)
-        by_token = self.head.score(hidden, self.micro_batch.labels[self.local_span])
+            if rollouts and rollouts.nuclei:
+                own = rollouts.nuclei[self.local_span]
+                ids, sizes = np.minimum(own.ids, self.head.vocab_size - 1), own.sizes
+                among = (
+                    upload(torch.tensor(ids).long(), hidden.device),
+                    upload(torch.tensor(sizes).long(), hidden.device),
+                )
+        by_token = self.head.score(hidden, self.micro_batch.labels[self.local_span], among)
         logprobs, log_sum_p2 = self.by_response(torch.stack(by_token))
         return TokenLogprobs(logprobs, log_sum_p2.detach(), self.micro_batch.lengths)
 

@@ -22,6 +22,7 @@ from megatron_mpo.models.experts import GroupedMoE, MaskRouter
 from megatron_mpo.models.mixers.layers import AttentionInputs
 from megatron_mpo.models.modules import ResidualNorm
 from megatron_mpo.models.spec import ModelSpec
+from megatron_mpo.replay import Settle
 
 # Transformer Engine folds a norm into the linear layer after it, and keeps all experts' matrices in one module.
 _RENAMES = (
@@ -153,15 +154,24 @@ def build_layer(
 
 
 def run_layer(
-    layer: TransformerLayer, stream: Residual, attention_inputs: AttentionInputs, *, recompute: bool, **options: Any
+    layer: TransformerLayer,
+    stream: Residual,
+    attention_inputs: AttentionInputs,
+    *,
+    recompute: bool,
+    settle: Settle | None = None,
+    **options: Any,
 ) -> Residual:
     """Run one layer, in FP8 if that is on. With `recompute`, only its input is kept for the backward pass.
 
     Each layer is recomputed on its own, so DeepStack's features never have to pass through a recomputed region.
+    `settle` decides its experts, under router replay.
     """
     fp8 = layer.config.fp8 is not None
 
     def forward(stream: Residual) -> Residual:
+        if router := getattr(layer.mlp, "router", None):  # Megatron's own layer passes nothing on to it
+            router.settle = settle
         if isinstance(layer, FusedLayer):
             return layer(stream, attention_inputs, **options)
         with get_fp8_context(layer.config, layer.layer_number - 1) if fp8 else contextlib.nullcontext():

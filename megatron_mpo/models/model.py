@@ -29,6 +29,7 @@ from megatron_mpo.models.vision.replication import image_features
 from megatron_mpo.models.weights import WeightTable
 from megatron_mpo.parallel import context_parallel
 from megatron_mpo.records import PackedBatch
+from megatron_mpo.replay import Settle
 from megatron_mpo.uploads import upload
 
 
@@ -91,11 +92,12 @@ class ModelChunk(MegatronModule):
         cos, sin = self.rope(micro_batch.positions[:, local])
         attention_inputs = AttentionInputs(segments=micro_batch.segments, cos=cos, sin=sin)
         options = {"padding_mask": self._padding_mask(micro_batch, local)} if self.spec.moe_aux_loss_coeff else {}
-        stream, aux_hidden_states = Residual(hidden), []
+        stream, aux_hidden_states, settles = Residual(hidden), [], self._replayed(micro_batch, local)
         for local_index, (number, layer) in enumerate(self.layers.items()):
             if int(number) - 1 in aux_layers:
                 aux_hidden_states.append(self._all_tokens(stream.total()))
-            stream = run_layer(layer, stream, attention_inputs, recompute=self.spec.recomputes(local_index), **options)
+            recompute, settle = self.spec.recomputes(local_index), settles.get(int(number))
+            stream = run_layer(layer, stream, attention_inputs, recompute=recompute, settle=settle, **options)
             if local_index < len(deepstack):
                 stream = Residual(stream.total(), deepstack[local_index])
         if not self.post_process:
@@ -125,12 +127,26 @@ class ModelChunk(MegatronModule):
             hidden, *deepstack = map(tensor_parallel.scatter_to_sequence_parallel_region, (hidden, *deepstack))
         return hidden, deepstack
 
+    def _routed_tokens(self, local: slice) -> slice:
+        """Those of this context-parallel rank's tokens that its routers see."""
+        if not self.spec.layout.sequence_parallel:
+            return local
+        size = (local.stop - local.start) // self.spec.layout.tensor
+        start = local.start + size * parallel_state.get_tensor_model_parallel_rank()
+        return slice(start, start + size)
+
     def _padding_mask(self, micro_batch: PackedBatch, local: slice) -> Tensor:
         """[1, this rank's tokens], true at padding."""
-        mask = torch.arange(local.start, local.stop, device=micro_batch.tokens.device) >= micro_batch.used_tokens
-        if self.spec.layout.sequence_parallel:
-            mask = mask.chunk(self.spec.layout.tensor)[parallel_state.get_tensor_model_parallel_rank()]
-        return mask[None]
+        own = self._routed_tokens(local)
+        return (torch.arange(own.start, own.stop, device=micro_batch.tokens.device) >= micro_batch.used_tokens)[None]
+
+    def _replayed(self, micro_batch: PackedBatch, local: slice) -> dict[int, Settle]:
+        """By the number of each MoE layer of this chunk."""
+        if not (micro_batch.replay and (experts := self.spec.arch.experts)):
+            return {}
+        own = {layer: place for place, layer in enumerate(sorted(experts.layers)) if str(layer) in self.layers}
+        tokens, device = self._routed_tokens(local), micro_batch.tokens.device
+        return dict(zip(own, micro_batch.replay.for_layers(list(own.values()), tokens, device), strict=True))
 
     def _all_tokens(self, hidden: Tensor) -> Tensor:
         """Gather the hidden states over the sequence-parallel ranks."""

@@ -1,13 +1,15 @@
 """Group Relative Policy Optimization (arXiv:2402.03300), its variants, and a sampler's mismatch with the trainer."""
 
 import functools
+import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from megatron_mpo.config.schema import ObjectiveConfig
+from megatron_mpo.config.schema import CORRECTION_OPTIONS, ObjectiveConfig
 from megatron_mpo.config.user_code import import_function
 from megatron_mpo.errors import UserError
 from megatron_mpo.objectives.objective import Input, LogprobObjective, ObjectiveContext, StepTotals
@@ -17,13 +19,16 @@ from megatron_mpo.records import ExampleKind, LossOutput, PackedBatch, PackedRol
 STD_FLOOR = 1e-4
 LOGPROB_DIFFERENCE = "sampling/sampling_logp_difference/mean"  # the keys are TRL's
 IMPORTANCE_RATIO = "sampling/importance_sampling_ratio/mean"
+OUT_OF_BOUNDS = "sampling/importance_sampling_ratio/out_of_bounds"
 _USES = frozenset(
     {
-        *("beta", "clip_low", "clip_high", "mask_truncated", "scale_rewards", "importance_sampling_level"),
-        *("vllm_importance_sampling_correction", "vllm_importance_sampling_clip_max"),
-        *("sampling_temperature", "teacher_advantage", "advantage_function", "policy_loss"),
+        *("beta", "mask_truncated", "scale_rewards", "multi_objective_aggregation", "importance_sampling_level"),
+        *(*CORRECTION_OPTIONS, "off_policy_mask_threshold", "sampling_temperature"),
+        *("teacher_advantage", "advantage_function"),
     }
 )
+_CLIPPED_USES = _USES | {"clip_low", "clip_high", "delta", "policy_loss"}
+_BY_ROLLOUT = ("grpo_per_sequence", "sapo")
 
 
 @dataclass(frozen=True)
@@ -48,14 +53,37 @@ class Tokens:
     options: ObjectiveConfig
 
 
+def clipped(tokens: Tokens) -> tuple[Tensor, Tensor | None]:
+    """PPO's surrogate. Like the two below, it gives each token's loss, and whether that was clipped."""
+    options, ratio = tokens.options, tokens.ratio
+    unclipped = (ratio.clamp(max=options.delta) if options.delta else ratio) * tokens.advantages
+    within = ratio.clamp(1 - options.clip_low, 1 + options.clip_high) * tokens.advantages
+    return -torch.minimum(unclipped, within), within < unclipped
+
+
+def cispo(tokens: Tokens) -> tuple[Tensor, Tensor | None]:
+    """MiniMax-M1, arXiv:2506.13585."""
+    ratio, cap = tokens.ratio.detach(), tokens.options.clip_high
+    return -ratio.clamp(max=cap) * tokens.advantages * tokens.logprobs, ratio > cap
+
+
+def sapo(tokens: Tokens) -> tuple[Tensor, Tensor | None]:
+    """Soft Adaptive Policy Optimization, arXiv:2511.20347."""
+    options = tokens.options
+    temperature = torch.where(tokens.advantages > 0, options.sapo_temperature_pos, options.sapo_temperature_neg)
+    return -4 / temperature * torch.sigmoid(temperature * (tokens.ratio - 1)) * tokens.advantages, None
+
+
 class GrpoObjective(LogprobObjective):
-    """The terms have one loss for each token, and differ in how they average it over a step."""
+    """The terms differ in their loss for each token, and in how they average it over a step."""
 
     terms: ClassVar = {
-        "grpo": _USES,  # over all tokens
-        "dapo": _USES,  # the same, under TRL's name for it, arXiv:2503.14476
-        "grpo_per_sequence": _USES,  # over each rollout and then over the rollouts, as the paper and TRL's `grpo` do
-        "dr_grpo": _USES | {"max_new_tokens"},  # as if each rollout had the greatest length, arXiv:2503.20783
+        "grpo": _CLIPPED_USES,  # over all tokens
+        "dapo": _CLIPPED_USES,  # the same, under TRL's name for it, arXiv:2503.14476
+        "grpo_per_sequence": _CLIPPED_USES,  # over each rollout and then over those, as the paper and TRL's `grpo` do
+        "dr_grpo": _CLIPPED_USES | {"max_new_tokens"},  # as if each rollout had the greatest length, arXiv:2503.20783
+        "cispo": _USES | {"clip_high"},  # over all tokens
+        "sapo": _USES | {"sapo_temperature_pos", "sapo_temperature_neg"},  # over each rollout and then over those
     }
     example_kind = ExampleKind.REWARDED
     inputs = Input.LOGPROBS | Input.OLD_POLICY
@@ -65,6 +93,12 @@ class GrpoObjective(LogprobObjective):
         if len(self.weights) > 1:
             raise UserError(f"--loss-types cannot mix {' with '.join(self.weights)}: they average one loss. Give one.")
         (self.term,) = self.weights
+        self._surrogate = {"cispo": cispo, "sapo": sapo}.get(self.term, clipped)
+        if self.term == "cispo" and options.clip_high < 1:
+            raise UserError(
+                f"The cispo loss caps the ratio at --clip-high itself, and {options.clip_high:g} would cap every "
+                "token's. Give a value of at least 1, such as 5."
+            )
         if options.beta > 0:
             self.uses |= {"reference", "use_bias_correction_kl"}
             self.inputs |= Input.REFERENCE
@@ -72,7 +106,10 @@ class GrpoObjective(LogprobObjective):
             self.uses |= {"teacher_checkpoint", "teacher_column"}
             self.inputs |= Input.TEACHER_LOGPROBS
         if options.advantage_function:
+            self.uses -= {"scale_rewards", "multi_objective_aggregation"}
+        elif options.multi_objective_aggregation == "normalize_then_sum":
             self.uses -= {"scale_rewards"}
+        self.needs_reward_std = "scale_rewards" in self.uses and options.scale_rewards == "batch"
         named = {"advantage function": options.advantage_function, "policy loss": options.policy_loss}
         self._own = {
             kind: functools.partial(checked, f"The {kind} {name}", import_function(name, kind=kind))
@@ -87,10 +124,11 @@ class GrpoObjective(LogprobObjective):
 
     @property
     def metric_names(self) -> list[str]:
-        of_rollouts = ["reward", "reward_std", "frac_reward_zero_std", "clip_ratio"]
+        of_rollouts = ["reward", "reward_std", "frac_reward_zero_std"] + ["clip_ratio"] * (self.term != "sapo")
         of_lengths = ["completions/mean_length", "completions/clipped_ratio"]
         divergences = ["kl"] * self.needs_reference + ["teacher_kl"] * bool(self.options.teacher_advantage)
-        return [*super().metric_names, *divergences, *of_rollouts, *of_lengths]
+        masked = ["off_policy_masked_ratio"] * (self.options.off_policy_mask_threshold is not None)
+        return [*super().metric_names, *masked, *divergences, *of_rollouts, *of_lengths]
 
     def temperatures(self, micro_batch: PackedBatch) -> Tensor:
         assert micro_batch.rollouts is not None
@@ -99,7 +137,7 @@ class GrpoObjective(LogprobObjective):
     def count(self, micro_batch: PackedBatch) -> Tensor:
         """What each rollout adds to the step's denominator, as [items]."""
         tokens = self._tokens(micro_batch)
-        fixed = {"grpo_per_sequence": 1, "dr_grpo": self.job.max_new_tokens}.get(self.term)
+        fixed = {**dict.fromkeys(_BY_ROLLOUT, 1), "dr_grpo": self.job.max_new_tokens}.get(self.term)
         return torch.full_like(tokens, fixed) if fixed else tokens
 
     def denominator(self, totals: StepTotals) -> float:
@@ -117,6 +155,8 @@ class GrpoObjective(LogprobObjective):
         advantages = rewards - mean
         if self.options.advantage_function:
             advantages = self.or_nan(lambda: self._own_advantages(rollouts), like=rewards)
+        elif self.options.multi_objective_aggregation == "normalize_then_sum":
+            advantages = rollouts.advantages
         elif self.options.scale_rewards != "none":
             advantages = advantages / (
                 (std if self.options.scale_rewards == "group" else totals.reward_std) + STD_FLOOR
@@ -131,13 +171,12 @@ class GrpoObjective(LogprobObjective):
             of_teacher["teacher_kl"] = gap = old_logprobs(policy.logprobs, rollouts) - rollouts.teacher_logprobs
             of_tokens = of_tokens - self.options.teacher_advantage * gap
         per_token = self._per_token(policy, reference, rollouts, of_tokens, loss_mask) | of_teacher
-        if self.job.is_online and self.options.vllm_importance_sampling_correction:
-            weights = log_weights(policy.logprobs, micro_batch).exp()
-            per_token["loss"] = per_token["loss"] * weights.clamp(max=self.options.vllm_importance_sampling_clip_max)
+        weights, shares = self._corrections(policy.logprobs, micro_batch, of_tokens, loss_mask)
+        per_token |= shares | {"loss": per_token["loss"] * weights}
         if reference is not None:
             per_token["loss"] = per_token["loss"] + self.options.beta * per_token["kl"]
         by_token = {name: (value * loss_mask).sum((1, 2)) for name, value in per_token.items()}
-        term = by_token.pop("loss") / (tokens.clamp(min=1) if self.term == "grpo_per_sequence" else 1)
+        term = by_token.pop("loss") / (tokens.clamp(min=1) if self.term in _BY_ROLLOUT else 1)
         losses = {"loss": self.weights[self.term] * term, f"loss/{self.term}": term}
         by_rollout = {
             "reward": rewards,
@@ -163,34 +202,54 @@ class GrpoObjective(LogprobObjective):
         advantages: Tensor,
         loss_mask: Tensor,
     ) -> dict[str, Tensor]:
-        """The clipped surrogate as `loss`, whether it was clipped, and with a reference the estimate of the KL."""
+        """The surrogate as `loss`, whether it was clipped, and with a reference the estimate of the KL."""
         options = self.options
         old = old_logprobs(policy.logprobs, rollouts)
         log_ratio = (policy.logprobs - old).where(loss_mask, 0)
         ratio = log_ratio.exp()
         if options.importance_sampling_level == "sequence":  # GSPO, arXiv:2507.18071
             ratio = (log_ratio.sum(2, keepdim=True) / loss_mask.sum(2, keepdim=True).clamp(min=1)).exp()
-        unclipped, clipped = ratio * advantages, ratio.clamp(1 - options.clip_low, 1 + options.clip_high) * advantages
-        values = {"loss": -torch.minimum(unclipped, clipped), "clip_ratio": clipped < unclipped}
+        tokens = Tokens(
+            logprobs=policy.logprobs[:, 0],
+            old_logprobs=old[:, 0],
+            reference_logprobs=None if reference is None else reference.logprobs[:, 0],
+            ratio=ratio.expand_as(old)[:, 0],
+            advantages=advantages[:, 0],
+            mask=loss_mask[:, 0],
+            options=options,
+        )
+        loss, is_clipped = self._surrogate(tokens)
         if options.policy_loss and len(loss_mask):
-            tokens = Tokens(
-                logprobs=policy.logprobs[:, 0],
-                old_logprobs=old[:, 0],
-                reference_logprobs=None if reference is None else reference.logprobs[:, 0],
-                ratio=ratio.expand_as(old)[:, 0],
-                advantages=advantages[:, 0],
-                mask=loss_mask[:, 0],
-                options=options,
-            )
             own = functools.partial(self._own["policy loss"], each="token", trains=("logprobs", "ratio"))
-            by_user = self.or_nan(lambda: own(tokens, tokens.logprobs), like=tokens.logprobs)
-            values["loss"] = by_user[:, None].where(loss_mask, 0)
+            loss = self.or_nan(lambda: own(tokens, tokens.logprobs), like=tokens.logprobs).where(tokens.mask, 0)
+        values = {"loss": loss[:, None]} | ({} if is_clipped is None else {"clip_ratio": is_clipped[:, None]})
         if reference is not None:
             to_reference = (reference.logprobs - policy.logprobs).where(loss_mask, 0)
             values["kl"] = to_reference.expm1() - to_reference
             if options.use_bias_correction_kl:
                 values["kl"] = values["kl"] * log_ratio.exp()
         return values
+
+    def _corrections(
+        self, logprobs: Tensor, micro_batch: PackedBatch, advantages: Tensor, loss_mask: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The weight of each token's policy term, and for the log, which tokens each correction has cut or masked."""
+        options, rollouts, weights, shares = self.options, micro_batch.rollouts, logprobs.new_ones(()), {}
+        assert rollouts is not None
+        if self.job.is_online and options.vllm_importance_sampling_correction:
+            level, _, treatment = options.vllm_importance_sampling_mode.partition("_")
+            differences = log_weights(logprobs, micro_batch).where(loss_mask, 0)
+            ratio = (differences.sum(2, keepdim=True) if level == "sequence" else differences).exp()
+            low, high = options.vllm_importance_sampling_clip_min, options.vllm_importance_sampling_clip_max
+            shares[OUT_OF_BOUNDS] = is_outside = (ratio < low) | (ratio > high)
+            weights = ratio.masked_fill(is_outside, 0) if treatment == "mask" else ratio.clamp(low, high)
+        if (threshold := options.off_policy_mask_threshold) is not None:  # DeepSeek-V3.2, arXiv:2512.02556
+            sampled = rollouts.sampler_logprobs if self.job.is_online else old_logprobs(logprobs, rollouts)
+            drift = (sampled - logprobs.detach()).where(loss_mask, 0).sum(2, keepdim=True)
+            is_far = drift / loss_mask.sum(2, keepdim=True).clamp(min=1) > threshold
+            shares["off_policy_masked_ratio"] = is_masked = is_far & (advantages < 0)
+            weights = weights * ~is_masked
+        return weights, shares
 
     def _own_advantages(self, rollouts: PackedRollouts) -> Tensor:
         """Each item's advantage by the user's function, which sees its whole group."""
@@ -211,6 +270,27 @@ class GrpoObjective(LogprobObjective):
         assert micro_batch.rollouts is not None
         lengths = micro_batch.lengths[:, 0]
         return lengths * ~micro_batch.rollouts.truncated if self.options.mask_truncated else lengths
+
+
+def normalized_then_summed(
+    groups: Sequence[Sequence[Mapping[str, float | None] | None]], weights: Mapping[str, float]
+) -> list[list[float]]:
+    """The advantages of a round, as in GDPO, arXiv:2601.05242. A rollout is its rewards, or None if it has none."""
+
+    def standardized(values: Sequence[float | None]) -> list[float | None]:
+        known = [each for each in values if each is not None]
+        mean, std = statistics.fmean(known or [0]), statistics.stdev(known) if len(known) > 1 else 0.0
+        return [None if each is None else (each - mean) / (std + STD_FLOOR) for each in values]
+
+    sums: list[float | None] = []
+    for group in groups:
+        names = sorted({name for rewards in group for name in rewards or ()})
+        columns = {name: standardized([(rewards or {}).get(name) for rewards in group]) for name in names}
+        for place, rewards in enumerate(group):
+            terms = (weights.get(name, 1) * (column[place] or 0) for name, column in columns.items())
+            sums.append(None if rewards is None else sum(terms))
+    advantages = iter(standardized(sums))
+    return [[next(advantages) or 0.0 for _ in group] for group in groups]
 
 
 def old_logprobs(logprobs: Tensor, rollouts: PackedRollouts) -> Tensor:

@@ -1,9 +1,7 @@
 """The base class of objectives: a weighted sum of named terms, and the options and inputs that those terms use."""
 
 import enum
-import functools
 import math
-import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ from torch import Tensor
 
 from megatron_mpo.config.schema import ObjectiveConfig
 from megatron_mpo.errors import UserError
-from megatron_mpo.records import Example, ExampleKind, LossOutput, PackedBatch, TokenLogprobs, completions_of
+from megatron_mpo.records import Example, ExampleKind, LossOutput, PackedBatch, TokenLogprobs
 
 VERSION = 2
 """Of the losses. In 1, kto had no KL term, GRPO no ratio without stored log-probs, and LoRA one dropout mask a step."""
@@ -57,14 +55,7 @@ class StepTotals:
     examples: list[Example]
     count: float  # the sum of `LogprobObjective.count` over all ranks' micro-batches
     kl: float  # under `Input.MISMATCHED_KL`
-
-    @functools.cached_property
-    def reward_std(self) -> float:
-        """The standard deviation of the rewards of all the step's rollouts."""
-        first_parts = (parts[0] for example in self.examples for parts in completions_of(example.load()))
-        rollouts = (sample.rollouts[number] for sample, number in first_parts if sample.rollouts)
-        rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
-        return statistics.stdev(rewards) if len(rewards) > 1 else 0.0
+    reward_std: float = 0.0  # over all its rollouts, if the objective `needs_reward_std`
 
 
 class Objective(ABC):
@@ -162,6 +153,7 @@ class LogprobObjective(Objective):
 
     inputs = Input.LOGPROBS
     can_fail = False  # whether it runs a user's code, and so needs `raise_if_failed` after each pass
+    needs_reward_std = False
     _failure: UserError | None = None
 
     def count(self, micro_batch: PackedBatch) -> Tensor | None:

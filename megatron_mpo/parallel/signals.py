@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
 SIGNALS = {signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C", signal.SIGHUP: "SIGHUP"}
@@ -70,14 +71,20 @@ T = TypeVar("T")
 
 
 def in_thread(work: Callable[[], T], name: str) -> Future[T]:
-    """Start `work`. Unlike a pool's threads, this one does not keep a failed run from exiting."""
+    """Start `work`. Unlike an executor's threads, this one does not keep a failed run from exiting."""
     future = Future[T]()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
+    threading.Thread(target=_settle, args=(future, work), name=name, daemon=True).start()
     return future
+
+
+def in_pool(pool: ThreadPool, work: Callable[[], T]) -> Future[T]:
+    """Like `in_thread`, once one of the pool's threads is free."""
+    pool.apply_async(_settle, (future := Future[T](), work))
+    return future
+
+
+def _settle(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import os
+import pickle
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -67,6 +68,20 @@ class World:
             dist.broadcast_object_list(values, group=self.group, group_src=0)
             self.watchdog.note()
         return values[0]
+
+    def exchange(self, outgoing: Sequence[T]) -> list[T]:
+        """Send each rank its own picklable value, and return those that were sent to this one, in rank order."""
+        if self.size == 1:
+            return list(outgoing)
+        contents = [pickle.dumps(each, pickle.HIGHEST_PROTOCOL) for each in outgoing]
+        sizes = torch.tensor(list(map(len, contents)))
+        dist.all_to_all_single(arriving := torch.empty_like(sizes), sizes, group=self.group)
+        sent = torch.frombuffer(bytearray().join(contents), dtype=torch.uint8)
+        del contents
+        received = sent.new_empty(int(arriving.sum()))
+        dist.all_to_all_single(received, sent, arriving.tolist(), sizes.tolist(), group=self.group)
+        self.watchdog.note()
+        return [pickle.loads(part.numpy().data) for part in received.split(arriving.tolist())]
 
     def interleave(self, own: list[T]) -> list[T]:
         """Put together a list of which each rank holds the entries `[rank::size]`."""

@@ -235,6 +235,26 @@ def _generating(job: OptionContext) -> Iterator[str]:
         yield "A training run's --server must be vLLM, which takes new weights. Remove --server-api."
     if cfg.generation.server and sync.weight_sync_mode != "nccl" and not (sync.weight_sync_dir or cfg.checkpoint.save):
         yield "The weights reach --server through a folder. Give --save, or --weight-sync-dir."
+    if len(set(map(_address, cfg.generation.server))) < len(cfg.generation.server):
+        yield "--server lists a replica twice. List each once."
+    if sync.server_sleep and sync.weight_sync_mode == "nccl":
+        yield "NCCL cannot join two processes on one GPU. With --server-sleep, remove --weight-sync-mode nccl."
+    if sync.server_sleep and cfg.online.max_staleness:
+        yield "A server that sleeps cannot sample while the run trains. Remove --server-sleep or --max-staleness."
+    if 0 < (job["groups_in_flight"] or 0) < (size := job["global_batch_size"] * job["steps_per_generation"]):
+        yield f"--groups-in-flight must be at least the {size} groups of a round."
+
+
+def _router_replay(job: OptionContext) -> Iterator[str]:
+    if not (job["on_policy"] and job.has_experts) or job["router_replay"] == "off":
+        return
+    if job["moe_router_fusion"]:
+        yield "--moe-router-fusion cannot replay experts. Remove it, or pass --router-replay off."
+    if job["router_replay"] == "trainer" and not (job.reads_rollouts and job.cfg.online.round_steps > 1):
+        yield (
+            "--router-replay trainer replays the pass for the old log-probs, which only GRPO takes, in a round of "
+            "several steps. Use --router-replay sampler."
+        )
 
 
 def rewards(job: OptionContext) -> Iterator[str]:
@@ -259,7 +279,7 @@ def _address(url: str) -> str:
 def _judge_is_not_the_policy(job: OptionContext) -> Iterator[str]:
     """Under any other name for the same server, the judge finds that out from the label of its weights."""
 
-    if job["server"] and job["judge_server"] and _address(job["server"]) == _address(job["judge_server"]):
+    if job["judge_server"] and _address(job["judge_server"]) in map(_address, job["server"]):
         yield "--judge-server cannot be --server, whose weights are the policy's. Give the judge its own server."
 
 
@@ -296,15 +316,10 @@ def _online(job: OptionContext) -> Iterator[str]:
     served = list(filter(is_url, cfg.checkpoint.teachers.values()))
     if served and job["teacher_advantage"] and options.temperature != 1:
         yield "A served teacher's log-probs are at temperature 1, so --teacher-advantage needs --temperature 1."
-    if options.server and _address(options.server) in map(_address, served):
+    if set(map(_address, options.server)).intersection(map(_address, served)):
         yield "A teacher cannot be on --server, whose weights are the policy's. Give the teacher its own server."
     if not options.temperature:
         yield "An online run must sample, so --temperature must be above 0."
-    if options.server and options.temperature != 1 and options.top_p < 1:
-        yield (
-            "Training needs log-probs from after the temperature and before top-p, and vLLM applies both or neither. "
-            "With --server, set --temperature or --top-p to 1."
-        )
     if cfg.objective.reference == "cache":
         yield "--reference cache scores the examples in advance, and an online run has yet to sample them. Remove it."
     if cfg.peft.lora_dropout:
@@ -347,4 +362,14 @@ def no_such_metric(metric: str, names: Collection[str]) -> str:
 
 OF_OPTIONS_ALONE: tuple[Check, ...] = (_contradictions, schedule)
 OF_EVAL: tuple[Check, ...] = (_precision, _model, _kernels, _draft, _reward_timeout, rewards, _judge_is_not_the_policy)
-OF_TRAINING = (*OF_OPTIONS_ALONE, *OF_EVAL, _recomputation, _kto, _profiling, _generating, _online, best_metric)
+OF_TRAINING = (
+    *OF_OPTIONS_ALONE,
+    *OF_EVAL,
+    _recomputation,
+    _kto,
+    _profiling,
+    _generating,
+    _online,
+    _router_replay,
+    best_metric,
+)

@@ -42,6 +42,7 @@ _OFF_AT_ZERO: tuple[str, ...] = (
     *_PART_RATES,
 )
 _OFF_AT_ZERO += ("teacher_advantage", "center_rewards_coefficient")
+_OFF = (("bco_shift", "none"), ("reference", "model"), ("router_replay", "off"))
 _OF_AN_ADAPTER = ("lora_rank", "lora_alpha")
 
 
@@ -329,6 +330,11 @@ _REWARDS = (
         lambda job: not ({"answer", "iou"}.intersection(job.reward_names) or _judge_reads_truth(job)),
         "--rewards does not list answer or iou, or a judge with the default prompt",
     ),
+    OptionRule(
+        ["soft_punish_cache"],
+        lambda job: "soft_overlong" not in job.reward_names,
+        "--rewards does not list soft_overlong",
+    ),
     OptionRule(["reward_model"], lambda job: MODEL not in job.reward_names, "--rewards does not list model"),
     OptionRule(JudgeConfig.model_fields, lambda job: JUDGE not in job.reward_names, "--rewards does not list judge"),
     OptionRule(
@@ -358,11 +364,14 @@ _GENERATING_IN_TRAINING = (
         ["dynamic_sample", "max_resample_times"], lambda job: "gkd" in job["loss_types"], "gkd reads no rewards"
     ),
     OptionRule(
-        ["dynamic_sample", "max_resample_times", "advantage_function", "scale_rewards"],
+        ["dynamic_sample", "max_resample_times", "advantage_function", "scale_rewards", "multi_objective_aggregation"],
         lambda job: job["teacher_advantage"] and not job.cfg.has_rewards,
         "there are no --rewards",
     ),
     _needs(["log_prompts"], "save"),
+    _needs(["groups_in_flight"], "max_staleness"),
+    OptionRule(["router_replay"], lambda job: not job.has_experts, "{model} has no experts", default_passes=True),
+    OptionRule(["weight_bucket_gb"], lambda job: job["weight_sync_mode"] != "nccl", "--weight-sync-mode is not nccl"),
     OptionRule(CORRECTION_OPTIONS[1:], lambda job: not job[CORRECTION_OPTIONS[0]], "the correction is turned off"),
     OptionRule(
         ["weight_sync_dir"], lambda job: job["weight_sync_mode"] == "nccl", "--weight-sync-mode nccl writes no files"
@@ -375,7 +384,10 @@ _GENERATING_IN_TRAINING = (
     _NO_SERVER,
     _ONLY_PROMPTS,
     OptionRule(
-        [*_SAMPLING, *CORRECTION_OPTIONS, "max_pairs", *OnlineConfig.model_fields.keys() - {"on_policy"}],
+        [
+            *(*_SAMPLING, *CORRECTION_OPTIONS, "max_pairs", "multi_objective_aggregation"),
+            *OnlineConfig.model_fields.keys() - {"on_policy"},
+        ],
         lambda job: not job["on_policy"],
         "the run trains on stored responses. The recipes grpo_online, mpo_online and distill_online sample their own",
     ),
@@ -492,7 +504,7 @@ RULES: dict[str, tuple[OptionRule | Check, ...]] = {
     "launch": (
         *conflicts.OF_OPTIONS_ALONE,
         OptionRule(
-            ["gpus", "gpu_memory_gb", "example_tokens", "gpu_type"],
+            ["gpus", "gpu_memory_gb", "example_tokens", "response_tokens", "gpu_type"],
             lambda job: not job["dry_run"],
             "it is for --dry-run, and torchrun sets the ranks of a real run",
         ),
@@ -570,4 +582,4 @@ def _asks_for_something(job: OptionContext, name: str, rule: OptionRule) -> bool
         return value != 1
     if name in _OFF_AT_ZERO:
         return value != 0
-    return value is not False and value != [] and (name, value) not in (("bco_shift", "none"), ("reference", "model"))
+    return value is not False and value != [] and (name, value) not in _OFF

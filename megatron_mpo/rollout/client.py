@@ -90,7 +90,21 @@ class _Logprobs(Reply):
     token_logprobs: list[Logprob] | None = None  # from the route for plain text
 
 
-class _Choice(Reply):
+class VersionSpan(Reply):
+    version: str  # the label of the weights
+    start: NonNegativeInt
+    end: NonNegativeInt
+
+
+class Extras(Reply):
+    """What vLLM can add to a response for a training run."""
+
+    routed_experts: str | None = None  # a .npy file in base64
+    sampling_mask: list[TokenIds] | None = None
+    weight_versions: list[VersionSpan] | None = None
+
+
+class _Choice(Extras):
     finish_reason: Literal["stop", "eos", "tool_calls", "length", "content_filter"]
     text: str | None = None
     message: _Message = _Message()
@@ -114,6 +128,7 @@ class Completion:
     token_ids: list[int]
     logprobs: list[float]
     prompt_token_ids: list[int]
+    extras: Extras
 
     @classmethod
     def read(cls, content: bytes, *, vocab_size: int, max_tokens: int) -> Self:
@@ -133,7 +148,7 @@ class Completion:
             raise ValueError(f"the response has {len(tokens):,} token_ids, and max_tokens was {max_tokens}")
         if tokens and logprobs and len(logprobs) != len(tokens):
             raise ValueError(f"the response has {len(tokens):,} token_ids and {len(logprobs):,} logprobs")
-        return cls(text, choice.finish_reason in _CUT_OFF, tokens, logprobs, prompt)
+        return cls(text, choice.finish_reason in _CUT_OFF, tokens, logprobs, prompt, choice)
 
 
 def read_answer(content: bytes) -> str | None:
@@ -154,12 +169,10 @@ class Server:
     key_variable: str = KEY_VARIABLE
 
     @classmethod
-    def of(cls, options: GenerationConfig, checkpoint: str | None) -> Self | None:
-        """The server that the options name, if they name one. It serves `checkpoint`, unless they name a model."""
-        if not options.server:
-            return None
-        model = options.served_model_name or str(checkpoint)
-        return cls(options.server, model, options.concurrency, options.timeout, options.retries, options.server_api)
+    def replicas(cls, options: GenerationConfig, checkpoint: str | None) -> list[Self]:
+        """The servers that the options name, if any. They serve `checkpoint`, unless the options name a model."""
+        model, limits = options.served_model_name or str(checkpoint), (options.concurrency, options.timeout)
+        return [cls(url, model, *limits, options.retries, options.server_api) for url in options.server]
 
     @classmethod
     def of_other_model(cls, url: str, options: GenerationConfig, *, option: str, key_variable: str) -> Self:

@@ -25,7 +25,7 @@ from megatron_mpo.data.limits import MEDIA_PER_EXAMPLE, BadExample
 from megatron_mpo.data.media.decoding import decode_image, read_file
 from megatron_mpo.data.media.resolver import data_uri
 from megatron_mpo.errors import UserError
-from megatron_mpo.records import Episode, Message, Trajectory
+from megatron_mpo.records import Episode, Message, Nuclei, Trajectory
 from megatron_mpo.rollout import zoom
 from megatron_mpo.rollout.prompts import PromptRequest, Prompts, seed_of
 from megatron_mpo.rollout.rewards.functions import as_reward
@@ -59,6 +59,7 @@ class RunningEpisode:
         self._messages: list[Message] = []  # up to its last turn
         self._results: list[Message] = []  # of that turn's calls. They count only once the model has read them
         self._turns: list[Trajectory] = []
+        self._experts: list[np.ndarray] = []  # of each of its sequences
         self._last: Transcript  # before its last turn
         self._next: Transcript  # before the turn to come
         self._observation: list[dict[str, Any]] | None = None
@@ -103,7 +104,8 @@ class RunningEpisode:
         else:
             self._last = self._next
             message = self._message(outcome[0])
-            self._turns += outcome
+            self._note_experts(outcome[0])
+            self._turns.append(dataclasses.replace(outcome[0], routed_experts=()))
             self._messages += [*self._results, message]
             try:
                 self._answer(message, outcome[0])
@@ -118,11 +120,23 @@ class RunningEpisode:
             turns[-1],
             token_ids=np.concatenate([np.asarray(each.token_ids) for each in turns]),
             sampler_logprobs=np.concatenate(logprobs) if logprobs else None,
+            weight_version=turns[0].weight_version,
+            weight_versions=_versions_by_token(turns),
+            routed_experts=tuple(self._experts),
+            nuclei=Nuclei.joined([each.nuclei for each in turns]),
             rewards=self._rewards(),
             episode=Episode(
                 tuple(self._messages), self._observation, self._limit, self._calls, self._failures, sequences
             ),
         )
+
+    def _note_experts(self, sampled: Trajectory) -> None:
+        """A turn reports its whole context again. The earlier turns keep the experts that they were sampled with."""
+        for rows in sampled.routed_experts:
+            if len(self._experts) > len(self._last.closed):
+                self._experts[-1] = np.concatenate([self._experts[-1], rows[len(self._experts[-1]) :]])
+            else:
+                self._experts.append(rows)
 
     def _reset(self, environment: Environment, row: dict[str, Any]) -> list[dict[str, Any]] | None:
         subject = f"{self.prompt.origin}: {environment.name}.reset"
@@ -240,6 +254,15 @@ class RunningEpisode:
                 raise RuntimeError("The environment is still busy with a call that took too long.")
             return self.environment.caller, method
         return self._caller, functools.partial(zoom.zoom, self._prompts.preprocessor.media, self._last.context)
+
+
+def _versions_by_token(turns: list[Trajectory]) -> np.ndarray | None:
+    if len({each.weight_version for each in turns}) == 1 and all(each.weight_versions is None for each in turns):
+        return None
+    versions = (each.weight_version if each.weight_versions is None else each.weight_versions for each in turns)
+    return np.concatenate(
+        [np.full(len(np.asarray(x.token_ids)), own, np.int32) for x, own in zip(turns, versions, strict=True)]
+    )  # type: ignore[arg-type]
 
 
 def _announced(limit: str, fault: BadExample) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
@@ -24,6 +25,8 @@ class Episodes:
     def __init__(self, prompts: Prompts) -> None:
         assert prompts.toolbox
         self._prompts, self._rewarding = prompts, threading.Lock()
+        # Calls may come from many threads. An episode that began and then queued would hold its environment.
+        self._room = weakref.WeakKeyDictionary[ResponseGenerator, threading.Semaphore]()
         arguments = (prompts.options.chat_template_kwargs or {}) | {"tools": prompts.toolbox.any_schemas}
         # An environment may have only `reset` and a reward, and then the template need not know of tools.
         self._parse = CallParser(prompts.preprocessor.chat, arguments) if arguments["tools"] else None
@@ -43,9 +46,12 @@ class Episodes:
         count = max((request.count for request in requests), default=1)
         size = max(1, generator.batch_size // count)
         batches = [requests[start : start + size] for start in range(0, len(requests), size)]
+        room = self._room.setdefault(generator, threading.Semaphore(max(1, generator.concurrency // count)))
 
         def play(batch: Sequence[PromptRequest]) -> list[R]:
-            return list(map(then, batch, self._play(generator, setting, batch)))
+            with room:
+                outcomes = self._play(generator, setting, batch)
+            return list(map(then, batch, outcomes))
 
         try:
             played = _at_once(play, batches, setting.stop, generator.concurrency // count)
@@ -59,17 +65,20 @@ class Episodes:
             for tree, request in enumerate(requests)
         ]
         everyone, attempt = [each for group in groups for each in group], generator.for_episodes(len(requests))
+        attempt = self._prompts.timeline.doing("sampling")(attempt)
         teams = [[each] for each in everyone] if generator.concurrency > 1 else [everyone]
         with contextlib.ExitStack() as leases:
             for each in everyone:
                 leases.push(each.resources)
             try:
-                _at_once(RunningEpisode.begin, everyone, setting.stop)
-                _at_once(functools.partial(_take_turns, attempt, setting.stop), teams, setting.stop)
+                with self._prompts.timeline.doing("tools"):
+                    _at_once(RunningEpisode.begin, everyone, setting.stop)
+                    _at_once(functools.partial(_take_turns, attempt, setting.stop), teams, setting.stop)
             except BaseException:
                 setting.stop.set()  # before the environments are left, so that none gets a further call
                 raise
-            return list(map(self._outcome, requests, groups))
+            with self._prompts.timeline.doing("rewards"):
+                return list(map(self._outcome, requests, groups))
 
     def _outcome(self, request: PromptRequest, group: list[RunningEpisode]) -> Outcome:
         """The rewards that read the environments are computed here, while each instance is as its episode left it."""

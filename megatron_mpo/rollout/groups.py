@@ -1,13 +1,13 @@
-"""A *group* is a prompt with its trajectories. Sample groups, reward them, pair them, and write them to files."""
+"""A *group* is a prompt with its trajectories. Reward groups, pair and measure them, and write them to files."""
 
 import collections
-import functools
 import itertools
 import json
+import math
 import os
 import random
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,21 +16,17 @@ import numpy as np
 
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.config.user_code import JUDGE
-from megatron_mpo.data.batch_source import OnSkip
 from megatron_mpo.data.chat.transcript import for_template
 from megatron_mpo.data.formats.rollouts import FORMAT_VERSION, OF_A_TURN, join_turns, prompt_checksum
-from megatron_mpo.data.limits import BadExample
-from megatron_mpo.parallel.world import World
-from megatron_mpo.records import Episode, Trajectory
-from megatron_mpo.rollout.play import play_of
+from megatron_mpo.records import Episode, MetricSums, Trajectory
 from megatron_mpo.rollout.prompts import Prompts, RolloutPrompt
-from megatron_mpo.rollout.sampler import Play, Sampler, Sampling
 from megatron_mpo.rollout.trl_forms import group_of, observation_of
 
+LENGTH = "completions/mean_length"
 _FIELDS = {"text": "text", "token_ids": "token_ids", "logprobs": "sampler_logprobs", "finish_reason": "truncated"}
 _FIELDS |= {name: name for name in ("temperature", "prompt_checksum", "reward", "rewards", "weight_version")}
 _FIELDS |= {"top_token_ids": "top_token_ids", "top_logprobs": "top_logprobs", "old_logprobs": "logprobs"}
-_FIELDS |= {"extra": "extra"}
+_FIELDS |= {name: name for name in ("extra", "weight_versions", "advantage")}
 """Each field of a stored rollout, with the field of `Trajectory` that holds it."""
 _OF_AN_EPISODE = {"observation": "observation", "limit": "limit", "num_calls": "calls", "num_failures": "failures"}
 
@@ -57,8 +53,11 @@ class TrajectoryGroup:
         return replace(self, trajectories=complete)
 
     def line(self, folder: Path, options: DatasetConfig) -> dict[str, Any]:
-        """Its line in a rollouts file in `folder`."""
-        return self.columns_in(folder, options) | {"rollouts": list(map(to_fields, self.trajectories))}
+        """Its line in a rollouts file in `folder`. A file's log-probs are from before top-p, so it gets no others."""
+        own = (
+            replace(each, sampler_logprobs=None, logprobs=None) if each.nuclei else each for each in self.trajectories
+        )
+        return self.columns_in(folder, options) | {"rollouts": list(map(to_fields, own))}
 
     def columns_in(self, folder: Path, options: DatasetConfig) -> dict[str, Any]:
         """The example's columns for a file in `folder`, with a `media_root` if its media need one to be found."""
@@ -137,81 +136,25 @@ def ranked_pairs(trajectories: Iterable[Trajectory], most: int, rng: random.Rand
     return list(rng.sample(candidates, min(len(candidates), most)))
 
 
-@dataclass(frozen=True)
-class GroupSampler:
-    """Samples and rewards a group for each prompt. All ranks make the same calls."""
-
-    prompts: Prompts
-    sampler: Sampler
-    world: World
-    sampling: Sampling
-    group_size: int = 1
-
-    @functools.cached_property
-    def _play(self) -> Play:
-        return play_of(self.prompts)
-
-    def submit(
-        self, indices: Sequence[int], seeds: Sequence[int], on_skip: OnSkip, version: int
-    ) -> Callable[[int], list[TrajectoryGroup]]:
-        """Start to sample the catalog's examples `indices`, as `Sampler.submit` does. The result also rewards them."""
-        prompts = self._readable(indices, on_skip)
-        requests = [prompt.request(self.group_size, seeds[place], version) for place, prompt in prompts.items()]
-        wait = self.sampler.submit(requests, self.sampling, version, self._play)
-
-        def groups(version: int) -> list[TrajectoryGroup]:
-            sampled, found, faults = wait(version), [], []
-            for prompt, request, outcome in zip(prompts.values(), requests, sampled.outcomes, strict=True):
-                if isinstance(outcome, BadExample):
-                    faults.append((prompt.index, outcome))
-                else:
-                    trajectories = [replace(each, weight_version=sampled.version) for each in outcome]
-                    found.append(TrajectoryGroup(prompt, trajectories, request.seed))
-            for skipped in self.prompts.skip(faults):
-                on_skip(skipped)
-            return self._rewarded(found)
-
-        return groups
-
-    def _readable(self, indices: Sequence[int], on_skip: OnSkip) -> dict[int, RolloutPrompt]:
-        """The prompts that all ranks can read and reward, by their place in `indices`."""
-        prompts, own = {}, {}
-        for place, index in enumerate(indices):
-            try:
-                prompts[place] = self.prompts.to_sample(index)
-            except BadExample as fault:
-                own[place] = fault
-        faults = {place: fault for of_rank in self.world.all_gather(own) for place, fault in of_rank.items()}
-        for skipped in self.prompts.skip((indices[place], fault) for place, fault in faults.items()):
-            on_skip(skipped)
-        return {place: prompt for place, prompt in prompts.items() if place not in faults}
-
-    def _rewarded(self, groups: list[TrajectoryGroup]) -> list[TrajectoryGroup]:
-        """One rank rewards each group, since a user's function may be slow, or answer differently each time."""
-        world, own = self.world, []
-        with world.interruptible("Computing the rewards"):
-            for group in groups[world.rank :: world.size]:
-                own.append(group.rewarded(self.prompts, self.sampling.temperature).trajectories)
-        return [replace(group, trajectories=each) for group, each in zip(groups, world.interleave(own), strict=True)]
-
-
-def group_metrics(groups: Sequence[TrajectoryGroup]) -> dict[str, float]:
-    """The means over some groups' trajectories, under TRL's keys."""
-    if not (trajectories := [each for group in groups for each in group.trajectories]):
-        return {}
+def group_sums(group: TrajectoryGroup) -> MetricSums:
+    """A group's part of the means over a round's trajectories, under TRL's keys."""
+    trajectories = group.trajectories
     logprobs = np.concatenate([each.sampler_logprobs for each in trajectories if each.sampler_logprobs is not None])
-    values = {
-        "entropy": -statistics.fmean(logprobs),  # an unbiased estimate, since the tokens were sampled
-        "completions/mean_length": len(logprobs) / len(trajectories),
-        "completions/clipped_ratio": statistics.fmean(each.truncated for each in trajectories),
+    pairs: dict[str, tuple[float, float]] = {
+        "entropy": (-math.fsum(logprobs), len(logprobs)),  # an unbiased estimate, since the tokens were sampled
+        LENGTH: (len(logprobs), len(trajectories)),
+        "completions/clipped_ratio": (sum(each.truncated for each in trajectories), len(trajectories)),
     }
-    values |= episode_metrics([each.episode for each in trajectories if each.episode])
+    episodes = [each.episode for each in trajectories if each.episode]
+    for name, mean in episode_metrics(episodes).items():
+        count = sum(each.calls for each in episodes) if name == "tools/failure_frequency" else len(episodes)
+        pairs[name] = mean * count, count
+    parts = [MetricSums(*({name: pair[n] for name, pair in pairs.items()} for n in (0, 1)))]
     if any(each.rewards for each in trajectories):
-        spreads = [statistics.stdev(group.rewards) if len(group.rewards) > 1 else 0.0 for group in groups]
-        values |= known_means(map(reward_metrics, trajectories))
-        values["reward_std"] = statistics.fmean(spreads)
-        values["frac_reward_zero_std"] = statistics.fmean(spread == 0 for spread in spreads)
-    return values
+        spread = statistics.stdev(group.rewards) if len(group.rewards) > 1 else 0.0
+        records = [*map(reward_metrics, trajectories), {"reward_std": spread, "frac_reward_zero_std": spread == 0}]
+        parts += [MetricSums(record, dict.fromkeys(record, 1)) for record in records]
+    return MetricSums.of(parts)
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:

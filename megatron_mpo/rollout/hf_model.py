@@ -14,7 +14,7 @@ from torch import Tensor
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.checkpoint.locate import open_weights
 from megatron_mpo.compat import Platform
-from megatron_mpo.compat.huggingface import auto_class, read_config
+from megatron_mpo.compat.huggingface import auto_class, read_config, without_reserving_memory
 from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.media.processor import expand_prompt
 from megatron_mpo.errors import UserError
@@ -54,13 +54,11 @@ def model_of_tensors(files: Path, tensors: dict[str, Tensor], device: torch.devi
     """A transformers model with the configs in the folder `files`, and `tensors` under their checkpoint's names."""
     transformers.logging.disable_progress_bar()
     config = read_config(files)
-    model, report = (
-        auto_class(config)
-        ._model_mapping[type(config)]
-        .from_pretrained(
-            None, config=config, state_dict=tensors, dtype=dtype, device_map=device, output_loading_info=True
+    kind, options = auto_class(config)._model_mapping[type(config)], {"dtype": dtype, "device_map": device}
+    with without_reserving_memory():
+        model, report = kind.from_pretrained(
+            None, config=config, state_dict=tensors, output_loading_info=True, **options
         )
-    )
     if missing := report["missing_keys"]:  # transformers would only warn, and sample with random weights
         raise UserError(f"transformers finds no {min(missing)} among the weights of {files}, so it cannot sample.")
     if (files / transformers.utils.GENERATION_CONFIG_NAME).is_file():

@@ -4,8 +4,8 @@ import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.chat.spans import joined, text_span
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.errors import UserError, is_out_of_memory
+from megatron_mpo.errors import RankError, UserError, is_out_of_memory
 from megatron_mpo.models.lora.adapter import Adapter
 from megatron_mpo.models.lora.applying import add_adapter
 from megatron_mpo.models.weights import Weights
@@ -32,11 +32,10 @@ from megatron_mpo.rollout.sampler import (
     PolicyWeights,
     Request,
     ResponseGenerator,
-    Sampled,
     Sampler,
     Sampling,
-    one_turn,
 )
+from megatron_mpo.rollout.timeline import Timeline
 
 
 @dataclass
@@ -44,6 +43,7 @@ class _Response:
     request: int  # its index in the batch
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    experts: tuple[np.ndarray, ...] = ()
 
 
 class TransformersGenerator(ResponseGenerator):
@@ -52,8 +52,17 @@ class TransformersGenerator(ResponseGenerator):
     A request's responses are always in one batch. Only `sampling` applies, not the model's own sampling config.
     """
 
-    def __init__(self, model: Any, preprocessor: Preprocessor, sampling: Sampling, *, batch_size: int = 1) -> None:
+    def __init__(
+        self,
+        model: Any,
+        preprocessor: Preprocessor,
+        sampling: Sampling,
+        *,
+        batch_size: int = 1,
+        version: int | None = None,
+    ) -> None:
         super().__init__(preprocessor, sampling)
+        self._version = version  # of the weights, in a run
         self._model, self._stops, self.batch_size = model, stop_tokens(model, preprocessor), batch_size
 
     def attempt(self, requests: Sequence[Request]) -> list[Outcome]:
@@ -67,7 +76,8 @@ class TransformersGenerator(ResponseGenerator):
         return (requests[start : start + size] for start in range(0, len(requests), size))
 
     def for_episodes(self, groups: int) -> Attempt:
-        return functools.partial(self._respond, PrefixCache(self._model, self.preprocessor, trees=groups))
+        cache = PrefixCache(self._model, self.preprocessor, trees=groups, keeps_experts=self.sampling.keeps_experts)
+        return functools.partial(self._respond, cache)
 
     def _respond(self, cache: PrefixCache, requests: Sequence[Request]) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
@@ -105,9 +115,10 @@ class TransformersGenerator(ResponseGenerator):
                 if each.tokens[-1] not in self._stops and len(each.tokens) < limits[each.request]
             ]
             if len(unfinished) < len(active):
-                decoding.keep(unfinished)
+                for row, sequence in decoding.keep(unfinished).items():
+                    active[row].experts = cache.experts_of(sequence)
             if not (active := [active[row] for row in unfinished]):
-                return [[self._trajectory(each.tokens, each.logprobs) for each in group] for group in groups]
+                return [list(map(self._finished, group)) for group in groups]
             logits = decoding.append([each.tokens[-1] for each in active])
 
     def _sample(self, logits: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -123,6 +134,10 @@ class TransformersGenerator(ResponseGenerator):
             weights.multinomial(1, generator=generator) if self.sampling.temperature else logits.argmax(1, keepdim=True)
         )
         return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+
+    def _finished(self, response: _Response) -> Trajectory:
+        trajectory = self._trajectory(response.tokens, response.logprobs)
+        return replace(trajectory, weight_version=self._version, routed_experts=response.experts)
 
     def _trajectory(self, tokens: Sequence[int], logprobs: Sequence[float]) -> Trajectory:
         has_ended = tokens[-1] in self._stops
@@ -144,27 +159,38 @@ class ModelCopy:
     world: World
     batch_size: int
 
-    def of_tensors(self, tensors: dict[str, Tensor]) -> Any:
-        return model_of_tensors(self.files, tensors, self.world.device, self.dtype)
-
-    def of_stored(self, weights: Weights, adapter: Adapter | None, values: dict[str, Tensor] | None) -> Any:
+    def build(self, tensors: dict[str, Tensor], adapter: Adapter | None, values: Mapping[str, Tensor]) -> Any:
         """The adapter's `values` are not merged, because in bf16 that would round away much of what it has learned."""
-        model = self.of_tensors({name: weights.store.read(name) for name in weights.table.tensors})
+        model = model_of_tensors(self.files, tensors, self.world.device, self.dtype)
         if adapter and values:
             add_adapter(model, adapter, values)
         return model
 
-    def sample(self, model: Any, requests: Sequence[Request], sampling: Sampling, play: Play) -> list[Outcome]:
-        """A rank that gets no request needs no `model`."""
-        world, own = self.world, []
-        with world.interruptible("Sampling"), _explain_out_of_memory():
-            if share := requests[world.rank :: world.size]:
-                generator = TransformersGenerator(model, self.preprocessor, sampling, batch_size=self.batch_size)
-                own = play(generator, share)
-        return world.interleave(own)
+
+class _OnRanks(Sampler):
+    """Each rank samples its requests as soon as it gets them, with its own copy of the model."""
+
+    reports_experts = True
+
+    def __init__(self, copy: ModelCopy) -> None:
+        self._copy, self.ranks, self._tickets = copy, range(copy.world.size), itertools.count()
+        self._model: Any = None
+        self._version, self._outcomes = 0, dict[int, Outcome]()
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling, play: Play) -> list[int]:
+        copy, tickets = self._copy, [next(self._tickets) for _ in requests]
+        with copy.world.interruptible("Sampling"), _explain_out_of_memory():
+            if requests:
+                options = {"batch_size": copy.batch_size, "version": self._version}
+                generator = TransformersGenerator(self._model, copy.preprocessor, sampling, **options)
+                self._outcomes |= zip(tickets, play(generator, requests), strict=True)
+        return tickets
+
+    def poll(self, tickets: Collection[int], *, for_all: bool) -> dict[int, Outcome]:
+        return {ticket: self._outcomes.pop(ticket) for ticket in tickets}
 
 
-class LocalSampler(Sampler):
+class LocalSampler(_OnRanks):
     """Samples on the job's own ranks. A copy lives only while it samples, so it shares no memory with activations."""
 
     likely_causes = (
@@ -172,53 +198,49 @@ class LocalSampler(Sampler):
         "So can an image that has changed on disk."
     )
 
-    def __init__(self, copy: ModelCopy, policy: PolicyWeights) -> None:
-        self._copy, self._policy = copy, policy
+    def __init__(self, copy: ModelCopy, policy: PolicyWeights, timeline: Timeline) -> None:
+        super().__init__(copy)
+        self._policy, self._timeline = policy, timeline
 
-    def submit(
-        self, requests: Sequence[Request], sampling: Sampling, version: int, play: Play = one_turn
-    ) -> Callable[[int], Sampled]:
-        world, stored, model = self._copy.world, self._policy.stored, None
-        receivers = range(min(world.size, len(requests)))
-        if stored.adapter:
-            trained = self._policy.adapter_values(receivers=receivers)
-        else:
-            shards = self._policy.stream(receivers=receivers)
-            trained = {name: tensor for shard in shards for name, tensor in shard.items()}
-        with world.interruptible("Sampling"), _explain_out_of_memory():
-            if trained and stored.adapter:
-                model = self._copy.of_stored(stored.pretrained, stored.adapter, trained)
-            elif trained:
-                model = self._copy.of_tensors(trained)
-        del trained  # on a GPU it is a second copy, in the host's memory
-        sampled = Sampled(self._copy.sample(model, requests, sampling, play), version)
-        return lambda _: sampled
+    @contextlib.contextmanager
+    def holding(self, version: int) -> Iterator[None]:
+        with self._timeline.doing("transfer"):
+            with _explain_out_of_memory(RankError):
+                tensors, values = self._policy.on_every_rank()
+            with self._copy.world.interruptible("Sampling"), _explain_out_of_memory():
+                self._model, self._version = self._copy.build(tensors, self._policy.stored.adapter, values), version
+        del tensors, values
+        try:
+            yield
+        finally:
+            self._model = None
 
 
-class StoredSampler(Sampler):
+class StoredSampler(_OnRanks):
     """Samples with stored `weights`, to which it adds the stored `values` of `adapter`."""
 
     def __init__(self, copy: ModelCopy, weights: Weights, adapter: Adapter | None, values: WeightStore | None) -> None:
-        self._copy = copy
-        with copy.world.sync_errors(f"Reading {weights.store.path}"):
-            tensors = {name: values.read(name) for name in values.tensors} if values else None
-            self._model = copy.of_stored(weights, adapter, tensors)
+        super().__init__(copy)
 
-    def submit(
-        self, requests: Sequence[Request], sampling: Sampling, version: int, play: Play = one_turn
-    ) -> Callable[[int], Sampled]:
-        sampled = Sampled(self._copy.sample(self._model, requests, sampling, play), version)
-        return lambda _: sampled
+        def read(store: WeightStore, names: Iterable[str]) -> dict[str, Tensor]:
+            return {name: store.read(name).to(copy.world.device) for name in names}
+
+        with copy.world.sync_errors(f"Reading {weights.store.path}"), _explain_out_of_memory():
+            tensors = read(weights.store, weights.table.tensors)
+            self._model = copy.build(tensors, adapter, read(values, values.tensors) if values else {})
+
+    def holding(self, version: int) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def _explain_out_of_memory() -> Iterator[None]:
+def _explain_out_of_memory(kind: type[UserError] = UserError) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        raise UserError(
+        raise kind(
             "A rank ran out of memory while it sampled, which takes a whole copy of the model and a KV cache. Lower "
             f"--concurrency or --max-new-tokens, or train with a --server. ({str(error)[:400]})"
         ) from error

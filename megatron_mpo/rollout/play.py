@@ -19,8 +19,10 @@ def play_of(prompts: Prompts) -> Play:
         if episodes:
             waits = episodes(generator, own, then=start)
         else:
-            waits = [start(*pair) for pair in zip(own, generator.outcomes(own), strict=True)]
-        return [wait() for wait in waits]
+            with prompts.timeline.doing("sampling"):
+                waits = [start(*pair) for pair in zip(own, generator.outcomes(own), strict=True)]
+        with prompts.timeline.doing("rewards"):
+            return [wait() for wait in waits]
 
     return play
 

@@ -8,7 +8,7 @@ mask of each one's slots. So a step reads a shared key once and copies none.
 import contextvars
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,11 +78,14 @@ class Prefix:
 
 
 class PrefixCache:
-    def __init__(self, model: Any, preprocessor: Preprocessor, *, trees: int) -> None:
+    def __init__(self, model: Any, preprocessor: Preprocessor, *, trees: int, keeps_experts: bool = False) -> None:
         self._model, self._preprocessor, self._media = model, preprocessor, MediaNumbers()
         self.ends = np.zeros(trees, np.int64)  # how many slots of each pool are in use
         self.known: list[list[Prefix]] = [[] for _ in range(trees)]
         self._pools: dict[int, list[Tensor]] = {}  # by layer, the keys and the values [trees, heads, slots, size]
+        layers = model.get_decoder().layers if keeps_experts else ()
+        self._routed = [each.mlp.experts for each in layers if hasattr(each.mlp, "experts")]
+        self._experts: list[list[np.ndarray]] = [[] for _ in range(trees)]  # for each slot, [MoE layers, top k]
 
     def prefill(self, tree: int, prompt: EncodedSample) -> Prefix:
         """Compute what the tree lacks of the prompt."""
@@ -102,22 +105,36 @@ class PrefixCache:
         self.ends[tree] += len(new)
         slots = np.concatenate([known.slots[: len(before.tokens)], new]) if known else new
         states = _RecurrentStates.of_rows([known.states], [0]) if known else states
-        (logits,) = self.run(inputs, states, functools.partial(self._attend_in_prefill, tree, slots))
+        (logits,) = self.run(inputs, states, functools.partial(self._attend_in_prefill, tree, slots), [tree] * len(new))
         position = int(inputs["position_ids"][..., -1].max()) + 1
         self.known[tree].append(Prefix(tree, symbols, slots, position, states, logits))
         return self.known[tree][-1]
 
     @torch.no_grad()
-    def run(self, inputs: dict[str, Tensor], states: _RecurrentStates, attend: Attend) -> Tensor:
-        """The float32 logits [batch, vocabulary] after the last of the `inputs`."""
-        model, config = self._model, self._model.get_decoder().config
+    def run(self, inputs: dict[str, Tensor], states: _RecurrentStates, attend: Attend, trees: Iterable[int]) -> Tensor:
+        """The float32 logits [batch, vocabulary] after the last of the `inputs`. `trees` has that of each token."""
+        model, config, chosen = self._model, self._model.get_decoder().config, list[Tensor]()
         moved = {name: each.to(model.device) for name, each in inputs.items()}
         previous, config._attn_implementation, token = config._attn_implementation, _ATTENTION, _attend.set(attend)
+        hooks = [each.register_forward_pre_hook(lambda _, given: chosen.append(given[1])) for each in self._routed]
         try:
-            return model(**moved, **cache_argument(model, states), logits_to_keep=1).logits[:, 0].float()
+            logits = model(**moved, **cache_argument(model, states), logits_to_keep=1).logits[:, 0].float()
         finally:
             config._attn_implementation = previous
             _attend.reset(token)
+            for hook in hooks:
+                hook.remove()
+        if chosen:
+            for tree, row in zip(trees, torch.stack(chosen, dim=1).short().cpu().numpy(), strict=True):
+                self._experts[tree].append(row)
+        return logits
+
+    def experts_of(self, prefix: Prefix) -> tuple[np.ndarray, ...]:
+        """The `routed_experts` of a sequence that it holds, if it keeps them."""
+        if not self._routed:
+            return ()
+        rows = np.array([self._experts[prefix.tree][slot] for slot in prefix.slots])
+        return (rows.astype(np.uint8) if rows.max() < 256 else rows,)
 
     def positions(self, of_rows: np.ndarray) -> Tensor:
         """The `position_ids` of one text token in each row."""
@@ -187,20 +204,21 @@ class Decoding:
         positions = np.array([each.next_position for each in self._prefixes]) + self._tokens.shape[1]
         self._tokens = np.column_stack([self._tokens, np.array(tokens, np.int32)])
         inputs = {"input_ids": torch.tensor(tokens)[:, None], "position_ids": cache.positions(positions)}
-        return cache.run(inputs, self._states, attend)
+        return cache.run(inputs, self._states, attend, trees)
 
-    def keep(self, rows: list[int]) -> None:
-        """Go on with these sequences alone. The cache keeps the others, for their next turns."""
+    def keep(self, rows: list[int]) -> dict[int, Prefix]:
+        """Go on with these sequences alone. Returns the others by their rows. The cache keeps them for later turns."""
+        ended = {}
         for row in sorted(set(range(len(self._prefixes))).difference(rows)):
             first, tokens = self._prefixes[row], self._tokens[row]
             symbols, slots = np.concatenate([first.symbols, tokens]), np.flatnonzero(self._is_visible[row])
             states = _RecurrentStates.of_rows([self._states], [row])
-            self._cache.known[first.tree].append(
-                Prefix(first.tree, symbols, slots, first.next_position + len(tokens), states)
-            )
+            ended[row] = Prefix(first.tree, symbols, slots, first.next_position + len(tokens), states)
+            self._cache.known[first.tree].append(ended[row])
         self._prefixes = [self._prefixes[row] for row in rows]
         self._states = _RecurrentStates.of_rows([self._states], rows)
         self._tokens, self._is_visible = self._tokens[rows], self._is_visible[rows]
+        return ended
 
 
 def _attend_under_mask(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:

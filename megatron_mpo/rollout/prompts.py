@@ -28,6 +28,7 @@ from megatron_mpo.records import EncodedSample, ExampleKind, Sample, Trajectory
 from megatron_mpo.rollout.rewards.inputs import ground_truth
 from megatron_mpo.rollout.rewards.weighted import Rewards
 from megatron_mpo.rollout.sampler import Request
+from megatron_mpo.rollout.timeline import Timeline
 from megatron_mpo.rollout.tools import Schema, Toolbox
 
 
@@ -139,6 +140,7 @@ class Prompts:
     toolbox: Toolbox | None = None  # if the responses are episodes
     longest: float = math.inf  # the most tokens of a prompt that leave its responses room in a micro-batch
     steps: int = 0  # the length of the run, if it is one
+    timeline: Timeline = dataclasses.field(default_factory=Timeline)
 
     def close(self) -> None:
         self.rewards.close()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, Self
@@ -23,6 +24,7 @@ class Sampling:
     max_tokens: int
     temperature: float
     top_p: float
+    keeps_experts: bool = False  # whether each trajectory is to have its `routed_experts`
 
     @classmethod
     def of(cls, options: GenerationConfig) -> Self:
@@ -92,33 +94,35 @@ class PolicyWeights(Protocol):
 
     stored: RunWeights
 
-    def adapter_values(self, *, receivers: Collection[int]) -> dict[str, Tensor]: ...
+    def on_every_rank(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]: ...
 
-    def stream(self, *, receivers: Collection[int], for_vllm: bool = False) -> Iterator[dict[str, Tensor]]: ...
+    def buckets_for_vllm(self, most_bytes: int | None) -> Iterator[dict[str, Tensor]]: ...
 
     def write(self, target: Path, *, for_vllm: bool = False) -> None: ...
 
 
-@dataclass(frozen=True)
-class Sampled:
-    outcomes: list[Outcome]  # one for each request. Every trajectory has its `token_ids` and `sampler_logprobs`
-    version: int  # the optimizer steps that the weights had taken
-
-
 class Sampler(ABC):
-    """Generates from the policy. All ranks make the same calls, and get the same results or `UserError`."""
+    """Generates from the policy. All ranks make the same calls, each with its own requests, and share any `UserError`.
+
+    Every trajectory has its `token_ids`, its `weight_version`, and `sampler_logprobs` at the sampling temperature.
+    Those are from before top-p, unless it has its `nuclei`.
+    """
 
     likely_causes: str  # of log-probs that differ from the trainer's, as sentences for the user
+    ranks: Sequence[int]  # that take requests. It is known within `holding`
+    reports_experts = False  # whether it can give the experts of each token
 
     @abstractmethod
-    def submit(
-        self, requests: Sequence[Request], sampling: Sampling, version: int, play: Play = one_turn
-    ) -> Callable[[int], Sampled]:
-        """Start to generate with the policy's weights as they are now, after `version` steps.
+    def holding(self, version: int) -> AbstractContextManager[None]:
+        """Sample in this block, with the policy's weights as they are now, after `version` steps."""
 
-        The result waits for the responses, and takes the version by then, in case it must start again. The log-probs
-        are at `sampling`'s temperature, and from before top-p.
-        """
+    @abstractmethod
+    def submit(self, requests: Sequence[Request], sampling: Sampling, play: Play) -> list[int]:
+        """Start to generate, and return a ticket for each request. A server goes on after `holding` has ended."""
+
+    @abstractmethod
+    def poll(self, tickets: Collection[int], *, for_all: bool) -> dict[int, Outcome]:
+        """Wait a short while for the first of these requests or for all, and hand over those that have ended."""
 
     def close(self) -> None:  # noqa: B027
         """Give up any requests that are under way."""

@@ -21,7 +21,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.records import Grid, Media, Message, Trajectory
 from megatron_mpo.rollout.client import Client, Completion, RequestFailed, ServedModel, Server
 from megatron_mpo.rollout.sampler import Outcome, Request, ResponseGenerator, Sampling
-from megatron_mpo.rollout.vllm import REPLACED, stored_label
+from megatron_mpo.rollout.vllm import NO_ROUTE, REPLACED, TOKEN_ROUTE, stored_label
 
 # These override what vLLM takes from a model's generation config. OpenAI's interface lacks some.
 _NO_DEFAULTS: dict[str, Any] = {
@@ -32,11 +32,10 @@ _NO_DEFAULTS: dict[str, Any] = {
     "frequency_penalty": 0.0,
 }
 _EXTENSIONS = {"return_token_ids": True} | _NO_DEFAULTS
-TOKEN_ROUTE = "/inference/v1/generate"  # vLLM's. The chat route would tokenize an episode's earlier turns again
 
 
 @dataclass(frozen=True)
-class _Call:
+class Call:
     """The request for one response."""
 
     body: dict[str, Any]  # which any server takes
@@ -62,7 +61,9 @@ class ServerGenerator(ResponseGenerator):
         sampling: Sampling,
         *,
         say: Callable[[str], None],
+        pool: ThreadPool | None = None,
     ) -> None:
+        """Generators that share a `pool` of threads have no more requests under way than one would."""
         super().__init__(preprocessor, sampling)
         if model.max_model_len and sampling.max_tokens >= model.max_model_len:
             raise UserError(
@@ -71,8 +72,8 @@ class ServerGenerator(ResponseGenerator):
             )
         self._client = Client(server, on_retry=self._say_first_retry)
         self._server, self.model, self.concurrency, self._say = server, model, server.concurrency, say
-        self._pool = ThreadPool(server.concurrency)  # an executor's threads would keep a stopped run from exiting
-        weakref.finalize(self, self._pool.close)
+        self._pool = pool or ThreadPool(server.concurrency)  # an executor's would keep a stopped run from exiting
+        self._close_pool = (lambda: None) if pool else weakref.finalize(self, self._pool.close)
         # Each turn of each episode sends its images again.
         self._image_url = functools.lru_cache(4 * server.concurrency)(functools.partial(as_png, preprocessor.media))
         self._fatal_error, self._has_retried, self._watches_label = "", False, False
@@ -109,7 +110,7 @@ class ServerGenerator(ResponseGenerator):
     def close(self) -> None:
         """Abandon the requests that are under way."""
         self._give_up("The requests were abandoned.")
-        self._pool.close()
+        self._close_pool()
 
     def _give_up(self, reason: str) -> UserError:
         """Send no more requests. Returns the error that each then raises, which has the first reason given."""
@@ -152,17 +153,20 @@ class ServerGenerator(ResponseGenerator):
             prompt = self._token_prompt(request) if request.placeholder_tokens else self._prompt(request)
         except BadExample as fault:  # its image has become unreadable
             return map(_raise, [fault])
-        settings: dict[str, Any] = {"temperature": self.sampling.temperature, "top_p": self.sampling.top_p}
-        settings["max_tokens"] = request.max_tokens or self.sampling.max_tokens
+        settings = self._settings | {"max_tokens": request.max_tokens or self.sampling.max_tokens}
         tokens = [*expand_prompt(request.encoded, self.preprocessor.media).tokens.tolist(), *request.prefill]
         body, seeds = {"model": self.model.id, **prompt}, [(request.seed + n) % 2**31 for n in range(request.count)]
         if request.placeholder_tokens:
-            settings |= _NO_DEFAULTS | self._stops | {"logprobs": 0}
-            calls = [_Call(body | {"sampling_params": settings | {"seed": seed}}, {}, tokens) for seed in seeds]
+            settings = _NO_DEFAULTS | settings | self._stops | {"logprobs": 0}
+            calls = [Call(body | {"sampling_params": settings | {"seed": seed}}, {}, tokens) for seed in seeds]
         else:
-            calls = [_Call(body | settings | {"seed": seed}, self._extensions(body, tokens), tokens) for seed in seeds]
+            calls = [Call(body | settings | {"seed": seed}, self._extensions(body, tokens), tokens) for seed in seeds]
         complete = self._complete if self._server.api == "vllm" else self._complete_as_text
         return self._pool.imap(complete, calls)
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return {"temperature": self.sampling.temperature, "top_p": self.sampling.top_p}
 
     @property
     def _stops(self) -> dict[str, Any]:
@@ -203,7 +207,10 @@ class ServerGenerator(ResponseGenerator):
             raise UserError("A server would sample different video frames than training does. Sample without --server.")
         return {"type": "image_url", "image_url": {"url": self._image_url(media, grid)}}
 
-    def _complete(self, call: _Call) -> Trajectory:
+    def _complete(self, call: Call) -> Trajectory:
+        return self._trajectory(self._reply(call))
+
+    def _reply(self, call: Call) -> Completion:
         try:
             reply = self._post(call.body | call.extensions)
         except BadExample as refusal:
@@ -211,13 +218,16 @@ class ServerGenerator(ResponseGenerator):
                 raise
             self._post(call.body)  # if this is refused too, the prompt is the cause
             raise self._lacks(f"refuses a request for token ids and log-probs: {refusal}") from None
-        tokens = reply.token_ids
-        if not (tokens and reply.prompt_token_ids):
-            raise self._lacks(f"does not give the {'prompt' if tokens else 'response'}'s token ids.")
+        if not (reply.token_ids and reply.prompt_token_ids):
+            raise self._lacks(f"does not give the {'prompt' if reply.token_ids else 'response'}'s token ids.")
         if self._keeps_logprobs and not reply.logprobs:
             raise self._lacks("gives no log-probs.")
         if reply.prompt_token_ids != call.prompt:
             raise self._give_up(_describe_mismatch(reply.prompt_token_ids, call.prompt, self.preprocessor))
+        return reply
+
+    def _trajectory(self, reply: Completion) -> Trajectory:
+        tokens = reply.token_ids
         # The server's own text may lack reasoning, tool calls and special tokens, such as those around a box.
         return Trajectory(
             text=self.decode(tokens if reply.is_cut_off else tokens[:-1]),
@@ -226,7 +236,7 @@ class ServerGenerator(ResponseGenerator):
             truncated=reply.is_cut_off,
         )
 
-    def _complete_as_text(self, call: _Call) -> Trajectory:
+    def _complete_as_text(self, call: Call) -> Trajectory:
         if (reply := self._post(call.body)).text is None:
             raise self._give_up(
                 "The server strips reasoning or tool calls from its responses. Start it without those parsers."
@@ -246,7 +256,7 @@ class ServerGenerator(ResponseGenerator):
         except RequestFailed as error:
             if error.status in (400, 413, 422):  # such as a prompt that is too long
                 raise BadExample("refused", str(error).rstrip(".")) from None
-            if error.status == 404 and "token_ids" in body:
+            if error.status in NO_ROUTE and "token_ids" in body:
                 raise self._give_up(f"{error} Episodes need a vLLM that was started with --enable-scale-out.") from None
             raise self._failed(error) from None
 
@@ -262,14 +272,6 @@ class ServerGenerator(ResponseGenerator):
         if not self._has_retried:
             self._has_retried = True
             self._say(f"Some requests are failing, and are tried again. {error}")
-
-
-class PolicyGenerator(ServerGenerator):
-    """For a training run, which has checked the server's settings and watches its label."""
-
-    if_it_fails = ""
-    if_it_lacks_fields = "A training run needs a vLLM that has `return_token_ids`, with no gateway that drops fields."
-    _keeps_logprobs = True
 
 
 def as_messages(turns: Sequence[Message], media: Iterator[dict[str, Any]]) -> list[Message]:

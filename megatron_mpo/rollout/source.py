@@ -1,10 +1,9 @@
-"""The work of an online run. A *round* samples one batch of rollouts from the policy, and takes some steps on it."""
+"""The work of an online run. A *round* takes one batch of the policy's own rollouts, and some steps on it."""
 
+import collections
 import itertools
-import json
-import random
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,91 +11,37 @@ from typing import Any
 import numpy as np
 
 from megatron_mpo.checkpoint.distributed import DistributedStore
-from megatron_mpo.checkpoint.model_files import read_json
-from megatron_mpo.config.schema import OnlineConfig
+from megatron_mpo.config import Config
 from megatron_mpo.data.batch_source import BatchOrder, BatchSource, LoadBatches, Work
 from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.data.cache.catalog import SkippedExample
-from megatron_mpo.data.chat.transcript import with_rollout
-from megatron_mpo.data.dataset import Dataset
-from megatron_mpo.data.limits import BadExample
-from megatron_mpo.errors import UserError, between_steps, check_format
+from megatron_mpo.errors import between_steps
 from megatron_mpo.files import write_json_lines
-from megatron_mpo.records import Example, ExampleKind, Trajectory
-from megatron_mpo.rollout.groups import (
-    GroupSampler,
-    TrajectoryGroup,
-    from_fields,
-    group_metrics,
-    ranked_pairs,
-    to_fields,
-)
+from megatron_mpo.objectives.grpo import normalized_then_summed
+from megatron_mpo.records import Example, ExampleKind, MetricSums, PolicyScores
+from megatron_mpo.rollout.group_sampler import Draw, GroupSampler
+from megatron_mpo.rollout.groups import LENGTH
 from megatron_mpo.rollout.prompts import seed_of
+from megatron_mpo.rollout.rounds import Group, GroupsForLoss, RolloutBatch, read_round
 
-SAMPLES, FILE, FORMAT_VERSION = "samples", "round.json", 2
-
-
-@dataclass(frozen=True)
-class GroupsForLoss:
-    """Turns a group into the examples that a loss takes: the group whole, or pairs of its responses."""
-
-    example_kind: ExampleKind
-    max_pairs: int
-
-    def examples(self, group: TrajectoryGroup, dataset: Dataset) -> list[Example]:
-        """They share one prompt and their common responses in the step's prefix tree."""
-        (handle,) = dataset.examples(np.array([group.prompt.index]))
-
-        def example(trajectories: Sequence[Trajectory]) -> Example:
-            if trajectories[0].episode:
-                parts = (with_rollout(each.episode.sequences, each) for each in trajectories if each.episode)
-                samples = tuple(itertools.chain(*parts))
-                return replace(handle, load=lambda: samples)
-            responses = tuple(np.asarray(each.token_ids) for each in trajectories)
-            sample = replace(group.prompt.encoded, responses=responses, rollouts=tuple(trajectories))
-            return replace(handle, load=lambda: (sample,))
-
-        if self.example_kind is ExampleKind.PAIRS:
-            return [example(pair) for pair in self._pairs(group)]
-        return [example(group.trajectories)]
-
-    def has_reward_signal(self, group: TrajectoryGroup) -> bool:
-        """Whether the loss has a better and a worse response of the group to compare."""
-        if self.example_kind is ExampleKind.PAIRS:
-            return bool(self._pairs(group))
-        return len(set(group.rewards)) > 1
-
-    def _pairs(self, group: TrajectoryGroup) -> list[tuple[Trajectory, ...]]:
-        return ranked_pairs(group.trajectories, self.max_pairs, random.Random(group.seed))
-
-
-@dataclass(frozen=True)
-class RolloutBatch:
-    """The groups of one round."""
-
-    first_step: int
-    batches: list[list[TrajectoryGroup]]  # one for each step of a pass over the round
-    metrics: dict[str, float]  # of all the groups that were sampled, also those that were dropped
-    drawn: int  # the global batches of prompts that the run has used, with this round's
-    lost: list[SkippedExample] = field(default_factory=list)  # the prompts that could not be sampled
-    sampled: int = 0  # how many could
-    dropped: list[TrajectoryGroup] = field(default_factory=list)  # by --dynamic-sample, for equal rewards
-
-    def groups(self, step: int) -> list[TrajectoryGroup]:
-        return self.batches[(step - self.first_step) % len(self.batches)]
+SAMPLES = "samples"
+DRAWN, PENDING = "prompt_batches_drawn", "prompts_pending"  # keys of the manifest
 
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutWork(Work):
     rollouts: RolloutBatch
+    position: dict[str, Any]  # in the prompts, once its round has been taken
 
 
-@dataclass(frozen=True)
-class _Draw:
-    """One round's worth of prompts that are being sampled."""
+@dataclass
+class _Taken:
+    """What has become of the groups that one round has looked at."""
 
-    wait: Callable[[int], list[TrajectoryGroup]]
-    lost: list[SkippedExample]  # complete once `wait` has returned
+    kept: list[Group] = field(default_factory=list)
+    equal: list[Group] = field(default_factory=list)  # dropped by --dynamic-sample
+    stale: list[Group] = field(default_factory=list)
+    lost: list[SkippedExample] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -107,146 +52,196 @@ class RolloutSource(BatchSource):
     groups: GroupSampler
     for_loss: GroupsForLoss
     load: LoadBatches
-    logprobs: Callable[[Batch], dict[int, np.ndarray]]  # the engine's
-    options: OnlineConfig
-    seed: int
-    save: str | None  # the run's folder
+    score: Callable[[Batch], dict[int, PolicyScores]]  # with the policy, and under R2 with its experts
+    cfg: Config
 
     def __post_init__(self) -> None:
-        self._world = self.groups.world
-        self._step = 0  # the last that has finished
-        self._rollouts = RolloutBatch(0, [[]], {}, drawn=0)  # of that step
-        self._ahead: _Draw | None = None  # of the next round, under --max-staleness
+        self._world, self._options, self._timeline = self.groups.world, self.cfg.online, self.groups.prompts.timeline
+        self._size = self._options.steps_per_generation * self.order.batch_size  # the groups of a round
+        self._drawn = 0  # global batches of prompts
+        self._waiting = collections.deque[Draw]()  # drawn, and not yet submitted
+        self._ready: list[Group] = []  # finished, and not yet taken
+        self._step, self._rollouts, self._position = 0, RolloutBatch(0, [[]], {}), self._where()  # of the last step
 
     def steps(self, steps: range) -> Generator[Work, None, None]:
-        rollouts, is_fresh = self._rollouts, False
+        rollouts, position, is_fresh = self._rollouts, self._position, False
         for step in steps:
-            began, is_first = time.perf_counter(), (step - 1) % self.options.round_steps == 0
+            began, is_first = time.perf_counter(), (step - 1) % self._options.round_steps == 0
             if is_first:
                 with between_steps():
-                    is_last = step + self.options.round_steps not in steps
-                    rollouts, is_fresh = self._sample_round(step, rollouts.drawn, is_last=is_last), True
+                    rounds_left = len(range(step, steps.stop, self._options.round_steps))
+                    rollouts, position, is_fresh = self._take_round(step, rounds_left), self._where(), True
             sampled, groups, unreadable = time.perf_counter(), rollouts.groups(step), list[SkippedExample]()
-            (batch,) = self.load([self._examples(groups)], unreadable.append)
-            versions = [each.weight_version or 0 for group in groups for each in group.trajectories]
-            staleness = {"sampling/staleness": step - 1 - min(versions)} if versions else {}
-            yield RolloutWork(
-                step=step,
-                batch=batch,
-                lost=unreadable + (rollouts.lost if is_first else []),
-                kept=rollouts.sampled if is_first else 0,
-                wait_seconds=time.perf_counter() - sampled,
-                metrics=rollouts.metrics | staleness | {"sampling_seconds": sampled - began},
-                is_fresh=is_fresh,
-                rollouts=rollouts,
-            )
+            with self._timeline.doing("training"):
+                (batch,) = self.load([self.for_loss.examples(groups, self.order.dataset)], unreadable.append)
+                staleness = {"sampling/staleness": step - 1 - min(x.summary.version for x in groups)} if groups else {}
+                yield RolloutWork(
+                    step=step,
+                    batch=batch,
+                    lost=unreadable + (rollouts.lost if is_first else []),
+                    kept=rollouts.sampled if is_first else 0,
+                    wait_seconds=time.perf_counter() - sampled,
+                    metrics=rollouts.metrics | staleness | {"sampling_seconds": sampled - began},
+                    is_fresh=is_fresh,
+                    rollouts=rollouts,
+                    position=position,
+                )
             is_fresh = is_fresh and not batch.num_examples
             del batch
 
     def examples_of_last(self, step: int) -> list[Example]:
         """A checkpoint at the end of a round has none."""
-        return self._examples(self._rollouts.groups(step))
+        return self.for_loss.examples(self._rollouts.groups(step), self.order.dataset)
 
     def end_step(self, work: Work) -> None:
         assert isinstance(work, RolloutWork)
-        self._step, self._rollouts = work.step, work.rollouts
+        self._step, self._rollouts, self._position = work.step, work.rollouts, work.position
 
     def state_dict(self) -> dict[str, Any]:
-        return {"data": self.order.dataset.fingerprint, "prompt_batches_drawn": self._rollouts.drawn}
+        return {"data": self.order.dataset.fingerprint, **self._position}
 
     def files(self) -> dict[str, bytes]:
-        """In the middle of a round, its rollouts. The weights that sampled them are gone by then."""
-        if self._step % self.options.round_steps == 0:
-            return {}
-        batches = [
-            [
-                {"index": each.prompt.index, "seed": each.seed, "rollouts": list(map(to_fields, each.trajectories))}
-                for each in batch
-            ]
-            for batch in self._rollouts.batches
-        ]
-        stored = {"first_step": self._rollouts.first_step, "batches": batches, "metrics": self._rollouts.metrics}
-        return {FILE: json.dumps({"format_version": FORMAT_VERSION, **stored}).encode()}
+        """In the middle of a round, its rollouts are saved. The weights that sampled them are gone by then."""
+        return self._rollouts.index_file() if self._step % self._options.round_steps else {}
+
+    def rank_files(self) -> dict[str, bytes]:
+        return self._rollouts.holders_file(self._world.rank) if self._step % self._options.round_steps else {}
 
     def restore(self, checkpoint: DistributedStore) -> None:
-        self._step = checkpoint.manifest["step"]
-        self._rollouts = replace(self._rollouts, drawn=checkpoint.manifest["prompt_batches_drawn"])
-        if self._step % self.options.round_steps == 0:
-            return
-        prompts = self.groups.prompts
+        """The groups that were in flight are sampled again."""
+        self._step, self._drawn = checkpoint.manifest["step"], checkpoint.manifest[DRAWN]
+        is_bad = self.order.dataset.catalog.summaries["bad"]
+        self._waiting.extend(Draw(*each) for each in checkpoint.manifest.get(PENDING, ()) if not is_bad[each[0]])
+        self._position = self._where()
+        if self._step % self._options.round_steps:
+            self._rollouts = read_round(checkpoint, self.groups.prompts, self.for_loss, self._world)
 
-        def group(stored: dict[str, Any]) -> TrajectoryGroup:
-            try:
-                prompt = prompts.read(stored["index"])
-                rollouts = [prompts.encoded_again(prompt, from_fields(each)) for each in stored["rollouts"]]
-            except BadExample as fault:
-                where = prompts.catalog.where(stored["index"])
-                raise UserError(
-                    f"{checkpoint.path} holds rollouts of {where} that cannot be trained on: {fault}."
-                ) from None
-            return TrajectoryGroup(prompt, rollouts, stored["seed"])
+    def _where(self) -> dict[str, Any]:
+        begun = {each.number: each.draw for each in self._ready} | {n: x for n, (x, _) in self.groups.running.items()}
+        pending = [list(draw) for draw in (*map(begun.__getitem__, sorted(begun)), *self._waiting)]
+        return {DRAWN: self._drawn} | ({PENDING: pending} if pending else {})
 
-        with self._world.sync_errors("Reading the checkpoint"):
-            stored, is_bad = read_json(checkpoint.path / FILE), prompts.catalog.summaries["bad"]
-            check_format(checkpoint.path / FILE, stored["format_version"], FORMAT_VERSION)
-            batches = [[group(each) for each in batch if not is_bad[each["index"]]] for batch in stored["batches"]]
-        self._rollouts = RolloutBatch(stored["first_step"], batches, stored["metrics"], self._rollouts.drawn)
-
-    def _sample_round(self, step: int, drawn: int, *, is_last: bool) -> RolloutBatch:
-        """Sample from the prompts after the first `drawn` global batches, until the round is full."""
-        options, size = self.options, self.options.steps_per_generation * self.order.batch_size
-        sampled: list[TrajectoryGroup] = []
-        kept: list[TrajectoryGroup] = []
-        dropped: list[TrajectoryGroup] = []
-        lost: list[SkippedExample] = []
+    def _take_round(self, step: int, rounds_left: int) -> RolloutBatch:
+        taken, version = _Taken(), step - 1
         self._world.watchdog.note(f"the sampling for step {step}")
-        for _ in range(1 + options.max_resample_times if options.dynamic_sample else 1):
-            draw, self._ahead = self._ahead or self._draw(drawn, version=step - 1), None
-            groups, drawn = draw.wait(step - 1), drawn + options.steps_per_generation
-            sampled, lost = sampled + groups, lost + draw.lost
-            for group in groups:
-                is_dropped = options.dynamic_sample and not self.for_loss.has_reward_signal(group)
-                (dropped if is_dropped else kept).append(group)
-            if len(kept) >= size:
-                break
-        if options.max_staleness and not is_last:
-            self._ahead = self._draw(drawn, version=step - 1)
-        if self.save and (logged := sampled[: options.log_prompts]):
-            path = Path(self.save, SAMPLES, f"step_{step:07d}.jsonl")
-            self._world.on_main(f"Writing to {path.parent}", lambda: self._write(path, logged))
-        shares = np.array_split(np.arange(min(len(kept), size)), options.steps_per_generation)
+        with self.groups.sampler.holding(version):
+            if self._options.max_staleness:
+                self._take_first_to_finish(taken, version, rounds_left)
+            else:
+                self._take_whole_draws(taken, version)
+        sampled = sorted((*taken.kept, *taken.equal, *taken.stale), key=lambda group: group.number)
+        self._write_samples(step, sampled[: self._options.log_prompts])
+        kept = self._with_advantages(taken.kept[: self._size])
+        shares = np.array_split(np.arange(len(kept)), self._options.steps_per_generation)
         batches = [[kept[number] for number in share] for share in shares]
         if self.for_loss.example_kind is ExampleKind.REWARDED:
             # The policy of the round's first step is the old policy, so a batch that only that step takes needs none.
-            first = 0 if options.num_iterations > 1 else 1
-            batches[first:] = map(self._with_old_logprobs, batches[first:])
-        return RolloutBatch(step, batches, group_metrics(sampled), drawn, lost, len(sampled), dropped)
+            first = 0 if self._options.num_iterations > 1 else 1
+            with self._timeline.doing("training"):
+                batches[first:] = map(self._with_old_logprobs, batches[first:])
+        metrics = _means(sampled)
+        if self._options.max_staleness and (fresh := _means([*taken.kept, *taken.equal])):
+            metrics["sampling/stale/dropped_ratio"] = len(taken.stale) / len(sampled)
+            metrics["sampling/stale/length_bias"] = fresh[LENGTH] / metrics[LENGTH] - 1
+        return RolloutBatch(step, batches, metrics, taken.lost, len(sampled), [each.summary for each in taken.equal])
 
-    def _draw(self, drawn: int, *, version: int) -> _Draw:
-        """Start to sample the prompts that follow the first `drawn` global batches."""
-        indices, seeds, lost = [], [], []
-        for number in range(drawn + 1, drawn + 1 + self.options.steps_per_generation):
-            own = self.order.indices(number).tolist()
-            indices += own
-            seeds += [seed_of(self.seed, number, place) for place in range(len(own))]
-            lost += self.order.lost(number)
-        return _Draw(self.groups.submit(indices, seeds, lost.append, version), lost)
+    def _take_whole_draws(self, taken: _Taken, version: int) -> None:
+        """Sample a round's worth of prompts and wait for them all, until the round is full."""
+        for _ in range(1 + self._options.max_resample_times if self._options.dynamic_sample else 1):
+            if not (count := min(len(self._waiting), self._size)):  # a run with --max-staleness may have left some
+                count = sum(self._draw(taken) for _ in range(self._options.steps_per_generation))
+            self._submit(count, taken, version)
+            for group in self.groups.collect(self.for_loss.summarize, taken.lost.append, for_all=True):
+                (taken.equal if self._is_dropped(group) else taken.kept).append(group)
+            if len(taken.kept) >= self._size:
+                return
 
-    def _examples(self, groups: list[TrajectoryGroup]) -> list[Example]:
-        return [example for group in groups for example in self.for_loss.examples(group, self.order.dataset)]
+    def _take_first_to_finish(self, taken: _Taken, version: int, rounds_left: int) -> None:
+        """Keep a fixed number of groups in flight, and take those that have finished, the oldest first."""
+        oldest = version - self._options.max_staleness * self._options.round_steps
+        most_misses = self._size * (self._options.max_resample_times if self._options.dynamic_sample else 1)
 
-    def _with_old_logprobs(self, groups: list[TrajectoryGroup]) -> list[TrajectoryGroup]:
+        def top_up(needed: int) -> None:
+            count = min(self.cfg.groups_in_flight, needed) - len(self.groups.running) - len(self._ready)
+            if len(taken.equal) + len(taken.lost) > most_misses:  # the round trains on what it has
+                return
+            for _ in range(self.order.steps_per_epoch):
+                if len(self._waiting) < count:
+                    self._draw(taken)
+            if count > 0:
+                self._submit(min(count, len(self._waiting)), taken, version)
+
+        while True:
+            for group in [each for each in self._ready if each.summary.version < oldest or self._is_dropped(each)]:
+                (taken.stale if group.summary.version < oldest else taken.equal).append(group)
+            dropped = {each.number for each in (*taken.stale, *taken.equal)}
+            self._ready = [each for each in self._ready if each.number not in dropped]
+            top_up(rounds_left * self._size)
+            if len(self._ready) >= self._size or not self.groups.running:
+                break
+            self._ready += self.groups.collect(self.for_loss.summarize, taken.lost.append, for_all=False)
+        self._ready.sort(key=lambda group: (group.summary.version, group.number))
+        taken.kept, self._ready = self._ready[: self._size], self._ready[self._size :]
+        top_up((rounds_left - 1) * self._size)
+
+    def _is_dropped(self, group: Group) -> bool:
+        return self._options.dynamic_sample and not group.summary.has_signal
+
+    def _draw(self, taken: _Taken) -> int:
+        """Add the next global batch of prompts to those that wait. Returns its size."""
+        self._drawn += 1
+        indices = self.order.indices(self._drawn).tolist()
+        self._waiting += (Draw(index, seed_of(self.cfg.train.seed, self._drawn, n)) for n, index in enumerate(indices))
+        taken.lost += self.order.lost(self._drawn)
+        return len(indices)
+
+    def _submit(self, count: int, taken: _Taken, version: int) -> None:
+        self.groups.submit([self._waiting.popleft() for _ in range(count)], taken.lost.append, version)
+
+    def _with_advantages(self, groups: list[Group]) -> list[Group]:
+        if self.cfg.objective.multi_objective_aggregation != "normalize_then_sum":
+            return groups
+        rewards = [[None if x.reward is None else x.rewards for x in each.summary.scores] for each in groups]
+        advantages = normalized_then_summed(rewards, self.groups.prompts.rewards.weights)
+        return [_with_values(group, advantage=own) for group, own in zip(groups, advantages, strict=True)]
+
+    def _with_old_logprobs(self, groups: list[Group]) -> list[Group]:
         """Score the groups with the policy, for the ratio of the steps that come after it has moved."""
-        examples, scored = self._examples(groups), list(groups)
+        examples, scored = self.for_loss.examples(groups, self.order.dataset), list(groups)
+        places = {id(example): place for place, example in enumerate(examples)}
         # An example whose media cannot be read here is left out of its step too, which reports it.
         (batch,) = self.load([examples], lambda _: None)
-        for number, logprobs in self.logprobs(batch).items():
-            place = examples.index(batch.examples[number])
-            ends = np.cumsum([len(np.asarray(each.token_ids)) for each in groups[place].trajectories])
-            parts = zip(groups[place].trajectories, np.split(logprobs, ends[:-1]), strict=True)
-            scored[place] = replace(groups[place], trajectories=[replace(each, logprobs=own) for each, own in parts])
+        for number, scores in self.score(batch).items():
+            group = groups[place := places[id(batch.examples[number])]]
+            assert group.group
+            ends = np.cumsum([len(np.asarray(each.token_ids)) for each in group.group.trajectories])
+            experts = {"routed_experts": scores.experts} if scores.experts else {}
+            scored[place] = _with_values(group, logprobs=np.split(scores.logprobs, ends[:-1]), **experts)
         return scored
 
-    def _write(self, path: Path, groups: list[TrajectoryGroup]) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_json_lines(path, (group.line(path.parent, self.groups.prompts.options) for group in groups))
+    def _write_samples(self, step: int, groups: list[Group]) -> None:
+        if not (self.cfg.checkpoint.save and groups):
+            return
+        path, options = Path(self.cfg.checkpoint.save, SAMPLES, f"step_{step:07d}.jsonl"), self.groups.prompts.options
+        own = [(each.number, each.group.line(path.parent, options)) for each in groups if each.group]
+        arrived = self._world.exchange([own] + [[]] * (self._world.size - 1))
+
+        def write() -> None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_json_lines(path, (line for _, line in sorted(itertools.chain(*arrived), key=lambda pair: pair[0])))
+
+        self._world.on_main(f"Writing to {path.parent}", write)
+
+
+def _means(groups: list[Group]) -> dict[str, float]:
+    return MetricSums.of(each.summary.sums for each in groups).means(len(groups))
+
+
+def _with_values(group: Group, **values: Any) -> Group:
+    """Give each of its trajectories a value for each of these fields, on the rank that holds them."""
+    if not group.group:
+        return group
+    own = [
+        replace(x, **{name: each[n] for name, each in values.items()}) for n, x in enumerate(group.group.trajectories)
+    ]
+    return replace(group, group=replace(group.group, trajectories=own))

@@ -2,10 +2,11 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import json
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,15 +14,20 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from megatron_mpo.errors import UserError
+from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.lora.adapter import VLLM_RANKS, Adapter
 from megatron_mpo.parallel.signals import in_thread
 from megatron_mpo.parallel.world import World
-from megatron_mpo.rollout.client import SHORT_TIMEOUT, Client, RequestFailed, ServedModel, Server, WeightInfo
+from megatron_mpo.rollout.client import SHORT_TIMEOUT, Client, Reply, RequestFailed, ServedModel, Server, WeightInfo
 from megatron_mpo.rollout.sampler import Sampling
 
 T = TypeVar("T")
 POLL_SECONDS, REPORT_SECONDS = 1.0, 5.0
 REPLACED = "megatron_mpo weights"  # how the label starts once a run has replaced the weights that the server loaded
+SIGNALLED = "Stopped by a signal, while waiting for the server."
+OPEN = " (unfinished)"  # ends the label while vLLM has an update over NCCL open
+TOKEN_ROUTE = "/inference/v1/generate"  # the chat route would tokenize an episode's earlier turns again
+NO_ROUTE = (403, 404)  # what that answers without --enable-scale-out
 
 
 class ServerLost(UserError):
@@ -44,13 +50,17 @@ def stored_label(client: Client, *, retries: int = 0, timeout: float | None = No
         raise
 
 
+class _Sleeping(Reply):
+    is_sleeping: bool
+
+
 class Vllm(Client):
     """It gives each update a label, and so notices a restart that no request saw."""
 
     def __init__(self, server: Server) -> None:
         super().__init__(server)
-        self.label: str | None = None  # the last that was given to the server
-        self.may_be_paused = False
+        self.versions: dict[str, int] = {}  # of the weights, by each label that the run has made since it connected
+        self.is_labelled = self.may_be_paused = self.is_asleep = False
 
     def wait_until_up(self, minutes: float, say: Callable[[str], None]) -> str:
         """Returns the label that the server has."""
@@ -81,18 +91,42 @@ class Vllm(Client):
         """How the server was started: its `vllm_config` and its `vllm_env`."""
         return self.call("/server_info?config_format=json", read=json.loads)
 
-    def begin_update(self, label: str) -> None:
-        """Pause, which also clears the caches of prompts and images.
+    def has_token_route(self) -> bool:
+        try:
+            self.call(TOKEN_ROUTE, {}, timeout=SHORT_TIMEOUT)
+        except RequestFailed as error:
+            if error.status is None:
+                raise
+            return error.status not in NO_ROUTE
+        return True
+
+    def find_whether_asleep(self) -> None:
+        self.is_asleep = self.call("/is_sleeping", read=_Sleeping.read).is_sleeping
+
+    def sleep(self) -> None:
+        """At level 1 the weights wait in host memory. Level 2 would turn all that is not sent again into garbage."""
+        if not self.is_asleep:
+            self.call("/sleep?level=1", {})
+        self.is_asleep = True
+
+    def begin_update(self, label: str, *, keeps_requests: bool) -> None:
+        """Pause, which also clears the caches of prompts and images. Requests that are kept go on after `resume`.
 
         The label goes first. If it went after the weights, a server that had restarted between the two would get it.
         """
         self.confirm_label()
         self.may_be_paused = True
-        self.call("/pause?mode=wait", {})
+        if self.is_asleep:  # it is paused already, and its KV cache takes no memory until `resume`
+            self.call("/wake_up?tags=weights", {})
+        else:
+            self.call(f"/pause?mode={'keep' if keeps_requests else 'wait'}", {})
         self.call("/update_weight_version", {"new_version": label})
-        self.label = label
+        self.is_labelled = True
 
     def resume(self, *, timeout: float | None = None) -> None:
+        if self.is_asleep:
+            self.call("/wake_up", {}, timeout=timeout)
+            self.is_asleep = False
         self.call("/resume", {}, timeout=timeout)
         self.may_be_paused = False
 
@@ -101,10 +135,15 @@ class Vllm(Client):
             found = stored_label(self)
         except RequestFailed as error:
             raise ServerLost(str(error)) from None
-        if self.label is not None and found != self.label:
+        if self.is_labelled:
+            self.version_of(str(found))
+
+    def version_of(self, label: str) -> int:
+        if (version := self.versions.get(label.removesuffix(OPEN))) is None:
             raise ServerLost(
                 f"{self.server.url} no longer has this run's weights: it has restarted, or another run is using it."
             )
+        return version
 
     @contextlib.contextmanager
     def noticing_loss(self) -> Iterator[None]:
@@ -121,6 +160,13 @@ class Vllm(Client):
         self.confirm_label()
 
 
+def on_each(replicas: Sequence[Vllm], work: Callable[[Vllm], T]) -> list[T]:
+    """Do `work` with all the replicas at once. A failure is raised when all have ended."""
+    futures = [in_thread(functools.partial(work, each), "server") for each in replicas]
+    concurrent.futures.wait(futures)
+    return [future.result() for future in futures]
+
+
 @dataclass(frozen=True)
 class ServerNeeds:
     """What a run needs of its server."""
@@ -128,17 +174,36 @@ class ServerNeeds:
     sampling: Sampling
     is_online: bool  # or else it only evaluates, and reads no log-probs
     adapter: Adapter | None
-    is_tied: bool  # whether the model's output layer is its embedding
+    arch: Architecture
     longest_prompt: int
+    router_replay: str
+
+    @property
+    def nuclei(self) -> bool:
+        """vLLM's log-probs are from before both the temperature and top-p, or from after both."""
+        return self.is_online and self.sampling.temperature != 1 and self.sampling.top_p < 1
 
     def faults(self, settings: Any, model: ServedModel, *, mode: str) -> Iterator[str]:
         """What the server lacks, by the settings that it reports. Each sentence names a flag to start it with."""
         config = settings["vllm_config"]
-        if self.is_online:
-            yield from _logprob_faults(self.sampling, config["model_config"]["logprobs_mode"])
+        logprobs_mode, has_mask = (
+            config["model_config"]["logprobs_mode"],
+            config["model_config"].get("return_sampling_mask"),
+        )
+        if self.nuclei and not has_mask:
+            yield (
+                "With both --temperature and --top-p, training needs the tokens that each was drawn from. Start it "
+                "with --return-sampling-mask --logprobs-mode processed_logprobs --enable-scale-out, or set one to 1."
+            )
+        elif has_mask and not self.nuclei:
+            yield "Only a run with both --temperature and --top-p reads its --return-sampling-mask. Start it without."
+        elif self.is_online and not self.nuclei:
+            yield from _logprob_faults(self.sampling, logprobs_mode)
+        if self.router_replay == "sampler" and not reports_experts(settings):
+            yield "--router-replay sampler needs the server's --enable-return-routed-experts."
         if mode == "adapter" and self.adapter:
             yield from _lora_faults(self.adapter, config["lora_config"], settings["vllm_env"])
-        elif config["parallel_config"]["worker_cls"].endswith("CPUWorker") and self.is_tied:
+        elif config["parallel_config"]["worker_cls"].endswith("CPUWorker") and self.arch.tied:
             yield "On a CPU, vLLM does not update a tied output layer. Train with --lora-rank, or serve on a GPU."
         if mode == "nccl" and (config["weight_transfer_config"] or {}).get("backend") != "nccl":
             yield """--weight-sync-mode nccl needs the server's --weight-transfer-config '{"backend": "nccl"}'."""
@@ -150,8 +215,12 @@ class ServerNeeds:
             )
 
 
+def reports_experts(settings: Any) -> bool:
+    sections = (settings["vllm_config"].get(name) or {} for name in ("aux_output_config", "model_config"))
+    return any(each.get("enable_return_routed_experts") for each in sections)
+
+
 def _logprob_faults(options: Sampling, mode: str) -> Iterator[str]:
-    """vLLM's log-probs are from before both the temperature and top-p, or from after both."""
     suits = {"raw_logprobs": options.temperature == 1, "processed_logprobs": options.top_p == 1}
     if not suits.get(mode):
         yield (
@@ -184,22 +253,26 @@ def adapter_flags(adapter: Adapter) -> str:
     return " ".join(flags)
 
 
+def report_seconds(world: World) -> float:
+    """How long a rank may wait for a server before it tells the others that it is alive."""
+    return min(REPORT_SECONDS, world.timeout.total_seconds() / 10)
+
+
 def start_request(world: World, work: Callable[[], T]) -> Callable[[], T]:
     """Start `work` with the server, in a thread of rank 0. The result is a collective that waits for its outcome.
 
     Rank 0 reports every few seconds, so that neither the collective nor the watchdog takes a long wait for a hang.
     After a signal it gives the work up, so that the run has time to save.
     """
-    seconds = min(REPORT_SECONDS, world.timeout.total_seconds() / 10)
-    future = in_thread(work, "server") if world.is_main else None
+    seconds, future = report_seconds(world), in_thread(work, "server") if world.is_main else None
 
     def result() -> T:
         report: list[Any] = [None]
         while report[0] is None:
             if future and concurrent.futures.wait([future], seconds).done:
-                report = [_outcome(future)]
+                report = [outcome_of(future)]
             elif future and world.signals.arrived.is_set():
-                report = [(None, UserError("Stopped by a signal, while waiting for the server."))]
+                report = [(None, UserError(SIGNALLED))]
             if world.size > 1:
                 dist.broadcast_object_list(report, src=0, group=world.group)
             world.watchdog.note()
@@ -211,7 +284,7 @@ def start_request(world: World, work: Callable[[], T]) -> Callable[[], T]:
     return result
 
 
-def _outcome(future: "Future[T]") -> tuple[T | None, UserError | None]:
+def outcome_of(future: "Future[T]") -> tuple[T | None, UserError | None]:
     try:
         return future.result(), None
     except ServerLost as error:
@@ -220,4 +293,4 @@ def _outcome(future: "Future[T]") -> tuple[T | None, UserError | None]:
         return None, UserError(str(error))
     except Exception as error:  # the other ranks must hear of it too, or the run could not save
         traceback.print_exc()
-        return None, UserError(f"Rank 0's work with the server failed: {error!r}")
+        return None, UserError(f"A rank's work with the server failed: {error!r}")

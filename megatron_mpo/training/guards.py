@@ -56,7 +56,7 @@ class Guards(Stateful):
         """What is wrong with a step's loss, if anything. A sampler that disagrees with the trainer stops the run."""
         # In a round's later steps the policy has moved on.
         if work.is_fresh and (difference := output.metrics.get(LOGPROB_DIFFERENCE, 0)) > self._online.max_logprob_gap:
-            drift = " So can a policy that moves too far in one round." if self._online.max_staleness else ""
+            drift = " So can a policy that moves too far within --max-staleness." if self._online.max_staleness else ""
             raise StopBetweenSteps(
                 f"At step {work.step} the sampler's log-probs differ from the trainer's by {difference:.3g} a token, "
                 f"which is over --max-logprob-gap {self._online.max_logprob_gap:g}. The run has stopped, and that step "

@@ -12,11 +12,11 @@ from megatron_mpo.console import Console
 from megatron_mpo.data.batch_source import Work
 from megatron_mpo.errors import StopBetweenSteps, UserError
 from megatron_mpo.parallel.world import World
-from megatron_mpo.records import ExampleKind, Trajectory
+from megatron_mpo.records import ExampleKind
 from megatron_mpo.resolve.resolved import make_objective
-from megatron_mpo.rollout.groups import TrajectoryGroup
 from megatron_mpo.rollout.rewards.functions import READ_TRUTH
-from megatron_mpo.rollout.source import GroupsForLoss, RolloutWork
+from megatron_mpo.rollout.rounds import Score, Summary
+from megatron_mpo.rollout.source import RolloutWork
 from megatron_mpo.training.guards import SKIPPED_STEP
 from megatron_mpo.training.state import Hook, RunState
 
@@ -85,11 +85,10 @@ class LearningWatch(Hook):
     The count of idle steps is not saved, so a run that is resumed gets as many tries again.
     """
 
-    def __init__(
-        self, state: RunState, cfg: Config, for_loss: GroupsForLoss, weights: WeightWatch, console: Console
-    ) -> None:
-        self._state, self._cfg, self._for_loss, self._weights, self._console = state, cfg, for_loss, weights, console
-        self._example_kind, self._compares_rewards = for_loss.example_kind, make_objective(cfg).compares_rewards
+    def __init__(self, state: RunState, cfg: Config, weights: WeightWatch, console: Console) -> None:
+        self._state, self._cfg, self._weights, self._console = state, cfg, weights, console
+        objective = make_objective(cfg)
+        self._example_kind, self._compares_rewards = objective.example_kind, objective.compares_rewards
         self._drops_cut_off = self._example_kind is ExampleKind.PAIRS or cfg.objective.mask_truncated
         self._why_not: str | None = "it has taken no step"  # None once the run has learned anything
         self._before, self._idle = Tally(), Tally()  # the idle steps are the latest, in a row
@@ -108,7 +107,7 @@ class LearningWatch(Hook):
     def after_step(self, work: Work, metrics: dict[str, float]) -> None:
         assert isinstance(work, RolloutWork)
         rollouts, place = work.rollouts, work.step - work.rollouts.first_step
-        groups = rollouts.groups(work.step) + ([] if place else rollouts.dropped)
+        groups = [each.summary for each in rollouts.groups(work.step)] + ([] if place else rollouts.dropped)
         is_repeat = place >= len(rollouts.batches)  # a further pass over the groups
         if SKIPPED_STEP in metrics:
             return
@@ -165,7 +164,7 @@ class LearningWatch(Hook):
         earlier = self._before.reward / self._before.rewarded if self._before.rewarded else -math.inf
         return not self._why_not and self._best_idle_reward > earlier and all(self._has_paid.values())
 
-    def _note_idle_rewards(self, rollouts: list[Trajectory]) -> None:
+    def _note_idle_rewards(self, rollouts: list[Score]) -> None:
         for rollout in rollouts:
             if rollout.reward is not None:
                 self._best_idle_reward = max(self._best_idle_reward, rollout.reward)
@@ -173,19 +172,17 @@ class LearningWatch(Hook):
                 if name in READ_TRUTH:
                     self._has_paid[name] = self._has_paid.get(name, False) or bool(value)
 
-    def _trained_on(self, group: TrajectoryGroup) -> list[Trajectory]:
-        return [each for each in group.trajectories if not (self._drops_cut_off and each.truncated)]
+    def _trained_on(self, group: Summary) -> list[Score]:
+        return [each for each in group.scores if not (self._drops_cut_off and each.truncated)]
 
-    def _tally(self, groups: Sequence[TrajectoryGroup]) -> Tally:
-        rollouts = [rollout for group in groups for rollout in group.trajectories]
-        rewards = [reward for group in groups for reward in group.rewards]
+    def _tally(self, groups: Sequence[Summary]) -> Tally:
+        rollouts = [rollout for group in groups for rollout in group.scores]
+        rewards = [each.reward for each in rollouts if each.reward is not None]
         return Tally(
             steps=1,
             prompts=len(groups),
             with_signal=sum(
-                bool(self._trained_on(group))
-                and (not self._compares_rewards or self._for_loss.has_reward_signal(group))
-                for group in groups
+                bool(self._trained_on(group)) and (not self._compares_rewards or group.has_signal) for group in groups
             ),
             responses=len(rollouts),
             cut_off=sum(each.truncated for each in rollouts),

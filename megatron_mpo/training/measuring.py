@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+import statistics
 import sys
 import time
 from collections.abc import Mapping
@@ -21,6 +22,8 @@ from megatron_mpo.data.batch_source import Work
 from megatron_mpo.parallel.world import World
 from megatron_mpo.resolve.flops import FlopCount
 from megatron_mpo.resolve.resolved import ResolvedConfig
+from megatron_mpo.rollout.sampler import Sampler
+from megatron_mpo.rollout.timeline import Timeline
 from megatron_mpo.training.state import Hook, RunState
 
 
@@ -56,6 +59,21 @@ class StepMeter(Hook):
         if self._is_gpu:
             return torch.cuda.max_memory_allocated(self._device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class TimeSplit(Hook):
+    """Adds where an online step's time went, as means over the ranks that sample."""
+
+    def __init__(self, timeline: Timeline, sampler: Sampler, world: World) -> None:
+        self._timeline, self._sampler, self._world = timeline, sampler, world
+
+    def before_step(self) -> None:
+        self._timeline.take()
+
+    def after_step(self, work: Work, metrics: dict[str, float]) -> None:
+        by_rank = self._world.all_gather(self._timeline.take())
+        parts = [by_rank[rank] for rank in self._sampler.ranks] or by_rank
+        metrics |= {f"seconds/{name}": statistics.fmean(each[name] for each in parts) for name in parts[0]}
 
 
 class Profiler(Hook):

@@ -15,6 +15,7 @@ from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override, read_yaml
 from megatron_mpo.config.schema import (
     ACCEPTING_OPTIONS,
+    CORRECTION_OPTIONS,
     EPISODE_OPTIONS,
     GRPO_FUNCTIONS,
     LAYOUT_OPTIONS,
@@ -23,6 +24,7 @@ from megatron_mpo.config.schema import (
     DraftConfig,
     EpisodeConfig,
     JudgeConfig,
+    ObjectiveConfig,
     SchedulerConfig,
 )
 from megatron_mpo.config.section import flag
@@ -57,17 +59,21 @@ _FREE = {
     *(name for name in SECTION_OF if name.startswith(("recompute_", "overlap_")) or "timeout" in name),
     *("optimizer_cpu_offload", "optimizer_offload_fraction", "reference", "lora_adapter", "merge_in_fp32"),
     *("max_lost_fraction", "max_skipped_steps", "loss_spike_factor", "max_logprob_gap"),
-    *("server", "served_model_name", "concurrency", "retries", "log_prompts"),
+    *("server", "served_model_name", "concurrency", "retries", "log_prompts", "groups_in_flight"),
     *("judge_server", "judge_prompt", "judge_max_failures", "threaded_rewards", "reward_model"),  # they have identities
 }
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all", "loss_scale": "default"}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt")) | {"on_policy": False}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(GRPO_FUNCTIONS) | {"teacher_advantage": 0.0, "teacher_column": None}
+_BEFORE_THEY_EXISTED |= {
+    name: ObjectiveConfig.default(name)
+    for name in (*CORRECTION_OPTIONS[1:3], "delta", "off_policy_mask_threshold", "multi_objective_aggregation")
+}
 _BEFORE_THEY_EXISTED |= {name: EpisodeConfig.default(name) for name in EPISODE_OPTIONS}
 _SAME_EXAMPLES = {"data_path", "valid_data_path", "media_root", "data_cache_path", "num_workers", "on_bad_row"}
 _SAME_EXAMPLES |= set(ACCEPTING_OPTIONS)
 _CHANGE_EVALUATIONS = {"eval_iters", "rewards", "max_new_tokens", "answer_column", "format_pattern", *EPISODE_OPTIONS}
-_CHANGE_EVALUATIONS |= {"eval_prompts_path"} | JudgeConfig.model_fields.keys() - _FREE
+_CHANGE_EVALUATIONS |= {"eval_prompts_path", "soft_punish_cache"} | JudgeConfig.model_fields.keys() - _FREE
 _SCHEDULE = {"lr", "min_lr", "train_iters", "epochs", "num_iterations", *SchedulerConfig.model_fields}
 # Keys of the manifest
 WHOLE_GROUPS, HAS_OPTIMIZER, HELD_OUT, USER_CODE = "whole_groups", "has_optimizer", "held_out", "user_code"

@@ -216,7 +216,7 @@ class Saver(Hook):
             own = copy.deepcopy(part.state_dict())
             assert own.keys().isdisjoint(metadata), f"{type(part).__name__} saves under a key that another part has"
             metadata |= own
-            files |= part.files() if self._world.is_main else {}
+            files |= part.rank_files() | (part.files() if self._world.is_main else {})
         chunks, tensors = weights.for_checkpoint(with_optimizer=self._options.save_optim)
         return Snapshot(Path(str(self._options.save)), chunks, tensors, weights.stored.initial.store, metadata, files)
 

@@ -135,7 +135,7 @@ def _sampling(cfg: Config) -> str:
     what = "greedy responses to the held-out prompts"
     if online.on_policy:
         what = f"{options.num_generations} responses a prompt at temperature {options.temperature:g}"
-    where = f"on {options.server}" if options.server else "on a copy of the policy on each rank"
+    where = f"on {', '.join(options.server)}" if options.server else "on a copy of the policy on each rank"
     parts = [f"{what}, of up to {options.max_new_tokens:,} tokens, {where}"]
     if options.rewards:
         parts.append(f"rewards: {', '.join(options.rewards)}")
@@ -144,7 +144,9 @@ def _sampling(cfg: Config) -> str:
     if (steps := online.round_steps) > 1:
         parts.append(f"{steps} steps a round")
     if online.max_staleness:
-        parts.append("the server's weights lag by a round")
+        parts.append(f"{cfg.groups_in_flight} groups in flight, with a staleness of up to {online.max_staleness}")
+    if cfg.weight_sync.server_sleep:
+        parts.append("the server sleeps while the run trains")
     return "; ".join(parts)
 
 

@@ -18,7 +18,8 @@ from megatron_mpo.data.formats.turns import text_of
 from megatron_mpo.data.readers.columns import COLUMNS, to_columns
 from megatron_mpo.data.readers.containers import read_examples
 from megatron_mpo.data.readers.sources import find_sources
-from tests.support import rows
+from tests.support import rows, runs
+from tests.support.ranks import on_ranks
 from tests.support.reading import Reading
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:megatron_mpo")
@@ -45,7 +46,7 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.files, self.downloaded = {}, []
+        self.files, self.downloaded, self.requests = {}, [], []
 
     def publish(self, names, configs=None):
         """Each file holds one example, whose question is the file's name."""
@@ -62,6 +63,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = unquote(urlsplit(self.path).path), self.server.files
         name = path.split("/", 6)[-1]
+        self.server.requests.append((self.command, path))
         if path.startswith("/api/datasets/owner/pairs/tree/"):
             tree = [{"type": "file", "path": key, "size": len(data), "oid": oid(data)} for key, data in files.items()]
             self.reply(200, json.dumps(tree).encode())
@@ -300,3 +302,20 @@ def test_a_saved_dataset_dict_gives_its_default_splits(tmp_path):
     assert questions(save("pairs")) == ["pairs"]
     with pytest.raises(UserError, match=r"has no train split.*: test, train_sft"):
         files_of(save("train_sft", "test"))
+
+
+def _open_a_run(settings, cfg):
+    vars(constants).update(settings)
+    return len(runs.open_and_close(cfg).data.train)
+
+
+def test_the_hub_gets_as_many_requests_from_three_ranks_as_from_one(hub, checkpoint, tmp_path):
+    hub.publish([f"train-{number}.jsonl" for number in range(3)])
+    names = "ENDPOINT", "HUGGINGFACE_CO_URL_TEMPLATE", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_IMPLICIT_TOKEN"
+    settings, counts = {name: getattr(constants, name) for name in (*names, "HF_HUB_DISABLE_TELEMETRY")}, []
+    for ranks in (1, 3):
+        hub.requests.clear()
+        cfg = runs.config(checkpoint("qwen3"), "owner/pairs", global_batch_size=3)
+        assert on_ranks(ranks, _open_a_run, settings | {"HF_HUB_CACHE": str(tmp_path / str(ranks))}, cfg) == [3] * ranks
+        counts.append(sorted(hub.requests))
+    assert counts[0] == counts[1]

@@ -17,11 +17,11 @@ from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
 from megatron_mpo.compat.huggingface import auto_class, read_config
 from megatron_mpo.config.gpus import GIB, GPUS
-from megatron_mpo.jobs.plan import activations
+from megatron_mpo.jobs.plan import activations, online
 from megatron_mpo.jobs.plan.estimate import Estimate
 from megatron_mpo.jobs.plan.parameters import count_parameters
 from megatron_mpo.jobs.plan.search import configs_by_name, planned_platform
-from megatron_mpo.jobs.plan.timing import attention_rate, gemm_seconds, pipeline_seconds
+from megatron_mpo.jobs.plan.timing import FAST, attention_rate, gemm_seconds, pipeline_seconds
 from megatron_mpo.jobs.plan.workload import assumed_workload
 from megatron_mpo.jobs.to_mla import Sizes
 from megatron_mpo.models.families import read_model
@@ -378,3 +378,26 @@ def test_a_run_that_samples_by_itself_needs_room_for_the_whole_model():
     assert alone.sampler == pytest.approx(weights + cache) and not alone.fits(80)
     served = resolved("qwen3_vl_32b_mpo", server="http://127.0.0.1:1/v1", save="run", **options)
     assert estimate(served, 1500).sampler == 0
+
+
+def test_an_online_plan_counts_both_phases_and_divides_the_gpus():
+    def plan(**options):
+        options |= {"pretrained_checkpoint": "Qwen/Qwen3-VL-8B-Instruct", "tp": 4, "max_new_tokens": 4096}
+        config = resolved("grpo_online", 8, **options)
+        return Estimate(config, assumed_workload(config, 1000, 1000))
+
+    served = {"server": "http://host:8000/v1", "weight_sync_dir": "."}
+    apart, shared, gpu = plan(**served), plan(server_sleep=True, **served), GPUS["H100"]
+    weights, token = 2 * 8.767e9, 2 * 2 * 36 * 8 * 128  # in bf16, by the model card and the config
+    assert (apart.model_bytes, apart.cache_bytes) == (pytest.approx(weights, rel=1e-3), token)
+    assert shared.sampler == pytest.approx(3 * GIB + (weights + 32 * 5096 * token) / 8, rel=1e-3)
+    assert apart.sampler == 0 and shared.needed > apart.needed + 3 * GIB
+
+    one, fast = online.Replicas(1, 1, 72 * GIB), online.Round(apart, gpu, FAST)
+    batch = fast.at_once(one)
+    assert batch == int((69 * GIB - apart.model_bytes) / token / (1000 / 8 + 1000))
+    least = 512 * 1000 / batch * (weights + batch * 1500 * token) / gpu.memory_bandwidth  # to read weights and keys
+    assert least < fast.sampling(one, waits=False) < 1.5 * least < 1.5 * fast.sampling(one, waits=True)
+    lines = list(online.describe_sampling(apart, gpu, 80))
+    assert re.search(r"cheapest with \d+ GPUs for --server beside these 8: \d+ replica", lines[-2])
+    assert 0 < float(lines[-1].split()[-1].rstrip(".")) < 1 - apart.between_steps / (80 * GIB)

@@ -1,19 +1,26 @@
 """A stand-in for vLLM in its development mode, on loopback. It samples with transformers' model."""
 
+import base64
 import contextlib
 import http.server
+import io
+import itertools
 import json
 import multiprocessing.connection
+import re
 import sys
 import threading
 import time
 import types
+import urllib.parse
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
+import numpy as np
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from tests.support import episodes, models, oracle
+from tests.support import episodes, models, oracle, routing
 
 
 class Refusal(Exception):
@@ -28,7 +35,8 @@ class Double(http.server.ThreadingHTTPServer):
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}/v1"
         self.processor = oracle.load_processor(folder)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
-        self.lock, self.log, self.before, self.down_until = threading.Lock(), [], {}, 0.0
+        self.lock, self.log, self.before, self.down_until = threading.Condition(), [], {}, 0.0
+        self.buckets, self.between_tokens = [], lambda tokens: None
         self.card = {"id": str(folder), "owned_by": "vllm", "max_model_len": 512}
         self.variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True}
         self.config = {
@@ -47,7 +55,7 @@ class Double(http.server.ThreadingHTTPServer):
     def restart(self, seconds=0.0):
         self.model, self.adapters = oracle.load_model(self.folder), {}
         self.label, self.is_paused, self.group, self.is_updating = "default", False, None, False
-        self.down_until = time.monotonic() + seconds
+        self.down_until, self.asleep = time.monotonic() + seconds, set()
 
     def answer(self, route, body):
         if hook := (self.before.get(route) or [None]).pop(0):
@@ -55,12 +63,13 @@ class Double(http.server.ThreadingHTTPServer):
         if time.monotonic() < self.down_until:
             raise ConnectionError
         self.log.append(route)
-        return getattr(self, "on_" + route.replace("/", "_").partition("?")[0])(**body)
+        path, _, query = route.partition("?")
+        return getattr(self, "on_" + path.replace("/", "_"))(**body, **dict(urllib.parse.parse_qsl(query)))
 
     def on_v1_models(self):
         return {"data": [self.card]}
 
-    def on_server_info(self):
+    def on_server_info(self, config_format):
         return {"vllm_config": self.config, "vllm_env": self.variables}
 
     def on_weight_info(self):
@@ -69,11 +78,24 @@ class Double(http.server.ThreadingHTTPServer):
     def on_update_weight_version(self, new_version):
         self.label = new_version
 
-    def on_pause(self):
-        self.is_paused = True
+    def on_pause(self, mode):
+        self.is_paused, self.keeps_requests = True, mode == "keep"
 
     def on_resume(self):
         self.is_paused = False
+        self.lock.notify_all()
+
+    def on_is_sleeping(self):
+        return {"is_sleeping": bool(self.asleep)}
+
+    def on_sleep(self, level):
+        assert level == "1" and self.config["model_config"]["enable_sleep_mode"]
+        self.is_paused, self.keeps_requests, self.asleep = True, False, {"weights", "kv_cache"}
+
+    def on_wake_up(self, tags=None):
+        """As in vLLM, it goes on only once all of it is awake."""
+        self.asleep -= {tags} if tags else self.asleep
+        self.is_paused = bool(self.asleep)
 
     def on_collective_rpc(self, method, kwargs):
         folder = Path(kwargs["weights_path"])
@@ -83,7 +105,7 @@ class Double(http.server.ThreadingHTTPServer):
     def on_v1_load_lora_adapter(self, lora_name, lora_path):
         import peft
 
-        assert self.is_paused and not self.adapters
+        assert self.is_paused and (self.keeps_requests or not self.adapters)
         self.adapters[lora_name] = peft.PeftModel.from_pretrained(oracle.load_model(self.folder), lora_path)
 
     def on_v1_unload_lora_adapter(self, lora_name):
@@ -95,7 +117,8 @@ class Double(http.server.ThreadingHTTPServer):
 
     def on_init_weight_transfer_engine(self, init_info):
         address = init_info.pop("master_address"), init_info.pop("master_port")
-        assert address[0] == "127.0.0.1" and init_info == {"rank_offset": 1, "world_size": 2, "packed": False}
+        assert address[0] == "127.0.0.1" and init_info["packed"] is False
+        self.rank, self.world_size = init_info["rank_offset"], init_info["world_size"]
         for _ in range(1000):
             with contextlib.suppress(ConnectionRefusedError):
                 self.group = multiprocessing.connection.Client(address)
@@ -110,9 +133,11 @@ class Double(http.server.ThreadingHTTPServer):
 
     def on_update_weights(self, update_info):
         assert self.is_updating
+        self.buckets.append(0)
         for name, dtype, shape in zip(*(update_info[key] for key in ("names", "dtype_names", "shapes")), strict=True):
             data = bytearray(self.group.recv_bytes())
             self._load({name: torch.frombuffer(data, dtype=getattr(torch, dtype)).view(shape)})
+            self.buckets[-1] += len(data)
 
     def on_finish_weight_update(self, weight_version):
         if not self.is_updating:
@@ -120,35 +145,77 @@ class Double(http.server.ThreadingHTTPServer):
         self.is_updating, self.label = False, weight_version
 
     def _load(self, tensors):
-        assert self.is_paused
-        for name, tensor in tensors.items():  # vLLM takes Qwen3-VL's experts only as they were released
-            self.model.get_parameter(name).data.copy_(tensor.transpose(1, 2) if ".experts." in name else tensor)
+        assert self.is_paused and "weights" not in self.asleep
+        for name, tensor in tensors.items():
+            if found := re.fullmatch(r"(.*experts)\.(\d+)\.(gate|up|down)_proj\.weight", name):
+                stack = self.model.get_parameter(f"{found[1]}.{'down' if found[3] == 'down' else 'gate_up'}_proj")
+                stack.data[int(found[2])].split(len(tensor))[found[3] == "up"].copy_(tensor)
+            else:  # vLLM takes Qwen3-VL's stacks of experts only as they were released
+                self.model.get_parameter(name).data.copy_(tensor.transpose(1, 2) if ".experts." in name else tensor)
 
-    @torch.no_grad()
-    def on_v1_chat_completions(self, model, messages, max_tokens, temperature, seed, stop_token_ids, **_):
-        assert not self.is_paused
-        if not (policy := self.model if model == self.card["id"] else self.adapters.get(model)):
-            raise Refusal(404)
+    def on_v1_chat_completions(self, model, messages, **settings):
         text = self.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        prompt, tokens, logprobs, rng = self.tokenizer.encode(text), [], [], torch.Generator().manual_seed(seed)
-        is_processed = self.config["model_config"]["logprobs_mode"] == "processed_logprobs"
-        while len(tokens) < max_tokens and not set(tokens) & set(stop_token_ids):
-            logits = policy(input_ids=torch.tensor([prompt + tokens])).logits[0, -1]
-            scaled = logits / (temperature or 1)
-            tokens.append(int(scaled.softmax(0).multinomial(1, generator=rng) if temperature else logits.argmax()))
-            logprobs.append({"logprob": float((scaled if is_processed else logits).log_softmax(0)[tokens[-1]])})
-        choice = {"message": {"content": self.tokenizer.decode(tokens)}, "token_ids": tokens}
-        choice |= {"finish_reason": "stop" if tokens[-1] in stop_token_ids else "length"}
-        return self.edit({"prompt_token_ids": prompt, "choices": [choice | {"logprobs": {"content": logprobs}}]})
+        reply = self._generate(model, self.tokenizer.encode(text), **settings)
+        (choice,) = reply["choices"]
+        del choice["weight_versions"], choice["sampling_mask"]
+        choice["message"] = {"content": self.tokenizer.decode(choice["token_ids"])}
+        return self.edit(reply)
 
     @torch.no_grad()
-    def on_inference_v1_generate(self, model, token_ids, content_parts, sampling_params, return_token_ids=False):
-        """Its turn is `self.script` of the context's text, with the model's log-probs."""
+    def _generate(self, model, prompt, max_tokens, temperature, seed, stop_token_ids, top_p=1, top_k=-1, **_):
+        options, tokens, logprobs, labels, nuclei = self.config["model_config"], [], [], [], []
+        if options.get("return_sampling_mask") and (temperature <= 0 or top_k <= 0):
+            raise Refusal(400)
+        if model != self.card["id"] and model not in self.adapters:
+            raise Refusal(404)
+        rng = torch.Generator().manual_seed(seed)
+        while len(tokens) < max_tokens and not set(tokens) & set(stop_token_ids):
+            self.between_tokens(tokens)
+            assert not self.is_paused or self.keeps_requests
+            assert self.lock.wait_for(lambda: not self.is_paused, 60) and not self.asleep
+            policy = self.adapters.get(model) if model != self.card["id"] else self.model
+            logits, experts = self._forward(policy, prompt + tokens)
+            scaled = logits / (temperature or 1)
+            scaled = TopKLogitsWarper(top_k)(None, scaled) if top_k > 0 else scaled
+            scaled = TopPLogitsWarper(top_p)(None, scaled) if top_p < 1 else scaled
+            tokens.append(int(scaled.softmax(1).multinomial(1, generator=rng) if temperature else logits.argmax()))
+            shown = scaled if options["logprobs_mode"] == "processed_logprobs" else logits
+            logprobs.append({"logprob": float(shown.log_softmax(1)[0, tokens[-1]])})
+            labels.append(self.label)
+            nuclei.append(scaled[0].isfinite().nonzero()[:, 0].tolist())
+        starts = [n for n, label in enumerate(labels) if not n or label != labels[n - 1]]
+        spans = [{"version": labels[a], "start": a, "end": b} for a, b in itertools.pairwise([*starts, len(tokens)])]
+        choice = {"token_ids": tokens, "logprobs": {"content": logprobs}, "weight_versions": spans}
+        choice |= {"finish_reason": "stop" if tokens[-1] in stop_token_ids else "length", "routed_experts": experts}
+        choice["sampling_mask"] = nuclei if options.get("return_sampling_mask") else None
+        return {"prompt_token_ids": prompt, "choices": [choice]}
+
+    def _forward(self, policy, tokens):
+        """The next token's logits [1, vocabulary], and the experts as vLLM reports them."""
+        if not self.config.get("aux_output_config"):
+            return policy(input_ids=torch.tensor([tokens])).logits[:, -1], None
+        with routing.recording(policy) as chosen:
+            logits = policy(input_ids=torch.tensor([tokens])).logits[:, -1]
+        rows = np.zeros(
+            (len(tokens), policy.config.get_text_config().num_hidden_layers, chosen[max(chosen)].shape[1]), np.uint8
+        )
+        for layer, each in chosen.items():
+            rows[:, layer] = each
+        np.save(file := io.BytesIO(), rows)
+        return logits, base64.b64encode(file.getvalue()).decode()
+
+    @torch.no_grad()
+    def on_inference_v1_generate(self, model=None, token_ids=(), content_parts=(), sampling_params=None, **options):
+        """With a `self.script`, its turn is that of the context's text, with the model's log-probs."""
+        if not token_ids:
+            raise Refusal(400)
+        if not (hasattr(self, "script") or "prompt_logprobs" in sampling_params):
+            return self.edit(self._generate(model, token_ids, **sampling_params))
         assert not self.is_paused and model == self.card["id"]
         images = episodes.images_in([{"content": [{"image": each["url"]} for each in content_parts]}])
         if "prompt_logprobs" in sampling_params:
             return self._score(token_ids, images, sampling_params["prompt_logprobs"])
-        assert return_token_ids
+        assert options["return_token_ids"]
         text, self.seed = self.tokenizer.decode(token_ids), sampling_params["seed"]
         tokens = self.tokenizer.encode(self.script(text) + self.tokenizer.eos_token)
         logprobs = episodes.turn_logprobs(self.model, self.processor, text, images, tokens).tolist()
@@ -216,11 +283,12 @@ class _Group:
 
     def __init__(self, info):
         with multiprocessing.connection.Listener((info["master_address"], info["master_port"])) as listener:
-            self._connection = listener.accept()
+            self._connections = [listener.accept() for _ in range(info["world_size"] - 1)]
 
     def broadcast(self, tensor, src, stream):
         assert src == 0 and tensor.is_contiguous()  # NCCL reads straight from its pointer
-        self._connection.send_bytes(tensor.numpy().tobytes())
+        for connection in self._connections:
+            connection.send_bytes(tensor.numpy().tobytes())
 
     def destroy(self):
         pass

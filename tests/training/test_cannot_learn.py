@@ -10,8 +10,10 @@ from megatron_mpo import UserError, recipes, train
 from megatron_mpo.config.overrides import override
 from megatron_mpo.records import Trajectory
 from megatron_mpo.resolve.resolved import make_objective
+from megatron_mpo.rollout.group_sampler import Finished
 from megatron_mpo.rollout.groups import TrajectoryGroup
-from megatron_mpo.rollout.source import GroupsForLoss, RolloutBatch, RolloutWork
+from megatron_mpo.rollout.rounds import GroupsForLoss, RolloutBatch
+from megatron_mpo.rollout.source import RolloutWork
 from megatron_mpo.training.learning import LearningWatch, WeightWatch
 from megatron_mpo.training.state import RunState
 from tests.support import online, rows, runs
@@ -93,18 +95,20 @@ def simulate(reward, *, batch, steps, cut_off=0.0, grad_norm=1.0, resume_at=None
 
     def trajectory():
         is_cut_off = rng.random() < cut_off
-        return Trajectory(reward(state.step, rng.random()), is_cut_off, rewards=parts)
+        return Trajectory(reward(state.step, rng.random()), is_cut_off, sampler_logprobs=[0], rewards=parts)
 
-    watch = LearningWatch(state, cfg, for_loss, weights, console)
+    watch = LearningWatch(state, cfg, weights, console)
     try:
         while state.step < steps:
             if state.step == resume_at:
                 checkpoint = types.SimpleNamespace(manifest=watch.state_dict())
-                (watch := LearningWatch(state, cfg, for_loss, weights, console)).restore(checkpoint)
+                (watch := LearningWatch(state, cfg, weights, console)).restore(checkpoint)
             watch.before_step()
             state.step += 1
-            groups = [TrajectoryGroup(None, [trajectory() for _ in range(8)], 0) for _ in range(batch)]
-            work = RolloutWork(state.step, None, [], batch, rollouts=RolloutBatch(state.step, [groups], {}, drawn=0))
+            groups = (TrajectoryGroup(None, [trajectory() for _ in range(8)], 0) for _ in range(batch))
+            finished = [Finished(0, None, 0, for_loss.summarize(group), None) for group in groups]
+            rollouts = RolloutBatch(state.step, [finished], {})
+            work = RolloutWork(state.step, None, [], batch, rollouts=rollouts, position={})
             for hook in (weights, watch):
                 hook.after_step(work, {"lr": 1e-6, "grad_norm": grad_norm})
         watch.check_result()

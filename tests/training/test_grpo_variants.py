@@ -4,6 +4,7 @@ import datasets
 import pytest
 import torch
 import trl
+from trl.rewards import get_soft_overlong_punishment
 
 from megatron_mpo.rollout.local import TransformersGenerator
 from tests.support import online, oracle, runs
@@ -11,6 +12,12 @@ from tests.support.ranks import on_ranks
 
 GROUP, CLIP_MAX = online.SAMPLING["num_generations"], 1.2
 TRL_LOSSES = {"grpo": "dapo", "dapo": "dapo", "grpo_per_sequence": "grpo", "dr_grpo": "dr_grpo"}
+TRL_LOSSES |= {"cispo": "cispo", "sapo": "sapo"}
+MODE, OUT_OF_BOUNDS = "vllm_importance_sampling_mode", "sampling/importance_sampling_ratio/out_of_bounds"
+
+
+def sometimes(text, row):
+    return len(text) if len(text) % 3 else None
 
 
 def second_step(cfg, policy):
@@ -37,11 +44,11 @@ def trl_step(start, policy, records, folder, **options):
     arguments = trl.GRPOConfig(
         output_dir=str(folder), use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[], beta=0.04,
         per_device_train_batch_size=len(rollouts), num_generations=GROUP, num_iterations=2, max_completion_length=5,
-        vllm_importance_sampling_mode="token_truncate", vllm_importance_sampling_clip_max=CLIP_MAX, **options,
+        vllm_importance_sampling_clip_max=CLIP_MAX, **{MODE: "token_truncate"} | options,
     )  # fmt: skip
     trainer = trl.GRPOTrainer(
         str(start),
-        lambda **_: [each["reward"] for each in rollouts],
+        [lambda name=name, **_: [each["rewards"][name] for each in rollouts] for name in rollouts[0]["rewards"]],
         args=arguments,
         train_dataset=datasets.Dataset.from_list(examples),
         rollout_func=replay,
@@ -64,8 +71,18 @@ def trl_step(start, policy, records, folder, **options):
         ("dr_grpo", 2, {"scale_rewards": "none"}, {"pp": 2, "micro_batch_size": 1}),
         ("grpo_per_sequence", 1, {"importance_sampling_level": "sequence"}, {"clip_low": 0.03, "clip_high": 0.04}),
         ("grpo_per_sequence", 1, {}, {"num_iterations": 1, "steps_per_generation": 2, "global_batch_size": 2}),
+        ("cispo", 2, {MODE: "token_mask", "vllm_importance_sampling_clip_min": 0.8}, {"clip_high": 1.05}),
+        ("sapo", 1, {MODE: "sequence_mask", "sapo_temperature_neg": 2.0}, {}),
+        ("dapo", 1, {MODE: "sequence_truncate", "vllm_importance_sampling_clip_min": 0.9, "delta": 1.25}, {}),
+        ("dapo", 1, {"off_policy_mask_threshold": 0.05, "vllm_importance_sampling_clip_min": 0.9}, {}),
+        (
+            "dapo",
+            2,
+            {"multi_objective_aggregation": "normalize_then_sum"},
+            {"rewards": [f"{__name__}:sometimes=0.5", "soft_overlong=2"], "soft_punish_cache": 3},
+        ),
     ],
-    ids=["grpo", "dapo", "dr_grpo", "gspo", "a round's second batch"],
+    ids=["grpo", "dapo", "dr_grpo", "gspo", "a round's second batch", "cispo", "sapo", "delta", "off-policy", "gdpo"],
 )
 def test_a_variant_has_trls_loss_and_gradient(loss, ranks, shared, own, checkpoint, tmp_path):
     start, policy = online.terse(checkpoint("qwen3"), tmp_path / "model"), checkpoint("qwen3", drift=0.1)
@@ -79,9 +96,16 @@ def test_a_variant_has_trls_loss_and_gradient(loss, ranks, shared, own, checkpoi
     records = online.samples(tmp_path / "run")[-cfg.train.global_batch_size :]
     theirs = {"loss_type": TRL_LOSSES[loss], "use_bias_correction_kl": False} | shared
     theirs |= {"epsilon": cfg.objective.clip_low, "epsilon_high": cfg.objective.clip_high}
+    if "soft_punish_cache" in own:
+        theirs["reward_weights"], rollouts = [0.5, 2], [each for record in records for each in record["rollouts"]]
+        penalties = get_soft_overlong_punishment(5, 3)(completion_ids=[each["token_ids"] for each in rollouts])
+        assert [each["rewards"]["soft_overlong"] for each in rollouts] == penalties and len(set(penalties)) > 2
     expected, gradients = trl_step(start, policy, records, tmp_path, **theirs)
     values = results[0][0]
-    assert values["clip_ratio"] > 0
+    assert loss == "sapo" or values["clip_ratio"] > 0
+    assert 0 < values.get(OUT_OF_BOUNDS, 0.5) < 1 and 0 < values.get("off_policy_masked_ratio", 0.5) < 1
     assert (values["loss"], values["kl"]) == pytest.approx((expected["loss"], expected["kl"]), rel=1e-4, abs=1e-6)
-    assert max(runs.relative_errors(runs.assemble(results, gradients), gradients).values()) < 1e-4
+    worst = max(runs.relative_errors(runs.assemble(results, gradients), gradients).values())
+    print(f"GAP {worst:.1e}")
+    assert worst < 1e-4
     assert min(map(torch.norm, gradients.values())) > 0

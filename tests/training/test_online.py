@@ -177,7 +177,7 @@ def train_with_sampler_going_wrong(cfg):
     from megatron_mpo.engine.weights import EngineWeights
 
     other = models.read_tensors(Path(cfg.checkpoint.reference_checkpoint))
-    train(cfg, [lambda _: setattr(EngineWeights, "stream", lambda *_, **__: [other])])
+    train(cfg, [lambda _: setattr(EngineWeights, "on_every_rank", lambda _: (other, {}))])
 
 
 def test_a_sampler_with_other_weights_stops_the_run_before_that_step_and_loses_no_other(checkpoint, tmp_path):

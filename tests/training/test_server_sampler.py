@@ -7,13 +7,16 @@ import re
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from megatron_mpo import UserError, train
 from megatron_mpo.objectives.grpo import LOGPROB_DIFFERENCE
-from megatron_mpo.rollout.vllm import start_request
-from tests.support import rows, runs, vllm_double
+from megatron_mpo.rollout.client import Server
+from megatron_mpo.rollout.timeline import ACTIVITIES
+from megatron_mpo.rollout.vllm import Vllm, start_request
+from tests.support import models, online, rows, runs, vllm_double
 from tests.support.faults import exit_status
 from tests.support.ranks import on_ranks, outcomes
 from tests.support.vllm_double import Double, refuse
@@ -24,6 +27,11 @@ PER_STEP = 4  # requests
 
 def checksum(text, row):
     return sum(text.encode()) % 17
+
+
+def slow_checksum(text, row):
+    time.sleep(0.2)
+    return checksum(text, row)
 
 
 @pytest.fixture
@@ -58,7 +66,7 @@ def assert_followed(run, steps=3):
     [
         ("qwen3_vl_moe", 2, {"ep": 2, "export_shard_gb": 3e-4}, "collective_rpc"),
         ("qwen3", 1, {"lora_rank": 2, "temperature": 0.7}, "v1/load_lora_adapter"),
-        ("qwen3_vl_moe", 2, {"pp": 2, "weight_sync_mode": "nccl", "export_shard_gb": 3e-4}, "finish_weight_update"),
+        ("qwen3_vl_moe", 2, {"pp": 2, "weight_sync_mode": "nccl"}, "finish_weight_update"),
     ],
     ids=["disk", "adapter", "nccl"],
 )
@@ -80,26 +88,6 @@ def test_the_server_follows_the_policy_through_a_death_and_an_unseen_restart(
     assert ("keeps the weights of step 2" in said) == ("lora_rank" not in options)
 
 
-def test_the_next_round_is_sampled_while_this_one_trains(config, checkpoint, tmp_path):
-    def until_step_1_is_logged(double):
-        for _ in range(3000):
-            if (tmp_path / "run/metrics.jsonl").exists() and runs.steps_of(tmp_path / "run"):
-                return
-            time.sleep(0.01)
-        raise vllm_double.Refusal(403)
-
-    with Double(checkpoint("qwen3")) as double:
-        double.before[CHAT] = [None] * PER_STEP + [until_step_1_is_logged]
-        on_ranks(1, _train, config(double, max_staleness=1, max_logprob_gap=100))
-    lines = runs.steps_of(tmp_path / "run")
-    assert [line["sampling/staleness"] for line in lines] == [0, 1, 1]
-    assert (
-        lines[0][LOGPROB_DIFFERENCE] < 1e-4 < 1e-2 < lines[1][LOGPROB_DIFFERENCE]
-    )  # one step moves the policy that far
-    phases = [route for route, _ in itertools.groupby(each for each in double.log if each in (CHAT, PAUSE))]
-    assert phases == [PAUSE, CHAT] * 2 and double.log.count(CHAT) == 3 * PER_STEP
-
-
 def test_a_wait_longer_than_the_ranks_time_out_is_no_hang(config, checkpoint):
     with Double(checkpoint("qwen3")) as double:
         double.down_until = float("inf")
@@ -114,11 +102,9 @@ def _wait_briefly(cfg):
 
     from megatron_mpo.compat import CPU
     from megatron_mpo.parallel.world import join_world
-    from megatron_mpo.rollout.client import Server
-    from megatron_mpo.rollout.vllm import Vllm
 
     with join_world(CPU) as world:
-        vllm, timeout = Vllm(Server.of(cfg.generation, None)), timedelta(seconds=4)
+        vllm, timeout = Vllm(*Server.replicas(cfg.generation, None)), timedelta(seconds=4)
         world.all_gather(None)
         hasty = world.for_a_thread(timeout)
         with hasty.watchdog.watching():
@@ -157,9 +143,98 @@ def _greedy(double, turn):
     return dict(model=double.card["id"], messages=[turn], max_tokens=1, temperature=0, seed=0, stop_token_ids=[])  # noqa: C408
 
 
-def test_no_server_gives_log_probs_between_the_temperature_and_top_p(config, checkpoint):
-    with Double(checkpoint("qwen3")) as double, pytest.raises(UserError, match="set --temperature or --top-p to 1"):
-        runs.open_and_close(config(double, temperature=0.7, top_p=0.9))
+def test_top_p_with_a_temperature_is_normalised_over_the_servers_nuclei(config, checkpoint, tmp_path):
+    options = {"temperature": 0.7, "top_p": 0.6, "valid_fraction": 0.2, "tp": 2}
+    with Double(checkpoint("qwen3")) as double:
+        with pytest.raises(UserError, match="--return-sampling-mask --logprobs-mode processed_logprobs"):
+            on_ranks(2, _train, config(double, **options))
+        double.config["model_config"] = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}
+        on_ranks(2, _train, config(double, **options))
+    assert_followed(tmp_path / "run")
+    assert runs.steps_of(tmp_path / "run")[0]["kl"] == pytest.approx(0, abs=1e-9), "the reference has the same nuclei"
+    assert len(runs.evaluations_of(tmp_path / "run")) == 1, "such a server refuses a temperature of 0"
+    assert "logprobs" not in online.samples(tmp_path / "run")[0]["rollouts"][0]
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "options"),
+    [
+        ("qwen3_vl_moe", 2, {"ep": 2}),
+        ("qwen3_vl_moe", 2, {"tp": 2, "sp": True, "lora_rank": 2, "lora_targets": ["all-linear"]}),
+        ("qwen3_vl_moe-released", 2, {"ep": 2, "lora_rank": 2}),
+    ],
+    ids=str,
+)
+@pytest.mark.slow_after(2)
+def test_two_replicas_get_the_weights_in_bounded_buckets_and_share_the_groups(
+    model, ranks, options, config, checkpoint, tmp_path
+):
+    with mock.patch.dict(models.MOE, moe_intermediate_size=192):
+        folder = models.save(tmp_path / "model", model)
+    sizes = {name: each.nbytes for name, each in models.read_tensors(folder).items()}
+    bucket = max(size for name, size in sizes.items() if ".experts." not in name)
+    assert max(sizes.values()) > bucket, "a stack of experts must be divided"
+    with Double(folder) as one, Double(folder) as other:
+        options = options | {"server": [one.url, other.url], "weight_sync_mode": "nccl", "global_batch_size": 6}
+        on_ranks(ranks, _train, config(one, weight_bucket_gb=bucket / 1e9, **options))
+        with pytest.raises(UserError, match=r"only whole, and it has .* Raise --weight-bucket-gb"):
+            on_ranks(ranks, _train, config(one, weight_bucket_gb=bucket / 2e9, save=tmp_path / "small", **options))
+    assert_followed(tmp_path / "run")
+    assert [(each.rank, each.world_size) for each in (one, other)] == [(1, 3), (2, 3)]
+    for double in (one, other):
+        assert max(double.buckets) <= bucket and sum(double.buckets) == 3 * sum(sizes.values())
+        assert double.log.count(CHAT) >= 6 and double.log.count(CHAT) % 2 == 0
+    assert one.log.count(CHAT) + other.log.count(CHAT) == 3 * 12
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=["disk", "adapter"])
+def test_a_server_that_shares_the_gpus_is_awake_only_while_it_samples(options, config, checkpoint, tmp_path):
+    options = options | {"valid_fraction": 0.2, "eval_interval": 2}
+    with Double(checkpoint("qwen3")) as double:
+        on_ranks(1, _train, config(double, save=tmp_path / "awake", **options))
+        double.restart()
+        with pytest.raises(UserError, match="to be started with --enable-sleep-mode"):
+            on_ranks(1, _train, config(double, server_sleep=True, **options))
+        double.config["model_config"]["enable_sleep_mode"], double.log = True, []
+        on_ranks(1, _train_beside, config(double, server_sleep=True, **options))
+        assert double.asleep
+    assert runs.repeatable_metrics(tmp_path / "run") == runs.repeatable_metrics(tmp_path / "awake")
+    load, sleep = "v1/load_lora_adapter" if "lora_rank" in options else "collective_rpc", "sleep?level=1"
+    updated, woken = ["wake_up?tags=weights", load, "wake_up", CHAT, sleep], ["wake_up", CHAT, sleep]
+    phases = [route for route, _ in itertools.groupby(each for each in double.log if each in updated)]
+    assert phases == [sleep, *updated * 3, *woken, *updated]
+
+
+def _train_beside(cfg):
+    """The server must be asleep whenever the trainer builds its models or computes."""
+    from megatron_mpo.compat import CPU, prepare_megatron
+
+    prepare_megatron(CPU)
+    from megatron_mpo.engine.megatron import MegatronEngine
+
+    def checked(method):
+        def call(*arguments, **keywords):
+            vllm.find_whether_asleep()
+            assert vllm.is_asleep
+            return method(*arguments, **keywords)
+
+        return call
+
+    vllm = Vllm(*Server.replicas(cfg.generation, None))
+    for name in ("__init__", "forward_backward"):
+        setattr(MegatronEngine, name, checked(getattr(MegatronEngine, name)))
+    _train(cfg)
+
+
+def test_a_step_says_where_its_time_went(config, checkpoint, tmp_path):
+    with Double(checkpoint("qwen3")) as double:
+        double.before |= {"collective_rpc": [lambda _: time.sleep(1)], CHAT: [lambda _: time.sleep(2)]}
+        on_ranks(1, _train, config(double, train_iters=1, rewards=[f"{__name__}:slow_checksum"]))
+    (step,) = runs.steps_of(tmp_path / "run")
+    seconds = {name: step[f"seconds/{name}"] for name in (*ACTIVITIES, "idle")}
+    assert sum(seconds.values()) == pytest.approx(step["step_seconds"], abs=0.1)
+    assert seconds["transfer"] > 1 and seconds["sampling"] > 2 and seconds["rewards"] > 0.4
+    assert seconds["tools"] == 0 < seconds["training"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`make test-vllm`: what this package writes, served by a real vLLM, against transformers. It prints the gaps."""
 
 import base64
+import io
 import itertools
 import json
 import re
@@ -11,17 +12,23 @@ import urllib.request
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import peft
 import pytest
+import safetensors.numpy
 import torch
 
+from benchmarks.stepping import open_stepper
+from examples import online as example
 from megatron_mpo import train
 from megatron_mpo.cli import main
 from megatron_mpo.data.chat.tool_calls import CallParser
 from megatron_mpo.data.chat.transcript import turns_of
 from megatron_mpo.objectives.grpo import LOGPROB_DIFFERENCE
 from megatron_mpo.records import ExampleKind
+from megatron_mpo.rollout.client import Completion
 from megatron_mpo.rollout.hf_model import response_logits
+from megatron_mpo.rollout.weight_senders import DiskSender
 from tests.support import episodes, models, online, oracle, qwen3_5, rows, runs
 from tests.support.ranks import on_ranks
 from tests.support.reading import Reading
@@ -30,8 +37,14 @@ from tests.vllm.serving import ENGINE, Vllm, run_in_vllm
 pytestmark = pytest.mark.timeout(1800)
 TOLERANCE = 1e-3  # of a token's log-prob, in fp32
 BF16_TOLERANCE = 0.1
+LIVE = "router_replay/live_differs"
 IN_BF16 = "qwen3_5"  # vLLM's CPU kernel for the delta net takes no other type
 FAST = {"lr": 3e-3, "lr_warmup_iters": 0, "lr_decay_style": "constant", "global_batch_size": 4}
+RUNNER_V2 = {
+    "TRITON_INTERPRET": "1",
+    "VLLM_USE_V2_MODEL_RUNNER": "1",
+    "path": [Path(__file__).parent / "triton_on_cpu"],
+}
 ANSWERS = ["the shape is red and round", "a small blue square is left of the large", "green", "what is in the colour"]
 FAMILIES = ["qwen3_vl", "qwen2_5_vl", "internvl", "smolvlm", "idefics3", "qwen3_5-dense", "llama", "qwen2", "qwen3"]
 FAMILIES += ["llama-mla", "qwen2-mla", "qwen3_moe-separate", "internvl-moe-separate", "deepseek_v3-separate"]
@@ -328,12 +341,7 @@ def test_a_draft(recipe, data, tmp_path):
     command("eval-draft", *paths, *greedy, "--num-workers", 1)
 
     speculation = json.dumps({"method": "dspark", "model": str(served), "num_speculative_tokens": 3})
-    runner = {
-        "TRITON_INTERPRET": "1",
-        "VLLM_USE_V2_MODEL_RUNNER": "1",
-        "path": [Path(__file__).parent / "triton_on_cpu"],
-    }
-    with Vllm(target, tmp_path, "--speculative-config", speculation, **runner) as server:
+    with Vllm(target, tmp_path, "--speculative-config", speculation, **RUNNER_V2) as server:
         records = sample(server, target, data, tmp_path / "a", "-n", 1, *greedy)
         time.sleep(1)  # the counters follow the replies
         with urllib.request.urlopen(server.url.replace("/v1", "/metrics")) as reply:
@@ -388,3 +396,121 @@ def test_a_served_teacher_gives_the_gradient_of_a_local_one(data, tmp_path):
             error = max(runs.relative_errors(served, step(recipe, teacher_checkpoint=teacher, **options)).values())
             print(f"GAP served teacher, {recipe}: largest relative error of a gradient {error:.1e}")
             assert error < TOLERANCE
+
+
+def _step_and_experts(cfg):
+    """On a rank: a step's metrics, the experts that its tokens went to, and those that were in the server's replies.
+
+    On a CPU vLLM cannot reload experts, and in the first step it has the run's weights anyway.
+    """
+    with mock.patch.object(DiskSender, "send"), open_stepper(cfg) as trainer:
+        from megatron_mpo.models.experts import IndexRouter
+
+        used = []
+        for router in (each for each in trainer.policy.modules() if isinstance(each, IndexRouter)):
+            router.register_forward_hook(lambda _, __, output: used.append(output[1].numpy()))
+        with mock.patch.object(Completion, "read", side_effect=Completion.read) as read:
+            (batch,) = trainer.batches()
+        replies = (json.loads(call.args[0])["choices"][0]["routed_experts"] for call in read.call_args_list)
+        values = trainer.train_step(batch)
+        return values, np.stack(used, axis=1), [np.load(io.BytesIO(base64.b64decode(each))) for each in replies]
+
+
+def test_the_experts_that_vllm_reports_are_replayed(data, tmp_path):
+    """The server is in fp32 and the trainer in bf16, so that they would choose differently."""
+    with mock.patch.dict(models.MOE, num_experts=32, num_experts_per_tok=4, moe_intermediate_size=48):
+        model = tiny(tmp_path / "source", "qwen3_vl_moe-released")
+    prompt = rows.write_jsonl(tmp_path / "one.jsonl", rows.read_jsonl(data)[:1])
+    options = {"recipe": "grpo_online", "rewards": [f"{__name__}:checksum"], "num_generations": 2, "beta": 0}
+    options |= {"max_new_tokens": 12, "concurrency": 1, "precision": "bf16"}
+    with Vllm(model, tmp_path, "--enable-return-routed-experts", **RUNNER_V2) as server:
+        configs = (
+            runs.gradient_config(model, prompt, 1, server=server.url, save=tmp_path / x, router_replay=x, **options)
+            for x in ("auto", "off")
+        )
+        (replayed, used, reported), (free, unforced, _) = (
+            on_ranks(1, _step_and_experts, x, timeout=900)[0] for x in configs
+        )
+    print(
+        f"GAP experts: {replayed[LOGPROB_DIFFERENCE]:.2e} replayed, {free[LOGPROB_DIFFERENCE]:.2e} free;",
+        replayed[LIVE],
+    )
+    first, second = reported  # the micro-batch has the prompt, then each response
+    expected = np.concatenate([first, second[-12:]])
+    assert np.array_equal(used[: len(expected)], expected)
+    assert (np.sort(unforced[: len(expected)]) != np.sort(expected)).any()
+    assert replayed[LIVE] > 0
+
+
+def test_top_p_with_a_temperature(data, tmp_path):
+    model, run = tiny(tmp_path / "source", "qwen3_vl"), tmp_path / "run"
+    options = {"rewards": [f"{__name__}:checksum"], "num_generations": 2, "max_new_tokens": 6, "train_iters": 2}
+    options |= {"temperature": 0.7, "top_p": 0.6, "valid_data_path": data, "save": run}
+    flags = "--return-sampling-mask", "--logprobs-mode", "processed_logprobs", "--enable-scale-out"
+    with Vllm(model, tmp_path, *flags, **RUNNER_V2) as server:
+        trained(model, data, "grpo_online", server=server.url, **options)
+    gaps = [line[LOGPROB_DIFFERENCE] for line in runs.steps_of(run)]
+    print("GAP nuclei: mean by step", *(f"{each:.1e}" for each in gaps))
+    assert max(gaps) < TOLERANCE and runs.evaluations_of(run)
+
+
+def test_responses_go_on_across_updates(data, tmp_path):
+    """Each token's log-prob must be that of the weights which it is recorded under, given all that came before."""
+    model, run = tiny(tmp_path / "source", "qwen3_vl"), tmp_path / "run"
+    options = {"rewards": [f"{__name__}:checksum"], "num_generations": 2, "max_new_tokens": 150, "train_iters": 4}
+    options |= {"max_staleness": 4, "global_batch_size": 1, "groups_in_flight": 6, "max_logprob_gap": 99, "save": run}
+    options |= {"save_interval": 1, "save_safetensors": True, "most_recent_k": 9, "concurrency": 3, "log_prompts": 9}
+    with Vllm(model, tmp_path, "--enable-scale-out") as server:
+        trained(model, data, "grpo_online", server=server.url, **options)
+    weights = [model, *(each.parent for each in sorted(run.glob("iter_*/*/*.safetensors")))]
+    differences, mixed = [], 0
+    for record in itertools.chain(*(online.samples(run, step) for step in range(1, 5))):
+        for rollout in record["rollouts"]:
+            versions = rollout.get("weight_versions") or [rollout["weight_version"]] * len(rollout["token_ids"])
+            for number, version in enumerate(sorted(set(versions))):
+                tokens, logprobs = scored(oracle.load_model(weights[version]), model, record, rollout)
+                own = [place for place in range(len(tokens)) if versions[place] == version]
+                differences += [
+                    abs(logprobs[place, tokens[place]].item() - rollout["logprobs"][place]) for place in own
+                ]
+                mixed += len(own) if number else 0
+    print(f"GAP across updates: at most {max(differences):.1e} over {len(differences)} tokens, {mixed} after an update")
+    assert mixed and max(differences) < TOLERANCE
+
+
+def test_the_demos_task_is_learned_at_a_staleness_of_4(tmp_path):
+    example.prepare(tmp_path)
+    model = oracle.load_model(tmp_path / "sft")  # on a CPU, vLLM does not update a tied output layer
+    model.config.tie_word_embeddings = model.config.text_config.tie_word_embeddings = False
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    model.save_pretrained(tmp_path / "sft")
+    (tmp_path / "sft/model.safetensors.index.json").unlink()
+    sizes = "--max-num-seqs", 64, "--max-num-batched-tokens", 4096
+    with Vllm(tmp_path / "sft", tmp_path, "--enable-scale-out", *sizes) as server:
+        options = {"server": server.url, "max_staleness": 4, "eval_at_start": True}
+        before, after = example.train(tmp_path, "grpo_online", 0, **options)
+    lines = runs.steps_of(tmp_path / "grpo_online-0")
+    keys = "sampling/staleness", "sampling/stale/dropped_ratio", LOGPROB_DIFFERENCE
+    print(f"GAP stale: {before:.1%} -> {after:.1%};", {key: np.mean([x[key] for x in lines]) for key in keys})
+    assert after > before + 0.1 and max(line["sampling/staleness"] for line in lines) > 1
+
+
+def _streamed(cfg, bucket):
+    with open_stepper(cfg) as trainer:
+        buckets = trainer.engine.weights.buckets_for_vllm(bucket)
+        return {name: tensor.numpy().copy() for each in buckets for name, tensor in each.items()}
+
+
+def test_vllm_takes_a_stack_of_experts_under_the_names_that_it_is_divided_into(data, tmp_path):
+    with mock.patch.dict(models.MOE, moe_intermediate_size=192):
+        model = tiny(tmp_path / "source", "qwen3_vl_moe-released")
+    bucket = max(each.nbytes for name, each in models.read_tensors(model).items() if ".experts." not in name)
+    (tensors,) = on_ranks(1, _streamed, runs.config(model, data), bucket)
+    assert "model.language_model.layers.0.mlp.experts.3.up_proj.weight" in tensors
+    shutil.copytree(model, served := tmp_path / "served", ignore=shutil.ignore_patterns("*.safetensors*"))
+    safetensors.numpy.save_file(tensors, served / "model.safetensors")
+    with Vllm(served, tmp_path) as server:
+        records = sample(
+            server, model, data, tmp_path / "a", "-n", 2, "--max-new-tokens", 8, "--served-model-name", served
+        )
+    assert gap("experts one by one", oracle.load_model(model), model, records) < TOLERANCE

@@ -160,8 +160,7 @@ _LOSS = (
     Alias("--max_completion_length", "--max-new-tokens"),
     Alias("--environment_factory", "--environment"),
     Alias("--vllm_importance_sampling_cap", "--vllm-importance-sampling-clip-max"),
-    Harmless("--vllm_importance_sampling_mode", "Each token's weight is truncated", values="token_truncate"),
-    Refused("--vllm_importance_sampling_mode", "Only token_truncate is done here. Remove the flag"),
+    Alias("--soft_cache_length", "--soft-punish-cache"),
     Refused(
         "--reward_funcs --reward_weights",
         "Write --rewards NAME=WEIGHT, with a built-in NAME or FILE.py:FUNCTION",

@@ -21,10 +21,14 @@ class GenerationConfig(Section):
     rewards: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     """Reward functions to sum, each as NAME or NAME=WEIGHT. NAME is answer (the final answer matches
     --answer-column), iou (the overlap of its boxes with that column's), format (the response matches
-    --format-pattern), judge (the verdict of --judge-server), model (the score of --reward-model), or your own
-    MODULE:FUNCTION or FILE.py:FUNCTION, which is called with the response's text and the example's columns, and returns
-    a number, or None if it does not apply. A function with a parameter named completions is called with lists, as in
-    TRL. Either may be async. A training run also applies them to greedy responses to the held-out prompts."""
+    --format-pattern), soft_overlong (DAPO's length penalty), judge (the verdict of --judge-server), model (the score of
+    --reward-model), or your own MODULE:FUNCTION or FILE.py:FUNCTION, which is called with the response's text and the
+    example's columns, and returns a number, or None if it does not apply. A function with a parameter named completions
+    is called with lists, as in TRL. Either may be async. A training run also applies them to greedy responses to the
+    held-out prompts."""
+    soft_punish_cache: PositiveInt | None = None
+    """The soft_overlong reward falls from 0 to -1 over this many of the last tokens of --max-new-tokens. By default a
+    fifth of them, as in DAPO."""
     reward_model: Location | None = None
     """For the model reward: a reward model's Hugging Face folder or Hub name, which each rank loads, or the URL of a
     vLLM that serves it. MEGATRON_MPO_REWARD_API_KEY holds any key."""
@@ -43,9 +47,9 @@ class GenerationConfig(Section):
     give its final answer in a LaTeX box, in <answer> tags, or after 'Final answer:'."""
     top_logprobs: PositiveInt | None = None
     """How many of --teacher-checkpoint's likeliest tokens to store at each position. By default 20."""
-    server: str | None = None
-    """Generate on an OpenAI-compatible server, such as http://localhost:8000/v1. MEGATRON_MPO_API_KEY holds any
-    key."""
+    server: Annotated[list[str], BeforeValidator(lambda value: as_list(value or []))] = Field(default_factory=list)
+    """Generate on an OpenAI-compatible server, such as http://localhost:8000/v1, or on several replicas that share the
+    load. MEGATRON_MPO_API_KEY holds any key."""
     server_api: Literal["vllm", "openai"] = "vllm"
     """The fields that --server takes. vllm is OpenAI's with token ids and more sampling options, as in vLLM and SGLang.
     openai is for a server that has only OpenAI's: it gives text alone, by its own chat template and sampling
@@ -53,8 +57,8 @@ class GenerationConfig(Section):
     served_model_name: str | None = None
     """The model's name on --server. By default it is --pretrained-checkpoint."""
     concurrency: Annotated[int, Field(ge=1, le=4096)] = 32
-    """Maximum number of responses to generate at once, on --server or on each rank of a run that samples by itself.
-    As many calls of the judge and of async rewards run at once, on each rank that samples."""
+    """Maximum number of responses to generate at once, on each --server or on each rank of a run that samples by
+    itself. As many calls of the judge and of async rewards run at once, on each rank that samples."""
     timeout: Annotated[float, Field(ge=1e-3)] = 600.0
     """Seconds to wait for each reply from --server or --judge-server."""
     retries: NonNegativeInt = 8
@@ -147,8 +151,15 @@ class OnlineConfig(Section):
     """Drop each group whose rewards are all equal, and sample further prompts in its place, as DAPO does."""
     max_resample_times: NonNegativeInt = 3
     """Times that --dynamic-sample samples further prompts in one round. The round then trains on what it has."""
-    max_staleness: Annotated[int, Field(ge=0, le=1)] = 0
-    """Rounds by which the weights on --server may lag. With 1, it samples the next round while this one trains."""
+    max_staleness: NonNegativeInt = 0
+    """Above 0, --server samples while the run trains, and each round takes the first groups to finish. A group is
+    dropped if its first token is from weights that are more than this many rounds old."""
+    groups_in_flight: PositiveInt | None = None
+    """Under --max-staleness N, how many groups are being sampled or wait for a step. More keep --server busier, and
+    more of them go stale. By default (N + 1) / 2 rounds' worth."""
+    router_replay: Literal["auto", "off", "sampler", "trainer"] = "auto"
+    """Train an MoE with the experts that the sampler chose (R3), or with those of the trainer's own pass for the old
+    log-probs (R2). auto is sampler if it reports its experts, and else trainer."""
     max_logprob_gap: PositiveFloat = 0.2
     """Stop if the sampler's log-prob of a token differs from the trainer's by more than this, on average."""
     log_prompts: NonNegativeInt = 2
@@ -168,5 +179,10 @@ class WeightSyncConfig(Section):
     weight_sync_dir: Location | None = None
     """Folder for the weights on their way to --server, which must see it under the same path. By default it is in
     --save."""
+    weight_bucket_gb: PositiveFloat | None = None
+    """Most weights that are gathered on a GPU at once, for --weight-sync-mode nccl. A larger stack of experts is sent
+    expert by expert. By default 1, or the size of the largest other tensor if that is more."""
+    server_sleep: bool = False
+    """--server shares the run's GPUs, and sleeps while the run trains. It needs vLLM's --enable-sleep-mode."""
     server_wait_minutes: PositiveFloat = 10
     """Minutes to wait for --server to start, or to come back after it has died."""

@@ -148,11 +148,23 @@ class ObjectiveConfig(Section):
     clip_low: Fraction = 0.2
     """GRPO clips the probability ratio below at 1 - this value."""
     clip_high: NonNegativeFloat = 0.2
-    """GRPO clips the probability ratio above at 1 + this value."""
+    """GRPO clips the probability ratio above at 1 + this value. The cispo loss caps it at this value itself."""
+    delta: Annotated[float, Field(gt=1)] | None = None
+    """Cap the probability ratio in GRPO's unclipped term too, which bounds the loss where the advantage is negative."""
+    sapo_temperature_pos: PositiveFloat = 1.0
+    """Temperature of the sapo loss's gate, for a positive advantage."""
+    sapo_temperature_neg: PositiveFloat = 1.05
+    """Temperature of the sapo loss's gate, for an advantage that is not positive."""
+    off_policy_mask_threshold: NonNegativeFloat | None = None
+    """Leave out the policy term of a rollout with a negative advantage, if the sampler's log-probs of its tokens exceed
+    the policy's by more than this on average."""
     mask_truncated: bool = False
     """Leave rollouts that hit the length limit out of GRPO's loss. Their rewards still count in their groups."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Divide GRPO's advantages by the standard deviation of the group's rewards, of the step's, or by nothing."""
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
+    """How an online GRPO run combines its rewards. normalize_then_sum standardises each reward within its group, sums
+    them by weight, and standardises the sums over the round, in place of --scale-rewards."""
     advantage_function: str | None = None
     """Your own FILE.py:FUNCTION or MODULE:FUNCTION that turns a group's rewards into GRPO's advantages."""
     teacher_advantage: NonNegativeFloat = 0.0
@@ -166,8 +178,15 @@ class ObjectiveConfig(Section):
     """Multiply GRPO's KL term by each token's probability ratio, as DeepSeek-V3.2 does and TRL does by default."""
     vllm_importance_sampling_correction: bool = True
     """In an online run, weight each token in GRPO's loss by the trainer's probability of it over the sampler's."""
+    vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
+        "token_truncate"
+    )
+    """Whether the correction's weight is each token's own or the product over its rollout, and whether a weight outside
+    the bounds is moved to the bound (truncate) or becomes 0 (mask)."""
+    vllm_importance_sampling_clip_min: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The lower bound on the weights of --vllm-importance-sampling-correction."""
     vllm_importance_sampling_clip_max: Annotated[float, Field(ge=1)] = 3.0
-    """Truncate the weights of --vllm-importance-sampling-correction at this value."""
+    """The upper bound on the weights of --vllm-importance-sampling-correction."""
     sampling_temperature: PositiveFloat = 1.0
     """Sampling temperature to assume for rollouts that do not record one."""
     gkd_lambda: Annotated[float, Field(ge=0, le=1)] = 0.0

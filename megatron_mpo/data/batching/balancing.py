@@ -9,15 +9,40 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Protocol, Self, TypeVar, cast
 
 import numpy as np
 
-from megatron_mpo.data.batching.prefix_tree import LossItem, PrefixNode
 from megatron_mpo.records import Grid, Media
 
-Plan = list[list[list[LossItem]]]
-"""By rank and micro-batch."""
+
+class Node(Protocol):
+    """What planning reads of a `PrefixNode`."""
+
+    @property
+    def path(self) -> Sequence["Node"]: ...
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def own_labels(self) -> int: ...
+    @property
+    def attended(self) -> float: ...
+    @property
+    def grids(self) -> tuple[Grid, ...]: ...
+
+
+class Item(Protocol):
+    """What planning reads of a `LossItem`."""
+
+    @property
+    def example(self) -> int: ...
+    @property
+    def branches(self) -> Sequence[Node]: ...
+    @property
+    def nodes(self) -> Sequence[Node]: ...
+
+
+AnItem = TypeVar("AnItem", bound=Item)
 
 _FINER = 0.85  # each try at levelling the ranks caps a subtree's cost at this fraction of the last try's costliest
 _OPEN_SUBTREES = 16  # an item may join only the latest, or the time would grow with the square of a tree's size
@@ -33,7 +58,7 @@ class CostModel:
     label: float = 0.0  # in the output layer
     media: Callable[[Grid], float] = lambda _: 0.0
 
-    def __call__(self, node: PrefixNode) -> float:
+    def __call__(self, node: Node) -> float:
         encoder = sum(map(self.media, node.grids))
         return self.token * node.tokens + self.attended * node.attended + self.label * node.own_labels + encoder
 
@@ -49,8 +74,8 @@ class BatchStats:
     grids: Mapping[Grid, float]  # how many images or videos have each grid
 
     @classmethod
-    def of(cls, micro_batches: Iterable[Sequence[LossItem]]) -> Self:
-        nodes: list[PrefixNode] = []
+    def of(cls, micro_batches: Iterable[Sequence[Item]]) -> Self:
+        nodes: list[Node] = []
         examples: set[int] = set()
         for items in micro_batches:
             nodes += {node for item in items for node in item.nodes}
@@ -84,12 +109,12 @@ class Limits:
     padded: bool = False  # whether a rank's micro-batches are padded to one length, as in a pipeline
 
 
-@dataclass
+@dataclass(slots=True)
 class _Subtree:
     """Items that go into one micro-batch together: a whole tree, or part of one."""
 
-    items: list[LossItem] = field(default_factory=list)
-    nodes: set[PrefixNode] = field(default_factory=set)
+    items: list[Item] = field(default_factory=list)
+    nodes: set[Node] = field(default_factory=set)
     examples: set[int] = field(default_factory=set)
     tokens: int = 0
     cost: float = 0.0
@@ -102,13 +127,14 @@ class _Subtree:
 _Shares = list[list[list[_Subtree]]]
 
 
-def plan_micro_batches(items: Sequence[LossItem], limits: Limits, cost_model: CostModel) -> Plan:
-    """Assign each item to a micro-batch, and those to ranks. Every item must fit in a micro-batch on its own.
+def plan_micro_batches(items: Sequence[AnItem], limits: Limits, cost_model: CostModel) -> list[list[list[AnItem]]]:
+    """Assign each item to a micro-batch, and those to ranks, by which it lists them. Every item must fit on its own.
 
     A tree stays whole unless it does not fit, or the step ends sooner with it split, as when ranks would be idle. All
     ranks get the same number of micro-batches, the fewest that first-fit packing needs. Some may be empty.
     """
-    cost, trees, max_cost = functools.cache(cost_model), _connected(items), math.inf
+    cost = cast(Callable[[Node], float], functools.cache(cost_model))
+    trees, max_cost = _connected(items), math.inf
     by_tree = [_split(tree, limits, cost, max_cost=max_cost) for tree in trees]
     best = _schedule(list(itertools.chain(*by_tree)), limits)
     while splittable := [subtree.cost for subtree in itertools.chain(*by_tree) if subtree.can_split]:
@@ -121,18 +147,18 @@ def plan_micro_batches(items: Sequence[LossItem], limits: Limits, cost_model: Co
         if _cost(subtrees) / limits.ranks >= _WORTHWHILE * _duration(best, limits):
             break  # with the repeated prompts, not even perfect balance would gain
         best = min(best, _schedule(subtrees, limits), key=lambda shares: _duration(shares, limits))
-    place = {item: number for number, item in enumerate(items)}
+    place: dict[Item, int] = {item: number for number, item in enumerate(items)}
     return [
-        [sorted((item for subtree in each for item in subtree.items), key=place.__getitem__) for each in share]
+        [[items[n] for n in sorted(place[item] for subtree in each for item in subtree.items)] for each in share]
         for share in best
     ]
 
 
-def _connected(items: Sequence[LossItem]) -> list[list[LossItem]]:
+def _connected(items: Sequence[Item]) -> list[list[Item]]:
     """Group items by tree. An item whose completions have different prompts or images joins their trees."""
-    joined: dict[PrefixNode, PrefixNode] = {}
+    joined: dict[Node, Node] = {}
 
-    def root(node: PrefixNode) -> PrefixNode:
+    def root(node: Node) -> Node:
         while node in joined:
             node = joined[node]
         return node
@@ -141,15 +167,13 @@ def _connected(items: Sequence[LossItem]) -> list[list[LossItem]]:
         for branch in item.branches[1:]:
             if (first := root(item.nodes[0])) is not (other := root(branch.path[0])):
                 joined[other] = first
-    trees: dict[PrefixNode, list[LossItem]] = {}
+    trees: dict[Node, list[Item]] = {}
     for item in items:
         trees.setdefault(root(item.nodes[0]), []).append(item)
     return list(trees.values())
 
 
-def _split(
-    tree: list[LossItem], limits: Limits, cost: Callable[[PrefixNode], float], *, max_cost: float
-) -> list[_Subtree]:
+def _split(tree: list[Item], limits: Limits, cost: Callable[[Node], float], *, max_cost: float) -> list[_Subtree]:
     """Cut a tree into subtrees that keep to the limits. Each item goes where it adds the fewest tokens."""
     subtrees: list[_Subtree] = []
     # Longest first packs tightly, and puts the items that have nodes in common next to each other.

@@ -6,7 +6,7 @@ import itertools
 import math
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from megatron_mpo.config.schema import DatasetConfig
-from megatron_mpo.data.batching.balancing import BatchStats, CostModel, Limits, Piece, assign_media, plan_micro_batches
+from megatron_mpo.data.batching.balancing import BatchStats, CostModel, Limits, Piece, assign_media
 from megatron_mpo.data.batching.packing import collate, pack_rollouts
-from megatron_mpo.data.batching.prefix_tree import LossItem, PrefixNode, items_of, nodes_of, tokens_of
+from megatron_mpo.data.batching.planning import Plan, Planner
+from megatron_mpo.data.batching.prefix_tree import LossItem, PrefixNode, items_of, nodes_of
 from megatron_mpo.data.batching.routing import Routing
 from megatron_mpo.data.cache.catalog import SkippedExample
 from megatron_mpo.data.cache.indexer import worker_count
@@ -128,7 +129,7 @@ class _Prefetch:
 
 
 class Loader:
-    """All ranks load the same steps. If any cannot decode an example's media, all raise or all skip the example."""
+    """All ranks ask for the same steps. If any cannot decode an example's media, all raise or all skip the example."""
 
     def __init__(
         self,
@@ -161,20 +162,24 @@ class Loader:
 
     def _prefetch(self, pool: ThreadPoolExecutor, examples: list[Example], *, finds_copies: bool = True) -> _Prefetch:
         decoder = _Decoder(pool, self._rank.prefetch_bytes)
-        batch = pool.submit(self._build_batch, decoder, examples, finds_copies)
-        return _Prefetch(examples, finds_copies, decoder, batch)
+        try:
+            plan = self._planner(finds_copies=finds_copies).begin(examples)
+        except UserError as error:  # it is raised when its step is due, and the step before can still be taken
+            (failed := Future[tuple[Batch, list[_Decoding]]]()).set_exception(error)
+            return _Prefetch(examples, finds_copies, decoder, failed)
+        return _Prefetch(examples, finds_copies, decoder, pool.submit(self._build_batch, decoder, examples, plan))
 
-    def _build_batch(
-        self, decoder: _Decoder, examples: list[Example], finds_copies: bool
-    ) -> tuple[Batch, list[_Decoding]]:
-        """Return the batch without pixels, and each micro-batch's pixel futures: the policy's, then the teacher's."""
-        rank, layout, encoded = self._rank, self._rank.layout, [example.load() for example in examples]
-        if rank.reads_last_token:
-            encoded = list(map(_with_last_token_read, encoded))
-        keys = [example.prompt_key for example in examples] if finds_copies else []
-        items = items_of(
-            encoded, self._processor, completions=rank.completions, share=rank.shares_prompts, prompt_keys=keys
-        )
+    def _planner(self, *, finds_copies: bool) -> Planner:
+        rank, layout = self._rank, self._rank.layout
+
+        def grow(examples: Sequence[Example], encoded: Sequence[EncodedExample]) -> list[LossItem]:
+            if rank.reads_last_token:
+                encoded = list(map(_with_last_token_read, encoded))
+            keys = [example.prompt_key for example in examples] if finds_copies else []
+            return items_of(
+                encoded, self._processor, completions=rank.completions, share=rank.shares_prompts, prompt_keys=keys
+            )
+
         limits = Limits(
             ranks=layout.data,
             capacity=self._options.seq_length,
@@ -182,19 +187,14 @@ class Loader:
             multiple=layout.micro_batch_multiple,
             padded=layout.pipeline > 1,
         )
-        # Each teacher's examples are planned apart, so that all ranks run the same teacher at the same time.
-        routes, plan, teachers = (
-            list(map(rank.routing, examples)),
-            [list[list[LossItem]]() for _ in range(layout.data)],
-            [],
-        )
-        for teacher in sorted(set(routes)) or [next(iter(rank.routing.teachers), "")]:
-            own = plan_micro_batches([each for each in items if routes[each.example] == teacher], limits, rank.cost)
-            plan = [earlier + share for earlier, share in zip(plan, own, strict=True)]
-            teachers += [teacher] * len(own[rank.data_rank])
-        local = plan[rank.data_rank]
-        # Pad with an example's first token. Its activations occur in the data, so they widen no quantization range.
-        pad_token = int(encoded[0][0].prompt[0]) if examples else 0
+        return Planner(grow, limits, rank.cost, rank.routing, rank.data_rank, self._world)
+
+    def _build_batch(
+        self, decoder: _Decoder, examples: list[Example], make_plan: Callable[[], Plan]
+    ) -> tuple[Batch, list[_Decoding]]:
+        """Return the batch without pixels, and each micro-batch's pixel futures: the policy's, then the teacher's."""
+        plan = make_plan()
+        local, pad_token = plan.items, plan.pad_token
         packed = self._pack(decoder, local, pad_token, for_teacher=False)
         if any(item.nodes[0].teachers_inputs for item in itertools.chain(*local)):
             packed += self._pack(decoder, local, pad_token, for_teacher=True)
@@ -202,11 +202,11 @@ class Loader:
         batch = Batch(
             micro_batches=micro_batches[: len(local)],
             teacher_micro_batches=micro_batches[len(local) :],
-            teachers=teachers,
+            teachers=plan.teachers,
             items=local,
             examples=examples,
-            tokens_by_rank=[list(map(tokens_of, share)) for share in plan],
-            load=BatchStats.of(itertools.chain(*plan)),
+            tokens_by_rank=plan.tokens_by_rank,
+            load=plan.load,
         )
         return batch, [decoding for _, decoding in packed]
 
@@ -275,10 +275,7 @@ class Loader:
         faults: dict[str, SkippedExample] = {}
         prefetch.decoder.is_due.set()
         with self._world.sync_errors("Reading the data cache"):
-            try:
-                batch, decoding = prefetch.batch.result()
-            except BadExample as fault:
-                raise OSError(f"another job has found that an example has become unreadable: {fault}") from None
+            batch, decoding = prefetch.batch.result()
             for node, future in itertools.chain.from_iterable(decoding):
                 if isinstance(error := future.exception(), BadExample):
                     items = (item for item in itertools.chain(*batch.items) if node in item.nodes)

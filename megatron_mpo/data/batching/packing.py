@@ -10,7 +10,8 @@ from torch import Tensor
 
 from megatron_mpo.data.batching.prefix_tree import LossItem, PrefixNode, labels_of, nodes_of
 from megatron_mpo.data.media.processor import MediaProcessor, expand_prompt
-from megatron_mpo.records import Blocks, PackedBatch, PackedRollouts
+from megatron_mpo.records import Blocks, Nuclei, PackedBatch, PackedRollouts
+from megatron_mpo.replay import FREE
 from megatron_mpo.segments import Segments
 
 
@@ -113,6 +114,7 @@ def pack_rollouts(items: Sequence[LossItem], *, completions: int) -> PackedRollo
                     table[row, completion, : len(values)] = values
     return PackedRollouts(
         rewards=torch.from_numpy(rewards),
+        advantages=torch.from_numpy(np.array([item.rollouts[0].advantage for item in items], np.float64)),
         group_rewards=torch.from_numpy(group_rewards),
         group_lengths=torch.from_numpy(group_lengths),
         places=torch.tensor([item.place for item in items], dtype=torch.long),
@@ -122,7 +124,19 @@ def pack_rollouts(items: Sequence[LossItem], *, completions: int) -> PackedRollo
         temperatures=torch.from_numpy(temperatures),
         top_token_ids=torch.from_numpy(top_ids),
         top_logprobs=torch.from_numpy(top_logprobs),
+        nuclei=Nuclei.joined([node.rollout.nuclei for node in nodes]),
     )
+
+
+def pack_experts(items: Sequence[LossItem], tokens: int) -> Tensor | None:
+    """The experts to replay for a micro-batch of that many `tokens`, as `RouterReplay` takes them, if there are any."""
+    table, end = None, 0
+    for node in nodes_of(items):
+        if node.experts is not None:
+            table = np.full((tokens, *node.experts.shape[1:]), FREE, np.int16) if table is None else table
+            table[end : end + node.tokens] = node.experts
+        end += node.tokens
+    return None if table is None else torch.from_numpy(table)
 
 
 def draw_blocks(

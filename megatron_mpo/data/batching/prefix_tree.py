@@ -13,6 +13,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import zlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -37,8 +38,10 @@ class PrefixNode:
     inputs: EncodedSample  # its tokens and media, as a prompt
     tokens: int  # that it occupies in a micro-batch
     labels: np.ndarray | None = None  # [tokens] int32, if it is supervised
-    rollout: Trajectory = dataclasses.field(default_factory=Trajectory)  # its temperature, and its own tokens' top-k
+    rollout: Trajectory = dataclasses.field(default_factory=Trajectory)  # its temperature, top-k and nuclei
     teachers_inputs: EncodedSample | None = None  # if a teacher reads others
+    experts: np.ndarray | None = None  # [tokens, MoE layers, top k] to replay: those of the first sequence through it
+    disagreements: tuple[int, int] = (0, 0)  # how many of the other sequences' choices differ, and of how many
 
     @functools.cached_property
     def path(self) -> tuple["PrefixNode", ...]:
@@ -236,10 +239,10 @@ class _Sequence:
     def rollout_between(self, start: int, stop: int) -> Trajectory:
         """What else the values of a supervised run depend on."""
         rollout, first = self.rollout, int(self.predicts[:start].sum())
-        if rollout.top_token_ids is None or rollout.top_logprobs is None:
-            return Trajectory(temperature=rollout.temperature)
-        ids, logprobs = (each[first:][: stop - start] for each in (rollout.top_token_ids, rollout.top_logprobs))
-        return Trajectory(temperature=rollout.temperature, top_token_ids=ids, top_logprobs=logprobs)
+        span = slice(first, first + stop - start)
+        values = {name: getattr(rollout, name) for name in ("top_token_ids", "top_logprobs", "nuclei")}
+        own = {name: each[span] for name, each in values.items() if each is not None}
+        return Trajectory(temperature=rollout.temperature, **own)
 
     def node(
         self, parent: PrefixNode | None, prompt: EncodedSample, start: int, stop: int, processor: MediaProcessor
@@ -269,9 +272,28 @@ def _grow(sequences: list[_Sequence], processor: MediaProcessor) -> Iterator[tup
             runs = (each.symbols[start : each.context_end(start)] for each in group)
             stop = start + min(common_length(first.symbols[start:], run) for run in runs)
         node, children = first.node(parent, prompt, start, stop, processor), collections.defaultdict(list)
+        if first.rollout.routed_experts:
+            node = _with_experts(node, group)
         for each in group:
             if stop == len(each.predicts):
                 yield each, node
             else:
                 children[each.key_at(stop)].append(each)
         waiting += [(node, stop, each) for each in children.values()]
+
+
+def _with_experts(node: PrefixNode, sequences: Sequence[_Sequence]) -> PrefixNode:
+    """A node is computed once, so it takes the first sequence's experts, and counts where the others disagree."""
+    span = slice(node.path_tokens - node.tokens, node.path_tokens)
+    first, *others = (rows[span] for each in sequences for rows in each.rollout.routed_experts)
+    assert len(first) == node.tokens
+    unequal = (each for each in others if not np.array_equal(each, first))
+    differing = sum(int((np.sort(each) != np.sort(first)).any(2).sum()) for each in unequal)
+    return dataclasses.replace(node, experts=first, disagreements=(differing, len(others) * first[..., 0].size))
+
+
+def tree_key(example: EncodedExample) -> int:
+    """It is equal for examples whose first completions could share a tree, in whichever process they are loaded."""
+    prompt = _Sequence(example[0], 0, MediaNumbers()).prompt
+    media = [each.files if each.checksum is None else each.checksum for each in prompt.media]
+    return zlib.crc32(prompt.prompt.tobytes() + repr(media).encode())

@@ -42,9 +42,7 @@ class Transcript:
             raise BadExample(
                 "unsupported", "an episode needs a chat, and the prompt is plain. Pass --template-plain-rows"
             )
-        chat = preprocessor.chat
-        (turns, options), separator = chat.guard((prompt.prompt, prompt.template_options))
-        tokens = chat.encode(chat.render(turns, options, add_generation_prompt=True), separator)
+        tokens = placeholder_tokens(preprocessor, prompt)
         return cls(preprocessor, prompt, preprocessor(prompt), tokens)
 
     def sequences(self, tokens: np.ndarray | None) -> EncodedExample:
@@ -108,6 +106,13 @@ class Transcript:
         if not chat.ends_with_marker(sampled):  # as when a user's loop has stripped the end token
             return after[len(ended.removesuffix(ending)) :]
         return after[len(ended) :].removeprefix(sampled[len(sampled.rstrip()) :])
+
+
+def placeholder_tokens(preprocessor: Preprocessor, prompt: Sample) -> list[int]:
+    """A chat's prompt as a server takes it: with the template's one placeholder for each image."""
+    chat = preprocessor.chat
+    (turns, options), separator = chat.guard((prompt.prompt, prompt.template_options))
+    return chat.encode(chat.render(turns, options, add_generation_prompt=True), separator)
 
 
 def for_template(turn: Message) -> Message:
@@ -179,9 +184,10 @@ def encode(preprocessor: Preprocessor, sample: Sample) -> list[Encoded]:
 def with_rollout(sequences: EncodedExample, rollout: Trajectory) -> EncodedExample:
     """Give each sequence the episode's values, of which those for each token are cut to its own."""
     found, end = [], 0
-    for each in sequences:
+    for number, each in enumerate(sequences):
         span = slice(end, end := end + len(each.supervised_indices) + len(each.responses[0]))
         own = {name: values[span] for name in PER_TOKEN if (values := getattr(rollout, name)) is not None}
+        own |= {"routed_experts": rollout.routed_experts[number : number + 1]}
         part = dataclasses.replace(rollout, token_ids=None, episode=None, **own)
         found.append(dataclasses.replace(each, rollouts=(part,)))
     return tuple(found)

@@ -16,7 +16,7 @@ from megatron_mpo.data.readers.columns import Columns
 from megatron_mpo.records import EncodedSample, Episode, ExampleKind, Trajectory
 
 FORMAT_VERSION = 2  # which an episode has. A rollout of one turn is still of version 1
-PER_TOKEN = ("logprobs", "sampler_logprobs", "top_token_ids", "top_logprobs")
+PER_TOKEN = ("logprobs", "sampler_logprobs", "top_token_ids", "top_logprobs", "weight_versions", "nuclei")
 """The fields of `Trajectory` that have a value for each sampled token, beside `token_ids`."""
 OF_A_TURN = ("logprobs", "old_logprobs", "top_token_ids", "top_logprobs")  # and their names in a file
 FINISH_REASONS = {

@@ -4,6 +4,8 @@
 would lose their line numbers and the spelling of their numbers, and would stop at the first bad example.
 """
 
+import functools
+import os
 import re
 import tempfile
 from collections.abc import Sequence
@@ -14,6 +16,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
+from megatron_mpo.checkpoint.huggingface import COMMITS, fetch_in_turn
 from megatron_mpo.data.readers.containers import SUFFIXES, is_data_file
 from megatron_mpo.errors import UserError
 
@@ -46,18 +49,18 @@ def hub_files(dataset: HubDataset, default_splits: Sequence[str], *, download: b
     If `dataset` names no split, it is the first of `default_splits` that exists.
     """
     try:
-        snapshot = Path(
-            huggingface_hub.snapshot_download(dataset.repository, repo_type="dataset", allow_patterns=_CARD)
-        )
+        key, options = f"datasets/{dataset.repository}", {"repo_id": dataset.repository, "repo_type": "dataset"}
+        card = functools.partial(huggingface_hub.snapshot_download, allow_patterns=_CARD, **options)
+        snapshot = fetch_in_turn(card, commit=COMMITS.get(key))
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            COMMITS[key] = snapshot.name
         splits = [dataset.split] if dataset.split else default_splits
         names = _files_of_split(dataset, snapshot, splits)
         if not download:
             return tuple(map(Path, names))
         # By commit, so that all files are of one version and cached ones need no connection.
-        return tuple(
-            Path(huggingface_hub.hf_hub_download(dataset.repository, name, repo_type="dataset", revision=snapshot.name))
-            for name in names
-        )
+        files = (functools.partial(huggingface_hub.hf_hub_download, filename=name, **options) for name in names)
+        return tuple(fetch_in_turn(each, commit=snapshot.name) for each in files)
     except UserError:
         raise
     except Exception as error:  # the errors of the Hub, its HTTP client and `datasets` share no narrower base

@@ -45,7 +45,7 @@ from megatron_mpo.parallel.rendezvous import adopt_slurm_variables
 from megatron_mpo.parallel.world import join_world
 from megatron_mpo.resolve import OptionContext
 from megatron_mpo.resolve.rules import judge
-from megatron_mpo.rollout.groups import GroupSampler
+from megatron_mpo.rollout.group_sampler import GroupSampler
 from megatron_mpo.rollout.local import StoredSampler
 from megatron_mpo.rollout.sampler import Sampling
 from megatron_mpo.training.guards import check_lost

@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from megatron_mpo.config.gpus import GIB, Gpu
+from megatron_mpo.config.gpus import GIB, GPUS_IN_A_NODE, Gpu
 from megatron_mpo.data.batching.loader import DEVICE_PIXEL_BYTES
 from megatron_mpo.jobs.plan import activations
 from megatron_mpo.jobs.plan.activations import MicroBatchShape
@@ -15,6 +15,7 @@ from megatron_mpo.resolve.flops import FlopCount
 from megatron_mpo.resolve.resolved import ResolvedConfig
 
 RESERVED_BYTES, RESERVED_SHARE = 3 * GIB, 0.08  # for CUDA and NCCL; for allocator fragmentation
+SERVER_BYTES = 3 * GIB  # of a vLLM worker beside its weights and cache, which it keeps when it sleeps
 
 
 @dataclass(frozen=True)
@@ -52,19 +53,35 @@ class Estimate:
 
     @property
     def needed(self) -> float:
-        peaks = (rank.total + max(0, self.sampler - rank.activations) for rank in self.ranks)
+        asleep = SERVER_BYTES if self.config.cfg.weight_sync.server_sleep else 0
+        peaks = (rank.total + max(asleep, self.sampler - rank.activations) for rank in self.ranks)
         return max(peaks) * (1 + RESERVED_SHARE) + RESERVED_BYTES
+
+    @property
+    def between_steps(self) -> float:
+        """What the fullest rank keeps while a sampler has its GPU."""
+        return max(rank.total - rank.activations for rank in self.ranks) * (1 + RESERVED_SHARE) + RESERVED_BYTES
 
     @functools.cached_property
     def sampler(self) -> float:
-        """The bytes that each rank needs to sample by itself, in place of activations: the whole model, and a cache."""
-        options, arch = self.config.cfg.generation, self.config.spec.arch
-        if options.server or not self.config.cfg.generates:
+        """The bytes that sampling takes on each rank's GPU, in place of activations: weights, and a cache."""
+        cfg, layout = self.config.cfg, self.config.spec.layout
+        if not cfg.generates or (cfg.generation.server and not cfg.weight_sync.server_sleep):
             return 0
-        example, layers = self.workload.example, sum(not mixer.is_recurrent for mixer in arch.mixers)
+        example, options = self.workload.example, cfg.generation
         tokens = options.concurrency * (example.tokens - example.labels + options.max_new_tokens)
-        cache = tokens * layers * 2 * arch.kv_heads * arch.head_size
-        return self.config.spec.dtype.itemsize * (whole_parameters(arch) + cache)
+        whole = self.model_bytes + tokens * self.cache_bytes
+        return SERVER_BYTES + whole / min(layout.world, GPUS_IN_A_NODE) if options.server else whole
+
+    @functools.cached_property
+    def model_bytes(self) -> float:
+        return self.config.spec.dtype.itemsize * whole_parameters(self.config.spec.arch)
+
+    @property
+    def cache_bytes(self) -> float:
+        """Of a sampler's keys and values, for one token."""
+        arch, size = self.config.spec.arch, self.config.spec.dtype.itemsize
+        return size * sum(not mixer.is_recurrent for mixer in arch.mixers) * 2 * arch.kv_heads * arch.head_size
 
     def fits(self, gpu_gib: float) -> bool:
         return self.needed <= gpu_gib * GIB

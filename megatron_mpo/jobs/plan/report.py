@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
 from megatron_mpo.config import Config
 from megatron_mpo.config.gpus import GIB, GPUS, Gpu
@@ -11,7 +12,9 @@ from megatron_mpo.config.section import flag
 from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.plan.estimate import Estimate
+from megatron_mpo.jobs.plan.online import describe_sampling
 from megatron_mpo.jobs.plan.search import SEARCHED, Search, configs_by_name, planned_platform
+from megatron_mpo.jobs.plan.timing import as_range
 from megatron_mpo.jobs.plan.workload import Workload, assumed_workload, measured_workload
 from megatron_mpo.resolve.resolved import ResolvedConfig, resolve
 from megatron_mpo.training.resume import find_checkpoint
@@ -22,7 +25,14 @@ _MILLION = 10**6
 
 
 def dry_run(
-    cfg: Config, *, gpus: int | None, recipe_gpus: int, gpu: Gpu, gpu_gib: float, example_tokens: int | None
+    cfg: Config,
+    *,
+    gpus: int | None,
+    recipe_gpus: int,
+    gpu: Gpu,
+    gpu_gib: float,
+    example_tokens: int | None,
+    response_tokens: int | None = None,
 ) -> str:
     """The resolved config, as YAML that --config takes on any machine, with the estimates below it as comments."""
     if not cfg.checkpoint.pretrained_checkpoint:
@@ -35,22 +45,37 @@ def dry_run(
     check_can_finish(config.cfg)
     find_checkpoint(cfg.checkpoint)
     lines = [f"{title}: {text}" for title, text in config_summary(config).items()]
-    lines += describe(Estimate(config, assumed_workload(config, example_tokens)), gpu, gpu_gib)
+    lines += describe(
+        Estimate(config, assumed_workload(config, example_tokens, _if_online(config, response_tokens))), gpu, gpu_gib
+    )
     portable = config.cfg.editable_copy()
     override(portable, {name: getattr(cfg.model, name) for name in ("precision", "transformer_impl")})
     return to_yaml(portable, omit=config.ignored) + "".join(f"\n# {line}" for line in lines)
 
 
 def suggest_layouts(
-    cfg: Config, *, gpus: int, top: int, gpu: Gpu, gpu_gib: float, example_tokens: int | None
+    cfg: Config,
+    *,
+    gpus: int,
+    top: int,
+    gpu: Gpu,
+    gpu_gib: float,
+    example_tokens: int | None,
+    response_tokens: int | None = None,
 ) -> Iterator[str]:
     """The fastest `top` layouts that fit, each with the flags that choose it."""
     with configs_by_name() as find:
         search = Search(cfg.editable_copy(), gpus, find)
         configs = search.allowed()
-        workload = _workload(configs[0], example_tokens)
+        workload = _workload(configs[0], example_tokens, _if_online(configs[0], response_tokens))
         estimates = [Estimate(config, workload) for config in configs]
         fitting = search.ranked(estimates, workload, gpu, gpu_gib)
+    if not fitting and cfg.generates and not cfg.generation.server:
+        yield "No layout leaves each rank room to sample by itself, so these are for a run with --server."
+        served, lengths = cfg.editable_copy(), {"example_tokens": example_tokens, "response_tokens": response_tokens}
+        override(served, {"server": "http://host:8000/v1", "weight_sync_dir": "."})
+        yield from suggest_layouts(served, gpus=gpus, top=top, gpu=gpu, gpu_gib=gpu_gib, **lengths)
+        return
     if not fitting:
         raise _nothing_fits(cfg, min(estimates, key=lambda each: each.needed))
     for each in fitting[:top]:
@@ -63,17 +88,23 @@ def suggest_layouts(
     yield from describe(fitting[0], gpu, gpu_gib)
 
 
-def _workload(config: ResolvedConfig, example_tokens: int | None) -> Workload:
+def _if_online(config: ResolvedConfig, response_tokens: int | None) -> int | None:
+    if response_tokens and not config.cfg.online.on_policy:
+        raise UserError("--response-tokens would have no effect, because the run is not online. Remove it.")
+    return response_tokens
+
+
+def _workload(config: ResolvedConfig, example_tokens: int | None, response_tokens: int | None) -> Workload:
     """The user's data, unless a length is given. A released model's config comes without its tokenizer."""
     if example_tokens or not config.cfg.dataset.data_path:
-        return assumed_workload(config, example_tokens)
+        return assumed_workload(config, example_tokens, response_tokens)
     if not config.model.has_tokenizer:
         try:
             config = resolve(config.cfg, config.platform, world_size=config.spec.layout.world)
         except UserError as error:
-            assumed = assumed_workload(config)
-            return Workload(assumed.example, f"{assumed.origin}, since the data cannot be tokenized ({error})")
-    return measured_workload(config)
+            assumed = assumed_workload(config, None, response_tokens)
+            return replace(assumed, origin=f"{assumed.origin}, since the data cannot be tokenized ({error})")
+    return measured_workload(config, response_tokens)
 
 
 def _flags_for(chosen: Config, cfg: Config) -> list[str]:
@@ -119,13 +150,20 @@ def describe(estimate: Estimate, gpu: Gpu, gpu_gib: float) -> Iterator[str]:
     yield f"Pipeline bubble: {estimate.step_times(gpu)[0].bubble:.0%} of a step"
     yield from _memory(estimate)
     if estimate.sampler:
-        yield f"To sample without --server, each rank needs {estimate.sampler / GIB:.1f} GiB in place of activations."
+        how = (
+            "For a server that shares its GPU"
+            if estimate.config.cfg.generation.server
+            else "To sample without --server"
+        )
+        yield f"{how}, each rank needs {estimate.sampler / GIB:.1f} GiB in place of activations."
+    if estimate.config.cfg.online.on_policy:
+        yield from describe_sampling(estimate, gpu, gpu_gib)
     verdict = "fits" if estimate.fits(gpu_gib) else "does not fit"
     yield f"It {verdict}: {estimate.needed / GIB:.1f} GiB with reserves, on GPUs of {gpu_gib:g} GiB"
 
 
 def seconds_a_step(estimate: Estimate, gpu: Gpu) -> str:
-    return _range(*(time.seconds for time in estimate.step_times(gpu)))
+    return as_range(*(time.seconds for time in estimate.step_times(gpu)))
 
 
 def _time_and_cost(estimate: Estimate) -> Iterator[str]:
@@ -142,9 +180,9 @@ def _time_and_cost(estimate: Estimate) -> Iterator[str]:
         seconds = [time.seconds for time in estimate.step_times(gpu)]
         hours = (each * steps * estimate.config.spec.layout.world / 3600 for each in seconds)
         remark = "" if estimate.fits(gpu.memory_gib) else f"  (it needs more than this GPU's {gpu.memory_gib:g} GiB)"
-        yield f"{name:>9}{_range(*seconds):>20}{_range(*hours):>36}{remark}"
+        yield f"{name:>9}{as_range(*seconds):>20}{as_range(*hours):>36}{remark}"
     if estimate.config.cfg.online.on_policy:
-        yield "Sampling the responses is not in these times."
+        yield "Those times are of training alone."
 
 
 def _memory(estimate: Estimate) -> Iterator[str]:
@@ -156,8 +194,3 @@ def _memory(estimate: Estimate) -> Iterator[str]:
     for number, rank in enumerate(estimate.ranks):
         label = f"{number * per_stage}-{(number + 1) * per_stage - 1}" if per_stage > 1 else str(number)
         yield f"{label:>9}{rank.parameters:>16,}" + "".join(f"{getattr(rank, name) / GIB:>13.1f}" for name in names)
-
-
-def _range(low: float, high: float) -> str:
-    """Both ends to two significant figures."""
-    return " to ".join(f"{float(f'{each:.2g}'):,g}" for each in (low, high))

@@ -276,3 +276,8 @@ class _Rates:
     def exchange(self, size: float, ranks: int, *, span: int) -> float:
         """The seconds of an all-gather, a reduce-scatter or an all-to-all of `size` bytes in all."""
         return size * (ranks - 1) / ranks / self.link(span)
+
+
+def as_range(low: float, high: float) -> str:
+    """Both ends to two significant figures."""
+    return " to ".join(f"{float(f'{each:.2g}'):,g}" for each in (low, high))

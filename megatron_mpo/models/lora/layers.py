@@ -197,7 +197,7 @@ class AdaptedModel(ShardedModel):
 
     def __init__(self, base: Model, adapter: Adapter) -> None:
         self.spec, self.config, self.stages, self.balancer = base.spec, base.config, base.stages, base.balancer
-        owners = self.owners()
+        self.base_shards, owners = base.shards, self.owners()
         by_weight = collections.defaultdict(list)
         for site in adapter.sites:
             name = re.sub(r"experts\.\d+", "experts", site.parameter)

@@ -11,7 +11,7 @@ from typing import Self
 from torch import Tensor
 
 from megatron_mpo.checkpoint.peft import EXPERT_STACKS
-from megatron_mpo.checkpoint.weight_mapping import StoredTensor, WeightMapping, WeightMappings
+from megatron_mpo.checkpoint.weight_mapping import Chunk, StoredTensor, WeightMapping, WeightMappings
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.weights import DECODER_LINEAR, HEAD
@@ -56,12 +56,15 @@ class Site:
 
     def add_to(self, name: str, stored: Tensor, adapter: Mapping[str, Tensor], scale: float) -> None:
         """Add this site's part of `adapter` to the float32 copy of the stored tensor `name`."""
-        a, b = (adapter[f"{self.name}.lora_{x}.weight"][self.expert[0] if self.expert else ...].float() for x in "AB")
-        change = scale * b @ a
-        for source, rows in zip(self.sources, change.split([each.shape[0] for each in self.sources]), strict=True):
-            if source.name == name:
-                chunk = source.chunk((0, 0), rows)
-                stored[chunk.box] += chunk.data
+        a, b = (adapter[f"{self.name}.lora_{x}.weight"][self.expert[0] if self.expert else ...] for x in "AB")
+        chunk = self.update_of(name, a, b, scale)
+        stored[chunk.box] += chunk.data
+
+    def update_of(self, name: str, a: Tensor, b: Tensor, scale: float) -> Chunk:
+        """What its matrices add to the stored tensor `name`."""
+        changes = (scale * b.float() @ a.float()).split([each.shape[0] for each in self.sources])
+        (chunk,) = (x.chunk((0, 0), rows) for x, rows in zip(self.sources, changes, strict=True) if x.name == name)
+        return chunk
 
 
 def all_sites(arch: Architecture, rules: WeightMappings) -> Iterator[Site]:

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import inspect
+import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_mpo.config.schema import GenerationConfig
 from megatron_mpo.config.user_code import FORMS, describe_error, import_function
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.errors import UserError
@@ -19,7 +21,7 @@ from megatron_mpo.rollout.rewards.inputs import DETAILS, Group, Response, ground
 from megatron_mpo.rollout.rewards.time_limit import call_within
 
 READ_TRUTH = ("answer", "iou")
-BUILT_IN = (*READ_TRUTH, "format")
+BUILT_IN = (*READ_TRUTH, "format", "soft_overlong")
 BUILT_IN_VERSION = 2  # rises when a built-in reward pays differently, so that no output mixes two rules
 BAD_TRUTH = "ground truth"  # the cause of a bad example
 LARGEST = 1e38  # an advantage is a float32
@@ -113,13 +115,27 @@ def checked_truth(reward: str, example: Mapping[str, Any], column: str) -> Any:
     return truth
 
 
-def built_in_rewards(answer_column: str, format_pattern: str | None) -> dict[str, Reward]:
+def built_in_rewards(answer_column: str, options: GenerationConfig) -> dict[str, Reward]:
     truth = functools.partial(checked_truth, column=answer_column)
     return {
         "answer": Reward(lambda response: answer_reward(response.conclusion, truth("answer", response.row))),
         "iou": Reward(lambda response: iou_reward(response.conclusion, truth("iou", response.row))),
-        "format": Reward(_format_reward(format_pattern)),
+        "format": Reward(_format_reward(options.format_pattern)),
+        "soft_overlong": Reward(_length_penalty(options.max_new_tokens, options.soft_punish_cache)),
     }
+
+
+def _length_penalty(longest: int, cache: int | None) -> Callable[[Response], float]:
+    """DAPO's, arXiv:2503.14476."""
+    if (cache := cache or math.ceil(longest / 5)) > longest:
+        raise UserError(f"--soft-punish-cache {cache} is over --max-new-tokens {longest}. Lower it.")
+
+    def penalty(response: Response) -> float:
+        if (tokens := response.details["token_ids"]()) is None:
+            raise ValueError("the response has no token_ids to count")
+        return max(-1.0, min(0.0, (longest - cache - len(tokens)) / cache))
+
+    return penalty
 
 
 def _format_reward(format_pattern: str | None) -> Callable[[Response], bool]:
@@ -134,7 +150,7 @@ def _format_reward(format_pattern: str | None) -> Callable[[Response], bool]:
 
 def users_reward(name: str, *, is_thread_safe: bool) -> Reward:
     if not re.search(r".[:.]", name):
-        raise UserError(f"There is no reward {name}. Name answer, iou, format, judge, model, or your own as {FORMS}.")
+        raise UserError(f"There is no reward {name}. Name {', '.join(BUILT_IN)}, judge, model, or your own as {FORMS}.")
     function = import_function(name, kind="reward")
     is_concurrent = is_thread_safe or any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
     try:

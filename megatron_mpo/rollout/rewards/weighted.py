@@ -6,13 +6,13 @@ import math
 import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
-from concurrent.futures import Future
 from multiprocessing.pool import ThreadPool
 from typing import Any, Self
 
 from megatron_mpo.config import Config
 from megatron_mpo.config.user_code import JUDGE, MODEL, source_checksum
 from megatron_mpo.errors import UserError
+from megatron_mpo.parallel.signals import in_pool
 from megatron_mpo.parallel.world import World
 from megatron_mpo.records import Sample, Trajectory
 from megatron_mpo.rollout.rewards.functions import (
@@ -44,8 +44,8 @@ class Rewards:
         self.judge, self._judges_after_answer = None, cfg.judge.judge_after_answer
         self._model: LocalRewardModel | ServedRewardModel | None = None
         self.named: dict[str, Reward] = {}
-        self._weights: dict[str, float] = {}
-        built_in = built_in_rewards(self.answer_column, options.format_pattern)
+        self.weights: dict[str, float] = {}
+        built_in = built_in_rewards(self.answer_column, options)
         for name, equals, weight in (spec.partition("=") for spec in options.rewards):
             if name in self.named or not re.fullmatch(r"-?\d*\.?\d+", weight if equals else "1"):
                 raise UserError(
@@ -58,10 +58,10 @@ class Rewards:
                 self._model = reward_model_of(cfg, timeout)
                 built_in[name] = Reward(self._model, is_concurrent=self._model.is_concurrent)
             self.named[name] = built_in.get(name) or users_reward(name, is_thread_safe=options.threaded_rewards)
-            self._weights[name] = float(weight or 1)
+            self.weights[name] = float(weight or 1)
         if self.judge and self._judges_after_answer:
-            most = max(self._weights[JUDGE] * value for value in self.judge.rubric.bounds)
-            if not most <= self._weights["answer"]:
+            most = max(self.weights[JUDGE] * value for value in self.judge.rubric.bounds)
+            if not most <= self.weights["answer"]:
                 raise UserError(
                     "With --judge-after-answer, the judge could pay a wrong answer more than a right one earns. Bound "
                     "its verdicts with --judge-range, and give it no more weight than answer."
@@ -149,7 +149,7 @@ class Rewards:
 
     def _sum(self, values: Mapping[str, float | None], where: str) -> float | None:
         """As in TRL, a None is left out. But the judge's is a failure, which the other terms would turn into a 0."""
-        terms = [self._weights.get(name, 1) * value for name, value in values.items() if value is not None]
+        terms = [self.weights.get(name, 1) * value for name, value in values.items() if value is not None]
         if not terms or values.get(JUDGE, 0) is None:
             return None
         return in_range(sum(terms), f"{where}: the weighted sum of the rewards")
@@ -167,14 +167,9 @@ class Rewards:
             _store(values, name, call, call.values())
 
     def _submit(self, call: Call) -> Callable[[], list[Any]]:
-        future = Future[list[Any]]()
-
-        def run() -> None:
-            try:
-                self._refuse_if_closed()
-                future.set_result(call.values())
-            except BaseException as error:
-                future.set_exception(error)
+        def run() -> list[Any]:
+            self._refuse_if_closed()
+            return call.values()
 
         def result() -> list[Any]:
             while not concurrent.futures.wait([future], POLL_SECONDS).done:
@@ -184,7 +179,7 @@ class Rewards:
         with self._lock:
             self._refuse_if_closed()
             self._pool = self._pool or ThreadPool(self._concurrency)
-            self._pool.apply_async(run)
+            future = in_pool(self._pool, run)
         return result
 
     def _refuse_if_closed(self) -> None:
