@@ -71,7 +71,9 @@ bench: .venv/ready
 	.venv/bin/python -m benchmarks.step
 	.venv/bin/python -m benchmarks.sharing
 	.venv/bin/python -m benchmarks.online
+	.venv/bin/python -m benchmarks.staleness
 	.venv/bin/python -m benchmarks.judge
+	.venv/bin/python -m benchmarks.planning
 	.venv/bin/python -m benchmarks.data
 	.venv/bin/python -m benchmarks.saving
 

@@ -16,7 +16,7 @@ import torch
 
 import megatron_mpo
 from benchmarks import harness
-from benchmarks.gpu_check import kernels, layouts, models, speed
+from benchmarks.gpu_check import kernels, layouts, models, online, speed
 from benchmarks.gpu_check.checks import FAILED, Setting
 from benchmarks.gpu_check.sections import UNFINISHED, Job, Section, run_stages
 
@@ -26,6 +26,7 @@ STAGES: list[dict[str, Section]] = [
     {"head-speed": speed.heads},
     {"modelled": speed.measured_and_modelled},
     {"steps": speed.against_trl},
+    {"online": online.check},
 ]
 """A stage's sections run side by side. One that measures time has the GPU to itself."""
 _LIBRARIES = "torch triton transformers megatron-core transformer-engine flash-attn-3 flash-attn-4 trl liger-kernel"

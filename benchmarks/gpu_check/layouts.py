@@ -14,7 +14,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -49,7 +49,9 @@ def check(setting: Setting) -> Iterator[str]:
     names, jobs = list(LAYOUTS), 1 if setting.is_rehearsal else JOBS_AT_ONCE
     logs = {name: setting.scratch / f"ranks-{number % jobs}.log" for number, name in enumerate(names)}
     with contextlib.ExitStack() as stack:
-        first_ranks = [stack.enter_context(_two_ranks(setting, names[n::jobs], logs[names[n]])) for n in range(jobs)]
+        first_ranks = [
+            stack.enter_context(two_ranks(__name__, setting, names[n::jobs], logs[names[n]])) for n in range(jobs)
+        ]
         deadline = time.monotonic() + SECONDS
         harness.isolated(_train, setting, ALONE)
         while time.monotonic() < deadline and any(rank.poll() is None for rank in first_ranks):
@@ -86,11 +88,9 @@ def _compare(setting: Setting, name: str, log: Path) -> Iterator[Check]:
 
 
 @contextlib.contextmanager
-def _two_ranks(setting: Setting, names: Sequence[str], log: Path) -> Iterator[subprocess.Popen]:
-    """Start two ranks that run the layouts `names` in turn, and give the first. Neither outlives the block."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+def two_ranks(module: str, setting: Setting, names: Sequence[str], log: Path) -> Iterator[subprocess.Popen]:
+    """Start two ranks of `module` that run the cases `names`, and give the first. Neither outlives the block."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     shared |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
     def environment(rank: str) -> dict[str, str]:
@@ -99,7 +99,7 @@ def _two_ranks(setting: Setting, names: Sequence[str], log: Path) -> Iterator[su
             own = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_HOSTID": f"rank{rank}", "NCCL_NET": "Socket"}
         return os.environ | shared | own | {"RANK": rank}
 
-    command = [sys.executable, "-m", __name__, json.dumps(dataclasses.asdict(setting), default=str), *names]
+    command = [sys.executable, "-m", module, json.dumps(dataclasses.asdict(setting), default=str), *names]
     with log.open("w") as file:
         ranks = [subprocess.Popen(command, env=environment(rank), stdout=file, stderr=file) for rank in "01"]
         try:
@@ -110,7 +110,18 @@ def _two_ranks(setting: Setting, names: Sequence[str], log: Path) -> Iterator[su
                 rank.wait()
 
 
-if __name__ == "__main__":
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def as_a_rank(run: Callable[[Setting, str], None]) -> None:
+    """Run the cases that `two_ranks` has named on the command line."""
     fields = json.loads(sys.argv[1])
-    for layout in sys.argv[2:]:
-        _train(Setting(**fields | {"scratch": Path(fields["scratch"])}), layout)
+    for name in sys.argv[2:]:
+        run(Setting(**fields | {"scratch": Path(fields["scratch"])}), name)
+
+
+if __name__ == "__main__":
+    as_a_rank(_train)

@@ -35,6 +35,9 @@ class Collectives:
         self._fill(tensor, tensor, lambda values: values * size if op == dist.ReduceOp.SUM else values.clone())
         return self._record("all-reduce", group, async_op, 2 * size_of([tensor]) * (size - 1) / size, tensor)
 
+    def reduce(self, tensor: Tensor, dst: Any = None, op: Any = None, group: Any = None, async_op: bool = False) -> Any:
+        return self._record("reduce", group, async_op, size_of([tensor]), tensor)
+
     def all_gather_into_tensor(self, out: Tensor, part: Tensor, group: Any = None, async_op: bool = False) -> Any:
         size = dist.get_world_size(group)
         require(out.numel() == size * part.numel(), f"an all-gather's output is not {size} times its input")

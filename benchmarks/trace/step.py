@@ -58,7 +58,10 @@ class _NoWeights(WeightStore):
 
     def __init__(self, name: str, *_: Any, **__: Any) -> None:
         self.path = self.model_files = Path(name)
-        sources = (each for rule in weight_rules(read_model(self.path).arch, {}).values() for each in rule.sources)
+        arch = read_model(self.path).arch
+        stacks = (f"{arch.prefix}.layers.{layer}.mlp.experts.gate_up_proj" for layer in range(arch.layers))
+        released = dict.fromkeys(stacks, TensorInfo((), torch.bfloat16))  # stacked, and transposed
+        sources = (each for rule in weight_rules(arch, released).values() for each in rule.sources)
         self.tensors = {each.name: TensorInfo(each.stored_shape, torch.bfloat16) for each in sources}
 
     def fill(self, chunks: Iterable[Chunk]) -> None:
@@ -71,16 +74,16 @@ def trace(cfg: Config, *, gpus: int, rank: int = 0) -> Trace:
         raise UserError("--reference cache cannot be traced: it would score all the examples first.")
     device = runtime.install()
     collectives.join(rank=rank, world=gpus)
-    with device, _as_one_of_many(rank), contextlib.redirect_stdout(io.StringIO()), open_stepper(cfg) as trainer:
+    with device, as_one_of_many(rank), contextlib.redirect_stdout(io.StringIO()), open_stepper(cfg) as trainer:
         list(trainer.engine.optimizer.state())  # Adam's moments, as from the second step on
-        _report_a_loss(trainer)
+        report_a_loss(trainer)
         device.peak_bytes = device.live_bytes
         with watching_layers(device), comparing_with_references(device):
             return _whole_step(trainer, device)
 
 
 @contextlib.contextmanager
-def _as_one_of_many(rank: int) -> Iterator[None]:
+def as_one_of_many(rank: int) -> Iterator[None]:
     """Read no weights, write only two steps' examples, and agree with no other rank.
 
     The self-tests run, and are held to their shapes alone.
@@ -97,7 +100,7 @@ def _as_one_of_many(rank: int) -> Iterator[None]:
         yield
 
 
-def _report_a_loss(trainer: Any) -> None:
+def report_a_loss(trainer: Any) -> None:
     """The loss comes from a rank of the last pipeline stage, which this one may not be."""
     forward_backward = trainer.engine.forward_backward
 

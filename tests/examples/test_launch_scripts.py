@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from examples import pictures
-from tests.support import oracle, rows
+from tests.support import oracle, rows, runs
 from tests.support.ranks import ROOT, free_port
 
 TINY = ["--train-iters", "1", "--global-batch-size", "2", "--tensor-model-parallel-size", "1", "--num-workers", "1"]
@@ -39,11 +39,11 @@ def launch(checkpoint, tmp_path):
     settings |= {"PORT": port, "PET_MASTER_PORT": port, "PET_LOCAL_ADDR": "127.0.0.1"}
     settings |= {"SLURM_JOB_NODELIST": "x", "SLURM_NNODES": 1, "SLURM_JOB_ID": 1, "SLURM_CPUS_ON_NODE": 2}
 
-    def run(script, *arguments, **more):
+    def run(script, *arguments, status=0, **more):
         environment = os.environ | {name: str(value) for name, value in (settings | more).items()}
         command = [ROOT / "examples/launch" / script, *arguments]
         result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-        assert result.returncode == 0, result.stderr
+        assert result.returncode == status, result.stderr
         return result.stdout
 
     return run
@@ -97,3 +97,32 @@ def test_video(launch, tmp_path):
         tmp_path / "a.jsonl", [{"video": frames, "question": "what", "chosen": "red", "rejected": "a"}]
     )
     assert "1 to score" in launch("video.sh", *TINY, DATA=data)
+
+
+LISTENER = """
+import os, signal, socket, sys, time
+signal.signal(signal.SIGTERM, lambda *_: (print("vLLM ends", flush=True), os._exit(0)))
+print(os.environ["VLLM_SERVER_DEV_MODE"], *sys.argv[1:], flush=True)
+listener = socket.create_server(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])))
+time.sleep(100)
+"""
+
+
+@pytest.mark.parametrize(
+    ("trainer", "status"),
+    [
+        ("echo saved", 0),
+        ("echo saved; exit 3", 3),
+        ("trap 'sleep 1; echo saved; exit 143' TERM; kill $PPID; sleep 9 >&- 2>&- & wait", 143),
+    ],
+    ids=["ends", "fails", "is signalled"],
+)
+def test_one_script_starts_vllm_and_the_trainer_and_ends_vllm_last(trainer, status, launch, checkpoint, tmp_path):
+    (tmp_path / "bin/vllm").write_text(f"#!{sys.executable}\n{LISTENER}")
+    (tmp_path / "bin/torchrun").write_text(f'#!/bin/sh\necho "$@"; sleep 0.2; {trainer}\n')
+    (tmp_path / "bin/torchrun").chmod(0o755)
+    served, trained, *ending = launch("colocated.sh", MODEL=checkpoint("qwen3_vl_moe"), status=status).splitlines()
+    assert served.startswith("1 serve") and {"--enable-sleep-mode", "--enable-return-routed-experts"} < {
+        *served.split()
+    }
+    assert runs.parsed(trained.partition(" train ")[2]).weight_sync.server_sleep and ending == ["saved", "vLLM ends"]

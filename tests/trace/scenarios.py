@@ -16,7 +16,7 @@ import triton
 
 from benchmarks.attention import trees
 from benchmarks.trace import __main__ as trace
-from benchmarks.trace import cases, collectives, report, runtime, step
+from benchmarks.trace import cases, collectives, online, report, runtime, step
 from megatron_mpo.kernels.attention import segment_attention
 from megatron_mpo.segments import Segments
 
@@ -198,6 +198,10 @@ def faults():
 
 def small_cases():
     return {name: trace.in_a_fork(trace.trace_case, name) for name in cases.SMALL}
+
+
+def online_step():
+    return trace.in_a_fork(online.trace, "moe", ["--global-batch-size", "8"])
 
 
 if __name__ == "__main__":

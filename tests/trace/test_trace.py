@@ -44,6 +44,15 @@ def test_the_small_cases_have_no_fault_and_wait_once_in_each_pass_through_an_moe
     assert round(results["moe"].micro_batch["launches/grouped_gradient_kernel"]) == 3 * 2 * 2
 
 
+@pytest.mark.slow
+def test_an_online_step_sends_every_weight_from_the_device_within_two_buckets(tmp_path):
+    figures, experts, embedding = run("online_step", tmp_path), 3 * 128 * 3 * 2048 * 768 * 2, 151_936 * 2048 * 2
+    assert 0 < figures["GB sent to the server"] - (experts + 2 * embedding) / 1e9 < 0.4  # attention, and the encoder
+    assert figures["Copies to the host in the transfer"] == 0 and figures["GB in the largest tensor"] <= 1
+    assert figures["GiB that the transfer adds to a rank"] < 2e9 / 2**30
+    assert figures["Host waits in training"] == 6 * figures["Micro-batches"] + 5  # for each layer and pass; the step's
+
+
 MESSAGES = {
     "right operations": "no error",
     "mm of two dtypes": "several dtypes",
