@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import io
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 from megatron_mpo import UserError, train
 from megatron_mpo.data.media.processor import expand_prompt
 from megatron_mpo.objectives.grpo import LOGPROB_DIFFERENCE
-from megatron_mpo.rollout.local import TransformersGenerator
+from megatron_mpo.rollout.local import ModelCopy, TransformersGenerator
 from tests.support import episodes, models, online, oracle, routing, rows, runs
 from tests.support.ranks import on_ranks
 from tests.support.vllm_double import Double
@@ -131,6 +132,23 @@ def test_the_built_in_samplers_experts_line_up_with_every_turn(template, options
     ((values, _),) = on_ranks(1, episodes.with_script, script, runs.one_step, cfg, None)
     assert values["tools/call_frequency"] > 0.5 and values[LOGPROB_DIFFERENCE] < 1e-5
     assert values[LIVE] == values[SHARED] == 0
+
+
+def with_a_bf16_sampler(cfg):
+    build = ModelCopy.build
+    ModelCopy.build = lambda self, *parts: build(dataclasses.replace(self, dtype=torch.bfloat16), *parts)
+    return runs.one_step(cfg, None)[0]
+
+
+def test_replay_narrows_the_difference_from_a_bf16_sampler(tmp_path):
+    with mock.patch.dict(models.MOE, num_experts=32, num_experts_per_tok=4):
+        model, data = models.save(tmp_path / "model", "qwen3_vl_moe"), online.prompts(tmp_path)
+    options = OPTIONS | {"max_new_tokens": 32, "beta": 0}
+    configs = (runs.gradient_config(model, data, 4, router_replay=mode, **options) for mode in ("auto", "off"))
+    replayed, free = (on_ranks(1, with_a_bf16_sampler, cfg)[0] for cfg in configs)
+    print(f"GAP {replayed[LOGPROB_DIFFERENCE]:.4f}, {free[LOGPROB_DIFFERENCE]:.4f} free; {replayed[LIVE]:.1%} differ")
+    assert replayed["entropy"] == free["entropy"], "the samples are the same"
+    assert replayed[LIVE] > 0 and replayed[LOGPROB_DIFFERENCE] < free[LOGPROB_DIFFERENCE]
 
 
 def thinks_and_calls(request):
