@@ -25,6 +25,7 @@ import transformers
 
 import megatron_mpo
 from benchmarks import harness, workloads
+from megatron_mpo import recipes
 from megatron_mpo.config.overrides import override
 
 PROMPTS, GROUP, STEPS, WARM_UP = 16, 8, 30, 5
@@ -119,7 +120,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 def _train(options: dict[str, Any]) -> None:
     torch.set_num_threads(1)
-    cfg = megatron_mpo.recipes.grpo_online_config()
+    cfg = recipes.grpo_online_config()
     override(cfg, options)
     with contextlib.redirect_stdout(io.StringIO()):
         megatron_mpo.train(cfg)

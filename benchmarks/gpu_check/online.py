@@ -18,6 +18,7 @@ from benchmarks import harness, workloads
 from benchmarks.gpu_check import speed
 from benchmarks.gpu_check.checks import Check, NotRun, Setting, table_of
 from benchmarks.gpu_check.layouts import SHAPE, as_a_rank, free_port, two_ranks
+from megatron_mpo import recipes
 from megatron_mpo.config.overrides import override
 from megatron_mpo.objectives.grpo import LOGPROB_DIFFERENCE
 
@@ -83,7 +84,7 @@ def _gaps(setting: Setting, names: list[str]) -> dict[str, float]:
 
 
 def _train(setting: Setting, name: str) -> None:
-    cfg, scratch = megatron_mpo.recipes.grpo_online_config(), setting.scratch
+    cfg, scratch = recipes.grpo_online_config(), setting.scratch
     options = {"pretrained_checkpoint": setting.checkpoint(SHAPE), "data_path": scratch / "prompts.jsonl"}
     options |= {"data_cache_path": scratch, "save": scratch / name, "save_optim": False, "tensorboard": False}
     options |= {"global_batch_size": 4, "num_generations": 4, "max_new_tokens": 16, "train_iters": STEPS, "lr": 1e-3}

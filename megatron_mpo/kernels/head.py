@@ -88,7 +88,9 @@ def score_tokens(
     if labels.ndim == 2:
         logprobs = torch.cat([logprobs[:, None], of_others.view(len(labels), labels.shape[1] - 1)], dim=1)
     elif of_others.numel():
-        logprobs = logprobs - _sum_by_row(of_others.exp(), others[1]).log()
+        peaks = torch.segment_reduce(of_others.detach(), "max", lengths=others[1], unsafe=True)
+        shifted = of_others - peaks.repeat_interleave(others[1], output_size=len(of_others))
+        logprobs = logprobs - peaks - _sum_by_row(shifted.exp(), others[1]).log()
     return logprobs, log_sum_p2
 
 

@@ -70,18 +70,24 @@ class World:
         return values[0]
 
     def exchange(self, outgoing: Sequence[T]) -> list[T]:
-        """Send each rank its own picklable value, and return those that were sent to this one, in rank order."""
-        if self.size == 1:
+        """Send each rank its own picklable value, and return those that were sent to this one, in rank order.
+
+        An object that goes to several ranks is pickled once.
+        """
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        if not others:
             return list(outgoing)
-        contents = [pickle.dumps(each, pickle.HIGHEST_PROTOCOL) for each in outgoing]
-        sizes = torch.tensor(list(map(len, contents)))
+        distinct = {id(outgoing[rank]): outgoing[rank] for rank in others}
+        pickled = {key: torch.frombuffer(bytearray(pickle.dumps(x)), dtype=torch.uint8) for key, x in distinct.items()}
+        sizes = torch.tensor([len(pickled.get(id(each), ())) for each in outgoing])
         dist.all_to_all_single(arriving := torch.empty_like(sizes), sizes, group=self.group)
-        sent = torch.frombuffer(bytearray().join(contents), dtype=torch.uint8)
-        del contents
-        received = sent.new_empty(int(arriving.sum()))
-        dist.all_to_all_single(received, sent, arriving.tolist(), sizes.tolist(), group=self.group)
+        received = {rank: torch.empty(int(arriving[rank]), dtype=torch.uint8) for rank in others}
+        works = [dist.irecv(received[rank], group=self.group, group_src=rank) for rank in others]
+        works += [dist.isend(pickled[id(outgoing[rank])], group=self.group, group_dst=rank) for rank in others]
+        for work in filter(None, works):
+            work.wait()
         self.watchdog.note()
-        return [pickle.loads(part.numpy().data) for part in received.split(arriving.tolist())]
+        return [pickle.loads(received[n].numpy().data) if n in received else x for n, x in enumerate(outgoing)]
 
     def interleave(self, own: list[T]) -> list[T]:
         """Put together a list of which each rank holds the entries `[rank::size]`."""

@@ -8,7 +8,6 @@ import io
 import math
 import os
 import threading
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -79,7 +78,7 @@ class RunningEpisode:
             self._last = self._next = self._prompts.transcript(self.prompt, self._observation)
         except BadExample as fault:
             self.fault, self.has_ended = fault, True
-        self._deadline = time.monotonic() + (self._options.episode_timeout or math.inf)
+        self._deadline = self._prompts.timeline.clock() + (self._options.episode_timeout or math.inf)
 
     def request(self) -> Request:
         most = min(self._tokens_left, self._options.max_turn_tokens or self._tokens_left)
@@ -220,7 +219,7 @@ class RunningEpisode:
         return tokens_of(items_of([example], self._prompts.preprocessor.media, completions=1, share=share))
 
     def _seconds_left(self) -> float:
-        if (seconds := self._deadline - time.monotonic()) <= 0 or self._setting.stop.is_set():
+        if (seconds := self._deadline - self._prompts.timeline.clock()) <= 0 or self._setting.stop.is_set():
             raise _Limit("time")
         return seconds
 

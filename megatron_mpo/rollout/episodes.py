@@ -24,7 +24,7 @@ class Episodes:
 
     def __init__(self, prompts: Prompts) -> None:
         assert prompts.toolbox
-        self._prompts, self._rewarding = prompts, threading.Lock()
+        self._prompts, self._rewarding = prompts, prompts.toolbox.rewarding
         # Calls may come from many threads. An episode that began and then queued would hold its environment.
         self._room = weakref.WeakKeyDictionary[ResponseGenerator, threading.Semaphore]()
         arguments = (prompts.options.chat_template_kwargs or {}) | {"tools": prompts.toolbox.any_schemas}

@@ -21,6 +21,8 @@ from megatron_mpo.rollout.sampler import Outcome, Request, Sampling
 from megatron_mpo.rollout.server import Call, ServerGenerator
 from megatron_mpo.rollout.vllm import Vllm
 
+LARGEST_NUCLEUS = 2048  # tokens. Each one is sent, kept and scored
+
 
 @dataclass
 class Served:
@@ -31,6 +33,7 @@ class Served:
     takes_tokens: bool  # whether every request goes to the token route
     gives_nuclei: bool
     latest: tuple[str | None, int] = (None, 0)  # the name of any adapter, and the version of the weights
+    paused_seconds: float = 0.0  # for which updates may hold a request, beside its --timeout
 
 
 class PolicyGenerator(ServerGenerator):
@@ -60,12 +63,16 @@ class PolicyGenerator(ServerGenerator):
         return outcomes
 
     @property
+    def _timeout(self) -> float:
+        return super()._timeout + self._served.paused_seconds
+
+    @property
     def _settings(self) -> dict[str, Any]:
         """To report its nuclei, vLLM wants a temperature and a top-k."""
         if not self._served.gives_nuclei:
             return super()._settings
         if self.sampling.temperature:
-            return super()._settings | {"top_k": self._served.arch.vocab}
+            return super()._settings | {"top_k": min(LARGEST_NUCLEUS, self._served.arch.vocab)}
         return {"temperature": 1.0, "top_p": 1.0, "top_k": 1}
 
     def _submit(self, request: Request) -> Iterator[Trajectory]:

@@ -165,6 +165,10 @@ class ServerGenerator(ResponseGenerator):
         return self._pool.imap(complete, calls)
 
     @property
+    def _timeout(self) -> float:
+        return self._server.timeout
+
+    @property
     def _settings(self) -> dict[str, Any]:
         return {"temperature": self.sampling.temperature, "top_p": self.sampling.top_p}
 
@@ -248,7 +252,7 @@ class ServerGenerator(ResponseGenerator):
         most = body.get("sampling_params", body)["max_tokens"]
         read = functools.partial(Completion.read, vocab_size=vocab_size, max_tokens=most)
         route = TOKEN_ROUTE if "token_ids" in body else "chat/completions" if "messages" in body else "completions"
-        return self._client.call(route, body, read=read, retries=self._server.retries)
+        return self._client.call(route, body, read=read, retries=self._server.retries, timeout=self._timeout)
 
     def _post(self, body: dict[str, Any]) -> Completion:
         try:

@@ -7,6 +7,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -16,13 +17,16 @@ from typing import Any
 import torch
 
 from megatron_mpo.config import Config
+from megatron_mpo.config.section import is_url
 from megatron_mpo.errors import UserError
 from megatron_mpo.parallel.signals import in_pool
 from megatron_mpo.parallel.world import World
-from megatron_mpo.rollout.client import SHORT_TIMEOUT, RequestFailed, ServedModel, Server
+from megatron_mpo.rollout.client import SHORT_TIMEOUT, Client, RequestFailed, ServedModel, Server
 from megatron_mpo.rollout.policy_generator import PolicyGenerator, Served
 from megatron_mpo.rollout.prompts import Prompts
 from megatron_mpo.rollout.replicas import Replicas
+from megatron_mpo.rollout.rewards.judge import KEY_VARIABLE as JUDGE_KEY
+from megatron_mpo.rollout.rewards.model import KEY_VARIABLE as REWARD_KEY
 from megatron_mpo.rollout.sampler import Outcome, Play, PolicyWeights, Request, Sampler, Sampling
 from megatron_mpo.rollout.vllm import (
     OPEN,
@@ -222,6 +226,8 @@ class ServerSampler(Sampler):
 
     def _check(self, vllm: Vllm) -> tuple[str, ServedModel, Any]:
         label = _await_server(vllm, self._cfg, self._say)
+        if vllm.versions and not self._options.server_sleep:  # to sleep is to abort too
+            vllm.abort_requests()
         vllm.is_labelled, model, settings = False, vllm.served_model(), vllm.settings()
         try:
             faults = list(self._needs.faults(settings, model, mode=self._mode))
@@ -249,6 +255,7 @@ class ServerSampler(Sampler):
     def _update(self, version: int) -> None:
         world, running = self._world, self._unfinished() if self._version is not None else []
         oldest = min(world.all_gather(min((job.version for job in running), default=version + 1)))
+        began = time.monotonic()
         self._sender.prepare(version, oldest=oldest)
         self._free_memory()
         label = world.broadcast(self._sender.new_label(version))
@@ -259,7 +266,8 @@ class ServerSampler(Sampler):
         self._sender.send(label)
         self._served.latest = self._sender.adapter_name, version
         self._sender.request(Vllm.resume)
-        self._version = version
+        self._version, pauses = version, self._cfg.online.max_staleness
+        self._served.paused_seconds = max(self._served.paused_seconds, 2 * pauses * (time.monotonic() - began))
         for vllm in self._replicas:
             vllm.is_labelled = True
 
@@ -278,9 +286,11 @@ class ServerSampler(Sampler):
                 return stored_label(vllm, timeout=SHORT_TIMEOUT) in vllm.versions
             return False
 
-        reaches = world.all_gather(world.is_main or all(on_each(self._replicas, is_ours)))
+        reaches = world.all_gather(
+            world.is_main or (all(on_each(self._replicas, is_ours)) and _reaches_rewards(self._cfg))
+        )
         if len(able := [rank for rank, does in enumerate(reaches) if does]) < world.size:
-            self._say(f"Only {len(able)} of the {world.size} ranks reach --server, so those hold all the rollouts.")
+            self._say(f"Only {len(able)} of the {world.size} ranks reach every server, so they hold all the rollouts.")
         count = min(len(able), max(1, options.concurrency // options.num_generations))
         ranks = [able[number * len(able) // count] for number in range(count)]  # spread over the nodes
         for vllm in self._replicas if world.rank in ranks else ():
@@ -296,6 +306,20 @@ def put_to_sleep(cfg: Config, world: World) -> None:
     start_request(world, lambda: on_each(replicas, lambda vllm: _await_server(vllm, cfg, world.console.say)))()
 
 
+def _reaches_rewards(cfg: Config) -> bool:
+    """Whether any judge and any served reward model answer this rank."""
+    urls = {JUDGE_KEY: cfg.judge.judge_server, REWARD_KEY: cfg.generation.reward_model}
+    for variable, url in urls.items():
+        try:
+            if url and is_url(url):
+                server = Server.of_other_model(url, cfg.generation, option="Its URL", key_variable=variable)
+                Client(server).call("models", timeout=SHORT_TIMEOUT)
+        except RequestFailed as error:
+            if error.status is None:
+                return False
+    return True
+
+
 def _clients(cfg: Config, world: World) -> list[Vllm]:
     with world.sync_errors("Opening the client"):
         return list(map(Vllm, Server.replicas(cfg.generation, cfg.checkpoint.pretrained_checkpoint)))
@@ -305,7 +329,7 @@ def _await_server(vllm: Vllm, cfg: Config, say: Callable[[str], None]) -> str:
     """Wait until it is up and, under --server-sleep, asleep. Returns its label."""
     label = vllm.wait_until_up(cfg.weight_sync.server_wait_minutes, say)
     vllm.find_whether_asleep()
-    if cfg.weight_sync.server_sleep and not vllm.is_asleep:
+    if cfg.weight_sync.server_sleep:
         if not vllm.settings().get("vllm_config", {}).get("model_config", {}).get("enable_sleep_mode"):
             raise UserError(f"--server-sleep needs {vllm.server.url} to be started with --enable-sleep-mode.")
         vllm.sleep()

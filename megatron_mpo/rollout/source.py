@@ -126,7 +126,7 @@ class RolloutSource(BatchSource):
         self._world.watchdog.note(f"the sampling for step {step}")
         with self.groups.sampler.holding(version):
             if self._options.max_staleness:
-                self._take_first_to_finish(taken, version, rounds_left)
+                self._take_first_to_finish(taken, version, self._groups_left(step, rounds_left))
             else:
                 self._take_whole_draws(taken, version)
         sampled = sorted((*taken.kept, *taken.equal, *taken.stale), key=lambda group: group.number)
@@ -148,15 +148,18 @@ class RolloutSource(BatchSource):
     def _take_whole_draws(self, taken: _Taken, version: int) -> None:
         """Sample a round's worth of prompts and wait for them all, until the round is full."""
         for _ in range(1 + self._options.max_resample_times if self._options.dynamic_sample else 1):
-            if not (count := min(len(self._waiting), self._size)):  # a run with --max-staleness may have left some
-                count = sum(self._draw(taken) for _ in range(self._options.steps_per_generation))
+            has_leftovers = bool(self._waiting)  # of a run that had --max-staleness
+            for _ in range(self._options.steps_per_generation):
+                if not has_leftovers or len(self._waiting) < self._size:
+                    self._draw(taken)
+            count = min(len(self._waiting), self._size)
             self._submit(count, taken, version)
             for group in self.groups.collect(self.for_loss.summarize, taken.lost.append, for_all=True):
                 (taken.equal if self._is_dropped(group) else taken.kept).append(group)
             if len(taken.kept) >= self._size:
                 return
 
-    def _take_first_to_finish(self, taken: _Taken, version: int, rounds_left: int) -> None:
+    def _take_first_to_finish(self, taken: _Taken, version: int, left: int) -> None:
         """Keep a fixed number of groups in flight, and take those that have finished, the oldest first."""
         oldest = version - self._options.max_staleness * self._options.round_steps
         most_misses = self._size * (self._options.max_resample_times if self._options.dynamic_sample else 1)
@@ -176,24 +179,29 @@ class RolloutSource(BatchSource):
                 (taken.stale if group.summary.version < oldest else taken.equal).append(group)
             dropped = {each.number for each in (*taken.stale, *taken.equal)}
             self._ready = [each for each in self._ready if each.number not in dropped]
-            top_up(rounds_left * self._size)
+            top_up(left)
             if len(self._ready) >= self._size or not self.groups.running:
                 break
             self._ready += self.groups.collect(self.for_loss.summarize, taken.lost.append, for_all=False)
         self._ready.sort(key=lambda group: (group.summary.version, group.number))
         taken.kept, self._ready = self._ready[: self._size], self._ready[self._size :]
-        top_up((rounds_left - 1) * self._size)
+        top_up(left - self._size)
+
+    def _groups_left(self, step: int, rounds_left: int) -> int:
+        """How many the run has yet to train on. Its last round is as short as its epochs' last batches would be."""
+        batches = ((step - 1) // self._options.round_steps + rounds_left) * self._options.steps_per_generation
+        short = batches // self.order.steps_per_epoch * (-len(self.order.dataset) % self.order.batch_size)
+        return rounds_left * self._size - min(short, self._size - 1)
 
     def _is_dropped(self, group: Group) -> bool:
         return self._options.dynamic_sample and not group.summary.has_signal
 
-    def _draw(self, taken: _Taken) -> int:
-        """Add the next global batch of prompts to those that wait. Returns its size."""
+    def _draw(self, taken: _Taken) -> None:
+        """Add the next global batch of prompts to those that wait."""
         self._drawn += 1
         indices = self.order.indices(self._drawn).tolist()
         self._waiting += (Draw(index, seed_of(self.cfg.train.seed, self._drawn, n)) for n, index in enumerate(indices))
         taken.lost += self.order.lost(self._drawn)
-        return len(indices)
 
     def _submit(self, count: int, taken: _Taken, version: int) -> None:
         self.groups.submit([self._waiting.popleft() for _ in range(count)], taken.lost.append, version)

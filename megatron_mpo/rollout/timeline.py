@@ -17,6 +17,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self._lock, self._doing = threading.Lock(), collections.Counter[str]()
+        self._stopped = 0.0
         self._since, self._seconds = time.perf_counter(), dict.fromkeys((*ACTIVITIES, "idle"), 0.0)
 
     @contextlib.contextmanager
@@ -26,6 +27,12 @@ class Timeline:
             yield
         finally:
             self._change(activity, -1)
+
+    def clock(self) -> float:
+        """Seconds on a clock that stands still during a transfer, when nothing can be sampled."""
+        with self._lock:
+            self._settle()
+            return self._since - self._stopped
 
     def take(self) -> dict[str, float]:
         """The seconds of each activity since the last call."""
@@ -42,4 +49,5 @@ class Timeline:
     def _settle(self) -> None:
         now = time.perf_counter()
         self._seconds[next((each for each in ACTIVITIES if self._doing[each]), "idle")] += now - self._since
+        self._stopped += now - self._since if self._doing["transfer"] else 0
         self._since = now

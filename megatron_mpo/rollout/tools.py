@@ -140,6 +140,7 @@ class Toolbox:
     """The tools of a job. It keeps each environment for later episodes, until `close`."""
 
     def __init__(self, options: EpisodeConfig, processor: MediaProcessor, world: World | None = None) -> None:
+        self.rewarding = threading.Lock()  # for the rewards that read environments, which run one at a time
         self.options, self._lock = options, threading.Lock()
         self.functions = [_imported(name) for name in options.tools if name != ZOOM]
         self._factories = _factories(options.environment)

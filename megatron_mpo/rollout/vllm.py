@@ -105,9 +105,13 @@ class Vllm(Client):
 
     def sleep(self) -> None:
         """At level 1 the weights wait in host memory. Level 2 would turn all that is not sent again into garbage."""
-        if not self.is_asleep:
-            self.call("/sleep?level=1", {})
+        self.call("/sleep?level=1", {})
         self.is_asleep = True
+
+    def abort_requests(self) -> None:
+        """Those that the run has given up would hold up the next update, and might read an adapter that is gone."""
+        self.may_be_paused = True
+        self.call("/pause?mode=abort", {})
 
     def begin_update(self, label: str, *, keeps_requests: bool) -> None:
         """Pause, which also clears the caches of prompts and images. Requests that are kept go on after `resume`.
@@ -116,10 +120,9 @@ class Vllm(Client):
         """
         self.confirm_label()
         self.may_be_paused = True
-        if self.is_asleep:  # it is paused already, and its KV cache takes no memory until `resume`
-            self.call("/wake_up?tags=weights", {})
-        else:
-            self.call(f"/pause?mode={'keep' if keeps_requests else 'wait'}", {})
+        if self.is_asleep:  # its KV cache takes no memory until `resume`
+            self.call("/wake_up?tags=weights", {})  # a server that was only paused says that it sleeps, and now goes on
+        self.call(f"/pause?mode={'keep' if keeps_requests else 'wait'}", {})
         self.call("/update_weight_version", {"new_version": label})
         self.is_labelled = True
 
@@ -132,7 +135,7 @@ class Vllm(Client):
 
     def confirm_label(self) -> None:
         try:
-            found = stored_label(self)
+            found = stored_label(self, retries=min(2, self.server.retries))
         except RequestFailed as error:
             raise ServerLost(str(error)) from None
         if self.is_labelled:

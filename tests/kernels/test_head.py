@@ -188,7 +188,7 @@ def test_a_tile_of_more_than_two_billion_logits(monkeypatch):
 
 def test_log_probs_among_a_set_of_tokens_are_those_of_a_masked_softmax(device, monkeypatch):
     monkeypatch.setattr(tiling, "KEPT_TILE_BYTES", dict.fromkeys(("cpu", "cuda"), 1))  # several tiles
-    hidden, weight, labels, upstream = problem(9, 700, device=device)
+    hidden, weight, labels, upstream = problem(9, 700, scale=60, device=device)  # some sets' whole mass underflows
     is_kept = torch.rand(9, 700, device=device) < torch.linspace(0, 0.5, 9, device=device)[:, None]
     is_kept[range(9), labels] = True
     ours, _ = head.score_tokens(hidden, weight, labels, vocab_size=700, among=(is_kept.nonzero()[:, 1], is_kept.sum(1)))
@@ -196,4 +196,4 @@ def test_log_probs_among_a_set_of_tokens_are_those_of_a_masked_softmax(device, m
     both = (
         (each.float(), *torch.autograd.grad(each @ upstream.to(each), (hidden, weight))) for each in (ours, expected)
     )
-    torch.testing.assert_close(*both, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(*both, atol=60e-5, rtol=1e-4)

@@ -86,7 +86,7 @@ class Double(http.server.ThreadingHTTPServer):
         self.lock.notify_all()
 
     def on_is_sleeping(self):
-        return {"is_sleeping": bool(self.asleep)}
+        return {"is_sleeping": self.is_paused or bool(self.asleep)}
 
     def on_sleep(self, level):
         assert level == "1" and self.config["model_config"]["enable_sleep_mode"]
@@ -171,7 +171,8 @@ class Double(http.server.ThreadingHTTPServer):
         rng = torch.Generator().manual_seed(seed)
         while len(tokens) < max_tokens and not set(tokens) & set(stop_token_ids):
             self.between_tokens(tokens)
-            assert not self.is_paused or self.keeps_requests
+            if self.is_paused and not self.keeps_requests:
+                raise Refusal(503)
             assert self.lock.wait_for(lambda: not self.is_paused, 60) and not self.asleep
             policy = self.adapters.get(model) if model != self.card["id"] else self.model
             logits, experts = self._forward(policy, prompt + tokens)

@@ -140,3 +140,20 @@ def test_groups_in_flight_survive_a_restart_and_need_no_token_route(config, chec
     said = capsys.readouterr().out
     assert "no --enable-scale-out" in said and "its requests are repeated" in said
     assert sorted(group["id"] for groups in groups_of(tmp_path / "run", 4) for group in groups) == list(range(8))
+
+
+def test_an_epoch_with_a_short_last_batch_takes_each_prompt_once(config, checkpoint, tmp_path):
+    count = 2 * len(rows.WORDS)
+    with Double(checkpoint("qwen3")) as double:
+        on_ranks(1, train, config(double, max_staleness=4, global_batch_size=count - 3, epochs=1, max_new_tokens=1))
+    assert sorted(group["id"] for groups in groups_of(tmp_path / "run", 2) for group in groups) == list(range(count))
+
+
+def test_a_replica_that_was_paused_when_another_died_stays_paused_for_its_update(config, checkpoint, tmp_path):
+    """The stand-in refuses weights unless it is paused."""
+    with Double(checkpoint("qwen3")) as one, Double(checkpoint("qwen3")) as other:
+        other.before[KEEP] = [lambda it: it.restart(seconds=0.3)]
+        one.before["resume"] = [lambda it: hold_first_response(it, until=1)]
+        on_ranks(1, train, config(one, server=[one.url, other.url], max_staleness=9, groups_in_flight=4, train_iters=3))
+    assert "wake_up?tags=weights" in one.log and "pause?mode=abort" in other.log
+    assert sorted(group["id"] for groups in groups_of(tmp_path / "run", 3) for group in groups) == list(range(6))

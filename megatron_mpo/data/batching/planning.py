@@ -96,11 +96,13 @@ class Planner:
             return lambda: self._own_part(examples, self._plan(outlines), outlines, members, {})
         plan, teachers = self._plan(outlines)
 
-        def needed(by: _Outline) -> dict[int, EncodedExample]:
-            wanted = {item.family for items in plan[by.data_rank] for item in items}
+        @functools.cache
+        def needed(data_rank: int) -> dict[int, EncodedExample]:
+            wanted = {item.family for items in plan[data_rank] for item in items}
             return {number: loaded[number] for family in wanted.intersection(loaded) for number in members[family]}
 
-        received = {n: each for part in self.world.exchange(list(map(needed, outlines))) for n, each in part.items()}
+        parts = self.world.exchange([needed(each.data_rank) for each in outlines])
+        received = {number: each for part in parts for number, each in part.items()}
         return lambda: self._own_part(examples, (plan, teachers), outlines, members, received)
 
     def _plan_alone(self, examples: list[Example]) -> Plan:

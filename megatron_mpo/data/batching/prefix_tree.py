@@ -233,7 +233,8 @@ class _Sequence:
             return int(self.symbols[start])
         stop = self.run_end(start)
         own = self.rollout_between(start, stop)
-        arrays = self.symbols[start : stop + 1], own.top_token_ids, own.top_logprobs
+        arrays = [self.symbols[start : stop + 1], own.top_token_ids, own.top_logprobs]
+        arrays += (own.nuclei.ids, own.nuclei.sizes) if own.nuclei else ()
         return own.temperature, *(each if each is None else each.tobytes() for each in arrays)
 
     def rollout_between(self, start: int, stop: int) -> Trajectory:
