@@ -69,14 +69,15 @@ def ours(work: Workload, options: dict[str, Any]) -> Result:
     values, tokens, flops, clock = [], [], [], StepClock(steps=work.steps, profiled=work.profiled_steps)
     playing = calling.in_ours() if work.has_tools else contextlib.nullcontext()
     with contextlib.redirect_stdout(io.StringIO()), playing, open_stepper(config(work, **options)) as trainer:
-        count = FlopCount(trainer.context.config)
-        attention = kernel_for(DEVICE, work.dtype, trainer.context.config.spec.arch.head_size).name
+        arch = trainer.context.config.spec.arch
+        count = None if arch.generic else FlopCount(trainer.context.config)
+        attention = "transformers" if arch.generic else kernel_for(DEVICE, work.dtype, arch.head_size).name
         clock.tick()
         for batch in trainer.batches():
             values.append(trainer.train_step(batch))
             clock.tick()
             tokens.append(batch.tokens)
-            flops.append(count(batch.load).total)
+            flops.append(count(batch.load).total if count else 0)
     timed = slice(len(clock.seconds) - work.timed_steps, len(clock.seconds))
     sampling = statistics.mean(each.get("sampling_seconds", 0) for each in values[timed])
     return Result(
@@ -245,7 +246,7 @@ def compare(title: str, work: Workload, variants: dict[str, dict[str, Any]], mic
         for metric in COMPARED[work.recipe]:
             harness.check(f"{name}: {metric}", result.first_step[metric], expected[metric], tolerance(work))
         tokens, flops = (sum(each) / sum(result.step_seconds) for each in (result.step_tokens, result.step_flops))
-        own = [f"{tokens:,.0f}", f"{flops / rate:.0%}"]
+        own = [f"{tokens:,.0f}", f"{flops / rate:.0%}" if flops else ""]
         shared = [f"{result.seconds:.2f}", f"{baseline / result.seconds:.2f}", f"{result.memory:,.0f}"]
         rows.append([name, *shared, *(own if name in results else ["", ""])])
     if micro_batches and not rivals:

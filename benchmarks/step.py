@@ -28,7 +28,8 @@ def run_all(checkpoint: Path, *, pairs: int, steps: int, dtype: torch.dtype, sca
     length = {"seq_length": workloads.GPU_SEQ_LENGTH if on_gpu else workloads.CPU_SEQ_LENGTH}
     sizes = (4, 8) if on_gpu else (1, pairs)
     unshared = {"seq_length": max(length["seq_length"], 2 * workloads.CPU_SEQ_LENGTH), "share_prompt": False}
-    variants = {"ours": length, "ours, --no-share-prompt": unshared}
+    generic = {"ours, --engine transformers": {"seq_length": unshared["seq_length"], "engine": "transformers"}}
+    variants = {"ours": length, "ours, --no-share-prompt": unshared} | generic
     images, text = workload("images", pairs, Lengths()), workload("text", 10 * pairs, Lengths(None, (20, 40)))
     short = 704 if on_gpu else 2048  # with ten times that, the 2B model still fits in 80 GB
     micro_batches = {"ours": {"seq_length": short}, "ours, micro-batches ten times as long": {"seq_length": 10 * short}}
@@ -38,7 +39,7 @@ def run_all(checkpoint: Path, *, pairs: int, steps: int, dtype: torch.dtype, sca
     variants |= {"ours, LoRA on every linear layer": length | {"lora_rank": 16, "lora_targets": ["all-linear"]}}
     yield compare("an image in every prompt", images, variants, sizes)
     few = dataclasses.replace(text, batch_size=pairs)
-    yield compare("text, with short prompts", few, {"ours": length}, (8, 16) if on_gpu else sizes)
+    yield compare("text, with short prompts", few, {"ours": length} | generic, (8, 16) if on_gpu else sizes)
     yield compare("text, by micro-batch length", dataclasses.replace(text, steps=2), micro_batches, ())
 
 

@@ -73,11 +73,13 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Makes each tiny checkpoint once. Tests must not change them."""
-    from tests.support import models
+    from tests.support import models, other_models
 
     @functools.cache
     def make(name="qwen3_vl", **options):
-        return models.save(tmp_path_factory.mktemp(name), name, **options)
+        return (other_models if name in other_models.FAMILIES else models).save(
+            tmp_path_factory.mktemp(name), name, **options
+        )
 
     return make
 

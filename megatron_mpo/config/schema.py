@@ -170,7 +170,7 @@ EVAL_OPTIONS = frozenset(
         *("precision", "global_batch_size", "eval_iters", "seed", "distributed_timeout_minutes", "max_lost_fraction"),
         *("rewards", "answer_column", "format_pattern", "max_new_tokens", "on_policy", "quantize", "reward_timeout"),
         *(*EpisodeConfig.model_fields, *JudgeConfig.model_fields, "threaded_rewards", "timeout", "retries"),
-        *("reward_model", "soft_punish_cache"),
+        *("reward_model", "soft_punish_cache", "engine"),
     }
 ) - {"mock_data", "data_weights", "shuffle", "pairs_per_prompt", "loss_decay_gamma", *CORRECTION_OPTIONS}
 EVAL_OPTIONS -= {"teacher_advantage", "multi_objective_aggregation"}

@@ -39,6 +39,8 @@ def refuse_to_skip(problem: SkippedExample) -> NoReturn:
 
 def cost_model(arch: Architecture, *, encoder_trains: bool) -> CostModel:
     """What ranks are levelled on."""
+    if arch.generic:
+        return CostModel()
     vision = arch.vision
     passes = 1 if encoder_trains else 1 / 4  # one forward pass, against the decoder's two and its backward pass
     return CostModel(
@@ -71,6 +73,7 @@ class RankLoader:
             has_rollouts=example_kind.is_rollouts or cfg.online.on_policy,
             shares_prompts=cfg.dataset.share_prompt,
             routing=Routing(list(cfg.checkpoint.teachers), cfg.objective.teacher_column),
+            pads_sequences=bool(spec.arch.generic),
             reads_last_token=spec.arch.is_reward_model,
             cost=cost_model(spec.arch, encoder_trains=config.trains("vision.backbone.")),
         )

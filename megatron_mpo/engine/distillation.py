@@ -1,5 +1,7 @@
 """Distillation towards a teacher's distribution at each supervised token, from a frozen model or its top-k."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.engine import Upcoming
 from megatron_mpo.engine.task import StepFunctions, Task, build_policy
 from megatron_mpo.engine.teachers import Teachers
-from megatron_mpo.models.head import LastHiddenStates
+from megatron_mpo.models.head import LastHiddenStates, LMHead
 from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.parallel import context_parallel
 from megatron_mpo.records import Comparison, LossOutput, PackedRollouts, TeacherScores
@@ -20,7 +22,8 @@ class DistillationTask(Task[DistillationObjective]):
         self.teachers = Teachers(self.config, weights, upcoming, self.world)
         last_stages = ((name, model.stages[-1]) for name, model in self.teachers.local.items())
         vocab = self.config.spec.arch.vocab
-        self._heads = {name: stage.head.shard_as_of(vocab) for name, stage in last_stages if stage.post_process}
+        heads = {name: cast(LMHead, stage.head) for name, stage in last_stages if stage.post_process}
+        self._heads = {name: (head.shard_as_of(vocab), head.cap) for name, head in heads.items()}
 
     def prepare(self, batch: Batch, *, seed: int) -> StepFunctions:
         def read(states: LastHiddenStates) -> Tensor:
@@ -49,9 +52,10 @@ class DistillationTask(Task[DistillationObjective]):
     def _compare_with_teacher(self, states: LastHiddenStates, hidden: Tensor, name: str) -> Comparison:
         vocab = self.teachers.vocab[name]
         labels = states.micro_batch.labels[states.local_span].clamp(max=vocab - 1)
-        student, teacher = [(states.hidden, states.head())], [(hidden, self._heads[name])]
+        weight, cap = self._heads[name]
+        student, teacher = [(states.hidden, states.head())], [(hidden, weight)]
         weights = torch.zeros_like(labels), states.micro_batch.label_uses()[states.local_span]
-        return states.head.compare(student, teacher, labels, self.objective.divergence, *weights, vocab_size=vocab)
+        return states.head.compare(student, teacher, labels, self.objective.divergence, *weights, vocab, cap)
 
     def _compare_with_top_k(self, states: LastHiddenStates, top: TeacherScores | PackedRollouts | None) -> Comparison:
         assert top is not None

@@ -4,6 +4,7 @@ A block starts at its *anchor*, a token of the micro-batch, and has one *slot* f
 """
 
 import functools
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from megatron_mpo.engine.task import StepFunctions, Task, build_frozen
 from megatron_mpo.kernels.head_tiles import Divergence, DivergenceKind
 from megatron_mpo.models.draft.model import DraftInputs, DraftModel, DraftOutputs
 from megatron_mpo.models.head import LastHiddenStates
+from megatron_mpo.models.model import Model
 from megatron_mpo.objectives.draft import DraftObjective, supervised
 from megatron_mpo.records import Blocks, LossOutput, PackedBatch
 from megatron_mpo.resolve.weights import RunWeights
@@ -26,7 +28,8 @@ class DraftTask(Task[DraftObjective]):
 
     def build(self, weights: RunWeights, upcoming: Upcoming) -> None:
         assert self.config.draft is not None
-        self.shape, target = self.config.draft, build_frozen(self.config.spec, weights.pretrained)
+        self.shape = self.config.draft
+        target = cast(Model, build_frozen(self.config, self.config.spec, weights.pretrained))
         (self.target,) = target.stages
         self.policy = DraftModel(self.config.spec, self.shape, weights.initial.table, target)
         if not weights.resume_from:

@@ -1,4 +1,7 @@
-"""The engine on megatron-core: its pipeline schedules, its DDP and its distributed optimizer."""
+"""The engine on megatron-core: its pipeline schedules, its DDP and its distributed optimizer.
+
+Under --engine transformers the model is transformers' own, and FSDP2 takes the place of the last two.
+"""
 
 import contextlib
 import dataclasses
@@ -24,6 +27,7 @@ from megatron_mpo.engine.batches import (
 )
 from megatron_mpo.engine.distillation import DistillationTask
 from megatron_mpo.engine.draft import DraftTask
+from megatron_mpo.engine.fsdp import FsdpOptimizer
 from megatron_mpo.engine.optimizer import Optimizer
 from megatron_mpo.engine.reference import token_logprobs
 from megatron_mpo.engine.replaying import Replays
@@ -65,7 +69,10 @@ class MegatronEngine(Engine):
         if trained := stored.resume_from or stored.scored_adapter:
             self.policy.load(trained)
         if config.is_training:
-            self.optimizer = Optimizer(self.policy, cfg.optimizer, cfg.scheduler, steps=upcoming.steps.stop - 1)
+            optimizer: Any = FsdpOptimizer if config.spec.arch.generic else Optimizer
+            self.optimizer: Optimizer = optimizer(
+                self.policy, cfg.optimizer, cfg.scheduler, steps=upcoming.steps.stop - 1
+            )
             self._stages, self._gather_weights = self.optimizer.stages, self.optimizer.gather_weights
             self.weights = EngineWeights(config, stored, self.policy, self.optimizer, self._world)
             if not stored.resume_from:

@@ -44,7 +44,7 @@ class Optimizer:
         self._has_master_copy = model.spec.dtype != torch.float32
         self.stages = _data_parallel(model, options)
         self._moment_dtypes = {name: _DTYPES[getattr(options, f"{name}_dtype")] for name in MOMENTS}
-        self._own_rates = _own_rates(options)
+        self._own_rates = own_rates(options)
         config = _optimizer_config(model, options)
         overrides = get_standard_config_overrides(config)
         overrides |= {_parameters_of(model, part): rates for part, rates in self._own_rates.items()}
@@ -60,7 +60,7 @@ class Optimizer:
                     group["fused"] = True
             if self._is_offloaded:
                 adam.register_step_pre_hook(_take_decoupled_gradients)
-        self._schedule = _schedule(self._megatron, options, schedule, steps)
+        self._schedule = schedule_of(self._megatron, options, schedule, steps)
 
     def zero_grad(self) -> None:
         for stage in self.stages:
@@ -138,12 +138,12 @@ def learning_rate(
     options: schema.OptimizerConfig, scheduler: schema.SchedulerConfig, *, steps: int, step: int
 ) -> float:
     """The rate that `step` has in a run of `steps`."""
-    schedule = _schedule(types.SimpleNamespace(param_groups=[]), options, scheduler, steps)
+    schedule = schedule_of(types.SimpleNamespace(param_groups=[]), options, scheduler, steps)
     schedule.step(step - 1)
     return schedule.get_lr({})
 
 
-def _schedule(optimizer: Any, options: schema.OptimizerConfig, schedule: schema.SchedulerConfig, steps: int) -> Any:
+def schedule_of(optimizer: Any, options: schema.OptimizerConfig, schedule: schema.SchedulerConfig, steps: int) -> Any:
     length = schedule.lr_decay_iters or steps
     return OptimizerParamScheduler(
         optimizer,
@@ -179,7 +179,7 @@ def _take_decoupled_gradients(adam: torch.optim.Optimizer, *_: Any) -> None:
         parameter.grad = getattr(parameter, "decoupled_grad", parameter.grad)
 
 
-def _own_rates(options: schema.OptimizerConfig) -> dict[str, dict[str, float]]:
+def own_rates(options: schema.OptimizerConfig) -> dict[str, dict[str, float]]:
     """The ends of the schedule for each part that has a rate of its own. They are in the ratio of --lr and --min-lr."""
     peaks = {"vision": options.vision_lr, "projector": options.projector_lr}
     floor = options.min_lr / options.lr if options.lr else 0.0

@@ -18,7 +18,6 @@ from megatron_mpo.engine.batches import RankLoader, forward_only_pass, gather_lo
 from megatron_mpo.engine.task import build_reference
 from megatron_mpo.files import cache_root
 from megatron_mpo.models.cache_key import architecture_key
-from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.models.model import ShardedModel
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.records import Example, TokenLogprobs
@@ -34,13 +33,13 @@ EXAMPLES_IN_A_FILE = 256
 
 def live_reference(config: ResolvedConfig, weights: RunWeights, policy: ShardedModel | None = None) -> Reference:
     """Score with a model. By default a policy with LoRA is its own reference, with its adapter turned off."""
-    is_own_reference = isinstance(policy, AdaptedModel) and not weights.reference
-    model = policy if policy and is_own_reference else build_reference(config.spec, weights, policy)
+    is_own_reference = policy and policy.is_own_reference and not weights.reference
+    model = policy if policy and is_own_reference else build_reference(config, weights, policy)
     if model is policy and model.vision:
         model.vision.share_frozen_parts(model.vision)
 
     def score(batch: Batch) -> dict[int, TokenLogprobs]:
-        with model.as_reference() if isinstance(model, AdaptedModel) else contextlib.nullcontext():
+        with model.as_reference() if model is policy or not config.spec.arch.generic else contextlib.nullcontext():
             return token_logprobs(model, batch, config.objective)
 
     return score

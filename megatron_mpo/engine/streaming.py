@@ -40,13 +40,15 @@ class _Part:
 class WeightStream:
     """The tensors of `table`, of which `chunks` gives this rank's. Making one and iterating are collectives."""
 
-    def __init__(self, chunks: Callable[[], Iterable[Chunk]], table: WeightTable, world: World) -> None:
+    def __init__(
+        self, chunks: Callable[[], Iterable[Chunk]], table: WeightTable, world: World, rounded_to: torch.dtype | None
+    ) -> None:
         self._chunks, self._table, self._world = lambda: table.with_tied(chunks()), table, world
         holders: dict[tuple[str, Shape], int] = {}
         dtypes: dict[str, torch.dtype] = {}
         for rank, held in enumerate(world.all_gather({(x.name, x.offsets): x.data.dtype for x in self._chunks()})):
             holders |= dict.fromkeys(held, rank)
-            dtypes |= {name: dtype for (name, _), dtype in held.items()}
+            dtypes |= {name: (x.is_floating_point and rounded_to) or x for (name, _), x in held.items()}
         self._own = {key for key, rank in holders.items() if rank == world.rank}  # of all a chunk's copies, one is sent
         # In this order a layer's tensors follow each other, and vLLM holds them all until the last has come.
         self._tensors = {name: TensorInfo(table.tensors[name].shape, dtypes[name]) for name in sorted(dtypes)}
@@ -110,7 +112,9 @@ class WeightStream:
             for part, room in zip(bucket, rooms, strict=True):
                 tensors[part] = tensor = room[: part.info.nbytes].view(part.info.dtype).view(part.info.shape)
                 for chunk in own[part.name]:
-                    if 0 <= (first := chunk.offsets[0] - part.first) < len(tensor):
+                    if not tensor.ndim:
+                        tensor.copy_(chunk.data)
+                    elif 0 <= (first := chunk.offsets[0] - part.first) < len(tensor):
                         tensor[dataclasses.replace(chunk, offsets=(first, *chunk.offsets[1:])).box] = values(chunk)
             if dist.get_world_size() > 1:
                 words = memory[:size].view(torch.int32)

@@ -14,6 +14,7 @@ from megatron_mpo.data.batching.loader import Batch
 from megatron_mpo.data.batching.prefix_tree import LossItem
 from megatron_mpo.engine import Upcoming
 from megatron_mpo.engine.batches import RankLoader
+from megatron_mpo.models.generic.model import TransformersModel
 from megatron_mpo.models.head import LastHiddenStates
 from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.models.model import Model, ShardedModel
@@ -96,6 +97,8 @@ class Task(ABC, Generic[AnObjective]):
 def build_policy(config: ResolvedConfig, weights: RunWeights) -> ShardedModel:
     """The model that trains, with its LoRA adapter if it has one. The engine loads what a resumed run has trained."""
     can_train = config.is_training and not weights.adapter
+    if config.spec.arch.generic:
+        return _of_transformers(config, config.spec, weights.pretrained, weights, trains=can_train)
     model = Model(config.spec, weights.pretrained.table, trains=lambda name: can_train and config.trains(name))
     if weights.adapter or config.cfg.model.quantize or not weights.resume_from:
         model.load(weights.pretrained.store)
@@ -104,21 +107,40 @@ def build_policy(config: ResolvedConfig, weights: RunWeights) -> ShardedModel:
     return _with_adapter(model, weights, is_reference=config.has_live_reference and not weights.reference)
 
 
-def build_reference(spec: ModelSpec, weights: RunWeights, policy: ShardedModel | None) -> ShardedModel:
+def build_reference(config: ResolvedConfig, weights: RunWeights, policy: ShardedModel | None) -> ShardedModel:
     """--reference-checkpoint, or else the starting model with the adapter that the run began with, frozen."""
     if weights.reference:  # its vision encoder is its own, even where the policy's is frozen
-        return build_frozen(spec, weights.reference)
-    model = build_frozen(spec, weights.pretrained, policy)
+        return build_frozen(config, config.spec, weights.reference)
     has_adapter = weights.adapter and weights.adapter.initial_weights
-    return _with_adapter(model, weights, is_reference=True) if has_adapter else model
+    if has_adapter and config.spec.arch.generic:
+        return _of_transformers(config, config.spec, weights.pretrained, weights)
+    model = build_frozen(config, config.spec, weights.pretrained, policy)
+    return _with_adapter(cast(Model, model), weights, is_reference=True) if has_adapter else model
 
 
-def build_frozen(spec: ModelSpec, weights: Weights, policy: ShardedModel | None = None) -> Model:
+def build_frozen(
+    config: ResolvedConfig, spec: ModelSpec, weights: Weights, policy: ShardedModel | None = None
+) -> ShardedModel:
     """A model with no optimizer and no gradient buffers. It shares the frozen vision modules of `policy`."""
+    if spec.arch.generic:
+        return _of_transformers(config, spec, weights)
     model = Model(dataclasses.replace(spec, moe_aux_loss_coeff=0.0), weights.table, trains=lambda _: False)
     if policy:
         model.share_frozen_vision(policy)
     model.load(weights.store)
+    return model
+
+
+def _of_transformers(
+    config: ResolvedConfig, spec: ModelSpec, base: Weights, run: RunWeights | None = None, *, trains: bool = False
+) -> ShardedModel:
+    """With `run`, it has that run's adapter as it began."""
+    media, adapter = config.model.media_processor(config.cfg.dataset), run.adapter if run else None
+    model = TransformersModel(
+        spec, base.store, media, trains=lambda role: trains and config.trains(role), adapter=adapter
+    )
+    if run and adapter:
+        model.load(run.initial.store)
     return model
 
 

@@ -25,7 +25,9 @@ class Teachers:
     def __init__(self, config: ResolvedConfig, weights: RunWeights, upcoming: Upcoming, world: World) -> None:
         self._names, self._served, self._world = list(config.cfg.checkpoint.teachers), upcoming.served_teachers, world
         self._is_last = parallel_state.get_pipeline_model_parallel_rank() == config.spec.layout.pipeline - 1
-        self.local = {name: build_frozen(spec, weights.teachers[name]) for name, spec in config.teachers.items()}
+        self.local = {
+            name: build_frozen(config, spec, weights.teachers[name]) for name, spec in config.teachers.items()
+        }
         # The rows that a teacher and the student both have.
         self.vocab = {name: min(config.spec.arch.vocab, spec.arch.vocab) for name, spec in config.teachers.items()}
 

@@ -21,7 +21,6 @@ from megatron_mpo.checkpoint.weight_mapping import Chunk, Shard, TensorInfo
 from megatron_mpo.engine.optimizer import MOMENTS, Optimizer
 from megatron_mpo.engine.streaming import WeightStream, merging
 from megatron_mpo.models.lora.applying import AdapterMerger
-from megatron_mpo.models.lora.layers import AdaptedModel
 from megatron_mpo.models.model import ShardedModel
 from megatron_mpo.models.weights import VllmForm, WeightTable
 from megatron_mpo.parallel.world import World
@@ -37,7 +36,7 @@ class EngineWeights:
     ) -> None:
         self.stored, self._config, self._policy, self._optimizer, self._world = stored, config, policy, optimizer, world
         self._table, dtype = stored.initial.table, config.spec.dtype
-        self._copied = self._copied_from_source()
+        self._copied, self._rounded_to = self._copied_from_source(), dtype if policy.holds_master_weights else None
         self._tensors = self._table.trained_in(dtype, copied=self._copied)
         rounded = set(self._table.rounded_in(dtype)) - set(self._copied)
         self._in_float32 = {name for name in rounded if self._table.tensors[name].dtype == torch.float32}
@@ -111,13 +110,15 @@ class EngineWeights:
 
     @functools.cached_property
     def _trained_stream(self) -> WeightStream:
-        return WeightStream(lambda: _chunks_of(self._policy.shards), self._table, self._world)
+        return WeightStream(lambda: _chunks_of(self._policy.shards), self._table, self._world, self._rounded_to)
 
     @functools.cached_property
     def _model_stream(self) -> WeightStream:
-        if not isinstance(policy := self._policy, AdaptedModel):
+        if not self.stored.adapter:
             return self._trained_stream
-        return WeightStream(lambda: _chunks_of(policy.base_shards), self.stored.pretrained.table, self._world)
+        return WeightStream(
+            lambda: _chunks_of(self._policy.base_shards), self.stored.pretrained.table, self._world, self._rounded_to
+        )
 
     def write(self, target: Path, *, note: Mapping[str, Any] | None = None, for_vllm: bool = False) -> None:
         """Write what trains, in Hugging Face's format or PEFT's. `for_vllm` merges any adapter, in vLLM's form."""

@@ -67,7 +67,7 @@ def read_data(
     cfg = cfg.editable_copy()
     judge(OptionContext("train at once", cfg))
     sources = Sources.find(cfg.dataset)
-    model = read_model(model_files(config_source(cfg.checkpoint, "pretrained_checkpoint")))
+    model = read_model(model_files(config_source(cfg.checkpoint, "pretrained_checkpoint")), cfg.model.engine)
     judge(OptionContext(command, cfg, {"has_native_checkpoint": has_native_checkpoint(cfg.checkpoint)}, model=model))
     preprocessor = model.preprocessor(cfg.freeze().dataset)
     with join_world(CPU) as world:

@@ -65,7 +65,9 @@ class JobContext:
     @property
     def model_copy(self) -> ModelCopy:
         config, size = self.config, self.config.cfg.generation.concurrency
-        return ModelCopy(config.model.folder, config.spec.dtype, self.preprocessor, self.world, size)
+        return ModelCopy(
+            config.model.folder, config.spec.dtype, self.preprocessor, self.world, size, bool(config.spec.arch.generic)
+        )
 
     def verify_weights(self) -> None:
         self.world.watchdog.note("the loading of the weights")
@@ -83,7 +85,8 @@ class JobContext:
         from megatron_mpo.parallel.groups import model_parallel
 
         groups = model_parallel(config.spec.layout, seed=config.cfg.train.seed, timeout=self.world.timeout)
-        with groups, gpu_kernels(config, self.world):
+        # transformers' model has none of our kernels but the head, and a check of its own for that.
+        with groups, contextlib.nullcontext() if config.spec.arch.generic else gpu_kernels(config, self.world):
             yield
 
     def build_engine(self, order: BatchOrder, steps: range) -> Engine:

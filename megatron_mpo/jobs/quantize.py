@@ -32,6 +32,7 @@ def quantize(cfg: Config, target: Path, name: str, *, samples: int, measured: in
     require_modelopt()
     folders.check_vacant(target, "--output")
     data = usable_data("quantize", cfg, ExampleKind.PAIRS)
+    data.model.arch.refuse_if_generic("quantize")
     data.model.arch.refuse_if_recurrent("quantize", NOT_QUANTIZED)
     if data.model.arch.experts and name != "fp8":
         raise UserError(f"--format {name} has no export for a model with experts. Use fp8.")

@@ -28,7 +28,7 @@ from megatron_mpo.resolve.sources import check_teacher
 from megatron_mpo.rollout.client import Server
 from megatron_mpo.rollout.groups import TrajectoryGroup
 from megatron_mpo.rollout.hf_model import response_logits
-from megatron_mpo.rollout.local import TransformersGenerator
+from megatron_mpo.rollout.local import PaddedGenerator, TransformersGenerator
 from megatron_mpo.rollout.play import play_of
 from megatron_mpo.rollout.prompts import Prompts, RolloutPrompt, announce_skipped
 from megatron_mpo.rollout.replicas import Replicas
@@ -140,9 +140,8 @@ def choose_model(data: JobData) -> SamplingModel:
         return SamplingModel(Identity(servers[0].model), lambda: Replicas(served), recorded)
     store = data.open_weights().store
     identity = Identity(store.fingerprint, store.has_fingerprint)
-    return SamplingModel(
-        identity, lambda: TransformersGenerator(data.load_model(store), data.preprocessor, sampling), {}
-    )
+    kind = PaddedGenerator if data.model.arch.generic else TransformersGenerator
+    return SamplingModel(identity, lambda: kind(data.load_model(store), data.preprocessor, sampling), {})
 
 
 class Teacher:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_mpo.kernels.head_tiles import Divergence, TorchTiles, locate
-from megatron_mpo.kernels.tiling import Factors, Gradients, Logits, Tiling, default_keep_bytes, label_logprobs
+from megatron_mpo.kernels.tiling import Cap, Factors, Gradients, Logits, Tiling, default_keep_bytes, label_logprobs
 from megatron_mpo.records import Comparison
 
 
@@ -65,6 +65,7 @@ def score_tokens(
     keep_bytes: int | None = None,
     tiles: TorchTiles | None = None,
     among: tuple[Tensor, Tensor] | None = None,
+    cap: Cap = None,
 ) -> tuple[Tensor, Tensor]:
     """Like `linear_logprobs`, but also returns each token's log sum p^2, which has no gradient.
 
@@ -84,7 +85,7 @@ def score_tokens(
     others = among or (first[:0], first[:0])
     if labels.ndim == 2:
         others = labels[:, 1:].flatten().long(), torch.full_like(first, labels.shape[1] - 1)
-    logprobs, of_others, log_sum_p2 = _Score.apply(hidden, weight, first, *others, tiling)
+    logprobs, of_others, log_sum_p2 = _Score.apply(hidden, weight, first, *others, tiling, cap)
     if labels.ndim == 2:
         logprobs = torch.cat([logprobs[:, None], of_others.view(len(labels), labels.shape[1] - 1)], dim=1)
     elif of_others.numel():
@@ -107,9 +108,16 @@ class _Score(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, others: Tensor, counts: Tensor, tiling: Tiling
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        others: Tensor,
+        counts: Tensor,
+        tiling: Tiling,
+        cap: Cap,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        logits, picked = Logits([(hidden, weight)], tiling), torch.zeros_like(others, dtype=torch.float32)
+        logits, picked = Logits([(hidden, weight)], tiling, cap=cap), torch.zeros_like(others, dtype=torch.float32)
         rows = torch.repeat_interleave(counts, output_size=len(others)) if others.numel() else others
 
         def pick(tile: Tensor, first_column: int) -> None:
@@ -121,7 +129,7 @@ class _Score(torch.autograd.Function):
         log_sum_p2 = sum_exp_sq.log() - 2 * sum_exp.log()
         if others.numel():
             picked = tiling.all_reduce(picked) - row_max[rows] - sum_exp.log()[rows]
-        ctx.tiling, ctx.kept = tiling, logits.kept
+        ctx.tiling, ctx.kept, ctx.cap = tiling, logits.kept, cap
         ctx.save_for_backward(hidden, weight, labels, others, counts, rows, stats)
         ctx.mark_non_differentiable(log_sum_p2)
         return label_logprobs(stats), picked, log_sum_p2
@@ -130,7 +138,7 @@ class _Score(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor, of_others: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels, others, counts, rows, stats = ctx.saved_tensors
-        tiling, logits = ctx.tiling, Logits([(hidden, weight)], ctx.tiling, ctx.kept)
+        tiling, logits = ctx.tiling, Logits([(hidden, weight)], ctx.tiling, ctx.kept, cap=ctx.cap)
         gradients = Gradients([(hidden, weight)], ctx.needs_input_grad[:2], tiling)
         total, dtype = upstream.contiguous(), logits.dtype
         if others.numel():  # the kernel will put the gradient of all a row's labels on its first one
@@ -146,7 +154,7 @@ class _Score(torch.autograd.Function):
                 tile = tile.to(logits.dtype)
             gradients.add(logits, tile, span)
             del tile
-        return *gradients.finish(), None, None, None, None
+        return *gradients.finish(), None, None, None, None, None
 
 
 def compare_tokens(
@@ -161,10 +169,12 @@ def compare_tokens(
     group: dist.ProcessGroup | None = None,
     keep_bytes: int | None = None,
     tiles: TorchTiles | None = None,
+    caps: tuple[float | None, float | None] = (None, None),
 ) -> Comparison:
     """Each token's negative log-likelihood and divergence from the teacher, and their weighted sum.
 
     The sum is differentiable once, with respect to the student's tensors. Without a teacher every divergence is 0.
+    `caps` are the student's and the teacher's.
 
     A divergence needs both softmax normalizers before any of its terms, and its own sum before its gradient. To compute
     each logit only once, rows are processed in blocks whose tiles fit in `keep_bytes`, and each block's gradient is
@@ -182,6 +192,7 @@ def compare_tokens(
         blocks=[slice(start, start + rows) for start in range(0, len(labels), max(1, rows))],
         tiling=Tiling.of(weight, rows=rows, kept_columns=len(weight), vocab_size=vocab_size, group=group, tiles=tiles),
         grad_enabled=torch.is_grad_enabled(),
+        caps=caps,
     )
     return Comparison(*_Compare.apply(inputs, *(tensor for factor in student for tensor in factor)))
 
@@ -195,6 +206,7 @@ class _CompareInputs:
     blocks: list[slice]
     tiling: Tiling
     grad_enabled: bool
+    caps: tuple[float | None, float | None]
 
 
 class _Compare(torch.autograd.Function):
@@ -223,11 +235,11 @@ class _Compare(torch.autograd.Function):
 def _compare_block(inputs: _CompareInputs, factors: Factors, block: slice, gradients: Gradients | None) -> Tensor:
     """Each row's negative log-likelihood and divergence, as [2, rows]. Accumulates into `gradients`, if given."""
     tiling, labels, (nll_weights, weights) = inputs.tiling, inputs.labels[block], inputs.weights[:, block]
-    student = Logits([(hidden[block], weight) for hidden, weight in factors], tiling)
+    student = Logits([(hidden[block], weight) for hidden, weight in factors], tiling, cap=inputs.caps[0])
     stats = student.softmax_stats(labels)
     sums, pulls = stats.new_zeros(2, len(labels)), {}
     if inputs.teacher:
-        teacher = Logits([(hidden[block], weight) for hidden, weight in inputs.teacher], tiling)
+        teacher = Logits([(hidden[block], weight) for hidden, weight in inputs.teacher], tiling, cap=inputs.caps[1])
         both_stats = torch.stack([stats, teacher.softmax_stats(labels)])
         pulls = teacher.kept
         for start, tile in student.kept.items():

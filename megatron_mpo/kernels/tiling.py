@@ -18,6 +18,9 @@ from megatron_mpo.kernels import backends, memory
 from megatron_mpo.kernels.gemm import gemm, operand
 from megatron_mpo.kernels.head_tiles import CppTiles, TorchTiles
 
+Cap = Tensor | float | None
+"""Logits become cap x tanh(logits / cap). A tensor has one for each row, as [rows, 1]."""
+
 MIB = 2**20
 # On a CPU, a tile stays in cache between its GEMM and the kernel that reads it. On a GPU, large tiles keep GEMMs large.
 TILE_BYTES = {"cpu": 8 * MIB, "cuda": 512 * MIB}
@@ -100,9 +103,11 @@ class Tiling:
 class Logits:
     """This rank's logits, computed one tile at a time. `kept` holds tiles already computed, by their first column."""
 
-    def __init__(self, factors: Factors, tiling: Tiling, kept: dict[int, Tensor] | None = None) -> None:
+    def __init__(
+        self, factors: Factors, tiling: Tiling, kept: dict[int, Tensor] | None = None, *, cap: Cap = None
+    ) -> None:
         self.factors = [(operand(hidden), weight) for hidden, weight in factors]
-        self.tiling, self.kept = tiling, {} if kept is None else kept
+        self.tiling, self.kept, self.cap = tiling, {} if kept is None else kept, cap
         self.dtype = self.factors[0][0].dtype  # the dtype that the backward GEMMs need a tile's gradient in
 
     def softmax_stats(self, labels: Tensor, *, visit: Callable[[Tensor, int], None] | None = None) -> Tensor:
@@ -136,7 +141,13 @@ class Logits:
         tile = memory.pooled_empty((len(like), span.stop - span.start), torch.float32, like.device)
         for index, (hidden, weight) in enumerate(self.factors):
             gemm(hidden, operand(weight[span]).T, out=tile, add=index > 0)
-        return tile
+        return tile if self.cap is None else tile.div_(self.cap).tanh_().mul_(self.cap)
+
+    def before_cap(self, gradient: Tensor, span: slice) -> Tensor:
+        """The gradient of a tile's GEMM, from that of its logits. Under a cap it computes the tile once more."""
+        if self.cap is None:
+            return gradient
+        return gradient.mul_(self._compute(span).div_(self.cap).square_().neg_().add_(1))
 
 
 def label_logprobs(stats: Tensor) -> Tensor:
@@ -167,6 +178,7 @@ class Gradients:
 
     def add(self, logits: Logits, tile: Tensor, span: slice, *, first_row: int = 0) -> None:
         """Backpropagate `tile`, which is the gradient of the columns `span` of `logits`."""
+        tile = logits.before_cap(tile, span)
         for (hidden, weight), hidden_grad, weight_grad in zip(
             logits.factors, self._hidden_grads, self._weight_grads, strict=True
         ):

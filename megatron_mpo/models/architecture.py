@@ -4,13 +4,16 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from megatron_mpo.checkpoint.weight_mapping import WeightMappings
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.rope import Rotary
 from megatron_mpo.models.vision.encoder import VisionSpec
 from megatron_mpo.parallel.layout import ParallelDims
+
+if TYPE_CHECKING:
+    from megatron_mpo.models.generic.structure import Structure
 
 # The reasons that `Architecture.refuse_if_recurrent` gives.
 NO_ROLLBACK = "their state cannot be rolled back past rejected tokens. Choose a target that has attention alone"
@@ -69,6 +72,8 @@ class Architecture:
     zero_centered_norms: bool = False  # whether a norm's gain is 1 + its weight
     vllm_adapts: tuple[str, ...] = ("decoder",)  # the parts on which vLLM applies an adapter that is in PEFT's form
     is_reward_model: bool = False  # whether a head of one row takes the place of the output layer
+    # If transformers' own class computes the model. Only its name, depth, width, vocabulary and tie are then known.
+    generic: "Structure | None" = field(default=None, compare=False, repr=False)
 
     @property
     def head_rows(self) -> int:
@@ -81,6 +86,12 @@ class Architecture:
                 "with --recipe reward_model, and used with --rewards model --reward-model."
             )
 
+    def refuse_if_generic(self, what: str) -> None:
+        if self.generic:
+            raise UserError(
+                f"{what} needs a model that Megatron builds, and {self.name} runs on --engine transformers."
+            )
+
     @property
     def is_recurrent(self) -> bool:
         return any(mixer.is_recurrent for mixer in self.mixers)
@@ -91,6 +102,8 @@ class Architecture:
 
     def name_in_memory(self, stored: str) -> str:
         """The name that transformers' model and PEFT have for a tensor, whichever name it is stored under."""
+        if self.generic:
+            return self.generic.names_in_memory.get(stored, stored)
         if not any(stored.startswith(f"{own}.") for own, _ in self.saved_prefixes):
             for own, saved in self.saved_prefixes:
                 if stored.startswith(f"{saved}."):

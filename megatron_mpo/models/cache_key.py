@@ -10,6 +10,9 @@ def architecture_key(arch: Architecture) -> str:
     It is part of format version 1, which hashed the repr of the record as it was then. A new field must be appended
     only where it differs from its default, or every user's cached scores become a miss.
     """
+    if arch.generic:
+        settings = arch.generic.config.to_dict().items()
+        return repr([pair for pair in settings if pair[0] not in ("_name_or_path", "transformers_version", "dtype")])
     first = arch.mixers[0]
     gqa = first if isinstance(first, GroupedQuery) else GroupedQuery()
     sizes = ("name", "layers", "hidden", "ffn", "heads", "kv_heads", "head_size", "vocab", "norm_epsilon", "tied")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from megatron_mpo.kernels.head import compare_tokens, score_tokens
 from megatron_mpo.kernels.head_tiles import Divergence
-from megatron_mpo.kernels.tiling import Factors
+from megatron_mpo.kernels.tiling import Cap, Factors
 from megatron_mpo.parallel import context_parallel
 from megatron_mpo.records import Comparison, PackedBatch, TokenLogprobs
 from megatron_mpo.uploads import upload
@@ -22,9 +22,9 @@ class LMHead(nn.Module):
     It is a module because an overlapped parameter gather finishes only when the module that holds a weight is called.
     """
 
-    def __init__(self, weight: nn.Parameter, vocab_size: int) -> None:
+    def __init__(self, weight: Tensor, vocab_size: int, cap: float | None = None) -> None:
         super().__init__()
-        self.weight, self.vocab_size = weight, vocab_size
+        self.weight, self.vocab_size, self.cap = weight, vocab_size, cap
 
     def forward(self) -> Tensor:
         return self.weight
@@ -39,10 +39,20 @@ class LMHead(nn.Module):
         return whole[rows * parallel_state.get_tensor_model_parallel_rank() :][:rows].clone()
 
     def score(
-        self, hidden: Tensor, labels: Tensor, among: tuple[Tensor, Tensor] | None = None
+        self,
+        hidden: Tensor,
+        labels: Tensor,
+        temperatures: Tensor | None = None,
+        among: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
+        cap: Cap = self.cap
+        if temperatures is not None:
+            hidden, cap = (
+                (hidden / temperatures[:, None]).to(hidden.dtype),
+                self.cap and self.cap / temperatures[:, None],
+            )
         group = parallel_state.get_tensor_model_parallel_group()
-        return score_tokens(hidden, self(), labels, vocab_size=self.vocab_size, group=group, among=among)
+        return score_tokens(hidden, self(), labels, vocab_size=self.vocab_size, group=group, among=among, cap=cap)
 
     def compare(
         self,
@@ -53,6 +63,7 @@ class LMHead(nn.Module):
         nll_weights: Tensor,
         divergence_weights: Tensor,
         vocab_size: int | None = None,
+        teachers_cap: float | None = None,
     ) -> Comparison:
         """A student's weighted losses against the labels and a teacher, by token, over the first `vocab_size` rows."""
         return compare_tokens(
@@ -63,6 +74,7 @@ class LMHead(nn.Module):
             divergence_weights=divergence_weights,
             divergence=divergence,
             vocab_size=vocab_size or self.vocab_size,
+            caps=(self.cap, teachers_cap),
             group=parallel_state.get_tensor_model_parallel_group(),
         )
 
@@ -84,7 +96,7 @@ class LastHiddenStates:
         """
         hidden, rollouts, among = self.hidden, self.micro_batch.rollouts, None
         if temperatures is not None:
-            hidden = (hidden / temperatures[self.local_span, None]).to(hidden.dtype)
+            temperatures = temperatures[self.local_span]
             if rollouts and rollouts.nuclei:
                 own = rollouts.nuclei[self.local_span]
                 ids, sizes = np.minimum(own.ids, self.head.vocab_size - 1), own.sizes
@@ -92,7 +104,7 @@ class LastHiddenStates:
                     upload(torch.tensor(ids).long(), hidden.device),
                     upload(torch.tensor(sizes).long(), hidden.device),
                 )
-        by_token = self.head.score(hidden, self.micro_batch.labels[self.local_span], among)
+        by_token = self.head.score(hidden, self.micro_batch.labels[self.local_span], temperatures, among)
         logprobs, log_sum_p2 = self.by_response(torch.stack(by_token))
         return TokenLogprobs(logprobs, log_sum_p2.detach(), self.micro_batch.lengths)
 

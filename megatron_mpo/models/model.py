@@ -5,6 +5,7 @@ A model chunk is one (virtual) pipeline stage. It takes a packed micro-batch, an
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -171,6 +172,16 @@ class ShardedModel:
     shards: dict[str, Shard]  # by name in the weight table, less the expert's number for a stack of experts
     balancer: LoadBalancer | None = None
     dropout: Dropout | None = None
+    base_shards: dict[str, Shard]  # under LoRA, where `shards` are the adapter's
+    holds_master_weights = False  # whether what trains is in float32, and rounded for each pass
+
+    @property
+    def is_own_reference(self) -> bool:
+        """Whether `as_reference` gives the model that the run began with."""
+        return False
+
+    def as_reference(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     @property
     def vision(self) -> VisionEncoder | None:

@@ -38,6 +38,12 @@ class WeightTable:
     @classmethod
     def of(cls, arch: Architecture, store: WeightStore) -> Self:
         """Build the table for `store`, which must hold exactly the tensors that the config calls for."""
+        if arch.generic:  # transformers has checked them, and ignores any others
+            rules = arch.generic.rules(store)
+            others = store.tensors.keys() - {source.name for mapping in rules.values() for source in mapping.sources}
+            heads = [name for name in others if arch.tied and name.endswith(HEAD)]
+            tied = {rules["embedding.weight"].sources[0].name: heads[0]} if heads else {}
+            return cls(rules, dict(store.tensors), tied, tuple(sorted(others.difference(heads))))
         head, unused = arch.stored_names(store.tensors).get(HEAD, HEAD), arch.unused_prefixes
         table = cls.checked(weight_rules(arch, store.tensors), store, unused_prefixes=unused, head=head)
         carried = {name: info for name, info in store.tensors.items() if name.startswith(unused)}
@@ -139,6 +145,7 @@ class VllmForm:
 
 def weight_rules(arch: Architecture, stored: Stored) -> WeightMappings:
     """The mapping of each parameter. The `stored` tensors decide between the forms that a config leaves open."""
+    arch.refuse_if_generic("This")
     names = arch.stored_names(stored)
     rules = _rules_by_names_in_memory(arch, {own: stored[name] for own, name in names.items()})
     return {name: mapping.renamed(names) for name, mapping in rules.items()} if arch.saved_prefixes else rules

@@ -34,6 +34,10 @@ class OptionContext:
         return self.model.family.media_processor.options if self.model else ()
 
     @property
+    def is_generic(self) -> bool:
+        return bool(self.model and self.model.arch.generic)
+
+    @property
     def has_experts(self) -> bool:
         return bool(self.model and self.model.arch.experts)
 

@@ -142,7 +142,18 @@ def _model(job: OptionContext) -> Iterator[str]:
             f"--seq-length {job['seq_length']} is above the model's {arch.max_positions} positions, beyond which "
             "its dynamic RoPE depends on a sequence's length. Lower it."
         )
-    vision_trains = arch.vision and not (job["freeze_vision_model"] and job["freeze_vision_projection"])
+    if job.is_generic:
+        merges = job["lora_rank"] and job["weight_sync_mode"] == "nccl"
+        lacking = {"--weight-sync-mode nccl with LoRA": merges} | {
+            f"{flag(name)} {value}": job[name] == value
+            for name, value in (
+                ("precision", "fp8"),
+                ("recompute_granularity", "selective"),
+                ("transformer_impl", "transformer_engine"),
+            )
+        }
+        yield from (f"--engine transformers has no {what}." for what, is_asked in lacking.items() if is_asked)
+    vision_trains = job.media_options and not (job["freeze_vision_model"] and job["freeze_vision_projection"])
     if job["freeze_language_model"] and not vision_trains:
         yield "Every part of the model is frozen, so nothing would train. Remove a --freeze option."
 

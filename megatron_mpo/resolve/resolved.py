@@ -110,7 +110,7 @@ def resolve(
     ConfigErrors(missing_for_training(OptionContext("train", cfg, {"needs_no_data": True}))).raise_if_any()
     objective = make_objective(cfg)
     resolve_lora(cfg.peft)
-    model = read_model(find(config_source(cfg.checkpoint, "pretrained_checkpoint")))
+    model = read_model(find(config_source(cfg.checkpoint, "pretrained_checkpoint")), cfg.model.engine)
     if objective.trains_reward_model:
         if not (is_training or model.arch.is_reward_model or cfg.peft.lora_adapter):
             raise UserError(f"{cfg.checkpoint.pretrained_checkpoint} is no reward model, so it has no scores.")
@@ -118,7 +118,7 @@ def resolve(
     else:
         model.arch.refuse_if_reward_model(cfg.checkpoint.pretrained_checkpoint)
     teachers = {
-        name: read_model(find(config_source(cfg.checkpoint, "teacher_checkpoint", location)))
+        name: read_model(find(config_source(cfg.checkpoint, "teacher_checkpoint", location)), model.engine)
         for name, location in cfg.checkpoint.local_teachers.items()
         if "teacher_checkpoint" in objective.uses
     }
@@ -126,10 +126,14 @@ def resolve(
     job = OptionContext("train" if is_training else "eval", cfg, facts, objective, model, teachers.values(), platform)
     _settle_defaults(job, platform)
     ignored = judge(job)
+    if model.arch.generic:
+        cfg.dataset.set_default("share_prompt", False)
     if cfg.validation.best_metric and not cfg.validation.metric_for_best_model:
         metric = objective.comparable_metric if cfg.evaluates_loss else "generated/reward"
         cfg.validation.set_default("metric_for_best_model", metric)
 
+    if isinstance(objective, DraftObjective):
+        model.arch.refuse_if_generic("A draft")
     if cfg.model.quantize:
         model.arch.refuse_if_recurrent("--quantize", NOT_QUANTIZED)
     ends = cfg.model.num_layers_in_first_pipeline_stage, cfg.model.num_layers_in_last_pipeline_stage
@@ -148,7 +152,7 @@ def _settle_defaults(job: OptionContext, platform: Platform) -> None:
     cfg, model, optimizer = job.cfg, job.cfg.model, job.cfg.optimizer
     override(cfg, {"precision": model.precision or platform.default_precision})
     # Transformer Engine's GEMMs ask for TF32, and LoRA and --quantize need Megatron's own layers.
-    needs_local = model.precision == "fp32" or model.quantize or cfg.peft.lora_rank
+    needs_local = model.precision == "fp32" or model.quantize or cfg.peft.lora_rank or job.is_generic
     default = "transformer_engine" if platform.has_transformer_engine and not needs_local else "local"
     override(cfg, {"transformer_impl": model.transformer_impl or default})
     if job.any_experts and model.tensor_model_parallel_size > 1 and not model.given("sequence_parallel"):

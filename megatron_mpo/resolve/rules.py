@@ -91,7 +91,7 @@ _MEDIA = (
         lambda job: not job.media_options,
         "{model} reads text only",
     ),
-    _unless_the_processor_reads("min_pixels", "{model} scales every image to whole tiles"),
+    _unless_the_processor_reads("min_pixels", "{model} has its own way to size an image"),
     OptionRule(
         VIDEO_OPTIONS,
         lambda job: job.media_options and not set(VIDEO_OPTIONS).intersection(job.media_options),
@@ -343,6 +343,19 @@ _REWARDS = (
         "--rewards lists no function of your own",
     ),
 )
+_ON_TRANSFORMERS = (
+    OptionRule(
+        [
+            *(name for name in LAYOUT_OPTIONS if name not in ("micro_batch_size", "prefetch_gb", "transformer_impl")),
+            *("share_prompt", "gradient_accumulation_fusion", "recompute_method", "recompute_num_layers", "quantize"),
+            *("overlap_grad_reduce", "overlap_param_gather", "optimizer_cpu_offload", "optimizer_offload_fraction"),
+            *("use_precision_aware_optimizer", *_MOMENT_TYPES, "train_only_attention", "moe_aux_loss_coeff"),
+            *("router_replay", "min_pixels", *VIDEO_OPTIONS),
+        ],
+        lambda job: job.is_generic,
+        "{model} runs on --engine transformers, which does not have it",
+    ),
+)
 _REQUESTS = ("timeout", "retries")
 _NO_SERVER = OptionRule(
     _REQUESTS, lambda job: not _has_server(job), "there is no --server, or other server", default_passes=True
@@ -465,10 +478,10 @@ _SERVER = (
 
 RULES: dict[str, tuple[OptionRule | Check, ...]] = {
     "train at once": (conflicts.missing_for_training, *conflicts.OF_OPTIONS_ALONE),
-    "train": (*_TRAINING, *_GENERATING_IN_TRAINING, *_MEDIA, *conflicts.OF_TRAINING),
+    "train": (*_TRAINING, *_GENERATING_IN_TRAINING, *_MEDIA, *_ON_TRANSFORMERS, *conflicts.OF_TRAINING),
     "train with data": (conflicts.schedule, conflicts.best_metric),
     "eval at once": (conflicts.missing_for_eval,),
-    "eval": (*_TRAINING, *_MEDIA, *_EVALUATING, *conflicts.OF_EVAL),
+    "eval": (*_TRAINING, *_MEDIA, *_EVALUATING, *_ON_TRANSFORMERS, *conflicts.OF_EVAL),
     "sample-rollouts": (
         *_MEDIA,
         *_SERVER,

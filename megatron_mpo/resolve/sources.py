@@ -34,7 +34,7 @@ def config_source(options: CheckpointConfig, option: str, name: str | None = Non
 
 def check_teacher(name: str, *, student: ModelFiles, source: str | None = None) -> int:
     """Returns how many rows of their vocabularies the two share. `source` has the teacher's config, or else `name`."""
-    teacher = read_model(model_files(source or name))
+    teacher = read_model(model_files(source or name), student.engine)
     _check_inputs(f"--teacher-checkpoint {name}", teacher, student, "the student")
     return min(teacher.arch.vocab, student.arch.vocab)
 
@@ -43,7 +43,7 @@ def check_reference(name: str, *, policy: ModelFiles, source: str) -> None:
     """`source` has the reference's config. It is built as the policy is, so it must compute the same function."""
     which = f"--reference-checkpoint {name}"
     try:
-        reference = read_model(model_files(source))
+        reference = read_model(model_files(source), policy.engine)
     except UserError as error:
         raise UserError(f"For {which}: {error}") from None
     ours = policy.arch
@@ -52,8 +52,9 @@ def check_reference(name: str, *, policy: ModelFiles, source: str) -> None:
         differing = [
             each.name for each in dataclasses.fields(ours) if getattr(ours, each.name) != getattr(theirs, each.name)
         ]
+        differing = differing or ["its settings" if ours.generic else "vision"]
         raise UserError(
-            f"{which} has another architecture than --pretrained-checkpoint, in: {', '.join(differing or ['vision'])}. "
+            f"{which} has another architecture than --pretrained-checkpoint, in: {', '.join(differing)}. "
             "Name other weights of the same model."
         )
     _check_inputs(which, reference, policy, "--pretrained-checkpoint")
@@ -70,5 +71,5 @@ def _check_inputs(which: str, frozen: ModelFiles, trained: ModelFiles, trained_n
             f"{which} has a vocab_size of {sizes[0]}, and {trained_name} of {sizes[1]}. They may differ only in their "
             f"padding, which follows the tokenizer's {needed} tokens."
         )
-    if trained.arch.vision and theirs.pixel_format != ours.pixel_format:
+    if ours.feature_ids and theirs.pixel_format != ours.pixel_format:
         raise UserError(f"{which} does not take images in the same form as {trained_name}.")

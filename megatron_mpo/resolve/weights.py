@@ -1,15 +1,16 @@
 """The stored weights that a job reads. Opening them reads only their headers."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 
 from megatron_mpo.checkpoint import locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
+from megatron_mpo.checkpoint.locate import model_files
 from megatron_mpo.checkpoint.model_files import left_out
 from megatron_mpo.checkpoint.store import WeightStore
-from megatron_mpo.config.schema import Config
 from megatron_mpo.models.draft.shape import fresh_draft
-from megatron_mpo.models.families import ModelFiles
+from megatron_mpo.models.families import ModelFiles, read_model
 from megatron_mpo.models.lora.adapter import Adapter
 from megatron_mpo.models.opening import open_model
 from megatron_mpo.models.weights import Weights
@@ -46,7 +47,7 @@ class RunWeights:
 
 def open_run_weights(config: ResolvedConfig, resume_from: DistributedStore | None) -> RunWeights:
     cfg, arch, dtype = config.cfg, config.spec.arch, config.spec.dtype
-    initial = pretrained = _open(cfg, "pretrained_checkpoint", config.model)
+    initial = pretrained = _open(config, "pretrained_checkpoint", config.model)
     pretrained.store.edited_files = config.model.media_processor(cfg.dataset).edited_files
     if config.draft:
         initial = fresh_draft(config.draft, pretrained, dtype=dtype, seed=cfg.train.seed)
@@ -60,11 +61,15 @@ def open_run_weights(config: ResolvedConfig, resume_from: DistributedStore | Non
         if not config.is_training:  # as if a run had begun with a new adapter, and trained it to these values
             scored_adapter, adapter = adapter.initial_weights, dataclasses.replace(adapter, initial_weights=None)
         initial = adapter.start(pretrained.store, dtype, seed=cfg.train.seed)
-    teachers = {name: _open(cfg, "teacher_checkpoint", name=own) for name, own in cfg.checkpoint.local_teachers.items()}
-    reference = _open(cfg, "reference_checkpoint") if cfg.checkpoint.reference_checkpoint else None
+    frozen = functools.partial(_open, config)
+    teachers = {name: frozen("teacher_checkpoint", name=own) for name, own in cfg.checkpoint.local_teachers.items()}
+    reference = frozen("reference_checkpoint") if cfg.checkpoint.reference_checkpoint else None
     return RunWeights(pretrained, initial, adapter, teachers, reference, resume_from, scored_adapter)
 
 
-def _open(cfg: Config, option: str, model: ModelFiles | None = None, *, name: str | None = None) -> Weights:
+def _open(config: ResolvedConfig, option: str, model: ModelFiles | None = None, *, name: str | None = None) -> Weights:
+    cfg = config.cfg
     name, source = name or getattr(cfg.checkpoint, option), config_source(cfg.checkpoint, option, name)
+    if config.spec.arch.generic:
+        model = model or read_model(model_files(source), config.model.engine)
     return open_model(name, source, model=model, seed=cfg.train.seed, cache=cfg.dataset.data_cache_path)

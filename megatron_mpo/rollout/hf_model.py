@@ -77,7 +77,12 @@ def _store_by_column(model: torch.nn.Module) -> None:
 
 def stop_tokens(model: Any, preprocessor: Preprocessor) -> frozenset[int]:
     listed = np.atleast_1d(model.generation_config.eos_token_id).tolist()
-    tokens = (*listed, preprocessor.chat.tokenizer.eos_token_id, preprocessor.chat.end_token)
+    tokens = (
+        *listed,
+        preprocessor.chat.tokenizer.eos_token_id,
+        preprocessor.chat.end_token,
+        *preprocessor.media.stop_ids,
+    )
     return frozenset(token for token in tokens if token is not None)
 
 
@@ -85,6 +90,9 @@ def model_inputs(sample: EncodedSample, preprocessor: Preprocessor, following: S
     """The model's inputs for a batch of one: the sample's prompt, then the tokens in `following`."""
     prompt = expand_prompt(sample, preprocessor.media)
     tokens = torch.tensor([[*prompt.tokens.tolist(), *following]])
+    if preprocessor.media.takes_whole_images:  # the model finds its own positions
+        media = preprocessor.media
+        return {"input_ids": tokens, **media.token_inputs(tokens), **media.model_inputs(sample.media, sample.grids)}
     following_positions = prompt.positions[:, -1:] + 1 + np.arange(len(following))
     positions = torch.from_numpy(np.concatenate([prompt.positions, following_positions], axis=1))[:, None]
     inputs = {"input_ids": tokens, "position_ids": positions if preprocessor.media.position_axes > 1 else positions[0]}

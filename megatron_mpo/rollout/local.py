@@ -8,15 +8,18 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
 
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.data.chat.preprocessor import Preprocessor
 from megatron_mpo.data.chat.spans import joined, text_span
 from megatron_mpo.data.limits import BadExample
+from megatron_mpo.data.media.processor import expand_prompt
 from megatron_mpo.errors import RankError, UserError, is_out_of_memory
 from megatron_mpo.models.lora.adapter import Adapter
 from megatron_mpo.models.lora.applying import add_adapter
@@ -149,6 +152,55 @@ class TransformersGenerator(ResponseGenerator):
         )
 
 
+class PaddedGenerator(TransformersGenerator):
+    """For any model: its own `generate` decodes a padded batch, and we choose the tokens."""
+
+    def for_episodes(self, groups: int) -> Attempt:
+        return self._generate
+
+    def _generate(self, requests: Sequence[Request]) -> list[Outcome]:
+        outcomes, images, media = dict[int, Outcome](), dict[int, list[Any]](), self.preprocessor.media
+        for number, request in enumerate(requests):
+            try:
+                images[number] = list(map(media.image_for_server, request.encoded.media, request.encoded.grids))
+            except BadExample as fault:
+                outcomes[number] = fault
+        responses = [_Response(number) for number in images for _ in range(requests[number].count)]
+        if responses:
+            self._fill(responses, requests, [images[each.request] for each in responses])
+        for number in images:
+            outcomes[number] = [self._finished(each) for each in responses if each.request == number]
+        return [outcomes[number] for number in range(len(requests))]
+
+    def _fill(self, responses: list[_Response], requests: Sequence[Request], images: list[list[Any]]) -> None:
+        model, media, stop = self._model, self.preprocessor.media, self.preprocessor.chat.tokenizer.eos_token_id
+        prompts = [torch.tensor([*expand_prompt(x.encoded, media).tokens, *x.prefill]).long() for x in requests]
+        pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side="left")
+        tokens = pad([prompts[each.request] for each in responses], padding_value=stop)
+        inputs = {"input_ids": tokens, "attention_mask": pad([torch.ones_like(prompts[x.request]) for x in responses])}
+        inputs |= media.token_inputs(tokens) | media.image_inputs(images)
+        generators = [torch.Generator(model.device).manual_seed(request.seed) for request in requests]
+        limits = [request.max_tokens or self.sampling.max_tokens for request in requests]
+
+        def is_over(each: _Response) -> bool:
+            return len(each.tokens) == limits[each.request] or not self._stops.isdisjoint(each.tokens[-1:])
+
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
+            chosen, active = [stop] * len(responses), (row for row, each in enumerate(responses) if not is_over(each))
+            for number, group in itertools.groupby(list(active), key=lambda row: responses[row].request):
+                drawn = self._sample(logits[rows := list(group)], generators[number])
+                for row, token, logprob in zip(rows, *(each.tolist() for each in drawn), strict=True):
+                    responses[row].tokens.append(token)
+                    responses[row].logprobs.append(logprob)
+                    chosen[row] = stop if is_over(responses[row]) else token
+            return torch.zeros_like(logits).scatter_(1, torch.tensor(chosen, device=logits.device)[:, None], 1)
+
+        plain = GenerationConfig(eos_token_id=stop, pad_token_id=stop, max_new_tokens=max(limits))
+        moved = {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
+        with mock.patch.object(model, "generation_config", plain):  # or its own would fill in what that leaves unset
+            model.generate(**moved, logits_processor=LogitsProcessorList([choose]))
+
+
 @dataclass(frozen=True)
 class ModelCopy:
     """How each rank builds a whole copy of the model in transformers, and samples its share of the prompts with it."""
@@ -158,6 +210,7 @@ class ModelCopy:
     preprocessor: Preprocessor
     world: World
     batch_size: int
+    is_generic: bool  # whether nothing is known of its layers, so that it must keep its own cache
 
     def build(self, tensors: dict[str, Tensor], adapter: Adapter | None, values: Mapping[str, Tensor]) -> Any:
         """The adapter's `values` are not merged, because in bf16 that would round away much of what it has learned."""
@@ -182,7 +235,8 @@ class _OnRanks(Sampler):
         with copy.world.interruptible("Sampling"), _explain_out_of_memory():
             if requests:
                 options = {"batch_size": copy.batch_size, "version": self._version}
-                generator = TransformersGenerator(self._model, copy.preprocessor, sampling, **options)
+                kind = PaddedGenerator if copy.is_generic else TransformersGenerator
+                generator = kind(self._model, copy.preprocessor, sampling, **options)
                 self._outcomes |= zip(tickets, play(generator, requests), strict=True)
         return tickets
 

@@ -175,7 +175,8 @@ class ServerGenerator(ResponseGenerator):
     @property
     def _stops(self) -> dict[str, Any]:
         end = self.preprocessor.chat.end_token  # a base model's generation config does not stop there
-        return {} if end is None else {"stop_token_ids": [end]}
+        ids = [*([] if end is None else [end]), *self.preprocessor.media.stop_ids]
+        return {"stop_token_ids": ids} if ids else {}
 
     def _extensions(self, body: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
         common = _EXTENSIONS | self._stops

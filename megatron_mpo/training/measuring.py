@@ -31,7 +31,7 @@ class StepMeter(Hook):
     """Adds a step's speed and memory to its metrics. It is timed from the moment that its work is asked for."""
 
     def __init__(self, config: ResolvedConfig, world: World) -> None:
-        self._world, self._count = world, FlopCount(config)
+        self._world, self._count = world, None if config.spec.arch.generic else FlopCount(config)
         self._device, self._is_gpu = config.platform.device, config.platform.is_gpu
         self._gpu = known_gpu(torch.cuda.get_device_name(self._device)) if self._is_gpu else None
 
@@ -44,16 +44,12 @@ class StepMeter(Hook):
         if self._is_gpu:
             torch.cuda.synchronize(self._device)
         seconds, batch = time.perf_counter() - self._began, work.batch
-        flops = self._count(batch.load).total / self._world.size / seconds
-        metrics |= {
-            "step_seconds": seconds,
-            "data_wait_seconds": work.wait_seconds,
-            "tokens": batch.tokens,
-            "tokens_per_second": batch.tokens / seconds,
-            "tflops": flops / 1e12,
-            **({"mfu": flops / self._gpu.flops} if self._gpu else {}),
-            "peak_memory_gb": max(self._world.all_gather(self._peak_bytes())) / GIB,
-        }
+        metrics |= {"step_seconds": seconds, "data_wait_seconds": work.wait_seconds}
+        metrics |= {"tokens": batch.tokens, "tokens_per_second": batch.tokens / seconds}
+        if self._count:
+            flops = self._count(batch.load).total / self._world.size / seconds
+            metrics |= {"tflops": flops / 1e12, **({"mfu": flops / self._gpu.flops} if self._gpu else {})}
+        metrics["peak_memory_gb"] = max(self._world.all_gather(self._peak_bytes())) / GIB
 
     def _peak_bytes(self) -> int:
         if self._is_gpu:

@@ -58,13 +58,17 @@ _FREE = {
     *LAYOUT_OPTIONS,
     *(name for name in SECTION_OF if name.startswith(("recompute_", "overlap_")) or "timeout" in name),
     *("optimizer_cpu_offload", "optimizer_offload_fraction", "reference", "lora_adapter", "merge_in_fp32"),
-    *("max_lost_fraction", "max_skipped_steps", "loss_spike_factor", "max_logprob_gap"),
+    *("max_lost_fraction", "max_skipped_steps", "loss_spike_factor", "max_logprob_gap", "engine"),
     *("server", "served_model_name", "concurrency", "retries", "log_prompts", "groups_in_flight"),
     *("judge_server", "judge_prompt", "judge_max_failures", "threaded_rewards", "reward_model"),  # they have identities
 }
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"pairs_per_prompt": 1, "loss_turns": "all", "loss_scale": "default"}
 _BEFORE_THEY_EXISTED |= dict.fromkeys(("chat_template", "chat_template_kwargs", "system_prompt")) | {"on_policy": False}
-_BEFORE_THEY_EXISTED |= dict.fromkeys(GRPO_FUNCTIONS) | {"teacher_advantage": 0.0, "teacher_column": None}
+_BEFORE_THEY_EXISTED |= dict.fromkeys(GRPO_FUNCTIONS) | {
+    "teacher_advantage": 0.0,
+    "teacher_column": None,
+    "engine": "auto",
+}
 _BEFORE_THEY_EXISTED |= {
     name: ObjectiveConfig.default(name)
     for name in (*CORRECTION_OPTIONS[1:3], "delta", "off_policy_mask_threshold", "multi_objective_aggregation")

@@ -28,6 +28,8 @@ def config_summary(config: ResolvedConfig) -> dict[str, str]:
         "Ranks": f"{spec.layout}{stages}, {spec.precision}",
         "Loss": f"{config.objective}; reference: {_reference(config)}",
     }
+    if spec.arch.generic:
+        lines["Engine"] = "transformers, under FSDP2: no prefix trees, TP, PP, CP, EP, router replay or video"
     if cfg.objective.calculate_per_token_loss:
         lines["Loss"] += "; sft is a mean over tokens"
     if cfg.model.moe_aux_loss_coeff:
@@ -94,7 +96,7 @@ def run_summary(
         lines["Data"] += "; as when this run began, a group of rollouts must fit in one micro-batch"
     if unread := statistics.unread_columns(data, cfg.dataset):
         lines["Data"] += f"; columns not read: {unread}"
-    if config.spec.arch.vision:
+    if preprocessor.media.feature_ids:
         lines["Images"] = preprocessor.media.describe()
     counted = "prompts" if cfg.online.on_policy else "examples"
     lines["Steps"] = (
@@ -182,6 +184,8 @@ def _reference(config: ResolvedConfig) -> str:
 
 def _kernels(config: ResolvedConfig) -> str:
     spec, device = config.spec, config.platform.device
+    if spec.arch.generic:
+        return f"head: {tiles_for(device.type).name}; the rest is transformers' own"
     attention = kernel_for(device, spec.dtype, spec.arch.head_size).name
     if config.draft:
         attention += (

@@ -151,4 +151,4 @@ def test_the_plan_of_an_online_run_assumes_the_longest_responses(recipe, respons
     main(["plan", "--pretrained-checkpoint", str(checkpoint()), *map(str, options)])
     output = capsys.readouterr().out
     assert f"compute {prompt - 1 + 100 * responses} tokens each if every response has --max-new-tokens 100" in output
-    assert "Sampling the responses is not in these times" in output
+    assert "Those times are of training alone" in output

@@ -157,7 +157,7 @@ def command(checkpoint, tmp_path, monkeypatch):
         ("--expert-model-parallel-size 2", {"ranks": 2}, "has no experts"),
         ("--freeze-vision-model", {"model": "qwen3"}, "reads text only"),
         ("--freeze-language-model", {"model": "qwen3"}, "Every part of the model is frozen"),
-        ("--min-pixels 2000", {"model": "smolvlm"}, "smolvlm scales every image to whole tiles"),
+        ("--min-pixels 2000", {"model": "smolvlm"}, "smolvlm has its own way to size an image"),
         ("--video-fps 1", {"model": "idefics3"}, "video is not supported for idefics3"),
         ("--max-pixels 1000", {"model": "smolvlm"}, "less than one tile of 32 x 32. Give at least 1024"),
         ("--gpus 8", {}, "--gpus would have no effect, because it is for --dry-run"),
@@ -190,7 +190,7 @@ def test_a_mistake_gets_one_line_before_any_weights_load(line, options, message,
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({"model_type": "gpt2"}, {}, "architecture gpt2 is not supported"),
+        ({"model_type": "vit"}, {}, "architecture vit is not supported.* no language model for it either"),
         ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantized"),
         ({"attention_bias": True}, {}, "attention_bias is not supported"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, {}, "rope_type dynamic"),

@@ -17,6 +17,9 @@ from megatron_mpo.config.section import Fraction, Location, Section, as_list, as
 class ModelConfig(Section):
     """Precision, which parts of the model train, and model parallelism."""
 
+    engine: Literal["auto", "megatron", "transformers"] = "auto"
+    """Whose model computes: ours on Megatron's layers, or transformers' own under FSDP2, which takes any family but has
+    no prefix trees and no model parallelism. auto is megatron for the families that have it."""
     precision: Literal["fp32", "bf16", "fp8"] | None = None
     """Training precision. By default bf16 on a GPU and fp32 on a CPU. fp8 is bf16 with the decoder's GEMMs in FP8."""
     quantize: Literal["fp8", "int8", "int8-static"] | None = None

@@ -107,6 +107,7 @@ class Limits:
     max_examples: int | None = None  # in a micro-batch
     multiple: int = 1  # of each rank's number of micro-batches
     padded: bool = False  # whether a rank's micro-batches are padded to one length, as in a pipeline
+    pads_sequences: bool = False  # whether each sequence takes the room of its micro-batch's longest
 
 
 @dataclass(slots=True)
@@ -133,6 +134,8 @@ def plan_micro_batches(items: Sequence[AnItem], limits: Limits, cost_model: Cost
     A tree stays whole unless it does not fit, or the step ends sooner with it split, as when ranks would be idle. All
     ranks get the same number of micro-batches, the fewest that first-fit packing needs. Some may be empty.
     """
+    if limits.pads_sequences:
+        return _plan_padded(items, limits)
     cost = cast(Callable[[Node], float], functools.cache(cost_model))
     trees, max_cost = _connected(items), math.inf
     by_tree = [_split(tree, limits, cost, max_cost=max_cost) for tree in trees]
@@ -152,6 +155,25 @@ def plan_micro_batches(items: Sequence[AnItem], limits: Limits, cost_model: Cost
         [[items[n] for n in sorted(place[item] for subtree in each for item in subtree.items)] for each in share]
         for share in best
     ]
+
+
+def _plan_padded(items: Sequence[AnItem], limits: Limits) -> list[list[list[AnItem]]]:
+    """Deal the items to the ranks by length, and cut each rank's into micro-batches of like lengths."""
+
+    def longest(item: Item) -> int:
+        return max(sum(node.tokens for node in branch.path) for branch in item.branches)
+
+    ordered, shares = sorted(items, key=longest, reverse=True), []
+    for rank in range(limits.ranks):
+        share: list[list[AnItem]] = []
+        for item in ordered[rank :: limits.ranks]:
+            joined = [*(share[-1] if share else ()), item]
+            tokens = longest(joined[0]) * sum(len(each.branches) for each in joined)
+            has_room = len({each.example for each in joined}) <= (limits.max_examples or len(joined))
+            share[-1:] = [joined] if share and tokens <= limits.capacity and has_room else [*share[-1:], [item]]
+        shares.append(share)
+    count = max(1, *map(len, shares))
+    return [share + [[] for _ in range(count - len(share))] for share in shares]
 
 
 def _connected(items: Sequence[Item]) -> list[list[Item]]:

@@ -41,6 +41,7 @@ from megatron_mpo.records import (
 )
 
 DEVICE_PIXEL_BYTES = 2**30  # of a step. The rest go up each time that the vision encoder needs them
+WHOLE_IMAGE_BYTES = 2**22  # taken for an image whose size is not known before it is decoded
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class RankInfo:
     cost: CostModel
     routing: Routing = dataclasses.field(default_factory=Routing)
     reads_last_token: bool = False  # whether each response's last token is an input too, as for a reward model
+    pads_sequences: bool = False  # whether the model takes a micro-batch's sequences padded to one length
 
 
 @dataclass(frozen=True)
@@ -186,6 +188,7 @@ class Loader:
             max_examples=rank.micro_batch_size,
             multiple=layout.micro_batch_multiple,
             padded=layout.pipeline > 1,
+            pads_sequences=rank.pads_sequences,
         )
         return Planner(grow, limits, rank.cost, rank.routing, rank.data_rank, self._world)
 
@@ -248,6 +251,11 @@ class Loader:
             owners += [node] * len(sample.media)
             media += list(zip(sample.media, sample.grids, strict=True))
         rank, layout = self._rank, self._rank.layout
+        if media and self._processor.takes_whole_images:
+            images = (decoder.submit(functools.partial(self._read, *each), WHOLE_IMAGE_BYTES) for each in media)
+            return MediaShare(tuple(grid for _, grid in media), (), 0, torch.empty(0)), list(
+                zip(owners, images, strict=True)
+            )
         if not media or rank.vision_cost is None:
             return None, []
         ranks = layout.tensor * layout.context
@@ -261,10 +269,14 @@ class Loader:
             decoding.append((owners[piece.media_index], decoder.submit(decode, size)))
         return MediaShare(grids, (), assignment.padded_tokens, torch.from_numpy(assignment.feature_indices)), decoding
 
-    def _decode(self, media: Media, grid: Grid, piece: Piece) -> Tensor:
-        frames = self._processor.pixels(media, grid).unflatten(0, (grid[0], -1))
+    def _read(self, media: Media, grid: Grid) -> Tensor:
+        pixels = self._processor.pixels(media, grid)
         if media.checksum not in (None, files_checksum(media.files)):  # its tokens and scores are another picture's
             raise changed_since_checked(media)
+        return pixels
+
+    def _decode(self, media: Media, grid: Grid, piece: Piece) -> Tensor:
+        frames = self._read(media, grid).unflatten(0, (grid[0], -1))
         pixels = frames.narrow(0, piece.first_frame, piece.grid[0]).flatten(0, 1)
         pinned = self._world.device.type == "cuda"
         with torch.cuda.device(self._world.device if pinned else -1):  # a new thread would pin through the first GPU
@@ -302,7 +314,7 @@ class Loader:
 
     def _with_pixels(self, batch: Batch, decoding: list[_Decoding]) -> Batch:
         """The batch on the device. Pixels go up now, once for the reference and the policy, as far as there is room."""
-        ready, room = [], DEVICE_PIXEL_BYTES
+        ready, room = [], 0 if self._processor.takes_whole_images else DEVICE_PIXEL_BYTES
         for micro_batch, futures in zip(batch.micro_batches + batch.teacher_micro_batches, decoding, strict=True):
             pixels = tuple(future.result() for _, future in futures)
             if (room := room - sum(each.nbytes for each in pixels)) >= 0:

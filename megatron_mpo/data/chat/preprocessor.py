@@ -101,6 +101,7 @@ class Preprocessor:
             (media in known and self.media.known_layout(media, known[media])) or self._layout(media)
             for media in sample.media
         ]
+        layouts = self.media.together(sample.media, layouts)
         if isinstance(sample.prompt, str):
             completions = self._encode_plain(sample)
         else:

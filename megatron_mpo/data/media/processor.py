@@ -65,6 +65,10 @@ class MediaProcessor(ABC):
     box_units: ClassVar[str] = "each from 0 to 1000 across the image"
     """How the model gives a tool the corners of a box. `box_size` has the numbers."""
 
+    takes_whole_images: ClassVar[bool] = False
+    """Whether `pixels` is only the decoded image, which the model's own processor gets with the rest of its batch."""
+
+    stop_ids: Sequence[int] = ()  # that end a response, since the model could not read them as text
     merge: int  # a square of merge x merge patches becomes one token
     feature_ids: Sequence[int]  # the tokens whose embeddings the vision encoder replaces
     marker_ids: Sequence[int]  # those, and any other tokens around media that an example's own text must not produce
@@ -167,6 +171,18 @@ class MediaProcessor(ABC):
     @abstractmethod
     def image_for_server(self, media: Media, grid: Grid) -> Image.Image:
         """The image in a size that makes a server's processor arrive at `grid` too."""
+
+    def together(self, media: Sequence[Media], layouts: list[MediaLayout]) -> list[MediaLayout]:
+        """The layouts of the media of one prompt, given those that each has alone."""
+        return layouts
+
+    def image_inputs(self, images: Sequence[Sequence[Image.Image]]) -> dict[str, Tensor]:
+        """With `takes_whole_images`, the model's arguments for the images of each of some sequences."""
+        return {}
+
+    def token_inputs(self, tokens: Tensor) -> dict[str, Tensor]:
+        """With `takes_whole_images`, the model's arguments that follow from its token ids."""
+        return {}
 
     def feature_tokens(self, grid: Grid) -> int:
         return math.prod(grid) // self.merge**2

@@ -16,7 +16,9 @@ from megatron_mpo.jobs.plan.online import describe_sampling
 from megatron_mpo.jobs.plan.search import SEARCHED, Search, configs_by_name, planned_platform
 from megatron_mpo.jobs.plan.timing import as_range
 from megatron_mpo.jobs.plan.workload import Workload, assumed_workload, measured_workload
+from megatron_mpo.models.families import read_model
 from megatron_mpo.resolve.resolved import ResolvedConfig, resolve
+from megatron_mpo.resolve.sources import config_source
 from megatron_mpo.training.resume import find_checkpoint
 from megatron_mpo.training.run_folder import check_can_finish
 from megatron_mpo.training.summary import config_summary
@@ -45,9 +47,11 @@ def dry_run(
     check_can_finish(config.cfg)
     find_checkpoint(cfg.checkpoint)
     lines = [f"{title}: {text}" for title, text in config_summary(config).items()]
-    lines += describe(
-        Estimate(config, assumed_workload(config, example_tokens, _if_online(config, response_tokens))), gpu, gpu_gib
-    )
+    if config.spec.arch.generic:
+        lines.append("Time and memory are modelled only for --engine megatron.")
+    else:
+        workload = assumed_workload(config, example_tokens, _if_online(config, response_tokens))
+        lines += describe(Estimate(config, workload), gpu, gpu_gib)
     portable = config.cfg.editable_copy()
     override(portable, {name: getattr(cfg.model, name) for name in ("precision", "transformer_impl")})
     return to_yaml(portable, omit=config.ignored) + "".join(f"\n# {line}" for line in lines)
@@ -65,6 +69,8 @@ def suggest_layouts(
 ) -> Iterator[str]:
     """The fastest `top` layouts that fit, each with the flags that choose it."""
     with configs_by_name() as find:
+        model = read_model(find(config_source(cfg.checkpoint, "pretrained_checkpoint")), cfg.model.engine)
+        model.arch.refuse_if_generic("plan")
         search = Search(cfg.editable_copy(), gpus, find)
         configs = search.allowed()
         workload = _workload(configs[0], example_tokens, _if_online(configs[0], response_tokens))

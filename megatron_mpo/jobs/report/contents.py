@@ -59,7 +59,7 @@ def find_contents(folder: Path, examples: Sequence[Ranked]) -> tuple[list[Conten
         return contents, ["examples.jsonl has no checksums to recognize them by."]
     try:
         override(cfg := Config(), read_yaml(folder / CONFIG))
-        model = read_model(model_files(config_source(cfg.checkpoint, "pretrained_checkpoint")))
+        model = read_model(model_files(config_source(cfg.checkpoint, "pretrained_checkpoint")), cfg.model.engine)
         preprocessor = model.preprocessor(cfg.dataset)
     except UserError as error:
         return contents, [f"The evaluation's options or tokenizer cannot be read. {error}"]

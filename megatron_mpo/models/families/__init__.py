@@ -9,16 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
 from megatron_mpo.checkpoint.huggingface import INDEX, HuggingFaceStore, has_weights
 from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, read_json, read_valid_config
-from megatron_mpo.compat.huggingface import MLA_SUFFIX
+from megatron_mpo.compat.huggingface import MLA_SUFFIX, has_generative_class
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.data.chat.preprocessor import Preprocessor
-from megatron_mpo.data.media.processor import MediaProcessor
+from megatron_mpo.data.media.generic import OwnProcessor
+from megatron_mpo.data.media.processor import MediaProcessor, TextOnly
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families.family import Family, converted
+from megatron_mpo.models.generic.structure import describe
 from megatron_mpo.models.weights import HEAD
 
 
@@ -44,9 +48,14 @@ class ModelFiles:
     def as_reward_model(self) -> "ModelFiles":
         if self.arch.is_reward_model:
             return self
+        self.arch.refuse_if_generic("A reward model")
         if self.config.model_type.endswith(MLA_SUFFIX):
             raise UserError(f"{self.folder} was converted to MLA. Train the reward model from its source.")
         return dataclasses.replace(self, arch=_scoring(self.arch), language_model=self.arch)
+
+    @property
+    def engine(self) -> str:
+        return "transformers" if self.arch.generic else "megatron"
 
     @property
     def has_tokenizer(self) -> bool:
@@ -60,8 +69,8 @@ class ModelFiles:
         return Preprocessor(self.media_processor(options))
 
 
-def read_model(folder: Path) -> ModelFiles:
-    """Read config.json, as transformers 4.57 or 5 writes it, and refuse a model that cannot be trained."""
+def read_model(folder: Path, engine: str = "auto") -> ModelFiles:
+    """Read config.json, as transformers 4.57 or 5 writes it, and refuse a model that `engine` cannot train."""
     path = folder / "config.json"
     if (folder / ADAPTER_CONFIG).is_file() and not path.exists():
         raise UserError(
@@ -72,7 +81,11 @@ def read_model(folder: Path) -> ModelFiles:
         for family in families().values():
             if advice := family.other_forms.get(str(model_type)):
                 raise UserError(f"{path}: {advice(raw)}")
-        raise UserError(f"{path}: the architecture {model_type} is not supported. These are: {', '.join(families())}.")
+        ours = f"{path}: the architecture {model_type} is not supported on Megatron, which has {', '.join(families())}"
+        if not has_generative_class(model_type):
+            raise UserError(f"{ours}. transformers {transformers.__version__} has no language model for it either.")
+        if engine == "megatron":
+            raise UserError(f"{ours}. Remove --engine.")
     if "block_size" in raw and "markov_rank" in raw:
         raise UserError(f"{path} describes a draft model. Give its target model instead.")
     if quantization := raw.get("quantization_config"):
@@ -81,12 +94,14 @@ def read_model(folder: Path) -> ModelFiles:
             f"{path}: weights quantized to {method} cannot be trained. Start from a bf16 copy of the model."
         )
     config = read_valid_config(folder)
-    family = families()[model_type]
+    generic = Family((), describe, OwnProcessor if hasattr(config, "vision_config") else TextOnly)
+    family = generic if engine == "transformers" else families().get(str(model_type), generic)
     try:
         arch = family.describe(config)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     if any(str(each).endswith("ForSequenceClassification") for each in raw.get("architectures") or ()):
+        arch.refuse_if_generic("A reward model")
         if config.num_labels != 1:
             raise UserError(f"{path} describes a classifier of {config.num_labels} labels. A reward model has one.")
         arch = _scoring(arch)

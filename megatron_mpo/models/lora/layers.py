@@ -225,6 +225,10 @@ class AdaptedModel(ShardedModel):
         self._set_aside: dict[Tensor, Tensor] = {}  # for each of those, its values in the reference or in the policy
 
     @property
+    def is_own_reference(self) -> bool:
+        return True
+
+    @property
     def swaps_weights(self) -> bool:
         """Whether `as_reference` gives trained parameters other values."""
         return bool(self._set_aside)

@@ -72,7 +72,11 @@ def all_sites(arch: Architecture, rules: WeightMappings) -> Iterator[Site]:
     experts = arch.experts.count if arch.experts else 0
     vision_weights = arch.vision.linear_weights if arch.vision else frozenset()
     for parameter, mapping in rules.items():
-        if found := re.fullmatch(r".*\.experts\.(\d+)\.(linear_fc\d)\.weight", parameter):
+        if arch.generic:
+            if parameter in arch.generic.linear_weights:
+                name = arch.name_in_memory(mapping.sources[0].name).removesuffix(".weight")
+                yield Site(name, parameter, mapping.sources, None, arch.vllm_adapts)
+        elif found := re.fullmatch(r".*\.experts\.(\d+)\.(linear_fc\d)\.weight", parameter):
             mlp = arch.name_in_memory(mapping.sources[0].name).partition(".experts.")[0]
             name = f"{mlp}.experts.{_STACKS[found[2]]}"
             yield Site(name, parameter, mapping.sources, (int(found[1]), experts), arch.vllm_adapts)

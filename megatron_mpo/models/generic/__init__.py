@@ -1,0 +1,1 @@
+"""Any model that transformers has, as its own class and processor compute it. No code here names a family."""
