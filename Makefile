@@ -5,7 +5,7 @@ FLOORS := torch==2.11.0 torchvision==0.26.0 transformers==5.17.0 megatron-core==
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: docs demo example test test-full test-quick test-newest test-oldest test-same test-browser test-slurm test-vllm lint bench gpu-trace gpu-check gpu-test
+.PHONY: docs demo example test test-full test-quick test-newest test-oldest test-same test-browser test-lmms-eval test-slurm test-vllm lint bench gpu-trace gpu-check gpu-test
 
 demo: .venv/ready
 	.venv/bin/python -m examples.demo
@@ -41,10 +41,14 @@ test-oldest: .venv-oldest/ready
 test-same: .venv/ready
 	.venv/bin/python -m tests.release.same_runs $$(git rev-parse --short $(BASE)) build/same-runs/$$(git rev-parse --short $(BASE))
 
-# It needs chromium on PATH.
+# It needs chromium, chromedriver, firefox and geckodriver on PATH.
 test-browser: .venv/ready
-	.venv/bin/pip install --quiet playwright
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest tests/browser/in_chromium.py
+	.venv/bin/pip install --quiet selenium
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest tests/browser/in_browsers.py
+
+# LMMS_EVAL is the `lmms-eval` command of an environment of its own. It needs VLLM too.
+test-lmms-eval: .venv/ready
+	VLLM='$(VLLM)' LMMS_EVAL='$(LMMS_EVAL)' OMP_NUM_THREADS=1 .venv/bin/python -m pytest tests/benchmarking/with_lmms_eval.py
 
 # It needs Debian's slurm-wlm and munge, and root.
 test-slurm: .venv/ready

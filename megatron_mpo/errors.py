@@ -33,8 +33,15 @@ def between_steps() -> Iterator[None]:
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
-    """A sentence to append to an error, with its leading space, if one of `known` is close to `typed`."""
-    return "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(typed, list(known), n=1))
+    """A sentence to append to an error, with its leading space, if `typed` may be a slip for one of `known`."""
+
+    def is_slip(name: str) -> bool:
+        """Word for word. Another word is another thing, as cispo is not ipo."""
+        ours, theirs = (re.findall(r"[^\W_]+", each) for each in (name, typed))
+        ratios = (difflib.SequenceMatcher(None, *pair).ratio() for pair in zip(ours, theirs, strict=True))
+        return "".join(ours) == "".join(theirs) or (len(ours) == len(theirs) and all(x >= 0.76 for x in ratios))
+
+    return "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(typed, list(filter(is_slip, known)), n=1))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -69,7 +69,7 @@ class HeldOutSet:
         """A response to each of `prompts`, whose seed follows from `seed` and the prompt alone."""
         keys = self.dataset.catalog.summaries["prompt_key"]
         groups.submit([Draw(index, hash((seed, int(keys[index]))) % 2**31) for index in prompts], on_skip, version)
-        sampled = groups.collect(lambda group: _generated(group.trajectories[0]), on_skip, for_all=True)
+        sampled = groups.collect(lambda group: _of_samples(group.trajectories), on_skip, for_all=True)
         return {each.draw.index: each.summary for each in sampled}
 
     def by_source(self) -> dict[str, list[int]]:
@@ -165,6 +165,17 @@ def loss_metrics(
 def generated_metrics(responses: Collection[Generated]) -> dict[str, float]:
     """The means over some responses. `generated/accuracy` is that of the `answer` reward."""
     return known_means(response.metrics for response in responses)
+
+
+def _of_samples(responses: Sequence[Trajectory]) -> Generated:
+    each = list(map(_generated, responses))
+    if len(each) == 1:
+        return each[0]
+    metrics = generated_metrics(each)
+    if "generated/accuracy" in metrics:
+        metrics["generated/pass"] = float(metrics["generated/accuracy"] > 0)
+    worst = min(each, key=lambda one: one.metrics.get("generated/reward", 0))
+    return Generated(worst.text, metrics, worst.episode, [{"text": x.text, "reward": x.reward} for x in responses])
 
 
 def _generated(response: Trajectory) -> Generated:

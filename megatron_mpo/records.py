@@ -414,3 +414,4 @@ class Generated:
     text: str
     metrics: dict[str, float]
     episode: dict[str, Any] | None = None  # its `messages`, and any `observation` and `limit`
+    samples: list[dict[str, Any]] | None = None  # of several, each one's text and reward. `text` is then the worst

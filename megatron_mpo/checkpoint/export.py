@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_mpo.checkpoint import dcp, folders, locate
+from megatron_mpo.checkpoint.card import write_card
 from megatron_mpo.checkpoint.distributed import MODEL_FILES, Entries, measure, write_megatron_files
 from megatron_mpo.checkpoint.huggingface import (
     SHARD_BYTES,
@@ -84,6 +85,7 @@ class Export:
 def write_note(folder: Path, note: Mapping[str, Any] | None) -> None:
     if note:
         write_json(folder / EXPORT_NOTE, {"format_version": FORMAT_VERSION, **note})
+        write_card(folder, note)
 
 
 def is_export(folder: Path) -> bool:

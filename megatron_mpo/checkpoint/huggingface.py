@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -10,13 +9,12 @@ from typing import Any
 
 import huggingface_hub
 import torch
-from huggingface_hub import constants
 from huggingface_hub.errors import LocalEntryNotFoundError
-from huggingface_hub.utils import WeakFileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megatron_mpo.checkpoint.fetching import COMMITS, fetch_in_turn
 from megatron_mpo.checkpoint.model_files import ACCOMPANYING_FILES, EXPORT_NOTE, LOADED_FILES, read_json, write_json
 from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.checkpoint.weight_mapping import Chunk, TensorInfo
@@ -26,9 +24,6 @@ INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 2 * 10**9
 _MAPPED_BYTES = 8 * 2**20
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-
-COMMITS: dict[str, str] = {}
-"""Of each model that this process has found, so that its files are of one version and the Hub is asked once."""
 
 
 class HuggingFaceStore(WeightStore):
@@ -89,19 +84,6 @@ def download(name: str, *, weights: bool = True) -> Path:
         stacklevel=1,
     )
     return folder
-
-
-def fetch_in_turn(fetch: Callable[..., Any], *, commit: str | None) -> Path:
-    """Call one of the Hub's download functions. Of the ranks that share a cache and a commit, one asks the Hub."""
-    if not commit or int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        return Path(fetch(revision=commit))
-    with contextlib.suppress(LocalEntryNotFoundError):
-        return Path(fetch(revision=commit, local_files_only=True))
-    if constants.HF_HUB_OFFLINE:  # the cache may then be read-only
-        return Path(fetch(revision=commit))
-    (locks := Path(constants.HF_HUB_CACHE, ".locks")).mkdir(parents=True, exist_ok=True)
-    with WeakFileLock(locks / f"megatron_mpo-{commit}.lock"):
-        return Path(fetch(revision=commit))
 
 
 def _cached(name: str, patterns: list[str]) -> Path | None:

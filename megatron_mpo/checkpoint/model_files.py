@@ -9,7 +9,7 @@ from megatron_mpo.compat.huggingface import MLA_MODULE, read_config
 from megatron_mpo.errors import UserError
 
 ADAPTER_CONFIG = "adapter_config.json"
-EXPORT_NOTE = "megatron_mpo.json"
+EXPORT_NOTE, CARD, SYSTEM_PROMPT = "megatron_mpo.json", "README.md", "system_prompt.txt"
 TRACKER = "latest_checkpointed_iteration.txt"  # the same file name as in Megatron-LM
 VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -40,13 +40,15 @@ def known_files(folder: Path) -> list[Path]:
     if folder / "config.json" in found:
         found.discard(folder / ADAPTER_CONFIG)  # transformers would look for that adapter's weights
     if (folder / f"{MLA_MODULE}.py").exists():
-        found.add(folder / "README.md")  # it says how to load a converted MLA model
+        found.add(folder / CARD)  # it says how to load a converted MLA model
     return sorted(path for path in found if path.is_file())
 
 
 def left_out(folder: Path) -> tuple[str, ...]:
     """A remark that names the files of `folder` which are not copied, if there are any."""
     unknown = {path for path in folder.iterdir() if path.is_file()}.difference(known_files(folder))
+    if (folder / EXPORT_NOTE).is_file():  # they are written anew from it
+        unknown -= {folder / CARD, folder / SYSTEM_PROMPT}
     if not (names := sorted(path.name for path in unknown if not any(map(path.match, _OF_THE_WEIGHTS)))):
         return ()
     return (f"These files of {folder} are no part of the model, and are not copied: {', '.join(names)}.",)

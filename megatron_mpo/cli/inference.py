@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
@@ -9,8 +10,8 @@ from pydantic import Field, PositiveInt
 from megatron_mpo.cli.command import Command, ConfigCommand, File, Folder
 from megatron_mpo.config import Config
 from megatron_mpo.config.schema import DatasetConfig, EpisodeConfig, GenerationConfig, JudgeConfig, PairsConfig
-from megatron_mpo.config.section import Location
-from megatron_mpo.errors import UserError
+from megatron_mpo.config.section import Location, flag
+from megatron_mpo.errors import ConfigErrors, UserError
 
 DATA_OPTIONS = frozenset({*DatasetConfig.model_fields, "pretrained_checkpoint", "seed"}) - {
     *("shuffle", "pairs_per_prompt", "share_prompt", "truncate_responses", "valid_data_path", "valid_fraction"),
@@ -106,11 +107,17 @@ class BuildPairs(_Inference):
 class EvalDraft(_Inference):
     """Decode prompts with speculative decoding and without, and report the draft's accepted length and the speed-up."""
 
-    name, options = "eval-draft", DATA_OPTIONS | {"shuffle", "precision", "max_new_tokens", "temperature"}
-    defaults, helps = {"max_new_tokens": 2048}, _helps("The draft's target model")
+    name = "eval-draft"
+    options = DATA_OPTIONS | {"shuffle", "precision", "max_new_tokens", "temperature", "server", "served_model_name"}
+    defaults = {"max_new_tokens": 2048}  # noqa: RUF012
+    helps = _helps("The draft's target model", server="A vLLM server of the target with the draft, to measure on.")
 
-    draft: Location
-    """The draft: its export or its run's folder. --pretrained-checkpoint is its target model."""
+    draft: Location | None = None
+    """Without --server, the draft: its export or its run's folder. --pretrained-checkpoint is its target model."""
+    baseline_server: str | None = None
+    """With --server, one like it that has no draft."""
+    concurrency_levels: list[PositiveInt] = Field(default=[1, 8, 32])
+    """With --server, the numbers of requests to keep under way."""
     prompts: PositiveInt = 100
     """Maximum number of prompts to decode."""
     confidence_threshold: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -118,10 +125,25 @@ class EvalDraft(_Inference):
     output: File | None = None
     """Also write the report to this new file, as JSON."""
 
-    def run(self, cfg: Config) -> None:
-        from megatron_mpo.jobs.eval_draft import eval_draft
+    def check(self, cfg: Config, words: Sequence[str], errors: ConfigErrors) -> None:
+        super().check(cfg, words, errors)
+        servers, given = cfg.generation.server, {name for name in vars(self) if self.given(name)}
+        if len(servers) > 1 or bool(servers) == bool(self.draft) or bool(servers) != bool(self.baseline_server):
+            errors.add("Give either --draft, or one --server with a --baseline-server.")
+        given |= {name for name in ("precision", "served_model_name") if cfg.section_of(name).given(name)}
+        unread = {"confidence_threshold", "precision"} if servers else {"concurrency_levels", "served_model_name"}
+        errors.add(*(f"{flag(x)} has no effect {'with' if servers else 'without'} --server." for x in given & unread))
 
-        eval_draft(cfg, self.draft, self.output, prompts=self.prompts, threshold=self.confidence_threshold)
+    def run(self, cfg: Config) -> None:
+        from megatron_mpo.jobs import eval_draft, served_draft
+
+        if self.draft:
+            measure = partial(eval_draft.on_this_machine, draft=self.draft, threshold=self.confidence_threshold)
+        else:
+            measure = partial(
+                served_draft.on_servers, baseline=str(self.baseline_server), levels=self.concurrency_levels
+            )
+        eval_draft.eval_draft(cfg, self.output, partial(measure, prompts=self.prompts))
 
 
 class Quantize(_Inference):
@@ -189,17 +211,60 @@ class ForVllm(Command):
         print(copy_for_vllm(self.hf_path, self.output))
 
 
+class Merge(Command):
+    """Merge a LoRA adapter into its base model, and write that in Hugging Face's format."""
+
+    name, is_one_process = "convert-checkpoint merge", True
+
+    lora_adapter: Folder
+    """A PEFT folder, or a LoRA run's folder or one of its checkpoints."""
+    hf_path: Location
+    """A new folder for the merged model."""
+    merge_into: Location | None = None
+    """The base model. By default the one that the adapter names."""
+    merge_in_fp32: bool | None = None
+    """Write the merged model in float32. Rounding it to bf16 loses the adapter's smallest updates."""
+
+    def run(self, cfg: Config) -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        from megatron_mpo.jobs.convert import Conversion
+
+        flags = self.model_dump(exclude={"lora_adapter"})
+        print(Conversion(action="merge", megatron_path=self.lora_adapter, **flags).run())
+
+
+class Upload(Command):
+    """Upload an export to the Hugging Face Hub, as a run's --push-to-hub does."""
+
+    name, options, is_one_process = "convert-checkpoint upload", ("push_to_hub", "hub_private_repo"), True
+    helps = {"push_to_hub": "The repository, as OWNER/NAME."}  # noqa: RUF012
+
+    hf_path: Folder
+    """The export, of a model or an adapter."""
+
+    def run(self, cfg: Config) -> None:
+        if not (repository := cfg.checkpoint.push_to_hub):
+            raise UserError("--push-to-hub is required.")
+        from megatron_mpo.checkpoint.card import upload
+
+        print(upload(self.hf_path, repository, is_private=cfg.checkpoint.hub_private_repo))
+
+
+_ACTIONS: dict[str, type[Command]] = {"to-mla": ToMla, "for-vllm": ForVllm, "merge": Merge, "upload": Upload}
+
+
 class ConvertCheckpoint(Command):
     """Convert between Hugging Face folders and Megatron checkpoints. It runs on the CPU, in about a shard's memory."""
 
     name, positional, is_one_process = "convert-checkpoint", "action", True
 
     action: Annotated[
-        list[Literal["import", "export", "verify", "to-mla", "for-vllm"]], Field(min_length=1, max_length=1)
+        list[Literal["import", "export", "verify", "to-mla", "for-vllm", "merge", "upload"]],
+        Field(min_length=1, max_length=1),
     ]
     """import: Hugging Face to Megatron. export: the reverse. verify: compare their tensors, and this package's
-    log-probs with transformers'. to-mla: convert attention to MLA. for-vllm: copy into the form that vLLM loads. Those
-    two have a --help of their own."""
+    log-probs with transformers'. to-mla: convert attention to MLA. for-vllm: copy into the form that vLLM loads. merge:
+    an adapter into its base. upload: an export to the Hub. Those four have a --help of their own."""
     hf_path: Location | None = None
     """A Hugging Face folder. import and verify also take a Hub name."""
     hf_model: Location | None = None
@@ -222,15 +287,14 @@ class ConvertCheckpoint(Command):
 
     @classmethod
     def main(cls, words: Sequence[str]) -> None:
-        own: dict[str, type[Command]] = {"to-mla": ToMla, "for-vllm": ForVllm}
-        if words and (command := own.get(words[0].replace("_", "-"))):
+        if words and (command := _ACTIONS.get(words[0].replace("_", "-"))):
             command.main(words[1:])
         else:
             super().main(words)
 
     def run(self, cfg: Config) -> None:
         (action,) = self.action
-        if action in ("to-mla", "for-vllm"):
+        if action in _ACTIONS:
             raise UserError(f"Put {action} before its options.")
         if action == "import" and self.hf_model:
             if self.hf_path:

@@ -115,7 +115,7 @@ def no_such_option(typed: str, known: Iterable[str]) -> str:
     hint = did_you_mean(typed.replace("_", "-"), known)
     if not hint and not typed.startswith("-"):
         hint = " If it is a value, the flag before it takes no more."
-    return f"There is no option {typed}.{hint or ' --help lists the options.'}"
+    return f"There is no option {typed}.{hint or ' It is not supported. --help lists the options.'}"
 
 
 def flags_of(name: str, field: FieldInfo) -> list[str]:

@@ -15,7 +15,7 @@ from megatron_mpo.cli.porting.defaults import differing_defaults
 from megatron_mpo.cli.porting.table import VARIABLES
 from megatron_mpo.config import Config
 from megatron_mpo.config.gpus import GPUS
-from megatron_mpo.config.schema import EVAL_OPTIONS, SECTION_OF, DatasetConfig, JudgeConfig
+from megatron_mpo.config.schema import EVAL_OPTIONS, LAYOUT_OPTIONS, SECTION_OF, DatasetConfig, JudgeConfig
 from megatron_mpo.config.section import Location
 from megatron_mpo.console import Console
 from megatron_mpo.errors import ConfigErrors, UserError
@@ -57,7 +57,7 @@ class Train(_Estimating):
     """Print the resolved config and an estimate of GPU memory, and exit."""
 
     def check(self, cfg: Config, words: Sequence[str], errors: ConfigErrors) -> None:
-        """If the command line is wrong, make the run's own checks too, so that one message has it all."""
+        """Nothing here imports torch, which takes seconds."""
         for name, advice in VARIABLES.items():
             if name in os.environ:
                 _on_first_rank(f"warning: the variable {name} is not read. Write {advice}.", sys.stderr)
@@ -67,36 +67,28 @@ class Train(_Estimating):
             judge(OptionContext("launch", cfg, dict(self)))
         if not cfg.checkpoint.pretrained_checkpoint:
             return
-        options_are_wrong = bool(errors)
         super().check(cfg, words, errors)
-        if not options_are_wrong:
-            return  # a mistyped path alone need not wait for torch, and otherwise the run resolves its options next
-        from megatron_mpo.compat import Platform
-        from megatron_mpo.parallel.layout import world_size
-        from megatron_mpo.parallel.rendezvous import adopt_slurm_variables
-        from megatron_mpo.resolve.resolved import resolve
-
-        with errors.collecting():
-            if self.dry_run:
-                self._dry_run(cfg)
-            else:
-                adopt_slurm_variables()
-                resolve(cfg, Platform.detect(), world_size=world_size())
 
     def run(self, cfg: Config) -> None:
         if self.dry_run:
             _on_first_rank(self._dry_run(cfg), sys.stdout)
-        else:
-            megatron_mpo.train(cfg)
+            return
+        ranks = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+        if self.recipe_gpus not in (None, ranks) and not any(
+            cfg.model.given(x) for x in LAYOUT_OPTIONS if "parallel" in x
+        ):
+            said = f"the recipe's layout is for {self.recipe_gpus} GPUs, and this run has {ranks}."
+            _on_first_rank(f"warning: {said} `megatron-mpo plan --gpus {ranks}` finds the best for those.", sys.stderr)
+        megatron_mpo.train(cfg)
 
     def _dry_run(self, cfg: Config) -> str:
         from megatron_mpo.jobs.plan.report import dry_run
 
-        return dry_run(cfg, gpus=self.gpus, recipe_gpus=self.recipe_gpus or 1, **self.assumptions())
+        return dry_run(cfg, gpus=self.gpus, recipe_gpus=self.recipe_gpus, **self.assumptions())
 
 
 def _on_first_rank(text: str, file: TextIO) -> None:
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
         print(text, file=file)
 
 
@@ -138,6 +130,10 @@ _EVAL_HELPS = {
     "on_policy": "Read only the prompts, and compute no loss. The online recipes turn it on.",
     "rewards": "Generate a response to each prompt, and reward it with the sum of these, each as NAME or NAME=WEIGHT. "
     "NAME is answer, which gives the accuracy, or iou, format, or your own MODULE:FUNCTION or FILE.py:FUNCTION.",
+    "num_generations": "Responses to each prompt. A prompt's metrics are their means, and generated/pass says whether "
+    "any is right.",
+    "server": "Generate the model's responses on this OpenAI-compatible server, or on several replicas. A reference's "
+    "are still generated on the ranks.",
     "concurrency": "Maximum number of responses that each rank generates at once.",
 }
 
@@ -148,7 +144,7 @@ class Eval(ConfigCommand):
     With --rewards it also generates a response to each prompt. Launch it with torchrun to use several ranks."""
 
     name, options, unlisted = "eval", EVAL_OPTIONS, SECTION_OF.keys() - EVAL_OPTIONS
-    defaults, helps = {"temperature": 0}, _EVAL_HELPS
+    defaults, helps = {"temperature": 0, "num_generations": 1}, _EVAL_HELPS
 
     output: Folder
     """Folder for metrics.json and examples.jsonl. If the same job was stopped in it, it resumes."""

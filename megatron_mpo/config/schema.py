@@ -170,7 +170,15 @@ EVAL_OPTIONS = frozenset(
         *("precision", "global_batch_size", "eval_iters", "seed", "distributed_timeout_minutes", "max_lost_fraction"),
         *("rewards", "answer_column", "format_pattern", "max_new_tokens", "on_policy", "quantize", "reward_timeout"),
         *(*EpisodeConfig.model_fields, *JudgeConfig.model_fields, "threaded_rewards", "timeout", "retries"),
-        *("reward_model", "soft_punish_cache", "engine"),
+        *(
+            "reward_model",
+            "soft_punish_cache",
+            "engine",
+            "num_generations",
+            "server",
+            "server_api",
+            "served_model_name",
+        ),
     }
 ) - {"mock_data", "data_weights", "shuffle", "pairs_per_prompt", "loss_decay_gamma", *CORRECTION_OPTIONS}
 EVAL_OPTIONS -= {"teacher_advantage", "multi_objective_aggregation"}
@@ -184,7 +192,7 @@ RECORDED_OPTIONS = (
 """The options that an export records, and that `eval` takes from a model's run. None may be a path or a key."""
 ACCEPTING_OPTIONS = ("max_skipped_fraction", "literal_media_tags", "keep_plain_rows", "train_empty_think")
 """The options that let data pass a check, and change no token."""
-READING_OPTIONS = ("rename_columns", "on_bad_row", "max_skipped_fraction", "literal_media_tags", "keep_plain_rows")
+READING_OPTIONS = ("preprocess", "rename_columns", "on_bad_row", *ACCEPTING_OPTIONS[:3])
 """The recorded options that describe the run's own files, and no others."""
 SPLIT_OPTIONS = ("valid_fraction", "valid_shares")
 

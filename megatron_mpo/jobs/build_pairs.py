@@ -69,7 +69,7 @@ def _settings(builder: "PairBuilder", *, generates: bool) -> tuple[dict[str, Any
     cfg, options = builder.data.cfg, builder.options
     name = Path(str(cfg.checkpoint.pretrained_checkpoint)).name
     settings = {"method": options.method, "answer_column": builder.answer_column, "max_pairs": options.max_pairs}
-    settings |= {"kept_share": options.kept_fraction, **vars(Sampling.of(cfg.generation)), "seed": cfg.train.seed}
+    settings |= {"kept_share": options.kept_fraction, **Sampling.of(cfg.generation).recorded, "seed": cfg.train.seed}
     settings |= {"model": name}
     optional: dict[str, Any] = {"seeded_by": "texts", "auto_prefers": builder.auto_prefers}
     optional |= {"the code of answer": BUILT_IN_VERSION, "prompts": prompt_settings(builder.data)}

@@ -1,5 +1,6 @@
 """Convert between Hugging Face folders and Megatron checkpoints, one tensor or shard at a time."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ from megatron_mpo.resolve.rules import judge
 from megatron_mpo.rollout.hf_model import open_huggingface
 from megatron_mpo.training.exporting import limits_in_files
 from megatron_mpo.training.log import CONFIG
+from megatron_mpo.training.run_record import with_metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +62,7 @@ class Conversion:
             raise UserError(f"keys cannot be {self.keys!r}. Give hf or megatron.")
         if self.max_shard_gb is not None and not 0 < self.max_shard_gb < math.inf:
             raise UserError(f"max_shard_gb cannot be {self.max_shard_gb}. Give a number above 0.")
-        if self.merge_in_fp32 and not self.merge_into:
+        if self.merge_in_fp32 and not (self.merge_into or self.action == "merge"):
             raise UserError("--merge-in-fp32 is for a merge. Give the adapter's base model as --merge-into.")
         cfg = Config()
         override(cfg, {"hf_model": self.hf_model} if self.hf_model else {})
@@ -69,7 +71,11 @@ class Conversion:
         judge(OptionContext("convert-checkpoint", cfg, vars(self) | {"has_native_checkpoint": is_native}))
 
     def run(self) -> str:
-        """Import or export, and return a line to print."""
+        """Import, export or merge, and return a line to print."""
+        if self.action == "merge":
+            return dataclasses.replace(
+                self, action="export", merge_into=self.merge_into or _named_base(self.megatron_path)
+            ).run()
         if self.action == "export":
             return export_model(
                 self.megatron_path,
@@ -82,6 +88,17 @@ class Conversion:
         if self.keys == "megatron":
             return import_native(self.hf_path, self.megatron_path, shard_gb=self.max_shard_gb)
         return import_model(self.hf_path, self.megatron_path)
+
+
+def _named_base(adapter: Path) -> str:
+    if not (adapter.is_dir() and (path := locate.model_files(str(adapter)) / ADAPTER_CONFIG).is_file()):
+        raise UserError(f"--lora-adapter {adapter} holds no adapter.")
+    base = read_json(path).get(BASE_NAME)
+    if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
+        raise UserError(
+            f"The base model that {adapter} names ({base}) is not on this machine. Give it as --merge-into."
+        )
+    return base
 
 
 def import_model(name: str, target: Path) -> str:
@@ -152,7 +169,7 @@ def _check_model_files(folder: Path) -> ModelFiles:
 def _note(source: WeightStore) -> dict[str, Any] | None:
     """How the weights were trained, if this package trained them."""
     if isinstance(source, DistributedStore):
-        return source.manifest.get("note")
+        return (note := source.manifest.get("note")) and with_metrics(note, source.path.parent)
     return read_note(source.path.parent if isinstance(source, NativeStore) else source.path)
 
 
@@ -217,7 +234,7 @@ def _write_adapter(source: WeightStore, target: Path, edited_files: Mapping[str,
     if isinstance(source, DistributedStore):
         if BASE_NAME not in config:  # format version 1 has it only among the run's options
             config[BASE_NAME] = locate.lasting_name(read_yaml(source.path / CONFIG)["pretrained_checkpoint"])
-        note = {**source.manifest["note"], BASE_FINGERPRINT: recorded_base(source)}
+        note = {**(note or {}), BASE_FINGERPRINT: recorded_base(source)}
     export_for_peft(target, config, {name: source.read(name) for name in source.tensors}, note, edited_files)
 
 
@@ -259,7 +276,7 @@ def open_checkpoint(path: Path, world: World, hf_model: str | None) -> WeightSto
     else:
         because = ": it is a Hugging Face folder already" if has_weights(path) else ""
         if (path / ADAPTER_CONFIG).is_file():
-            because = ", but an adapter. To merge that, export it with its base model as --merge-into"
+            because = ", but an adapter. To merge that, use `convert-checkpoint merge --lora-adapter`"
         raise UserError(f"--megatron-path {path} holds no checkpoint{because}.")
     store.verify(world)
     return store

@@ -41,6 +41,7 @@ T = TypeVar("T")
 
 def open_draft(name: str, target: Architecture, *, threshold: float) -> tuple[DraftShape, Weights]:
     """Open a draft's export or checkpoint, and check that it suits the target model."""
+    target.refuse_if_generic("A draft")
     target.refuse_if_recurrent("A draft", NO_ROLLBACK)
     store = open_weights(name)
     path = store.model_files / "config.json"
@@ -96,15 +97,14 @@ def loaded_drafter(shape: DraftShape, weights: Weights, model: Any, *, threshold
         yield Drafter(draft_model.draft.eval(), embedding, head, threshold)
 
 
-def eval_draft(cfg: Config, draft: str, output: Path | None, *, prompts: int, threshold: float) -> None:
-    """The eval-draft command."""
+def eval_draft(cfg: Config, output: Path | None, measure: Callable[[JobData], dict[str, Any]]) -> None:
+    """The eval-draft command. `measure` prints its findings, and returns them."""
     has_folder = output is not None and output.parent.is_dir()  # locking would create it
     with locked(output) if output else contextlib.nullcontext():
         if output and (output.exists() or not has_folder):
             raise UserError(f"--output {output} must be a new file in a folder that exists.")
-        data = usable_data("eval-draft", cfg, ExampleKind.PROMPTS)
-        report = _measure(data, draft, prompts=prompts, threshold=threshold)
-        data.console.facts(_describe(report))
+        data = usable_data("eval-draft", cfg, ExampleKind.PROMPTS, keep_originals=bool(cfg.generation.server))
+        report = {"format_version": FORMAT_VERSION, **measure(data)}
         if output:
             write_json(output, report)
 
@@ -122,7 +122,7 @@ def _describe(report: dict[str, Any]) -> dict[str, str]:
     return lines
 
 
-def _measure(data: JobData, draft: str, *, prompts: int, threshold: float) -> dict[str, Any]:
+def on_this_machine(data: JobData, *, draft: str, prompts: int, threshold: float) -> dict[str, Any]:
     """Decode each prompt without the draft and with it, and return the report."""
     shape, weights = open_draft(draft, data.model.arch, threshold=threshold)
     target = data.open_weights()
@@ -156,8 +156,7 @@ def _measure(data: JobData, draft: str, *, prompts: int, threshold: float) -> di
     if not rounds:
         raise UserError("Every response ended at its first token, so the draft was never used. Raise --max-new-tokens.")
     submitted = [sum(each.submitted > slot for each in rounds) for slot in range(shape.slots)]
-    return {
-        "format_version": FORMAT_VERSION,
+    report = {
         "prompts": count,
         "rounds": len(rounds),
         "accepted_length": sum(each.generated for each in rounds) / len(rounds),
@@ -170,3 +169,5 @@ def _measure(data: JobData, draft: str, *, prompts: int, threshold: float) -> di
         "speed_up": (tokens[1] / seconds[1]) / (tokens[0] / seconds[0]),
         "equal_answers": equal if temperature < GREEDY_BELOW else None,
     }
+    data.console.facts(_describe(report))
+    return report

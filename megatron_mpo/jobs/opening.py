@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_mpo.checkpoint import huggingface, locate
+from megatron_mpo.checkpoint import fetching, locate
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.compat import Platform, prepare_megatron
 from megatron_mpo.config import Config
@@ -188,7 +188,7 @@ def _agree_on_commits(cfg: Config, platform: Platform) -> None:
                 Sources.find(data, download=False)
                 for name in (name for name in models if not Path(name).exists()):
                     locate.model_files(name)
-        huggingface.COMMITS.update(world.broadcast(huggingface.COMMITS))
+        fetching.COMMITS.update(world.broadcast(fetching.COMMITS))
 
 
 def _check_models(config: ResolvedConfig) -> None:

@@ -31,10 +31,9 @@ from megatron_mpo.rollout.hf_model import response_logits
 from megatron_mpo.rollout.local import PaddedGenerator, TransformersGenerator
 from megatron_mpo.rollout.play import play_of
 from megatron_mpo.rollout.prompts import Prompts, RolloutPrompt, announce_skipped
-from megatron_mpo.rollout.replicas import Replicas
+from megatron_mpo.rollout.replicas import Replicas, connect_replicas
 from megatron_mpo.rollout.rewards.weighted import Rewards
 from megatron_mpo.rollout.sampler import Play, ResponseGenerator, Sampling
-from megatron_mpo.rollout.server import ServerGenerator
 
 TOP_LOGPROBS = 20
 
@@ -86,7 +85,7 @@ def _sample_into(output: Path, data: JobData, prompts: Prompts) -> None:
     if name := cfg.checkpoint.teachers.get(""):
         teacher = Teacher(data, name, options.top_logprobs or TOP_LOGPROBS)
     # An output that was started with other settings is refused. These keys are part of format version 1.
-    settings = {"model": model.identity, **vars(Sampling.of(options)), "num_rollouts": options.num_generations}
+    settings = {"model": model.identity, **Sampling.of(options).recorded, "num_rollouts": options.num_generations}
     settings |= {"seed": cfg.train.seed, "teacher": teacher and teacher.identity} | reward_settings(cfg)
     settings |= cfg.episodes.model_dump(include=set(EPISODE_OPTIONS)) if cfg.episodes.is_on else {}
     with open_journal(output, "sampling", settings | prompt_settings(data), **model.server, **code) as journal:
@@ -131,12 +130,8 @@ def choose_model(data: JobData) -> SamplingModel:
     """A server is checked at once, before an output is begun. Weights are loaded only by `start`."""
     options, sampling = data.cfg.generation, Sampling.of(data.cfg.generation)
     if servers := Server.replicas(options, data.cfg.checkpoint.pretrained_checkpoint):
-        served = [ServerGenerator.connect(each, data.preprocessor, sampling, say=data.console.say) for each in servers]
-        if len(roots := {each.model.root for each in served}) > 1:
-            raise UserError(
-                f"The replicas of --server have loaded different weights: {', '.join(sorted(map(str, roots)))}."
-            )
-        recorded = {"served_weights": roots.pop(), "server_api": options.server_api}
+        served = connect_replicas(data.cfg, data.preprocessor, say=data.console.say)
+        recorded = {"served_weights": served[0].model.root, "server_api": options.server_api}
         return SamplingModel(Identity(servers[0].model), lambda: Replicas(served), recorded)
     store = data.open_weights().store
     identity = Identity(store.fingerprint, store.has_fingerprint)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_mpo.checkpoint.card import open_repository, upload
 from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
@@ -57,7 +58,7 @@ from megatron_mpo.training.guards import Guards
 from megatron_mpo.training.learning import LearningWatch, WeightWatch
 from megatron_mpo.training.log import FAILURE, RunLog
 from megatron_mpo.training.measuring import Profiler, ProgressBar, StepMeter, TimeSplit
-from megatron_mpo.training.run_record import RunDescription
+from megatron_mpo.training.run_record import RunDescription, with_metrics
 from megatron_mpo.training.saving import LastPrune, Saver
 from megatron_mpo.training.selection import DataSnapshot, selection_of_run
 from megatron_mpo.training.state import RunState, StopPolicy
@@ -95,8 +96,15 @@ def launch(cfg: Config, callbacks: Sequence[Callback] = ()) -> Result:
     with open_engine(cfg) as (context, engine), open_sampler(context, engine) as sampler, _recording_failure(context):
         result = train_and_export(context, engine, sampler, callbacks, started=started)
     raise_for_signal(result.stopped_by)
-    if not context.is_save_temporary:
-        return result
+    if context.is_save_temporary:
+        result = _without_run(context, result)
+    options = context.config.cfg.checkpoint
+    if options.push_to_hub and result.export and context.world.is_main:  # the other ranks do not wait for it
+        context.console.say(upload(result.export, options.push_to_hub, is_private=options.hub_private_repo))
+    return result
+
+
+def _without_run(context: RunContext, result: Result) -> Result:
     run = Path(str(context.config.cfg.checkpoint.save))
     try:
         if context.world.is_main:
@@ -123,7 +131,9 @@ def train_and_export(
 
     def evaluate(on_skip: OnSkip) -> dict[str, float] | None:
         seed, should_stop = cfg.train.seed, stops.heed_signal
-        return evaluate_policy(
+        sizes = {"examples": len(set(context.held_out.indices))}
+        sizes |= {"prompts": len(context.held_out_prompts.prompts)} if groups else {}
+        values = evaluate_policy(
             context.held_out,
             context.held_out_prompts,
             engine,
@@ -133,6 +143,7 @@ def train_and_export(
             version=state.step,
             should_stop=should_stop,
         )
+        return values and values | sizes
 
     checkpoint = context.weights.resume_from
     if checkpoint:  # before the log is opened and rewound, since these may find the checkpoint damaged
@@ -203,7 +214,8 @@ def _export(
             step, checkpoint = best.step, DistributedStore(best.path)
             engine.weights.rewind(checkpoint)
             engine.objective.load_state_dict(checkpoint.manifest["objective"])
-    note = context.description.note(engine.objective, step)
+    note, run = context.description.note(engine.objective, step), Path(str(cfg.checkpoint.save))
+    note = context.world.on_main(f"Reading {run}", lambda: with_metrics(note, run))
     Exporter(context.config, engine.weights, note, context.world).export_all()
     return Path(paths[0])
 
@@ -276,6 +288,9 @@ def open_run(cfg: Config, platform: Platform) -> Iterator[RunContext]:
             world.console.say(f"--eval-prompts-path has {'; '.join(filter(None, said))}.")
         if context.is_save_temporary:
             world.console.say(f"The run keeps its checkpoints in {cfg.checkpoint.save} until the export is whole.")
+        if repository := cfg.checkpoint.push_to_hub:
+            opening = functools.partial(open_repository, repository, is_private=cfg.checkpoint.hub_private_repo)
+            world.on_main(f"Opening {repository}", opening)
         context.verify_weights()
         yield context
 

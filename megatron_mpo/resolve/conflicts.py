@@ -23,6 +23,13 @@ def missing_for_training(job: OptionContext) -> Iterator[str]:
         yield "Give the length of the run with --train-iters or --epochs."
 
 
+def generating_in_eval(job: OptionContext) -> Iterator[str]:
+    if job["num_generations"] > 1 and not job["temperature"]:
+        yield "--num-generations would give one response several times. Give a --temperature above 0."
+    if job["server"] and job["lora_adapter"] and not job["served_model_name"]:
+        yield "--server would answer as the base model. Give the adapter's name on it as --served-model-name."
+
+
 def missing_for_eval(job: OptionContext) -> Iterator[str]:
     if not job["pretrained_checkpoint"]:
         yield "Give the model to evaluate, or the base of --lora-adapter, with --pretrained-checkpoint."

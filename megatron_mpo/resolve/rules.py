@@ -194,12 +194,18 @@ _TRAINING = (
     _HF_MODEL,
     _needs(["profile_step_start", "profile_step_end", "profile_ranks"], "profile"),
     OptionRule(
-        ["data_path", "data_weights", "media_root", "allow_remote_media", "rename_columns", "min_reward"],
+        ["data_path", "data_weights", "media_root", "allow_remote_media", "rename_columns", "min_reward", "preprocess"],
         lambda job: job["mock_data"],
         "--mock-data makes its own examples",
         default_passes=True,
     ),
     _needs(["wandb_exp_name"], "wandb_project"),
+    _needs(["hub_private_repo"], "push_to_hub"),
+    OptionRule(
+        ["push_to_hub"],
+        lambda job: not (job["export_hf"] or job["export_adapter"]),
+        "there is no --export-hf or --export-adapter to upload",
+    ),
     _needs(
         ["tensorboard", "save_interval", "most_recent_k", "async_save", "exit_interval", "exit_duration_in_mins"],
         "save",
@@ -429,7 +435,7 @@ _EVALUATING = (
     *_REWARDS,
     OptionRule(["top_p"], lambda job: not job["temperature"], "--temperature is 0", default_passes=True),
     OptionRule(
-        ["temperature", "top_p", *EpisodeConfig.model_fields],
+        ["temperature", "top_p", "num_generations", "server", *EpisodeConfig.model_fields],
         lambda job: not job.cfg.has_rewards,
         "eval generates only with --rewards",
     ),
@@ -465,11 +471,8 @@ _EVALUATING = (
     ),
     _needs(_OF_AN_ADAPTER, "lora_adapter"),
     _NO_SERVER,
-    OptionRule(
-        ["server", "server_api", "served_model_name", "num_generations", "top_logprobs"],
-        lambda job: True,
-        "eval generates one response to each prompt, on its own ranks. `megatron-mpo sample-rollouts` takes it",
-    ),
+    _needs(["server_api", "served_model_name"], "server"),
+    conflicts.generating_in_eval,
 )
 _SERVER = (
     _needs(["server_api", "served_model_name"], "server"),
@@ -524,10 +527,10 @@ RULES: dict[str, tuple[OptionRule | Check, ...]] = {
     ),
     "cache": (_needs(["older_than_days", "max_gb"], "prune"),),
     "convert-checkpoint": (
-        OptionRule(["merge_into"], lambda job: job["action"] != "export", "it is for export"),
+        OptionRule(["merge_into"], lambda job: job["action"] not in ("export", "merge"), "it is for export"),
         OptionRule(
             ["max_shard_gb"],
-            lambda job: job["action"] != "export" and job["keys"] != "megatron",
+            lambda job: job["action"] not in ("export", "merge") and job["keys"] != "megatron",
             "it is for export, and for import --keys megatron",
         ),
         OptionRule(["keys"], lambda job: job["action"] != "import", "it is for import"),

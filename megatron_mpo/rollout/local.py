@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -234,11 +235,13 @@ class _OnRanks(Sampler):
         copy, tickets = self._copy, [next(self._tickets) for _ in requests]
         with copy.world.interruptible("Sampling"), _explain_out_of_memory():
             if requests:
-                options = {"batch_size": copy.batch_size, "version": self._version}
-                kind = PaddedGenerator if copy.is_generic else TransformersGenerator
-                generator = kind(self._model, copy.preprocessor, sampling, **options)
-                self._outcomes |= zip(tickets, play(generator, requests), strict=True)
+                self._outcomes |= zip(tickets, self._played(requests, sampling, play), strict=True)
         return tickets
+
+    def _played(self, requests: Sequence[Request], sampling: Sampling, play: Play) -> list[Outcome]:
+        copy, kind = self._copy, PaddedGenerator if self._copy.is_generic else TransformersGenerator
+        generator = kind(self._model, copy.preprocessor, sampling, batch_size=copy.batch_size, version=self._version)
+        return play(generator, requests)
 
     def poll(self, tickets: Collection[int], *, for_all: bool) -> dict[int, Outcome]:
         return {ticket: self._outcomes.pop(ticket) for ticket in tickets}
@@ -285,6 +288,21 @@ class StoredSampler(_OnRanks):
 
     def holding(self, version: int) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
+
+
+class ServedSampler(_OnRanks):
+    """Each rank asks a server that already has the weights, and so needs no copy of them."""
+
+    def __init__(self, copy: ModelCopy, generator: ResponseGenerator) -> None:
+        super().__init__(copy)
+        self._generator = generator
+
+    def holding(self, version: int) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def _played(self, requests: Sequence[Request], sampling: Sampling, play: Play) -> list[Outcome]:
+        with ThreadPool(self._generator.concurrency) as pool:
+            return pool.map(lambda request: play(self._generator, [request])[0], requests, chunksize=1)
 
 
 @contextlib.contextmanager

@@ -2,9 +2,14 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from megatron_mpo.rollout.sampler import Attempt, Outcome, Request, ResponseGenerator
+from megatron_mpo.config import Config
+from megatron_mpo.data.chat.preprocessor import Preprocessor
+from megatron_mpo.errors import UserError
+from megatron_mpo.rollout.client import Server
+from megatron_mpo.rollout.sampler import Attempt, Outcome, Request, ResponseGenerator, Sampling
+from megatron_mpo.rollout.server import ServerGenerator
 
 
 class Replicas(ResponseGenerator):
@@ -42,3 +47,15 @@ class Replicas(ResponseGenerator):
         finally:
             with self._lock:
                 self._loads[chosen[0]] -= responses
+
+
+def connect_replicas(cfg: Config, preprocessor: Preprocessor, *, say: Callable[[str], None]) -> list[ServerGenerator]:
+    """A generator for each --server, with the weights that it has loaded."""
+    servers, sampling = (
+        Server.replicas(cfg.generation, cfg.checkpoint.pretrained_checkpoint),
+        Sampling.of(cfg.generation),
+    )
+    served = [ServerGenerator.connect(each, preprocessor, sampling, say=say) for each in servers]
+    if len(roots := {str(each.model.root) for each in served}) > 1:
+        raise UserError(f"The replicas of --server have loaded different weights: {', '.join(sorted(roots))}.")
+    return served

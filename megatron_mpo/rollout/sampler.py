@@ -30,6 +30,11 @@ class Sampling:
     def of(cls, options: GenerationConfig) -> Self:
         return cls(options.max_new_tokens, options.temperature, options.top_p)
 
+    @property
+    def recorded(self) -> dict[str, float]:
+        """As the settings of an output hold it."""
+        return {"max_tokens": self.max_tokens, "temperature": self.temperature, "top_p": self.top_p}
+
 
 @dataclass(frozen=True)
 class Request:

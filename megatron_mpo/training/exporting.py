@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron_mpo.checkpoint.card import benchmark_commands
 from megatron_mpo.checkpoint.export import export_on_ranks, is_export, other_weights
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, read_json
 from megatron_mpo.checkpoint.peft import holds_adapter
@@ -49,6 +50,10 @@ class Exporter:
             world.console.say(f"{path} already holds this run's export" if exists else f"Exported {path}")
             if remark:
                 world.console.say(remark)
+            if name == "export_hf" and not (self.config.draft or self.config.spec.arch.is_reward_model):
+                serve, ask = benchmark_commands(self.config.model.folder, given, self.note)
+                world.console.say(f"To serve it: {serve}")
+                world.console.say(f"To benchmark it: {ask}")
 
     def _model(self, target: Path, *, native: bool, exists: bool) -> str | None:
         """Returns what to tell the user of it."""

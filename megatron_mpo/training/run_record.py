@@ -5,6 +5,7 @@ keys: those of the held-out examples, and none of the training data's others.
 """
 
 import base64
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,20 +14,33 @@ from typing import Any, Self
 import numpy as np
 
 from megatron_mpo.checkpoint import locate
+from megatron_mpo.checkpoint.card import public_name
 from megatron_mpo.checkpoint.distributed import MANIFEST, MODEL_FILES, DistributedStore
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, read_json
 from megatron_mpo.checkpoint.stateful import Stateful
 from megatron_mpo.config.schema import GRPO_FUNCTIONS, MEDIA_OPTIONS, RECORDED_OPTIONS, REQUEST_OPTIONS
+from megatron_mpo.config.section import flag
 from megatron_mpo.data.dataset import Selection
 from megatron_mpo.errors import check_format
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.resolve.weights import RunWeights
 from megatron_mpo.training import resume, selection
-from megatron_mpo.training.log import CONFIG
+from megatron_mpo.training.log import CONFIG, METRICS, read_metrics
 from megatron_mpo.training.selection import DataSnapshot
 
 FORMAT_VERSION = 1
+_RECIPE: tuple[str, ...] = (
+    "on_policy",
+    "beta",
+    "lr",
+    "lr_decay_style",
+    "global_batch_size",
+    "seq_length",
+    "lora_rank",
+    "lora_alpha",
+)
+_RECIPE += ("freeze_vision_model", "freeze_vision_projection", "precision", "seed", *MEDIA_OPTIONS)
 
 
 Note = Callable[[int], dict[str, Any]]
@@ -69,20 +83,37 @@ class RunDescription(Stateful):
             note[locate.BASE_FINGERPRINT] = pretrained.store.fingerprint
         if pretrained.table.carried and not config.draft:
             note["untrained_tensors"] = [f"{prefix}*" for prefix in config.spec.arch.unused_prefixes]
-        note["run"] = self._for_evaluation(objective)
+        note["run"], note["card"] = self._for_evaluation(objective), self._for_card()
         return note | config.cfg.dataset.model_dump(include={*MEDIA_OPTIONS, *REQUEST_OPTIONS}, exclude_none=True)
+
+    def _for_card(self) -> dict[str, Any]:
+        cfg = self.config.cfg
+        return {
+            "base": public_name(str(cfg.checkpoint.pretrained_checkpoint)),
+            "data": list(map(public_name, cfg.dataset.data_path)),
+            "recipe": {flag(name): cfg.value_of(name) for name in _RECIPE if name not in self.config.ignored},
+        }
 
     def _for_evaluation(self, objective: Objective) -> dict[str, Any]:
         cfg = self.config.cfg
         options = {name: cfg.value_of(name) for name in sorted(RECORDED_OPTIONS - self.config.ignored)}
         for name in options.keys() & {"loss_types", "rewards", "tools"}:  # a user's code is named without its folder
             options[name] = [each.rpartition("/")[2] for each in options[name]]
-        for name in filter(options.get, ("environment", *GRPO_FUNCTIONS)):
+        for name in filter(options.get, ("environment", "preprocess", *GRPO_FUNCTIONS)):
             options[name] = options[name].rpartition("/")[2]
         record = {"format_version": FORMAT_VERSION, "options": options, "objective": objective.state_dict()}
         for name in ("held_out", "overlapping") if cfg.dataset.valid_fraction else ("overlapping",):
             record[name] = base64.b64encode(self.snapshot.keys[name].astype("<u8").tobytes()).decode()
         return record
+
+
+def with_metrics(note: dict[str, Any], run: Path) -> dict[str, Any]:
+    """The note, with the held-out metrics of its step if the `run` has logged any. They come after its checkpoint."""
+    lines = (values for _, values in read_metrics(run / METRICS)) if (run / METRICS).is_file() else ()
+    line = next((each for each in lines if each and each.get("eval/step", -1) == note.get("steps")), {})
+    own = {name.removeprefix("eval/"): x for name, x in line.items() if not name.startswith(("eval/s", "eval/loss/"))}
+    own = {name: value for name, value in own.items() if math.isfinite(value)}
+    return note | {"card": note.get("card", {}) | {"metrics": own}} if own else note
 
 
 @dataclass(frozen=True)

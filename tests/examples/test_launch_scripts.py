@@ -1,8 +1,10 @@
 """Each script in examples/launch, on a tiny model. Slurm's commands and vLLM are stand-ins."""
 
 import os
+import runpy
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -126,3 +128,19 @@ def test_one_script_starts_vllm_and_the_trainer_and_ends_vllm_last(trainer, stat
         *served.split()
     }
     assert runs.parsed(trained.partition(" train ")[2]).weight_sync.server_sleep and ending == ["saved", "vLLM ends"]
+
+
+@pytest.mark.parametrize(("launcher", "program"), [("torchrun", "torchrun"), ("srun", "python")])
+def test_slurms_script_gives_srun_its_flags_and_downloads_nothing(launcher, program, launch, tmp_path):
+    (tmp_path / "bin/srun").write_text('#!/bin/sh\necho "offline=$HF_HUB_OFFLINE $*"\n')
+    flags = "--container-image=x.sqsh --container-mounts=/a:/a"
+    line = launch("slurm.sbatch", SRUN_FLAGS=flags, LAUNCHER=launcher)
+    assert line.startswith("offline=1 --ntasks") and f" {flags} {program} " in line and "--data-cache-path" not in line
+    assert "--data-cache-path c --valid-data-path v " in launch("slurm.sbatch", CACHE="c", VALID="v")
+
+
+def test_the_containers_install_lines_have_every_dependency_but_torch_and_triton():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    others, alone = runpy.run_path(ROOT / "tools/install_beside_torch.py")["install_lines"]()
+    assert [each[:5] for each in listed if each not in others + alone] == ["torch", "trito"]
+    assert alone[0] == "--no-deps" and "tools/install_beside_torch.py" in (ROOT / "Dockerfile").read_text()

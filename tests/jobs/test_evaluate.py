@@ -24,7 +24,7 @@ from megatron_mpo.config import Config
 from megatron_mpo.data.readers.sources import DataSource
 from megatron_mpo.evaluation import source_names
 from megatron_mpo.files import locked
-from megatron_mpo.jobs.evaluation import results
+from megatron_mpo.jobs.evaluation import intervals
 from megatron_mpo.jobs.evaluation.evaluate import evaluate, open_evaluation
 from megatron_mpo.jobs.evaluation.run_options import with_run_options
 from megatron_mpo.jobs.evaluation.summary import changed_options
@@ -577,13 +577,13 @@ def test_accuracy_on_prompts_alone_has_intervals(alone, checkpoint, tmp_path):
 @pytest.mark.parametrize(("right", "count"), [(0, 1), (0, 20), (20, 20), (412, 600)])
 def test_the_interval_of_an_accuracy_is_scipys(right, count):
     expected = scipy.stats.binomtest(right, count).proportion_ci(method="wilson")
-    assert results.of_accuracy([1] * right + [0] * (count - right)) == pytest.approx(expected, abs=1e-12)
+    assert intervals.of_accuracy([1] * right + [0] * (count - right)) == pytest.approx(expected, abs=1e-12)
 
 
 @pytest.mark.parametrize(("count", "gain", "loss"), [(30, 0.1, 0.1), (50, 0.3, 0.05), (100, 0.02, 0.01)])
 def test_the_interval_of_a_difference_holds_the_true_one_95_times_in_100(count, gain, loss):
     tables = [(won, lost, count - won - lost) for won in range(count + 1) for lost in range(count + 1 - won)]
-    bounds = (results.of_accuracy_difference([1] * won + [-1] * lost + [0] * same) for won, lost, same in tables)
+    bounds = (intervals.of_accuracy_difference([1] * won + [-1] * lost + [0] * same) for won, lost, same in tables)
     chances = scipy.stats.multinomial.pmf(tables, count, [gain, loss, 1 - gain - loss])
     coverage = sum(chance for chance, (low, high) in zip(chances, bounds, strict=True) if low <= gain - loss <= high)
     print(f"coverage {coverage:.3f}")

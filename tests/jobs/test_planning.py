@@ -8,11 +8,14 @@ import re
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
+import megatron_mpo
 from benchmarks import workloads
 from benchmarks.stepping import open_stepper
 from megatron_mpo import recipes
+from megatron_mpo.checkpoint.distributed import DistributedStore
 from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
 from megatron_mpo.compat.huggingface import auto_class, read_config
@@ -401,3 +404,24 @@ def test_an_online_plan_counts_both_phases_and_divides_the_gpus():
     lines = list(online.describe_sampling(apart, gpu, 80))
     assert re.search(r"cheapest with \d+ GPUs for --server beside these 8: \d+ replica", lines[-2])
     assert 0 < float(lines[-1].split()[-1].rstrip(".")) < 1 - apart.between_steps / (80 * GIB)
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "bf16", "freeze_vision_model": True}])
+@pytest.mark.slow_after(1)
+def test_a_checkpoint_has_the_size_that_is_planned(options, checkpoint, tmp_path):
+    data = rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, (1, 0)))
+    cfg = runs.config(checkpoint(), data, global_batch_size=2, train_iters=1, save=tmp_path / "run", **options)
+    on_ranks(1, megatron_mpo.train, cfg)
+    stored = DistributedStore(tmp_path / "run/iter_0000001")
+    metadata = dcp.FileSystemReader(stored.path).read_metadata().state_dict_metadata.values()
+    size = sum(x.size.numel() * x.properties.dtype.itemsize for x in metadata if hasattr(x, "size"))
+    config = resolve(cfg, CPU, world_size=2)
+    assert Estimate(config, assumed_workload(config, None, None)).checkpoint_bytes == pytest.approx(size, rel=0.02)
+
+
+@pytest.mark.slow
+def test_a_recipe_on_other_gpus_says_that_a_better_layout_exists(capsys):
+    main(["train", "--recipe", "qwen3_vl_30b_a3b_mpo", "--dry-run", "--gpus", "64"])
+    flags = capsys.readouterr().out.partition("A better layout exists")[2].partition("Add: ")[2].split()
+    main(["train", "--recipe", "qwen3_vl_30b_a3b_mpo", "--dry-run", "--gpus", "64", *flags])
+    assert flags and "A better layout" not in capsys.readouterr().out

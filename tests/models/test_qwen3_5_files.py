@@ -115,4 +115,4 @@ def test_to_mla_eval_draft_and_qwen4_are_refused_by_name(dense, tmp_path):
     for name in ("qwen4", "qwen4_moe", "qwen4_exp"):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": name}))
         with pytest.raises(UserError, match=f"{name} is not supported"):
-            read_model(tmp_path)
+            read_model(tmp_path, "megatron")

@@ -119,6 +119,34 @@ FAMILIES["granite"] = functools.partial(_causal, transformers.GraniteConfig, log
 FAMILIES["phi"] = functools.partial(_causal, transformers.PhiConfig)  # its output layer has a bias
 
 
+# The families below came after the engine, to see what it does with those that it was not built on.
+FAMILIES["olmo2"] = functools.partial(_causal, transformers.Olmo2Config)
+FAMILIES["cohere"] = functools.partial(_causal, transformers.CohereConfig, logit_scale=0.5)
+FAMILIES["lfm2"] = functools.partial(_causal, transformers.Lfm2Config, layer_types=["conv", "full_attention"])
+
+
+@family
+def llava():
+    tokenizer, vision = tokenizer_with(image_token="<image>"), SIGLIP | {"model_type": "clip_vision_model"}
+    text, ids = _text(tokenizer, model_type="llama"), {"image_token_index": tokenizer.image_token_id}
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    processor = transformers.LlavaProcessor(images, tokenizer, chat_template=chatml("<image>"), **options)
+    return transformers.LlavaConfig(text_config=text, vision_config=vision, **ids), processor
+
+
+@family
+def mistral3():
+    tokenizer = tokenizer_with("[IMG_BREAK]", "[IMG_END]", image_token="[IMG]")
+    text, vision = _text(tokenizer, model_type="mistral"), SIGLIP | {"model_type": "pixtral", "image_size": 64}
+    config = transformers.Mistral3Config(
+        text_config=text, vision_config=vision, image_token_index=tokenizer.image_token_id
+    )
+    images = transformers.PixtralImageProcessor(size={"longest_edge": 64}, patch_size=8)
+    options = {"patch_size": 8, "spatial_merge_size": 2, "chat_template": chatml("[IMG]")}
+    return config, transformers.PixtralProcessor(images, tokenizer, **options)
+
+
 def save(folder, name, *, drift=0.0):
     config, processor = FAMILIES[name]()
     model = random_models.make_model(config)

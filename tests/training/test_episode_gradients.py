@@ -4,7 +4,7 @@ import functools
 import json
 import random
 import statistics
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -130,14 +130,19 @@ def test_every_gradient_matches_transformers_on_each_turns_own_context(name, ran
     assert {key: error for key, error in errors.items() if not error < TOLERANCE} == {}
 
 
+def _spread(cfg):
+    with mock.patch("megatron_mpo.engine.scoring.StepTotals", wraps=StepTotals) as totals:
+        runs.one_step(cfg, None)
+    return totals.call_args.args[-1]
+
+
 def test_the_spread_of_a_steps_rewards_counts_each_episode_once(tiny, expected):
     """Under this template some episodes are several sequences."""
     name = "qwen3_5:dense-tied"
     data, *_ = expected(name)
-    examples = Reading(tiny(name), data, example_kind=ExampleKind.REWARDED).items
-    totals = StepTotals([SimpleNamespace(load=lambda each=each: each) for each in examples], 0, 0)
+    (spread,) = on_ranks(1, _spread, runs.gradient_config(tiny(name), data, 2, recipe="grpo", scale_rewards="batch"))
     rewards = [each["reward"] for line in data.read_text().splitlines() for each in json.loads(line)["rollouts"]]
-    assert totals.reward_std == pytest.approx(statistics.stdev(rewards))
+    assert spread == pytest.approx(statistics.stdev(rewards))
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5:dense-tied"])

@@ -63,7 +63,7 @@ def follows_trl(start, ranks, folder):
     ("family", "ranks"),
     [
         pytest.param(family, ranks, marks=[] if (family, ranks) in [("gemma4", 2), ("glm4v", 1)] else pytest.mark.slow)
-        for family in (*SEEING, "mixtral", "granite", "phi")
+        for family in (*SEEING, "mixtral", "granite", "phi", "olmo2", "cohere", "lfm2", "llava", "mistral3")
         for ranks in (1, 2)
     ],
 )

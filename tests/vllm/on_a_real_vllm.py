@@ -346,6 +346,13 @@ def test_a_draft(recipe, data, tmp_path):
         time.sleep(1)  # the counters follow the replies
         with urllib.request.urlopen(server.url.replace("/v1", "/metrics")) as reply:
             metrics = reply.read().decode()
+        (other := tmp_path / "plain").mkdir()
+        with Vllm(target, other, **RUNNER_V2) as plain:
+            servers = "--server", server.url, "--baseline-server", plain.url, "--concurrency-levels", 1, 2
+            command("eval-draft", *paths[:2], "--data-path", data, *servers, *greedy, "--output", other / "r.json")
+    for level in json.loads((other / "r.json").read_text())["levels"]:
+        print(f"GAP served {recipe}: {level}")
+        assert level["plain"]["tokens"] == level["speculative"]["tokens"] and 1 < level["accepted_length"] < 4
     model = oracle.load_model(target)
     for record in records:
         tokens, logprobs = scored(model, target, record, record["rollouts"][0])

@@ -30,6 +30,9 @@ class DatasetConfig(Section):
     valid_shares: Literal["nothing", "images", "prompts"] = "nothing"
     """What the held-out examples are meant to share with the training examples: nothing; images, to ask new questions
     about them; or whole prompts, to score the training data itself. One that shares more is left out and listed."""
+    preprocess: Annotated[str, Field(pattern=r".[:.].")] | None = None
+    """Your function, as MODULE:FUNCTION or FILE.py:FUNCTION, that maps each row of the files to a row of a known
+    format. It runs before --rename-columns, and once: its code is part of the cache's key."""
     rename_columns: Annotated[list[Annotated[str, Field(pattern="^[^=]+=[^=]*$")]], BeforeValidator(as_list)] = Field(
         default_factory=list
     )

@@ -72,6 +72,10 @@ class CheckpointConfig(Section):
     """New or empty folder for the trained model as a native Megatron checkpoint. A LoRA adapter is merged in."""
     export_adapter: Location | None = None
     """New or empty folder for the LoRA adapter alone, in PEFT's format."""
+    push_to_hub: Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+$")] | None = None
+    """Upload --export-hf, or else --export-adapter, to this repository of the Hugging Face Hub, as OWNER/NAME."""
+    hub_private_repo: bool = True
+    """The repository of --push-to-hub is made private, and one that is public is refused."""
 
     @property
     def teachers(self) -> dict[str, str]:

@@ -30,6 +30,7 @@ from megatron_mpo.data.media.decoding import files_checksum
 from megatron_mpo.data.media.processor import prompt_tokens
 from megatron_mpo.data.readers.columns import COLUMNS, all_columns, known_columns, unpack
 from megatron_mpo.data.readers.containers import RawExample
+from megatron_mpo.data.readers.mapping import of_benchmark, preprocessed
 from megatron_mpo.records import EncodedExample, EncodedSample, ExampleKind, Message, Sample, completions_of
 
 UNREAD_COLUMNS_KEPT = 32
@@ -73,6 +74,7 @@ class IndexTask:
     path: Path
     examples: list[RawExample]
     reader: ExampleReader
+    preprocess: str | None
     renames: dict[str, str]
     keep_originals: bool
     seq_length: int
@@ -114,7 +116,7 @@ class _Checker:
         reader = self._task.reader
         reader.media.downloads.clear()
         try:
-            samples, flags = self._read(raw)
+            samples, flags = self._read(raw := self._mapped(raw))
         except BadExample as fault:
             return [self._bad(raw.line, fault)]
         self.stamps |= {file: files.stamp(file) for file in _media_files(samples) if file not in self.stamps}
@@ -128,6 +130,13 @@ class _Checker:
                 cut_off = ExampleFlags.CUT_OFF if rollout.truncated else 0
                 entries.append(self._entry(raw.line, (alone,), flags | cut_off, original))
         return entries
+
+    def _mapped(self, raw: RawExample) -> RawExample:
+        """A benchmark is published as a table. With renames, the user has said how to read it."""
+        if self._task.preprocess:
+            return raw._replace(content=preprocessed(raw.content, self._task.preprocess))
+        is_table = isinstance(raw.content, dict) and not self._task.renames
+        return raw._replace(content=(is_table and of_benchmark(raw.content)) or raw.content)
 
     def _read(self, raw: RawExample) -> tuple[tuple[Sample, ...], int]:
         """The example's samples, and those of its flags that only its columns show."""

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 from megatron_mpo.config.schema import DatasetConfig
+from megatron_mpo.config.user_code import source_checksum
 from megatron_mpo.data.cache import files, keys, upkeep
 from megatron_mpo.data.cache.checking import IndexTask, build_cache_file
 from megatron_mpo.data.cache.files import CacheFile
@@ -53,6 +54,7 @@ class Indexer:
         self.options, self._preprocessor, self._world = options, preprocessor, world
         self._example_kind, self._advance = example_kind, advance
         self._renames, self._keep_originals = renames_of(options), keep_originals
+        self._code = f"{name} {source_checksum(name)}" if (name := options.preprocess) else ""
         self._root = cache_root(options.data_cache_path) / f"rows-v{files.FORMAT_VERSION}"
         self._rank, self._ranks = self._ranks_sharing_cache()
         self.examples_checked = 0  # by this rank, and not found in the cache
@@ -63,7 +65,7 @@ class Indexer:
             folders, tasks = [], []
             for number, (file, resolver) in enumerate(data_files):
                 reader = ExampleReader.of(self._example_kind, resolver, self.options, self._preprocessor.media)
-                name = keys.folder_name(file, reader, self._renames, self._preprocessor.key)
+                name = keys.folder_name(file, reader, self._renames, self._preprocessor.key + self._code)
                 folder = self._root / (f"{name}-originals" if self._keep_originals else name)
                 upkeep.hold(folder)
                 folders.append(folder)
@@ -108,11 +110,11 @@ class Indexer:
         with upkeep.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
         count = 0
-        for examples in _blocks(read_examples(file, COLUMNS | self._renames.keys())):
+        for examples in _blocks(read_examples(file, None if self._code else COLUMNS | self._renames.keys())):
             if needs_building(count):
                 self.examples_checked += len(examples)
-                path = _cache_file_path(folder, count)
-                yield IndexTask(path, examples, reader, self._renames, self._keep_originals, self.options.seq_length)
+                path, reading = _cache_file_path(folder, count), (reader, self.options.preprocess, self._renames)
+                yield IndexTask(path, examples, *reading, self._keep_originals, self.options.seq_length)
             self._advance(len(examples))
             self._world.watchdog.note()
             count += 1

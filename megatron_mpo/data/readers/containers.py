@@ -48,11 +48,11 @@ def is_data_file(path: Path) -> bool:
     return name.removesuffix(".gz").endswith(SUFFIXES)
 
 
-def read_examples(path: Path, known_columns: Collection[str]) -> Iterator[RawExample]:
+def read_examples(path: Path, known_columns: Collection[str] | None) -> Iterator[RawExample]:
     """Yield each example in the file, whose format is detected from its first bytes and its suffix.
 
-    `known_columns` identify a CSV header. A fault that hides how many examples are lost raises `UserError`, whatever
-    --on-bad-row says.
+    `known_columns` identify a CSV header, which is otherwise the first line. A fault that hides how many examples are
+    lost raises `UserError`, whatever --on-bad-row says.
     """
     try:
         with path.open("rb") as file:
@@ -87,7 +87,7 @@ def _batch_rows(batches: Iterator[pa.RecordBatch]) -> Iterator[RawExample]:
                 yield RawExample(next(line), table_rows(row)[0] if fits else limits.example_too_large(), row.nbytes)
 
 
-def _text_rows(path: Path, stream: Any, known_columns: Collection[str]) -> Iterator[RawExample]:
+def _text_rows(path: Path, stream: Any, known_columns: Collection[str] | None) -> Iterator[RawExample]:
     encoding = json.detect_encoding(stream.peek(4)[:4])
     # A byte that is not UTF-8 becomes a lone surrogate, so that only its own example is bad.
     errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
@@ -177,7 +177,7 @@ def _json_values(path: Path, text: IO[str]) -> Iterator[RawExample]:
         raise UserError(f"{path} is cut short: its JSON array is never closed. Download or write it again.")
 
 
-def _delimited_rows(path: Path, text: IO[str], known_columns: Collection[str]) -> Iterator[RawExample]:
+def _delimited_rows(path: Path, text: IO[str], known_columns: Collection[str] | None) -> Iterator[RawExample]:
     def whole_lines() -> Iterator[str]:
         for line in _lines(text):
             if line is None:
@@ -187,7 +187,9 @@ def _delimited_rows(path: Path, text: IO[str], known_columns: Collection[str]) -
     csv.field_size_limit(limits.EXAMPLE_BYTES)
     lines, line, skipped = whole_lines(), 1, 0
     try:
-        skipped, delimiter, header = _find_header(path, lines, lambda cell: column_name(cell) in known_columns)
+        skipped, delimiter, header = _find_header(
+            path, lines, lambda cell: known_columns is None or column_name(cell) in known_columns
+        )
         # Only the header can tell whether a space after the delimiter belongs to it or begins a response.
         spaced = all(name.startswith(" ") for name in header[1:])
         line = skipped + 1

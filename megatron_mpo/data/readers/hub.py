@@ -16,7 +16,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-from megatron_mpo.checkpoint.huggingface import COMMITS, fetch_in_turn
+from megatron_mpo.checkpoint.fetching import COMMITS, fetch_in_turn
 from megatron_mpo.data.readers.containers import SUFFIXES, is_data_file
 from megatron_mpo.errors import UserError
 

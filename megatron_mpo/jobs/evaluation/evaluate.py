@@ -46,8 +46,9 @@ from megatron_mpo.parallel.world import join_world
 from megatron_mpo.resolve import OptionContext
 from megatron_mpo.resolve.rules import judge
 from megatron_mpo.rollout.group_sampler import GroupSampler
-from megatron_mpo.rollout.local import StoredSampler
-from megatron_mpo.rollout.sampler import Sampling
+from megatron_mpo.rollout.local import ServedSampler, StoredSampler
+from megatron_mpo.rollout.replicas import Replicas, connect_replicas
+from megatron_mpo.rollout.sampler import Sampler, Sampling
 from megatron_mpo.training.guards import check_lost
 from megatron_mpo.training.run_record import RunRecord
 
@@ -170,12 +171,23 @@ def _generate(context: JobContext, folder: EvalFolder, who: str, weights: Weight
     if not (prompts := [index for index in held_out.prompts if index not in folder.responses[who]]):
         return
     gc.collect()  # an earlier pass's models refer to themselves through their hooks
-    sampler = StoredSampler(context.model_copy, weights, context.weights.adapter, adapter)
-    groups = GroupSampler(context.prompts, sampler, world, Sampling.of(cfg.generation))
-    size, lost = cfg.generation.concurrency * world.size, list[SkippedExample]()
+    options, lost, sampler = cfg.generation, list[SkippedExample](), _sampler(context, who, weights, adapter)
+    groups = GroupSampler(context.prompts, sampler, world, Sampling.of(options), options.num_generations)
+    size = max(1, options.concurrency // options.num_generations) * world.size
+    size *= 8 * len(options.server) if isinstance(sampler, ServedSampler) else 1  # a server idles as a part ends
     world.watchdog.note(f"the generation with the {who}")
     with context.console.counting(f"Generating with the {who}", total=len(prompts), unit="prompts") as advance:
         for part in (prompts[start : start + size] for start in range(0, len(prompts), size)):
             folder.add_responses(who, held_out.generate(groups, part, lost.append, seed=cfg.train.seed))
             advance(len(part))
     folder.skip(lost)
+
+
+def _sampler(context: JobContext, who: str, weights: Weights, adapter: WeightStore | None) -> Sampler:
+    cfg = context.config.cfg
+    if who != MODEL or not cfg.generation.server:
+        return StoredSampler(context.model_copy, weights, context.weights.adapter, adapter)
+    with context.world.sync_errors("Connecting to --server"):
+        served = connect_replicas(cfg, context.preprocessor, say=context.console.say)
+    context.console.say(f"The server answers with {served[0].model.origin}.")
+    return ServedSampler(context.model_copy, Replicas(served, first=context.world.rank))

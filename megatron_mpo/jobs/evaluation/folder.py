@@ -39,6 +39,7 @@ _DATA, _PATHS = ("data_path", "valid_data_path"), ("media_root", "chat_template"
 _MAY_CHANGE = (
     *(*_WEIGHTS, *_DATA, *_PATHS, *LAYOUT_OPTIONS),  # what the paths hold is compared in their place
     *("reference", "concurrency", "num_workers", "distributed_timeout_minutes", "on_bad_row", "max_lost_fraction"),
+    *("num_generations", "server", "server_api", "served_model_name"),  # they are settings only where they are used
     *("reward_timeout", "tool_timeout", "valid_shares", *ACCEPTING_OPTIONS),
     *("threaded_rewards", "timeout", "retries", "reward_model", *JudgeConfig.model_fields),  # they have identities
 )
@@ -143,6 +144,12 @@ def _settings(context: JobContext, held_out: HeldOutSet, path: Path) -> dict[str
             for name in users_functions(cfg)
         },
         **{f"the {name} reward of version": BUILT_IN_VERSION for name in rewards if name in BUILT_IN},
+        **({"--num-generations": count} if (count := cfg.generation.num_generations) > 1 else {}),
+        **(
+            {"the served model": [served.served_model_name, served.server_api]}
+            if (served := cfg.generation).server
+            else {}
+        ),
         **other_models(cfg, context.preprocessor),
         "the examples": examples.hexdigest()[:16],
     }

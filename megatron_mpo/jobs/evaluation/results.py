@@ -3,7 +3,7 @@
 import collections
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,12 @@ import numpy as np
 
 from megatron_mpo.evaluation import HeldOutSet, generated_metrics, loss_metrics
 from megatron_mpo.jobs.evaluation.folder import MODEL, REFERENCE
+from megatron_mpo.jobs.evaluation.intervals import of_accuracy, of_accuracy_difference, of_mean
 from megatron_mpo.jobs.opening import JobContext
 from megatron_mpo.records import Generated, MetricSums
 from megatron_mpo.training.log import for_json
 
 FORMAT_VERSION = 1
-CONFIDENCE = 0.95
-_Z = statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 _PREFIXES = {MODEL: "", REFERENCE: "reference/"}
 
 
@@ -43,6 +42,7 @@ class EvalResults:
                 for who, prefix in _PREFIXES.items():
                     for response in self._generated(who, [index]).values():
                         line[f"{prefix}generated/text"] = response.text
+                        line |= {f"{prefix}generated/samples": response.samples} if response.samples else {}
                         line |= {f"{prefix}generated/{name}": each for name, each in (response.episode or {}).items()}
                 yield line
 
@@ -64,10 +64,17 @@ class EvalResults:
 
     def _part(self, indices: list[int], *, is_all: bool = False) -> dict[str, Any]:
         part = {"examples": len(set(indices)), "metrics": for_json(self._metrics(indices, is_all=is_all))}
+        found = {key: interval(values) for key, values, interval in self._samples(indices)}
+        found |= {key: _OF_PAIRS[key](values) for key, values in self._of_examples(indices).items()}
         if responses := self._generated(MODEL, indices):
-            found = {key: interval(values) for key, values, interval in self._samples(indices)}
-            part |= {"prompts": len(responses), "intervals": {key: each for key, each in found.items() if each}}
-        return part
+            part["prompts"] = len(responses)
+        return part | ({"intervals": {key: each for key, each in found.items() if each}} if found else {})
+
+    def _of_examples(self, indices: list[int]) -> dict[str, list[float]]:
+        """For each metric of pairs, its value for each distinct example."""
+        own = [self._scores[index].means(1) for index in set(indices) if index in self._scores]
+        values = {key: [each[key] for each in own if key in each] for key in _OF_PAIRS}
+        return {key: each for key, each in values.items() if each and all(map(math.isfinite, each))}
 
     def _metrics(self, indices: list[int], *, is_all: bool = False) -> dict[str, float]:
         values = loss_metrics(self._context.config.objective, self._scores, indices, keeps_empty=is_all)
@@ -79,14 +86,17 @@ class EvalResults:
     def _samples(self, indices: list[int]) -> Iterator[tuple[str, list[float], Any]]:
         """Each metric that gets an interval: its key, its value for each prompt, and the function for the interval."""
         responses = {who: self._generated(who, indices) for who in _PREFIXES}
-        for key, (of_mean, of_difference) in _INTERVALS.items():
+        has_several = self._context.config.cfg.generation.num_generations > 1  # a prompt's accuracy is then a share
+        for key, (of_one, of_difference) in _INTERVALS.items():
+            if has_several and key == "generated/accuracy":
+                of_one = of_difference = of_mean
             values = {
                 who: {n: each.metrics[key] for n, each in own.items() if key in each.metrics}
                 for who, own in responses.items()
             }
             for who, prefix in _PREFIXES.items():
                 if values[who]:
-                    yield prefix + key, list(values[who].values()), of_mean
+                    yield prefix + key, list(values[who].values()), of_one
             if paired := [own - values[REFERENCE][n] for n, own in values[MODEL].items() if n in values[REFERENCE]]:
                 yield f"difference/{key}", paired, of_difference
 
@@ -98,32 +108,13 @@ class EvalResults:
         return [index for index in indices if index in self._scores or self._generated(MODEL, [index])]
 
 
-def of_accuracy(values: Sequence[float]) -> list[float]:
-    """Wilson's score interval, for values that are 0 or 1."""
-    right, count = sum(values), len(values)
-    half = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4)
-    return [min(1.0, max(0.0, (right + _Z**2 / 2 + side) / (count + _Z**2))) for side in (-half, half)]
-
-
-def of_accuracy_difference(differences: Sequence[float]) -> list[float]:
-    """Agresti and Min's interval for matched pairs, for differences that are -1, 0 or 1.
-
-    It adds half a prompt to each cell of the two-by-two table, so it has a width even if the models always agree.
-    """
-    net, disagreements, count = sum(differences), sum(map(abs, differences)) + 1, len(differences) + 2
-    half = _Z * math.sqrt(disagreements - net**2 / count)
-    return [min(1.0, max(-1.0, (net + side) / count)) for side in (-half, half)]
-
-
-def of_mean(values: Sequence[float]) -> list[float] | None:
-    """The normal approximation, or None if the values are all the same and so say nothing of their spread."""
-    if len(set(values)) < 2:
-        return None
-    mean, half = statistics.fmean(values), _Z * statistics.stdev(values) / math.sqrt(len(values))
-    return [mean - half, mean + half]
-
-
-_INTERVALS = {  # of a model's own mean, and of the difference between two models
+_INTERVALS: dict[str, tuple[Any, Any]] = {  # of a model's own mean, and of the difference between two models
     "generated/accuracy": (of_accuracy, of_accuracy_difference),
+    "generated/pass": (of_accuracy, of_accuracy_difference),
     "generated/reward": (of_mean, of_mean),
+}
+_OF_PAIRS: dict[str, Any] = {
+    "rewards/accuracies": of_accuracy,
+    "logps/accuracies": of_accuracy,
+    "rewards/margins": of_mean,
 }

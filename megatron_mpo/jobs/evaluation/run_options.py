@@ -35,7 +35,7 @@ _TEMPLATE = "chat_template.jinja"
 _LOSS_SETTINGS = RECORDED_OPTIONS.intersection(ObjectiveConfig.model_fields) - {"loss_types", "loss_weights"}
 # Only these are taken from a run, because a downloaded model must not be able to run code.
 _BUILT_IN: dict[str, Collection[str]] = {"loss_types": KIND_OF, "rewards": BUILT_IN, "tools": [ZOOM], "environment": []}
-_BUILT_IN |= dict.fromkeys(GRPO_FUNCTIONS, ())
+_BUILT_IN |= dict.fromkeys((*GRPO_FUNCTIONS, "preprocess"), ())
 _ALWAYS = RECORDED_OPTIONS - {*ObjectiveConfig.model_fields, *READING_OPTIONS, *SPLIT_OPTIONS}
 _ALWAYS -= {"on_policy", "rewards", "global_batch_size", "seq_length", *EPISODE_OPTIONS}
 
@@ -54,6 +54,8 @@ def with_run_options(cfg: Config, record: RunRecord | None, *, has_recipe: bool)
     """A copy of `cfg`. With `has_recipe` the user has chosen a recipe, whose kind of loss then holds."""
     cfg = cfg.editable_copy()
     run = record.options() if record else {}
+    if not cfg.generation.given("num_generations"):
+        cfg.generation.set_default("num_generations", 1)
     _take_renames(cfg.dataset, run)
     if record:
         _take(cfg, run, _ALWAYS)

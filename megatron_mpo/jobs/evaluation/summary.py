@@ -13,7 +13,7 @@ from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 from megatron_mpo.evaluation import HeldOutSet
 from megatron_mpo.jobs.evaluation.folder import EXAMPLES, SUMMARY, EvalFolder
-from megatron_mpo.jobs.evaluation.results import CONFIDENCE
+from megatron_mpo.jobs.evaluation.intervals import CONFIDENCE
 from megatron_mpo.jobs.opening import JobContext
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.resolve.resolved import ResolvedConfig
@@ -96,7 +96,14 @@ def check_has_reference(config: ResolvedConfig) -> None:
     )
 
 
-_BY_SOURCE = ("loss", "rewards/accuracies", "rewards/margins", "generated/accuracy", "generated/reward")
+_BY_SOURCE: tuple[str, ...] = (
+    "loss",
+    "rewards/accuracies",
+    "rewards/margins",
+    "generated/accuracy",
+    "generated/reward",
+)
+_BY_SOURCE += ("reference/generated/accuracy", "reference/generated/reward")
 
 
 def opening_facts(
@@ -132,6 +139,8 @@ def opening_facts(
     if config.cfg.generates:
         temperature = cfg.generation.temperature
         how = f"at temperature {temperature:g}" if temperature else "greedy"
+        if (count := cfg.generation.num_generations) > 1:
+            how = f"{count} responses each {how}"
         facts["Generation"] = (
             f"{len(held_out.prompts):,} prompts, {how}, up to {cfg.generation.max_new_tokens:,} tokens"
         )
@@ -153,7 +162,7 @@ def result_table(summary: Mapping[str, Any], output: Path) -> Iterator[str]:
         yield f"{key:<{width}}  {_shown(value):>10}{interval}"
     if len(sources) > 1:
         keys, width = [key for key in _BY_SOURCE if key in metrics], max(map(len, sources))
-        yield "\n" + " " * width + "".join(f"{title:>20}" for title in ("examples", *keys))
+        yield "\n" + " " * width + "".join(f"{title.replace('/generated/', '/'):>20}" for title in ("examples", *keys))
         for name, source in sources.items():
             cells = [f"{source['examples']:,}", *(_shown(source["metrics"].get(key)) for key in keys)]
             yield f"{name:<{width}}" + "".join(f"{cell:>20}" for cell in cells)

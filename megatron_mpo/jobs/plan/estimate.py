@@ -78,6 +78,23 @@ class Estimate:
         return self.config.spec.dtype.itemsize * whole_parameters(self.config.spec.arch)
 
     @property
+    def checkpoint_bytes(self) -> float:
+        """The weights that a run saves, and the optimizer's state."""
+        config, layout, size = self.config, self.config.spec.layout, self.config.spec.dtype.itemsize
+        trained = layout.world // layout.pipeline * sum(counts.updated(layout) for counts, _ in self._parameters)
+        is_whole = not (config.draft or config.cfg.peft.lora_rank)
+        return (
+            self.model_bytes if is_whole else size * trained
+        ) + config.cfg.checkpoint.save_optim * self._state * trained
+
+    @property
+    def _state(self) -> int:
+        """The optimizer's bytes for a parameter, with any float32 master weight."""
+        options = self.config.cfg.optimizer
+        moments = sum(2 if dtype == "bf16" else 4 for dtype in (options.exp_avg_dtype, options.exp_avg_sq_dtype))
+        return moments + (4 if self.config.spec.dtype.itemsize < 4 else 0)
+
+    @property
     def cache_bytes(self) -> float:
         """Of a sampler's keys and values, for one token."""
         arch, size = self.config.spec.arch, self.config.spec.dtype.itemsize
@@ -98,14 +115,12 @@ class Estimate:
 
     def _rank_memory(self, rank: int, counts: Counts, frozen_model: int) -> RankMemory:
         config, options, size = self.config, self.config.cfg.optimizer, self.config.spec.dtype.itemsize
-        moments = sum(2 if dtype == "bf16" else 4 for dtype in (options.exp_avg_dtype, options.exp_avg_sq_dtype))
-        state = moments + (4 if size < 4 else 0)  # with any float32 master weight
         on_gpu = 1 - options.optimizer_offload_fraction if options.optimizer_cpu_offload else 1
         return RankMemory(
             parameters=counts.total,
             weights=size * counts.total + quantized_copy_bytes(config, rank),
             gradients=4 * (counts.dense + counts.experts),
-            optimizer=state * on_gpu * counts.updated(config.spec.layout),
+            optimizer=self._state * on_gpu * counts.updated(config.spec.layout),
             reference=size * frozen_model,
             activations=_activations(config, rank, self._fullest, self.micro_batches, self._trained_vision),
         )

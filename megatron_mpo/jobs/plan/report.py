@@ -24,13 +24,14 @@ from megatron_mpo.training.run_folder import check_can_finish
 from megatron_mpo.training.summary import config_summary
 
 _MILLION = 10**6
+WRITE_RATES = (10e9, 2e9)  # bytes a second that a cluster's shared file system is assumed to take
 
 
 def dry_run(
     cfg: Config,
     *,
     gpus: int | None,
-    recipe_gpus: int,
+    recipe_gpus: int | None,
     gpu: Gpu,
     gpu_gib: float,
     example_tokens: int | None,
@@ -39,7 +40,7 @@ def dry_run(
     """The resolved config, as YAML that --config takes on any machine, with the estimates below it as comments."""
     if not cfg.checkpoint.pretrained_checkpoint:
         return f"{to_yaml(cfg)}\n# Plan: none yet, without --pretrained-checkpoint"
-    fewest = math.lcm(recipe_gpus, _fewest_ranks(cfg))
+    fewest = math.lcm(recipe_gpus or 1, _fewest_ranks(cfg))
     with configs_by_name() as find:
         world_size = gpus or int(os.environ.get("WORLD_SIZE", fewest))
         config = resolve(cfg, planned_platform(cfg), world_size=world_size, find=find)
@@ -51,10 +52,23 @@ def dry_run(
         lines.append("Time and memory are modelled only for --engine megatron.")
     else:
         workload = assumed_workload(config, example_tokens, _if_online(config, response_tokens))
-        lines += describe(Estimate(config, workload), gpu, gpu_gib)
+        lines += describe(estimate := Estimate(config, workload), gpu, gpu_gib)
+        if recipe_gpus not in (None, world_size):
+            lines += _better_layout(cfg, estimate, gpu, gpu_gib)
     portable = config.cfg.editable_copy()
     override(portable, {name: getattr(cfg.model, name) for name in ("precision", "transformer_impl")})
     return to_yaml(portable, omit=config.ignored) + "".join(f"\n# {line}" for line in lines)
+
+
+def _better_layout(cfg: Config, own: Estimate, gpu: Gpu, gpu_gib: float) -> Iterator[str]:
+    """A recipe's layout was chosen for another number of GPUs."""
+    with configs_by_name() as find:
+        search = Search(cfg.editable_copy(), own.config.spec.layout.world, find)
+        ranked = search.ranked((Estimate(each, own.workload) for each in search.allowed()), own.workload, gpu, gpu_gib)
+    for best in ranked[:1]:
+        ours, theirs = (sum(time.seconds for time in each.step_times(gpu)) for each in (own, best))
+        if (flags := _flags_for(best.config.cfg, cfg)) and (theirs < ours or not own.fits(gpu_gib)):
+            yield f"A better layout exists, at {seconds_a_step(best, gpu)} seconds a step. Add: {' '.join(flags)}"
 
 
 def suggest_layouts(
@@ -154,6 +168,7 @@ def describe(estimate: Estimate, gpu: Gpu, gpu_gib: float) -> Iterator[str]:
     """An estimate as lines of text."""
     yield from _time_and_cost(estimate)
     yield f"Pipeline bubble: {estimate.step_times(gpu)[0].bubble:.0%} of a step"
+    yield _saving(estimate, gpu)
     yield from _memory(estimate)
     if estimate.sampler:
         how = (
@@ -189,6 +204,19 @@ def _time_and_cost(estimate: Estimate) -> Iterator[str]:
         yield f"{name:>9}{as_range(*seconds):>20}{as_range(*hours):>36}{remark}"
     if estimate.config.cfg.online.on_policy:
         yield "Those times are of training alone."
+
+
+def _saving(estimate: Estimate, gpu: Gpu) -> str:
+    options, size = estimate.config.cfg.checkpoint, estimate.checkpoint_bytes
+    seconds, rates = [size / rate for rate in WRITE_RATES], " to ".join(f"{x / 1e9:g}" for x in sorted(WRITE_RATES))
+    said = (
+        f"A checkpoint takes {size / 1e9:,.1f} GB, and {as_range(*seconds)} seconds to save at an assumed {rates} GB/s"
+    )
+    if options.save_interval and not options.async_save:
+        between = (options.save_interval * time.seconds for time in estimate.step_times(gpu))
+        shares = " to ".join(f"{x:.0%}" for x in sorted(a / b for a, b in zip(seconds, between, strict=True)))
+        said += f". Every {options.save_interval:,} steps, that adds {shares} to the times above"
+    return said
 
 
 def _memory(estimate: Estimate) -> Iterator[str]:

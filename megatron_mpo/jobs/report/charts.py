@@ -1,5 +1,6 @@
 """Choose what a report draws, and lay out a metric's curves as SVG paths, thinned so that every spike stays."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,13 +31,15 @@ class Series:
     label: str
     is_held_out: bool
     points: str  # "x,y x,y ...", in percent of the plot from its top left
-    means: str
-    readings: list[str]  # for each point
+    means: str  # likewise, for a long curve of training
+    readings: str  # JSON: every `step` or else the `first`, every value, and each span's last step and mean
+    last: str  # its last reading
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
+    steps: float  # that its width stands for
     series: list[Series]
     x_ticks: list[tuple[float, str]]  # each with its place in percent
     y_ticks: list[tuple[float, str]]
@@ -68,7 +71,10 @@ class _Axis:
         )
         values = gap * np.arange(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)
         values = 10**values if self.is_log else values
-        return [(round(place, 1), f"{value:,g}") for place, value in zip(self.place(values), values, strict=True)]
+        digits = next((n for n in range(6, 17) if len({f"{each:.{n}g}" for each in values}) == len(values)), 17)
+        return [
+            (round(place, 1), f"{value:,.{digits}g}") for place, value in zip(self.place(values), values, strict=True)
+        ]
 
 
 def drawable(curve: list[tuple[int, float]]) -> np.ndarray:
@@ -102,9 +108,9 @@ def chart(title: str, key: str, runs: Sequence[ReportInput]) -> Chart:
                 what = f"beyond ±{LARGEST_DRAWN:g} or not finite" if np.isfinite(lost[:, 1]).any() else "not finite"
                 notes.append(f"{label}: {len(lost):,} {what}, first at step {lost[0, 0]:,.0f}")
             if is_finite.any():
-                curves.append((index, label, name != key, points[is_finite]))
+                curves.append((index, label, name != key, run.curves[name], points[is_finite]))
     if not curves:
-        return Chart(title, [], [], [], notes)
+        return Chart(title, 1, [], [], [], notes)
     every = np.concatenate([points for *_, points in curves])
     across, up = _Axis(0, max(1, every[:, 0].max(), *(run.steps for run in runs))), _Axis.of_values(every[:, 1])
 
@@ -113,17 +119,29 @@ def chart(title: str, key: str, runs: Sequence[ReportInput]) -> Chart:
         return " ".join(f"{x:.1f},{y:.1f}" for x, y in places)
 
     series = []
-    for index, label, is_held_out, points in sorted(curves, key=lambda curve: curve[2]):
-        kept, means = _extremes(points), np.array([span.mean(0) for span in _spans(points, MEAN_SPANS)])
-        readings = [f"{number(value)} at step {step:,.0f}" for step, value in kept.tolist()]
-        series.append(Series(index, label, is_held_out, placed(kept), placed(means), readings))
+    for index, label, is_held_out, curve, points in sorted(curves, key=lambda curve: curve[2]):
+        spans = [] if is_held_out or len(points) <= MEAN_SPANS else _spans(points, MEAN_SPANS)
+        means = placed(np.array([span.mean(0) for span in spans])) if spans else ""
+        last = f"{number(curve[-1][1])} at step {curve[-1][0]:,}"
+        series.append(
+            Series(index, label, is_held_out, placed(_extremes(points)), means, _readings(curve, spans), last)
+        )
     return Chart(
         title + (" (log scale)" if up.is_log else ""),
+        across.high,
         series,
         across.ticks(least_gap=max(1, across.high / 4)),
         up.ticks(),
         notes,
     )
+
+
+def _readings(curve: list[tuple[int, float]], spans: Sequence[np.ndarray]) -> str:
+    """Values are joined into one text, since a page would escape the quotes around each."""
+    steps = [step for step, _ in curve]
+    where = {"first": steps[0]} if steps == list(range(steps[0], steps[-1] + 1)) else {"steps": steps}
+    means = [(span[-1, 0], number(float(span[:, 1].mean()))) for span in spans]
+    return json.dumps(where | {"values": ";".join(number(value) for _, value in curve), "means": means})
 
 
 def _spans(points: np.ndarray, most: int) -> list[np.ndarray]:

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -29,12 +30,14 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.report.results import Ranked
 from megatron_mpo.models.families import read_model
 from megatron_mpo.parallel.world import join_world
-from megatron_mpo.records import EncodedExample, EncodedSample, Media, completions_of
+from megatron_mpo.records import EncodedSample, Media, completions_of
 from megatron_mpo.resolve.resolved import kind_in_files
 from megatron_mpo.resolve.sources import config_source
+from megatron_mpo.rollout.prompts import read_prompt
+from megatron_mpo.rollout.rewards.functions import READ_TRUTH
 from megatron_mpo.training.log import CONFIG
 
-MEDIA_SHOWN, FRAMES_SHOWN, PICTURE_SIDE = 4, 3, 640
+MEDIA_SHOWN, FRAMES_SHOWN, PICTURE_SIDE = 4, 3, 1400
 TOKENS_SHOWN = 2048  # of a prompt or a response
 Text = list[tuple[bool, str]]  # its spans, each with whether it is made of special tokens
 
@@ -50,6 +53,8 @@ class ShownPrompt:
 class Content:
     prompts: list[ShownPrompt]  # two if the rejected side has its own
     sides: list[tuple[str, Text]]  # each with its title
+    file: str  # where it is now
+    expected: Any  # its ground truth, if any
 
 
 def find_contents(folder: Path, examples: Sequence[Ranked]) -> tuple[list[Content | None], list[str]]:
@@ -71,10 +76,9 @@ def find_contents(folder: Path, examples: Sequence[Ranked]) -> tuple[list[Conten
             catalog = _catalog(location, cfg, preprocessor, held_out=held_out)
             lines, checksums, is_bad = (catalog.summaries[name] for name in ("line", "checksum", "bad"))
             for number, each in enumerate(examples):
-                for index in np.flatnonzero((lines == each.line) & (checksums == each.fields["checksum"]) & ~is_bad)[
-                    :1
-                ]:
-                    contents[number] = contents[number] or _content(catalog.load(int(index)), preprocessor)
+                same = (lines == each.line) & (checksums == each.fields["checksum"]) & ~is_bad
+                if same.any() and not contents[number]:
+                    contents[number] = _content(catalog, int(same.argmax()), cfg, preprocessor)
         except (UserError, BadExample, OSError) as error:
             reasons.append(str(error))
     if None not in contents:
@@ -93,7 +97,12 @@ def _catalog(location: str, cfg: Config, preprocessor: Preprocessor, *, held_out
         return Catalog([source for source in sources if source.repeat], indexer)
 
 
-def _content(example: EncodedExample, preprocessor: Preprocessor) -> Content:
+def _content(catalog: Catalog, index: int, cfg: Config, preprocessor: Preprocessor) -> Content:
+    example, expected = catalog.load(index), None
+    if set(READ_TRUTH).intersection(each.partition("=")[0] for each in cfg.generation.rewards):
+        expected = read_prompt(catalog, index, cfg.dataset, preprocessor).truth(
+            cfg.generation.answer_column or "answer"
+        )
     sides = [np.concatenate([sample.responses[n] for sample, n in side]) for side in completions_of(example)]
     if example[0].rollouts:
         titles = [f"Rollout {number}" for number in range(1, len(sides) + 1)]
@@ -102,7 +111,7 @@ def _content(example: EncodedExample, preprocessor: Preprocessor) -> Content:
     else:
         titles = [{None: "Response", True: "Desirable", False: "Undesirable"}[example[0].is_desirable]]
     texts = [(title, _text(side, preprocessor)) for title, side in zip(titles, sides, strict=False)]
-    return Content([_prompt(sample, preprocessor) for sample in example], texts)
+    return Content([_prompt(sample, preprocessor) for sample in example], texts, str(catalog.file_of(index)), expected)
 
 
 def _prompt(sample: EncodedSample, preprocessor: Preprocessor) -> ShownPrompt:
@@ -111,9 +120,9 @@ def _prompt(sample: EncodedSample, preprocessor: Preprocessor) -> ShownPrompt:
 
 
 def pictures_of(media: Sequence[Media]) -> list[tuple[str, str]]:
-    """Each image, and some frames of each video, as a name and the data URI of a small copy."""
+    """Each image, and some frames of each video, as its path and the data URI of a copy that can be read."""
     return [
-        (Path(each.files[0]).name if isinstance(each.files[0], str) else "embedded in the example", _jpeg(image))
+        (each.files[0] if isinstance(each.files[0], str) else "embedded in the example", _jpeg(image))
         for each in media
         for image in _images(each)
     ]

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,12 @@ from megatron_mpo.jobs.report.results import (
     split_source,
     worst_examples,
 )
+from megatron_mpo.jobs.report.verdict import data_of, reference_of, verdict, weights_of
 from megatron_mpo.training.log import CONFIG
 
 _HEADLINES = ("generated/accuracy", REWARD, "rewards/accuracies", "loss")  # what best says how well a model does
-_FIRST_COLUMNS = ("examples", *_HEADLINES[:-1], "logps/accuracies", MARGIN, "loss")
+_FIRST_COLUMNS = (*_HEADLINES[:-1], "logps/accuracies", MARGIN, "loss")
+_COMPARED = ("", "reference/", "difference/")
 
 
 def render_page(paths: Sequence[Path]) -> bytes:
@@ -39,13 +41,15 @@ def render_page(paths: Sequence[Path]) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": number, "count": "{:,}".format, "turns": _turns}
+    environment.filters |= {"number": number, "count": "{:,}".format, "turns": _turns, "pieces": _pieces}
+    environment.filters |= {each.__name__: each for each in (verdict, weights_of, reference_of, data_of)}
     script = environment.get_template("page.js").render()
     page = environment.get_template("page.html").render(
         found=runs + evaluations,
         runs=runs,
         charts=_charts(runs),
         scores=_scores(runs + evaluations),
+        headlines=_FIRST_COLUMNS,
         options={title: _options(each) for title, each in (("runs", runs), ("evaluations", evaluations)) if each},
         worst=[_worst(each) for each in evaluations],
         episodes=[(run, *latest) for run in runs if (latest := _latest_episodes(run))],
@@ -80,16 +84,35 @@ def _charts(runs: Sequence[ReportInput]) -> dict[str, list[Chart]]:
         f"Held-out {headline} by source": [
             chart(source, name, runs) for name, (source, key) in by_source.items() if key == headline
         ],
-        "Other metrics": [chart(key, key, runs) for key in keys if key not in (*first, "step")],
+        "Other metrics": [chart(key, key, runs) for key in keys if key not in (*first, "step", "examples", "prompts")],
     }
 
 
-def _scores(found: Sequence[ReportInput]) -> dict[str, Any]:
-    """A row for each source and folder, with the rows of one source together."""
-    sources = dict.fromkeys([None, *(source for each in found for source in each.scores)])
-    rows = [(source, each, each.scores[source]) for source in sources for each in found if source in each.scores]
-    keys = dict.fromkeys(key for *_, metrics in rows for key in metrics)
-    return {"rows": rows, "columns": list(dict.fromkeys([*(key for key in _FIRST_COLUMNS if key in keys), *keys]))}
+def _scores(found: Sequence[ReportInput]) -> dict[str | None, dict[str, list[Any]]]:
+    """By source and metric, each folder with its value, the reference's and the gain."""
+    tables: dict[str | None, dict[str, list[Any]]] = {}
+    for source in dict.fromkeys([None, *(source for each in found for source in each.scores)]):
+        own = [(each, each.scores[source]) for each in found if source in each.scores]
+        keys = [key for _, metrics in own for key in metrics if not key.startswith(_COMPARED[1:])]
+        for key in dict.fromkeys([*(key for key in _FIRST_COLUMNS if key in keys), *keys]):
+            rows = ((each, [x.get(prefix + key, "") for prefix in _COMPARED]) for each, x in own if key in x)
+            tables.setdefault(source, {})[key] = list(rows)
+    return tables
+
+
+def _pieces(spans: Sequence[tuple[bool, str]]) -> Iterator[tuple[str, str]]:
+    """A text as pieces with their classes: special tokens, roles, the spaces at its two ends, and the rest."""
+    plain = [place for place, (is_special, text) in enumerate(spans) if text and not is_special]
+    if not any(spans[place][1].strip() for place in plain):
+        yield "empty", "(empty)"
+    for place, (is_special, text) in enumerate(spans):
+        if is_special:
+            yield "special", text
+        elif place and (role := re.match(r"(system|user|assistant|model|tool)\n", text)):
+            yield from (("role", role[1]), ("", text[role.end() :]))
+        else:
+            start, middle, end = re.fullmatch(r"(?s)( *)(.*?)( *)", text).groups()  # type: ignore[union-attr]
+            yield from ((kind, each) for kind, each in (("space", start), ("", middle), ("space", end)) if each)
 
 
 def _options(found: Sequence[ReportInput]) -> dict[str, Any]:
@@ -118,12 +141,12 @@ def _latest_episodes(run: ReportInput) -> Any:
 
 
 def _worst(evaluation: ReportInput) -> dict[str, Any]:
-    ranking, shown, reasons = worst_examples(evaluation.folder), [], list[str]()
-    if ranking.examples:
+    lists, shown, reasons = worst_examples(evaluation.folder), [], list[str]()
+    if examples := [each for ranking in lists for each in ranking.examples]:
         from megatron_mpo.jobs.report.contents import find_contents  # torch takes seconds to import
 
-        contents, reasons = find_contents(evaluation.folder, ranking.examples)
-        shown = list(zip(ranking.examples, contents, strict=True))
+        contents, reasons = find_contents(evaluation.folder, examples)
+        shown = list(zip(examples, contents, strict=True))
     if reasons:
         hidden = sum(content is None for _, content in shown)
         reasons = [
@@ -132,4 +155,5 @@ def _worst(evaluation: ReportInput) -> dict[str, Any]:
             f"If files have only moved, correct their paths in {evaluation.folder / CONFIG}, and run report again.",
         ]
         Console(shown=True).say(f"warning: {evaluation.folder}: {' '.join(reasons)}")
-    return {"evaluation": evaluation, "ranking": ranking, "shown": shown, "reasons": reasons}
+    lists_shown = [(own, [each for each in shown if each[0] in own.examples]) for own in lists]
+    return {"evaluation": evaluation, "lists": lists_shown, "reasons": reasons}

@@ -4,7 +4,7 @@ import collections
 import heapq
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ BY_SOURCE = "eval/sources/"
 SKIPPED_LISTED = 20  # for each cause
 SHOWN = 50
 MARGIN, REWARD = "rewards/margins", "generated/reward"
-_SIGNS = {MARGIN: 1, REWARD: 1, "loss": -1}  # the first of these that an example has ranks it, lowest first
+ACCURACY = "generated/accuracy"
 _Parsed = TypeVar("_Parsed")
 Curves = dict[str, list[tuple[int, float]]]
 Metrics = dict[str, Any]  # each a number, or a number with the two ends of its confidence interval
@@ -34,6 +34,13 @@ class ReportInput:
     scores: dict[str | None, Metrics]  # held-out, by source, and under None for all sources together
     options: dict[str, str]  # as section.option
     skipped: list[tuple[str, int, list[str]]]  # each cause, with its count and its first examples
+
+    def option(self, name: str) -> Any:
+        """The value of section.option, or None."""
+        try:
+            return json.loads(text := self.options.get(name, "null"))
+        except ValueError:
+            return text
 
     @property
     def steps(self) -> int:
@@ -154,22 +161,38 @@ class Ranked:
 
 @dataclass(frozen=True)
 class Worst:
-    total: int
-    wrong: int  # pairs whose rejected response has the higher reward
+    what: str  # the examples that it lists
+    total: int  # that could be among them
+    count: int
     examples: list[Ranked]
 
 
-def worst_examples(folder: Path) -> Worst:
-    """An example that is repeated in the data comes once. Pairs come only if the model gets them wrong."""
-    found = [each for each in read_lines(folder / "examples.jsonl", _ranked) if each]
-    candidates = [each for each in found if each.key != MARGIN or each.score < 0]
-    distinct = {(each.file, each.line): each for each in candidates}.values()
-    wrong = sum(each.key == MARGIN for each in candidates)
-    return Worst(len(found), wrong, heapq.nsmallest(SHOWN, distinct, key=lambda each: each.score))
+def worst_examples(folder: Path) -> list[Worst]:
+    """The wrong responses and the wrong pairs, or else the highest losses. An example that is repeated comes once."""
+    keys = (ACCURACY, REWARD, MARGIN, "loss")
+    lines = list(read_lines(folder / "examples.jsonl", lambda fields: _ranked(fields, keys)))
+    by_key = {key: [each[key] for each in lines if key in each] for key in keys}
+
+    def worst(what: str, key: str, below: float) -> Worst:
+        found = [each for each in by_key[key] if each.score < below]
+        distinct = {(each.file, each.line): each for each in found}.values()
+        return Worst(what, len(by_key[key]), len(found), heapq.nsmallest(SHOWN, distinct, key=lambda each: each.score))
+
+    lists = []
+    if by_key[ACCURACY]:
+        lists.append(worst("prompts were answered wrongly", ACCURACY, 1))
+    elif by_key[REWARD]:
+        best = max(each.score for each in by_key[REWARD])
+        lists.append(worst("responses earned less than the best one", REWARD, best))
+    if by_key[MARGIN]:
+        lists.append(worst("pairs give the rejected response the higher reward", MARGIN, 0))
+    return lists or ([worst("examples have a loss", "loss", math.inf)] if by_key["loss"] else [])
 
 
-def _ranked(fields: dict[str, Any]) -> Ranked | None:
-    if not (key := next((key for key in _SIGNS if key in fields), None)):
-        return None
-    score = -math.inf if fields[key] is None else _SIGNS[key] * float(fields[key])  # JSON has no NaN
-    return Ranked(key, score, str(fields["file"]), int(fields["line"]), fields)
+def _ranked(fields: dict[str, Any], keys: Sequence[str]) -> dict[str, Ranked]:
+    def score(key: str) -> float:  # the lowest is the worst. JSON has no NaN
+        return -math.inf if fields[key] is None else float(fields[key]) * (-1 if key == "loss" else 1)
+
+    return {
+        key: Ranked(key, score(key), str(fields["file"]), int(fields["line"]), fields) for key in keys if key in fields
+    }

@@ -22,7 +22,7 @@ from megatron_mpo.data.media.processor import MediaProcessor, TextOnly
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.architecture import Architecture
 from megatron_mpo.models.families.family import Family, converted
-from megatron_mpo.models.generic.structure import describe
+from megatron_mpo.models.generic import describe
 from megatron_mpo.models.weights import HEAD
 
 

@@ -1,1 +1,23 @@
 """Any model that transformers has, as its own class and processor compute it. No code here names a family."""
+
+from typing import Any
+
+from megatron_mpo.models.architecture import Architecture
+from megatron_mpo.models.generic.structure import Structure
+from megatron_mpo.models.rope import Rotary
+
+
+def describe(config: Any) -> Architecture:
+    text, structure = config.get_text_config(), Structure(config)
+    return Architecture(
+        name=config.model_type,
+        layers=text.num_hidden_layers,
+        hidden=text.hidden_size,
+        vocab=text.vocab_size,
+        tied=structure.is_tied,
+        **dict.fromkeys(("ffn", "heads", "kv_heads", "head_size", "norm_epsilon"), 0),  # type: ignore[arg-type]
+        rotary=Rotary((), ()),
+        pad_token_id=None,
+        mixers=(),
+        generic=structure,
+    )

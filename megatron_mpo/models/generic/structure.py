@@ -15,8 +15,6 @@ from megatron_mpo.checkpoint.store import WeightStore
 from megatron_mpo.checkpoint.weight_mapping import Chunk, Shape, WeightMappings, whole
 from megatron_mpo.compat.huggingface import auto_class, loaded_on_meta, without_copies
 from megatron_mpo.errors import UserError
-from megatron_mpo.models.architecture import Architecture
-from megatron_mpo.models.rope import Rotary
 
 
 @dataclass(frozen=True)
@@ -139,19 +137,3 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """Its parameters and persistent buffers. A tied one comes once."""
     first = {id(each): (name, each) for name, each in reversed(module.state_dict(keep_vars=True).items())}
     return dict(reversed(first.values()))
-
-
-def describe(config: Any) -> Architecture:
-    text, structure = config.get_text_config(), Structure(config)
-    return Architecture(
-        name=config.model_type,
-        layers=text.num_hidden_layers,
-        hidden=text.hidden_size,
-        vocab=text.vocab_size,
-        tied=structure.is_tied,
-        **dict.fromkeys(("ffn", "heads", "kv_heads", "head_size", "norm_epsilon"), 0),  # type: ignore[arg-type]
-        rotary=Rotary((), ()),
-        pad_token_id=None,
-        mixers=(),
-        generic=structure,
-    )

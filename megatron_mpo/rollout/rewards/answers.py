@@ -19,21 +19,41 @@ _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _LIST_OF_TEXTS = re.compile(rf"\s*\[\s*(?:{_QUOTED}[\s,]*)+\]\s*")  # NumPy writes no commas
 # Times, ranges, dates, other bases and chemical formulas, which only look like arithmetic.
 _LITERAL = re.compile(r"\d+(?:[-:]\d+)+|\d+/\d+/\d+|\d+_\{?\d+\}?|(?=.*\d)(?:[A-Z][a-z]?\d*){2,}")
+_NUMBER = re.compile(r"\$?(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?) ?%?\.?")
 _SUPERSCRIPTS = re.compile("[\u207a\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207f]+")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 
 
-def answer_reward(text: str, truth: Any) -> float:
+def answer_reward(text: str, truth: Any, row: Mapping[str, Any] | None = None) -> float:
     """1.0 if the final answer in `text`, a response that was not cut off, equals `truth`, and else 0.0.
 
-    `truth` is a text, a number, a list of which any one is right, or an object with a `ground_truth`.
+    `truth` is a text, a number, a list of which any one is right, or an object with a `ground_truth`. The
+    example's `row` may give a plain number an `answer_rel_tol` or an `answer_abs_tol`.
     """
     truths, answers = _right_answers(truth), stated_answers(text)
     is_marked = answers != [after_thought(text)]
     answers = list(map(_normalized, answers))
     if not (answers and all(answers)):
         return 0.0
-    return float(any(all(_matches(each, right, is_marked=is_marked) for each in answers) for right in truths))
+
+    def is_right(answer: str, right: str | Option) -> bool:
+        return _is_close(answer, right, row or {}) or _matches(answer, right, is_marked=is_marked)
+
+    return float(any(all(is_right(each, right) for each in answers) for right in truths))
+
+
+def _is_close(answer: str, truth: str | Option, row: Mapping[str, Any]) -> bool:
+    relative, absolute = (float(row.get(f"answer_{kind}_tol") or 0) for kind in ("rel", "abs"))
+    if not (relative or absolute) or isinstance(truth, Option):
+        return False
+    given, right = (_NUMBER.fullmatch(_without_markup(each)) for each in (answer, truth))
+    return bool(given and right) and abs(_number(given) - _number(right)) <= max(
+        relative * abs(_number(right)), absolute
+    )
+
+
+def _number(match: Any) -> float:
+    return float(match[1].replace(",", ""))
 
 
 def as_option(truth: Any, row: Mapping[str, Any]) -> Any:

@@ -118,7 +118,7 @@ def checked_truth(reward: str, example: Mapping[str, Any], column: str) -> Any:
 def built_in_rewards(answer_column: str, options: GenerationConfig) -> dict[str, Reward]:
     truth = functools.partial(checked_truth, column=answer_column)
     return {
-        "answer": Reward(lambda response: answer_reward(response.conclusion, truth("answer", response.row))),
+        "answer": Reward(lambda each: answer_reward(each.conclusion, truth("answer", each.row), each.row)),
         "iou": Reward(lambda response: iou_reward(response.conclusion, truth("iou", response.row))),
         "format": Reward(_format_reward(options.format_pattern)),
         "soft_overlong": Reward(_length_penalty(options.max_new_tokens, options.soft_punish_cache)),

@@ -1,53 +1,63 @@
-// Read a chart's points with the pointer or the arrow keys. Everything else on the page works without a script.
+// Read one step in every chart, and enlarge pictures. Everything else on the page works without a script.
+const field = document.querySelector("#step");
+const parsed = new WeakMap();
+
+function curveOf(item) {
+  if (!parsed.has(item)) {
+    const { first, steps, values, means } = JSON.parse(item.dataset.readings);
+    const each = values.split(";");
+    parsed.set(item, { steps: steps ?? each.map((_, index) => first + index), values: each, means });
+  }
+  return parsed.get(item);
+}
+
+const itemsOf = (plot) => [...plot.nextElementSibling.children];
+const stepsOf = (plot) => itemsOf(plot).filter((item) => item.checkVisibility()).map((item) => curveOf(item).steps);
+const closest = (lists, to) => lists.flat().reduce((a, b) => (Math.abs(b - to) < Math.abs(a - to) ? b : a), Infinity);
+
+function reading({ steps, values, means }, step) {
+  const index = steps.findLastIndex((each) => each <= step);
+  if (index < 0) return `none by step ${step.toLocaleString("en")}`;
+  const mean = means.find(([last]) => last >= step);
+  return `${values[index]} at step ${steps[index].toLocaleString("en")}${mean ? `, local mean ${mean[1]}` : ""}`;
+}
+
+function show(step) {
+  if (!Number.isFinite(step)) return;
+  field.value = step;
+  for (const plot of document.querySelectorAll(".plot")) {
+    const cursor = plot.querySelector(".cursor");
+    cursor.hidden = step > plot.dataset.steps;
+    cursor.style.left = `${(100 * step) / plot.dataset.steps}%`;
+    for (const item of itemsOf(plot)) item.querySelector("output").textContent = reading(curveOf(item), step);
+  }
+}
+
+field?.addEventListener("input", () => show(field.valueAsNumber));
 for (const plot of document.querySelectorAll(".plot")) {
-  const lines = [...plot.querySelectorAll(".raw")];
-  const cursor = plot.querySelector(".cursor");
-  const clamp = (value, count) => Math.max(0, Math.min(count - 1, value));
-  let line = 0;
-  let point = 0;
-
-  const show = (toLine, toPoint) => {
-    line = toLine;
-    point = clamp(toPoint, lines[line].points.length);
-    const { x, y } = lines[line].points[point];
-    const { label, readings } = lines[line].dataset;
-    Object.assign(cursor.style, { left: `${x}%`, top: `${y}%` });
-    cursor.hidden = false;
-    plot.nextElementSibling.textContent = `${readings.split(";")[point]} (${label})`;
-  };
-
-  const showNearest = (among, distance) => {
-    const found = among.flatMap((n) => [...lines[n].points].map((each, index) => [distance(each), n, index]));
-    show(...found.reduce((best, each) => (each[0] < best[0] ? each : best)).slice(1));
-  };
-
   const pointAt = (event) => {
     const box = plot.getBoundingClientRect();
-    showNearest([...lines.keys()], ({ x, y }) =>
-      Math.hypot(box.left + (x * box.width) / 100 - event.clientX, box.top + (y * box.height) / 100 - event.clientY));
+    show(closest(stepsOf(plot), ((event.clientX - box.left) / box.width) * plot.dataset.steps));
   };
-
-  const switchLine = (by) => {
-    const { x } = lines[line].points[point];
-    showNearest([clamp(line + by, lines.length)], (each) => Math.abs(each.x - x));
-  };
-
   plot.addEventListener("pointermove", pointAt);
   plot.addEventListener("pointerdown", pointAt);
-  plot.addEventListener("focus", () => cursor.hidden && show(0, Infinity));
   plot.addEventListener("keydown", (event) => {
+    const steps = [...new Set(stepsOf(plot).flat())].sort((a, b) => a - b);
+    const now = steps.findLastIndex((each) => field.value === "" || each <= field.valueAsNumber);
     const stride = event.shiftKey ? 10 : 1;
-    const action = {
-      ArrowLeft: () => show(line, point - stride),
-      ArrowRight: () => show(line, point + stride),
-      ArrowUp: () => switchLine(-1),
-      ArrowDown: () => switchLine(1),
-      Home: () => show(line, 0),
-      End: () => show(line, Infinity),
-    }[event.key];
-    if (action && !event.altKey && !event.ctrlKey && !event.metaKey) {
-      event.preventDefault();
-      action();
-    }
+    const next = { ArrowLeft: now - stride, ArrowRight: now + stride, Home: 0, End: steps.length }[event.key];
+    if (next === undefined || event.altKey || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    show(steps[Math.max(0, Math.min(steps.length - 1, next))]);
+    plot.parentElement.scrollIntoView({ block: "nearest" });
+  });
+}
+
+const dialog = document.querySelector("dialog");
+dialog.addEventListener("click", () => dialog.close());
+for (const button of document.querySelectorAll(".pictures button")) {
+  button.addEventListener("click", () => {
+    dialog.replaceChildren(button.firstChild.cloneNode());
+    dialog.showModal();
   });
 }
