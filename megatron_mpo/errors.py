@@ -39,7 +39,8 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
         """Word for word. Another word is another thing, as cispo is not ipo."""
         ours, theirs = (re.findall(r"[^\W_]+", each) for each in (name, typed))
         ratios = (difflib.SequenceMatcher(None, *pair).ratio() for pair in zip(ours, theirs, strict=True))
-        return "".join(ours) == "".join(theirs) or (len(ours) == len(theirs) and all(x >= 0.76 for x in ratios))
+        is_same = "".join(ours) == "".join(theirs) or (len(theirs) > 1 and ours[:-1] == theirs)
+        return is_same or (len(ours) == len(theirs) and all(x >= 0.76 for x in ratios))
 
     return "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(typed, list(filter(is_slip, known)), n=1))
 

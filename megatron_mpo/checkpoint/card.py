@@ -130,9 +130,8 @@ def upload(folder: Path, repository: str, *, is_private: bool) -> str:
     """Make the export the repository's model, in one commit. Returns a line to print."""
     if (note := read_note(folder)) is None:
         raise UserError(f"{folder} is no export of this package.")
-    files: dict[str, Path | bytes] = {
-        path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("[!.]*")) if path.is_file()
-    }
+    found = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    files: dict[str, Path | bytes] = {name: path for name, path in found.items() if "/." not in f"/{name}"}
     for name in [name for name in files if name.endswith(ADAPTER_CONFIG)]:
         config = read_json(folder / name)
         base = note.get("card", {}).get("base") or public_name(str(config.get(_BASE)))

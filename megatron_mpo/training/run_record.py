@@ -30,6 +30,7 @@ from megatron_mpo.training.log import CONFIG, METRICS, read_metrics
 from megatron_mpo.training.selection import DataSnapshot
 
 FORMAT_VERSION = 1
+_NOT_ON_A_CARD = ("eval/step", "eval/sources/", "eval/loss/", "eval/generated/rewards/")  # a name may hold a path
 _RECIPE: tuple[str, ...] = (
     "on_policy",
     "beta",
@@ -111,7 +112,7 @@ def with_metrics(note: dict[str, Any], run: Path) -> dict[str, Any]:
     """The note, with the held-out metrics of its step if the `run` has logged any. They come after its checkpoint."""
     lines = (values for _, values in read_metrics(run / METRICS)) if (run / METRICS).is_file() else ()
     line = next((each for each in lines if each and each.get("eval/step", -1) == note.get("steps")), {})
-    own = {name.removeprefix("eval/"): x for name, x in line.items() if not name.startswith(("eval/s", "eval/loss/"))}
+    own = {name.removeprefix("eval/"): x for name, x in line.items() if not name.startswith(_NOT_ON_A_CARD)}
     own = {name: value for name, value in own.items() if math.isfinite(value)}
     return note | {"card": note.get("card", {}) | {"metrics": own}} if own else note
 

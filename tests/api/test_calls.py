@@ -125,7 +125,7 @@ def test_a_run_in_a_thread_after_a_failure_and_other_models_equals_a_fresh_proce
     torch.testing.assert_close(*map(models.read_tensors, (later.export, fresh.export)), rtol=0, atol=0)
     for cfg, found in zip(others, keys, strict=True):  # the names that --metric-for-best-model is checked against
         declared = evaluation_keys(OptionContext("train", cfg, objective=make_objective(cfg)))
-        assert set(found) == {f"eval/{name}" for name in ("step", *declared)}
+        assert set(found) - {"eval/prompts"} == {f"eval/{name}" for name in ("step", "examples", *declared)}
 
 
 def _from_memory(from_files, from_memory, pairs):

@@ -183,7 +183,7 @@ def complaints_of(words):
 
 
 @pytest.mark.parametrize("dry_run", ["false", "true"])
-def test_every_kind_of_mistake_comes_in_one_message(dry_run, words):
+def test_all_wrong_flags_come_in_one_message_and_then_all_ignored_ones(dry_run, words):
     mistakes = {
         "--no_such 1": "no option --no_such",
         "train.nor_this=1": "no option train.nor_this",
@@ -193,12 +193,15 @@ def test_every_kind_of_mistake_comes_in_one_message(dry_run, words):
         "--packing true": "--packing true: ",
         "--min_lr 1": "--min-lr 1 is above --lr",
         "--dataset 0.3 a 0.7 b": "Write --data-path a b --data-weights 0.3 0.7",
+    }
+    ignored = {  # these need the model and the loss, for which a wrong flag does not wait
         "--eval_steps 5": "--eval_steps (here --eval-interval) would have no effect",
         "--simpo_gamma 1": "--simpo-gamma would have no effect",
     }
-    found = complaints_of(words(f"--model {{dense}} --dry-run {dry_run} {' '.join(mistakes)}"))
-    assert [sum(message in each for each in found) for message in mistakes.values()] == [1] * len(mistakes)
-    assert len(found) == len(mistakes)
+    for own, data in ((mistakes, ""), (ignored, f"--data-path {ROOT / 'README.md'}")):
+        found = complaints_of(words(f"--model {{dense}} --dry-run {dry_run} {data} {' '.join(own)}"))
+        assert [sum(message in each for each in found) for message in own.values()] == [1] * len(own)
+        assert len(found) == len(own)
 
 
 def test_python_gets_all_the_ignored_options_at_once(checkpoint):

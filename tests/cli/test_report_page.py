@@ -1,4 +1,4 @@
-"""The content of `report --html`, as Python's HTML parser reads it. tests/browser opens it in Chromium."""
+"""The content of `report --html`, as Python's HTML parser reads it. tests/browser opens it in browsers."""
 
 import base64
 import io
@@ -24,7 +24,7 @@ class Tree(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.builder.start(tag, {name: value or "" for name, value in attributes})
-        if tag in ("meta", "img", "wbr"):
+        if tag in ("meta", "img", "input"):
             self.builder.end(tag)
 
 
@@ -42,12 +42,18 @@ def table(root, section):
     return [list(map(text, row)) for row in root.find(f".//section[@id='{section}']//table").iter("tr")]
 
 
+def results(root):
+    """The rows of each source."""
+    sources = root.findall(".//section[@id='sources']/details")
+    return {text(each[0]): [list(map(text, row)) for row in each.iter("tr")] for each in sources}
+
+
 def cards(root):
     """Each worst example's line, and its texts without the template's special tokens, and its pictures' colours."""
     found = {}
     for card in root.findall(".//section[@id='worst']//li"):
         texts = [
-            (each.text or "") + "".join(token.tail or "" for token in each)
+            (each.text or "") + "".join((x.text if x.tag == "span" else "") + (x.tail or "") for x in each)
             for each in card.findall(".//div[@class='text']")
         ]
         files = (io.BytesIO(base64.b64decode(each.get("src").partition(",")[2])) for each in card.iter("img"))
@@ -84,7 +90,7 @@ def test_users_text_stays_text_and_nothing_is_fetched(runs, evaluated):
     assert len(root.findall(".//script")) == 1 and not [name for _, name, _ in attributes if name.startswith("on")]
     assert all(value.startswith(("#", "data:image/jpeg")) for _, name, value in attributes if name in ("src", "href"))
     assert CLOSING in [text(each) for each in root.iter("figcaption")]
-    assert ("polyline", "data-label", f"{runs[0].parent.name}/{MARKUP}, training") in attributes
+    assert f"{runs[0].parent.name}/{MARKUP}, training" in map(text, root.iter("bdi"))
     assert MARKUP in text(root.find(".//title")) and CLOSING in text(root.find(".//section[@id='options']"))
     skipped = text(root.find(".//section[@id='skipped']"))
     assert f"{MARKUP} (25)" in skipped and f"{MARKUP}:19: {CLOSING}" in skipped and "and 5 more" in skipped
@@ -92,35 +98,41 @@ def test_users_text_stays_text_and_nothing_is_fetched(runs, evaluated):
 
 def test_a_long_curve_is_thinned_and_keeps_its_spikes(runs):
     charts = {text(each[0]): each for each in page(runs[0]).iter("figure")}
-    norms, losses = (charts[name].find(".//polyline") for name in ("grad_norm (log scale)", "loss"))
-    readings = norms.get("data-readings").split(";")
-    assert len(readings) <= 402 and "0.0123 at step 1,500" in losses.get("data-readings")
-    x, y = np.array([point.split(",") for point in norms.get("points").split()], float).T
-    assert readings[y.argmin()] == "777 at step 3,090" and x[y.argmin()] == 61.8
+    norms, losses = (charts[name] for name in ("grad_norm (log scale)", "loss"))
+    values = [json.loads(each.find(".//li").get("data-readings"))["values"].split(";") for each in (norms, losses)]
+    assert (len(values[0]), values[0][3089], values[1][1499], values[1][6]) == (5000, "777", "0.0123", "not finite")
+    x, y = np.array([point.split(",") for point in norms.find(".//polyline").get("points").split()], float).T
+    assert len(x) <= 402 and x[y.argmin()] == 61.8
     assert "1 not finite, first at step 7" in text(charts["loss"])
 
 
 def test_the_tables_have_the_options_that_differ_and_the_last_results_of_each_source(runs):
     root = page(*runs)
     assert table(root, "options") == [["Option", MARKUP, "other"], ["optimizer.lr", "0.1", "0.2"]]
-    assert table(root, "sources") == [
-        ["Source and folder", "loss", "loss/sft"],
-        *([f"All sources {name} step 5,000", "1", "0.25"] for name in (MARKUP, "other")),
-        *([f"{reports.SOURCE} {name} step 5,000", "0.125", "0.03125"] for name in (MARKUP, "other")),
-    ]
+    assert results(root) == {
+        source: [
+            ["loss", "Model"],
+            [MARKUP, loss],
+            ["other", loss],
+            ["loss/sft", "Model"],
+            [MARKUP, sft],
+            ["other", sft],
+        ]
+        for source, loss, sft in (("All sources", "1", "0.25"), (reports.SOURCE, "0.125", "0.03125"))
+    }
 
 
 def test_the_wrong_pairs_come_worst_first_with_their_own_picture_and_answers(evaluated):
     folder, pairs, wrong = evaluated
     root = page(folder)
     found = cards(root)
-    assert list(found) == wrong and "in 6 of 12 pairs" in text(root)
+    assert list(found) == wrong and "6 of 12 pairs give the rejected" in text(root)
     for line, ((prompt, chosen, rejected), (colour,)) in found.items():
         pair = pairs[line - 1]
         assert pair["question"].removeprefix("<image>\n") in prompt
         assert (chosen, rejected) == (pair["chosen"] + "\n", pair["rejected"] + "\n")
         assert colour == pytest.approx(reports.COLOURS[(line - 1) // 2], abs=3)
-    assert table(root, "sources")[1][:3] == ["All sources eval", "12", "0.5"]
+    assert table(root, "sources")[:2] == [["rewards/accuracies", "Model"], ["eval", "0.5 (0.2538 to 0.7462)"]]
 
 
 @pytest.mark.parametrize("change", ["text", "picture", "order", "data moved", "no checksums", "model moved"])
@@ -160,9 +172,9 @@ def test_generated_responses_rank_by_reward_and_accuracy_has_its_interval(evalua
     (folder / "metrics.json").write_text(json.dumps({"format_version": 1, **part, "sources": {MARKUP: part}}))
     root = page(folder)
     assert [(line, texts[-1]) for line, (texts, _) in cards(root).items()] == [
-        (line, f"{CLOSING}\\ud800") for line in range(12, 0, -1)
+        (line, f"{CLOSING}\\ud800") for line in range(12, 1, -1)
     ]
-    assert table(root, "sources")[2] == [f"{MARKUP} eval", "12", "0.5 (0.25 to 0.75)"]
+    assert results(root)[MARKUP][1] == ["eval", "0.5 (0.25 to 0.75)"]
 
 
 @pytest.mark.parametrize(

@@ -31,11 +31,10 @@ def test_rows_are_mapped_and_an_edit_of_the_function_is_a_miss(workers, checkpoi
         assert f"[[red{ending}<|im_end|>" in capsys.readouterr().out
 
 
-def test_a_table_needs_no_known_header(checkpoint, tmp_path, capsys):
-    (tmp_path / "a.csv").write_text("frage;gut\nwhat;red, or blue\n")
-    (tmp_path / "mine.py").write_text(
-        'f = lambda row: {"question": row["frage"], "chosen": row["gut"], "rejected": "a"}'
-    )
+@pytest.mark.parametrize("table", ["frage;gut;;\nwhat;red, or blue;;\n", 'gut\n"red, or blue"\n'])
+def test_a_table_needs_no_known_header(table, checkpoint, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text(table)
+    (tmp_path / "mine.py").write_text('f = lambda row: {"question": "what", "chosen": row["gut"], "rejected": "a"}')
     checked(checkpoint, tmp_path / "a.csv", "--preprocess", f"{tmp_path}/mine.py:f")
     assert "[[red, or blue<|im_end|>" in capsys.readouterr().out
 

@@ -42,7 +42,8 @@ def assert_same_folder(exported, source, *, edited=()):
         }
         for each in (exported, source)
     ]
-    others[0].pop("megatron_mpo.json", None)
+    if others[0].pop("megatron_mpo.json", None):
+        assert b"Post-trained with megatron_mpo" in others[0].pop("README.md")
     assert others[0] == others[1]
 
 

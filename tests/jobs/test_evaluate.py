@@ -96,7 +96,7 @@ def assert_as_transformers(output, model, start, *, generates=False):
 
 
 def assert_as_the_trainer(summary, run, but="step"):
-    ours = summary["metrics"].copy()
+    ours = summary["metrics"] | {name: summary[name] for name in ("examples", "prompts") if name in summary}
     for name, source in summary["sources"].items() if len(summary["sources"]) > 1 else ():
         ours |= {f"sources/{name}/{key}": value for key, value in source["metrics"].items()}
     ours = {f"eval/{key}": value for key, value in ours.items() if not re.search("reference/|difference/", key)}

@@ -74,6 +74,8 @@ def training(checkpoint, folder, *more):
     )
     words = ["train", "--pretrained-checkpoint", checkpoint(), "--data-path", data, "--valid-data-path", valid]
     words += ["--global-batch-size", 2, "--train-iters", 2, "--lr", 0.01, "--lora-rank", 2, "--system-prompt", SYSTEM]
+    (folder / "mine.py").write_text("pay = lambda text, row: 1")
+    words += ["--rewards", f"{folder}/mine.py:pay", "--max-new-tokens", 2]
     return [*words, "--save", folder / "run", "--export-hf", folder / "export", "--push-to-hub", "me/model", *more]
 
 
@@ -97,6 +99,8 @@ def test_a_run_uploads_its_export_with_a_card_and_no_path(hub, checkpoint, tmp_p
     assert (tmp_path / "merged/README.md").read_text() == (export / "README.md").read_text()
 
     hub.files, hub.private = {}, False
+    (export / ".hidden").mkdir()
+    (export / ".hidden/key").touch()
     again = ["convert-checkpoint", "upload", "--hf-path", export, "--push-to-hub", "me/model", "--no-hub-private-repo"]
     assert on_ranks(1, with_hub, hub.url, "right", again) == [None] and hub.files.keys() == own.keys()
 

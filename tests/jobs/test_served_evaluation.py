@@ -24,6 +24,9 @@ def test_a_server_gives_the_greedy_answers_of_the_ranks_and_several_samples_are_
     with Double(model) as server:
         served = evaluated(model, data, tmp_path / "served", *rewards, "--server", server.url, ranks=2)
         several = evaluated(model, data, tmp_path / "n", *rewards, "--server", server.url, "-n", 3, "--temperature", 1)
+        server.card["root"] = "other weights"
+        with pytest.raises(AssertionError, match="the served model"):
+            evaluated(model, data, tmp_path / "served", *rewards, "--server", server.url)
     assert [each["generated/text"] for each in served] == [each["generated/text"] for each in local]
     for line in several:
         assert len({each["text"] for each in line["generated/samples"]}) == 3

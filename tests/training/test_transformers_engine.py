@@ -74,6 +74,7 @@ def test_a_run_follows_trl_and_its_export_loads(family, ranks, checkpoint, tmp_p
 def both_gradients(start, policy, data, ranks, **options):
     """The metrics and the gradient of one step of MPO, from each engine."""
     like = {name: x for name, x in models.read_tensors(start).items() if name != "lm_head.weight"}
+    like = {name: x for name, x in like.items() if "visual" in name or not options.get("freeze_language_model")}
     for engine, world in (("megatron", 1), ("transformers", ranks)):
         cfg = runs.gradient_config(start, data, len(rows.read_jsonl(data)), engine=engine, **ALL_TRAINS | options)
         results = on_ranks(world, runs.one_step, cfg, policy, timeout=600)
@@ -85,6 +86,7 @@ def both_gradients(start, policy, data, ranks, **options):
     ("family", "ranks", "options"),
     [
         ("qwen3_vl", 2, {"seq_length": 160}),  # one rank has a micro-batch without images, and one that is empty
+        pytest.param("qwen3_vl", 2, {"seq_length": 160, "freeze_language_model": True}, marks=pytest.mark.slow),
         pytest.param("qwen3_vl_moe", 1, {"recompute": "full"}, marks=pytest.mark.slow),
     ],
 )
@@ -121,6 +123,7 @@ def short_run(start, data, folder, **options):
     ("first", "second", "options"),
     [
         (2, 1, {"lora_rank": 4}),
+        pytest.param(2, 1, {"lora_rank": 4, "lora_targets": ["all-linear"]}, marks=pytest.mark.slow),
         pytest.param(1, 2, {}, marks=pytest.mark.slow),
         pytest.param(2, 2, {"precision": "bf16"}, marks=pytest.mark.slow),
     ],

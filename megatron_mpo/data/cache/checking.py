@@ -29,7 +29,7 @@ from megatron_mpo.data.limits import BadExample, UnreadFile
 from megatron_mpo.data.media.decoding import files_checksum
 from megatron_mpo.data.media.processor import prompt_tokens
 from megatron_mpo.data.readers.columns import COLUMNS, all_columns, known_columns, unpack
-from megatron_mpo.data.readers.containers import RawExample
+from megatron_mpo.data.readers.containers import RawExample, column_name
 from megatron_mpo.data.readers.mapping import of_benchmark, preprocessed
 from megatron_mpo.records import EncodedExample, EncodedSample, ExampleKind, Message, Sample, completions_of
 
@@ -132,10 +132,10 @@ class _Checker:
         return entries
 
     def _mapped(self, raw: RawExample) -> RawExample:
-        """A benchmark is published as a table. With renames, the user has said how to read it."""
+        """A benchmark is published as a table. If its columns are renamed, the user has said how to read it."""
         if self._task.preprocess:
             return raw._replace(content=preprocessed(raw.content, self._task.preprocess))
-        is_table = isinstance(raw.content, dict) and not self._task.renames
+        is_table = isinstance(raw.content, dict) and self._task.renames.keys().isdisjoint(map(column_name, raw.content))
         return raw._replace(content=(is_table and of_benchmark(raw.content)) or raw.content)
 
     def _read(self, raw: RawExample) -> tuple[tuple[Sample, ...], int]:

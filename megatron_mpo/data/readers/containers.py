@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -187,9 +187,7 @@ def _delimited_rows(path: Path, text: IO[str], known_columns: Collection[str] | 
     csv.field_size_limit(limits.EXAMPLE_BYTES)
     lines, line, skipped = whole_lines(), 1, 0
     try:
-        skipped, delimiter, header = _find_header(
-            path, lines, lambda cell: known_columns is None or column_name(cell) in known_columns
-        )
+        skipped, delimiter, header = _find_header(path, lines, known_columns)
         # Only the header can tell whether a space after the delimiter belongs to it or begins a response.
         spaced = all(name.startswith(" ") for name in header[1:])
         line = skipped + 1
@@ -232,18 +230,22 @@ def _records(lines: Iterator[str], delimiter: str, *, spaced: bool, columns: int
         yield cells, len(taken)
 
 
-def _find_header(path: Path, lines: Iterator[str], is_known: Callable[[str], bool]) -> tuple[int, str, list[str]]:
+def _find_header(path: Path, lines: Iterator[str], known_columns: Collection[str] | None) -> tuple[int, str, list[str]]:
     """Find the header, the first line that names known columns, and return its number, delimiter and cells.
 
     The delimiter is the one that yields the most known columns.
     """
+
+    def is_known(cell: str) -> bool:
+        return bool(cell.strip()) if known_columns is None else column_name(cell) in known_columns
+
     for number, line in enumerate(itertools.islice(lines, _HEADER_SEARCH_LINES), start=1):
         splits = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in ",;\t|"}
         delimiter = max(splits, key=lambda each: sum(map(is_known, splits[each])))
         known = [column_name(cell) for cell in splits[delimiter] if is_known(cell)]
         if len(known) > len(set(known)):
             raise UserError(f"{path}:{number}: the header names a column twice. Rename or remove one of them.")
-        if len(known) > 1 or known in (["messages"], ["conversations"]):
+        if len(known) > (known_columns is not None) or known in (["messages"], ["conversations"]):
             return number, delimiter, splits[delimiter]
     raise UserError(
         f"{path} has no header with columns such as prompt, chosen and rejected in its first {_HEADER_SEARCH_LINES} "

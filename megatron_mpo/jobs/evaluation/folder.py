@@ -29,6 +29,7 @@ from megatron_mpo.objectives import objective
 from megatron_mpo.records import Generated, MetricSums
 from megatron_mpo.resolve.resolved import ResolvedConfig
 from megatron_mpo.resolve.sources import MODELS
+from megatron_mpo.rollout.client import Client, Server
 from megatron_mpo.rollout.rewards.functions import BUILT_IN, BUILT_IN_VERSION
 from megatron_mpo.training.log import CONFIG, SKIPPED
 
@@ -145,14 +146,16 @@ def _settings(context: JobContext, held_out: HeldOutSet, path: Path) -> dict[str
         },
         **{f"the {name} reward of version": BUILT_IN_VERSION for name in rewards if name in BUILT_IN},
         **({"--num-generations": count} if (count := cfg.generation.num_generations) > 1 else {}),
-        **(
-            {"the served model": [served.served_model_name, served.server_api]}
-            if (served := cfg.generation).server
-            else {}
-        ),
+        **({"the served model": _served(context)} if cfg.generation.server else {}),
         **other_models(cfg, context.preprocessor),
         "the examples": examples.hexdigest()[:16],
     }
+
+
+def _served(context: JobContext) -> str:
+    cfg = context.config.cfg
+    server, *_ = Server.replicas(cfg.generation, cfg.checkpoint.pretrained_checkpoint)
+    return f"{server.model} from {Client(server).served_model().origin}, by --server-api {server.api}"
 
 
 def _optional_settings(context: JobContext) -> dict[str, Any]:

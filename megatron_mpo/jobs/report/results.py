@@ -182,8 +182,8 @@ def worst_examples(folder: Path) -> list[Worst]:
     if by_key[ACCURACY]:
         lists.append(worst("prompts were answered wrongly", ACCURACY, 1))
     elif by_key[REWARD]:
-        best = max(each.score for each in by_key[REWARD])
-        lists.append(worst("responses earned less than the best one", REWARD, best))
+        below_best = worst("responses earned less than the best one", REWARD, max(x.score for x in by_key[REWARD]))
+        lists.append(below_best if below_best.count else worst("responses earned the same reward", REWARD, math.inf))
     if by_key[MARGIN]:
         lists.append(worst("pairs give the rejected response the higher reward", MARGIN, 0))
     return lists or ([worst("examples have a loss", "loss", math.inf)] if by_key["loss"] else [])

@@ -225,6 +225,8 @@ class TransformersModel(ShardedModel):
             linear.lora = LowRank(linear, cast(Adapter, adapter))
         if spec.recompute:
             model.gradient_checkpointing_enable({"use_reentrant": False})
+        elif spec.layout.world > 1 and any(each.requires_grad for each in model.parameters()):
+            model.enable_input_require_grads()  # so that a rank without images has the others' backward pass
         self._place(stage.root)
         tensors = tensors_of(model)
         self.shards = self.base_shards = {structure.roles[x]: Rows.of(tensors[x], own) for x, own in views.items()}  # type: ignore[misc]
