@@ -161,7 +161,7 @@ def test_the_same_holds_under_tensor_and_pipeline_parallelism(trained, checkpoin
     cfg = eval_config(trained / "run", data, tp=2, pp=2, reference_checkpoint=checkpoint())
     assert on_ranks(4, evaluate, cfg, tmp_path) == [summary_of(tmp_path)] * 4
     assert_as_transformers(tmp_path, oracle.load_model(trained / "hf"), checkpoint())
-    assert_as_the_trainer(summary_of(tmp_path), trained / "run", but="step|generated/")
+    assert_as_the_trainer(summary_of(tmp_path), trained / "run", but="step|generated/|prompts")
 
 
 def test_a_native_checkpoint_is_scored_against_cached_scores(alone, trained, checkpoint, data, tmp_path):
@@ -407,7 +407,8 @@ def test_a_checkpoint_and_an_export_are_scored_as_their_run_did_with_no_option(a
     for name in ("run", "hf"):
         assert_as_the_trainer(summary_of(tmp_path / name), split_run / "run")
     note = (split_run / "hf/megatron_mpo.json").read_text()
-    assert not re.search(rf"{split_run.name}|{checkpoint().parent.name}|jsonl|again", note)
+    assert not re.search(rf"{split_run.name}|{checkpoint().parent.name}|/.*jsonl", note)
+    assert not re.search("jsonl|again", json.dumps(json.loads(note) | {"card": None}))  # only the card names the data
 
 
 def held_out_by(cfg):

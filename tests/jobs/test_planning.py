@@ -410,7 +410,8 @@ def test_an_online_plan_counts_both_phases_and_divides_the_gpus():
 @pytest.mark.slow_after(1)
 def test_a_checkpoint_has_the_size_that_is_planned(options, checkpoint, tmp_path):
     data = rows.write_jsonl(tmp_path / "a.jsonl", rows.pairs(tmp_path, (1, 0)))
-    cfg = runs.config(checkpoint(), data, global_batch_size=2, train_iters=1, save=tmp_path / "run", **options)
+    source = checkpoint(dtype=torch.bfloat16) if options else checkpoint()
+    cfg = runs.config(source, data, global_batch_size=2, train_iters=1, save=tmp_path / "run", **options)
     on_ranks(1, megatron_mpo.train, cfg)
     stored = DistributedStore(tmp_path / "run/iter_0000001")
     metadata = dcp.FileSystemReader(stored.path).read_metadata().state_dict_metadata.values()
