@@ -19,7 +19,7 @@ _INTRODUCTION = """\
 `make docs` writes this page from the table that the parser reads.
 
 Replace the start of the command, keep its flags, and launch it or add `--dry-run`. Either it runs, or one message lists
-all that must change: unknown flags, refused flags, wrong values, and options that the run would ignore.
+every unknown flag, refused flag and wrong value. Once those are right, a second lists options that would be ignored.
 
 | From | Start with |
 |---|---|

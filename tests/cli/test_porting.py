@@ -272,10 +272,12 @@ CASES = {
 
 @pytest.mark.parametrize(("kept", "changes", "ours", "harmless"), CASES.values(), ids=CASES)
 @pytest.mark.slow_after(1)
-def test_a_script_runs_after_the_changes_of_one_message(kept, changes, ours, harmless, words, tmp_path, monkeypatch):
+def test_a_script_runs_after_the_changes_that_it_is_told(kept, changes, ours, harmless, words, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("WORLD_SIZE", "2")
         found = complaints_of(words(f"{kept} {' '.join(changes).replace(',', '')}"))
+        if left := list(changes)[len(found) :]:  # options that the run would ignore wait for the wrong flags
+            found += complaints_of(words(" ".join([kept, *list(changes.values())[: len(found)], *left])))
     assert len(found) == len(changes)
     for (wrong, right), message in zip(changes.items(), found, strict=True):
         advice = re.findall(r"--[\w-]+(?: \d+$)?", right)

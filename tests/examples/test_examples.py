@@ -54,8 +54,8 @@ def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     report = (tmp_path / "out.md").read_text()
     titles = re.findall(r"^(Checks|Attention|Head|Measured|MPO)", report, re.MULTILINE)
-    assert titles == [*["Checks"] * 5, "Attention", "Head", "Measured", "Measured", "MPO", "MPO", "Checks"]
-    assert report.count("| passed |") == 52 and "Not finished" not in report
+    assert titles == [*["Checks"] * 5, "Attention", "Head", "Measured", "Measured", "MPO", "MPO", "Checks", "Checks"]
+    assert report.count("| passed |") == 53 and "Not finished" not in report
 
 
 def _rehearse(output, *sections):
