@@ -13,6 +13,7 @@ import megatron_mpo
 from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
 from megatron_mpo.errors import UserError
+from megatron_mpo.records import Media
 from megatron_mpo.resolve.resolved import resolve
 from megatron_mpo.training.summary import config_summary
 from tests.support import models, oracle, rows, runs, trl_runs
@@ -226,3 +227,11 @@ def _with_other_logits(cfg):
 def test_a_model_whose_logits_the_head_would_not_give_is_refused(checkpoint, tmp_path):
     data = rows.write_jsonl(tmp_path / "pairs.jsonl", rows.pairs(tmp_path, (0, 0)))
     on_ranks(1, _with_other_logits, short_run(checkpoint("phi"), data, tmp_path / "run"))
+
+
+@pytest.mark.parametrize(("options", "side"), [({}, 1200), ({"max_pixels": 10**4}, 100)])
+def test_only_the_users_own_pixel_limit_scales_an_image_and_is_recorded(options, side, checkpoint, tmp_path):
+    config = resolve(runs.config(checkpoint("gemma3"), "pairs.jsonl", **options), CPU, world_size=1)
+    image = Media("image", (str(rows.noise_image(tmp_path / "a.png", (1200, 1200))),))
+    assert config.model.media_processor(config.cfg.dataset).image_for_server(image).size == (side, side)
+    assert config.cfg.dataset.max_pixels == options.get("max_pixels")

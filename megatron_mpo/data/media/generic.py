@@ -29,6 +29,8 @@ class OwnProcessor(MediaProcessor):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        # A recipe's limit does not apply, since an export's processor could not hold it.
+        self._max_pixels = self.dataset.max_pixels if self.dataset.given("max_pixels") else None
         self.processor = self._load(transformers.AutoProcessor, "image")
         self.placeholder = str(getattr(self.processor, "image_token", None) or "")
         if not self.placeholder or (own := getattr(self.config, "image_token_id", None)) is None:
@@ -54,7 +56,7 @@ class OwnProcessor(MediaProcessor):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"max_pixels": self.dataset.max_pixels} if self.dataset.max_pixels else {}
+        return {"max_pixels": self._max_pixels}
 
     @property
     def cache_key(self) -> object:
@@ -65,7 +67,7 @@ class OwnProcessor(MediaProcessor):
         return self.processor.image_processor.to_dict(), self.feature_ids
 
     def describe(self) -> str:
-        first = f", after scaling down to {self.dataset.max_pixels:,} pixels" if self.dataset.max_pixels else ""
+        first = f", after scaling down to {self._max_pixels:,} pixels" if self._max_pixels else ""
         return f"as the model's processor makes them{first}"
 
     def layout(self, media: Media) -> MediaLayout:
@@ -82,7 +84,7 @@ class OwnProcessor(MediaProcessor):
         if media.kind != "image":
             raise BadExample("unsupported", "the example has a video, and --engine transformers takes only images")
         image = decode_image(media.files[0])
-        scale = math.sqrt((media.max_pixels or self.dataset.max_pixels or math.inf) / math.prod(image.size))
+        scale = math.sqrt((media.max_pixels or self._max_pixels or math.inf) / math.prod(image.size))
         return (
             image if scale >= 1 else image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
         )

@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import functools
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 import torch
@@ -31,6 +33,16 @@ KEY_VARIABLE = "MEGATRON_MPO_REWARD_API_KEY"
 
 def reward_model_of(cfg: Config, timeout: float) -> "LocalRewardModel | ServedRewardModel":
     return ServedRewardModel(cfg, timeout) if is_url(cfg.generation.reward_model) else LocalRewardModel(cfg)
+
+
+def _as_trained(sample: Sample, note: Mapping[str, Any]) -> Sample:
+    """Give the sample the system prompt and template arguments of the reward model's run, unless it has its own."""
+    if isinstance(prompt := sample.prompt, str):
+        return sample
+    if (system := note.get("system_prompt")) and prompt[0]["role"] != "system":
+        prompt = (turn("system", system), *prompt)
+    options = note.get("chat_template_kwargs", {}) | sample.template_options
+    return dataclasses.replace(sample, prompt=prompt, template_options=options)
 
 
 class LocalRewardModel:
@@ -76,20 +88,11 @@ class LocalRewardModel:
     @torch.no_grad()
     def _score(self, sample: Sample) -> float:
         """Of an episode whose history the template rewrites, the last sequence is the one with all its turns."""
-        encoded = self._preprocessor.encode(self._as_trained(sample))[-1].sample
+        encoded = self._preprocessor.encode(_as_trained(sample, self._note))[-1].sample
         whole = joined(dataclasses.replace(encoded, responses=()), text_span(encoded.responses[-1]))
         inputs = {name: each.to(self._model.device) for name, each in model_inputs(whole, self._preprocessor).items()}
         hidden = self._model.model(**inputs, use_cache=False).last_hidden_state[0, -1]
         return float(hidden.float() @ self._model.score.weight[0].float())
-
-    def _as_trained(self, sample: Sample) -> Sample:
-        """Give the sample the system prompt and template arguments of the reward model's run, unless it has its own."""
-        if isinstance(prompt := sample.prompt, str):
-            return sample
-        if (system := self._note.get("system_prompt")) and prompt[0]["role"] != "system":
-            prompt = (turn("system", system), *prompt)
-        options = self._note.get("chat_template_kwargs", {}) | sample.template_options
-        return dataclasses.replace(sample, prompt=prompt, template_options=options)
 
     def close(self) -> None:
         self._model = None
@@ -116,11 +119,17 @@ class ServedRewardModel:
     def identity(self) -> str:
         return self._client.sole_model.origin
 
+    @functools.cached_property
+    def _note(self) -> dict[str, Any]:
+        """That of the folder which the server has loaded, if this job sees it."""
+        return read_note(Path(self.identity)) or {}
+
     def load(self) -> None:
-        _ = self._client.sole_model
+        _ = self._note
 
     def __call__(self, response: Response) -> float:
-        body = {"model": self._client.sole_model.id, "use_activation": False} | self._input(response.whole())
+        sample = _as_trained(response.whole(), self._note)
+        body = {"model": self._client.sole_model.id, "use_activation": False} | self._input(sample)
         retries = self._client.server.retries
         return (
             self._client.call("/classify", body, read=_Scores.read, retries=retries, within=self._timeout)
