@@ -192,7 +192,12 @@ RECORDED_OPTIONS = (
 """The options that an export records, and that `eval` takes from a model's run. None may be a path or a key."""
 ACCEPTING_OPTIONS = ("max_skipped_fraction", "literal_media_tags", "keep_plain_rows", "train_empty_think")
 """The options that let data pass a check, and change no token."""
-READING_OPTIONS = ("preprocess", "rename_columns", "on_bad_row", *ACCEPTING_OPTIONS[:3])
+READING_OPTIONS = (
+    "preprocess",
+    "rename_columns",
+    "on_bad_row",
+    *(x for x in ACCEPTING_OPTIONS if x != "train_empty_think"),
+)
 """The recorded options that describe the run's own files, and no others."""
 SPLIT_OPTIONS = ("valid_fraction", "valid_shares")
 

@@ -134,7 +134,7 @@ def build_frozen(
 def _of_transformers(
     config: ResolvedConfig, spec: ModelSpec, base: Weights, run: RunWeights | None = None, *, trains: bool = False
 ) -> ShardedModel:
-    """With `run`, it has that run's adapter as it began."""
+    """Build transformers' own model on `base`. With `run`, add that run's adapter as it began."""
     media, adapter = config.model.media_processor(config.cfg.dataset), run.adapter if run else None
     model = TransformersModel(
         spec, base.store, media, trains=lambda role: trains and config.trains(role), adapter=adapter

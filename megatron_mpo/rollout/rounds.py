@@ -67,7 +67,7 @@ class GroupsForLoss:
         )
 
     def examples(self, groups: Sequence[Group], dataset: Dataset) -> list[Example]:
-        """Those of a group share its prompt and their common responses in the step's prefix tree."""
+        """The groups' training examples. A group's share its prompt and common responses in the prefix tree."""
         handles, examples = dataset.examples(np.array([each.draw.index for each in groups], int)), []
         for handle, each in zip(handles, groups, strict=True):
             parts = self._parts(each.group) if each.group else [()] * each.summary.examples

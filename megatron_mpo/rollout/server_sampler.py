@@ -278,7 +278,7 @@ class ServerSampler(Sampler):
             self._world.all_gather(None)
 
     def _choose_ranks(self) -> list[int]:
-        """Those that find the run's label behind every URL, and no more than can each have a group under way."""
+        """The ranks that sample: those that reach every replica, and no more than can each have a group under way."""
         world, options = self._world, self._cfg.generation
 
         def is_ours(vllm: Vllm) -> bool:

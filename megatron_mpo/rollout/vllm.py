@@ -109,7 +109,7 @@ class Vllm(Client):
         self.is_asleep = True
 
     def abort_requests(self) -> None:
-        """Those that the run has given up would hold up the next update, and might read an adapter that is gone."""
+        """Abort all requests. Abandoned ones would hold up the next update, and might read an adapter that is gone."""
         self.may_be_paused = True
         self.call("/pause?mode=abort", {})
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron_mpo.config.user_code import import_function
 from megatron_mpo.data.batching.prefix_tree import items_of, tokens_of
 from megatron_mpo.data.cache import files
 from megatron_mpo.data.cache.files import CacheFile, Checked, Original, token_checksum
@@ -102,6 +103,7 @@ class _Checker:
     def __init__(self, task: IndexTask, preprocessor: Preprocessor) -> None:
         self._task, self._preprocessor, self._stored = task, preprocessor, _stored_examples(task)
         self._checksum, self._content_keys = functools.cache(files_checksum), ContentKeys(task.reader.system_prompt)
+        self._preprocess = import_function(task.preprocess, kind="--preprocess") if task.preprocess else None
         self.stamps: dict[str, str] = {}
         self._renamed: set[str] = set()
         self._unread: set[str] = set()
@@ -133,8 +135,8 @@ class _Checker:
 
     def _mapped(self, raw: RawExample) -> RawExample:
         """A benchmark is published as a table. If its columns are renamed, the user has said how to read it."""
-        if self._task.preprocess:
-            return raw._replace(content=preprocessed(raw.content, self._task.preprocess))
+        if self._preprocess:
+            return raw._replace(content=preprocessed(raw.content, self._preprocess))
         is_table = isinstance(raw.content, dict) and self._task.renames.keys().isdisjoint(map(column_name, raw.content))
         return raw._replace(content=(is_table and of_benchmark(raw.content)) or raw.content)
 

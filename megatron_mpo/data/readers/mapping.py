@@ -6,7 +6,7 @@ import string
 from collections.abc import Callable
 from typing import Any
 
-from megatron_mpo.config.user_code import describe_error, import_function
+from megatron_mpo.config.user_code import describe_error
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.readers.columns import Columns, parse_json
 from megatron_mpo.data.readers.containers import Cells
@@ -15,11 +15,10 @@ _MMMU_TAG = re.compile(r"<image (\d)>")
 _SHORT_ANSWER = "Answer the question using a single word or phrase."
 
 
-def preprocessed(content: Any, name: str) -> Any:
-    """What the function `name` makes of the `content` of a `RawExample`."""
+def preprocessed(content: Any, function: Callable[[Any], Any]) -> Any:
+    """What the user's `function` makes of the `content` of a `RawExample`."""
     if isinstance(content, BadExample):
         return content
-    function = import_function(name, kind="--preprocess")
     row = parse_json(content, "the example") if isinstance(content, str) else dict(content)
     try:
         mapped = function(row)
