@@ -4,11 +4,9 @@ Run it with `python -m benchmarks.judge`.
 """
 
 import contextlib
-import http.server
 import io
 import json
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,56 +14,40 @@ from typing import Any
 
 import torch
 
-from benchmarks import harness, workloads
+from benchmarks import harness, loopback, workloads
 from megatron_mpo.cli import main
 
 PROMPTS, GROUP, CALL_SECONDS = 64, 8, 0.2
 
 
-class StandIn(http.server.ThreadingHTTPServer):
+class StandIn(loopback.Server):
     """A judge on loopback. `grade` turns a request's text into the reply's text, a status, or a whole choice."""
 
-    request_queue_size = 256
-
     def __init__(self, grade: Callable[[str], Any], *, seconds: float = 0.0) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.grade, self.seconds, self.url = grade, seconds, f"http://127.0.0.1:{self.server_port}/v1"
+        super().__init__(_Handler)
+        self.grade, self.seconds = grade, seconds
         self.pages: dict[str, Any] = {"/v1/models": {"data": [{"id": "stand-in"}]}}
         self.requests: list[dict[str, Any]] = []  # each body, with its `key`, and the times that it `began` and `ended`
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-
-    def __exit__(self, *_: object) -> None:
-        self.shutdown()
-        self.server_close()
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
+class _Handler(loopback.Handler):
     server: StandIn
 
     def do_GET(self) -> None:
-        self._reply(200 if self.path in self.server.pages else 404, self.server.pages.get(self.path))
+        self.reply(200 if self.path in self.server.pages else 404, self.server.pages.get(self.path))
 
     def do_POST(self) -> None:
-        began, body = time.monotonic(), json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        began, body = time.monotonic(), json.loads(self.read_body())
         self.server.requests.append(body := body | {"key": self.headers.get("Authorization"), "began": began})
         time.sleep(self.server.seconds)
         content = body["messages"][0]["content"]
         grade = self.server.grade(content if isinstance(content, str) else content[-1]["text"])
         body["ended"] = time.monotonic()
         if isinstance(grade, int):
-            self._reply(grade, {"error": f"refused for {body['key']}"})
+            self.reply(grade, {"error": f"refused for {body['key']}"})
         else:
             choice = grade if isinstance(grade, dict) else {"finish_reason": "stop", "message": {"content": grade}}
-            self._reply(200, {"choices": [choice]})
-
-    def _reply(self, status: int, content: Any) -> None:
-        with contextlib.suppress(ConnectionError):  # the client has given up
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(content).encode())
-
-    def log_message(self, *_: Any) -> None:
-        pass
+            self.reply(200, {"choices": [choice]})
 
 
 def run(folder: Path) -> str:

@@ -5,7 +5,6 @@ has room for one round's responses, and gives each a token every 10 ms unless it
 """
 
 import contextlib
-import http.server
 import io
 import itertools
 import json
@@ -24,7 +23,7 @@ import torch
 import transformers
 
 import megatron_mpo
-from benchmarks import harness, workloads
+from benchmarks import harness, loopback, workloads
 from megatron_mpo import recipes
 from megatron_mpo.config.overrides import override
 
@@ -42,29 +41,20 @@ class _Response:
     is_done: threading.Event = field(default_factory=threading.Event)
 
 
-class StandIn(http.server.ThreadingHTTPServer):
-    request_queue_size = 1024
-
+class StandIn(loopback.Server):
     def __init__(self, model: Path) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url, self.label, self.is_paused, self._is_over = (
-            f"http://127.0.0.1:{self.server_port}/v1",
-            "",
-            False,
-            False,
-        )
+        super().__init__(_Handler)
+        self.label, self.is_paused, self._is_over = "", False, False
         self._queue: list[_Response] = []
         config = {"model_config": {"logprobs_mode": "raw_logprobs"}, "parallel_config": {"worker_cls": ""}}
         self._pages = {"/v1/models": {"data": [{"id": str(model)}]}, "/is_sleeping": {"is_sleeping": False}}
         self._pages["/server_info"] = {"vllm_config": config}
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        for work in (self.serve_forever, self._decode):
-            threading.Thread(target=work, daemon=True).start()
+        threading.Thread(target=self._decode, daemon=True).start()
 
     def __exit__(self, *_: object) -> None:
         self._is_over = True
-        self.shutdown()
-        self.server_close()
+        super().__exit__()
 
     def answer(self, route: str, body: dict[str, Any]) -> Any:
         if "token_ids" in body:
@@ -101,21 +91,13 @@ class StandIn(http.server.ThreadingHTTPServer):
                     response.is_done.set()
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
+class _Handler(loopback.Handler):
     server: StandIn
 
     def do_POST(self) -> None:
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
-        content = json.dumps(self.server.answer(self.path.partition("?")[0], body)).encode()
-        with contextlib.suppress(ConnectionError):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(content)
+        self.reply(200, self.server.answer(self.path.partition("?")[0], json.loads(self.read_body() or "{}")))
 
     do_GET = do_POST
-
-    def log_message(self, *_: Any) -> None:
-        pass
 
 
 def _train(options: dict[str, Any]) -> None:

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import datasets
@@ -13,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import constants
 
+from benchmarks import loopback
 from megatron_mpo import UserError
 from megatron_mpo.data.formats.turns import text_of
 from megatron_mpo.data.readers.columns import COLUMNS, to_columns
@@ -41,11 +40,11 @@ SUBSET_FILES = ["english/part-1.jsonl", "english/part-0.jsonl", "english/held.js
 SUBSET_FILES += ["french/train.jsonl", "french/dev.jsonl", "french/test.jsonl"]
 
 
-class Hub(ThreadingHTTPServer):
+class Hub(loopback.Server):
     """Serves one dataset, owner/pairs."""
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+        super().__init__(Handler)
         self.files, self.downloaded, self.requests = {}, [], []
 
     def publish(self, names, configs=None):
@@ -54,21 +53,17 @@ class Hub(ThreadingHTTPServer):
         if configs:
             self.files["README.md"] = f"---\nconfigs:{configs}---\n".encode()
 
-    def stop(self):
-        self.shutdown()
-        self.server_close()
 
-
-class Handler(BaseHTTPRequestHandler):
+class Handler(loopback.Handler):
     def do_GET(self):
         path, files = unquote(urlsplit(self.path).path), self.server.files
         name = path.split("/", 6)[-1]
         self.server.requests.append((self.command, path))
         if path.startswith("/api/datasets/owner/pairs/tree/"):
             tree = [{"type": "file", "path": key, "size": len(data), "oid": oid(data)} for key, data in files.items()]
-            self.reply(200, json.dumps(tree).encode())
+            self.reply(200, tree)
         elif path.startswith("/api/datasets/owner/pairs"):
-            self.reply(200, json.dumps({"id": "owner/pairs", "sha": COMMIT}).encode())
+            self.reply(200, {"id": "owner/pairs", "sha": COMMIT})
         elif path.startswith("/datasets/owner/pairs/resolve/") and name in files:
             if self.command == "GET":
                 self.server.downloaded.append(name)
@@ -78,17 +73,6 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def reply(self, status, body, headers=None):
-        self.send_response(status)
-        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(key, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
 
 def oid(data):
     return hashlib.sha1(data).hexdigest()
@@ -97,8 +81,7 @@ def oid(data):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = Hub()
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    endpoint = f"http://127.0.0.1:{server.server_port}"
+    endpoint = server.origin
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
@@ -107,8 +90,8 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.chdir(tmp_path)
-    yield server
-    server.stop()
+    with server:
+        yield server
 
 
 def files_of(location, *, held_out=False, download=True):
@@ -261,7 +244,7 @@ def test_a_dry_run_names_the_files_and_downloads_only_the_card(hub):
 def test_a_cached_dataset_gives_the_same_files_offline(location, configs, offline_mode, hub, monkeypatch):
     hub.publish(SUBSET_FILES, configs)
     online = files_of(location)
-    hub.stop()
+    hub.__exit__()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline_mode)
     assert files_of(location) == online
 

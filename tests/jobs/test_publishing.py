@@ -1,16 +1,15 @@
 """An export's model card, its merge, and its upload to a stand-in for the Hub on loopback."""
 
 import base64
-import http.server
 import json
 import re
-import threading
 
 import huggingface_hub
 import peft
 import pytest
 import torch
 
+from benchmarks import loopback
 from megatron_mpo.cli import main
 from tests.support import oracle, rows, runs
 from tests.support.ranks import on_ranks
@@ -18,11 +17,11 @@ from tests.support.ranks import on_ranks
 SYSTEM = "Be brief, `always` | <b>"
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
+class Hub(loopback.Handler):
     def do_POST(self):
-        server, body = self.server, self.rfile.read(int(self.headers["Content-Length"] or 0))
+        server, body = self.server, self.read_body()
         path, status = self.path.partition("?")[0], 200
-        reply = {"id": "me/model", "private": server.private, "url": f"{server.url}/me/model"}
+        reply = {"id": "me/model", "private": server.private, "url": f"{server.origin}/me/model"}
         if self.headers["Authorization"] != "Bearer right":
             status, reply = 401, {"error": "Invalid credentials"}
         elif path == "/api/repos/create" and server.private is None:
@@ -37,25 +36,17 @@ class Hub(http.server.BaseHTTPRequestHandler):
                     server.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
                 elif line["key"] == "deletedFile":
                     del server.files[line["value"]["path"]]
-            reply = {"commitUrl": f"{server.url}/me/model/commit/1", "commitOid": "1"}
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(content := json.dumps(reply).encode())))
-        self.end_headers()
-        self.wfile.write(content)
+            reply = {"commitUrl": f"{server.origin}/me/model/commit/1", "commitOid": "1"}
+        self.reply(status, reply)
 
     do_GET = do_POST
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def hub():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.url, server.files, server.private = f"http://127.0.0.1:{server.server_port}", {}, None
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with loopback.Server(Hub) as server:
+        server.files, server.private = {}, None
         yield server
-        server.shutdown()
 
 
 def with_hub(url, token, words):
@@ -81,7 +72,7 @@ def training(checkpoint, folder, *more):
 
 def test_a_run_uploads_its_export_with_a_card_and_no_path(hub, checkpoint, tmp_path):
     hub.files |= {"model-00009-of-00009.safetensors": b"earlier", "notes.txt": b"mine"}
-    assert on_ranks(1, with_hub, hub.url, "right", training(checkpoint, tmp_path)) == [None]
+    assert on_ranks(1, with_hub, hub.origin, "right", training(checkpoint, tmp_path)) == [None]
     export = tmp_path / "export"
     own = {str(path.relative_to(export)): path.read_bytes() for path in export.rglob("*") if path.is_file()}
     assert hub.private and hub.files.keys() == {*own, "notes.txt"}
@@ -102,11 +93,11 @@ def test_a_run_uploads_its_export_with_a_card_and_no_path(hub, checkpoint, tmp_p
     (export / ".hidden").mkdir()
     (export / ".hidden/key").touch()
     again = ["convert-checkpoint", "upload", "--hf-path", export, "--push-to-hub", "me/model", "--no-hub-private-repo"]
-    assert on_ranks(1, with_hub, hub.url, "right", again) == [None] and hub.files.keys() == own.keys()
+    assert on_ranks(1, with_hub, hub.origin, "right", again) == [None] and hub.files.keys() == own.keys()
 
 
 @pytest.mark.parametrize(("token", "message"), [("wrong", "me/model failed: .*401"), ("right", "me/model is public")])
 def test_a_repository_that_will_not_do_is_refused_before_the_first_step(token, message, hub, checkpoint, tmp_path):
     hub.private = False
-    (error,) = on_ranks(1, with_hub, hub.url, token, training(checkpoint, tmp_path))
+    (error,) = on_ranks(1, with_hub, hub.origin, token, training(checkpoint, tmp_path))
     assert re.search(message, error) and not hub.files and not (tmp_path / "run/metrics.jsonl").exists()

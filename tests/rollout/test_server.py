@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import functools
-import http.server
 import io
 import json
 import math
@@ -17,6 +16,7 @@ import pytest
 import torch
 from PIL import Image
 
+from benchmarks import loopback
 from megatron_mpo.rollout.client import Completion, Server
 from tests.support import oracle, rows
 from tests.support.ranks import free_port
@@ -55,9 +55,9 @@ def choice_for(state, body):
     return state.edit(choice, body)
 
 
-class Double(http.server.BaseHTTPRequestHandler):
+class Double(loopback.Handler):
     def do_POST(self):
-        state, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        state, body = self.server, json.loads(self.read_body())
         with state.lock:
             state.requests.append((self.headers["Authorization"], body))
             state.headers.append(str(self.headers))
@@ -78,13 +78,9 @@ class Double(http.server.BaseHTTPRequestHandler):
             else {"choices": [choice] * (fault != "empty")}
         )
         content = json.dumps(reply).encode()
-        with contextlib.suppress(ConnectionError):  # the client has given up on the slow one
-            if fault != "dropped":
-                self.send_response(fault if isinstance(fault, int) else 200)
-                self.send_header("Location", f"http://127.0.0.1:{state.server_port}/elsewhere")
-                self.send_header("Content-Length", str(len(content)))
-                self.end_headers()
-                self.wfile.write(content[:9] if fault == "cut" else content)
+        if fault != "dropped":
+            headers = {"Location": f"{state.origin}/elsewhere", "Content-Length": len(content)}
+            self.reply(fault if isinstance(fault, int) else 200, content[:9] if fault == "cut" else content, headers)
 
     def do_GET(self):
         state = self.server
@@ -92,25 +88,18 @@ class Double(http.server.BaseHTTPRequestHandler):
         reply = {"data": [{"id": "policy", "root": state.root, **state.card}]}
         if self.path == "/weight_info":
             reply = state.label and {"weight_version": state.label}
-        self.send_response(200 if reply else 404)
-        self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
-
-    def log_message(self, *_):
-        pass
+        self.reply(200 if reply else 404, reply)
 
 
 @contextlib.contextmanager
 def running_double(processor):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Double) as running:
+    with loopback.Server(Double) as running:
         vars(running).update(lock=threading.Lock(), requests=[], headers=[], faults=[], open=0, most_open=0)
         vars(running).update(processor=processor, root=None, label=None, is_strict=False, logprobs_after=())
         running.card, running.edit = {}, lambda choice, body: choice
         running.both_open = threading.Barrier(2)
-        running.options = "--server", f"http://127.0.0.1:{running.server_port}/v1", "-n", 3
-        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        running.options = "--server", running.url, "-n", 3
         yield running
-        running.shutdown()
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import http.server
 import io
 import itertools
 import json
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from benchmarks import loopback
 from tests.support import episodes, models, oracle, routing
 
 
@@ -27,12 +27,12 @@ class Refusal(Exception):
     pass
 
 
-class Double(http.server.ThreadingHTTPServer):
+class Double(loopback.Server):
     """`before[route]` lists what to call at the next requests to that route: None, or a function of the double."""
 
     def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}/v1"
+        super().__init__(_Handler)
+        self.folder = folder
         self.processor = oracle.load_processor(folder)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.lock, self.log, self.before, self.down_until = threading.Condition(), [], {}, 0.0
@@ -46,11 +46,6 @@ class Double(http.server.ThreadingHTTPServer):
             "weight_transfer_config": {"backend": "nccl"},
         }
         self.restart()
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     def restart(self, seconds=0.0):
         self.model, self.adapters = oracle.load_model(self.folder), {}
@@ -250,9 +245,9 @@ class Double(http.server.ThreadingHTTPServer):
         return reply
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
+class _Handler(loopback.Handler):
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+        body = json.loads(self.read_body() or "{}")
         try:
             with self.server.lock:
                 status, reply = 200, self.server.answer(self.path[1:], body)
@@ -260,16 +255,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             status, reply = refusal.args[0], {"error": "refused"}
         except (ConnectionError, EOFError):
             return
-        with contextlib.suppress(ConnectionError):
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(content := json.dumps(reply).encode())))
-            self.end_headers()
-            self.wfile.write(content)
+        self.reply(status, reply)
 
     do_GET = do_POST
-
-    def log_message(self, *_):
-        pass
 
 
 def refuse(status):
