@@ -50,12 +50,12 @@ class Signals:
             self._interrupts = False
 
     def _receive(self, number: int, _: Any) -> None:
-        self.received = SIGNALS[signal.Signals(number)]
+        is_first, self.received = not self.received, SIGNALS[signal.Signals(number)]
         self.arrived.set()
         # A second Ctrl-C ends the process, even inside a collective. torchrun passes that one on as SIGTERM.
         for each in (signal.SIGINT, signal.SIGTERM) if number == signal.SIGINT else ():
             signal.signal(each, signal.SIG_DFL)
-        if self._interrupts:
+        if self._interrupts and is_first:  # a later one would cut short the cleaning up
             raise Interrupted
 
 

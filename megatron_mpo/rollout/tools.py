@@ -90,13 +90,15 @@ class Environment:
     def __init__(self, seconds: float) -> None:
         self.caller, self._seconds = Caller(), seconds
         self.instance: Any = None
+        self._opening_or_closing, self._is_closed = threading.Lock(), False
 
     def open(self, factory: Callable[[], Any]) -> None:
-        self.instance = self.run("Making the environment", factory)
-        if not callable(getattr(self.instance, "reset", None)):
-            raise UserError(f"The environment {self.name} has no reset method.")
-        if enter := getattr(self.instance, "__enter__", getattr(self.instance, "__aenter__", None)):
-            self.run(f"Entering {self.name}", enter)
+        with self._opening_or_closing:
+            self.instance = self.run("Making the environment", factory)
+            if not callable(getattr(self.instance, "reset", None)):
+                raise UserError(f"The environment {self.name} has no reset method.")
+            if enter := getattr(self.instance, "__enter__", getattr(self.instance, "__aenter__", None)):
+                self.run(f"Entering {self.name}", enter)
 
     @property
     def name(self) -> str:
@@ -111,6 +113,8 @@ class Environment:
         ]
 
     def run(self, action: str, function: Callable[[], Any]) -> Any:
+        if self._is_closed:
+            raise UserError("The job has ended.")
         try:
             return self.caller(function, self._seconds)
         except TimedOut:
@@ -119,13 +123,20 @@ class Environment:
             raise UserError(f"{action} failed: {describe_error(error)}") from error
 
     def close(self) -> None:
-        """The job may be failing for another cause, so a fault here is only reported."""
-        try:
-            if leave := getattr(self.instance, "__exit__", getattr(self.instance, "__aexit__", None)):
-                self.run(f"Leaving {self.name}", functools.partial(leave, None, None, None))
-        except UserError as error:
-            print(f"Warning: {error}", file=sys.stderr, flush=True)
-        self.caller.close()
+        """Leave the instance once, and wait if another thread is opening or leaving it.
+
+        The job may be failing for another cause, so a fault here is only reported.
+        """
+        with self._opening_or_closing:
+            leave = getattr(self.instance, "__exit__", getattr(self.instance, "__aexit__", None))
+            try:
+                if leave and not self._is_closed:
+                    self.run(f"Leaving {self.name}", functools.partial(leave, None, None, None))
+            except UserError as error:
+                print(f"Warning: {error}", file=sys.stderr, flush=True)
+            finally:
+                self._is_closed = True
+                self.caller.close()
 
 
 @dataclass(frozen=True)
@@ -220,8 +231,10 @@ class Toolbox:
             if not environment.caller.is_spoiled:
                 self._idle[kind].append(environment)
                 return
-            self._open.remove(environment)
         environment.close()
+        with self._lock:  # only now, or the job could exit while this thread is leaving it
+            if self._open:
+                self._open.remove(environment)
 
     def _probe(self, kind: str | None, common: list[Schema]) -> _Kind:
         with self.lease(kind) as environment:
