@@ -37,10 +37,10 @@ def refuse_to_skip(problem: SkippedExample) -> NoReturn:
     raise UserError(f"{problem}. It passed the check a moment ago: start again, and it will be checked anew.")
 
 
-def cost_model(arch: Architecture, *, encoder_trains: bool) -> CostModel:
+def cost_model(arch: Architecture, *, encoder_trains: bool, on_gpu: bool = True) -> CostModel:
     """What ranks are levelled on."""
-    if arch.generic:
-        return CostModel()
+    if arch.generic:  # in tokens. A GPU's pass also waits for its kernels' launches and FSDP's gathers; that is a guess
+        return CostModel(micro_batch=2048 if on_gpu else 64)
     vision = arch.vision
     passes = 1 if encoder_trains else 1 / 4  # one forward pass, against the decoder's two and its backward pass
     return CostModel(
@@ -75,7 +75,9 @@ class RankLoader:
             routing=Routing(list(cfg.checkpoint.teachers), cfg.objective.teacher_column),
             pads_sequences=bool(spec.arch.generic),
             reads_last_token=spec.arch.is_reward_model,
-            cost=cost_model(spec.arch, encoder_trains=config.trains("vision.backbone.")),
+            cost=cost_model(
+                spec.arch, encoder_trains=config.trains("vision.backbone."), on_gpu=spec.platform.device.type == "cuda"
+            ),
         )
 
     def load(self, steps: Iterable[list[Example]], on_skip: OnSkip = refuse_to_skip) -> Generator[Batch, None, None]:

@@ -219,3 +219,19 @@ def test_ranks_are_levelled_on_the_vision_encoder_too():
     items = items_of(examples, OneToken(None, None, None), completions=1)
     plan = plan_micro_batches(items, Limits(ranks=2, capacity=100), CostModel(media=np.prod))
     assert sorted([item.example for item in each] for (each,) in plan) == [[0, 1, 3], [2]]
+
+
+@pytest.mark.parametrize(
+    ("per_pass", "capacity", "expected"),
+    [
+        (5, 1000, [[90], [30], [40], [100]]),
+        (50, 1000, [[100, 90], [40, 30]]),  # one micro-batch would cost 450, these 380, and four 460
+        (500, 1000, [[100, 90, 40, 30]]),
+        (500, 399, [[100, 90], [40, 30]]),
+    ],
+)
+def test_padded_sequences_are_cut_where_that_saves_more_than_a_pass_costs(per_pass, capacity, expected):
+    items = items_of([group(0, length, token=length) for length in (40, 100, 30, 90)], TEXT, completions=1)
+    limits = Limits(ranks=1, capacity=capacity, pads_sequences=True)
+    (share,) = plan_micro_batches(items, limits, CostModel(micro_batch=per_pass))
+    assert sorted([tokens_of([item]) for item in each] for each in share) == sorted(expected)

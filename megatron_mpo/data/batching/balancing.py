@@ -57,6 +57,7 @@ class CostModel:
     attended: float = 0.0  # for each query and key that meet
     label: float = 0.0  # in the output layer
     media: Callable[[Grid], float] = lambda _: 0.0
+    micro_batch: float = 0.0  # for a pass of any size, which a padded plan weighs against the padding
 
     def __call__(self, node: Node) -> float:
         encoder = sum(map(self.media, node.grids))
@@ -135,7 +136,7 @@ def plan_micro_batches(items: Sequence[AnItem], limits: Limits, cost_model: Cost
     ranks get the same number of micro-batches, the fewest that first-fit packing needs. Some may be empty.
     """
     if limits.pads_sequences:
-        return _plan_padded(items, limits)
+        return _plan_padded(items, limits, cost_model)
     cost = cast(Callable[[Node], float], functools.cache(cost_model))
     trees, max_cost = _connected(items), math.inf
     by_tree = [_split(tree, limits, cost, max_cost=max_cost) for tree in trees]
@@ -157,23 +158,35 @@ def plan_micro_batches(items: Sequence[AnItem], limits: Limits, cost_model: Cost
     ]
 
 
-def _plan_padded(items: Sequence[AnItem], limits: Limits) -> list[list[list[AnItem]]]:
+def _plan_padded(items: Sequence[AnItem], limits: Limits, cost: CostModel) -> list[list[list[AnItem]]]:
     """Deal the items to the ranks by length, and cut each rank's into micro-batches of like lengths."""
-
-    def longest(item: Item) -> int:
-        return max(sum(node.tokens for node in branch.path) for branch in item.branches)
-
-    ordered, shares = sorted(items, key=longest, reverse=True), []
-    for rank in range(limits.ranks):
-        share: list[list[AnItem]] = []
-        for item in ordered[rank :: limits.ranks]:
-            joined = [*(share[-1] if share else ()), item]
-            tokens = longest(joined[0]) * sum(len(each.branches) for each in joined)
-            has_room = len({each.example for each in joined}) <= (limits.max_examples or len(joined))
-            share[-1:] = [joined] if share and tokens <= limits.capacity and has_room else [*share[-1:], [item]]
-        shares.append(share)
+    ordered = sorted(items, key=_longest_sequence, reverse=True)
+    shares = [_cheapest_cuts(ordered[rank :: limits.ranks], limits, cost) for rank in range(limits.ranks)]
     count = max(1, *map(len, shares))
     return [share + [[] for _ in range(count - len(share))] for share in shares]
+
+
+def _cheapest_cuts(items: list[AnItem], limits: Limits, cost: CostModel) -> list[list[AnItem]]:
+    """Cut items that come longest first into micro-batches, wherever that saves more padding than a pass costs."""
+    best = {len(items): (0.0, 0)}  # for the items from each on: their least cost, and the end of the first micro-batch
+    for start in reversed(range(len(items))):
+        length, tokens, examples, choices = _longest_sequence(items[start]), 0, set[int](), list[tuple[float, int]]()
+        for end, item in enumerate(items[start:], start + 1):
+            tokens += length * len(item.branches)
+            examples.add(item.example)
+            if choices and (tokens > limits.capacity or len(examples) > (limits.max_examples or math.inf)):
+                break
+            choices.append((cost.micro_batch + cost.token * tokens + best[end][0], end))
+        best[start] = min(choices)
+    micro_batches, start = [], 0
+    while start < len(items):
+        micro_batches.append(items[start : best[start][1]])
+        start = best[start][1]
+    return micro_batches
+
+
+def _longest_sequence(item: Item) -> int:
+    return max(sum(node.tokens for node in branch.path) for branch in item.branches)
 
 
 def _connected(items: Sequence[Item]) -> list[list[Item]]:
