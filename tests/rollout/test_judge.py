@@ -79,7 +79,9 @@ def test_the_judge_sees_the_image_and_the_truth_and_not_the_reasoning(judge, sco
     assert "secret" in judge.requests[1]["messages"][0]["content"]
 
 
-def test_equal_responses_cost_one_call_and_a_second_job_none(judge, score):
+def test_equal_responses_cost_one_call_and_a_second_job_none(judge, score, tmp_path):
+    judge.pages["/v1/models"] = {"data": [{"id": "stand-in", "root": str(tmp_path)}]}
+    (tmp_path / "model.safetensors").touch()
     judge.seconds = 0.1
     assert rewards(score(["red", "red", "blue", "red"])) == [0.3, 0.3, 0.4, 0.3] and len(judge.requests) == 2
     assert rewards(score(["blue", "red"], output="again.jsonl")) == [0.4, 0.3] and len(judge.requests) == 2
@@ -88,8 +90,9 @@ def test_equal_responses_cost_one_call_and_a_second_job_none(judge, score):
         score(["blue"], output="scaled.jsonl")
 
 
-def test_new_weights_at_the_judges_path_are_asked_again(judge, score, tmp_path):
-    judge.pages["/v1/models"] = {"data": [{"id": "stand-in", "root": str(tmp_path)}]}
+@pytest.mark.parametrize("is_here", [True, False], ids=["on this machine", "on another"])
+def test_new_weights_at_the_judges_path_are_asked_again(is_here, judge, score, tmp_path):
+    judge.pages["/v1/models"] = {"data": [{"id": "stand-in", "root": str(tmp_path if is_here else tmp_path / "far")}]}
     for number, weights in enumerate((b"old", b"newer")):
         (tmp_path / "model.safetensors").write_bytes(weights)
         judge.grade = lambda _, number=number: f"Score: {number}"
@@ -240,6 +243,8 @@ def test_a_run_and_eval_are_judged_and_a_failure_has_no_advantage(judge, checkpo
     step, known = rows.read_jsonl(run / "metrics.jsonl")[0], [x for x in rewards(sampled) if x is not None]
     assert step["judge/failure_frequency"] == 1 - len(known) / len(sampled)
     assert step["reward"] == pytest.approx(sum(known) / len(known))
+    kept = [value for file in run.glob("verdicts-v1/*/*.jsonl") for _, value in rows.read_jsonl(file)]
+    assert set(kept) == set(known)
 
     judge.pages["/v1/models"] = {"data": [{"id": "stand-in", "root": "other/weights"}]}
     with pytest.raises(UserError, match="The judge reward has changed"):

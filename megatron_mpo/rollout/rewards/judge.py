@@ -32,13 +32,15 @@ FEWEST_CALLS, MOST_CALLS = 100, 200  # that --judge-max-failures is a share of
 
 
 class Verdicts:
-    """The values that a judge has given, by the hash of each request. Each process appends to a file of its own."""
+    """The values that a judge has given, by the hash of each request.
 
-    def __init__(self, folder: Path) -> None:
-        upkeep.hold(folder)
-        self._file, self._lock = folder / f"{uuid.uuid4().hex}.jsonl", threading.Lock()
+    If it has a folder, each process appends to a file of its own there.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        self._file, self._lock = folder and folder / f"{uuid.uuid4().hex}.jsonl", threading.Lock()
         self.values: dict[str, float] = {}
-        for file in sorted(folder.glob("*.jsonl")):
+        for file in sorted(folder.glob("*.jsonl")) if folder else ():
             try:
                 *whole_lines, _ = file.read_bytes().split(b"\n")  # a kill may have cut the last one short
                 self.values.update(map(json.loads, whole_lines))
@@ -46,11 +48,15 @@ class Verdicts:
                 raise UserError(f"The judge's cache {file} cannot be read. Delete it. ({error})") from None
 
     def add(self, key: str, value: float) -> None:
-        with self._lock, upkeep.writing(self._file):
+        self.values[key] = value
+        if not self._file:
+            return
+        try:
             self._file.parent.mkdir(parents=True, exist_ok=True)
-            with self._file.open("a", encoding="utf-8") as file:
+            with self._lock, self._file.open("a", encoding="utf-8") as file:
                 file.write(f"{json.dumps([key, value])}\n")
-            self.values[key] = value
+        except OSError as error:
+            raise UserError(f"Writing the judge's cache failed: {error}") from error
 
 
 class Judge:
@@ -60,6 +66,7 @@ class Judge:
         """`timeout` covers one response's request with all its retries."""
         options, sending = cfg.judge, cfg.generation
         self._options, self._timeout, self._cache = options, timeout, cache_root(cfg.dataset.data_cache_path)
+        self._run = Path(cfg.checkpoint.save) if cfg.checkpoint.save else None
         self.rubric = Rubric(options, sending.answer_column)
         server = Server.of_other_model(
             str(options.judge_server), sending, option="--judge-server", key_variable=KEY_VARIABLE
@@ -88,11 +95,19 @@ class Judge:
         with self._lock:
             if not self._verdicts:
                 self._model, self._root = self._find_model()
-                weights = [self._root or self._client.server.url, _stamps(self._root)]
                 self._watches_label = self._check_label()
-                name = hashlib.sha256(json.dumps([self._model, weights, self.rubric.identity]).encode()).hexdigest()
-                self._verdicts = Verdicts(self._cache / f"verdicts-v{FORMAT_VERSION}" / name[:32])
+                self._verdicts = Verdicts(self._folder())
             return self._verdicts
+
+    def _folder(self) -> Path | None:
+        """Jobs share verdicts only if new weights would be noticed. Otherwise a run keeps its own, for a resume."""
+        stamps = _stamps(self._root)
+        name = hashlib.sha256(json.dumps([self._model, self._root, stamps, self.rubric.identity]).encode()).hexdigest()
+        entry = Path(f"verdicts-v{FORMAT_VERSION}", name[:32])
+        if not stamps:
+            return self._run / entry if self._run else None
+        upkeep.hold(self._cache / entry)
+        return self._cache / entry
 
     def close(self) -> None:
         self._give_up("The judge's requests were abandoned.")
