@@ -9,10 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from megatron_mpo import train
 from megatron_mpo.cli import main
 from megatron_mpo.data.readers.mapping import of_benchmark
+from megatron_mpo.jobs.evaluation.evaluate import open_evaluation
 from megatron_mpo.rollout.rewards.answers import answer_reward
-from tests.support import rows
+from tests.support import rows, runs
 from tests.support.ranks import on_ranks
 
 MAPPER = 'def flat(row):\n    return {"question": row["q"], "chosen": row["a"]["good"] + "%s", "rejected": "no"}\n'
@@ -101,6 +103,21 @@ def test_eval_reads_each_benchmark_as_it_is_published(checkpoint, tmp_path):
     on_ranks(1, main, ["eval", *map(str, flags)])
     summary = json.loads((tmp_path / "eval/metrics.json").read_text())
     assert {name: each["prompts"] for name, each in summary["sources"].items()} == dict.fromkeys(PUBLISHED, 1)
+
+
+def test_a_runs_renames_do_not_turn_a_benchmarks_reader_off(checkpoint, tmp_path):
+    data = rows.write_jsonl(tmp_path / "a.jsonl", [{"query": "what", "solution": "red"}])
+    options = {"rename_columns": ["query=question", "solution=answer"], "train_iters": 1, "global_batch_size": 1}
+    on_ranks(1, train, runs.config(checkpoint(), data, "sft", export_hf=tmp_path / "hf", **options))
+    pq.write_table(pa.Table.from_pylist([CHART_QA]), benchmark := tmp_path / "chartqa.parquet")
+    cfg = runs.config(tmp_path / "hf", [], "grpo_online", valid_data_path=benchmark, rewards="answer", max_new_tokens=2)
+    (row,) = on_ranks(1, _first_row, cfg)
+    assert (row["answer"], row["answer_rel_tol"]) == ("1,200", 0.05)
+
+
+def _first_row(cfg):
+    with open_evaluation(cfg) as (context, _, _):
+        return json.loads(context.data.catalog.original(0).content)
 
 
 def test_mmmus_images_stand_where_they_are_named():

@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -48,7 +48,7 @@ def is_data_file(path: Path) -> bool:
     return name.removesuffix(".gz").endswith(SUFFIXES)
 
 
-def read_examples(path: Path, known_columns: Collection[str] | None) -> Iterator[RawExample]:
+def read_examples(path: Path, known_columns: Collection[str] | None) -> Generator[RawExample, None, None]:
     """Yield each example in the file, whose format is detected from its first bytes and its suffix.
 
     `known_columns` identify a CSV header, which is otherwise the first line. A fault that hides how many examples are

@@ -1,15 +1,17 @@
 """Map a raw row to one of a known format: by the user's --preprocess, or because it is a public benchmark's."""
 
 import ast
+import contextlib
 import re
 import string
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from megatron_mpo.config.user_code import describe_error
 from megatron_mpo.data.limits import BadExample
 from megatron_mpo.data.readers.columns import Columns, parse_json
-from megatron_mpo.data.readers.containers import Cells
+from megatron_mpo.data.readers.containers import Cells, column_name, read_examples
 
 _MMMU_TAG = re.compile(r"<image (\d)>")
 _SHORT_ANSWER = "Answer the question using a single word or phrase."
@@ -31,8 +33,7 @@ def preprocessed(content: Any, function: Callable[[Any], Any]) -> Any:
 
 def of_benchmark(row: Columns) -> Columns | None:
     """A row of MMMU, MathVista or ChartQA as a question with its answer, or None if it has other columns."""
-    convert = next((convert for columns, convert in _BENCHMARKS if columns <= row.keys()), None)
-    if not convert or isinstance(row, Cells) or (convert is _chart_qa and not _is_chart_qa(row)):
+    if not (convert := _converter(row)):
         return None
     try:
         return convert(row)
@@ -40,6 +41,20 @@ def of_benchmark(row: Columns) -> Columns | None:
         raise BadExample(
             "wrong type", f"the example has a benchmark's columns, but not its values: {error!r}"
         ) from None
+
+
+def benchmark_columns(file: Path) -> set[str]:
+    """If the file is a benchmark's, the columns that it has and those that it is read into."""
+    with contextlib.closing(read_examples(file, None)) as examples:
+        row = next((each.content for each in examples), None)
+    if not (isinstance(row, dict) and _converter(row)):
+        return set()
+    return {*map(column_name, row), "question", "images", "answer"}
+
+
+def _converter(row: Columns) -> Callable[[Columns], Columns] | None:
+    convert = next((convert for columns, convert in _BENCHMARKS if columns <= row.keys()), None)
+    return None if isinstance(row, Cells) or (convert is _chart_qa and not _is_chart_qa(row)) else convert
 
 
 def _mmmu(row: Columns) -> Columns:

@@ -21,7 +21,7 @@ from megatron_mpo.data.selecting import check_renames_apply, index_prompts
 from megatron_mpo.errors import UserError
 from megatron_mpo.jobs.evaluation.folder import MODEL, REFERENCE, EvalFolder, check_output, open_folder
 from megatron_mpo.jobs.evaluation.results import EvalResults
-from megatron_mpo.jobs.evaluation.run_options import is_from_recipe, own_renames, with_run_options
+from megatron_mpo.jobs.evaluation.run_options import is_from_recipe, own_renames, spare_benchmarks, with_run_options
 from megatron_mpo.jobs.evaluation.split import check_is_runs_data, held_out_of_run
 from megatron_mpo.jobs.evaluation.summary import (
     check_frozen_models,
@@ -107,6 +107,8 @@ def open_evaluation(
     judge(OptionContext("eval at once", cfg))
     platform = Platform.detect()
     config, sources = resolve_job(cfg, platform, is_training=False, check=check_has_reference)
+    if spare_benchmarks(cfg.dataset, given, record, sources):
+        config, sources = resolve_job(cfg, platform, is_training=False, check=check_has_reference)
     if config.cfg.model.quantize:
         require_modelopt()
     preprocessor = config.model.preprocessor(config.cfg.dataset)

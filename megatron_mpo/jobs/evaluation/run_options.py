@@ -22,7 +22,9 @@ from megatron_mpo.config.section import as_list, flag
 from megatron_mpo.config.user_code import JUDGE, MODEL, ZOOM
 from megatron_mpo.data.cache import upkeep
 from megatron_mpo.data.cache.indexer import renames_of
+from megatron_mpo.data.readers.mapping import benchmark_columns
 from megatron_mpo.data.readers.sources import check_locations
+from megatron_mpo.data.selecting import Sources
 from megatron_mpo.errors import UserError
 from megatron_mpo.files import cache_root, write_atomically
 from megatron_mpo.objectives.choice import KIND_OF
@@ -97,6 +99,20 @@ def _take_renames(data: DatasetConfig, run: Mapping[str, Any]) -> None:
     inherited = renames_of(DatasetConfig(rename_columns=run.get("rename_columns", [])))
     kept = [f"{old}={new}" for old, new in inherited.items() if old not in own and not (new and new in own.values())]
     data.set_default("rename_columns", [*kept, *data.rename_columns])
+
+
+def spare_benchmarks(data: DatasetConfig, given: DatasetConfig, record: RunRecord | None, sources: Sources) -> bool:
+    """Drop the run's renames of a benchmark's columns, which would turn its reader off, unless the run held it out.
+
+    Returns whether it has dropped any.
+    """
+    inherited = renames_of(data).keys() - renames_of(given).keys()
+    if not (record and inherited) or given.valid_data_path in ([], record.options().get("valid_data_path")):
+        return False
+    files = (file for location in sources.valid for source in location for file in source.files)
+    dropped = inherited & {column for file in files for column in benchmark_columns(file)}
+    data.set_default("rename_columns", [each for each in data.rename_columns if each.partition("=")[0] not in dropped])
+    return bool(dropped)
 
 
 def own_renames(cfg: Config, record: RunRecord | None) -> set[str]:
