@@ -269,7 +269,10 @@ def open_run(cfg: Config, platform: Platform) -> Iterator[RunContext]:
             resume.check_same_code(checkpoint, user_code, accepted=cfg.checkpoint.accept_code)
         if data.train.count(ExampleFlags.CHAT) and not config.draft:
             store = weights.pretrained.store
-            store.edited_files = {**store.edited_files, **chat_files(preprocessor)}
+            store.edited_files = {
+                **store.edited_files,
+                **chat_files(preprocessor, is_reward_model=config.spec.arch.is_reward_model),
+            }
         seed, together = cfg.train.seed if cfg.dataset.shuffle else None, cfg.dataset.pairs_per_prompt
         order = BatchOrder(data.train, batch_size=cfg.train.global_batch_size, seed=seed, pairs_per_prompt=together)
         prompts = None

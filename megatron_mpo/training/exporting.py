@@ -96,12 +96,16 @@ def limits_in_files(model: ModelFiles, note: Mapping[str, Any]) -> dict[str, Any
     return model.media_processor(DatasetConfig(**limits)).edited_files if limits else {}
 
 
-def chat_files(preprocessor: Preprocessor) -> dict[str, Any]:
-    """The model's files that training on chats changes, by name."""
+def chat_files(preprocessor: Preprocessor, *, is_reward_model: bool) -> dict[str, Any]:
+    """The model's files that training on chats changes, by name.
+
+    A reward model's template holds the run's system prompt and arguments, since a server's client cannot know them.
+    """
     media, chat = preprocessor.media, preprocessor.chat
     edited: dict[str, Any] = {}
-    if media.dataset.chat_template:
-        edited["chat_template.jinja"] = template = chat.tokenizer.chat_template
+    defaults = chat.setting(media.dataset.system_prompt, media.dataset.chat_template_kwargs) if is_reward_model else ""
+    if media.dataset.chat_template or defaults:
+        edited["chat_template.jinja"] = template = defaults + chat.tokenizer.get_chat_template()
         for name in ("chat_template.json", "tokenizer_config.json", "processor_config.json"):
             path = media.folder / name
             if path.is_file() and "chat_template" in (content := media.edited_files.get(name) or read_json(path)):
@@ -128,7 +132,10 @@ def serving_advice(preprocessor: Preprocessor, options: DatasetConfig, edited: d
         found.append("the export carries --chat-template")
     if GENERATION_CONFIG in edited:
         found.append(f"the export will stop at {chat.tokenizer.decode([chat.end_token])}, the template's end token")
-    if given := [name for name in REQUEST_OPTIONS if getattr(options, name)]:
+    given = [name for name in REQUEST_OPTIONS if getattr(options, name)]
+    if given and edited.get("chat_template.jinja", chat.tokenizer.chat_template) != chat.tokenizer.chat_template:
+        found.append(f"the export's template holds the {' and '.join(given)}")
+    elif given:
         found.append(f"each request to a server needs the {' and '.join(given)} that megatron_mpo.json records")
     if chat.writes_date:
         found.append(f"the template's date is held at {TEMPLATE_DATE:%d %b %Y}")

@@ -217,3 +217,26 @@ def test_a_thinking_template_takes_any_response_to_be_scored(text, checkpoint, t
     )
     shown = preprocessor.chat.tokenizer.decode(preprocessor(Response(text, {}, prompt=prompt).whole()).responses[0])
     assert all(word.strip() in shown for word in re.split("</?think>", text))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_vl", "smolvlm"])
+def test_the_exports_template_renders_a_bare_chat_as_the_run_did(name, checkpoint, tmp_path):
+    """That is all a server gets."""
+    base = models.with_template(checkpoint(name), tmp_path / "base", name) if name == "qwen3" else checkpoint(name)
+    system, arguments = (
+        "Be brief: {{ 7 * 7 }} %} 'a' \"b\" \\n é\U0001f600\n",
+        {"enable_thinking": False} if name == "qwen3" else {},
+    )
+    data = rows.write_jsonl(tmp_path / "a.jsonl", [{"question": "what", "chosen": "red", "rejected": "blue"}])
+    options = UNTRAINED | {"system_prompt": system, "chat_template_kwargs": arguments, "export_hf": tmp_path / "rm"}
+    on_ranks(1, train, runs.config(base, data, "reward_model", **options))
+
+    def render(folder, *turns, **given):
+        chat = [oracle.as_text(turn(*each)) if name == "qwen3" else turn(*each) for each in turns]
+        return oracle.load_processor(folder).apply_chat_template(
+            chat, tokenize=False, add_generation_prompt=True, **given
+        )
+
+    question, own = ("user", "what"), ("system", "Mine.")
+    assert render(tmp_path / "rm", question) == render(base, ("system", system), question, **arguments)
+    assert render(tmp_path / "rm", own, question, enable_thinking=True) == render(base, own, question)

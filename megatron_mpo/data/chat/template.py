@@ -10,7 +10,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -139,6 +139,20 @@ class Chat:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise BadExample("chat template", f"the chat template rejects the example: {error}") from None
 
+    def setting(self, system_prompt: str | None, arguments: Mapping[str, Any] | None) -> str:
+        """Jinja to put before the template, which gives these to a chat that lacks its own. They are quoted."""
+        defaults = [
+            (f"{name} is not defined", f"{name} = {value!a}")
+            for name, value in (arguments or {}).items()
+            if name.isidentifier()
+        ]
+        if system_prompt:
+            system = turn("system", system_prompt) | ({"content": system_prompt} if self._uses_string_content else {})
+            defaults.append(("messages[0]['role'] != 'system'", f"messages = [{system!a}] + messages"))
+        return "".join(
+            f"{{% if {condition} %}}{{% set {assignment} %}}{{% endif %}}" for condition, assignment in defaults
+        )
+
     def encode(self, text: str, separator: str, *, after: str = "") -> list[int]:
         """Tokenize `text` as the continuation of `after`, leaving the tokens of `after` unchanged.
 
@@ -241,7 +255,7 @@ class Chat:
         """
         self._uses_string_content, self.writes_date = True, False
         try:
-            return "probe" in self.render([turn("user", "probe")], {}, add_generation_prompt=True)
+            return "a-probe-0" in self.render([turn("user", "a-probe-0")], {}, add_generation_prompt=True)
         except BadExample:
             return False
 

@@ -3,23 +3,19 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import torch
 import transformers
 from pydantic import Field
 
 from megatron_mpo.checkpoint.locate import model_files
-from megatron_mpo.checkpoint.model_files import read_note
 from megatron_mpo.compat import Platform
 from megatron_mpo.compat.huggingface import classifier_class
 from megatron_mpo.config import Config
 from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.config.section import is_url
 from megatron_mpo.data.chat.spans import joined, text_span
-from megatron_mpo.data.formats.turns import turn
 from megatron_mpo.errors import UserError
 from megatron_mpo.models.families import read_model
 from megatron_mpo.records import Sample
@@ -35,16 +31,6 @@ def reward_model_of(cfg: Config, timeout: float) -> "LocalRewardModel | ServedRe
     return ServedRewardModel(cfg, timeout) if is_url(cfg.generation.reward_model) else LocalRewardModel(cfg)
 
 
-def _as_trained(sample: Sample, note: Mapping[str, Any]) -> Sample:
-    """Give the sample the system prompt and template arguments of the reward model's run, unless it has its own."""
-    if isinstance(prompt := sample.prompt, str):
-        return sample
-    if (system := note.get("system_prompt")) and prompt[0]["role"] != "system":
-        prompt = (turn("system", system), *prompt)
-    options = note.get("chat_template_kwargs", {}) | sample.template_options
-    return dataclasses.replace(sample, prompt=prompt, template_options=options)
-
-
 class LocalRewardModel:
     """It reads a response through its own chat template and processor. Its weights are loaded by `load`."""
 
@@ -56,7 +42,7 @@ class LocalRewardModel:
         if not self._files.arch.is_reward_model:
             raise UserError(f"--reward-model {self._name} is a language model. Train one with --recipe reward_model.")
         self._preprocessor = self._files.preprocessor(DatasetConfig())
-        self._note, self._model = read_note(self._files.folder) or {}, cast(Any, None)
+        self._model: Any = None
         self._latest = collections.deque[tuple[Sample, float]](maxlen=cfg.generation.num_generations)
 
     @functools.cached_property
@@ -88,7 +74,7 @@ class LocalRewardModel:
     @torch.no_grad()
     def _score(self, sample: Sample) -> float:
         """Of an episode whose history the template rewrites, the last sequence is the one with all its turns."""
-        encoded = self._preprocessor.encode(_as_trained(sample, self._note))[-1].sample
+        encoded = self._preprocessor.encode(sample)[-1].sample
         whole = joined(dataclasses.replace(encoded, responses=()), text_span(encoded.responses[-1]))
         inputs = {name: each.to(self._model.device) for name, each in model_inputs(whole, self._preprocessor).items()}
         hidden = self._model.model(**inputs, use_cache=False).last_hidden_state[0, -1]
@@ -119,16 +105,11 @@ class ServedRewardModel:
     def identity(self) -> str:
         return self._client.sole_model.origin
 
-    @functools.cached_property
-    def _note(self) -> dict[str, Any]:
-        """That of the folder which the server has loaded, if this job sees it."""
-        return read_note(Path(self.identity)) or {}
-
     def load(self) -> None:
-        _ = self._note
+        _ = self._client.sole_model
 
     def __call__(self, response: Response) -> float:
-        sample = _as_trained(response.whole(), self._note)
+        sample = response.whole()
         body = {"model": self._client.sole_model.id, "use_activation": False} | self._input(sample)
         retries = self._client.server.retries
         return (
