@@ -11,7 +11,8 @@ from megatron_mpo.cli.porting.table import ROWS, SWITCH, VARIABLES
 from megatron_mpo.cli.reading import flags_of
 from megatron_mpo.config import Config
 from megatron_mpo.config.section import flag
-from megatron_mpo.resolve.rules import RULES, OptionRule
+from megatron_mpo.resolve.option_rule import OptionRule
+from megatron_mpo.resolve.rules import RULES
 
 _INTRODUCTION = """\
 # Porting a launch script
@@ -19,7 +20,8 @@ _INTRODUCTION = """\
 `make docs` writes this page from the table that the parser reads.
 
 Replace the start of the command, keep its flags, and launch it or add `--dry-run`. Either it runs, or one message lists
-every unknown flag, refused flag and wrong value. Once those are right, a second lists options that would be ignored.
+every unknown flag, refused flag and wrong value. Once those are right, a second lists any options that the model or the
+loss would ignore.
 
 | From | Start with |
 |---|---|

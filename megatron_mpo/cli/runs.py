@@ -64,7 +64,7 @@ class Train(_Estimating):
         if text := differing_defaults(words, cfg):
             _on_first_rank(f"warning: {text}", sys.stderr)
         with errors.collecting():
-            judge(OptionContext("launch", cfg, dict(self)))
+            judge(OptionContext("launch", cfg.editable_copy(), dict(self)))
         if not cfg.checkpoint.pretrained_checkpoint:
             return
         super().check(cfg, words, errors)

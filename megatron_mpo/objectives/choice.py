@@ -1,8 +1,8 @@
 """Choose the objective, and so the kind of training, from the losses that --loss-types names."""
 
+from megatron_mpo.config.losses import unknown_losses
 from megatron_mpo.config.schema import ObjectiveConfig
-from megatron_mpo.config.user_code import FORMS
-from megatron_mpo.errors import UserError, did_you_mean
+from megatron_mpo.errors import ConfigErrors, UserError
 from megatron_mpo.objectives.distillation import DistillationObjective
 from megatron_mpo.objectives.draft import DraftObjective
 from megatron_mpo.objectives.grpo import GrpoObjective
@@ -24,13 +24,9 @@ KIND_OF = {name: kind for kind in KINDS for name in kind.terms}
 
 def choose_objective(options: ObjectiveConfig, job: ObjectiveContext) -> Objective:
     names = options.loss_types
+    ConfigErrors(unknown_losses(names)).raise_if_any()
     kind_of = KIND_OF | dict.fromkeys(filter(is_users, names), PreferenceObjective)
     for name in names:
-        if name not in kind_of:
-            hint = did_you_mean(name, KIND_OF)
-            raise UserError(
-                f"--loss-types has no {name}.{hint} The losses are {', '.join(KIND_OF)}. Name your own as {FORMS}."
-            )
         if names.count(name) > 1:
             raise UserError(f"--loss-types lists {name} twice. List it once, and set its weight with --loss-weights.")
         if kind_of[name] is not kind_of[names[0]]:

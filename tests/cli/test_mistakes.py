@@ -9,7 +9,9 @@ import trl
 
 from megatron_mpo.cli.command import TRAINING_OPTIONS
 from megatron_mpo.cli.runs import Train
+from megatron_mpo.config.losses import NAMES
 from megatron_mpo.errors import UserError
+from megatron_mpo.objectives.choice import KIND_OF
 
 SCRIPT = "import sys\nfrom megatron_mpo.cli import main\ntry: main()\nfinally: print('torch' in sys.modules)"
 
@@ -20,6 +22,8 @@ SCRIPT = "import sys\nfrom megatron_mpo.cli import main\ntry: main()\nfinally: p
         "train --lerning-rate 1",
         "train --use_dora true --multi_turn_scheduler x",
         "train --lr fast",
+        "train --loss-types sigmod",
+        "train --eval-interval 5 --save-interval 5",
         "train --per_device_train_batch_size 2 --gradient_accumulation_steps 2 --deepspeed zero3",
         "eval --output o --temprature 1",
     ],
@@ -56,3 +60,7 @@ def test_no_flag_of_trl_or_ms_swift_is_taken_for_a_slip():
     assert guess_for("--global-bach-size") == "--global-batch-size?"
     with pytest.raises(UserError, match=r"no option --multi_turn_scheduler\. It is not supported"):
         Train.parse(["--multi_turn_scheduler", "x"])
+
+
+def test_the_names_that_are_known_without_torch_are_those_of_the_losses():
+    assert list(NAMES) == list(KIND_OF)

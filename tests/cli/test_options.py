@@ -18,8 +18,9 @@ from megatron_mpo.config.schema import SECTION_OF
 from megatron_mpo.jobs.plan.search import configs_by_name
 from megatron_mpo.objectives.choice import KIND_OF
 from megatron_mpo.resolve import OptionContext
+from megatron_mpo.resolve.option_rule import OptionRule
 from megatron_mpo.resolve.resolved import resolve
-from megatron_mpo.resolve.rules import RULES, OptionRule, judge
+from megatron_mpo.resolve.rules import RULES, judge
 from tests.support import models, rows, runs
 from tests.support.ranks import ROOT, run_command, torchrun_command
 from tests.support.runs import parsed

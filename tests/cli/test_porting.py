@@ -192,10 +192,11 @@ def test_all_wrong_flags_come_in_one_message_and_then_all_ignored_ones(dry_run, 
         "--seed -1": "--seed (train.seed) cannot be '-1'",
         "--packing true": "--packing true: ",
         "--min_lr 1": "--min-lr 1 is above --lr",
+        "--eval_steps 5": "--eval_steps (here --eval-interval) would have no effect",
         "--dataset 0.3 a 0.7 b": "Write --data-path a b --data-weights 0.3 0.7",
     }
     ignored = {  # these need the model and the loss, for which a wrong flag does not wait
-        "--eval_steps 5": "--eval_steps (here --eval-interval) would have no effect",
+        "--moe_aux_loss_coeff 1": "--moe-aux-loss-coeff would have no effect",
         "--simpo_gamma 1": "--simpo-gamma would have no effect",
     }
     for own, data in ((mistakes, ""), (ignored, f"--data-path {ROOT / 'README.md'}")):
