@@ -38,9 +38,10 @@ LAYOUTS = {
         "overlap_p2p_comm": True,
     },
     RESUMED: {"expert_model_parallel_size": 2, "recompute_granularity": "full"},
+    "FSDP2, on --engine transformers": {"engine": "transformers"},
 }
 TOLERANCES = {"logps/chosen": 1e-3, "grad_norm": 3e-2}
-ALONE, SECONDS = "one rank", 220
+ALONE, SECONDS = "one rank", 300
 JOBS_AT_ONCE = 3  # on a GPU, where most of a job's time goes on imports and compilation
 
 

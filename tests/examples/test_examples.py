@@ -55,7 +55,7 @@ def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
     report = (tmp_path / "out.md").read_text()
     titles = re.findall(r"^(Checks|Attention|Head|Measured|MPO)", report, re.MULTILINE)
     assert titles == [*["Checks"] * 5, "Attention", "Head", "Measured", "Measured", "MPO", "MPO", "Checks", "Checks"]
-    assert report.count("| passed |") == 53 and "Not finished" not in report
+    assert report.count("| passed |") == 55 and "Not finished" not in report
 
 
 def _rehearse(output, *sections):
