@@ -54,7 +54,7 @@ test-lmms-eval: .venv/ready
 test-slurm: .venv/ready
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest tests/slurm/on_a_real_slurm.py
 
-# VLLM is the `vllm` command of an environment of its own. docs/development.md has the build that was tested.
+# VLLM is the `vllm` command of an environment of its own. tests/vllm/serving.py has the build that was tested.
 test-vllm: .venv/ready
 	VLLM='$(VLLM)' OMP_NUM_THREADS=1 .venv/bin/python -m pytest -rP tests/vllm/on_a_real_vllm.py
 

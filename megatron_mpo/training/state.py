@@ -80,8 +80,12 @@ class RunState:
 class Hook(Stateful):
     """Something that the driver calls around the steps, on every rank. `jobs/train.py` lists the hooks in order.
 
-    To stop the run, a hook calls `RunState.request` or raises. To keep anything across a resume, it overrides
-    `state_dict` and `restore`.
+    To stop the run, a hook calls `RunState.request` or raises `StopBetweenSteps`, on all ranks alike. Every run has
+    every hook, so one that can stop it belongs behind an option. A stop is not saved: if it must hold after a resume,
+    request it again in `before_steps`.
+
+    To keep anything across a resume, it overrides `state_dict`, with keys of the manifest that no other part has, and
+    `restore`, which needs a default for older checkpoints.
     """
 
     def before_steps(self) -> None:
@@ -95,7 +99,10 @@ class Hook(Stateful):
         """Called before the source is asked for the next step's work."""
 
     def after_step(self, work: Work, metrics: dict[str, float]) -> None:
-        """Called when a step has been taken or skipped. What it adds to `metrics`, later hooks see."""
+        """Called when a step has been taken or skipped. What it adds to `metrics`, later hooks see, and so the log.
+
+        They are equal on all ranks. A skipped or empty step has no `grad_norm`.
+        """
 
     def after_steps(self, last: Work | None) -> None:
         """Called in reverse order once the last step is saved, unless an error has stopped the run."""
