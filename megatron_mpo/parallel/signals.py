@@ -51,7 +51,8 @@ class Signals:
 
     def _receive(self, number: int, _: Any) -> None:
         is_first, self.received = not self.received, SIGNALS[signal.Signals(number)]
-        self.arrived.set()
+        if is_first:  # handlers can nest, and the event's lock cannot be taken twice
+            self.arrived.set()
         # A second Ctrl-C ends the process, even inside a collective. torchrun passes that one on as SIGTERM.
         for each in (signal.SIGINT, signal.SIGTERM) if number == signal.SIGINT else ():
             signal.signal(each, signal.SIG_DFL)

@@ -149,8 +149,12 @@ class ServerSampler(Sampler):
         if not self._world.is_main:
             return
         cut_off = [vllm for vllm in self._replicas if vllm.may_be_paused]
-        for vllm in cut_off:
+        # Other ranks' requests are not known here, and none may go on to read an adapter that is gone.
+        aborts = self._mode == "adapter" and bool(self._cfg.online.max_staleness or self._jobs)
+        for vllm in (each for each in self._replicas if each in cut_off or (aborts and not each.is_asleep)):
             try:
+                if aborts and not vllm.is_asleep:
+                    vllm.abort_requests(timeout=SHORT_TIMEOUT)
                 vllm.resume(timeout=SHORT_TIMEOUT)
             except RequestFailed as error:
                 self._say(f"Warning: the server may still be paused. POST {vllm.url('/resume')}. {error}")

@@ -188,10 +188,10 @@ class RolloutSource(BatchSource):
         top_up(left - self._size)
 
     def _groups_left(self, step: int, rounds_left: int) -> int:
-        """How many the run has yet to train on. Its last round is as short as its epochs' last batches would be."""
+        """How many the run has yet to train on. Rounds are full, except for a last one that ends an epoch."""
         batches = ((step - 1) // self._options.round_steps + rounds_left) * self._options.steps_per_generation
-        short = batches // self.order.steps_per_epoch * (-len(self.order.dataset) % self.order.batch_size)
-        return rounds_left * self._size - min(short, self._size - 1)
+        short = 0 if batches % self.order.steps_per_epoch else -len(self.order.dataset) % self.order.batch_size
+        return rounds_left * self._size - short
 
     def _is_dropped(self, group: Group) -> bool:
         return self._options.dynamic_sample and not group.summary.has_signal

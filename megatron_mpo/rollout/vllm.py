@@ -108,10 +108,10 @@ class Vllm(Client):
         self.call("/sleep?level=1", {})
         self.is_asleep = True
 
-    def abort_requests(self) -> None:
+    def abort_requests(self, *, timeout: float | None = None) -> None:
         """Abort all requests. Abandoned ones would hold up the next update, and might read an adapter that is gone."""
         self.may_be_paused = True
-        self.call("/pause?mode=abort", {})
+        self.call("/pause?mode=abort", {}, timeout=timeout)
 
     def begin_update(self, label: str, *, keeps_requests: bool) -> None:
         """Pause, which also clears the caches of prompts and images. Requests that are kept go on after `resume`.

@@ -4,7 +4,9 @@ import base64
 import io
 import json
 import re
+import threading
 import time
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -53,12 +55,25 @@ def score(judge, checkpoint, tmp_path):
     return run
 
 
+def show_weights(judge, folder):
+    """Only then do jobs share verdicts."""
+    judge.pages["/v1/models"] = {"data": [{"id": "stand-in", "root": str(folder)}]}
+    (folder / "model.safetensors").touch()
+
+
 def rewards(rollouts):
     return [each["reward"] for each in rollouts]
 
 
 def test_calls_overlap_up_to_the_limit_and_each_response_gets_its_own_verdict(judge, score):
-    judge.grade = lambda prompt: time.sleep(0.5 - 0.04 * len(fenced(prompt))) or by_length(prompt)
+    together = threading.Barrier(4, timeout=60)
+
+    def grade(prompt):
+        together.wait()
+        time.sleep(0.5 - 0.04 * len(fenced(prompt)))
+        return by_length(prompt)
+
+    judge.grade = grade
     assert rewards(score(["x" * n for n in range(1, 9)], "--concurrency", 4)) == [n / 10 for n in range(1, 9)]
     under_way = [sum(x["began"] <= each["began"] < x["ended"] for x in judge.requests) for each in judge.requests]
     assert max(under_way) == 4
@@ -80,8 +95,7 @@ def test_the_judge_sees_the_image_and_the_truth_and_not_the_reasoning(judge, sco
 
 
 def test_equal_responses_cost_one_call_and_a_second_job_none(judge, score, tmp_path):
-    judge.pages["/v1/models"] = {"data": [{"id": "stand-in", "root": str(tmp_path)}]}
-    (tmp_path / "model.safetensors").touch()
+    show_weights(judge, tmp_path)
     judge.seconds = 0.1
     assert rewards(score(["red", "red", "blue", "red"])) == [0.3, 0.3, 0.4, 0.3] and len(judge.requests) == 2
     assert rewards(score(["blue", "red"], output="again.jsonl")) == [0.4, 0.3] and len(judge.requests) == 2
@@ -104,19 +118,37 @@ FAULTS = {
     "range": lambda: "Score: 85",
     "cut": lambda: {"finish_reason": "length", "message": {"content": "Score: 1"}},
     "shape": lambda: {"message": 3},
-    "slow": lambda: time.sleep(3) or "Score: 1",
 }
 
 
 def test_a_failed_call_leaves_its_response_without_a_reward_and_a_429_is_tried_again(judge, score, tmp_path, capsys):
     statuses = [429, 503]
+    show_weights(judge, tmp_path)
     judge.grade = lambda prompt: FAULTS.get(fenced(prompt), lambda: statuses.pop() if statuses else "Score: 0")()
-    scored = score([*FAULTS, "fine"], "--reward-timeout", 1, rewards=("judge", "format=0.1"))
-    assert rewards(scored) == [None] * 5 + [0]
+    scored = score([*FAULTS, "fine"], rewards=("judge", "format=0.1"))
+    assert rewards(scored) == [None] * 4 + [0]
     assert scored[0]["rewards"] == {"judge": None, "format": 0} and "the judge failed" in capsys.readouterr().err
 
     judge.grade = by_length  # a failure is not cached
     assert None not in rewards(score(FAULTS, output="again.jsonl"))
+
+
+def test_a_reply_that_does_not_come_in_time_gives_no_reward(judge, score):
+    is_over = threading.Event()
+    judge.grade = lambda _: is_over.wait(60) and "Score: 1"
+    assert rewards(score(["slow"], "--reward-timeout", 1)) == [None]
+    is_over.set()
+
+
+def test_a_path_that_the_job_may_not_read_is_like_one_on_another_machine(judge, score, tmp_path, monkeypatch):
+    def glob(path, pattern, original=Path.glob):
+        if path.name == "private":
+            raise PermissionError
+        return original(path, pattern)
+
+    judge.pages["/v1/models"] = {"data": [{"id": "stand-in", "root": str(tmp_path / "private")}]}
+    monkeypatch.setattr(Path, "glob", glob)
+    assert rewards(score(["red"])) == [0.3]
 
 
 def test_too_many_failures_stop_the_job_and_write_nothing(judge, score, tmp_path):

@@ -156,6 +156,8 @@ def test_a_resume_in_the_middle_of_a_round_calls_no_tool_again_and_changes_nothi
 
 
 class Signalling(Counter):
+    hanging = threading.Barrier(2 * 4, timeout=60)
+
     def add(self, amount: int) -> int:
         """Add.
 
@@ -163,7 +165,8 @@ class Signalling(Counter):
             amount: How much.
         """
         self._note("add")
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+        if self.hanging.wait() == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
         threading.Event().wait(300)
 
 

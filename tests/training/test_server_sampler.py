@@ -77,7 +77,7 @@ def test_the_server_follows_the_policy_through_a_death_and_an_unseen_restart(
     with Double(checkpoint(model)) as double:
         double.config["model_config"]["logprobs_mode"] = "processed_logprobs"
         # It dies in step 2, and in step 3 it restarts between two requests. Each of those steps is sampled twice.
-        double.before[CHAT] = [None] * PER_STEP + [lambda it: it.restart(seconds=0.5)]
+        double.before[CHAT] = [None] * PER_STEP + [_die_for_three_requests]
         double.before[RESUME] = [None] * 3 + [lambda it: it.before.update({CHAT: [None, Double.restart]})]
         on_ranks(ranks, _train, config(double, concurrency=1, **options))
     assert_followed(tmp_path / "run")
@@ -86,6 +86,11 @@ def test_the_server_follows_the_policy_through_a_death_and_an_unseen_restart(
     said = capsys.readouterr().out
     assert "Waiting up to 10 minutes" in said and "it has restarted" in said
     assert ("keeps the weights of step 2" in said) == ("lora_rank" not in options)
+
+
+def _die_for_three_requests(double):
+    double.restart(seconds=float("inf"))
+    double.before["weight_info"] = [None] * 3 + [lambda it: setattr(it, "down_until", 0)]
 
 
 def test_a_wait_longer_than_the_ranks_time_out_is_no_hang(config, checkpoint):

@@ -1,5 +1,6 @@
 """Under --max-staleness, groups stay in flight across updates, and a round takes the first to finish."""
 
+import re
 import threading
 
 import pytest
@@ -147,6 +148,21 @@ def test_an_epoch_with_a_short_last_batch_takes_each_prompt_once(config, checkpo
     with Double(checkpoint("qwen3")) as double:
         on_ranks(1, train, config(double, max_staleness=4, global_batch_size=count - 3, epochs=1, max_new_tokens=1))
     assert sorted(group["id"] for groups in groups_of(tmp_path / "run", 2) for group in groups) == list(range(count))
+
+
+def test_the_last_step_of_several_epochs_is_no_shorter_than_an_epochs_last(config, checkpoint, tmp_path):
+    count = 2 * len(rows.WORDS)
+    size = count * 3 // 4
+    with Double(checkpoint("qwen3")) as double:
+        on_ranks(1, train, config(double, max_staleness=9, global_batch_size=size, epochs=2, max_new_tokens=1))
+    assert list(map(len, groups_of(tmp_path / "run", 4))) == [size, size, size, count - size]
+
+
+def test_a_run_that_stops_aborts_its_requests_before_it_removes_their_adapters(config, checkpoint):
+    with Double(checkpoint("qwen3")) as double:
+        on_ranks(1, train, config(double, max_staleness=2, lora_rank=2, train_iters=9, exit_interval=1))
+    control = [route for route in double.log if re.match("pause|resume|v1/unload", route)]
+    assert control[-3:] == ["pause?mode=abort", "resume", "v1/unload_lora_adapter"] and not double.adapters
 
 
 def test_a_replica_that_was_paused_when_another_died_stays_paused_for_its_update(config, checkpoint, tmp_path):

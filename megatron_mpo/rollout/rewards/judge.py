@@ -173,11 +173,11 @@ class Judge:
             is_first = not any(self._failures)
             self._failures.append(bool(failure))
             failed, calls = sum(self._failures), len(self._failures)
-        if failure and failed > self._options.judge_max_failures * max(calls, FEWEST_CALLS):
-            raise self._give_up(
-                f"The judge has failed on {failed} of its last {calls} responses, which is more than "
-                f"--judge-max-failures allows. The last time, {failure}."
-            )
+            if failure and failed > self._options.judge_max_failures * max(calls, FEWEST_CALLS):
+                raise self._give_up(
+                    f"The judge has failed on {failed} of its last {calls} responses, which is more than "
+                    f"--judge-max-failures allows. The last time, {failure}."
+                )
         if failure and is_first:
             print(f"Warning: a response has no reward, because the judge failed: {failure}.", file=sys.stderr)
 
@@ -218,5 +218,8 @@ class Judge:
 
 def _stamps(root: str) -> list[tuple[str, int, int]]:
     """What shows that the weights at a served path have been replaced, if this machine has that path too."""
-    files = sorted(Path(root).glob("*.safetensors")) if Path(root).is_absolute() else ()
-    return [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in files]
+    try:
+        files = sorted(Path(root).glob("*.safetensors")) if Path(root).is_absolute() else ()
+        return [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in files]
+    except PermissionError:  # as for a server in a container, whose path is another user's here
+        return []
