@@ -48,7 +48,10 @@ class WeightStream:
         dtypes: dict[str, torch.dtype] = {}
         for rank, held in enumerate(world.all_gather({(x.name, x.offsets): x.data.dtype for x in self._chunks()})):
             holders |= dict.fromkeys(held, rank)
-            dtypes |= {name: (x.is_floating_point and rounded_to) or x for (name, _), x in held.items()}
+            dtypes |= {
+                name: (x.is_floating_point and name not in table.buffers and rounded_to) or x
+                for (name, _), x in held.items()
+            }
         self._own = {key for key, rank in holders.items() if rank == world.rank}  # of all a chunk's copies, one is sent
         # In this order a layer's tensors follow each other, and vLLM holds them all until the last has come.
         self._tensors = {name: TensorInfo(table.tensors[name].shape, dtypes[name]) for name in sorted(dtypes)}

@@ -181,7 +181,7 @@ class EngineWeights:
         if config.draft or self.stored.adapter:
             return []
         frozen = {each.name for name, rule in table.rules.items() if not config.trains(name) for each in rule.sources}
-        frozen |= {copy for name, copy in table.tied_weights.items() if name in frozen}
+        frozen |= {copy for name, copy in table.tied_weights.items() if name in frozen} | table.buffers
         return [*table.carried, *(name for name in table.rounded_in(config.spec.dtype) if name in frozen)]
 
     def _random_state(self) -> dict[str, Tensor]:

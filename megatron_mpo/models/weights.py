@@ -34,6 +34,7 @@ class WeightTable:
     tensors: dict[str, TensorInfo]  # what an export holds: the source's tensors, in the source's form
     tied_weights: dict[str, str]  # the embedding's name to the head's, if they are tied and the source stores both
     carried: tuple[str, ...] = ()  # those of `tensors` that are no part of the model, and are only copied
+    buffers: frozenset[str] = frozenset()  # those that are no parameters of a transformers model
 
     @classmethod
     def of(cls, arch: Architecture, store: WeightStore) -> Self:
@@ -43,11 +44,13 @@ class WeightTable:
             others = store.tensors.keys() - {source.name for mapping in rules.values() for source in mapping.sources}
             heads = [name for name in others if arch.tied and name.endswith(HEAD)]
             tied = {rules["embedding.weight"].sources[0].name: heads[0]} if heads else {}
-            return cls(rules, dict(store.tensors), tied, tuple(sorted(others.difference(heads))))
+            _check_tied(tied, store)
+            carried = tuple(sorted(others.difference(heads)))
+            return cls(rules, dict(store.tensors), tied, carried, arch.generic.stored_buffers(rules))
         head, unused = arch.stored_names(store.tensors).get(HEAD, HEAD), arch.unused_prefixes
         table = cls.checked(weight_rules(arch, store.tensors), store, unused_prefixes=unused, head=head)
-        carried = {name: info for name, info in store.tensors.items() if name.startswith(unused)}
-        return replace(table, tensors=table.tensors | carried, carried=tuple(sorted(carried)))
+        copied = {name: info for name, info in store.tensors.items() if name.startswith(unused)}
+        return replace(table, tensors=table.tensors | copied, carried=tuple(sorted(copied)))
 
     @classmethod
     def checked(
@@ -69,12 +72,7 @@ class WeightTable:
         refuse(shapes.keys() - stored.keys(), "is missing")
         refuse(stored.keys() - shapes.keys(), "has no place in the model")
         refuse((name for name in shapes if shapes[name] != stored[name].shape), "has the wrong shape")
-        for name, tied_name in tied_weights.items():
-            vocab, hidden = shapes[name]
-            corners = [Chunk(each, (0, 0), torch.empty(min(64, vocab), hidden)) for each in (name, tied_name)]
-            store.fill(corners)
-            if not torch.equal(corners[0].data, corners[1].data):
-                refuse([tied_name], "differs from the embedding, though tie_word_embeddings is true")
+        _check_tied(tied_weights, store)
         return cls(rules, stored, tied_weights)
 
     @property
@@ -104,6 +102,16 @@ class WeightTable:
             yield chunk
             if chunk.name in self.tied_weights:
                 yield chunk.renamed(self.tied_weights[chunk.name])
+
+
+def _check_tied(tied_weights: Mapping[str, str], store: WeightStore) -> None:
+    for name, tied_name in tied_weights.items():
+        vocab, hidden = store.tensors[name].shape
+        corners = [Chunk(each, (0, 0), torch.empty(min(64, vocab), hidden)) for each in (name, tied_name)]
+        store.fill(corners)
+        if not torch.equal(corners[0].data, corners[1].data):
+            fault = "differs from the embedding, though tie_word_embeddings is true"
+            refuse_tensors(f"{store.path} does not match its config.json", [tied_name], fault)
 
 
 @dataclass(frozen=True)

@@ -109,20 +109,20 @@ def glm4v():
     return config, transformers.Glm4vProcessor(images, tokenizer, transformers.Glm4vVideoProcessor(), template)
 
 
-def _causal(kind, **options):
+def causal(kind, **options):
     (tokenizer := tokenizer_with()).chat_template = chatml("")
     return kind(**_text(tokenizer, **options)), tokenizer
 
 
-FAMILIES["mixtral"] = functools.partial(_causal, transformers.MixtralConfig, router_aux_loss_coef=0.0)  # unstacked
-FAMILIES["granite"] = functools.partial(_causal, transformers.GraniteConfig, logits_scaling=0.3)
-FAMILIES["phi"] = functools.partial(_causal, transformers.PhiConfig)  # its output layer has a bias
+FAMILIES["mixtral"] = functools.partial(causal, transformers.MixtralConfig, router_aux_loss_coef=0.0)  # unstacked
+FAMILIES["granite"] = functools.partial(causal, transformers.GraniteConfig, logits_scaling=0.3)
+FAMILIES["phi"] = functools.partial(causal, transformers.PhiConfig)  # its output layer has a bias
 
 
 # The families below came after the engine, to see what it does with those that it was not built on.
-FAMILIES["olmo2"] = functools.partial(_causal, transformers.Olmo2Config)
-FAMILIES["cohere"] = functools.partial(_causal, transformers.CohereConfig, logit_scale=0.5)
-FAMILIES["lfm2"] = functools.partial(_causal, transformers.Lfm2Config, layer_types=["conv", "full_attention"])
+FAMILIES["olmo2"] = functools.partial(causal, transformers.Olmo2Config)
+FAMILIES["cohere"] = functools.partial(causal, transformers.CohereConfig, logit_scale=0.5)
+FAMILIES["lfm2"] = functools.partial(causal, transformers.Lfm2Config, layer_types=["conv", "full_attention"])
 
 
 @family

@@ -19,5 +19,17 @@ def describe(config: Any) -> Architecture:
         rotary=Rotary((), ()),
         pad_token_id=None,
         mixers=(),
+        max_positions=_max_positions(text),
         generic=structure,
     )
+
+
+def _max_positions(text: Any) -> int | None:
+    """Past these, the longest sequence of a padded batch would choose RoPE's frequencies for all the others."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    for each in (rope, *(own for own in rope.values() if isinstance(own, dict))):  # each type of layer may have its own
+        if each.get("rope_type") == "longrope":
+            return each.get("original_max_position_embeddings", text.max_position_embeddings)
+        if each.get("rope_type") == "dynamic":
+            return text.max_position_embeddings
+    return None

@@ -30,7 +30,7 @@ from megatron_mpo.checkpoint.weight_mapping import Chunk
 from megatron_mpo.data.media.generic import PROBE, OwnProcessor
 from megatron_mpo.data.media.processor import MediaProcessor
 from megatron_mpo.errors import UserError
-from megatron_mpo.models.generic.structure import Structure, View, tensors_of
+from megatron_mpo.models.generic.structure import Structure, View, decoder_layers, tensors_of
 from megatron_mpo.models.head import LastHiddenStates, LMHead
 from megatron_mpo.models.lora.adapter import Adapter
 from megatron_mpo.models.model import ShardedModel
@@ -169,14 +169,15 @@ class Stage(nn.Module):
         if math.isclose(self._scale, 1, rel_tol=1e-4):
             self._scale = 1.0
         tokens = own["input_ids"]
-        expected = self.root(own, None)[2][0, -5:-2].float().log_softmax(1)
-        values, labels = expected.topk(8)
+        logits = self.root(own, None)[2][0, -5:-2].float()
+        values, labels = logits.log_softmax(1).topk(8)
+        rounding = torch.finfo(self._spec.dtype).eps * float(logits.amax(1).abs().max())  # of the model's own logits
         # The last token differs, which the positions before it must not see.
         hidden, head = self._run(
             torch.cat([tokens[:, :-1], tokens[:, -3:-2]], dim=1), [[PROBE] * bool(media.feature_ids)]
         )
         difference = float((head.score(hidden[0, -5:-2], labels)[0] - values).abs().max())
-        if not difference <= TOLERANCE[self._spec.dtype]:
+        if not difference <= TOLERANCE[self._spec.dtype] + rounding:
             raise UserError(
                 f"{name} cannot be trained: on a padded batch its output layer's log-probs are {difference:.2g} from "
                 "its own. It needs other inputs, is not causal, or does more to its logits than scale and cap them."
@@ -223,10 +224,14 @@ class TransformersModel(ShardedModel):
         for site in adapter.sites if adapter else ():
             linear = model.get_submodule(site.name)
             linear.lora = LowRank(linear, cast(Adapter, adapter))
+        for layer in (each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)):
+            layer.forward = mock.patch.object(layer, "training", False)(layer.forward)  # some apply dropout themselves
         if spec.recompute:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        elif spec.layout.world > 1 and any(each.requires_grad for each in model.parameters()):
-            model.enable_input_require_grads()  # so that a rank without images has the others' backward pass
+            model.disable_input_require_grads()  # which would give a frozen vision encoder a backward pass
+        if spec.layout.world > 1 and any(each.requires_grad for each in model.parameters()):
+            # So that a rank without images has the others' backward pass.
+            model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
         self._place(stage.root)
         tensors = tensors_of(model)
         self.shards = self.base_shards = {structure.roles[x]: Rows.of(tensors[x], own) for x, own in views.items()}  # type: ignore[misc]
@@ -272,20 +277,16 @@ class TransformersModel(ShardedModel):
 
         @functools.cache
         def typed(old: nn.Parameter) -> nn.Parameter:
-            dtype, device = (
-                torch.float32 if old.requires_grad else old.dtype,
-                "meta" if uses_fsdp else spec.platform.device,
-            )
+            # FSDP computes with every parameter in `spec.dtype`, and a reference without FSDP must do the same.
+            dtype = torch.float32 if old.requires_grad else spec.dtype if old.is_floating_point() else old.dtype
+            device = "meta" if uses_fsdp else spec.platform.device
             return nn.Parameter(torch.empty(old.shape, dtype=dtype, device=device), old.requires_grad)
 
         for module in root.modules():
             module._parameters.update({name: typed(x) for name, x in module._parameters.items() if x is not None})
         if uses_fsdp:
-            lists = (each for each in root.model.get_decoder().children() if isinstance(each, nn.ModuleList))
-            units, mesh = (
-                [*max(lists, key=len, default=()), root],
-                init_device_mesh(spec.platform.device.type, (spec.layout.world,)),
-            )
+            units = [*decoder_layers(root.model), root]
+            mesh = init_device_mesh(spec.platform.device.type, (spec.layout.world,))
             always_used = root.model.get_input_embeddings(), root.model.get_output_embeddings()
             inner = {id(module) for unit in units[:-1] for module in unit.modules()}
             outer = (x for x in root.modules() if id(x) not in inner and x not in always_used)

@@ -93,6 +93,11 @@ class Structure:
         names = (f"{name}.weight" for name, module in self._model.named_modules() if type(module) is nn.Linear)
         return frozenset(self.roles.get(name, "head.weight") for name in names) - {"head.weight", "embedding.weight"}
 
+    def stored_buffers(self, rules: WeightMappings) -> frozenset[str]:
+        """The stored names of the tensors that are no parameters, and so never train."""
+        roles = {self.roles[name] for name, _ in self._model.named_buffers() if name in self.roles}
+        return frozenset(x.name for role, rule in rules.items() if role.split()[0] in roles for x in rule.sources)
+
     @property
     def is_tied(self) -> bool:
         return "head.weight" not in self.roles.values()
@@ -137,3 +142,11 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """Its parameters and persistent buffers. A tied one comes once."""
     first = {id(each): (name, each) for name, each in reversed(module.state_dict(keep_vars=True).items())}
     return dict(reversed(first.values()))
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    """The list with the most parameters, however deep in the decoder it lies."""
+    lists = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList)]
+    if not lists:
+        raise UserError(f"{model.config.model_type} has no list of decoder layers, so FSDP2 cannot shard it.")
+    return max(lists, key=lambda layers: sum(each.numel() for each in layers.parameters()))

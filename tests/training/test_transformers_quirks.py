@@ -1,0 +1,112 @@
+"""--engine transformers on models with float32 buffers, dropout of their own, or layers in unusual places."""
+
+import functools
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from benchmarks.stepping import open_stepper
+from megatron_mpo import UserError, train
+from megatron_mpo.compat import CPU
+from megatron_mpo.models.generic.structure import Structure, decoder_layers
+from megatron_mpo.resolve.resolved import resolve
+from tests.support import models, other_models, rows, runs
+from tests.support.ranks import on_ranks
+
+LN_2 = pytest.approx(0.6931472, abs=1e-6)
+BIAS = 7 + 0.004 * torch.arange(8)  # bf16 has two values among these
+
+
+@pytest.fixture
+def tiny(tmp_path, monkeypatch):
+    """Saves a causal model with that class of config. With `in_fp32`, only the tensors so named stay in float32."""
+
+    def save(kind, in_fp32=(), **options):
+        monkeypatch.setitem(other_models.FAMILIES, "own", functools.partial(other_models.causal, kind, **options))
+        file = other_models.save(tmp_path / "model", "own") / "model.safetensors"
+        tensors = {name: BIAS.view(x.shape).clone() if "e_score" in name else x for name, x in load_file(file).items()}
+        rounded = {name: x.bfloat16() for name, x in tensors.items() if in_fp32 and not name.endswith(in_fp32)}
+        save_file(tensors | rounded, file, {"format": "pt"})
+        return file.parent
+
+    return save
+
+
+def config(start, folder, images=(0, 0), **options):
+    data = rows.write_jsonl(folder / "pairs.jsonl", rows.pairs(folder, images))
+    return runs.config(start, data, "dpo", global_batch_size=2, train_iters=1, **options)
+
+
+def first_loss(cfg):
+    with open_stepper(cfg) as trainer:
+        return trainer.train_step(next(trainer.batches()))["loss"]
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute": "full"}], ids=["kept", "recomputed"])
+def test_a_layers_own_dropout_is_off(options, tiny, tmp_path):
+    start = tiny(transformers.OPTConfig, ffn_dim=64, word_embed_proj_dim=48, init_std=0.1, dropout=0.5)
+    assert on_ranks(1, first_loss, config(start, tmp_path, **options)) == [LN_2]
+
+
+def test_policy_and_reference_agree_in_bf16_where_a_router_is_float32(tiny, tmp_path):
+    experts = {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 16, "moe_layer_start_index": 0}
+    start = tiny(transformers.Ernie4_5_MoeConfig, ("correction_bias", "mlp.gate.weight"), **experts)
+    assert on_ranks(1, first_loss, config(start, tmp_path, precision="bf16")) == [LN_2]
+
+
+def _for_the_sampler(cfg):
+    with open_stepper(cfg) as trainer:
+        return [x.tolist() for name, x in trainer.engine.weights.on_every_rank()[0].items() if "e_score" in name]
+
+
+def test_a_sampler_gets_a_float32_buffer_unrounded(tiny, tmp_path):
+    experts = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "first_k_dense_replace": 1}
+    start = tiny(transformers.Glm4MoeConfig, ("correction_bias",), **experts)
+    assert on_ranks(1, _for_the_sampler, config(start, tmp_path, precision="bf16")) == [[BIAS.tolist()]]
+
+
+def test_an_export_has_its_sources_buffers(tiny, tmp_path):
+    start = tiny(transformers.MiniMaxM2Config, ("correction_bias",), num_local_experts=8, num_experts_per_tok=2)
+    on_ranks(1, train, config(start, tmp_path, precision="bf16", export_hf=tmp_path / "export"))
+    biases = [x.tolist() for name, x in models.read_tensors(tmp_path / "export").items() if "e_score" in name]
+    assert biases == [BIAS.tolist()] * 2
+
+
+def _encoder_needs_gradients(cfg):
+    with open_stepper(cfg) as trainer:
+        seen, encoder = [], trainer.policy.stages[0].root.model.model.vision_tower
+        encoder.register_forward_hook(lambda _, __, output: seen.append(output[0].requires_grad))
+        assert trainer.train_step(next(trainer.batches()))["grad_norm"] > 0
+        return set(seen)
+
+
+@pytest.mark.parametrize(("ranks", "options"), [(2, {}), (1, {"recompute": "full"})])
+def test_a_frozen_vision_encoder_has_no_backward_pass(ranks, options, checkpoint, tmp_path):
+    cfg = config(checkpoint("gemma3"), tmp_path, (1, 1), lora_rank=2, **options)
+    assert on_ranks(ranks, _encoder_needs_gradients, cfg) == [{False}] * ranks
+
+
+def test_a_stored_head_that_is_not_the_tied_embedding_is_refused(tiny, tmp_path):
+    file = tiny(transformers.Olmo2Config) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tie_word_embeddings": True}))
+    with pytest.raises(UserError, match="differs from the embedding"):
+        on_ranks(1, train, config(file.parent, tmp_path))
+
+
+def test_a_length_at_which_the_padding_would_choose_ropes_frequencies_is_refused(tiny, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 12, "long_factor": [8.0] * 12}
+    start = tiny(transformers.Phi3Config, original_max_position_embeddings=64, rope_parameters=rope)
+    resolve(config(start, tmp_path, seq_length=64), CPU, world_size=1)
+    with pytest.raises(UserError, match="above the model's 64 positions"):
+        resolve(config(start, tmp_path, seq_length=65), CPU, world_size=1)
+
+
+def test_layers_that_lie_deep_in_the_decoder_are_found():
+    text = other_models.TEXT | {"num_hidden_layers": 3, "intermediate_size_mlp": 8, "num_local_experts": 2}
+    model = Structure(transformers.Llama4Config(text_config=text, vision_config=other_models.VISION)).build(
+        torch.float32
+    )
+    assert [type(each).__name__ for each in decoder_layers(model)] == ["Llama4TextDecoderLayer"] * 3
