@@ -1,7 +1,10 @@
 """Each script in examples/launch, on a tiny model. Slurm's commands and vLLM are stand-ins."""
 
+import functools
 import os
+import re
 import runpy
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -144,3 +147,12 @@ def test_the_containers_install_lines_have_every_dependency_but_torch_and_triton
     others, alone = runpy.run_path(ROOT / "tools/install_beside_torch.py")["install_lines"]()
     assert [each[:5] for each in listed if each not in others + alone] == ["torch", "trito"]
     assert alone[0] == "--no-deps" and "tools/install_beside_torch.py" in (ROOT / "Dockerfile").read_text()
+
+
+def test_the_package_can_be_built_from_what_docker_is_sent(tmp_path):
+    for name in re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text()):
+        copy = functools.partial(shutil.copytree, symlinks=True) if (ROOT / name).is_dir() else shutil.copy
+        copy(ROOT / name, tmp_path / name)
+    command = [sys.executable, "setup.py", "--quiet", "build_py", "--build-lib", "built"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
+    assert (tmp_path / "built/megatron_mpo/recipes/__init__.py").is_file()
