@@ -109,6 +109,7 @@ def prompt_settings(data: JobData) -> dict[str, Any]:
     settings["rename_columns"] = Identity(renames, lambda recorded: _read_renames(recorded) == renames)
     settings |= options.model_dump(include={"system_prompt", "chat_template_kwargs"}, exclude_none=True)
     settings |= {"chat_template": data.preprocessor.key[:16]} if options.chat_template else {}
+    settings |= {"the code of --preprocess": source_checksum(options.preprocess)} if options.preprocess else {}
     return settings | data.preprocessor.media.sampling_settings
 
 

@@ -120,6 +120,28 @@ def _first_row(cfg):
         return json.loads(context.data.catalog.original(0).content)
 
 
+def test_columns_that_were_added_to_a_benchmark_are_read():
+    assert of_benchmark(PUBLISHED["lmms"] | {"chosen": "good", "rejected": "bad"}) is None
+    assert of_benchmark(CHART_QA | {"system": "Be brief."}) == of_benchmark(CHART_QA) | {"system": "Be brief."}
+
+
+@pytest.mark.parametrize("again", ["other.py:flat", None])
+def test_an_output_is_not_continued_under_another_mapping(again, checkpoint, tmp_path):
+    def sample(function):
+        words = ["--pretrained-checkpoint", checkpoint(), "--data-path", data, "--output", tmp_path / "out.jsonl"]
+        words += ["-n", 1, "--max-new-tokens", 1, *(["--preprocess", tmp_path / function] if function else [])]
+        main(["sample-rollouts", *map(str, words)])
+
+    data = rows.write_jsonl(tmp_path / "a.jsonl", [{"question": "why", "q": "what", "a": {"good": "red"}}])
+    for name, ending in (("mine.py", "!"), ("other.py", "?")):
+        (tmp_path / name).write_text(MAPPER % ending)
+    sample("mine.py:flat")
+    sample("mine.py:flat")
+    with pytest.raises(SystemExit, match="preprocess"):
+        sample(again)
+    assert len(rows.read_jsonl(tmp_path / "out.jsonl")) == 1
+
+
 def test_mmmus_images_stand_where_they_are_named():
     row = of_benchmark(MMMU)
     assert row["question"].startswith(

@@ -10,9 +10,11 @@ from typing import Any
 
 from megatron_mpo.config.user_code import describe_error
 from megatron_mpo.data.limits import BadExample
-from megatron_mpo.data.readers.columns import Columns, parse_json
+from megatron_mpo.data.readers.columns import COLUMNS, PROMPT_COLUMNS, RESPONSE_COLUMNS, Columns, parse_json
 from megatron_mpo.data.readers.containers import Cells, column_name, read_examples
 
+_PUBLISHED = {"question", "query", "answer", "image"}  # the columns of our formats that the benchmarks have
+_ADDED = {*PROMPT_COLUMNS, *RESPONSE_COLUMNS, "messages", "conversations", "chosen_messages", "rollouts"} - _PUBLISHED
 _MMMU_TAG = re.compile(r"<image (\d)>")
 _SHORT_ANSWER = "Answer the question using a single word or phrase."
 
@@ -36,7 +38,7 @@ def of_benchmark(row: Columns) -> Columns | None:
     if not (convert := _converter(row)):
         return None
     try:
-        return convert(row)
+        return convert(row) | {name: row[name] for name in row if column_name(name) in COLUMNS - _PUBLISHED}
     except (ValueError, LookupError, TypeError, SyntaxError) as error:
         raise BadExample(
             "wrong type", f"the example has a benchmark's columns, but not its values: {error!r}"
@@ -53,6 +55,9 @@ def benchmark_columns(file: Path) -> set[str]:
 
 
 def _converter(row: Columns) -> Callable[[Columns], Columns] | None:
+    """A row to which someone has added a prompt or responses is theirs, and no longer the benchmark's."""
+    if not _ADDED.isdisjoint(map(column_name, row)):
+        return None
     convert = next((convert for columns, convert in _BENCHMARKS if columns <= row.keys()), None)
     return None if isinstance(row, Cells) or (convert is _chart_qa and not _is_chart_qa(row)) else convert
 
