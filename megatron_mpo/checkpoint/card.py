@@ -4,18 +4,32 @@ import contextlib
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import httpx2
 import huggingface_hub as hub
 
-from megatron_mpo.checkpoint.model_files import ADAPTER_CONFIG, CARD, SYSTEM_PROMPT, read_json, read_note
+from megatron_mpo.checkpoint.model_files import (
+    ACCOMPANYING_FILES,
+    ADAPTER_CONFIG,
+    CARD,
+    EXPORT_NOTE,
+    LOADED_FILES,
+    SYSTEM_PROMPT,
+    TRACKER,
+    read_json,
+    read_note,
+)
 from megatron_mpo.errors import UserError
 
 _OWN_PART = "<!-- megatron_mpo -->"  # what precedes it is kept: a model in MLA says there how to load it
 _BASE = "base_model_name_or_path"
+# A loader would take these of an earlier model for the new one's, so an upload removes them.
+_OF_ONE_MODEL = (*LOADED_FILES, "*.safetensors", "*index.json", "*config.json", SYSTEM_PROMPT, EXPORT_NOTE)
+# Any other file, such as an evaluation's, may hold paths or data.
+_UPLOADED = (*_OF_ONE_MODEL, *ACCOMPANYING_FILES, CARD)
 
 
 def public_name(location: str) -> str:
@@ -130,21 +144,27 @@ def upload(folder: Path, repository: str, *, is_private: bool) -> str:
     """Make the export the repository's model, in one commit. Returns a line to print."""
     if (note := read_note(folder)) is None:
         raise UserError(f"{folder} is no export of this package.")
+    if (folder / TRACKER).is_file():
+        raise UserError(f"{folder} is a native Megatron checkpoint. Upload its `convert-checkpoint export`.")
     found = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-    files: dict[str, Path | bytes] = {name: path for name, path in found.items() if "/." not in f"/{name}"}
+    files: dict[str, Path | bytes] = {name: path for name, path in found.items() if _matches(name, _UPLOADED)}
     for name in [name for name in files if name.endswith(ADAPTER_CONFIG)]:
         config = read_json(folder / name)
         base = note.get("card", {}).get("base") or public_name(str(config.get(_BASE)))
         files[name] = json.dumps(config | {_BASE: base}, indent=2).encode()
     open_repository(repository, is_private=is_private)
     with _talking_to(repository) as api:
-        # transformers would load an earlier model's weights or config in place of these.
-        earlier = (
-            x for x in api.list_repo_files(repository) if x.endswith((".safetensors", "index.json", "config.json"))
-        )
-        changes: list[Any] = [
-            hub.CommitOperationDelete(name) for name in earlier if name not in files and "/" not in name
-        ]
+        earlier = (name for name in api.list_repo_files(repository) if _matches(name, _OF_ONE_MODEL))
+        changes: list[Any] = [hub.CommitOperationDelete(name) for name in earlier if name not in files]
         changes += [hub.CommitOperationAdd(name, content) for name, content in files.items()]
         api.create_commit(repository, changes, commit_message=f"Upload the model of step {note.get('steps')}")
-    return f"Uploaded {folder} to {repository}"
+    others = ", ".join(sorted({name.partition("/")[0] for name in found.keys() - files.keys()}))
+    return f"Uploaded {folder} to {repository}" + (
+        f", without what is no part of the model: {others}" if others else ""
+    )
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    """Whether a path in an export, or in its adapter's folder, is one of the patterns."""
+    path = PurePosixPath("/", name.removeprefix("adapter/"))
+    return not path.name.startswith(".") and any(path.match(f"/{pattern}") for pattern in patterns)

@@ -72,6 +72,7 @@ def training(checkpoint, folder, *more):
 
 def test_a_run_uploads_its_export_with_a_card_and_no_path(hub, checkpoint, tmp_path):
     hub.files |= {"model-00009-of-00009.safetensors": b"earlier", "notes.txt": b"mine"}
+    hub.files |= dict.fromkeys(("chat_template.json", "adapter/chat_template.json"), b"earlier")
     assert on_ranks(1, with_hub, hub.origin, "right", training(checkpoint, tmp_path)) == [None]
     export = tmp_path / "export"
     own = {str(path.relative_to(export)): path.read_bytes() for path in export.rglob("*") if path.is_file()}
@@ -90,8 +91,9 @@ def test_a_run_uploads_its_export_with_a_card_and_no_path(hub, checkpoint, tmp_p
     assert (tmp_path / "merged/README.md").read_text() == (export / "README.md").read_text()
 
     hub.files, hub.private = {}, False
-    (export / ".hidden").mkdir()
-    (export / ".hidden/key").touch()
+    for name in (".hidden/key", "evals/run_config.yaml", "evals/config.json", "log.txt"):
+        (export / name).parent.mkdir(exist_ok=True)
+        (export / name).touch()
     again = ["convert-checkpoint", "upload", "--hf-path", export, "--push-to-hub", "me/model", "--no-hub-private-repo"]
     assert on_ranks(1, with_hub, hub.origin, "right", again) == [None] and hub.files.keys() == own.keys()
 
