@@ -190,5 +190,7 @@ def _export_int8(
 
 def _add_model_files(source: WeightStore, folder: Path, settings: dict[str, Any]) -> None:
     source.copy_model_files(folder)
-    write_note(folder, read_note(source.path))
+    note = read_note(source.path) or {}
+    note.get("card", {}).pop("metrics", None)  # they are those of the weights before they were quantized
+    write_note(folder, note)
     write_json(folder / "config.json", read_json(folder / "config.json") | {"quantization_config": settings})

@@ -83,9 +83,10 @@ def test_experts_are_exported_one_by_one_in_fp8(checkpoint, tmp_path):
         shutil.copytree(checkpoint("qwen3_moe-separate"), tmp_path / "export"),
         {"format_version": 1, "steps": 3},
     )
-    (export / "megatron_mpo.json").write_text(json.dumps(note))
+    (export / "megatron_mpo.json").write_text(json.dumps(note | {"card": {"metrics": {"loss": 0.5}}}))
     folder = quantize(export, rows.pairs(tmp_path, [0] * 5), tmp_path)
-    assert json.loads((folder / "megatron_mpo.json").read_text()) == note
+    assert json.loads((folder / "megatron_mpo.json").read_text()) == note | {"card": {}}
+    assert "Held-out metrics" not in (folder / "README.md").read_text()
     assert json.loads((folder / "hf_quant_config.json").read_text())["quantization"]["quant_algo"] == "FP8"
     tensors, name = models.read_tensors(folder), "model.layers.0.mlp.experts.3.up_proj.weight"
     source = models.read_tensors(checkpoint("qwen3_moe-separate"))[name]
