@@ -6,6 +6,8 @@ import statistics
 import pytest
 
 from megatron_mpo.cli import main
+from megatron_mpo.jobs.report.results import read_results
+from megatron_mpo.jobs.report.verdict import weights_of
 from tests.support import online, rows
 from tests.support.ranks import on_ranks
 from tests.support.vllm_double import Double
@@ -28,6 +30,7 @@ def test_a_server_gives_the_greedy_answers_of_the_ranks_and_several_samples_are_
         with pytest.raises(AssertionError, match="the served model"):
             evaluated(model, data, tmp_path / "served", *rewards, "--server", server.url)
     assert [each["generated/text"] for each in served] == [each["generated/text"] for each in local]
+    assert f"from {model}," in weights_of(read_results(tmp_path / "served", "eval"))
     for line in several:
         assert len({each["text"] for each in line["generated/samples"]}) == 3
         assert line["generated/reward"] == pytest.approx(

@@ -1,5 +1,7 @@
 """The report's verdict, from the metrics that a run or an evaluation has stored."""
 
+import json
+
 import pytest
 import yaml
 
@@ -38,3 +40,11 @@ def test_a_runs_verdict(evaluations, headline, detail, tmp_path):
     (tmp_path / "run_config.yaml").write_text(yaml.safe_dump({"objective": {"reference": "model"}}))
     said = verdict(read_results(tmp_path, "run"))
     assert said.headline == headline and detail in said.detail
+
+
+@pytest.mark.parametrize(("prompts", "headline"), [(6, "Worse than"), (5, "No clear difference from")])
+def test_a_loss_on_every_prompt_is_judged_by_the_sign_test(prompts, headline, tmp_path):
+    metrics = {"generated/reward": 0, "reference/generated/reward": 1, "difference/generated/reward": -1}
+    summary = {"format_version": 1, "examples": prompts, "prompts": prompts, "metrics": metrics, "sources": {}}
+    (tmp_path / "metrics.json").write_text(json.dumps(summary))
+    assert verdict(read_results(tmp_path, "eval")).headline == f"{headline} the reference"

@@ -44,6 +44,7 @@ _MAY_CHANGE = (
     *("reward_timeout", "tool_timeout", "valid_shares", *ACCEPTING_OPTIONS),
     *("threaded_rewards", "timeout", "retries", "reward_model", *JudgeConfig.model_fields),  # they have identities
 )
+_SERVED = "the served model"
 
 
 class EvalFolder:
@@ -87,8 +88,11 @@ class EvalFolder:
         for problem in lost:
             context.console.say(f"Skipped {problem}.")
 
-    def finish(self, lines: Iterable[Mapping[str, Any]], summary: Mapping[str, Any]) -> None:
-        """Write the results. Only the first rank calls this."""
+    def finish(self, lines: Iterable[Mapping[str, Any]], summary: dict[str, Any]) -> None:
+        """Write the results, and add any served model to `summary`. Only the first rank calls this."""
+        assert self._journal
+        if served := self._journal.settings.get(_SERVED):
+            summary["served"] = served
         write_json_lines(self.path / EXAMPLES, lines)
         write_atomically(self.path / SUMMARY, f"{json.dumps(summary, indent=2)}\n".encode())
 
@@ -146,7 +150,7 @@ def _settings(context: JobContext, held_out: HeldOutSet, path: Path) -> dict[str
         },
         **{f"the {name} reward of version": BUILT_IN_VERSION for name in rewards if name in BUILT_IN},
         **({"--num-generations": count} if (count := cfg.generation.num_generations) > 1 else {}),
-        **({"the served model": _served(context)} if cfg.generation.server else {}),
+        **({_SERVED: _served(context)} if cfg.generation.server else {}),
         **other_models(cfg, context.preprocessor),
         "the examples": examples.hexdigest()[:16],
     }

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import yaml
 
+from megatron_mpo.checkpoint.model_files import read_json
 from megatron_mpo.errors import UserError
 from megatron_mpo.training.log import CONFIG, METRICS, SKIPPED, read_metrics, step_of
 
@@ -34,6 +35,7 @@ class ReportInput:
     scores: dict[str | None, Metrics]  # held-out, by source, and under None for all sources together
     options: dict[str, str]  # as section.option
     skipped: list[tuple[str, int, list[str]]]  # each cause, with its count and its first examples
+    served: str | None = None  # what an evaluation's --server had loaded
 
     def option(self, name: str) -> Any:
         """The value of section.option, or None."""
@@ -59,7 +61,8 @@ def read_results(path: Path, name: str) -> ReportInput:
     else:
         curves, step, scores = {}, None, _read(path / "metrics.json", _evaluated_scores)
     options = _read(folder / CONFIG, _options) if (folder / CONFIG).is_file() else {}
-    return ReportInput(name, folder, is_run, step, curves, scores, options, _skipped(folder / SKIPPED))
+    served = None if is_run else read_json(path / "metrics.json").get("served")
+    return ReportInput(name, folder, is_run, step, curves, scores, options, _skipped(folder / SKIPPED), served)
 
 
 def read_curves(run: Path) -> Curves:
@@ -125,7 +128,7 @@ def _evaluated_scores(content: bytes) -> dict[str | None, Metrics]:
 
 
 def _with_intervals(part: dict[str, Any]) -> Metrics:
-    metrics = {"examples": part["examples"], **part["metrics"]}
+    metrics = {name: part[name] for name in ("examples", "prompts") if name in part} | part["metrics"]
     return metrics | {key: (metrics[key], low, high) for key, (low, high) in part.get("intervals", {}).items()}
 
 

@@ -10,6 +10,7 @@ from megatron_mpo.jobs.report.results import ACCURACY, MARGIN, REWARD, Metrics, 
 
 PAIRS = "rewards/accuracies"
 _NAMES = {ACCURACY: "accuracy", REWARD: "mean reward", "loss": "loss"}
+_SIGN_TEST = 6  # prompts that all differ the same way by chance less than 5 times in 100
 _FOR_AN_INTERVAL = "`megatron-mpo eval --reference-checkpoint` gives an interval."
 
 
@@ -37,6 +38,8 @@ def verdict(result: ReportInput) -> Verdict:
 
 def weights_of(result: ReportInput) -> str:
     weights = str(result.option("checkpoint.pretrained_checkpoint") or "not recorded")
+    if result.served:
+        return f"the served model {result.served}"
     if result.is_run:
         return f"step {result.step or result.steps:,} of a run from {weights}"
     return weights + (f", with the adapter {adapter}" if (adapter := result.option("peft.lora_adapter")) else "")
@@ -74,8 +77,10 @@ def _with_reference(scores: Metrics, key: str) -> Verdict | None:
         return None
     own, other = (_shown(_value(scores[name]), key) for name in (key, f"reference/{key}"))
     detail = f"Its {_NAMES[key]} is {own}, and the reference's {other}: a gain of {_shown(gain, key, is_gain=True)}."
-    _, low, high = gain if isinstance(gain, tuple) else (gain, 0, 0)
-    return _judged("the reference", low, high, detail)
+    if isinstance(gain, tuple):
+        return _judged("the reference", gain[1], gain[2], detail)
+    sure = gain if scores.get("prompts", 0) >= _SIGN_TEST else 0
+    return _judged("the reference", sure, sure, f"{detail} It is the same for every prompt, so it has no interval.")
 
 
 def _with_start(run: ReportInput, key: str) -> Verdict | None:
