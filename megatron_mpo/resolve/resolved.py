@@ -9,6 +9,7 @@ from megatron_mpo.checkpoint import locate
 from megatron_mpo.compat import Platform
 from megatron_mpo.config import Config
 from megatron_mpo.config.overrides import override, to_yaml
+from megatron_mpo.config.section import is_url
 from megatron_mpo.errors import ConfigErrors, UserError
 from megatron_mpo.models import work
 from megatron_mpo.models.architecture import NO_ROLLBACK, NOT_QUANTIZED, Architecture
@@ -38,6 +39,7 @@ class ResolvedConfig:
     spec: ModelSpec  # how that model is built
     teachers: dict[str, ModelSpec]  # by name, without those that are served
     draft: DraftShape | None
+    reward_model: Architecture | None  # of --reward-model, unless it is served
     is_training: bool = True  # false for `eval`
 
     @property
@@ -144,7 +146,9 @@ def resolve(
     if model.has_tokenizer:
         override(cfg, model.media_processor(cfg.dataset).settings)
     specs = {name: _teacher_spec(cfg, teachers[name].arch, spec) for name in cfg.checkpoint.local_teachers}
-    return ResolvedConfig(cfg.freeze(), ignored, model, spec, specs, draft, is_training)
+    scorer = cfg.generation.reward_model
+    reward_model = read_model(find(str(scorer))).arch if scorer and not is_url(scorer) else None
+    return ResolvedConfig(cfg.freeze(), ignored, model, spec, specs, draft, reward_model, is_training)
 
 
 def _settle_defaults(job: OptionContext, platform: Platform) -> None:

@@ -9,6 +9,7 @@ import re
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 from torch import nn
 
 import megatron_mpo
@@ -381,6 +382,22 @@ def test_a_run_that_samples_by_itself_needs_room_for_the_whole_model():
     assert alone.sampler == pytest.approx(weights + cache) and not alone.fits(80)
     served = resolved("qwen3_vl_32b_mpo", server="http://127.0.0.1:1/v1", save="run", **options)
     assert estimate(served, 1500).sampler == 0
+
+
+def test_each_rank_holds_all_of_a_reward_model_unless_it_is_served(checkpoint, tmp_path):
+    config = read_config(checkpoint("qwen3"))
+    config.num_labels, config.architectures = 1, ["Qwen3ForSequenceClassification"]
+    config.save_pretrained(tmp_path)
+    parameters = transformers.Qwen3ForSequenceClassification(config).num_parameters()
+
+    def totals(**options):
+        options |= {"pretrained_checkpoint": "Qwen/Qwen3-VL-8B-Instruct", "tp": 2, "pp": 2}
+        return [rank.total for rank in estimate(resolved("grpo_online", 8, **options), 1000).ranks]
+
+    without = totals(rewards=["answer"])
+    assert totals(rewards=["model"], reward_model="http://127.0.0.1:1/v1") == without
+    local = totals(rewards=["model"], reward_model=str(tmp_path))
+    assert [a - b for a, b in zip(local, without, strict=True)] == [pytest.approx(2 * parameters)] * 2
 
 
 def test_an_online_plan_counts_both_phases_and_divides_the_gpus():

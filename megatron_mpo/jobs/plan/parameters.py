@@ -34,7 +34,7 @@ class Counts:
 
 
 def count_parameters(config: ResolvedConfig, rank: int) -> tuple[Counts, int]:
-    """A pipeline rank's parameter counts: of the trained model, and of any reference, teacher or target model."""
+    """A pipeline rank's counts: of the trained model, and of any reference, teacher, target or reward model."""
     spec = config.spec
     if config.draft:
         own = (rule for name, rule in draft_rules(config.draft).items() if name not in BORROWED)
@@ -54,7 +54,8 @@ def count_parameters(config: ResolvedConfig, rank: int) -> tuple[Counts, int]:
         reference = counts.dense + counts.experts if config.cfg.peft.lora_adapter else base.dense
     else:  # it shares the frozen parts of the policy's vision encoder
         reference = _total(spec, rank, lambda name: config.trains(name) or not name.startswith("vision."))
-    return counts, reference + sum(_total(each, rank) for each in config.teachers.values())
+    teachers = sum(_total(each, rank) for each in config.teachers.values())
+    return counts, reference + teachers + (whole_parameters(config.reward_model) if config.reward_model else 0)
 
 
 def quantized_copy_bytes(config: ResolvedConfig, rank: int) -> int:
