@@ -62,8 +62,9 @@ def assert_same_curve(metrics, curve):
     for ours, released in zip(rows.read_jsonl(metrics), curve, strict=True):
         assert released.keys() <= ours.keys()
         compared = {key: value for key, value in released.items() if value is not None}
-        if released.get("step") == 1:  # the rewards are still rounding errors, whose order means nothing
-            compared.pop("rewards/accuracies", None)
+        if released.get("step") == 1:  # the margins are still rounding errors, whose sign depends on the processor
+            for by_sign in ("rewards/accuracies", "lengths/longer_preferred"):
+                compared.pop(by_sign, None)
         assert {key: ours[key] for key in compared} == pytest.approx(compared, rel=1e-4, abs=1e-5)
 
 
