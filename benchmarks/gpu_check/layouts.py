@@ -27,6 +27,7 @@ from megatron_mpo.config.overrides import override
 
 SHAPE, STEPS = "small MoE", 3
 RESUMED = "saved under TP2 after a step, resumed under EP2"
+FSDP = "FSDP2, on --engine transformers"
 LAYOUTS = {
     "EP2, overlapped": {"expert_model_parallel_size": 2, "overlap_param_gather": True},
     "TP2 with SP": {"tensor_model_parallel_size": 2},
@@ -38,7 +39,7 @@ LAYOUTS = {
         "overlap_p2p_comm": True,
     },
     RESUMED: {"expert_model_parallel_size": 2, "recompute_granularity": "full"},
-    "FSDP2, on --engine transformers": {"engine": "transformers"},
+    FSDP: {"engine": "transformers"},
 }
 TOLERANCES = {"logps/chosen": 1e-3, "grad_norm": 3e-2}
 ALONE, SECONDS = "one rank", 300
@@ -69,6 +70,8 @@ def _train(setting: Setting, name: str) -> None:
         schedule = {"train_iters": STEPS, "lr_warmup_iters": 0, "lr": 1e-4, "lr_decay_style": "constant"}
         size = {} if setting.is_rehearsal else {"global_batch_size": 8, "seq_length": 4096, "num_workers": 2}
         override(cfg, schedule | size | {"save_optim": True} | options)
+        if name == FSDP:  # it repeats each prompt, and mock examples would shrink to make room for that
+            cfg.dataset.seq_length *= 2
         with contextlib.redirect_stdout(io.StringIO()):
             megatron_mpo.train(cfg)
 

@@ -42,7 +42,8 @@ def with_mock_examples(
     """`sources` with mock training examples, which are written to the data cache unless they are there already."""
     if example_kind is ExampleKind.TEACHER_TOP_K:
         raise UserError("--mock-data has no teacher's log-probs. Add --teacher-checkpoint.")
-    recipe = FORMAT_VERSION, preprocessor.key, example_kind.name, batch, options.seq_length, options.pairs_per_prompt
+    room = options.seq_length // (1 if options.share_prompt else example_kind.completions)  # for each copy of a prompt
+    recipe = FORMAT_VERSION, preprocessor.key, example_kind.name, batch, room, options.pairs_per_prompt
     name = hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
     folder = cache_root(options.data_cache_path) / f"mock-v{FORMAT_VERSION}" / name
     path = folder / "examples.jsonl"
@@ -50,16 +51,22 @@ def with_mock_examples(
     with world.sync_errors("Writing the mock examples"), upkeep.writing(folder):
         if os.environ.get("LOCAL_RANK", "0") == "0" and not path.exists():
             folder.mkdir(parents=True, exist_ok=True)
-            examples = _examples(folder, preprocessor, options, example_kind, count=STEPS * batch)
+            examples = _examples(folder, preprocessor, options, example_kind, count=STEPS * batch, room=room)
             write_atomically(path, "".join(f"{json.dumps(example)}\n" for example in examples).encode())
     found = find_sources(str(path), media_root=None, held_out=False, download=False)
     return dataclasses.replace(sources, train=[found])
 
 
 def _examples(
-    folder: Path, preprocessor: Preprocessor, options: DatasetConfig, example_kind: ExampleKind, *, count: int
+    folder: Path,
+    preprocessor: Preprocessor,
+    options: DatasetConfig,
+    example_kind: ExampleKind,
+    *,
+    count: int,
+    room: int,
 ) -> Iterator[dict[str, Any]]:
-    rng, scale = random.Random(0), min(1.0, options.seq_length / FULL_SIZE_FROM)
+    rng, scale = random.Random(0), min(1.0, room / FULL_SIZE_FROM)
     words = _one_token_words(preprocessor.media.tokenizer, rng)
     images = [_write_image(folder, number, scale) for number in range(IMAGES)] if preprocessor.media.options else []
 

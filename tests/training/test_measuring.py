@@ -90,6 +90,13 @@ def test_mock_data_suits_each_kind_of_example(model, recipe, checkpoint):
     assert (len(data.train), len(data.bad), len(data.too_long)) == (32, 0, 0)
 
 
+@pytest.mark.parametrize("options", [{"share_prompt": False}, {"engine": "transformers"}])
+def test_mock_pairs_fit_when_each_response_has_its_own_copy_of_the_prompt(options, checkpoint):
+    cfg = runs.config(checkpoint(), [], mock_data=True, seq_length=512, global_batch_size=2, **options)
+    data = runs.open_and_close(cfg).data
+    assert (len(data.train), len(data.too_long)) == (32, 0)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
