@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import megatron_mpo
-from examples import demo, fashion_mnist, online, smolvlm_mpo, zoom
+from examples import demo, fashion_mnist, online, reward_model, smolvlm_mpo, teachers, zoom
 from megatron_mpo.config.schema import EpisodeConfig
 from megatron_mpo.rollout.tools import Toolbox
 from tests.support import oracle, rows, runs
@@ -99,6 +99,30 @@ def online_grpo(folder):
 def test_online_grpo_raises_the_accuracy_of_generated_answers(tmp_path):
     ((before, after),) = on_ranks(1, online_grpo, tmp_path, timeout=550)
     assert before + 0.05 < after
+
+
+def _against_a_reward_model(folder):
+    reward_model.prepare(folder)
+    return reward_model.right_answers(folder, folder / "sft"), *reward_model.train(folder, seed=0)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(960)
+def test_a_policy_learns_from_a_reward_model_alone(tmp_path):
+    ((before, ranked, after),) = on_ranks(1, _against_a_reward_model, tmp_path, timeout=900)
+    assert ranked > 0.8 and before + 0.05 < after
+
+
+def _with_two_teachers(folder):
+    teachers.prepare(folder)
+    models = teachers.train(folder, seed=0), *(folder / task for task in teachers.TASKS)
+    return [reward_model.right_answers(folder, model) for model in models]
+
+
+@pytest.mark.slow
+def test_a_student_beats_two_teachers_that_each_know_one_task(tmp_path):
+    ((student, *theirs),) = on_ranks(1, _with_two_teachers, tmp_path, timeout=550)
+    assert student > max(theirs) + 0.05
 
 
 @pytest.mark.parametrize(
