@@ -57,6 +57,18 @@ def test_policy_and_reference_agree_in_bf16_where_a_router_is_float32(tiny, tmp_
     assert on_ranks(1, first_loss, config(start, tmp_path, precision="bf16")) == [LN_2]
 
 
+@pytest.mark.parametrize("options", [{}, pytest.param({"lora_rank": 2}, id="lora")])
+def test_an_export_has_a_float32_router_unrounded_unless_it_trained(options, tiny, tmp_path):
+    experts = {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 16, "moe_layer_start_index": 0}
+    start = tiny(transformers.Ernie4_5_MoeConfig, ("correction_bias", "mlp.gate.weight"), **experts)
+    on_ranks(1, train, config(start, tmp_path, precision="bf16", export_hf=tmp_path / "export", **options))
+    source, exported = models.read_tensors(start), models.read_tensors(tmp_path / "export")
+    frozen = ("correction_bias", "mlp.gate.weight") if options else ("correction_bias",)
+    kept = {name: x for name, x in source.items() if name.endswith(frozen)}
+    assert kept
+    torch.testing.assert_close({name: exported[name] for name in kept}, kept, rtol=0, atol=0)
+
+
 def _for_the_sampler(cfg):
     with open_stepper(cfg) as trainer:
         return [x.tolist() for name, x in trainer.engine.weights.on_every_rank()[0].items() if "e_score" in name]
