@@ -58,6 +58,10 @@ def benchmark_commands(folder: Path, name: str, note: Mapping[str, Any]) -> list
     ]
 
 
+def scaling_advice(pixels: int) -> str:
+    return f"Scale larger images down to {pixels:,} pixels, as training did. Neither vLLM nor lmms-eval does that."
+
+
 def write_card(folder: Path, note: Mapping[str, Any]) -> None:
     """Once the folder has the model's other files."""
     facts, path, is_adapter = note.get("card", {}), folder / CARD, (folder / ADAPTER_CONFIG).is_file()
@@ -102,6 +106,8 @@ def _usage(folder: Path, note: Mapping[str, Any], base: str, *, is_adapter: bool
     yield _code("\n".join(benchmark_commands(folder, "MODEL", note)))
     if "system_prompt" in note:
         yield f"Each request needs the system prompt in `{SYSTEM_PROMPT}`."
+    if pixels := note.get("card", {}).get("scales_images_to"):
+        yield scaling_advice(pixels)
 
 
 def is_reward_model(note: Mapping[str, Any]) -> bool:

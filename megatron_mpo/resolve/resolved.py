@@ -65,6 +65,11 @@ class ResolvedConfig:
     def has_live_reference(self) -> bool:
         return self.objective.needs_reference and self.cfg.objective.reference == "model"
 
+    @property
+    def scales_images_to(self) -> int | None:
+        """The pixel limit, if the model's processor cannot apply it, so that a server's client must."""
+        return self.cfg.dataset.max_pixels if self.spec.arch.generic else None
+
     def trains(self, parameter: str) -> bool:
         """Whether the options leave a parameter unfrozen, by its name in the weight table."""
         model = self.cfg.model

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_mpo.checkpoint.card import benchmark_commands
+from megatron_mpo.checkpoint.card import benchmark_commands, scaling_advice
 from megatron_mpo.checkpoint.export import export_on_ranks, is_export, other_weights
 from megatron_mpo.checkpoint.model_files import EXPORT_NOTE, read_json
 from megatron_mpo.checkpoint.peft import holds_adapter
@@ -54,6 +54,8 @@ class Exporter:
                 serve, ask = benchmark_commands(self.config.model.folder, given, self.note)
                 world.console.say(f"To serve it: {serve}")
                 world.console.say(f"To benchmark it: {ask}")
+            if pixels := self.config.scales_images_to:
+                world.console.say(scaling_advice(pixels))
 
     def _model(self, target: Path, *, native: bool, exists: bool) -> str | None:
         """Returns what to tell the user of it."""

@@ -93,6 +93,7 @@ class RunDescription(Stateful):
             "base": public_name(str(cfg.checkpoint.pretrained_checkpoint)),
             "data": list(map(public_name, cfg.dataset.data_path)),
             "recipe": {flag(name): cfg.value_of(name) for name in _RECIPE if name not in self.config.ignored},
+            **({"scales_images_to": pixels} if (pixels := self.config.scales_images_to) else {}),
         }
 
     def _for_evaluation(self, objective: Objective) -> dict[str, Any]:

@@ -215,7 +215,9 @@ def _outputs(config: ResolvedConfig, weights: RunWeights, *, has_cap: bool) -> s
         named += "; weights in fp32, because the source's type would round the updates away"
     elif dtype:
         named += "; weights in bf16, as they are trained"
-    if has_cap and not config.draft and (exports_model or not weights.adapter):
+    if pixels := config.scales_images_to:
+        named += f"; a server's client must scale images down to {pixels:,} pixels"
+    elif has_cap and not config.draft and (exports_model or not weights.adapter):
         named += "; its processor gets the run's limits on images and video"
     return named
 

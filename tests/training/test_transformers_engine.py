@@ -12,7 +12,9 @@ from huggingface_hub import snapshot_download
 import megatron_mpo
 from megatron_mpo.cli import main
 from megatron_mpo.compat import CPU
+from megatron_mpo.config.schema import DatasetConfig
 from megatron_mpo.errors import UserError
+from megatron_mpo.models.families import read_model
 from megatron_mpo.records import Media
 from megatron_mpo.resolve.resolved import resolve
 from megatron_mpo.training.summary import config_summary
@@ -235,3 +237,21 @@ def test_only_the_users_own_pixel_limit_scales_an_image_and_is_recorded(options,
     image = Media("image", (str(rows.noise_image(tmp_path / "a.png", (1200, 1200))),))
     assert config.model.media_processor(config.cfg.dataset).image_for_server(image).size == (side, side)
     assert config.cfg.dataset.max_pixels == options.get("max_pixels")
+
+
+@pytest.mark.parametrize("family", [SEEING[0], *(pytest.param(x, marks=pytest.mark.slow) for x in SEEING[1:])])
+def test_an_export_passes_the_users_pixel_limit_on(family, checkpoint, tmp_path):
+    start, export = checkpoint(family), tmp_path / "export"
+    data = rows.write_jsonl(tmp_path / "pairs.jsonl", rows.pairs(tmp_path, (1, 1)))
+    on_ranks(1, train, runs.config(start, data, global_batch_size=2, train_iters=1, max_pixels=10**4, export_hf=export))
+    assert "down to 10,000 pixels" in (export / "README.md").read_text()
+
+    image = Media("image", (str(rows.noise_image(tmp_path / "a.png", (300, 300))),))
+    for options, side in [({}, 100), ({"max_pixels": 4 * 10**4}, 200)]:
+        config = resolve(runs.config(export, data, **options), CPU, world_size=1)
+        media = config.model.media_processor(config.cfg.dataset)
+        scaled = media.image_for_server(image)
+        assert scaled.size == (side, side)
+    assert media.pixel_format == read_model(start).media_processor(DatasetConfig()).pixel_format
+    before, after = (oracle.load_processor(x).image_processor(scaled, return_tensors="pt") for x in (start, export))
+    assert torch.equal(before["pixel_values"], after["pixel_values"])

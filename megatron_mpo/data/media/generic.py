@@ -19,6 +19,7 @@ from megatron_mpo.errors import UserError
 from megatron_mpo.records import Grid, Media
 
 _BETWEEN = "\N{REPLACEMENT CHARACTER}"  # parts the images of one call
+_LIMIT = "megatron_mpo_max_pixels"  # in an export's image processor, which itself ignores it
 PROBE = Image.radial_gradient("L").convert("RGB")
 
 
@@ -29,9 +30,10 @@ class OwnProcessor(MediaProcessor):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        # A recipe's limit does not apply, since an export's processor could not hold it.
-        self._max_pixels = self.dataset.max_pixels if self.dataset.given("max_pixels") else None
         self.processor = self._load(transformers.AutoProcessor, "image")
+        inherited = vars(self.processor.image_processor).pop(_LIMIT, None)
+        # A recipe's limit does not apply, since a server would not follow it.
+        self._max_pixels = self.dataset.max_pixels if self.dataset.given("max_pixels") else inherited
         self.placeholder = str(getattr(self.processor, "image_token", None) or "")
         if not self.placeholder or (own := getattr(self.config, "image_token_id", None)) is None:
             raise UserError(f"{self.folder}: its processor and config name no image token, so images have no place.")
@@ -61,6 +63,10 @@ class OwnProcessor(MediaProcessor):
     @property
     def cache_key(self) -> object:
         return "its own processor", self.settings
+
+    @property
+    def image_settings(self) -> dict[str, Any]:
+        return {_LIMIT: self._max_pixels} if self._max_pixels else {}
 
     @property
     def pixel_format(self) -> object:
