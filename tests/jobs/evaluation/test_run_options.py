@@ -34,8 +34,9 @@ def split_run(alone, checkpoint, tmp_path_factory):
 
 
 def test_a_checkpoint_and_an_export_are_scored_as_their_run_did_with_no_option(alone, split_run, checkpoint, tmp_path):
-    alone(printed_by, tmp_path, f"--pretrained-checkpoint {split_run}/run --num-workers 1 --output run")
-    flags = f"--pretrained-checkpoint {split_run}/hf --reference-checkpoint {checkpoint()} --num-workers 1"
+    loading = "--num-workers 1 --global-batch-size 2"  # batches other than the run's would round otherwise
+    alone(printed_by, tmp_path, f"--pretrained-checkpoint {split_run}/run {loading} --output run")
+    flags = f"--pretrained-checkpoint {split_run}/hf --reference-checkpoint {checkpoint()} {loading}"
     alone(printed_by, split_run, f"{flags} --data-path a.jsonl b.jsonl --output {tmp_path}/hf")
     for name in ("run", "hf"):
         assert_as_the_trainer(summary_of(tmp_path / name), split_run / "run")
