@@ -151,7 +151,7 @@ def command(kind, checkpoint, folder):
             f"train --pretrained-checkpoint {model} --data-path {folder}/data.jsonl --data-cache-path {folder}/cache "
             f"--export-hf {folder}/model {options.format(folder, server and server.url)} --train-iters {STEPS} "
             f"--global-batch-size {2 if is_online else 4} --lr 1e-3 --valid-fraction 0.25 --eval-interval 3 "
-            "--num-workers 1 --distributed-timeout-minutes 2"
+            "--num-workers 1 --distributed-timeout-minutes 0.8"  # while it connects, gloo waits five times as long
         )
 
 
