@@ -66,9 +66,10 @@ def has_generative_class(model_type: object) -> bool:
 
 
 def loaded_on_meta(config: Any, tensors: dict[str, torch.Tensor], *, what: object) -> Any:
-    """The model, as it would load `tensors` that have no values. It records the conversions that they needed."""
+    """The model, as it would load `tensors` that have no values in bf16. It records the conversions they needed."""
     transformers.logging.disable_progress_bar()
     kind, options = auto_class(config)._model_mapping[type(config)], {"device_map": "meta", "output_loading_info": True}
+    options |= {"dtype": torch.bfloat16}
     with mock.patch.object(kind, "set_use_kernels", create=True):  # the `kernels` package refuses the meta device
         model, report = kind.from_pretrained(
             None, config=copy.deepcopy(config), state_dict=dict(tensors), ignore_mismatched_sizes=True, **options

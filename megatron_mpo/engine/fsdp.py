@@ -43,12 +43,15 @@ class FsdpOptimizer(Optimizer):
             rows.grad = whole.grad = None
 
     def update(self) -> float:
+        parts, ranks = [], dist.get_world_size()
         for rows, whole in self._trained.items():
             gradient = whole.grad.to_local() if isinstance(whole.grad, DTensor) else whole.grad
             rows.grad = torch.zeros_like(rows) if gradient is None else gradient.contiguous()
-        squares = (
-            torch.stack([torch.linalg.vector_norm(x.grad, dtype=torch.float64) for x in self._trained]).square().sum()
-        )
+            copies = 1 if isinstance(whole, DTensor) else ranks
+            if copies > 1:  # FSDP averages only the gradients of what it shards
+                dist.all_reduce(rows.grad.div_(copies))
+            parts.append(torch.linalg.vector_norm(rows.grad, dtype=torch.float64).square() / copies)
+        squares = torch.stack(parts).sum()
         dist.all_reduce(squares)
         if not math.isfinite(norm := math.sqrt(squares)):
             raise NonFiniteGradient

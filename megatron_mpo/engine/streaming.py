@@ -49,7 +49,7 @@ class WeightStream:
         for rank, held in enumerate(world.all_gather({(x.name, x.offsets): x.data.dtype for x in self._chunks()})):
             holders |= dict.fromkeys(held, rank)
             dtypes |= {
-                name: (x.is_floating_point and name not in table.buffers and rounded_to) or x
+                name: (x.is_floating_point and name not in table.unrounded and rounded_to) or x
                 for (name, _), x in held.items()
             }
         self._own = {key for key, rank in holders.items() if rank == world.rank}  # of all a chunk's copies, one is sent

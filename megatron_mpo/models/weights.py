@@ -35,6 +35,7 @@ class WeightTable:
     tied_weights: dict[str, str]  # the embedding's name to the head's, if they are tied and the source stores both
     carried: tuple[str, ...] = ()  # those of `tensors` that are no part of the model, and are only copied
     buffers: frozenset[str] = frozenset()  # those that are no parameters of a transformers model
+    unrounded: frozenset[str] = frozenset()  # its buffers, and the parameters that it keeps in float32
 
     @classmethod
     def of(cls, arch: Architecture, store: WeightStore) -> Self:
@@ -46,7 +47,9 @@ class WeightTable:
             tied = {rules["embedding.weight"].sources[0].name: heads[0]} if heads else {}
             _check_tied(tied, store)
             carried = tuple(sorted(others.difference(heads)))
-            return cls(rules, dict(store.tensors), tied, carried, arch.generic.stored_buffers(rules))
+            buffers = arch.generic.stored_names(arch.generic.buffers, rules)
+            unrounded = buffers | arch.generic.stored_names(arch.generic.in_float32, rules)
+            return cls(rules, dict(store.tensors), tied, carried, buffers, unrounded)
         head, unused = arch.stored_names(store.tensors).get(HEAD, HEAD), arch.unused_prefixes
         table = cls.checked(weight_rules(arch, store.tensors), store, unused_prefixes=unused, head=head)
         copied = {name: info for name, info in store.tensors.items() if name.startswith(unused)}

@@ -77,7 +77,7 @@ class LowRank(nn.Module):
     def forward(self, inputs: Tensor, output: Tensor) -> Tensor:
         if not self.is_on:
             return output
-        inputs = F.dropout(inputs, self.settings.dropout, self.training)
+        inputs = F.dropout(inputs.to(self.A.dtype), self.settings.dropout, self.training)
         return output.add(F.linear(F.linear(inputs, self.A), self.B), alpha=self.settings.scale)
 
 
@@ -232,7 +232,7 @@ class TransformersModel(ShardedModel):
         if spec.layout.world > 1 and any(each.requires_grad for each in model.parameters()):
             # So that a rank without images has the others' backward pass.
             model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
-        self._place(stage.root)
+        self._place(stage.root, structure.in_float32 if spec.dtype != torch.float32 else set())
         tensors = tensors_of(model)
         self.shards = self.base_shards = {structure.roles[x]: Rows.of(tensors[x], own) for x, own in views.items()}  # type: ignore[misc]
         self.load(store)
@@ -270,15 +270,19 @@ class TransformersModel(ShardedModel):
         if isinstance(root := self.stages[0].root, FSDPModule):
             root.reshard()
 
-    def _place(self, root: _Root) -> None:
-        """Give the parameters their types and their memory. One rank that trains nothing in bf16 needs no FSDP."""
+    def _place(self, root: _Root, in_float32: set[str]) -> None:
+        """Give the parameters their types and their memory. One rank that trains nothing in bf16 needs no FSDP.
+
+        FSDP would round the parameters `in_float32`, such as a router's, so it leaves those whole on every rank.
+        """
+        wide = set(map(root.model.get_parameter, in_float32))
         spec, trained = self.spec, [each for each in root.parameters() if each.requires_grad]
         uses_fsdp = spec.layout.world > 1 or (bool(trained) and spec.dtype != torch.float32)
 
         @functools.cache
         def typed(old: nn.Parameter) -> nn.Parameter:
-            # FSDP computes with every parameter in `spec.dtype`, and a reference without FSDP must do the same.
-            dtype = torch.float32 if old.requires_grad else spec.dtype if old.is_floating_point() else old.dtype
+            narrow = spec.dtype if old.is_floating_point() else old.dtype
+            dtype = torch.float32 if old.requires_grad or old in wide else narrow
             device = "meta" if uses_fsdp else spec.platform.device
             return nn.Parameter(torch.empty(old.shape, dtype=dtype, device=device), old.requires_grad)
 
@@ -297,6 +301,7 @@ class TransformersModel(ShardedModel):
                 fully_shard(
                     unit,
                     mesh=mesh,
+                    ignored_params=set(map(typed, wide)),
                     mp_policy=MixedPrecisionPolicy(spec.dtype, torch.float32, cast_forward_inputs=False),
                 )
         root._apply(

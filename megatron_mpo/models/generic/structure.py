@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +60,7 @@ class Structure:
 
     def __init__(self, config: Any) -> None:
         self.config, self.names_in_memory = config, dict[str, str]()  # the latter by those that `views` has met
+        self.in_float32 = set[str]()  # the parameters that transformers keeps so in a bf16 model. `views` finds them
 
     def build(self, dtype: torch.dtype) -> Any:
         """The model, with its parameters on the meta device and its buffers computed."""
@@ -93,9 +94,13 @@ class Structure:
         names = (f"{name}.weight" for name, module in self._model.named_modules() if type(module) is nn.Linear)
         return frozenset(self.roles.get(name, "head.weight") for name in names) - {"head.weight", "embedding.weight"}
 
-    def stored_buffers(self, rules: WeightMappings) -> frozenset[str]:
-        """The stored names of the tensors that are no parameters, and so never train."""
-        roles = {self.roles[name] for name, _ in self._model.named_buffers() if name in self.roles}
+    @property
+    def buffers(self) -> list[str]:
+        """The tensors that are no parameters, and so never train."""
+        return [name for name, _ in self._model.named_buffers() if name in self.roles]
+
+    def stored_names(self, tensors: Iterable[str], rules: WeightMappings) -> frozenset[str]:
+        roles = {self.roles[name] for name in tensors}
         return frozenset(x.name for role, rule in rules.items() if role.split()[0] in roles for x in rule.sources)
 
     @property
@@ -106,6 +111,7 @@ class Structure:
         """For each tensor of the model, the stored ones. transformers says how it would save them back."""
         empty = {name: torch.empty(info.shape, device="meta") for name, info in store.tensors.items()}
         model = loaded_on_meta(self.config, empty, what=store.path)
+        self.in_float32 = {name for name, each in model.named_parameters() if each.dtype == torch.float32}
         tensors = {name: torch.empty(each.shape, device="meta") for name, each in tensors_of(self._model).items()}
         owners = {each.untyped_storage()._cdata: name for name, each in tensors.items()}
         found: dict[str, list[View]] = {}
