@@ -16,6 +16,7 @@ from megatron_mpo.data.readers.containers import is_data_file
 from megatron_mpo.data.readers.sources import DataSource
 from megatron_mpo.engine import Engine
 from megatron_mpo.errors import between_steps
+from megatron_mpo.intervals import independent_examples
 from megatron_mpo.objectives.objective import Objective
 from megatron_mpo.records import Example, Generated, MetricSums, Trajectory
 from megatron_mpo.rollout.group_sampler import Draw, GroupSampler
@@ -75,6 +76,18 @@ class HeldOutSet:
     def by_source(self) -> dict[str, list[int]]:
         """The examples of each source, by its name. With --eval-iters, the later sources may have none."""
         return {name: [index for index in self.indices if index in span] for name, span in self._spans.items()}
+
+    def by_prompt(self, indices: Sequence[int]) -> list[list[int]]:
+        """These examples, in a list for each prompt."""
+        groups: dict[int, list[int]] = {}
+        for index in indices:
+            groups.setdefault(self._first[index], []).append(index)
+        return list(groups.values())
+
+    def sizes(self, indices: Sequence[int]) -> dict[str, float]:
+        """How many distinct examples these are and, if that is fewer, how many independent ones they are worth."""
+        count, worth = len(set(indices)), independent_examples(list(map(len, self.by_prompt(indices))))
+        return {"examples": count} | ({"independent_examples": worth} if worth < count else {})
 
     def responses_to(self, indices: Sequence[int], generated: Mapping[int, T]) -> dict[int, T]:
         """The part of `generated` that is for the prompts of these examples."""

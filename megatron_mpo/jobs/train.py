@@ -131,7 +131,7 @@ def train_and_export(
 
     def evaluate(on_skip: OnSkip) -> dict[str, float] | None:
         seed, should_stop = cfg.train.seed, stops.heed_signal
-        sizes = {"examples": len(set(context.held_out.indices))}
+        sizes = context.held_out.sizes(context.held_out.indices)
         sizes |= {"prompts": len(context.held_out_prompts.prompts)} if groups else {}
         values = evaluate_policy(
             context.held_out,

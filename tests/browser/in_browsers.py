@@ -111,7 +111,7 @@ def logged(run, key, step):
 def test_the_page_opens_with_each_verdict_its_weights_and_its_data(page, folder, checkpoint):
     assert page.is_in_view(page.all("#verdict strong")[0])
     *_, pairs, answers = page.texts("#verdict li")
-    assert "No clear difference from chance" in pairs and "50.0% (95% interval 25.4% to 74.6%)" in pairs
+    assert "No clear difference from chance" in pairs and "50.0% (95% interval 18.8% to 81.2%)" in pairs
     assert "No clear difference from the reference" in answers and "gain of +0.0 points (95% interval" in answers
     assert str(checkpoint(drift=0.1)) in answers and f"4 examples of {folder}/moved/qa.jsonl" in answers
 

@@ -132,7 +132,8 @@ def test_the_wrong_pairs_come_worst_first_with_their_own_picture_and_answers(eva
         assert pair["question"].removeprefix("<image>\n") in prompt
         assert (chosen, rejected) == (pair["chosen"] + "\n", pair["rejected"] + "\n")
         assert colour == pytest.approx(reports.COLOURS[(line - 1) // 2], abs=3)
-    assert table(root, "sources")[:2] == [["rewards/accuracies", "Model"], ["eval", "0.5 (0.2538 to 0.7462)"]]
+    # The 12 pairs have 6 prompts, so the interval is Wilson's for 3 of 6.
+    assert table(root, "sources")[:2] == [["rewards/accuracies", "Model"], ["eval", "0.5 (0.1876 to 0.8124)"]]
 
 
 @pytest.mark.parametrize("change", ["text", "picture", "order", "data moved", "no checksums", "model moved"])

@@ -26,6 +26,11 @@ PAIRS = {"rewards/margins": 0.1, "loss": 0.5, "examples": 100}
             "Better than the starting model",
             "70.0% (95% interval 60.4% to 78.1%)",
         ),
+        (
+            [PAIRS | {"rewards/accuracies": 0.7, "independent_examples": 10}],
+            "No clear difference from the starting model",
+            "70.0% (95% interval 39.7% to 89.2%)",
+        ),
         ([PAIRS | {"rewards/accuracies": 0.3}], "Worse than the starting model", "Chance is 50%"),
         ([PAIRS | {"rewards/accuracies": 0.55}], "No clear difference from the starting model", "55.0%"),
         ([PAIRS | {"rewards/accuracies": 0, "rewards/margins": 0}], "No different from the starting model", ""),

@@ -20,7 +20,8 @@ def lines_of(output):
 
 
 def assert_as_the_trainer(summary, run, but="step"):
-    ours = summary["metrics"] | {name: summary[name] for name in ("examples", "prompts") if name in summary}
+    sizes = "examples", "independent_examples", "prompts"
+    ours = summary["metrics"] | {name: summary[name] for name in sizes if name in summary}
     for name, source in summary["sources"].items() if len(summary["sources"]) > 1 else ():
         ours |= {f"sources/{name}/{key}": value for key, value in source["metrics"].items()}
     ours = {f"eval/{key}": value for key, value in ours.items() if not re.search("reference/|difference/", key)}

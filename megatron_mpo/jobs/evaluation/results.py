@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from megatron_mpo.evaluation import HeldOutSet, generated_metrics, loss_metrics
+from megatron_mpo.intervals import of_accuracy, of_accuracy_difference, of_mean, of_pair_accuracy, of_pair_mean
 from megatron_mpo.jobs.evaluation.folder import MODEL, REFERENCE
-from megatron_mpo.jobs.evaluation.intervals import of_accuracy, of_accuracy_difference, of_mean
 from megatron_mpo.jobs.opening import JobContext
 from megatron_mpo.records import Generated, MetricSums
 from megatron_mpo.training.log import for_json
@@ -63,18 +63,21 @@ class EvalResults:
         }
 
     def _part(self, indices: list[int], *, is_all: bool = False) -> dict[str, Any]:
-        part = {"examples": len(set(indices)), "metrics": for_json(self._metrics(indices, is_all=is_all))}
+        part: dict[str, Any] = self._held_out.sizes(indices)
+        part["metrics"] = for_json(self._metrics(indices, is_all=is_all))
         found = {key: interval(values) for key, values, interval in self._samples(indices)}
-        found |= {key: _OF_PAIRS[key](values) for key, values in self._of_examples(indices).items()}
+        found |= {key: _OF_PAIRS[key](values) for key, values in self._of_pairs(indices)}
         if responses := self._generated(MODEL, indices):
             part["prompts"] = len(responses)
         return part | ({"intervals": {key: each for key, each in found.items() if each}} if found else {})
 
-    def _of_examples(self, indices: list[int]) -> dict[str, list[float]]:
-        """For each metric of pairs, its value for each distinct example."""
-        own = [self._scores[index].means(1) for index in set(indices) if index in self._scores]
-        values = {key: [each[key] for each in own if key in each] for key in _OF_PAIRS}
-        return {key: each for key, each in values.items() if each and all(map(math.isfinite, each))}
+    def _of_pairs(self, indices: list[int]) -> Iterator[tuple[str, list[list[float]]]]:
+        """Each metric of pairs that is finite: its key, and the values of each prompt's pairs."""
+        means = {index: self._scores[index].means(1) for index in indices if index in self._scores}
+        for key in _OF_PAIRS:
+            having = [index for index in indices if key in means.get(index, ())]
+            if having and all(math.isfinite(means[index][key]) for index in having):
+                yield key, [[means[index][key] for index in own] for own in self._held_out.by_prompt(having)]
 
     def _metrics(self, indices: list[int], *, is_all: bool = False) -> dict[str, float]:
         values = loss_metrics(self._context.config.objective, self._scores, indices, keeps_empty=is_all)
@@ -114,7 +117,7 @@ _INTERVALS: dict[str, tuple[Any, Any]] = {  # of a model's own mean, and of the 
     "generated/reward": (of_mean, of_mean),
 }
 _OF_PAIRS: dict[str, Any] = {
-    "rewards/accuracies": of_accuracy,
-    "logps/accuracies": of_accuracy,
-    "rewards/margins": of_mean,
+    "rewards/accuracies": of_pair_accuracy,
+    "logps/accuracies": of_pair_accuracy,
+    "rewards/margins": of_pair_mean,
 }

@@ -12,8 +12,8 @@ from megatron_mpo.config.schema import READING_OPTIONS, RECORDED_OPTIONS, SPLIT_
 from megatron_mpo.config.section import flag
 from megatron_mpo.errors import UserError
 from megatron_mpo.evaluation import HeldOutSet
+from megatron_mpo.intervals import CONFIDENCE
 from megatron_mpo.jobs.evaluation.folder import EXAMPLES, SUMMARY, EvalFolder
-from megatron_mpo.jobs.evaluation.intervals import CONFIDENCE
 from megatron_mpo.jobs.opening import JobContext
 from megatron_mpo.models.weights import Weights
 from megatron_mpo.resolve.resolved import ResolvedConfig

@@ -17,6 +17,7 @@ from megatron_mpo.jobs.report.results import (
     BY_SOURCE,
     MARGIN,
     REWARD,
+    SIZES,
     ReportInput,
     read_results,
     split_source,
@@ -84,7 +85,7 @@ def _charts(runs: Sequence[ReportInput]) -> dict[str, list[Chart]]:
         f"Held-out {headline} by source": [
             chart(source, name, runs) for name, (source, key) in by_source.items() if key == headline
         ],
-        "Other metrics": [chart(key, key, runs) for key in keys if key not in (*first, "step", "examples", "prompts")],
+        "Other metrics": [chart(key, key, runs) for key in keys if key not in (*first, "step", *SIZES)],
     }
 
 

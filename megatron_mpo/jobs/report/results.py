@@ -20,6 +20,7 @@ SKIPPED_LISTED = 20  # for each cause
 SHOWN = 50
 MARGIN, REWARD = "rewards/margins", "generated/reward"
 ACCURACY = "generated/accuracy"
+SIZES = "examples", "independent_examples", "prompts"
 _Parsed = TypeVar("_Parsed")
 Curves = dict[str, list[tuple[int, float]]]
 Metrics = dict[str, Any]  # each a number, or a number with the two ends of its confidence interval
@@ -128,7 +129,7 @@ def _evaluated_scores(content: bytes) -> dict[str | None, Metrics]:
 
 
 def _with_intervals(part: dict[str, Any]) -> Metrics:
-    metrics = {name: part[name] for name in ("examples", "prompts") if name in part} | part["metrics"]
+    metrics = {name: part[name] for name in SIZES if name in part} | part["metrics"]
     return metrics | {key: (metrics[key], low, high) for key, (low, high) in part.get("intervals", {}).items()}
 
 

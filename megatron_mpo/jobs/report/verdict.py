@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_mpo.jobs.evaluation.intervals import of_accuracy
+from megatron_mpo.intervals import of_share
 from megatron_mpo.jobs.report.charts import number
 from megatron_mpo.jobs.report.results import ACCURACY, MARGIN, REWARD, Metrics, ReportInput
 
@@ -93,7 +93,7 @@ def _with_start(run: ReportInput, key: str) -> Verdict | None:
     if key != ACCURACY or not (count := run.scores[None].get("prompts")):
         way = "Higher" if last > first else "Lower" if last < first else "No other"
         return Verdict("unclear", f"{way} {_NAMES[key]} than {than}", f"{detail}. {_FOR_AN_INTERVAL}")
-    (low, high), (low_0, high_0), gain = _wilson(last, count), _wilson(first, count), last - first
+    (low, high), (low_0, high_0), gain = of_share(last, count), of_share(first, count), last - first
     ends = gain - math.hypot(last - low, high_0 - first), gain + math.hypot(high - last, first - low_0)
     return _judged(than, *ends, f"{detail}: a gain of {_shown((gain, *ends), key, is_gain=True)}.")
 
@@ -108,8 +108,8 @@ def _of_pairs(result: ReportInput, scores: Metrics) -> Verdict:
     share = scores[PAIRS]
     if _value(scores.get(MARGIN)) == _value(share) == 0:
         return Verdict("unclear", f"No different from {than}", "It gives both responses of a pair the same reward.")
-    if not isinstance(share, tuple) and "examples" in scores:
-        share = share, *_wilson(share, scores["examples"])
+    if result.is_run and "examples" in scores:
+        share = share, *of_share(share, scores.get("independent_examples") or scores["examples"])
     how = f"favours the chosen response more than {than} does" if has_reference else "prefers the chosen response"
     detail = f"It {how} in {_shown(share, PAIRS)} of the pairs. Chance is 50%."
     if not isinstance(share, tuple):
@@ -117,10 +117,6 @@ def _of_pairs(result: ReportInput, scores: Metrics) -> Verdict:
             "unclear", f"{'Ahead of' if share > 0.5 else 'Not ahead of'} {than}", f"{detail} {_FOR_AN_INTERVAL}"
         )
     return _judged(than, share[1] - 0.5, share[2] - 0.5, detail)
-
-
-def _wilson(share: float, count: float) -> list[float]:
-    return of_accuracy([share] * int(count))
 
 
 def _value(score: Any) -> Any:

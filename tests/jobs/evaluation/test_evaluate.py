@@ -93,7 +93,7 @@ def test_each_pair_is_scored_as_by_transformers_and_the_totals_are_the_trainers(
     gains = [
         checksum(each["generated/text"], {}) - checksum(each["reference/generated/text"], {}) for each in lines[:5]
     ]
-    expected = scipy.stats.norm.interval(0.95, sum(gains) / 5, scipy.stats.sem(gains))
+    expected = scipy.stats.ttest_1samp(gains, 0).confidence_interval()
     assert summary["intervals"]["difference/generated/reward"] == pytest.approx(expected)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from megatron_mpo.jobs.evaluation import intervals
+from megatron_mpo import intervals
 from megatron_mpo.jobs.evaluation.evaluate import evaluate
 from megatron_mpo.records import Trajectory
 from tests.support import rows
@@ -54,3 +54,27 @@ def test_the_interval_of_a_difference_holds_the_true_one_95_times_in_100(count, 
     coverage = sum(chance for chance, (low, high) in zip(chances, bounds, strict=True) if low <= gain - loss <= high)
     print(f"coverage {coverage:.3f}")
     assert 0.94 < coverage < 0.99
+
+
+def test_more_pairs_of_the_same_prompts_do_not_narrow_an_interval(alone, checkpoint, tmp_path):
+    pairs = [own | {"prompt": [rows.user(rows.WORDS[n])]} for n, own in enumerate(rows.pairs(tmp_path, [0] * 5))]
+    data, frozen = rows.write_jsonl(tmp_path / "pairs.jsonl", pairs * 4), {"reference_checkpoint": checkpoint("qwen3")}
+    summary = alone(evaluate, eval_config(checkpoint("qwen3", drift=0.1), data, "dpo", **frozen), tmp_path / "out")
+    assert (summary["examples"], summary["independent_examples"]) == (20, 5)
+    margins = [line["rewards/margins"] for line in lines_of(tmp_path / "out")[:5]]
+    expected = {
+        "rewards/margins": scipy.stats.ttest_1samp(margins, 0).confidence_interval(),
+        "rewards/accuracies": scipy.stats.binomtest(sum(x > 0 for x in margins), 5).proportion_ci(method="wilson"),
+    }
+    for key, interval in expected.items():
+        assert summary["intervals"][key] == pytest.approx(interval, abs=1e-5)
+
+
+def test_intervals_of_pairs_hold_the_truth_when_prompts_have_unequal_numbers_of_them():
+    rng, held = np.random.default_rng(0), []
+    for _ in range(1000):
+        margins = [rng.normal(rng.normal(), 0.3, size) for size in rng.integers(1, 9, 40)]
+        low, high = intervals.of_pair_mean(margins)
+        least, most = intervals.of_pair_accuracy([(own > 0).tolist() for own in margins])
+        held.append((low < 0 < high, least < 0.5 < most))
+    assert all(0.93 < share < 0.99 for share in np.mean(held, axis=0))
